@@ -1,0 +1,1 @@
+"""What every other layer stands on. Nothing here imports an operator, a feed or a runner."""

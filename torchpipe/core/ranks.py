@@ -1,0 +1,109 @@
+"""Which process this is, and small messages between processes. Everything here also works with one process."""
+
+import atexit
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from torchpipe.core.devices import resolve_device
+
+T = TypeVar("T")
+
+_host_groups: dict[Any, Any] = {}
+_in_main_first = False
+
+
+def _connected() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _launched(variable: str, alone: int) -> int:
+    return int(os.environ[variable]) if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() else alone
+
+
+def rank() -> int:
+    """This process's number, from 0. It is right before any process group exists."""
+    return dist.get_rank() if _connected() else _launched("RANK", 0)
+
+
+def world_size() -> int:
+    """How many processes run this script. It is right before any process group exists."""
+    return dist.get_world_size() if _connected() else _launched("WORLD_SIZE", 1)
+
+
+def connect() -> Any:
+    """Start the process group unless there is one, and return a group for messages that stay on the host."""
+    if not _connected():
+        _start_group()
+    world = dist.group.WORLD
+    if world not in _host_groups:
+        _host_groups.clear()
+        # Through NCCL every message would wait for the GPU.
+        _host_groups[world] = world if "gloo" in dist.get_backend() else dist.new_group(backend="gloo")
+    return _host_groups[world]
+
+
+def _start_group() -> None:
+    backend = "gloo"
+    if torch.cuda.is_available() and dist.is_nccl_available():
+        backend = "cpu:gloo,cuda:nccl"
+        torch.cuda.set_device(resolve_device("cuda"))
+    store, me, world = next(dist.rendezvous("env://"))
+    # torchrun's store outlives a restart. Without a prefix, new ranks would read the dead ranks' addresses.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    dist.init_process_group(backend, store=dist.PrefixStore(f"torchpipe/{attempt}", store), rank=me, world_size=world)
+    atexit.register(_disconnect, os.getpid())
+
+
+def _disconnect(owner: int) -> None:
+    _host_groups.clear()
+    if os.getpid() == owner and _connected():
+        dist.destroy_process_group()
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's ``value``, in the order of ranks. All ranks must call it."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value, group=connect())
+    return values
+
+
+def share(value: T, source: int = 0) -> T:
+    """The ``value`` of rank ``source``. All ranks must call it."""
+    if world_size() == 1:
+        return value
+    box = [value]
+    dist.broadcast_object_list(box, src=source, group=connect())
+    return box[0]
+
+
+@contextlib.contextmanager
+def main_first() -> Iterator[None]:
+    """Run the block on rank 0 first, and on the other ranks once it is through: for downloads and caches.
+
+    All ranks must enter it. If rank 0 fails inside, the others raise instead of waiting.
+    """
+    global _in_main_first
+    if world_size() == 1 or _in_main_first:
+        yield
+        return
+    connect()
+    is_main = rank() == 0
+    if not is_main and (failure := share("")):
+        raise RuntimeError(f"Rank 0 failed inside main_first(): {failure}")
+    failure, _in_main_first = "", True
+    try:
+        yield
+    except BaseException as error:
+        failure = repr(error)
+        raise
+    finally:
+        _in_main_first = False
+        if is_main:
+            share(failure)
