@@ -1,0 +1,42 @@
+"""Calling a model on inputs whose form is not known in advance."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchpipe.core.modules import unwrap
+
+
+def arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A tuple is positional arguments, a mapping keyword arguments less its ``labels``, and the rest one argument."""
+    if isinstance(inputs, Mapping):
+        return (), {key: value for key, value in inputs.items() if key != "labels"}
+    return (tuple(inputs) if isinstance(inputs, tuple) else (inputs,)), {}
+
+
+def inputs_of(batch: Any) -> Any:
+    """What a model gets of a batch, which may be ``(inputs, targets)``."""
+    return batch[0] if isinstance(batch, (tuple, list)) else batch
+
+
+def copy_to(module: nn.Module, device: torch.device) -> nn.Module:
+    """A copy without wrappers on ``device``. It takes no memory where the original lives."""
+    module = unwrap(module)
+    copies: dict[int, Any] = {}
+    for layer in module.modules():
+        for parameter in layer.parameters(recurse=False):
+            if parameter.device != device and id(parameter) not in copies:
+                copies[id(parameter)] = nn.Parameter(parameter.detach().to(device), parameter.requires_grad)
+        # Pruning and weight_norm keep a computed weight, which deepcopy refuses.
+        for value in vars(layer).values():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                copies[id(value)] = value.detach().to(device, copy=True)
+    twin = copy.deepcopy(module, copies).to(device)
+    for layer in list(twin.modules()):
+        for name, child in list(layer._modules.items()):
+            if child is not None and unwrap(child) is not child:
+                layer.add_module(name, unwrap(child))
+    return twin

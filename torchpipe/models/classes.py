@@ -1,0 +1,43 @@
+"""Class indices in other forms."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchpipe.core.errors import whole_number
+
+
+def _as_indices(indices: Any) -> Tensor:
+    tensor = torch.as_tensor(indices)
+    if tensor.is_floating_point() and tensor.numel():
+        raise TypeError(f"Class indices are integers, not {tensor.dtype}. For logits, take argmax(-1) first.")
+    return tensor.long()
+
+
+def one_hot(indices: Any, classes: int, *, dim: int = -1, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Class indices as rows of 0 and 1, in a new dimension ``dim``. The index -100, for "ignore", gives all zeros."""
+    tensor = _as_indices(indices).unsqueeze(-1)
+    hot = tensor == torch.arange(whole_number("classes", classes), device=tensor.device)
+    stray = tensor[~hot.any(-1, keepdim=True) & (tensor != -100)]
+    if len(stray):
+        raise ValueError(f"The index {int(stray[0])} is not one of the {classes} classes, which count from 0.")
+    return hot.to(dtype).movedim(-1, dim)
+
+
+def class_names(indices: Any, names: Sequence[str] | Mapping[int, str]) -> Any:
+    """The name of a class index, or lists of names in the shape of ``indices``.
+
+    ``names`` is a list, such as ``ImageFolder.classes``, or a mapping, such as a Hugging Face ``config.id2label``.
+    """
+    table = {int(key): name for key, name in names.items()} if isinstance(names, Mapping) else dict(enumerate(names))
+
+    def look_up(index: Any) -> Any:
+        if isinstance(index, list):
+            return [look_up(item) for item in index]
+        if index not in table:
+            raise ValueError(f"The index {index} has no name among the {len(table)} given.")
+        return table[index]
+
+    return look_up(_as_indices(indices).tolist())

@@ -1,0 +1,120 @@
+"""How long inference takes."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchpipe.core import generators, nested
+from torchpipe.core.devices import Device, device_of, resolve_device
+from torchpipe.core.errors import one_of, whole_number
+from torchpipe.core.modules import evaluating
+from torchpipe.models.calling import arguments, copy_to, inputs_of
+
+_PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """The time of each measured batch, in ``seconds``, and how many items it held, in ``sizes``."""
+
+    seconds: list[float]
+    sizes: list[int]
+
+    @property
+    def per_batch(self) -> float:
+        """Mean seconds for a batch."""
+        return sum(self.seconds) / len(self.seconds)
+
+    @property
+    def per_item(self) -> float:
+        """All seconds over all items."""
+        return sum(self.seconds) / sum(self.sizes)
+
+    def percentile(self, percent: float, *, per_item: bool = False) -> float:
+        """The seconds that this percentage of batches stayed within, or the same for their time per item."""
+        return float(np.percentile(np.divide(self.seconds, self.sizes if per_item else 1), percent))
+
+    def __repr__(self) -> str:
+        spread = ", ".join(f"p{percent} {1e3 * self.percentile(percent):.3f}" for percent in (50, 90, 99))
+        return (
+            f"{1e3 * self.per_batch:.3f} ms/batch ({spread}), "
+            f"{1e3 * self.per_item:.4f} ms/item, {1 / self.per_item:,.1f} items/s"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Benchmark:
+    """What :func:`benchmark` gives. Print it to read it.
+
+    Attributes:
+        model: The forward pass alone.
+        end_to_end: Copying the inputs to the device, the forward pass, and copying the outputs to the CPU.
+        device: Where it ran.
+    """
+
+    model: Timing
+    end_to_end: Timing
+    device: torch.device
+
+    def __repr__(self) -> str:
+        heading = f"{len(self.model.seconds)} batches on {self.device}"
+        return f"{heading}\nmodel:      {self.model}\nend to end: {self.end_to_end}"
+
+
+def benchmark(
+    module: nn.Module,
+    batches: Iterable[Any],
+    *,
+    device: Device | None = None,
+    precision: str | None = None,
+    warmup: int = 10,
+    runs: int = 100,
+) -> Benchmark:
+    """Time inference, in eval mode and without gradients. The module is left as it was.
+
+    Args:
+        module: The model.
+        batches: A list of batches, a Feed or a DataLoader. A batch is a tensor, ``(inputs, targets)`` or a mapping.
+            They are repeated if there are too few. Loading them is not timed.
+        device: Where to run. If the module is elsewhere, a copy is timed.
+        precision: ``"bf16"`` or ``"fp16"`` for autocast.
+        warmup: How many batches run before the clock starts.
+        runs: How many batches are timed.
+    """
+    if isinstance(batches, (Tensor, Mapping)):
+        raise TypeError("batches is an iterable of batches. To time one batch, pass [batch].")
+    dtype = _PRECISIONS[one_of("precision", precision, *_PRECISIONS)]
+    count = whole_number("warmup", warmup, 0) + whole_number("runs", runs)
+    cpu = torch.device("cpu")
+    home = device_of(module) or cpu
+    where = home if device is None else resolve_device(device)
+    if where != home:
+        module = copy_to(module, where)
+
+    def clock() -> float:
+        if where.type != "cpu":
+            torch.accelerator.synchronize(where)  # kernels run after the call that launched them has returned
+        return time.perf_counter()
+
+    rows = []
+    with generators.preserved(), evaluating([module]), torch.no_grad():
+        for batch in itertools.islice(itertools.cycle(batches), count):
+            inputs = inputs_of(batch)
+            began = clock()
+            args, kwargs = nested.to_device(arguments(inputs), where)
+            with torch.autocast(where.type, dtype, enabled=dtype is not None):
+                entered = clock()
+                outputs = module(*args, **kwargs)
+                left = clock()
+            nested.to_device(outputs, cpu)
+            rows.append((left - entered, clock() - began, nested.batch_size(batch)))
+    if not rows:
+        raise ValueError("batches is empty.")
+    model, end_to_end, sizes = map(list, zip(*rows[warmup:]))
+    return Benchmark(Timing(model, sizes), Timing(end_to_end, sizes), where)

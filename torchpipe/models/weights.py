@@ -1,0 +1,236 @@
+"""Weights in files, whoever wrote them."""
+
+import dataclasses
+import os
+import pickle
+import zipfile
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchpipe.core import nested
+from torchpipe.core.errors import CheckpointError, require
+from torchpipe.core.files import PathLike, atomic
+from torchpipe.core.modules import load_plain_weights, plain_name, plain_weights
+from torchpipe.models.surgery import Pattern, as_patterns, covers
+
+_ENVELOPES = ("state_dict", "model", "model_state_dict")
+_WRAPPERS = ("module", "_orig_mod")
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadReport:
+    """What :func:`load_weights` did, as lists of tensor names. Print it to read it.
+
+    Attributes:
+        loaded: Taken from the file.
+        missing: In the module only.
+        unexpected: In the file only.
+        mismatched: Of different shapes: maps each name to the file's shape and the module's.
+        ignored: Left alone because of ``ignore``.
+        resized: Loaded, after taking the file's shape.
+    """
+
+    loaded: list[str]
+    missing: list[str]
+    unexpected: list[str]
+    mismatched: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
+    ignored: list[str]
+    resized: list[str]
+
+    def __repr__(self) -> str:
+        shapes = [f"{name} is {a} in the file and {b} in the module" for name, (a, b) in self.mismatched.items()]
+        lines = [f"{len(self.loaded)} tensors match"]
+        for label, names in {
+            "missing from the file": self.missing,
+            "not in the module": self.unexpected,
+            "of another shape": shapes,
+            "ignored": self.ignored,
+            "resized": self.resized,
+        }.items():
+            if names:
+                lines.append(f"{len(names)} {label}: {', '.join(names[:6])}{', ...' if len(names) > 6 else ''}")
+        return "\n".join(lines)
+
+
+def save_weights(module: nn.Module, path: PathLike) -> Path:
+    """Write a plain state dict, on the CPU and without the prefixes of wrappers. Return the path.
+
+    A path that ends in ``.safetensors`` gets that format (extra ``safetensors``), and any other gets ``torch.save``'s.
+    """
+    target = Path(path)
+    weights = nested.map_tensors(Tensor.cpu, plain_weights(module))
+    with atomic(target) as temporary:
+        if target.suffix.lower() == ".safetensors":
+            # The format refuses tied and strided tensors.
+            separate = nested.map_tensors(lambda tensor: tensor.clone(memory_format=torch.contiguous_format), weights)
+            _safetensors().save_file(separate, temporary, metadata={"format": "pt"})
+        else:
+            with open(temporary, "wb") as file:  # given a path, torch refuses one without a suffix
+                torch.save(weights, file)
+    return target
+
+
+def load_weights(
+    module: nn.Module,
+    path: PathLike,
+    *,
+    strict: bool = True,
+    ignore: Pattern | Iterable[Pattern] = (),
+    resize: bool = False,
+    prefix: str = "",
+) -> LoadReport:
+    """Load weights into ``module``, and report what did not match.
+
+    The file is safetensors, a state dict, or a dict with one under ``state_dict``, ``model`` or ``model_state_dict``.
+    Either side may be wrapped, at any depth, in DataParallel, DDP or ``torch.compile``.
+
+    Args:
+        module: The model. Its devices and dtypes stay.
+        path: The file. It is read with ``weights_only=True``.
+        strict: Whether a missing, unexpected or differently shaped tensor is an error. Otherwise it is passed over.
+        ignore: Patterns, as in :func:`find_parameters`, for tensors that are neither loaded nor missed.
+        resize: Give layers the shapes that the file has, as for a model whose channels were pruned away.
+        prefix: Read only this part of the file, such as ``"model"`` of a LightningModule that holds ``self.model``.
+
+    Raises:
+        CheckpointError: The file cannot be read or does not fit. The module is unchanged.
+    """
+    own = {plain_name(module, key): value for key, value in module.state_dict(keep_vars=True).items()}
+    start = prefix.removesuffix(".") + "." if prefix else ""
+    stored = _without_wrappers(_read(Path(path)), {start + key for key in own})
+    found = {key.removeprefix(start): value for key, value in stored.items() if key.startswith(start)}
+
+    patterns = as_patterns(ignore)
+    ignored = [key for key in {**own, **found} if any(covers(key, pattern) for pattern in patterns)]
+    for key in ignored:
+        own.pop(key, None)
+        found.pop(key, None)
+    layers = {plain_name(module, name): layer for name, layer in module.named_modules(remove_duplicate=False)}
+    owners = {key: layers.get(key.rpartition(".")[0]) for key in own}
+    differing = [key for key in own if key in found and _shapes_differ(found[key], own[key], owners[key])]
+    resized = [key for key in differing if resize and found[key].ndim == own[key].ndim]
+    mismatched = {key: (tuple(found[key].shape), tuple(own[key].shape)) for key in differing if key not in resized}
+    loaded = [key for key in own if key in found and key not in mismatched]
+    # Safetensors files hold a tied weight once, and old files have no batch counters.
+    filled = {id(own[key]) for key in loaded if isinstance(own[key], Tensor)}
+    absent = [key for key in own if key not in found and id(own[key]) not in filled]
+    missing = [key for key in absent if not key.endswith("num_batches_tracked")]
+    report = LoadReport(loaded, missing, [key for key in found if key not in own], mismatched, ignored, resized)
+
+    if (own and not loaded) or (strict and (report.missing or report.unexpected or report.mismatched)):
+        repair = _repair(report, stored, own)
+        raise CheckpointError(
+            f"{path} does not fit this {type(module).__name__}. Nothing was loaded.\n{report}\n{repair}"
+        )
+    for key in resized:
+        own[key].grad = None
+        own[key].data = own[key].new_empty(found[key].shape)
+    for layer in {owners[key] for key in resized}:
+        _adopt_shapes(layer)
+    load_plain_weights(module, {key: found[key] for key in loaded}, strict=False)
+    return report
+
+
+def _safetensors() -> Any:
+    return require("safetensors.torch", "safetensors", "A .safetensors file")
+
+
+def _read(path: Path) -> Mapping[str, Any]:
+    with open(path, "rb") as file:
+        start = file.read(9)
+    if start.startswith(b"version h"):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    # Such a file starts with the length of its JSON header.
+    safetensors = _safetensors() if start[8:] == b"{" and not start.startswith(b"PK\3\4") else None
+    try:
+        if safetensors:
+            content = safetensors.load_file(os.fspath(path))
+        else:
+            _check_sums(path)
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(
+            f"{path} is not a file of tensors alone, and unpickling other objects could run code. If you trust it, "
+            "read it with torch.load(path, weights_only=False) and save only its state dict."
+        ) from error
+    except Exception as error:  # a cut file raises almost anything
+        raise CheckpointError(f"{path} is damaged, or is not a weights file: {error}") from error
+    while isinstance(content, Mapping) and (keys := [k for k in _ENVELOPES if isinstance(content.get(k), Mapping)]):
+        content = content[keys[0]]
+    if not isinstance(content, Mapping) or not all(isinstance(key, str) for key in content):
+        raise CheckpointError(f"{path} holds a {type(content).__name__}, not a state dict. Save module.state_dict().")
+    return content
+
+
+def _check_sums(path: Path) -> None:
+    """torch.load reads a flipped bit without a word."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            has_sums = any(entry.CRC for entry in archive.infolist())  # torch can be told to leave them out
+            if has_sums and (entry := archive.testzip()):
+                raise ValueError(f"the checksum of {entry} is wrong")
+
+
+def _without_wrappers(weights: Mapping[str, Any], wanted: Collection[str], prefix: str = "") -> dict[str, Any]:
+    """Drop the parts of names that wrappers added.
+
+    A wrapper has one child and nothing of its own. So may a real layer whose child is called ``module``: the reading
+    that matches more of the ``wanted`` names wins.
+    """
+    named: dict[str, Any] = {}
+    children: dict[str, dict[str, Any]] = {}
+    for key, value in weights.items():
+        head, dot, rest = key.partition(".")
+        if dot:
+            children.setdefault(head, {})[rest] = value
+        else:
+            named[prefix + key] = value
+    may_wrap = not named and len(children) == 1 and next(iter(children)) in _WRAPPERS
+    for head, inner in children.items():
+        named.update(_without_wrappers(inner, wanted, f"{prefix}{head}."))
+    if not may_wrap:
+        return named
+    (inner,) = children.values()
+    return max(_without_wrappers(inner, wanted, prefix), named, key=lambda keys: sum(key in wanted for key in keys))
+
+
+def _shapes_differ(stored: Any, own: Any, layer: nn.Module | None) -> bool:
+    if not isinstance(stored, Tensor) or not isinstance(own, Tensor) or nn.parameter.is_lazy(own):
+        return False
+    # Observers of quantization take their shapes from what they load.
+    return stored.shape != own.shape and not hasattr(layer, "calculate_qparams")
+
+
+def _adopt_shapes(layer: Any) -> None:
+    """Bring a layer's sizes into line with its resized tensors."""
+    if isinstance(layer, nn.Linear):
+        layer.out_features, layer.in_features = layer.weight.shape
+    elif isinstance(layer, nn.modules.conv._ConvNd):
+        first, per_group, *kernel = layer.weight.shape
+        if 1 < layer.groups == layer.in_channels:  # depthwise: the groups go with the channels
+            layer.groups = first if layer.transposed else first * layer.in_channels // layer.out_channels
+        channels = (per_group * layer.groups, first)
+        layer.in_channels, layer.out_channels = channels[::-1] if layer.transposed else channels
+        layer.kernel_size = tuple(kernel)
+    elif isinstance(layer, nn.modules.batchnorm._NormBase):
+        layer.num_features = len(layer.weight if layer.affine else layer.running_mean)  # type: ignore[arg-type]
+    elif isinstance(layer, (nn.LayerNorm, nn.RMSNorm)):
+        layer.normalized_shape = tuple(layer.weight.shape)
+    elif isinstance(layer, nn.GroupNorm):
+        layer.num_channels = len(layer.weight)
+    elif isinstance(layer, nn.Embedding):
+        layer.num_embeddings, layer.embedding_dim = layer.weight.shape
+
+
+def _repair(report: LoadReport, stored: Mapping[str, Any], own: Collection[str]) -> str:
+    if not report.loaded:
+        for key in stored:
+            if suffixes := [name for name in own if key.endswith(f".{name}")]:
+                return f"Try prefix={key.removesuffix('.' + max(suffixes, key=len))!r}."
+        return f"Is it another model's? The file's names start with {list(stored)[:3]}."
+    resize = ", resize=True to take the file's shapes" if report.mismatched else ""
+    return f"Pass ignore=[names or patterns] to leave these out{resize}, or strict=False to load what matches."
