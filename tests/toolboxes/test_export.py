@@ -1,0 +1,255 @@
+import copy
+import json
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+from torch.ao import quantization
+from torch.nn.utils import prune
+
+import torchpipe as tp
+from torchpipe import export, layers, models
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
+)
+# 17 takes torch's tracing exporter, and 18 the one built on torch.export.
+both_exporters = pytest.mark.parametrize("opset", [17, 18])
+
+
+@pytest.fixture
+def net():
+    net = nn.Sequential(layers.Conv2d(3, 4), nn.Dropout(), nn.Flatten(), nn.Linear(4 * 6 * 6, 3))
+    net(images(8))
+    return net
+
+
+def images(count):
+    return torch.randn(count, 3, 6, 6)
+
+
+def run(path, **inputs):
+    session = onnxruntime.InferenceSession(path)
+    arrays = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
+    return {output.name: torch.tensor(array) for output, array in zip(session.get_outputs(), arrays)}
+
+
+def operators(path):
+    return [node.op_type for node in onnx.load(path).graph.node]
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Pair(nn.Module):
+    def forward(self, left, right, scale=1):
+        return {"total": (left.sum(1) - right) * scale, "left": left + 1}
+
+
+@both_exporters
+@pytest.mark.parametrize("fold", [True, False])
+def test_onnx_runs_at_another_batch_size_with_the_opset_and_folding_asked_for(net, tmp_path, opset, fold):
+    path = export.onnx(
+        nn.DataParallel(net), images(1), tmp_path / "new" / "é m.onnx", opset=opset, fold_batch_norm=fold
+    )
+    x = images(7)
+    torch.testing.assert_close(run(path, input=x)["output"], net.eval()(x))
+    assert onnx.load(path).opset_import[0].version == opset
+    assert ("BatchNormalization" in operators(path)) != fold
+    assert "3.weight" in [weight.name for weight in onnx.load(path).graph.initializer]
+    assert list(path.parent.iterdir()) == [path]
+
+
+@both_exporters
+def test_a_mapping_names_the_inputs_and_outputs(tmp_path, opset):
+    sample = {"right": torch.randn(2), "labels": torch.ones(2), "scale": 3, "left": torch.randn(2, 4)}
+    path = export.onnx(Pair(), sample, tmp_path / "m.onnx", opset=opset, dynamic={0: "batch", 1: "tokens"})
+    left, right = torch.randn(5, 9), torch.randn(5)
+    expected = {"total": 3 * (left.sum(1) - right), "output_left": left + 1}
+    torch.testing.assert_close(run(path, left=left, right=right), expected)
+
+
+def test_a_tuple_takes_given_names_and_dimensions_per_input(tmp_path):
+    names = {"input_names": ["a", "b"], "output_names": ["c", "d"], "dynamic": {"a": {1: "tokens"}}}
+    path = export.onnx(Pair(), (torch.randn(2, 4), torch.randn(2)), tmp_path / "m.onnx", opset=13, **names)
+    a, b = torch.randn(2, 9), torch.randn(2)
+    torch.testing.assert_close(run(path, a=a, b=b), {"c": a.sum(1) - b, "d": a + 1})
+    assert [entry.shape for entry in onnxruntime.InferenceSession(path).get_inputs()] == [[2, "tokens"], [2]]
+
+
+def test_the_vision_transformer_exports(tmp_path):
+    model, x = layers.VisionTransformer(6, 3, 4, width=6, depth=1, dropout=0.5), images(5)
+    path = export.onnx(model, images(2), tmp_path / "m.onnx")
+    torch.testing.assert_close(run(path, input=x)["output"], model.eval()(x))
+
+
+def test_an_opset_that_torch_swaps_is_an_error(net, tmp_path):
+    with pytest.raises(export.ExportError, match="opset"):
+        export.onnx(net, images(2), tmp_path / "m.onnx", opset=99)
+    assert not list(tmp_path.iterdir())
+
+
+def test_weights_in_a_file_of_their_own_keep_their_link(net, tmp_path, monkeypatch):
+    save = torch.onnx.ONNXProgram.save  # it does this unasked above 2 GB
+    monkeypatch.setattr(torch.onnx.ONNXProgram, "save", lambda self, path: save(self, path, external_data=True))
+    path, x = export.onnx(net, images(2), tmp_path / "m.onnx"), images(3)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"]
+    torch.testing.assert_close(run(path, input=x)["output"], net.eval()(x))
+
+
+def traced_onnx(*args, **kwargs):
+    return export.onnx(*args, opset=17, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("write", "function", "message"),
+    [
+        (traced_onnx, lambda x: x / len(x), "differs at batch=1"),
+        (export.onnx, lambda x: x / len(x), "batch=1|could not export"),
+        (export.torchscript, lambda x: x / len(x), "differs at batch=1"),
+        (export.program, lambda x: x / len(x), "dynamic=False"),
+        (traced_onnx, lambda x: x + torch.rand_like(x), "differs on the sample"),
+        (traced_onnx, lambda x: torch.linalg.eigvalsh(x), "could not export"),
+    ],
+)
+def test_a_wrong_export_is_refused_and_the_old_file_stays(tmp_path, write, function, message):
+    path = tmp_path / "model"
+    path.write_text("old")
+    with pytest.raises(export.ExportError, match=message):
+        write(Function(function), torch.randn(3, 3), path)
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
+
+
+def test_a_model_of_one_batch_size_is_reported_unless_that_was_asked_for(tmp_path):
+    model, x = Function(lambda x: x.view(6)), torch.randn(3, 2)
+    with pytest.warns(tp.TorchpipeWarning, match="batch=3 only"):
+        traced_onnx(model, x, tmp_path / "m.onnx")
+    assert torch.equal(run(traced_onnx(model, x, tmp_path / "m.onnx", dynamic=False), input=x)["output"], x.view(6))
+
+
+class Quantizable(nn.Sequential):
+    def __init__(self, backend):
+        body = [nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(64, 3)]
+        super().__init__(quantization.QuantStub(), *body, quantization.DeQuantStub())
+        self.qconfig = quantization.get_default_qat_qconfig(backend)
+        quantization.fuse_modules_qat(self, ["1", "2", "3"], inplace=True)
+        quantization.prepare_qat(self, inplace=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*(reduce_range|quantized tensor creation)")
+@pytest.mark.parametrize("backend", ["x86", "qnnpack"])
+def test_a_quantization_aware_model_gives_qdq(tmp_path, backend):
+    model = Quantizable(backend)
+    with pytest.raises(ValueError, match="seen no data"):
+        export.onnx(model, images(2), tmp_path / "m.onnx")
+    for _ in range(3):
+        model(images(16))
+    before = copy.deepcopy(model.state_dict())
+    folder = export.bundle(model, images(2), tmp_path / "bundle")
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+    graph = onnx.load(folder / "model.onnx").graph
+    makers = {output: node.op_type for node in graph.node for output in node.output}
+    products = [node for node in graph.node if node.op_type in ("Conv", "Gemm")]
+    assert [makers[node.input[1]] for node in products] == ["DequantizeLinear"] * 2
+    assert "BatchNormalization" not in makers.values()
+
+    x, step = images(9), float(model[5].activation_post_process.scale)
+    expected = model.eval().apply(quantization.disable_observer)(x)
+    torch.testing.assert_close(run(folder / "model.onnx", input=x)["output"], expected, rtol=0, atol=2.1 * step)
+    again = Quantizable(backend)
+    models.load_weights(again, folder / "weights.pt")
+    assert torch.equal(again.eval().apply(quantization.disable_observer)(x), expected)
+    assert "QuantizeLinear" in operators(export.onnx(quantization.convert(model), x, tmp_path / "converted.onnx"))
+
+
+def test_a_pruned_model_exports_its_zeros_and_keeps_its_masks(tmp_path):
+    model = prune.l1_unstructured(nn.Linear(4, 5), "weight", 0.5)
+    path = traced_onnx(model, torch.randn(2, 4), tmp_path / "m.onnx")
+    weights = {weight.name: onnx.numpy_helper.to_array(weight) for weight in onnx.load(path).graph.initializer}
+    assert weights.keys() == {"weight", "bias"} and np.mean(weights["weight"] == 0) == 0.5
+    assert prune.is_pruned(model)
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x + 1 if x.sum() > 0 else x - 1
+
+
+def test_scripting_keeps_both_branches(tmp_path):
+    loaded = torch.jit.load(export.torchscript(Branching(), torch.ones(2), tmp_path / "m.pt", method="script"))
+    assert loaded(-torch.ones(3)).tolist() == [-2] * 3
+
+
+def test_a_bundle_holds_everything_and_leaves_the_module_alone(net, tmp_path):
+    net[0].norm.eval()
+    sample, x = images(1), images(5)
+    weights, modes = copy.deepcopy(net.state_dict()), [layer.training for layer in net.modules()]
+    generator = torch.get_rng_state()
+    folder = export.bundle(net, sample, tmp_path / "out", labels=[2], classes={2: "ç", 0: "a", 1: "b"})
+    assert modes == [layer.training for layer in net.modules()] and torch.equal(generator, torch.get_rng_state())
+    torch.testing.assert_close(net.state_dict(), weights, rtol=0, atol=0)
+
+    manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
+    files = {kind: folder / name for kind, name in manifest["files"].items()}
+    assert (manifest["version"], manifest["classes"]) == (1, ["a", "b", "ç"])
+    assert set(folder.iterdir()) == {*files.values(), folder / "manifest.json"}
+    expected = net.eval()(x)
+    torch.testing.assert_close(run(files["onnx"], input=x)["output"], expected)
+    torch.testing.assert_close(torch.export.load(files["program"]).module()(x), expected)
+    torch.testing.assert_close(torch.jit.load(files["torchscript"])(x), expected)
+    torch.testing.assert_close(torch.load(files["weights"]), dict(weights))
+    with np.load(files["samples"]) as arrays:
+        stored = {key: torch.tensor(array) for key, array in arrays.items()}
+    wanted = {"inputs/input": sample, "outputs/output": net(sample), "labels/label": torch.tensor([2])}
+    torch.testing.assert_close(stored, wanted)
+    with pytest.raises(FileExistsError, match="another path"):
+        export.bundle(net, sample, folder)
+
+
+def test_a_failed_bundle_leaves_nothing(tmp_path):
+    formats = {"torchscript": {"method": "script"}, "program": {}}
+    with pytest.raises(export.ExportError, match="go without 'program'"):
+        export.bundle(Branching(), torch.ones(2), tmp_path / "out", formats=formats)
+    assert not list(tmp_path.iterdir())
+
+
+def test_samples_hold_the_inputs_from_before_an_in_place_change(tmp_path):
+    x = -torch.ones(2, dtype=torch.bfloat16)
+    with np.load(export.samples(nn.ReLU(inplace=True), {"input": x, "labels": x}, tmp_path / "no suffix")) as arrays:
+        stored = {key: array.tolist() for key, array in arrays.items()}
+    assert stored == {"inputs/input": [-1, -1], "outputs/output": [0, 0], "labels/label": x.tolist()}
+
+
+@pytest.mark.parametrize("package", ["onnx", "onnxruntime", "onnxscript"])
+def test_a_missing_extra_gives_the_command(net, tmp_path, monkeypatch, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(ModuleNotFoundError, match=rf"pip install {package}`.*\[onnx\]"):
+        export.onnx(net, images(2), tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sample": (torch.zeros(2, 3, 6, 6), torch.zeros(2))}, "without the targets"),
+        ({"sample": np.zeros((2, 3, 6, 6))}, "as_tensor"),
+        ({"input_names": ["a", "b"]}, r"each of \['input'\]"),
+        ({"output_names": ["input"]}, "of its own"),
+        ({"dynamic": {"x": {0: "batch"}}}, r"inputs \['input'\]"),
+        ({"dynamic": {"input": {4: "depth"}}}, "it has 4"),
+        ({"dynamic": {1: "side", 2: "side"}}, "sizes 3 and 6"),
+    ],
+)
+def test_bad_arguments_name_the_repair(net, tmp_path, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        export.onnx(net, **{"sample": images(2), "path": tmp_path / "m.onnx", **options})

@@ -1,0 +1,100 @@
+"""Sample data, and a folder with everything."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchpipe.core import nested
+from torchpipe.core.errors import one_of
+from torchpipe.core.files import PathLike, atomic
+from torchpipe.export.native import program, torchscript
+from torchpipe.export.subject import Dynamic, Subject, exporting, named_tensors
+from torchpipe.export.to_onnx import onnx
+from torchpipe.models.classes import class_names
+from torchpipe.models.weights import save_weights
+
+_MANIFEST_VERSION = 1
+_FORMATS: dict[str, tuple[Any, str]] = {
+    "onnx": (onnx, "model.onnx"),
+    "program": (program, "model.pt2"),
+    "torchscript": (torchscript, "torchscript.pt"),
+}
+
+
+def samples(module: nn.Module, sample: Any, path: PathLike, *, labels: Any = None) -> Path:
+    """Write one batch's inputs, the module's outputs and the labels as ``.npz``, to test a deployment against.
+
+    The keys are ``inputs/<name>`` and ``outputs/<name>``, with the default names of :func:`onnx`, and
+    ``labels/<name>``, which is ``labels/label`` for one tensor. ``labels`` defaults to those of a mapping ``sample``.
+    """
+    if labels is None and isinstance(sample, Mapping):
+        labels = sample.get("labels")
+    if labels is not None and not nested.tensors(labels):
+        labels = torch.as_tensor(labels)
+    with exporting():
+        subject = Subject(module, sample)
+    groups = {
+        "inputs": zip(subject.input_names, subject.inputs),
+        "outputs": zip(subject.output_names, subject.outputs),
+        "labels": named_tensors(labels, "label"),
+    }
+    arrays: Any = {f"{group}/{name}": _array(tensor) for group, named in groups.items() for name, tensor in named}
+    with atomic(path) as temporary, open(temporary, "wb") as file:
+        np.savez(file, **arrays)
+    return Path(path)
+
+
+def _array(tensor: Tensor) -> Any:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)  # NumPy has no bfloat16
+
+
+def bundle(
+    module: nn.Module,
+    sample: Any,
+    path: PathLike,
+    *,
+    labels: Any = None,
+    classes: Sequence[str] | Mapping[int, str] | None = None,
+    formats: Iterable[str] | Mapping[str, Mapping[str, Any]] = ("onnx", "program", "torchscript"),
+    dynamic: Dynamic = True,
+) -> Path:
+    """Write the exports, ``samples.npz``, ``weights.pt`` and ``manifest.json`` to a new folder, and return its path.
+
+    Args:
+        module: The model.
+        sample: One batch of inputs.
+        path: The folder, which must be missing or empty.
+        labels: As in :func:`samples`.
+        classes: The names of the classes, for the manifest.
+        formats: Any of ``"onnx"`` (``model.onnx``), ``"program"`` (``model.pt2``) and ``"torchscript"``
+            (``torchscript.pt``), or a mapping from those to their functions' options.
+        dynamic: As in :func:`onnx`.
+    """
+    target = Path(path).resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise FileExistsError(f"{path} exists and is not an empty folder. Remove it, or choose another path.")
+    formats = [formats] if isinstance(formats, str) else formats
+    options = formats if isinstance(formats, Mapping) else {name: {} for name in formats}
+    writers = {name: _FORMATS[one_of("A format", name, *_FORMATS)] for name in options}
+    manifest = {
+        "version": _MANIFEST_VERSION,
+        "torch": str(torch.__version__),
+        "files": {"weights": "weights.pt", "samples": "samples.npz", **{name: writers[name][1] for name in writers}},
+        "classes": None if classes is None else class_names(range(len(classes)), classes),
+    }
+    with atomic(target) as folder:
+        samples(module, sample, folder / "samples.npz", labels=labels)
+        save_weights(module, folder / "weights.pt")
+        for name, (write, file) in writers.items():
+            try:
+                write(module, sample, folder / file, **{"dynamic": dynamic, **options[name]})
+            except Exception as error:
+                error.add_note(f"No bundle was written. To go without {name!r}, leave it out of formats=.")
+                raise
+        (folder / "manifest.json").write_text(json.dumps(manifest, indent=2, ensure_ascii=False), encoding="utf-8")
+    return Path(path)

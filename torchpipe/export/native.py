@@ -1,0 +1,78 @@
+"""PyTorch's own formats."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchpipe.core.errors import one_of
+from torchpipe.core.files import PathLike, atomic
+from torchpipe.export.checking import ExportError, check
+from torchpipe.export.subject import Dynamic, Subject, exporting
+
+
+def program(
+    module: nn.Module, sample: Any, path: PathLike, *, dynamic: Dynamic = True, tolerance: float | None = None
+) -> Path:
+    """Write a ``torch.export`` program, check it against the module, and return its path, which should end in ``.pt2``.
+
+    ``torch.export.load(path).module()`` loads it. The arguments are those of :func:`onnx`.
+    """
+    with exporting():
+        subject = Subject(module, sample)
+        axes = subject.axes(dynamic)
+        example = subject.example(axes)
+        shapes = torch.export.ShapesCollection()
+        for tensor, own in zip(example, axes):
+            shapes[tensor] = dict.fromkeys(own, torch.export.Dim.DYNAMIC)
+        try:
+            exported = torch.export.export(subject.module, *subject.bind(example), dynamic_shapes=shapes)
+        except Exception as error:
+            raise ExportError(
+                "torch.export could not capture this model; its reason is above. If it is a size, set dynamic=False."
+            ) from error
+        exported.example_inputs = None  # they are the user's data
+        with atomic(path) as temporary, open(temporary, "w+b") as file:
+            torch.export.save(exported, file)
+            file.seek(0)
+            loaded = torch.export.load(file).module()
+            check(subject, lambda inputs: subject.call(inputs, loaded), axes, tolerance)
+    return Path(path)
+
+
+def torchscript(
+    module: nn.Module,
+    sample: Any,
+    path: PathLike,
+    *,
+    method: str = "trace",
+    dynamic: Dynamic = True,
+    tolerance: float | None = None,
+) -> Path:
+    """Write a TorchScript file, check it against the module, and return its path. ``torch.jit.load`` loads it.
+
+    ``method`` is ``"trace"``, which records one run, or ``"script"``, which compiles the source with its branches and
+    loops. ``dynamic`` names the dimensions at whose other sizes the file is checked; the rest is as in :func:`onnx`.
+    """
+    other = "script" if one_of("method", method, "trace", "script") == "trace" else "trace"
+    with exporting():
+        subject = Subject(module, sample)
+        axes = subject.axes(dynamic)
+        args, kwargs = subject.bind(subject.example(axes))
+        try:
+            if method == "script":
+                compiled = torch.jit.script(subject.module)
+            else:
+                example = {"example_kwarg_inputs": kwargs} if kwargs else {"example_inputs": args}
+                compiled = torch.jit.trace(subject.module, **example, strict=False, check_trace=False)
+        except Exception as error:
+            raise ExportError(
+                f'torch could not {method} this model; its reason is above. Try method="{other}".'
+            ) from error
+        with atomic(path) as temporary, open(temporary, "w+b") as file:
+            torch.jit.save(compiled, file)
+            file.seek(0)
+            loaded = torch.jit.load(file)
+            check(subject, lambda inputs: subject.call(inputs, loaded), axes, tolerance)
+    return Path(path)

@@ -1,0 +1,139 @@
+"""The copy of a model that gets exported, with its sample inputs."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import prune
+
+from torchpipe.core import generators, nested
+from torchpipe.export import quantization
+from torchpipe.models.calling import arguments, copy_to
+
+Axes = Mapping[int, str]
+Dynamic = bool | Axes | Mapping[str, Axes]
+
+
+def named_tensors(value: Any, name: str) -> list[tuple[str, Tensor]]:
+    """The tensors in ``value``, named by its keys or fields if it has them, and else numbered after ``name``."""
+    fields = value._asdict() if hasattr(value, "_asdict") else value
+    if isinstance(fields, Mapping):
+        named = []
+        for key, item in fields.items():
+            prefix = f"{key}_" if isinstance(item, Mapping) or hasattr(item, "_asdict") else ""
+            named += [(prefix + inner, tensor) for inner, tensor in named_tensors(item, str(key))]
+        return named
+    found = nested.tensors(value)
+    return [(name if len(found) == 1 else f"{name}_{index}", tensor) for index, tensor in enumerate(found)]
+
+
+class Subject:
+    """A private copy of a module, on the CPU and in eval mode, seen as a function from tensors to tensors.
+
+    ``module`` is exported and ``reference`` says what it should give. They differ only for quantization.
+    """
+
+    def __init__(self, module: nn.Module, sample: Any) -> None:
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"The first argument is the module to export, not a {type(module).__name__}.")
+        self.reference = copy_to(module, torch.device("cpu")).eval()
+        _apply_pruning(self.reference)
+        self.quantized = quantization.is_quantized(self.reference)
+        self.module = quantization.settled(self.reference)
+        args, kwargs = arguments(sample)
+        self.arguments = nested.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), (args, kwargs))
+        self.inputs = nested.tensors(self.arguments)
+        self.input_names = [name for name, _ in named_tensors(kwargs or args, "input")]
+        if not self.inputs:
+            raise TypeError("sample holds no tensor. Pass one batch of inputs; torch.as_tensor converts an array.")
+        try:
+            if self.module is not self.reference:
+                self.call(self.inputs, self.module)  # a quantizer without scales says so here
+            outputs = named_tensors(self.call(self.inputs), "output")
+        except Exception as error:
+            error.add_note("The module failed on the sample, which is one batch of its inputs, without the targets.")
+            raise
+        if not outputs:
+            raise TypeError("The module's output holds no tensor, so there is nothing to export.")
+        self.output_names = [name for name, _ in outputs]
+        self.outputs = [tensor for _, tensor in outputs]
+
+    def bind(self, inputs: Sequence[Tensor]) -> Any:
+        """The sample's ``(args, kwargs)``, with these tensors in the places of its own."""
+        remaining = iter(inputs)
+        return nested.map_tensors(lambda _: next(remaining), self.arguments)
+
+    def call(self, inputs: Sequence[Tensor], function: Any = None) -> Any:
+        """Run the module, or its exported form, on copies of the inputs, which it may then change in place."""
+        args, kwargs = self.bind([tensor.clone() for tensor in inputs])
+        with torch.no_grad():
+            return (self.reference if function is None else function)(*args, **kwargs)
+
+    def axes(self, dynamic: Dynamic) -> list[dict[int, str]]:
+        """For each input, the names of the dimensions that may vary."""
+        if isinstance(dynamic, bool):
+            lengths = [len(tensor) if tensor.ndim else None for tensor in self.inputs]
+            batch = next((length for length in lengths if length is not None), 0)
+            return [{0: "batch"} if dynamic and length == batch else {} for length in lengths]
+        given: Any = dynamic
+        if isinstance(given, Mapping) and all(isinstance(key, int) and key >= 0 for key in given):
+            return [{dim: name for dim, name in given.items() if dim < tensor.ndim} for tensor in self.inputs]
+        if not isinstance(given, Mapping) or not given.keys() <= set(self.input_names):
+            raise ValueError(
+                'dynamic is True, False, dimensions such as {0: "batch", 1: "tokens"}, or such dimensions for each of '
+                f"the inputs {self.input_names}, not {dynamic!r}."
+            )
+        axes = [dict(given.get(name, {})) for name in self.input_names]
+        for name, tensor, own in zip(self.input_names, self.inputs, axes):
+            if not own.keys() <= set(range(tensor.ndim)):
+                raise ValueError(f"dynamic gives {name} the dimensions {list(own)}, but it has {tensor.ndim}, from 0.")
+        return axes
+
+    def example(self, axes: list[dict[int, str]]) -> list[Tensor]:
+        """The inputs to trace with. torch takes a dimension of size 1 for a constant."""
+        return resized(self.inputs, axes, {name: 2 for name, size in sizes(self.inputs, axes).items() if size == 1})
+
+
+def sizes(inputs: Sequence[Tensor], axes: list[dict[int, str]]) -> dict[str, int]:
+    """The size of each named dimension."""
+    found: dict[str, int] = {}
+    for tensor, own in zip(inputs, axes):
+        for dim, name in own.items():
+            if found.setdefault(name, tensor.shape[dim]) != tensor.shape[dim]:
+                raise ValueError(
+                    f"The dimension {name!r} has the sizes {found[name]} and {tensor.shape[dim]} in the sample. "
+                    "Give dynamic= the dimensions of each input by its name."
+                )
+    return found
+
+
+def resized(inputs: Sequence[Tensor], axes: list[dict[int, str]], new: Mapping[str, int]) -> list[Tensor]:
+    """Copies of the inputs, cut or repeated along named dimensions, so that their values stay valid."""
+    copies = []
+    for tensor, own in zip(inputs, axes):
+        for dim, name in own.items():
+            if name in new:
+                tensor = tensor.index_select(dim, torch.arange(new[name]) % tensor.shape[dim])
+        copies.append(tensor.clone())
+    return copies
+
+
+def _apply_pruning(module: nn.Module) -> None:
+    """Put the zeros into the weights, so that the file holds no masks."""
+    for layer in module.modules():
+        for hook in list(layer._forward_pre_hooks.values()):
+            if isinstance(hook, prune.BasePruningMethod):
+                prune.remove(layer, hook._tensor_name)
+
+
+@contextlib.contextmanager
+def exporting() -> Iterator[None]:
+    """Keep the generators as they are, and hold back torch's deprecation notices, which are addressed to us."""
+    with generators.preserved(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.filterwarnings("ignore", "# The axis name")  # given whenever two inputs share a dimension
+        yield
