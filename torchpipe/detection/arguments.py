@@ -1,0 +1,50 @@
+"""Checks of the arguments that several detection pieces take."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+
+from torchpipe.core.errors import PipelineError, whole_number
+
+Size = int | tuple[int, int]
+Features = Tensor | Sequence[Tensor] | Mapping[Any, Tensor]
+Names = Sequence[str] | Mapping[int, str]
+
+
+def fraction(name: str, value: Any) -> float:
+    """Return ``value``, which must lie between 0 and 1."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise PipelineError(f"{name} must be a number from 0 to 1, not {value!r}.")
+    return float(value)
+
+
+def height_and_width(name: str, value: Any) -> tuple[int, int]:
+    """Read one side of a square, or ``(height, width)``."""
+    sides = value if isinstance(value, (tuple, list)) else (value, value)
+    if len(sides) != 2:
+        raise PipelineError(f"{name} must be one number or (height, width), not {value!r}.")
+    return whole_number(name, sides[0]), whole_number(name, sides[1])
+
+
+def one_per_map(name: str, values: Any, count: int) -> list[Any]:
+    """Return ``values``, which must hold an entry for each of ``count`` feature maps."""
+    if not hasattr(values, "__len__") or len(values) != count:
+        raise PipelineError(f"{name} must have one entry for each of the {count} feature maps, not be {values!r}.")
+    return list(values)
+
+
+def feature_list(features: Features) -> list[Tensor]:
+    """A backbone's feature maps, however it returns them."""
+    if isinstance(features, Tensor):
+        return [features]
+    return list(features.values() if isinstance(features, Mapping) else features)
+
+
+def names_by_label(name: str, names: Names | None) -> dict[int, str]:
+    """Read the names of classes from a list, indexed by label, or from a mapping."""
+    if isinstance(names, str) or not (names is None or hasattr(names, "__len__")):
+        raise PipelineError(f"{name} must be a list of names or a mapping from label to name, not {names!r}.")
+    pairs = names.items() if isinstance(names, Mapping) else enumerate(() if names is None else names)
+    return {int(label): str(text) for label, text in pairs}
