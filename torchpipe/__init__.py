@@ -1,5 +1,121 @@
 """Train PyTorch models with small operators that chain with ``**``."""
 
-from torchpipe.core.errors import PipelineError, TorchpipeWarning
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["PipelineError", "TorchpipeWarning"]
+from torchpipe import accumulators, callbacks, data, distributed, flow, loggers, metrics, pytorch, steps
+from torchpipe.accumulators import Collect, Max, Mean, Min, Std, Sum
+from torchpipe.callbacks import EarlyStop, Log, Save, StopAfter, StopOnNan, Unfreeze
+from torchpipe.core.accumulator import Accumulator
+from torchpipe.core.context import context
+from torchpipe.core.errors import CheckpointError, PipelineError, TorchpipeWarning
+from torchpipe.core.operation import SKIP, Operation, Pipeline
+from torchpipe.core.version import __version__
+from torchpipe.data import Feed, rng
+from torchpipe.flow import Every, Flatten, If, Lambda, Select, Split, To, ToAll
+from torchpipe.metrics import Accuracy, Metric
+from torchpipe.pytorch import EMA, Backward, ClipGrad, Detach, GradNorm, Optimize, Schedule, UpdateGradScaler, ZeroGrad
+from torchpipe.run.checkpoints import load_checkpoint
+from torchpipe.run.epoch import Epoch
+from torchpipe.run.folder import RunDir
+from torchpipe.run.history import History
+from torchpipe.run.loop import Loop
+from torchpipe.steps import Step
+
+if TYPE_CHECKING:
+    from torchpipe import detection as detection
+    from torchpipe import export as export
+    from torchpipe import layers as layers
+    from torchpipe import losses as losses
+    from torchpipe import models as models
+    from torchpipe import recipes as recipes
+    from torchpipe.models import seed
+    from torchpipe.recipes import evaluate, fit, predict, recipe
+
+_TOOLBOXES = ("detection", "export", "layers", "losses", "models", "recipes", "testing")
+_LOADED_ON_FIRST_USE = {
+    "evaluate": "recipes",
+    "fit": "recipes",
+    "predict": "recipes",
+    "recipe": "recipes",
+    "seed": "models",
+}
+
+__all__ = [
+    "EMA",
+    "SKIP",
+    "Accumulator",
+    "Accuracy",
+    "Backward",
+    "CheckpointError",
+    "ClipGrad",
+    "Collect",
+    "Detach",
+    "EarlyStop",
+    "Epoch",
+    "Every",
+    "Feed",
+    "Flatten",
+    "GradNorm",
+    "History",
+    "If",
+    "Lambda",
+    "Log",
+    "Loop",
+    "Max",
+    "Mean",
+    "Metric",
+    "Min",
+    "Operation",
+    "Optimize",
+    "Pipeline",
+    "PipelineError",
+    "RunDir",
+    "Save",
+    "Schedule",
+    "Select",
+    "Split",
+    "Std",
+    "Step",
+    "StopAfter",
+    "StopOnNan",
+    "Sum",
+    "To",
+    "ToAll",
+    "TorchpipeWarning",
+    "Unfreeze",
+    "UpdateGradScaler",
+    "ZeroGrad",
+    "__version__",
+    "accumulators",
+    "callbacks",
+    "context",
+    "data",
+    "distributed",
+    "evaluate",
+    "fit",
+    "flow",
+    "load_checkpoint",
+    "loggers",
+    "metrics",
+    "predict",
+    "pytorch",
+    "recipe",
+    "rng",
+    "seed",
+    "steps",
+]
+
+
+if not TYPE_CHECKING:  # or type checkers would accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name in _TOOLBOXES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name in _LOADED_ON_FIRST_USE:
+            return getattr(importlib.import_module(f"{__name__}.{_LOADED_ON_FIRST_USE[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_TOOLBOXES])

@@ -15,7 +15,7 @@ class PipelineError(ValueError):
     """A chain, Epoch or Loop that cannot be right. The message names the repair."""
 
 
-class CheckpointError(ValueError):
+class CheckpointError(PipelineError):
     """A checkpoint or run folder that cannot be written, read or used. Nothing was changed."""
 
 

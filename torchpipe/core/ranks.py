@@ -3,8 +3,8 @@
 import atexit
 import contextlib
 import os
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -81,6 +81,23 @@ def share(value: T, source: int = 0) -> T:
     box = [value]
     dist.broadcast_object_list(box, src=source, group=connect())
     return box[0]
+
+
+def on_main(fn: Callable[[], T]) -> T:
+    """Call ``fn`` on rank 0 alone. Every rank gets its result, or its error. All ranks must call this."""
+    if world_size() == 1:
+        return fn()
+    outcome: tuple[Any, Exception | None] = None, None
+    if rank() == 0:
+        try:
+            outcome = fn(), None
+        except Exception as error:
+            outcome = None, error
+    shared = share(outcome)
+    result, failure = outcome if rank() == 0 else shared
+    if failure is not None:
+        raise failure
+    return cast(T, result)
 
 
 @contextlib.contextmanager

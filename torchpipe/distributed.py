@@ -1,0 +1,120 @@
+"""Several processes. Under ``torchrun`` a Loop spreads itself; these serve the code around it."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from typing import Any, TypeVar
+
+import torch
+
+from torchpipe.core import ranks
+from torchpipe.core.errors import PipelineError, whole_number
+from torchpipe.core.ranks import main_first, rank, world_size
+
+__all__ = ["launch", "main_first", "rank", "world_size"]
+
+T = TypeVar("T")
+
+
+def launch(fn: Callable[[], T], processes: int) -> T:
+    """Run ``fn()`` in several processes on this machine, as ``torchrun`` would a script. Returns rank 0's result.
+
+    The first exception of any rank is raised here, and ends the others. Ctrl-C is passed on to them. A function from
+    a notebook cell works on Linux as long as this process has not used CUDA.
+    """
+    processes = whole_number("processes", processes)
+    if world_size() > 1:
+        raise PipelineError("This script already runs as several processes. Call the function itself, without launch.")
+    forks = sys.platform == "linux" and not torch.cuda.is_initialized()
+    if not forks and (fn.__module__ == "__main__" and not hasattr(sys.modules["__main__"], "__file__")):
+        raise PipelineError(
+            "New processes cannot be forked here (CUDA is in use, or this is not Linux), so they cannot see a function "
+            "from a notebook cell. Move it to a .py file, or restart the kernel and use CUDA only inside it."
+        )
+    starter: Any = multiprocessing.get_context("fork" if forks else "spawn")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    children: dict[Any, Any] = {}
+    try:
+        for number in range(processes):
+            receiver, sender = starter.Pipe(duplex=False)
+            child = starter.Process(target=_run_rank, args=(fn, number, processes, port, sender), name=str(number))
+            child.start()
+            sender.close()
+            children[receiver] = child
+        result: T = _results(children)
+        return result
+    finally:
+        for receiver, child in children.items():
+            child.kill()
+            child.join()
+            receiver.close()
+
+
+def _results(children: dict[Any, Any]) -> Any:
+    waiting, outcomes, interrupted = dict(children), {}, False
+    while waiting:
+        try:
+            ready = wait([*waiting, *(child.sentinel for child in waiting.values())], timeout=1)
+        except KeyboardInterrupt:
+            if interrupted:
+                raise
+            interrupted = True
+            for child in waiting.values():
+                os.kill(child.pid, signal.SIGINT)
+            continue
+        failures = []
+        for receiver, child in list(waiting.items()):
+            if receiver in ready or not child.is_alive():
+                del waiting[receiver]
+                try:
+                    when, outcomes[child.name], error = pickle.loads(receiver.recv_bytes() if receiver.poll() else b"")
+                except EOFError:
+                    child.join()
+                    when, error = 0.0, RuntimeError(f"Rank {child.name} died with exit code {child.exitcode}.")
+                if isinstance(error, KeyboardInterrupt):
+                    interrupted = True
+                elif error is not None:
+                    failures.append((when, error))
+        if failures:
+            raise min(failures, key=lambda failure: failure[0])[1]
+    if interrupted:
+        raise KeyboardInterrupt
+    for child in children.values():
+        child.join(10)  # it may still be flushing what it printed
+    return outcomes["0"]
+
+
+def _run_rank(fn: Callable[[], Any], number: int, processes: int, port: int, sender: Any) -> None:
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)  # a terminal's Ctrl-C would otherwise arrive twice, and the second one aborts
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": processes, "LOCAL_WORLD_SIZE": processes}
+    os.environ.update(
+        {name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
+    )
+    torch.set_num_threads(1)  # as torchrun does; the parent's OpenMP threads do not survive a fork
+    try:
+        if processes > 1:
+            ranks.connect()
+        result = fn()
+        message = pickle.dumps((0.0, result if number == 0 else None, None))
+        ranks.gather(None)  # no rank leaves while another may still need it
+    except BaseException as error:
+        when, trace = time.time(), f"On rank {number}:\n{traceback.format_exc()}"
+        message = pickle.dumps((when, None, RuntimeError(trace)))
+        with contextlib.suppress(Exception):  # not every exception survives pickling
+            error.add_note(trace)
+            pickle.loads(whole := pickle.dumps((when, None, error)))
+            message = whole
+    sys.stdout.flush()
+    sender.send_bytes(message)

@@ -1,0 +1,107 @@
+"""The logger protocol, and the guard that keeps a failing logger from ending a run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from torchpipe.core.errors import PipelineError, warn
+from torchpipe.core.logbook import Record
+from torchpipe.core.operation import spell
+from torchpipe.loggers import media
+
+
+class Logger:
+    """The base of loggers. Override what yours can show; the rest is dropped.
+
+    Only rank 0's loggers are called. ``step`` is the number of training batches finished when the value was logged.
+    """
+
+    def open(self, step: int) -> None:
+        """A run starts, or carries on, at ``step``."""
+
+    def hparams(self, values: Mapping[str, Any]) -> None:
+        """Take ``Loop(hparams=...)``, flattened to numbers, booleans and strings."""
+
+    def scalar(self, name: str, value: float, step: int, epoch: int) -> None:
+        """Take a number."""
+
+    def text(self, name: str, value: str, step: int, epoch: int) -> None:
+        """Take a string."""
+
+    def histogram(self, name: str, value: Tensor, step: int, epoch: int) -> None:
+        """Take a flat tensor of finite floats, on the CPU."""
+
+    def image(self, name: str, value: Tensor, step: int, epoch: int) -> None:
+        """Take a uint8 RGB image, channels first, on the CPU. Batches arrive as a grid, and figures drawn."""
+
+    def audio(self, name: str, value: tuple[Tensor, int], step: int, epoch: int) -> None:
+        """Take mono samples between -1 and 1, and their rate."""
+
+    def file(self, path: Path) -> None:
+        """Take a file that describes the run, such as the run folder's ``pipeline.txt``."""
+
+    def flush(self) -> None:
+        """Write out what is buffered."""
+
+    def close(self) -> None:
+        """``run()`` is returning. ``open`` follows if it is called again."""
+
+
+def as_logger(value: Any) -> Logger:
+    """What ``Loop(loggers=...)`` was given, as a logger."""
+    from torchpipe.loggers.tensorboard import TensorBoard  # which is built on this module
+
+    if isinstance(value, Logger):
+        return value
+    if hasattr(value, "add_scalar") and not isinstance(value, type):
+        return TensorBoard(value)
+    raise PipelineError(
+        f"loggers= takes instances of tp.loggers.Logger, SummaryWriters and functions, not {spell(value)}."
+    )
+
+
+class Guarded:
+    """Calls one logger, and turns its first failure in each method into a warning."""
+
+    def __init__(self, logger: Logger) -> None:
+        self.logger = logger
+        self._warned: set[str] = set()
+
+    def call(self, method: str, *args: Any) -> None:
+        try:
+            getattr(self.logger, method)(*args)
+        except Exception as error:
+            self._complain(method, error)
+
+    def record(self, record: Record) -> None:
+        name, value, kind, step, epoch = record
+        method = "image" if kind == "figure" else kind
+        # Preparing a value may copy it from the device, which is a waste for a logger that would drop it.
+        if method is None or getattr(type(self.logger), method) is getattr(Logger, method):
+            return
+        try:
+            prepared = media.PREPARE[kind](value)
+            if prepared is not None:
+                getattr(self.logger, method)(name, prepared, step, epoch)
+        except Exception as error:
+            self._complain(f"{method}({name!r})", error)
+
+    def _complain(self, what: str, error: Exception) -> None:
+        method = what.partition("(")[0]
+        if method not in self._warned:
+            self._warned.add(method)
+            warn(f"The logger {type(self.logger).__name__} failed in {what}, and the run goes on: {error!r}")
+
+
+def flat_hparams(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested hyperparameters as ``outer/inner`` names with numbers, booleans and strings."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= flat_hparams(value, f"{prefix}{key}/")
+        else:
+            value = value.item() if getattr(value, "ndim", None) == 0 else value
+            flat[f"{prefix}{key}"] = value if type(value) in (bool, int, float) else str(value)
+    return flat

@@ -1,0 +1,85 @@
+"""Bringing logged tensors, figures and sounds into the one form of each that loggers get."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchpipe.core.errors import require
+
+DEFAULT_SAMPLE_RATE = 44_100
+_CHANNELS = (1, 3, 4)
+
+
+def _on_cpu(value: Any) -> Tensor:
+    return value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+
+
+def finite_values(value: Any) -> Tensor | None:
+    flat = _on_cpu(value).flatten().double()
+    finite = flat[flat.isfinite()]
+    return finite if len(finite) else None
+
+
+def picture(value: Any) -> Tensor:
+    """One image, a batch or a list of them as a grid. Floats outside 0 to 1 are stretched to fit."""
+    if isinstance(value, (list, tuple)):
+        images = [_on_cpu(image) for image in value]
+    else:
+        whole = _on_cpu(value)
+        is_batch = whole.ndim == 4 or (whole.ndim == 3 and not {whole.shape[0], whole.shape[2]} & {*_CHANNELS})
+        images = list(whole) if is_batch else [whole]
+    tiles = [_rgb(image).float().nan_to_num(0, 0, 0) for image in images]
+    if images[0].dtype != torch.uint8:
+        low, high = min(0.0, *(float(t.min()) for t in tiles)), max(1.0, *(float(t.max()) for t in tiles))
+        tiles = [(tile - low) * (255 / (high - low)) for tile in tiles]
+    gap = len(tiles) > 1
+    height, width = (max(tile.shape[axis] for tile in tiles) + gap for axis in (1, 2))
+    columns = math.ceil(math.sqrt(len(tiles)))
+    grid = torch.zeros(3, math.ceil(len(tiles) / columns) * height - gap, columns * width - gap)
+    for index, tile in enumerate(tiles):
+        top, left = index // columns * height, index % columns * width
+        grid[:, top : top + tile.shape[1], left : left + tile.shape[2]] = tile
+    return grid.round().to(torch.uint8)
+
+
+def _rgb(image: Tensor) -> Tensor:
+    if image.ndim == 2:
+        image = image[None]
+    elif image.ndim == 3 and image.shape[0] not in _CHANNELS:
+        image = image.permute(2, 0, 1)
+    if image.ndim != 3 or image.shape[0] not in _CHANNELS:
+        raise ValueError(f"An image has shape (H, W) or (C, H, W) with 1, 3 or 4 channels, not {tuple(image.shape)}.")
+    return image[:3].expand(3, -1, -1)
+
+
+def drawing(figure: Any) -> Tensor:
+    own_canvas = figure.canvas
+    canvas = require("matplotlib.backends.backend_agg", "plot", "Logging a figure").FigureCanvasAgg(figure)
+    try:
+        canvas.draw()
+        return _rgb(_on_cpu(canvas.buffer_rgba()).permute(2, 0, 1))
+    finally:
+        figure.set_canvas(own_canvas)
+
+
+def sound(value: Any) -> tuple[Tensor, int]:
+    """Samples, or ``(samples, rate)``. Several channels are mixed."""
+    samples, rate = value if isinstance(value, tuple) else (value, DEFAULT_SAMPLE_RATE)
+    wave = _on_cpu(samples).float().squeeze()
+    if wave.ndim == 2:
+        wave = wave.mean(0 if wave.shape[0] < wave.shape[1] else 1)
+    return wave.clamp(-1, 1), int(rate)
+
+
+PREPARE: dict[str | None, Callable[[Any], Any]] = {
+    "scalar": float,
+    "text": str,
+    "histogram": finite_values,
+    "image": picture,
+    "figure": drawing,
+    "audio": sound,
+}

@@ -1,0 +1,108 @@
+"""TensorBoard events, through tensorboardX or a user's SummaryWriter."""
+
+import io
+import os
+import time
+import wave
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from torchpipe.core.errors import require
+from torchpipe.core.files import PathLike
+from torchpipe.loggers.base import Logger
+
+FILE_MARK = ".torchpipe-"
+
+
+class TensorBoard(Logger):
+    """Write TensorBoard events to a folder, or to a tensorboardX or torch SummaryWriter, which is left open."""
+
+    def __init__(self, target: PathLike | Any) -> None:
+        self._folder = os.path.abspath(target) if isinstance(target, (str, os.PathLike)) else None
+        self._writer: Any = target if self._folder is None else None
+
+    def open(self, step: int) -> None:
+        if self._folder is not None:
+            self._writer = _direct_writer(self._folder, step)
+
+    def hparams(self, values: Mapping[str, Any]) -> None:
+        if self._folder is None:
+            self._writer.add_hparams(dict(values), {})
+            return
+        from tensorboardX.summary import hparams
+
+        # `add_hparams` would make a run of its own, apart from the curves. With no experiment written, TensorBoard
+        # works out the columns from all runs' values and scalars.
+        self._writer.file_writer.add_summary(hparams(dict(values), {})[1])
+
+    def scalar(self, name: str, value: float, step: int, epoch: int) -> None:
+        self._writer.add_scalar(name, value, step)
+
+    def text(self, name: str, value: str, step: int, epoch: int) -> None:
+        self._writer.add_text(name, value, step)
+
+    def histogram(self, name: str, value: Tensor, step: int, epoch: int) -> None:
+        self._writer.add_histogram(name, value.numpy(), step)
+
+    def image(self, name: str, value: Tensor, step: int, epoch: int) -> None:
+        require("PIL", "images", "Logging an image to TensorBoard")
+        self._writer.add_image(name, value.numpy(), step)
+
+    def audio(self, name: str, value: tuple[Tensor, int], step: int, epoch: int) -> None:
+        samples, rate = value
+        if not any(base.__module__.startswith("tensorboardX") for base in type(self._writer).__mro__):
+            self._writer.add_audio(name, samples, step, rate)
+            return
+        from tensorboardX.proto.summary_pb2 import Summary
+
+        # tensorboardX would need the package soundfile for this.
+        encoded = io.BytesIO()
+        with wave.open(encoded, "wb") as sound:
+            sound.setparams((1, 2, rate, len(samples), "NONE", ""))
+            sound.writeframes((samples.numpy() * 32767).astype("<i2").tobytes())
+        audio = Summary.Audio(
+            sample_rate=rate,
+            num_channels=1,
+            length_frames=len(samples),
+            encoded_audio_string=encoded.getvalue(),
+            content_type="audio/wav",
+        )
+        self._writer._get_file_writer().add_summary(Summary(value=[Summary.Value(tag=name, audio=audio)]), step)
+
+    def flush(self) -> None:
+        if self._writer is not None:
+            self._writer.flush()
+
+    def close(self) -> None:
+        self.flush()
+        if self._folder is not None and self._writer is not None:
+            writer, self._writer = self._writer, None
+            writer.close()
+
+
+def _direct_writer(folder: str, step: int) -> Any:
+    """A SummaryWriter without tensorboardX's background queue, which ``flush`` does not drain."""
+    from tensorboardX import SummaryWriter
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+    os.makedirs(folder, exist_ok=True)
+
+    class File(EventsWriter):  # type: ignore[misc]
+        def add_summary(self, summary: Any, global_step: int | None = None, walltime: float | None = None) -> None:
+            self.write_event(Event(summary=summary, step=global_step, wall_time=walltime or time.time()))
+
+    # Files opened in the same second would share a name. TensorBoard reads them in the order of their names.
+    file = File(os.path.join(folder, "events"), f"{FILE_MARK}{time.time_ns()}")
+    # This makes a TensorBoard that is already running drop the points that a restart has abandoned.
+    file.write_event(Event(step=step + 1, wall_time=time.time(), session_log=SessionLog(status=SessionLog.START)))
+
+    class Writer(SummaryWriter):  # type: ignore[misc]
+        def _get_file_writer(self) -> Any:
+            self.file_writer, self.all_writers = file, {folder: file}
+            self._get_comet_logger()  # `close` expects that it was made
+            return file
+
+    return Writer(folder)

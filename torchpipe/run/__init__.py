@@ -1,0 +1,1 @@
+"""Running chains: Epoch, Loop, and all that a run leaves behind."""

@@ -1,0 +1,103 @@
+"""History: every number that a run has logged."""
+
+import csv
+import math
+from array import array
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchpipe.core.errors import one_of, require
+from torchpipe.core.files import PathLike, atomic, csv_text
+from torchpipe.core.logbook import Record
+from torchpipe.loggers.table import COLUMNS
+
+# Arrays take 8 bytes an entry, and go into a checkpoint without a loop over them.
+_TYPES = {"values": "d", "epochs": "q", "steps": "q"}
+
+
+class History(Mapping[str, list[float]]):
+    """Maps each logged name, such as ``"valid/loss"``, to its list of floats.
+
+    Attributes:
+        stop_reason: Why the run stopped early, or None.
+    """
+
+    def __init__(self) -> None:
+        self._series: dict[str, dict[str, array[Any]]] = {}
+        self.stop_reason: str | None = None
+
+    def _record(self, record: Record) -> None:
+        if record.kind == "scalar":
+            series = self._series.get(record.name)
+            if series is None:
+                series = self._series[record.name] = {column: array(code) for column, code in _TYPES.items()}
+            series["values"].append(record.value)
+            series["epochs"].append(record.epoch)
+            series["steps"].append(record.step)
+
+    def _column(self, name: str, column: str) -> list[Any]:
+        if name not in self._series:
+            raise KeyError(f"No number was logged as {name!r}. There are: {', '.join(map(repr, self)) or 'none'}.")
+        return self._series[name][column].tolist()
+
+    def __getitem__(self, name: str) -> list[float]:
+        return self._column(name, "values")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._series)
+
+    def __len__(self) -> int:
+        return len(self._series)
+
+    def __repr__(self) -> str:
+        counts = ((name, series["values"]) for name, series in self._series.items())
+        return (
+            f"History({', '.join(f'{name!r}: {len(values)} values, last {values[-1]:.4g}' for name, values in counts)})"
+        )
+
+    def epochs(self, name: str) -> list[int]:
+        """The round, from 0, in which each value of ``name`` was logged."""
+        return self._column(name, "epochs")
+
+    def steps(self, name: str) -> list[int]:
+        """The number of training batches that were finished when each value of ``name`` was logged."""
+        return self._column(name, "steps")
+
+    def best(self, name: str, mode: str = "min") -> tuple[int, float]:
+        """The ``(epoch, value)`` of the first least (``"min"``) or greatest (``"max"``) value. NaN is never best."""
+        choose = min if one_of("mode", mode, "min", "max") == "min" else max
+        points = [point for point in zip(self.epochs(name), self[name]) if not math.isnan(point[1])]
+        if not points:
+            raise ValueError(f"Every value of {name!r} is NaN, so none is best.")
+        return choose(points, key=lambda point: point[1])
+
+    def _rows(self) -> Iterator[tuple[str, int, int, float]]:
+        for name, series in self._series.items():
+            for epoch, step, value in zip(series["epochs"], series["steps"], series["values"]):
+                yield name, epoch, step, value
+
+    def to_csv(self, path: PathLike) -> None:
+        """Write one row ``name,epoch,step,value`` for each value."""
+        with atomic(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
+            rows = csv.writer(file)
+            rows.writerow(COLUMNS)
+            rows.writerows((csv_text(name), *numbers) for name, *numbers in self._rows())
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with one row for each value, and the columns ``name``, ``epoch``, ``step`` and ``value``."""
+        return require("pandas", "pandas", "History.to_pandas").DataFrame(list(self._rows()), columns=list(COLUMNS))
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            name: {column: torch.from_numpy(np.array(entries)) for column, entries in series.items()}
+            for name, series in self._series.items()
+        }
+
+    def _load(self, state: dict[str, Any]) -> None:
+        self._series = {
+            name: {column: array(code, series[column].numpy().tobytes()) for column, code in _TYPES.items()}
+            for name, series in state.items()
+        }

@@ -1,0 +1,191 @@
+"""Step: the operator that runs the model."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from torchpipe.core.context import current
+from torchpipe.core.devices import Device, resolve_device
+from torchpipe.core.errors import PipelineError, one_of
+from torchpipe.core.modules import unwrap
+from torchpipe.core.operation import Operation
+from torchpipe.core.state import holders_in
+
+if TYPE_CHECKING:
+    from torchpipe.core.plan import Place
+
+__all__ = ["Eval", "Step", "StepOutput", "Train"]
+
+_AUTOCAST = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class StepOutput(NamedTuple):
+    """What the default forward of a Step gives."""
+
+    loss: Any
+    predictions: Any
+    targets: Any
+
+
+class Step(Operation):
+    """Run the module on a batch. Subclass it and write ``forward(module, sample)``, or pass ``forward=``.
+
+    The default forward gives ``(loss, predictions, targets)``. A batch ``(inputs, targets)`` goes to
+    ``module(inputs)``. A mapping goes to ``module(**batch)``: the loss is the output's ``loss`` or else the
+    criterion's, the predictions its ``logits``, the targets the batch's ``labels``. An unlabelled batch gives None
+    for loss and targets.
+
+    Args:
+        criterion: Called as ``criterion(predictions, targets)``.
+        gradient: Whether autograd is on. None means on exactly when the chain holds a Backward.
+        device: Where the module and each batch are moved. None is the module's device, ``"auto"`` the best there is.
+        forward: A function ``forward(module, sample)`` to use in place of the default.
+        precision: ``"bf16"`` or ``"fp16"`` autocast, around forward only. fp16 brings a scaler unless one is given.
+    """
+
+    _role = "step"
+    criterion: Any = None
+    gradient: bool | None = None
+    precision: str | None = None
+    _device: Device | None = None
+    _forward: Callable[[Any, Any], Any] | None = None
+
+    def __init__(
+        self,
+        criterion: Callable[..., Any] | None = None,
+        gradient: bool | None = None,
+        device: Device | None = None,
+        *,
+        forward: Callable[[Any, Any], Any] | None = None,
+        precision: str | None = None,
+    ) -> None:
+        if isinstance(criterion, type):
+            raise PipelineError(f"The criterion {criterion.__name__} is a class. Write {criterion.__name__}().")
+        self.criterion = criterion
+        self.gradient = one_of("gradient", gradient, None, True, False)
+        self.precision = one_of("precision", precision, *_AUTOCAST)
+        self._device = device
+        self._forward = forward
+
+    @property
+    def device(self) -> Any:
+        """The device that this Step runs on. Outside a run, None if it follows its module."""
+        running = current.get()
+        if running is not None:
+            return running.device
+        return None if self._device is None else resolve_device(self._device)
+
+    @device.setter
+    def device(self, device: Device | None) -> None:
+        self._device = device
+
+    def forward(self, module: Any, sample: Any) -> Any:  # type: ignore[override]
+        """Return what the operators on the right get."""
+        if self._forward is not None:
+            return self._forward(module, sample)
+        if not callable(module):
+            raise PipelineError(
+                f"The default Step calls one module, and got a {type(module).__name__}. "
+                "Say how to use it: tp.Step(forward=lambda modules, sample: ...)."
+            )
+        loss = None
+        if isinstance(sample, (tuple, list)):
+            if len(sample) not in (1, 2):
+                raise PipelineError(
+                    f"The default Step takes a batch (inputs, targets), and this one has {len(sample)} parts. "
+                    "Say how to use them: tp.Step(forward=lambda module, sample: ...)."
+                )
+            output, targets = module(sample[0]), sample[1] if len(sample) == 2 else None
+        elif isinstance(sample, Mapping):
+            targets = sample.get("labels")
+            if "labels" in sample and not _takes_labels(module):
+                sample = {key: value for key, value in sample.items() if key != "labels"}
+            output = module(**sample)
+            loss = _field(output, "loss", None)
+        else:
+            output, targets = module(sample), None
+        predictions = output if type(output) is torch.Tensor else _field(output, "logits", output)
+        if loss is None and targets is not None and self.criterion is not None:
+            loss = self.criterion(predictions, targets)
+        return StepOutput(loss, predictions, targets)
+
+    def _handed(self) -> dict[str, Any]:
+        return {**holders_in({"criterion": self.criterion}), **super()._handed()}
+
+    def _instantiate(self, place: "Place") -> Operation:
+        return RunningStep(self, place)
+
+
+class Train(Step):
+    """A Step with ``gradient=True``."""
+
+    gradient = True
+
+    def __init__(
+        self,
+        criterion: Callable[..., Any] | None = None,
+        device: Device | None = None,
+        *,
+        forward: Callable[[Any, Any], Any] | None = None,
+        precision: str | None = None,
+    ) -> None:
+        super().__init__(criterion, type(self).gradient, device, forward=forward, precision=precision)
+
+
+class Eval(Step):
+    """A Step with ``gradient=False``."""
+
+    gradient = False
+
+    def __init__(
+        self,
+        criterion: Callable[..., Any] | None = None,
+        device: Device | None = None,
+        *,
+        forward: Callable[[Any, Any], Any] | None = None,
+        precision: str | None = None,
+    ) -> None:
+        super().__init__(criterion, type(self).gradient, device, forward=forward, precision=precision)
+
+
+class RunningStep(Operation):
+    """A Step at one place: sets autograd and autocast around the user's own object."""
+
+    def __init__(self, step: Step, place: "Place") -> None:
+        self.step, self.place = step, place
+        self.criterion, self.gradient, self.device = step.criterion, step.gradient, step._device
+        self.precision = one_of("precision", step.precision, *_AUTOCAST)
+        self.autocast = _AUTOCAST[self.precision]
+        self.wants_graph = False
+
+    def _bind(self) -> None:
+        self.wants_graph = self.place.plan.trains if self.gradient is None else self.gradient
+
+    def forward(self, data: Any) -> Any:
+        where = self.place.plan.context
+        where.sample = data
+        if self.autocast is None and torch.is_grad_enabled() == self.wants_graph:
+            return self.step.forward(where.module, data)
+        with torch.set_grad_enabled(self.wants_graph):
+            if self.autocast is None:
+                return self.step.forward(where.module, data)
+            # Entered for each forward: held open, autocast would keep its copies of weights that have since changed.
+            with torch.autocast(where.device.type, self.autocast):
+                return self.step.forward(where.module, data)
+
+
+def _field(output: Any, name: str, default: Any) -> Any:
+    return output.get(name, default) if isinstance(output, Mapping) else getattr(output, name, default)
+
+
+def _takes_labels(module: Any) -> bool:
+    return not isinstance(module, torch.nn.Module) or _names_labels(type(unwrap(module)).forward)
+
+
+@functools.lru_cache(maxsize=64)
+def _names_labels(forward: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(forward).parameters.values()
+    return any(p.name == "labels" or p.kind is inspect.Parameter.VAR_KEYWORD for p in parameters)
