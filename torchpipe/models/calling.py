@@ -17,9 +17,14 @@ def arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return (tuple(inputs) if isinstance(inputs, tuple) else (inputs,)), {}
 
 
-def inputs_of(batch: Any) -> Any:
-    """What a model gets of a batch, which may be ``(inputs, targets)``."""
-    return batch[0] if isinstance(batch, (tuple, list)) else batch
+def batch_arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments for a batch that may hold its targets, read as the default Step reads it."""
+    return arguments((batch[0],) if isinstance(batch, (tuple, list)) else batch)
+
+
+def logits_of(output: Any) -> Any:
+    """The ``logits`` of an output that has them, as a Hugging Face model's does, and else the output."""
+    return output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
 
 
 def copy_to(module: nn.Module, device: torch.device) -> nn.Module:

@@ -14,7 +14,7 @@ from torchpipe.core import generators, nested
 from torchpipe.core.devices import Device, device_of, resolve_device
 from torchpipe.core.errors import one_of, whole_number
 from torchpipe.core.modules import evaluating
-from torchpipe.models.calling import arguments, copy_to, inputs_of
+from torchpipe.models.calling import batch_arguments, copy_to
 
 _PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -105,9 +105,9 @@ def benchmark(
     rows = []
     with generators.preserved(), evaluating([module]), torch.no_grad():
         for batch in itertools.islice(itertools.cycle(batches), count):
-            inputs = inputs_of(batch)
+            inputs = batch_arguments(batch)
             began = clock()
-            args, kwargs = nested.to_device(arguments(inputs), where)
+            args, kwargs = nested.to_device(inputs, where)
             with torch.autocast(where.type, dtype, enabled=dtype is not None):
                 entered = clock()
                 outputs = module(*args, **kwargs)

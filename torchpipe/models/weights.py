@@ -227,6 +227,8 @@ def _adopt_shapes(layer: Any) -> None:
 
 
 def _repair(report: LoadReport, stored: Mapping[str, Any], own: Collection[str]) -> str:
+    if isinstance(stored.get("objects"), Mapping):
+        return "For the checkpoint of a torchpipe run, use tp.load_checkpoint(path, module)."
     if not report.loaded:
         for key in stored:
             if suffixes := [name for name in own if key.endswith(f".{name}")]:
