@@ -1,0 +1,114 @@
+"""One pass that does not train."""
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from torch import nn
+from torch.utils.data import RandomSampler
+
+from torchpipe.accumulators import Collect
+from torchpipe.core import generators, ranks
+from torchpipe.core.devices import Device
+from torchpipe.core.errors import warn
+from torchpipe.core.modules import evaluating
+from torchpipe.core.operation import Operation
+from torchpipe.data import Feed
+from torchpipe.data.cursor import Cursor
+from torchpipe.flow import If, Split, To
+from torchpipe.recipes.parts import AnyStep, Criteria, Metrics, batched, built_step, predictions_of, reports
+from torchpipe.recipes.steps import Supervised
+from torchpipe.run.epoch import Epoch
+
+
+def evaluate(
+    module: nn.Module,
+    data: Any,
+    *,
+    criterion: Criteria = None,
+    metrics: Metrics = None,
+    batch_size: int | None = None,
+    step: AnyStep = Supervised,
+    precision: str | None = None,
+    device: Device | None = None,
+    compile: bool = False,
+) -> dict[str, Any]:
+    """Return the loss and the metrics over ``data``, by name. The arguments are those of :func:`recipe`.
+
+    With metrics, the loss is left out if neither a criterion nor the model gives one. The module keeps its modes, and
+    its device unless one is given.
+    """
+    forward = built_step(step, criterion, device, precision)
+    loss, *others = reports(forward, metrics)
+    report = Split(If(_has_loss, loss) if metrics else loss, *others)
+    return Epoch(forward**report, module, batched(data, batch_size), train=False, compile=compile).run()
+
+
+def _has_loss(output: Any) -> bool:
+    return output[0] is not None
+
+
+def predict(
+    module: nn.Module,
+    data: Any,
+    *,
+    batch_size: int | None = None,
+    stream: bool = False,
+    step: AnyStep = Supervised,
+    precision: str | None = None,
+    device: Device | None = None,
+) -> Any:
+    """Return the module's outputs for ``data``, on the CPU and in the data's order. Targets are passed over.
+
+    Batches are joined part by part, and an output that has ``logits`` gives those. Several processes share the work,
+    and each gets the whole result. The other arguments are those of :func:`evaluate`.
+
+    With ``stream=True`` it returns an iterator over each batch's outputs, which holds one batch at a time. All
+    processes must read it equally far.
+    """
+    forward = built_step(step, None, device, precision)
+    batches = batched(data, batch_size)
+    _warn_of_lost_rows(batches)
+    chain = forward ** predictions_of(forward)
+    if stream:
+        return _undisturbed(_streamed(chain ** To("cpu"), module, Cursor(batches, training=False)), module)
+    collected: list[Any] = []
+    Epoch(chain ** Collect() ** collected.append, module, batches, name="predict", train=False).run()
+    return collected[0]
+
+
+def _warn_of_lost_rows(batches: Any) -> None:
+    settings: Any = batches._plan if isinstance(batches, Feed) else batches
+    if getattr(settings, "shuffle", None) is True or isinstance(getattr(settings, "sampler", None), RandomSampler):
+        warn("This data is shuffled, so the predictions are too. Give predict data without shuffle=True.")
+    if getattr(settings, "drop_last", None) is True:
+        warn("This data has drop_last=True, so its last samples may get no prediction.")
+
+
+def _streamed(chain: Operation, module: nn.Module, cursor: Cursor) -> Generator[Any, None, None]:
+    """Batches are dealt to the processes in turn, so one from each, in the order of ranks, is the data's order."""
+    try:
+        batches = cursor.open()
+        while True:
+            own = [chain(module, batch) for batch, _ in itertools.islice(batches, 1)]
+            outputs = [output for share in ranks.gather(own) for output in share]
+            if not outputs:
+                return
+            yield from outputs
+    finally:
+        cursor.release()
+
+
+def _undisturbed(outputs: Generator[Any, None, None], module: nn.Module) -> Iterator[Any]:
+    """The caller runs between batches, and finds its own modes and generators there."""
+    state = generators.get_state()
+    with contextlib.closing(outputs):
+        while True:
+            with generators.preserved(), evaluating([module]):
+                generators.set_state(state)
+                taken = list(itertools.islice(outputs, 1))
+                state = generators.get_state()
+            if not taken:
+                return
+            yield taken[0]

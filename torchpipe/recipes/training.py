@@ -1,0 +1,200 @@
+"""The usual training loop, written out from a few options."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer, lr_scheduler
+
+from torchpipe.callbacks import EarlyStop, Save
+from torchpipe.core.devices import Device
+from torchpipe.core.errors import PipelineError, one_of, whole_number
+from torchpipe.core.files import PathLike
+from torchpipe.core.operation import Operation, Pipeline
+from torchpipe.flow import Every, Select, Split
+from torchpipe.metrics import Accuracy
+from torchpipe.pytorch import Backward, ClipGrad, Optimize, Schedule, ZeroGrad
+from torchpipe.recipes.parts import AnyStep, Criteria, Metrics, batched, built_step, loss_of, reports
+from torchpipe.recipes.steps import Supervised
+from torchpipe.run.epoch import Epoch
+from torchpipe.run.folder import RunDir
+from torchpipe.run.history import History
+from torchpipe.run.loop import Loop
+
+
+def recipe(
+    module: nn.Module,
+    train: Any,
+    valid: Any = None,
+    *,
+    optimizer: Optimizer,
+    criterion: Criteria = None,
+    epochs: int,
+    batch_size: int | None = None,
+    metrics: Metrics = None,
+    step: AnyStep = Supervised,
+    scheduler: Any = None,
+    schedule_on: str | None = None,
+    accumulate: int = 1,
+    clip: float | None = None,
+    precision: str | None = None,
+    device: Device | None = "auto",
+    compile: bool = False,
+    validate_every: int | None = None,
+    monitor: str = "loss",
+    mode: str | None = None,
+    patience: int | None = None,
+    delta: float = 0.0,
+    save: PathLike | None = None,
+    run_dir: RunDir | PathLike | None = None,
+    loggers: Iterable[Any] = (),
+    hparams: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> Loop:
+    """Build the Loop that :func:`fit` runs. Print it to see its operators.
+
+    Args:
+        module: The model.
+        train: A Feed, a DataLoader or other ready batches; or tensors, arrays or a Dataset, which are shuffled.
+        valid: The same, for validation after each epoch.
+        optimizer: The optimizer.
+        criterion: ``criterion(predictions, targets)``, or a mapping of them, which are summed and logged apart as
+            ``loss/<name>``. With None the model gives its own loss, as Hugging Face models do.
+        epochs: The number of passes over ``train``.
+        batch_size: For data that is not in batches yet; 32 by default. With it, a list is a list of samples.
+        metrics: Maps names to accumulators such as ``Accuracy()``, torchmetrics objects, or functions
+            ``f(predictions, targets)`` of a whole pass.
+        step: A Step's class, a Step, or a function ``f(module, sample)``. It gives ``(loss, predictions, targets)``.
+        scheduler: A scheduler, or ``lambda total: ...``, which makes one from the number of ticks.
+        schedule_on: ``"update"``, ``"epoch"`` or ``"metric"``. It may be left out for ReduceLROnPlateau (metric), and
+            for OneCycleLR, CyclicLR and a function (update).
+        accumulate: How many batches make one update.
+        clip: The largest norm of an update's gradient.
+        precision: ``"bf16"`` or ``"fp16"``.
+        device: Where to train. None is where the module is.
+        compile: As for an Epoch.
+        validate_every: Validate after this many batches, not once an epoch. The Loop's rounds are then that long, and
+            the last one is filled up. For data without a length, ``epochs`` counts these rounds.
+        monitor: What early stopping, saving and ``schedule_on="metric"`` watch: ``"loss"`` or another logged name. It
+            is the value on ``valid`` if there is one.
+        mode: ``"min"`` or ``"max"``. It may be left out for a loss, an Accuracy and most torchmetrics objects.
+        patience: Stop after this many validations without a gain. The module ends with its best weights.
+        delta: The least gain that counts for ``patience``.
+        save: A file for the best weights. With ``patience`` and ``run_dir`` the default is ``best.pt`` in that folder.
+        run_dir: As for a Loop.
+        loggers: As for a Loop.
+        hparams: As for a Loop.
+        progress: As for a Loop.
+    """
+    forward = built_step(step, criterion, device, precision)
+    report = reports(forward, metrics)
+    batches = batched(train, batch_size, shuffle=True)
+    schedule_on = _schedule_on(scheduler, schedule_on)
+    rounds, rounds_per_epoch = _rounds(batches, whole_number("epochs", epochs), validate_every)
+
+    learn = loss_of(forward) ** ZeroGrad(optimizer) ** Backward()
+    if clip is not None:
+        learn **= ClipGrad(norm=clip)
+    learn **= Optimize(optimizer) if accumulate == 1 else Optimize(optimizer, accumulate=accumulate)
+    if schedule_on == "update":
+        learn **= Schedule(scheduler)
+
+    options: dict[str, Any] = {"compile": compile} if compile else {}
+    length: dict[str, Any] = {} if validate_every is None else {"batches": validate_every}
+    stages: list[Operation] = [Epoch(forward ** Split(learn, *report), module, batches, **length, **options)]
+    if schedule_on == "epoch":
+        if rounds_per_epoch is None:
+            raise PipelineError(
+                f'schedule_on="epoch" needs validate_every={validate_every} to divide the number of batches in an '
+                'epoch. Choose one that does, or write the schedule in updates, with schedule_on="update".'
+            )
+        stages[0] **= Schedule(scheduler) if rounds_per_epoch == 1 else Every(rounds_per_epoch, Schedule(scheduler))
+    if valid is not None:
+        stages.append(Epoch(forward ** Split(*report), module, batched(valid, batch_size), **options))
+
+    monitor = monitor.removeprefix("train/" if valid is None else "valid/")
+    names = ["loss", *(metrics or {})]
+    # Another Step may log names of its own.
+    if step is Supervised and not any(f"{monitor}/".startswith(f"{name}/") for name in names):
+        raise PipelineError(f"monitor={monitor!r} is not logged. Choose among {names}, or add it to metrics=.")
+    if save is None and patience is not None and run_dir is not None:
+        save = Path(run_dir, "best.pt").expanduser()
+    watchers: list[Operation] = []
+    if schedule_on == "metric":
+        _check_plateau(scheduler, monitor, mode or _known_mode(monitor, metrics))
+        watchers.append(Schedule(scheduler, use_data=True))
+    if save is not None:
+        watchers.append(Save(module, save, mode=_mode(monitor, mode, metrics)))
+    if patience is not None:
+        watchers.append(EarlyStop(patience, mode=_mode(monitor, mode, metrics), delta=delta, restore=module))
+    if watchers:
+        stages[-1] = Pipeline(stages[-1], Select(monitor), *watchers)
+    return Loop(*stages, epochs=rounds, run_dir=run_dir, loggers=loggers, hparams=hparams, progress=progress)
+
+
+def fit(
+    module: nn.Module,
+    train: Any,
+    valid: Any = None,
+    *,
+    optimizer: Optimizer,
+    criterion: Criteria = None,
+    epochs: int,
+    **options: Any,
+) -> History:
+    """Train ``module`` and return the History. It is ``recipe(...).run()``; see :func:`recipe` for the options."""
+    return recipe(module, train, valid, optimizer=optimizer, criterion=criterion, epochs=epochs, **options).run()
+
+
+def _schedule_on(scheduler: Any, given: str | None) -> str | None:
+    if scheduler is None:
+        if given is not None:
+            raise PipelineError(f"schedule_on={given!r} needs a scheduler=.")
+        return None
+    if given is not None:
+        one_of("schedule_on", given, "update", "epoch", "metric")
+        if given == "metric" and getattr(scheduler, "__module__", None) == lr_scheduler.__name__:
+            one_of('With schedule_on="metric", the scheduler', type(scheduler).__name__, "ReduceLROnPlateau")
+        return given
+    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+        return "metric"
+    if isinstance(scheduler, (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)) or not hasattr(scheduler, "step"):
+        return "update"
+    raise PipelineError(
+        f'Does this {type(scheduler).__name__} count updates or epochs? Write schedule_on="update" or "epoch".'
+    )
+
+
+def _rounds(batches: Any, epochs: int, validate_every: int | None) -> tuple[int, int | None]:
+    """How many rounds the Loop has, and how many of them make an epoch if that is a whole number."""
+    if validate_every is None:
+        return epochs, 1
+    every = whole_number("validate_every", validate_every)
+    try:
+        length = max(map(len, batches.values())) if isinstance(batches, Mapping) else len(batches)
+    except TypeError:
+        return epochs, 1
+    return -(-epochs * length // every), None if length % every else length // every
+
+
+def _known_mode(monitor: str, metrics: Metrics) -> str | None:
+    if monitor.split("/")[0] == "loss":
+        return "min"
+    metric = (metrics or {}).get(monitor)
+    higher = True if isinstance(metric, Accuracy) else getattr(metric, "higher_is_better", None)
+    return None if higher is None else "max" if higher else "min"
+
+
+def _mode(monitor: str, given: str | None, metrics: Metrics) -> str:
+    mode = given or _known_mode(monitor, metrics)
+    if mode is None:
+        raise PipelineError(f'Is a higher {monitor!r} better? Write mode="max" or mode="min".')
+    return mode
+
+
+def _check_plateau(scheduler: Any, monitor: str, mode: str | None) -> None:
+    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) and mode not in (None, scheduler.mode):
+        raise PipelineError(
+            f"The ReduceLROnPlateau has mode={scheduler.mode!r}, but watches {monitor!r}. Give it mode={mode!r}."
+        )
