@@ -20,6 +20,7 @@ from torchpipe.run.epoch import Epoch
 from torchpipe.run.folder import RunDir
 from torchpipe.run.history import History
 from torchpipe.run.loop import Loop
+from torchpipe.run.plots import compare
 from torchpipe.steps import Step
 
 if TYPE_CHECKING:
@@ -89,6 +90,7 @@ __all__ = [
     "__version__",
     "accumulators",
     "callbacks",
+    "compare",
     "context",
     "data",
     "distributed",

@@ -104,6 +104,18 @@ class Operation(metaclass=_OperationType):
     def __repr__(self) -> str:
         return str(vars(self).get("_written", f"{type(self).__name__}()"))
 
+    def __str__(self) -> str:
+        from torchpipe.core.outline import outline, text_tree  # which is built on this module
+
+        nodes = outline(self)
+        return text_tree([nodes]) if len(nodes) > 1 or any(node.branches for node in nodes) else repr(self)
+
+    def _repr_html_(self) -> str:
+        from torchpipe.core.diagram import diagram  # both are built on this module
+        from torchpipe.core.outline import outline
+
+        return diagram([outline(self)])
+
     def _branches(self) -> "tuple[Operation, ...]":
         """The chains inside this operator."""
         return ()

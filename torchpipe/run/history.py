@@ -12,7 +12,9 @@ import torch
 from torchpipe.core.errors import one_of, require
 from torchpipe.core.files import PathLike, atomic, csv_text
 from torchpipe.core.logbook import Record
+from torchpipe.core.text import html_table, text_table
 from torchpipe.loggers.table import COLUMNS
+from torchpipe.run.plots import figure_of
 
 # Arrays take 8 bytes an entry, and go into a checkpoint without a loop over them.
 _TYPES = {"values": "d", "epochs": "q", "steps": "q"}
@@ -57,6 +59,30 @@ class History(Mapping[str, list[float]]):
         return (
             f"History({', '.join(f'{name!r}: {len(values)} values, last {values[-1]:.4g}' for name, values in counts)})"
         )
+
+    def __str__(self) -> str:
+        return text_table(*self._overview())
+
+    def _repr_html_(self) -> str:
+        return html_table(*self._overview())
+
+    def _overview(self) -> tuple[list[str], list[list[str]]]:
+        rows = []
+        for name, values in self.items():
+            numbers = [value for value in values if not math.isnan(value)] or values
+            shown = (values[0], values[-1], min(numbers), max(numbers))
+            rows.append([name, str(len(values)), *(f"{value:.4g}" for value in shown)])
+        return ["name", "values", "first", "last", "min", "max"], rows
+
+    def plot(self, *names: str, skip: int = 0, log: bool = False) -> Any:
+        """Return a matplotlib figure with a panel for each quantity, which all Epochs share.
+
+        Args:
+            names: What to draw: ``"valid/loss"``, or ``"loss"`` for that of every Epoch. By default, everything.
+            skip: How many first epochs to leave out, so that their large values do not flatten the rest.
+            log: Use a logarithmic scale for the values.
+        """
+        return figure_of({"": self}, names, skip, log)
 
     def epochs(self, name: str) -> list[int]:
         """The round, from 0, in which each value of ``name`` was logged."""

@@ -8,9 +8,11 @@ from typing import Any
 
 from torchpipe.core import ranks
 from torchpipe.core.context import Context, Run, current
+from torchpipe.core.diagram import diagram
 from torchpipe.core.errors import PipelineError, warn, whole_number
 from torchpipe.core.files import PathLike
 from torchpipe.core.operation import SKIP, Operation, as_operator, spell_call
+from torchpipe.core.outline import Node, outline, text_tree
 from torchpipe.core.plan import Place, Plan
 from torchpipe.loggers.base import Guarded, as_logger, flat_hparams
 from torchpipe.run import progress as displays
@@ -19,6 +21,7 @@ from torchpipe.run.epoch import Epoch, Pass
 from torchpipe.run.folder import RunDir, RunFolder
 from torchpipe.run.history import History
 from torchpipe.run.inventory import Inventory
+from torchpipe.run.notebook import Live, in_notebook
 from torchpipe.run.signals import deferred_signals
 from torchpipe.run.supervisor import Interrupted, Supervisor
 
@@ -96,6 +99,16 @@ class Loop:
 
     def __repr__(self) -> str:
         return spell_call("Loop", *self.stages, **({} if self.epochs is None else {"epochs": self.epochs}))
+
+    def __str__(self) -> str:
+        return text_tree(*self._outline())
+
+    def _repr_html_(self) -> str:
+        return diagram(*self._outline())
+
+    def _outline(self) -> tuple[list[list[Node]], str]:
+        title = "Loop" if self.epochs is None else f"Loop(epochs={self.epochs})"
+        return [outline(stage, "pass") for stage in self.stages], title
 
     def run(self, epochs: int | None = None) -> History:
         """Run to the planned end, or to a new total of ``epochs``. Called again, it carries on.
@@ -230,6 +243,8 @@ class Loop:
                 run.logbook.flush()
 
     def _display(self) -> displays.Progress:
+        if in_notebook():
+            return Live(self.epochs, self._run, self.history)
         in_terminal = getattr(sys.stderr, "isatty", bool)()
         return (displays.Bar if in_terminal else displays.Lines)(self.epochs)
 

@@ -9,13 +9,9 @@ from tqdm import tqdm
 
 from torchpipe.core.context import Context
 from torchpipe.core.logbook import Record
+from torchpipe.core.text import printable
 
 LINE_SECONDS = 30.0
-
-
-def printable(text: str) -> str:
-    """``text`` on one line, with no control characters."""
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def numbers_line(values: Mapping[str, Any]) -> str:

@@ -1,0 +1,33 @@
+"""Showing users' text safely, alone or in small tables whose first ``left`` columns are set flush left."""
+
+from collections.abc import Sequence
+from html import escape
+
+
+def printable(text: str) -> str:
+    """``text`` on one line, with no control characters."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    return "\n".join(
+        "  ".join(cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(line)).rstrip()
+        for line in lines
+    )
+
+
+def html_text(text: str) -> str:
+    """``text`` as HTML. Jupyter would typeset what stands between two dollar signs, unless tags part them."""
+    return escape(text).replace("$", "<span>$</span>")
+
+
+def html_table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    def line(tag: str, row: Sequence[str]) -> str:
+        sides = ("left;white-space:pre-wrap" if i < left else "right" for i in range(len(row)))
+        cells = (f'<{tag} style="padding:2px 8px;text-align:{s}">{html_text(c)}</{tag}>' for s, c in zip(sides, row))
+        return f"<tr>{''.join(cells)}</tr>"
+
+    body = "".join(line("td", row) for row in rows)
+    return f'<table style="margin:4px 0;color:inherit"><thead>{line("th", header)}</thead><tbody>{body}</tbody></table>'
