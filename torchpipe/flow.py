@@ -41,8 +41,8 @@ class Select(Operation):
 
 def _pick(data: Any, key: Any) -> Any:
     try:
-        if type(key) is str and (isinstance(data, tuple) or not isinstance(data, Mapping)):
-            return getattr(data, key) if hasattr(data, key) else data[key]
+        if type(key) is str and (isinstance(data, tuple) or not isinstance(data, Mapping)) and hasattr(data, key):
+            return getattr(data, key)
         return data[key]
     except (LookupError, TypeError, ValueError):
         raise PipelineError(f"Select found no {key!r} in its input, {_offers(data)}.") from None

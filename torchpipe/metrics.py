@@ -146,8 +146,8 @@ class _Streamed(Accumulator):
 
     def reset(self) -> None:
         # A collection shares states between its members behind their backs, so each member is cloned alone.
-        named = dict(self.given.items()) if isinstance(self.given, torch.nn.ModuleDict) else {None: self.given}
-        self.clones = {name: metric.clone() for name, metric in named.items()}
+        named: Any = self.given if isinstance(self.given, torch.nn.ModuleDict) else {None: self.given}
+        self.clones: dict[Any, Any] = {name: metric.clone() for name, metric in named.items()}
         for clone in self.clones.values():
             clone.reset()
         for part in self._parts():

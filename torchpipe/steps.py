@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from torchpipe.core.context import current
+from torchpipe.core.context import running_context
 from torchpipe.core.devices import Device, resolve_device
 from torchpipe.core.errors import PipelineError, one_of
 from torchpipe.core.modules import unwrap
@@ -73,7 +73,7 @@ class Step(Operation):
     @property
     def device(self) -> Any:
         """The device that this Step runs on. Outside a run, None if it follows its module."""
-        running = current.get()
+        running = running_context()
         if running is not None:
             return running.device
         return None if self._device is None else resolve_device(self._device)
@@ -160,13 +160,17 @@ class RunningStep(Operation):
         self.precision = one_of("precision", step.precision, *_AUTOCAST)
         self.autocast = _AUTOCAST[self.precision]
         self.wants_graph = False
+        self.run: Callable[[Any], Any] = self.run_eagerly  # compile=True replaces it
 
     def _bind(self) -> None:
         self.wants_graph = self.place.plan.trains if self.gradient is None else self.gradient
 
     def forward(self, data: Any) -> Any:
+        self.place.plan.context.sample = data
+        return self.run(data)
+
+    def run_eagerly(self, data: Any) -> Any:
         where = self.place.plan.context
-        where.sample = data
         if self.autocast is None and torch.is_grad_enabled() == self.wants_graph:
             return self.step.forward(where.module, data)
         with torch.set_grad_enabled(self.wants_graph):

@@ -90,8 +90,7 @@ class Gathering(Operation):
         whole = self.own if self.filled else None
         if self._spread:
             whole = self._joined(ranks.gather(map_tensors(lambda tensor: tensor.cpu(), self.state_dict())))
-        emits = whole is not None and not context()._run.diverged
-        result = whole.calculate() if emits else SKIP
+        result = SKIP if whole is None or context()._run.diverged else whole.calculate()
         self.filled, self.count = False, 0
         self.own.reset()
         return result

@@ -52,10 +52,11 @@ def _start_group() -> None:
     if torch.cuda.is_available() and dist.is_nccl_available():
         backend = "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(resolve_device("cuda"))
-    store, me, world = next(dist.rendezvous("env://"))
+    store, me, world = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
     # torchrun's store outlives a restart. Without a prefix, new ranks would read the dead ranks' addresses.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    dist.init_process_group(backend, store=dist.PrefixStore(f"torchpipe/{attempt}", store), rank=me, world_size=world)
+    store = dist.PrefixStore(f"torchpipe/{attempt}", store)  # type: ignore[attr-defined]
+    dist.init_process_group(backend, store=store, rank=me, world_size=world)
     atexit.register(_disconnect, os.getpid())
 
 

@@ -69,10 +69,11 @@ def encode(value: Any, owner: str, tensor: Callable[[Tensor], Any] = lambda t: t
         return tagged("numpy", raw, dtype=value.dtype.str, shape=shape)
     if isinstance(value, Mapping):
         content = {inner(key): inner(item) for key, item in value.items()}
-        if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
-            return tagged("defaultdict", content, factory=value.default_factory.__name__)
-        if kind is not collections.defaultdict:
+        factory = getattr(value, "default_factory", None)
+        if factory is None:
             return kind(content) if kind in (collections.Counter, collections.OrderedDict) else content
+        if factory in _FACTORIES.values():
+            return tagged("defaultdict", content, factory=factory.__name__)
     if isinstance(value, (list, tuple, set, frozenset, collections.deque)):
         items = list(value) if _PLAIN.issuperset(map(type, value)) else [inner(item) for item in value]
         if hasattr(value, "_fields"):
@@ -145,7 +146,8 @@ def decode(value: Any, tensor: Callable[[dict[str, Any]], Any] | None = None) ->
 @functools.cache
 def named_tuple(name: str, fields: tuple[str, ...]) -> Any:
     """A named tuple class, made at run time, whose instances still pickle."""
-    kind: Any = collections.namedtuple(name, fields, rename=True)  # type: ignore[misc]
+    make: Any = collections.namedtuple
+    kind = make(name, fields, rename=True)
     kind.__reduce__ = lambda self: (_build_named_tuple, (name, fields, tuple(self)))
     return kind
 

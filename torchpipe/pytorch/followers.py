@@ -45,7 +45,7 @@ class Schedule(_Follower):
         self._total: int | None = None
         self._latest: Any = None
         self._meets = self.use_data and not self._at.gathered
-        self._ticking = None if self._wants_total else self._checked(self.scheduler)
+        self._ticking: Any = None if self._wants_total else self._checked(self.scheduler)
 
     def _checked(self, scheduler: Any) -> Any:
         if not hasattr(scheduler, "step"):

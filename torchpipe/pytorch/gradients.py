@@ -30,10 +30,13 @@ class ZeroGrad(Member):
         self.obj = self._subject = obj
         self.accumulate = whole_number("accumulate", accumulate)
 
+    def _clear(self) -> None:  # compile=True replaces it
+        self.obj.zero_grad()
+
     def forward(self, data: Any) -> Any:
         waiting = [update for update in self._updates if update.open]
         if not waiting:
-            self.obj.zero_grad()
+            self._clear()
         elif len(waiting) < len(self._updates):
             spared = {parameter for update in waiting for parameter in update.parameters()}
             for parameter in parameters_of(self.obj):

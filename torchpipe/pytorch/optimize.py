@@ -52,6 +52,7 @@ class Optimize(Member):
         super()._start()
         self._checked = self._brings_gradients
         self._replay: Replay | None = None
+        self._fused: Callable[[], bool] | None = None  # from compile=True: steps if it can, and says whether it did
 
     def _linked(self) -> None:
         update = self._updates[0]
@@ -114,8 +115,9 @@ class Optimize(Member):
         if update.scaler is not None and update.scaler.is_enabled():
             update.scaler_waits = True
             return self._scaled_step(update.scaler)
-        closure = self._replay.closure() if self._replay else self.closure
-        self.optimizer.step(*([closure] if closure else []), *self.args, **self.kwargs)
+        closure: Any = self._replay.closure() if self._replay else self.closure
+        if closure or self._fused is None or not self._fused():
+            self.optimizer.step(*([closure] if closure else []), *self.args, **self.kwargs)
         return True
 
     def _scaled_step(self, scaler: Any) -> bool:
