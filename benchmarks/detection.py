@@ -176,7 +176,7 @@ def ssd300(batch, repeats):
     criterion, decode = detection.SSDLoss(defaults), detection.SSDDecode(defaults)
     losses = {
         "torchvision": lambda: learn(their_loss),
-        "torchpipe": lambda: learn(lambda leaves: criterion(leaves, targets)["total"]),
+        "torchpipe": lambda: learn(lambda leaves: sum(criterion(leaves, targets).values())),
     }
     race(f"SSD300's matching, loss and its gradient, {batch} images", losses, repeats)
     decoders = {

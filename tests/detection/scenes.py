@@ -10,6 +10,10 @@ def entry(boxes=(), labels=None, **more):
     return fields | {key: torch.tensor(value) for key, value in more.items()}
 
 
+def total(parts):
+    return sum(parts.values())
+
+
 def random_targets(counts, height, width, labels=(1, 4)):
     targets, image = [], torch.tensor([width, height])
     for count in counts:

@@ -10,7 +10,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from tests.detection import test_ssd, test_yolo
-from tests.detection.scenes import entry
+from tests.detection.scenes import entry, total
 from torchpipe.core import nested
 from torchpipe.detection import SSDCrop, SSDLoss, YoloLoss, collate, draw_boxes
 
@@ -65,8 +65,19 @@ def test_losses_never_read_a_device_tensor_of_collated_targets(criterion, output
     # Reading a meta tensor raises, where reading a GPU's would wait.
     _, targets = collate([(IMAGE, entry(boxes)), (IMAGE, entry())])
     given, targets = nested.to_device((outputs(2), targets), torch.device("meta"))
-    gradients = torch.autograd.grad(criterion(given, targets)["total"], nested.tensors(given))
+    gradients = torch.autograd.grad(total(criterion(given, targets)), nested.tensors(given))
     assert all(gradient.is_meta for gradient in gradients)
+
+
+def test_a_loss_reads_device_targets_that_it_cannot_trust():
+    def on_device(criterion, outputs, targets):
+        return criterion(*nested.to_device((outputs(1), targets), torch.device("meta")))
+
+    _, from_zero = collate([(IMAGE, entry([BOX], [0]))])
+    assert total(on_device(YoloLoss(test_yolo.ANCHORS), test_yolo.outputs, from_zero)).is_meta
+    for targets in (from_zero, [entry([BOX])]):
+        with pytest.raises(RuntimeError, match="meta"):
+            on_device(SSDLoss(test_ssd.DEFAULTS), test_ssd.outputs, targets)
 
 
 def painted():

@@ -11,7 +11,7 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.ops import box_iou
 
 import torchpipe as tp
-from tests.detection.scenes import entry, random_targets
+from tests.detection.scenes import entry, random_targets, total
 from torchpipe.detection import DefaultBoxes, SSDDecode, SSDHead, SSDLoss
 
 SIZE, MAPS, SCALES, RATIOS = (48, 64), [(6, 8), (3, 4)], [0.2, 0.5, 0.9], [[2], [2, 3]]
@@ -113,9 +113,9 @@ def test_loss_and_gradient_are_torchvisions(counts, ratio):
     ]
     box, classes = model.compute_loss(targets, given, [DEFAULTS.boxes] * len(counts), matches).values()
     ours = SSDLoss(DEFAULTS, **({} if ratio == 3 else {"negative_ratio": ratio}))(given, targets)
-    assert_close(ours, {"total": box + classes, "box": box, "class": classes})
+    assert_close(ours, {"box": box, "class": classes})
     leaves = list(given.values())
-    assert_close(torch.autograd.grad(ours["total"], leaves), torch.autograd.grad(box + classes, leaves))
+    assert_close(torch.autograd.grad(total(ours), leaves), torch.autograd.grad(box + classes, leaves))
 
 
 def test_matched_boxes_count_once_when_negatives_run_out():
@@ -128,7 +128,7 @@ def test_matched_boxes_count_once_when_negatives_run_out():
 def test_loss_per_image_is_the_mean_of_single_images():
     targets, given = random_targets([1, 6, 0], *SIZE), outputs(3)
     singles = [SSDLoss(DEFAULTS)([part[i : i + 1] for part in given.values()], targets[i : i + 1]) for i in range(3)]
-    assert_close(SSDLoss(DEFAULTS, per_image=True)(given, targets)["total"], sum(s["total"] for s in singles) / 3)
+    assert_close(total(SSDLoss(DEFAULTS, per_image=True)(given, targets)), sum(map(total, singles)) / 3)
 
 
 @pytest.mark.parametrize(

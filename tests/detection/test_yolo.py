@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torchvision.ops import batched_nms, clip_boxes_to_image, generalized_box_iou
 
 import torchpipe as tp
-from tests.detection.scenes import entry, random_targets
+from tests.detection.scenes import entry, random_targets, total
 from torchpipe.detection import YoloAnchors, YoloDecode, YoloHead, YoloLoss
 
 SIZE, MAPS = (48, 64), [(3, 4), (6, 8)]
@@ -94,8 +94,8 @@ def test_loss_and_gradient_equal_a_loop(counts):
         for key, weight, mean in zip(parts, [0.05, [0.4, 4][group], 0.5], means):
             parts[key] = parts[key] + weight * mean / len(counts)
     ours = YoloLoss(ANCHORS, object_weight=[0.4, 4])(given, targets)
-    assert_close(ours, {"total": sum(parts.values()), **parts})
-    assert_close(torch.autograd.grad(ours["total"], given), torch.autograd.grad(sum(parts.values()), given))
+    assert_close(ours, parts)
+    assert_close(torch.autograd.grad(total(ours), given), torch.autograd.grad(total(parts), given))
 
 
 def test_minimising_the_loss_then_decoding_returns_the_boxes():
@@ -105,7 +105,7 @@ def test_minimising_the_loss_then_decoding_returns_the_boxes():
     for step in range(120):
         optimizer.param_groups[0]["lr"] = 0.2 * (1 - step / 120)
         optimizer.zero_grad()
-        criterion(given, targets)["total"].backward()
+        total(criterion(given, targets)).backward()
         optimizer.step()
     found, nothing = YoloDecode(ANCHORS)(given)
     order = found["labels"].argsort()

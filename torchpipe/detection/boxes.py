@@ -31,7 +31,18 @@ class Objects(NamedTuple):
 
 
 class _Checked(list[dict[str, Any]]):
-    """Targets that were checked on the host, so that a loss need not stall a GPU to check them again."""
+    """Targets that were checked on the host, so that a loss need not stall a GPU to check them again.
+
+    What is known lives in the type, which survives pickling, pinning and moving to a device.
+    """
+
+    least_label = 0
+
+
+class _CheckedFromOne(_Checked):
+    """Checked targets without the label 0, which an SSD would silently learn as background."""
+
+    least_label = 1
 
 
 def collate(samples: Sequence[Any]) -> tuple[Tensor | list[Tensor], list[dict[str, Any]]]:
@@ -51,8 +62,11 @@ def collate(samples: Sequence[Any]) -> tuple[Tensor | list[Tensor], list[dict[st
             )
         images.append(_as_tensor(sample[0]))
         given.append(sample[1])
-    targets = _Checked(read(given, index, "targets") for index in range(len(given)))
-    check(join(targets, "targets"), targets, "targets")
+    targets = [read(given, index, "targets") for index in range(len(given))]
+    objects = join(targets, "targets")
+    check(objects, targets, "targets")
+    if (objects.labels >= 0).all():
+        targets = _CheckedFromOne(targets) if objects.labels.all() else _Checked(targets)
     return torch.stack(images) if len({image.shape for image in images}) == 1 else images, targets
 
 
@@ -140,7 +154,8 @@ def join(entries: PerImage, role: str, device: torch.device | None = None, score
 def check(objects: Objects, entries: PerImage, role: str, labels: range | None = None) -> None:
     """Name the first image with a box that is inverted or not finite, a NaN score, or a label outside ``labels``."""
     boxes = objects.boxes
-    if isinstance(entries, _Checked) and boxes.device.type != "cpu":
+    least_label = 0 if labels is None else labels.start
+    if isinstance(entries, _Checked) and entries.least_label >= least_label and boxes.device.type != "cpu":
         return
     sides = boxes[:, 2:] - boxes[:, :2]
     finite, upright, scored = sides.isfinite().all(1), (sides >= 0).all(1), ~objects.scores.isnan()

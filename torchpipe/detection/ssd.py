@@ -203,7 +203,7 @@ def _unpack(outputs: Any, defaults: DefaultBoxes) -> tuple[Tensor, Tensor]:
 
 
 class SSDLoss(nn.Module):
-    """The multibox loss of ``(outputs, targets)``: a mapping of ``total`` and its parts, ``box`` and ``class``.
+    """The multibox loss of ``(outputs, targets)``: a mapping of its parts, ``box`` and ``class``, to be summed.
 
     Args:
         defaults: The default boxes.
@@ -236,8 +236,7 @@ class SSDLoss(nn.Module):
         mined = torch.arange(len(self.defaults), device=logits.device) < self.negative_ratio * matches[:, None]
         classes = (errors * matched).sum(1) + (hardest * mined).sum(1)
         divisor = matches.clamp(min=1) * len(logits) if self.per_image else matches.sum().clamp(min=1)
-        box, classes = (box / divisor).sum(), (classes / divisor).sum()
-        return {"total": box + classes, "box": box, "class": classes}
+        return {"box": (box / divisor).sum(), "class": (classes / divisor).sum()}
 
 
 class SSDDecode(Decode):

@@ -209,7 +209,7 @@ class YoloHead(nn.Module):
 
 
 class YoloLoss(nn.Module):
-    """The loss of ``(outputs, targets)``: a mapping of ``total`` and its parts, ``box``, ``object`` and ``class``.
+    """The loss of ``(outputs, targets)``: a mapping of its parts, ``box``, ``object`` and ``class``, to be summed.
 
     In each image and group, ``box`` is the mean of 1 - GIoU and ``class`` the mean binary cross-entropy over the
     assigned predictions. ``object`` is the mean binary cross-entropy over all predictions, against the GIoU that each
@@ -270,8 +270,7 @@ class YoloLoss(nn.Module):
                     self.class_weight * (classes * share).sum(),
                 )
             )
-        box, objectness, classes = (torch.stack(part).sum() for part in zip(*parts))
-        return {"total": box + objectness + classes, "box": box, "object": objectness, "class": classes}
+        return {name: torch.stack(part).sum() for name, part in zip(("box", "object", "class"), zip(*parts))}
 
 
 class YoloDecode(Decode):
