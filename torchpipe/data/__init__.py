@@ -1,6 +1,11 @@
 """Feeds, which turn data into batches, and the data sets and batch operators that go with them."""
 
+from torchpipe.data.augment import Normalize, RandomFlip
+from torchpipe.data.collate import pad_collate
 from torchpipe.data.feed import Feed
+from torchpipe.data.images import ImageFolder, Images
 from torchpipe.data.seeding import rng
+from torchpipe.data.subsets import split
+from torchpipe.data.windows import Windows
 
-__all__ = ["Feed", "rng"]
+__all__ = ["Feed", "ImageFolder", "Images", "Normalize", "RandomFlip", "Windows", "pad_collate", "rng", "split"]

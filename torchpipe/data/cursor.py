@@ -1,62 +1,68 @@
-"""One Epoch's position in its data."""
+"""What a runner knows of its data."""
 
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torchpipe.core import generators
-from torchpipe.core.errors import PipelineError
+from torchpipe.core import ranks
 from torchpipe.data.feed import Feed
+from torchpipe.data.streams import length_of
 
 
 class Cursor:
-    """One Epoch's position in its data: a Feed, a plain DataLoader or any re-iterable of batches."""
+    """One Epoch's position in its data: a Feed, a mapping of Feeds, a plain DataLoader or any iterable of batches.
+
+    A training Cursor takes its passes from the Feed as ``for batch in feed`` would. An evaluation Cursor leaves
+    no trace in the data. With several processes, all must begin each pass together.
+    """
 
     def __init__(self, data: Any, *, training: bool) -> None:
-        if not isinstance(data, Iterable) or hasattr(data, "shape"):
-            raise PipelineError("An Epoch's data must give batches. Write Feed(data, batch_size).")
         self._feed = data if isinstance(data, Feed) else Feed(data)
-        self._number, self._consumed = 0, 0
-        self._start: Any = None
-        self._batches: Iterator[tuple[Any, int | None]] | None = None
+        self._reader = self._feed._reader(training=training)
+        self._longest: list[int | None] = []
 
     def planned(self) -> int | None:
-        try:
-            return len(self._feed)
-        except TypeError:
-            return None
+        """The batches in one pass, on the rank that has the most. With ``sharded=True``, all ranks must ask."""
+        own = length_of(self._reader)
+        if not self._feed._plan.sharded or ranks.world_size() == 1:
+            return own
+        self._longest = self._longest or ranks.gather(own)
+        known = [length for length in self._longest if length is not None]
+        return max(known) if len(known) == len(self._longest) else None
 
     def open(self) -> Iterator[tuple[Any, int | None]]:
-        if self._start is None:
-            self._start = generators.get_state()
-        if self._batches is None:
-            self._batches = self._feed._read(self._number)
-            if self._consumed:
-                with generators.preserved():
-                    generators.set_state(self._start)
-                    for _ in itertools.islice(self._batches, self._consumed):
-                        pass
-        for item in self._batches:
-            self._consumed += 1
-            yield item
+        """The rest of the pass in progress, or else the next pass: each batch, with its samples if a Feed counted.
+
+        A batch is consumed once it is yielded. A pass that has given its last batch is in progress until ``advance``.
+        """
+        return self._reader.rest()
 
     def has_next(self) -> bool | None:
-        planned = self.planned()
-        return None if planned is None else self._consumed < planned
+        """Whether this rank has another batch in the pass, or None if only fetching can tell."""
+        return self._reader.has_next()
 
     def advance(self) -> None:
-        if self._start is not None:
-            self._number, self._consumed, self._start, self._batches = self._number + 1, 0, None, None
+        """End or abandon the pass in progress."""
+        self._reader.advance()
 
     def why_empty(self) -> str:
-        return "The data gave no batch. A one-shot iterator is used up after one pass: give a list or a Feed."
+        """Why a pass gave no batch, and the repair."""
+        return self._reader.why_empty()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"pass": self._number, "consumed": self._consumed, "start": self._start, "seed": self._feed.seed}
+        """The position, in plain types and tensors. It fetches nothing and needs no live worker."""
+        return self._reader.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._number, self._consumed, self._start = state["pass"], state["consumed"], state["start"]
-        self._feed.seed, self._batches = state["seed"], None
+    def check(self, state: Mapping[str, Any]) -> None:
+        """Raise the CheckpointError that ``load_state_dict`` would, and change nothing."""
+        self._reader.check(state)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go to a saved position. With another number of processes, every rank must be given rank 0's."""
+        self._reader.load_state_dict(state)
 
     def release(self) -> None:
-        pass
+        """Stop the workers and threads that reading started, and keep the position.
+
+        A DataLoader's own persistent workers stay if they are between two training passes, as in a plain loop.
+        """
+        self._reader.release()

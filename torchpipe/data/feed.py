@@ -1,15 +1,63 @@
-"""Feed: batches from tensors, arrays or ready batches."""
+"""Feed: the public face of a source, its settings and its readers."""
 
-from collections.abc import Iterator
-from typing import Any
+import contextlib
+import functools
+import html
+import inspect
+import operator
+import os
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
 
 import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from torchpipe.core import nested
+from torchpipe.core import ranks
+from torchpipe.core.devices import Device, resolve_device
+from torchpipe.core.errors import PipelineError, whole_number
+from torchpipe.core.files import PathLike
+from torchpipe.data.indexed import IndexReader, ListReader
+from torchpipe.data.loaders import DealtLoaderReader, LoaderReader, can_deal_indices
+from torchpipe.data.maker import Batch
+from torchpipe.data.plan import Plan
+from torchpipe.data.reader import Reader
+from torchpipe.data.samples import SampleReader, WorkerSampleReader
+from torchpipe.data.streams import StreamReader, length_of
+from torchpipe.data.table import Table, is_array, is_indexed, is_table
+from torchpipe.data.transfer import Transfer
+from torchpipe.data.zipped import ZipReader
 
 
 class Feed:
-    """Batches from tensors or arrays, or ready batches passed through."""
+    """Turn data into batches. Each ``iter(feed)`` is the next pass.
+
+    For a source with indices, the batches depend only on the seed, the pass and the position: never on ``workers``,
+    ``prefetch`` or a restart.
+
+    Args:
+        source: Samples: tensors or arrays (one, or a tuple or mapping of columns), a sequence such as a list of
+            paths, a map or iterable Dataset, or any iterable. With ``batch_size=None``, ready batches: a DataLoader,
+            any iterable, a function that returns one batch per call, or a mapping of Feeds.
+        batch_size: Samples in a batch, per process.
+        shuffle: Take a new random order in each pass.
+        drop_last: Leave out a short last batch.
+        seed: Fixes the order and all randomness in transforms. None draws one from torch's generator at the first
+            pass that needs it.
+        device: Where batches are delivered. On CUDA they are copied ahead, on a stream of their own.
+        transform: A function of one sample. Its result is what ``preload`` and ``cache`` keep.
+        batch_transform: A function of one batch. It runs afresh on each, in the calling thread, on ``device``.
+        collate: A function from a list of samples to a batch. The default stacks them field by field.
+        sampler: Indices to use instead of all in turn: a torch Sampler, or any iterable with a length.
+        workers: Processes that load, transform and collate. They are kept between passes.
+        threads: Threads that do so, for work that releases the GIL, such as decoding images. Random transforms
+            must then draw from :func:`torchpipe.rng`. With ``workers``, each worker has this many.
+        prefetch: Batches that each worker or thread, and the copy to a GPU, may be ahead.
+        preload: Transform every sample once and keep the results in memory.
+        cache: A folder in which to keep them on disk.
+        sharded: The source already holds only this process's part of the data.
+    """
 
     def __init__(
         self,
@@ -19,29 +67,274 @@ class Feed:
         shuffle: bool = False,
         drop_last: bool = False,
         seed: int | None = None,
+        device: Device | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        batch_transform: Callable[[Any], Any] | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+        sampler: Iterable[int] | None = None,
+        workers: int = 0,
+        threads: int = 0,
+        prefetch: int = 2,
+        preload: bool = False,
+        cache: PathLike | None = None,
+        sharded: bool = False,
     ) -> None:
-        self.source = source if batch_size is None else nested.map_leaves(torch.as_tensor, source)
-        self.batch_size, self.shuffle, self.drop_last, self.seed = batch_size, shuffle, drop_last, seed
-        self._pass = 0
+        if cache is not None and (not isinstance(cache, (str, os.PathLike)) or os.path.isfile(cache)):
+            raise PipelineError(f"cache= must name a folder, not {cache!r}. To keep samples in memory, preload=True.")
+        prefetch = whole_number("prefetch", prefetch, 0)
+        self._plan = Plan(
+            source=_ready_batches(source) if batch_size is None else _samples(source),
+            batch_size=None if batch_size is None else whole_number("batch_size", batch_size),
+            shuffle=bool(shuffle),
+            drop_last=bool(drop_last),
+            seed=None if seed is None else whole_number("seed", seed, 0),
+            transfer=None if device is None else Transfer(resolve_device(device), prefetch),
+            transform=transform,
+            batch_transform=batch_transform,
+            collate=collate,
+            sampler=sampler,
+            workers=whole_number("workers", workers, 0),
+            threads=whole_number("threads", threads, 0),
+            prefetch=prefetch,
+            preload=bool(preload),
+            cache=None if cache is None else Path(cache).expanduser().absolute(),
+            sharded=bool(sharded) or isinstance(source, Feed),
+        )
+        _check_options(self._plan)
+        self._attach()
+
+    def _attach(self) -> None:
+        self._readers: weakref.WeakSet[Reader] = weakref.WeakSet()
+        self._current: Reader | None = None
+        self._iterator: Callable[[], Any] = lambda: None
+        self._resuming = False
+        weakref.finalize(self, _close, self._plan, self._readers, os.getpid())
+
+    def __getstate__(self) -> Plan:
+        return self._plan
+
+    def __setstate__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._attach()
+
+    @property
+    def batch_size(self) -> int | None:
+        """Samples in a full batch, or None for a source of ready batches."""
+        return self._plan.batch_size
 
     def __len__(self) -> int:
-        if self.batch_size is None:
-            return len(self.source)
-        rows = len(nested.leaves(self.source)[0])
-        return rows // self.batch_size if self.drop_last else -(-rows // self.batch_size)
+        """The batches in one pass. With several processes, those of the process that has the most."""
+        return len(self._position())
 
     def __iter__(self) -> Iterator[Any]:
-        self._pass += 1
-        return (batch for batch, _ in self._read(self._pass - 1))
+        if (earlier := self._iterator()) is not None and inspect.getgeneratorstate(earlier) != inspect.GEN_CLOSED:
+            self._current = None  # that iterator keeps its reader
+        reader = self._position()
+        if reader.done or not self._resuming:
+            reader.advance()
+        self._resuming = False
+        batches = self._batches(reader, reader.rest())
+        self._iterator = weakref.ref(batches)
+        return batches
 
-    def _read(self, number: int) -> Iterator[tuple[Any, int | None]]:
-        if self.batch_size is None:
-            yield from ((batch, None) for batch in self.source)
-            return
-        order = torch.arange(len(nested.leaves(self.source)[0]))
-        if self.shuffle:
-            if self.seed is None:
-                self.seed = int(torch.randint(2**31, ()))
-            order = torch.randperm(len(order), generator=torch.Generator().manual_seed(self.seed + number))
-        for rows in order.split(self.batch_size)[: len(self)]:
-            yield nested.map_tensors(lambda column: column[rows], self.source), len(rows)  # noqa: B023
+    def _batches(self, reader: Reader, rest: Iterator[Batch]) -> Generator[Any, None, None]:
+        """A method, so that the iterator keeps its Feed alive."""
+        try:
+            yield from map(operator.itemgetter(0), rest)
+        finally:
+            reader.pause()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that ``iter(feed)`` gave, in types that ``weights_only=True`` loads."""
+        return self._position().state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next ``iter(feed)`` carry on from a saved position, even in the middle of a pass."""
+        self._position().load_state_dict(state)
+        if (earlier := self._iterator()) is not None:
+            earlier.close()
+        self._resuming = True
+
+    def close(self) -> None:
+        """Stop all workers and threads, and close the cache. Reading again starts them again."""
+        _close(self._plan, self._readers, os.getpid())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _position(self) -> Reader:
+        if self._current is None:
+            self._current = self._reader(training=True)
+        return self._current
+
+    def _reader(self, *, training: bool) -> Reader:
+        """A new position in this Feed. A training one takes its passes from the Feed's own count."""
+        plan, source = self._plan, self._plan.source
+        kind: Callable[..., Reader]
+        if plan.batch_size is not None:
+            kind = IndexReader if is_indexed(source) else WorkerSampleReader if plan.workers else SampleReader
+        elif isinstance(source, Mapping):
+            members = {name: feed._reader(training=training) for name, feed in source.items()}
+            kind = functools.partial(ZipReader, members=members)
+        elif isinstance(source, DataLoader):
+            kind = DealtLoaderReader if can_deal_indices(plan) else LoaderReader
+        else:
+            kind = ListReader if isinstance(source, Sequence) and not hasattr(source, "set_epoch") else StreamReader
+        self._readers.add(reader := kind(plan, training=training))
+        return reader
+
+    def _describe(self) -> dict[str, str]:
+        plan = self._plan
+        samples = None if plan.batch_size is None else length_of(plan.source)
+        facts = {
+            "source": _name(plan.source),
+            "samples": samples is not None and str(samples),
+            "batch size": plan.batch_size,
+            "batches": (batches := length_of(self)) is not None and str(batches),
+            "shuffle": plan.shuffle,
+            "drop last": plan.drop_last,
+            "seed": plan.seed is not None and str(plan.seed),
+            "device": plan.transfer and plan.transfer.device,
+            **{
+                name.replace("_", " "): _name(given)
+                for name in ("sampler", "transform", "collate", "batch_transform")
+                if (given := getattr(plan, name)) is not None
+            },
+            "workers": plan.workers,
+            "threads": plan.threads,
+            "preload": plan.preload,
+            "cache": plan.cache,
+            "sharded": plan.sharded,
+            "processes": ranks.world_size() > 1 and ranks.world_size(),
+        }
+        return {name: str(fact) for name, fact in facts.items() if fact}
+
+    def __repr__(self) -> str:
+        facts = self._describe()
+        parts = [facts.pop("source"), *(f"{name.replace(' ', '_')}={fact}" for name, fact in facts.items())]
+        return f"Feed({', '.join(parts)})"
+
+    def _repr_html_(self) -> str:
+        row = '<tr><th style="text-align:left">{}</th><td style="text-align:left">{}</td></tr>'
+        rows = "".join(row.format(html.escape(name), html.escape(fact)) for name, fact in self._describe().items())
+        return f'<table><caption style="text-align:left"><b>Feed</b></caption>{rows}</table>'
+
+
+def _close(plan: Plan, readers: Iterable[Reader], owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    for reader in list(readers):
+        with contextlib.suppress(ValueError):  # "generator already executing", if this is called from a transform
+            reader.release()
+    plan.close()
+    if plan.cache is not None and not plan.preload:
+        vars(plan).pop("maker", None)
+        plan.pool = None
+
+
+def _name(value: Any) -> str:
+    if isinstance(value, Table):
+        return " + ".join(
+            f"{str(column.dtype).removeprefix('torch.')}{list(column.shape)}" if is_array(column) else _name(column)
+            for column in value.flat
+        )
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{name!r}: {feed!r}" for name, feed in value.items()) + "}"
+    return str(getattr(value, "__name__", type(value).__name__))
+
+
+class _Calls:
+    """A generator function as an iterable: each pass calls it afresh."""
+
+    def __init__(self, function: Callable[[], Iterator[Any]]) -> None:
+        self.function, self.__name__ = function, _name(function)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.function()
+
+
+def _refuse_non_data(source: Any) -> None:
+    if isinstance(source, (str, bytes, os.PathLike)):
+        raise PipelineError(
+            f"{source!r} is one name, not data. Write Feed(tp.data.ImageFolder(folder), batch_size), "
+            "or Feed(paths, batch_size, transform=load) with a list of paths."
+        )
+    if isinstance(source, (torch.nn.Module, type)) or not (
+        isinstance(source, Iterable) or is_indexed(source) or callable(source)
+    ):
+        raise PipelineError(
+            f"{_name(source)} cannot be data. Give a Feed, such as Feed((x, y), 64), a DataLoader, "
+            "or any iterable of batches."
+        )
+
+
+def _samples(source: Any) -> Any:
+    _refuse_non_data(source)
+    if inspect.isgeneratorfunction(source):
+        return _Calls(source)
+    if isinstance(source, (DataLoader, Feed)) or not (isinstance(source, Iterable) or is_indexed(source)):
+        raise PipelineError(f"{_name(source)} gives whole batches already. Leave out the Feed's batch_size.")
+    if type(source) is TensorDataset:
+        return Table(tuple(source.tensors))
+    if is_table(source):
+        return Table(source)
+    if isinstance(source, Mapping):
+        raise PipelineError(
+            "With a batch_size, a mapping must hold columns of one length, such as tensors, arrays or lists. "
+            "For a mapping of Feeds, leave out the batch_size."
+        )
+    if getattr(source, "ndim", 1) == 0:
+        raise PipelineError("A Feed's tensor needs a first dimension, with one row per sample.")
+    return source
+
+
+def _ready_batches(source: Any) -> Any:
+    _refuse_non_data(source)
+    if inspect.isgeneratorfunction(source):
+        return _Calls(source)
+    parts = list(source.values()) if isinstance(source, Mapping) else source if isinstance(source, tuple) else [source]
+    has_arrays = bool(parts) and is_table(tuple(parts)) and any(map(is_array, parts))
+    is_map_dataset = is_indexed(source) and (isinstance(source, Dataset) or not isinstance(source, Iterable))
+    if has_arrays or is_map_dataset or getattr(source, "ndim", 1) == 0:
+        raise PipelineError(
+            f"This {type(source).__name__} holds single samples, not batches. Write Feed(data, batch_size), "
+            "such as Feed((x, y), 64). Ready batches go in a list."
+        )
+    if isinstance(source, Mapping):
+        if not source:
+            raise PipelineError("A mapping of Feeds needs at least one Feed.")
+        return {name: part if isinstance(part, Feed) else Feed(part) for name, part in source.items()}
+    return source
+
+
+def _check_options(plan: Plan) -> None:
+    def refuse(names: Iterable[str], reason: str) -> None:
+        for name in names:
+            value = getattr(plan, name)
+            if value is not None and (not isinstance(value, int) or value):
+                raise PipelineError(f"A Feed's {name}= {reason}")
+
+    for name in ("transform", "batch_transform", "collate"):
+        if getattr(plan, name) is not None and not callable(getattr(plan, name)):
+            refuse([name], f"must be a function, not a {type(getattr(plan, name)).__name__}.")
+    by_index = ("shuffle", "sampler", "preload", "cache")
+    if plan.batch_size is None:
+        refuse(["transform"], "is for single samples, and these are ready batches. Use batch_transform=.")
+        refuse(
+            [*by_index, "drop_last", "collate", "workers", "threads"],
+            "needs single samples and a batch_size. Without one, the source must give ready batches, "
+            "which pass through as they come.",
+        )
+    elif not is_indexed(plan.source):
+        refuse(by_index, "needs a source with a length and indices. If the stream fits in memory, give list(source).")
+        if isinstance(plan.source, Iterator) and not isinstance(plan.source, IterableDataset):
+            refuse(
+                ["workers"], "cannot share a one-shot iterator. Use threads=, or give the generator function itself."
+            )
+    elif plan.sampler is not None:
+        refuse(["shuffle"], "cannot go with sampler=, which sets the order itself. Leave out one of them.")
+        if length_of(plan.sampler) is None:
+            refuse(["sampler"], "needs a length. For endless training give the Epoch batches=, which wraps round.")

@@ -1,9 +1,154 @@
-"""Randomness for transforms."""
+"""Randomness that depends only on where in the data it is drawn."""
+
+import contextlib
+import random
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 
+_WORD = 2**64 - 1
+# The parts of a pass that have keys. Its samples have the numbers from 0.
+SOURCE_KEYS, COLLATE_KEYS, BATCH_KEYS, RANK_KEYS = -1, -2, -3, -4
+
+
+class _Current(threading.local):
+    key: int | None = None
+    generator: np.random.Generator | None = None
+
+
+_current = _Current()
+
 
 def rng() -> np.random.Generator:
-    """A NumPy generator, seeded from torch's."""
-    return np.random.default_rng(int(torch.randint(2**62, ())))
+    """The NumPy generator of the sample that a Feed is loading, or of the batch that it is transforming.
+
+    Its numbers depend only on the Feed's seed, the pass and the position, under ``threads`` too.
+    Anywhere else, each call gives a new generator that is seeded from torch's.
+    """
+    if _current.key is None:
+        return np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
+    if _current.generator is None:
+        _current.generator = np.random.default_rng(_current.key)
+    return _current.generator
+
+
+def mix(key: int, word: int) -> int:
+    """A 64-bit key for one part, ``word``, of what ``key`` stands for. This is SplitMix64."""
+    key = (key + (word + 1) * 0x9E3779B97F4A7C15) & _WORD
+    key = ((key ^ (key >> 30)) * 0xBF58476D1CE4E5B9) & _WORD
+    key = ((key ^ (key >> 27)) * 0x94D049BB133111EB) & _WORD
+    return key ^ (key >> 31)
+
+
+def _seed_local(key: int) -> None:
+    _current.key, _current.generator = key, None
+
+
+@contextlib.contextmanager
+def seeding(*, shared: bool, device: torch.device | None = None) -> Iterator[Callable[[int], None]]:
+    """Give a function that seeds ``rng()`` and, if ``shared``, the global generators. All are put back afterwards."""
+    on_device = []
+    if device is not None and device.type == "cuda":
+        torch.cuda.init()
+        on_device.append(torch.cuda.default_generators[device.index])
+
+    def seed_all(key: int) -> None:
+        _current.key, _current.generator = key, None
+        random.seed(key)
+        # NumPy and torch run one algorithm on 32 bits of seed, so equal bits would give them equal numbers.
+        np.random.seed(key >> 32)
+        torch.default_generator.manual_seed(key)
+        for generator in on_device:
+            generator.manual_seed(key)
+
+    outer = _current.key, _current.generator
+    try:
+        with Generators([*GLOBALS.members, *on_device] if shared else []).borrowed():
+            yield seed_all if shared else _seed_local
+    finally:
+        _current.key, _current.generator = outer
+
+
+class Generators:
+    """Random generators of Python, NumPy or torch, whose states are read and set together as storable values."""
+
+    def __init__(self, members: Iterable[Any]) -> None:
+        self.members = list(members)
+
+    @classmethod
+    def stored_on(cls, *owners: Any) -> "Generators":
+        """The generators that are attributes of ``owners``, such as a sampler's ``generator``."""
+        kinds = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+        values = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
+        found = {id(value): value for value in values if isinstance(value, kinds)}
+        return cls(value for value in found.values() if not isinstance(value, random.SystemRandom))
+
+    def get(self) -> list[Any]:
+        return [_state_of(member) for member in self.members]
+
+    def set(self, states: list[Any]) -> None:
+        for member, state in zip(self.members, states, strict=True):
+            if isinstance(member, np.random.Generator):
+                member.bit_generator.state = state
+            elif hasattr(member, "setstate"):
+                member.setstate(state)
+            else:
+                member.set_state(state)
+
+    def are_at(self, states: list[Any]) -> bool:
+        return all(a.equal(b) if torch.is_tensor(a) else a == b for a, b in zip(self.get(), states))
+
+    @contextlib.contextmanager
+    def borrowed(self, states: list[Any] | None = None) -> Iterator[None]:
+        """Run a block, from ``states`` if given, and leave the generators as they were before it."""
+        before = self.get()
+        try:
+            if states is not None:
+                self.set(states)
+            yield
+        finally:
+            self.set(before)
+
+
+def _state_of(member: Any) -> Any:
+    if isinstance(member, torch.Generator):
+        return member.get_state()
+    if hasattr(member, "getstate"):
+        return member.getstate()
+    return _listed(member.bit_generator.state if isinstance(member, np.random.Generator) else member.get_state(False))
+
+
+def _listed(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _listed(part) for name, part in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+GLOBALS = Generators([random, np.random, torch.default_generator])
+
+_told: dict[int, int] = {}
+
+
+def tell_epoch(listeners: Iterable[Any], epoch: int, *, again: bool = True) -> bool:
+    """Call ``set_epoch`` where there is one, and say whether any was called.
+
+    With ``again=False``, only on those that someone has told another epoch in the meantime.
+    """
+    told = False
+    for identity, listener in {id(listener): listener for listener in listeners}.items():
+        if hasattr(listener, "set_epoch") and (again or _told.get(identity) != epoch):
+            listener.set_epoch(epoch)
+            _told[identity], told = epoch, True
+    return told
+
+
+def with_inner(dataset: Any) -> list[Any]:
+    """A dataset and those that torch's Subset, ConcatDataset and ChainDataset hide inside it."""
+    if isinstance(dataset, torch.utils.data.Subset):
+        return [dataset, *with_inner(dataset.dataset)]
+    if isinstance(dataset, (torch.utils.data.ConcatDataset, torch.utils.data.ChainDataset)):
+        return [dataset, *(inner for part in dataset.datasets for inner in with_inner(part))]
+    return [dataset]

@@ -1,0 +1,86 @@
+import contextlib
+import io
+import itertools
+import os
+import random
+import threading
+
+import numpy as np
+import psutil
+import torch
+from torch.utils.data import Dataset
+
+import torchpipe as tp
+from torchpipe.core import nested, ranks
+
+
+class Noisy(Dataset):
+    """Each sample is its index and a draw from every kind of generator."""
+
+    def __init__(self, length):
+        self.length, self.loaded = length, []
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        self.loaded.append(index)
+        draws = [torch.rand(()).item(), np.random.rand(), random.random(), tp.rng().random()]
+        return index, torch.tensor(draws, dtype=torch.float64)
+
+
+def plain(value):
+    """Batches as lists, so that == compares them exactly."""
+    return nested.map_tensors(lambda tensor: tensor.tolist(), value)
+
+
+def take(batches, count=None):
+    return [plain(batch) for batch in itertools.islice(batches, count)]
+
+
+def read(cursor, count=None):
+    return take((batch for batch, _ in cursor.open()), count)
+
+
+def whole_pass(cursor):
+    batches = read(cursor)
+    cursor.advance()
+    return batches
+
+
+def through_disk(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def seed_all(seed):
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+def resources():
+    """The processes, threads and descriptors that this process has now."""
+    me = psutil.Process()
+    return len(me.children(recursive=True)), threading.active_count(), len(os.listdir("/dev/fd"))
+
+
+@contextlib.contextmanager
+def as_rank(rank, world, mailbox):
+    """Be one of several processes, in turn and rank 0 first. ``mailbox`` carries what rank 0 shares."""
+    received = iter(list(mailbox))
+
+    def share(value, source=0):
+        if rank == 0:
+            mailbox.append(value)
+            return value
+        return next(received)
+
+    real = ranks.rank, ranks.world_size, ranks.share
+    ranks.rank, ranks.world_size, ranks.share = lambda: rank, lambda: world, share
+    try:
+        yield
+    finally:
+        ranks.rank, ranks.world_size, ranks.share = real

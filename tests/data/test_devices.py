@@ -1,0 +1,159 @@
+import collections
+import dataclasses
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import torchpipe as tp
+from tests import simulated_device
+from tests.data.helpers import Noisy, take
+from torchpipe.core import nested
+from torchpipe.data import transfer
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    tensor: torch.Tensor
+
+
+class Movable:
+    device = None
+
+    def to(self, device):
+        self.device = device
+        return self
+
+
+def streamed():
+    transfer.STREAMED.add(simulated_device.NAME)
+    sim = simulated_device.install()
+    sim.runtime.free_bytes = 1 << 30
+    return sim
+
+
+def other_accelerators_get_plain_copies():
+    sim = simulated_device.install()
+    batches = list(tp.Feed(torch.arange(4), 2, device=sim.device))
+    assert [call[0] for call in sim.calls] == ["copy", "copy"]
+    assert batches[0].device == sim.device and take(batches) == [[0, 1], [2, 3]]
+
+
+def copies_are_ordered_against_the_consumer():
+    sim = streamed()
+    feed, oracle = tp.Feed(Noisy(10), 2, seed=0, device=sim.device), tp.Feed(Noisy(10), 2, seed=0)
+    consumer, batches = sim.runtime.current_stream(), []
+    for _ in range(3):
+        for batch in feed:
+            # The last things before a batch is handed over: wait for its own event, then claim each tensor.
+            wait, *claims = [call for call in sim.calls if call[1]][-3:]
+            events = [call[3] for call in sim.calls if call[0] == "record_event"]
+            assert wait == ("wait_event", True, consumer, events[len(batches)])
+            assert [(name, stream, id(tensor)) for name, _, stream, tensor in claims] == [
+                ("record_stream", consumer, id(tensor)) for tensor in batch
+            ]
+            batches.append(batch)
+    (side,) = [call[2] for call in sim.calls if call[0] == "new stream"]
+    background = [call[:3] if call[0] == "record_event" else call for call in sim.calls if not call[1]]
+    pinned_copy = [("pin", False), ("copy", False, side, True, True)]
+    assert background == [*pinned_copy, *pinned_copy, ("record_event", False, side)] * 15
+    assert sim.host_reads == 0
+    assert take(batches) == take(oracle) + take(oracle) + take(oracle)
+
+
+def every_kind_of_batch_arrives():
+    sim, x = streamed(), torch.ones(2)
+    batch = {"a": Frozen(x), "b": Pair(x, "text"), "c": types.MappingProxyType({"x": x}), "d": Movable()}
+    (moved,) = tp.Feed([batch], device=sim.device)
+    assert [type(part) for part in moved.values()] == [type(part) for part in batch.values()]
+    assert [tensor.device for tensor in nested.tensors(moved)] + [moved["d"].device] == [sim.device] * 4
+    assert sum(call[0] == "record_stream" for call in sim.calls) == 3
+
+
+def a_source_that_fits_lives_on_the_device():
+    source = torch.rand(64, 8), np.arange(64)
+    for free_bytes, copies in ((1 << 20, 2 + 2), (4096, 2 * 8 * 2)):
+        sim = streamed()
+        sim.runtime.free_bytes = free_bytes
+        feed, oracle = (tp.Feed(source, 8, shuffle=True, seed=0, device=where) for where in (sim.device, None))
+        batches = [*feed, *feed]
+        assert sum(call[0] == "copy" for call in sim.calls) == copies and sim.host_reads == 0
+        assert all(tensor.device == sim.device for tensor in nested.tensors(batches))
+        assert take(batches) == take(oracle) + take(oracle)
+
+
+def reading_ahead_changes_neither_batches_nor_position():
+    sim, reused = streamed(), torch.zeros(1)
+
+    def build(prefetch):
+        return tp.Feed(DataLoader(Noisy(12), 2, shuffle=True), seed=1, device=sim.device, prefetch=prefetch)
+
+    whole, feed, fresh = take(build(0)), build(3), build(3)
+    assert take(feed, 2) == whole[:2]
+    fresh.load_state_dict(feed.state_dict())
+    assert take(fresh) == whole[2:]
+    assert take(tp.Feed(lambda: reused.add_(1), device=sim.device), 4) == [[1], [2], [3], [4]]
+
+
+def batch_operators_run_on_the_device_and_a_model_trains():
+    sim = streamed()
+    images, labels = torch.randint(256, (16, 1, 2, 2), dtype=torch.uint8), torch.randint(2, (16,))
+    weights = []
+    for device in ("cpu", sim.device):
+        torch.manual_seed(0)
+        net = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(4, 2)).to(device)
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        prepare = tp.data.RandomFlip() ** tp.data.Normalize(0.5, 0.25)
+        for x, y in tp.Feed((images, labels), 4, shuffle=True, device=device, batch_transform=prepare):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(net(x), y).backward()
+            optimizer.step()
+        assert sim.host_reads == 0
+        weights.append(net[1].weight.detach().cpu())
+    torch.testing.assert_close(*weights)
+    assert sim.host_reads == 1
+    with pytest.raises(RuntimeError, match="same device"):
+        net(images.float())
+
+
+def test_on_a_simulated_device():
+    simulated_device.run(
+        other_accelerators_get_plain_copies,
+        copies_are_ordered_against_the_consumer,
+        every_kind_of_batch_arrives,
+        a_source_that_fits_lives_on_the_device,
+        reading_ahead_changes_neither_batches_nor_position,
+        batch_operators_run_on_the_device_and_a_model_trains,
+    )
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+def test_cuda_without_cuda_points_to_auto():
+    with pytest.raises(tp.PipelineError, match='"auto"'):
+        tp.Feed(torch.arange(4), 2, device="cuda")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("options", [{}, {"transform": torch.clone}, {"transform": torch.clone, "workers": 2}])
+def test_batches_survive_a_slow_consumer_and_memory_stays_flat(options):
+    rows, reserved = torch.arange(64.0)[:, None].repeat(1, 1 << 16), []
+    with tp.Feed(rows, 4, device="cuda", **options) as feed:
+        for _ in range(12):
+            means = []
+            for batch in feed:
+                torch.cuda._sleep(2_000_000)
+                means.append(batch.double().mean(1))
+            assert torch.cat(means).tolist() == list(range(64))
+            reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] <= reserved[2] + rows.nbytes * 2
+
+
+@pytest.mark.cuda
+def test_a_batch_transform_is_seeded_on_the_gpu():
+    feeds = [tp.Feed(torch.zeros(8), 4, seed=0, device="cuda", batch_transform=torch.rand_like) for _ in range(2)]
+    before = torch.cuda.get_rng_state()
+    assert take(feeds[0]) == take(feeds[1]) and torch.equal(torch.cuda.get_rng_state(), before)

@@ -1,0 +1,135 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image, ImageOps
+
+import torchpipe as tp
+from tests.data.helpers import take
+from torchpipe.data import ImageFolder, Images
+
+COLOUR = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+GREY = COLOUR[..., 0]
+
+
+def saved(path, image, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(path, **options)
+    return path
+
+
+def exif(orientation):
+    tags = Image.Exif()
+    tags[0x0112] = orientation
+    return tags
+
+
+def palette():
+    image = Image.fromarray(np.arange(48, dtype=np.uint8).reshape(6, 8))
+    image.putpalette(COLOUR.tobytes())
+    return image
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "image", "options", "clean"),
+    [
+        ("été à la mer.PNG", COLOUR, {}, COLOUR),
+        ("grey.png", GREY, {}, GREY),
+        ("grey-alpha.png", np.dstack([GREY, GREY]), {}, GREY),
+        ("bits.png", GREY > 99, {}, (GREY > 99) * 255),
+        ("palette.png", palette(), {}, COLOUR),
+        ("palette.gif", palette(), {}, COLOUR),
+        ("see-through.png", palette(), {"transparency": bytes(range(48))}, COLOUR),
+        ("alpha.png", np.dstack([COLOUR, GREY]), {}, COLOUR),
+        ("cmyk.tif", Image.fromarray(COLOUR).convert("CMYK"), {}, COLOUR),
+        ("deep.png", GREY.astype(np.uint16) * 257, {}, GREY),
+        ("deep.pgm", GREY.astype(np.uint16) * 257, {}, GREY),
+        ("big-endian.tif", (GREY.astype(np.uint16) * 257).astype(">u2"), {}, GREY),
+        ("float.tif", GREY.astype(np.float32) / 255, {}, GREY),
+        ("turned.png", np.rot90(COLOUR), {"exif": exif(6)}, COLOUR),
+        ("turned.tif", np.rot90(COLOUR), {"exif": exif(6)}, COLOUR),
+    ],
+)
+def test_every_kind_of_file_gives_the_clean_rgb_image(name, image, options, clean, tmp_path):
+    files = [saved(tmp_path / name, image, **options), tmp_path / "clean.png"]
+    clean = np.broadcast_to(np.atleast_3d(clean), (6, 8, 3)).astype(np.uint8)
+    saved(files[1], clean)
+    sample = Images(files)[0]
+    assert sample.dtype == torch.uint8 and sample.is_contiguous()
+    assert sample.tolist() == clean.transpose(2, 0, 1).tolist()
+    assert torch.equal(*next(iter(tp.Feed(Images(files, size=(3, 5)), 2))))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_orientation_agrees_with_pillow(orientation, tmp_path):
+    path = saved(tmp_path / "photo.jpg", COLOUR, exif=exif(orientation))
+    with Image.open(path) as image:
+        assert Images([path])[0].permute(1, 2, 0).tolist() == np.asarray(ImageOps.exif_transpose(image)).tolist()
+
+
+def test_a_large_jpeg_is_resized_as_if_decoded_in_full(tmp_path):
+    path = saved(tmp_path / "large.jpg", Image.fromarray(COLOUR).resize((800, 600), Image.BICUBIC))
+    with Image.open(path) as image:
+        expected = np.asarray(image.resize((48, 32), Image.BILINEAR)).transpose(2, 0, 1).astype(int)
+    assert np.abs(Images([path], size=(32, 48))[0].numpy() - expected).mean() < 1.5
+
+
+def test_a_folder_has_no_clutter_in_it(tmp_path):
+    for name in ["dog/b.JPG", "dog/more/a.png", "çat/1.jpeg", ".cache/x.png", "dog/.hidden/x.png", "__MACOSX/x.png"]:
+        saved(tmp_path / name, COLOUR)
+    for name in ["dog/._b.JPG", "dog/Thumbs.db", "dog/notes.txt", "stray.png"]:
+        (tmp_path / name).write_bytes(b"not an image")
+    (tmp_path / "dog/loop").symlink_to(tmp_path / "dog")
+    data = ImageFolder(tmp_path, 4)
+    assert data.classes == ["dog", "çat"] and len(data) == 3
+    images, labels = next(iter(tp.Feed(data, 3)))
+    assert images.shape == (3, 3, 4, 4) and labels.tolist() == [0, 0, 1]
+    for options in ({"threads": 2}, {"workers": 2}, {"transform": tuple}, {"preload": True}):
+        assert take(tp.Feed(data, 2, **options)) == take(tp.Feed(data, 2))
+    with pytest.raises(tp.PipelineError, match=r"Images\(paths\)"):
+        ImageFolder(tmp_path / "çat")
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png"])
+def test_bad_files_are_named(suffix, tmp_path, monkeypatch):
+    path = saved(tmp_path / f"whole.{suffix}", np.tile(COLOUR, (9, 9, 1)) + np.arange(72, dtype=np.uint8)[:, None])
+    (cut := tmp_path / f"cut.{suffix}").write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(OSError, match=rf"(?s)cut\.{suffix} is damaged.*sample 1"):
+        take(tp.Feed(Images([path, cut]), 2))
+    with pytest.raises(FileNotFoundError, match="missing"):
+        Images([tmp_path / "missing.png"])[0]
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 54 * 72 - 1)  # where Pillow itself only warns
+    with pytest.warns(Image.DecompressionBombWarning), pytest.raises(OSError, match=r"whole\..* has more pixels"):
+        Images([path])[0]
+
+
+def test_mixed_sizes_name_the_argument(tmp_path):
+    data = Images([saved(tmp_path / "a.png", COLOUR), saved(tmp_path / "b.png", COLOUR[:3])])
+    for options in ({}, {"transform": torch.clone}, {"preload": True}):
+        with pytest.raises(ValueError, match="size="):
+            take(tp.Feed(data, 2, **options))
+
+
+def test_masks_keep_their_class_numbers(tmp_path):
+    classes, photo = np.arange(48).reshape(6, 8), saved(tmp_path / "photo.png", COLOUR)
+    small = classes.astype(np.uint8)
+    files = {"p.png": palette(), "l.png": small, "rgb.png": np.dstack([small] * 3), "16.png": classes.astype(np.uint16)}
+    masks = [*(saved(tmp_path / name, mask) for name, mask in files.items()), classes, torch.from_numpy(classes)]
+    shrunk = np.asarray(Image.fromarray(small).resize((3, 2), Image.NEAREST))
+    for size, expected in ((None, classes), ((2, 3), shrunk)):
+        _, batch = next(iter(tp.Feed(Images([photo] * 6, masks, size), 6)))
+        assert batch.dtype == torch.int64 and batch.tolist() == [expected.tolist()] * 6
+    turned = saved(tmp_path / "turned.png", np.rot90(COLOUR), exif=exif(6))
+    for mask in (small, np.rot90(small)):
+        assert Images([turned], [saved(tmp_path / "mask.png", mask)])[0][1].tolist() == classes.tolist()
+    with pytest.raises(ValueError, match=r"mask\.png"):
+        Images([photo], [saved(tmp_path / "mask.png", small[:2])])[0]
+
+
+def test_targets_are_taken_by_position(tmp_path):
+    frame = pd.DataFrame({"path": [saved(tmp_path / "a.png", COLOUR)] * 2, "y": [0.5, 1.5]}, index=[1, 0])
+    assert next(iter(tp.Feed(Images(frame["path"], frame["y"].astype("float32"), 2), 2)))[1].tolist() == [0.5, 1.5]
+    assert Images(frame["path"], ["cat", "dog"])[1][1] == "dog"
+    with pytest.raises(ValueError, match="2 paths and 1 targets"):
+        Images(frame["path"], [0])

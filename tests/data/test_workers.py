@@ -1,0 +1,185 @@
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import torchpipe as tp
+from tests.data.helpers import Noisy, read, resources, take
+from torchpipe.data.cursor import Cursor
+
+PARALLEL = [{}, {"threads": 2}, {"workers": 2}]
+
+
+@pytest.fixture
+def nothing_left():
+    gc.collect()
+    gc.disable()  # nothing may depend on the collector
+    before = resources()
+    yield lambda: all(now <= then for now, then in zip(resources(), before))
+    gc.enable()
+
+
+def run_script(text, *options, **keywords):
+    command = [sys.executable, *options, text]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=120, cwd=Path(__file__).parents[2], **keywords
+    )
+
+
+@pytest.mark.parametrize("options", PARALLEL)
+def test_an_error_keeps_its_type_and_names_the_sample(options, nothing_left):
+    class Odd(LookupError):
+        def __init__(self, first, second):
+            super().__init__(f"{first} and {second}")
+
+    def transform(sample):
+        if sample == "f.txt":
+            raise Odd("this", "that")
+        return sample
+
+    seen, feed = [], tp.Feed([f"{letter}.txt" for letter in "abcdefgh"], 2, transform=transform, **options)
+    with pytest.raises(Odd, match=r"(?s)this and that.*sample 5 \(f\.txt\)"):
+        seen.extend(feed)
+    assert len(seen) == 2 and nothing_left()
+
+
+def test_an_error_from_a_worker_keeps_its_attributes_and_shows_where():
+    def opener(name):
+        return Path(name).read_text()
+
+    with pytest.raises(FileNotFoundError, match="in opener") as caught:
+        take(tp.Feed(["no such file"], 1, transform=opener, workers=1))
+    assert caught.value.filename == "no such file"
+
+
+def test_stop_iteration_in_a_transform_is_not_the_end_of_the_pass():
+    for options in PARALLEL:
+        with pytest.raises((RuntimeError, StopIteration)):
+            take(tp.Feed(range(8), 2, transform=lambda index: next(iter(())) if index == 5 else index, **options))
+
+
+def test_a_batch_that_cannot_be_sent_is_an_error():
+    with pytest.raises(TypeError, match="could not send"):
+        take(tp.Feed(range(4), 2, transform=lambda _: threading.Lock(), workers=1))
+
+
+def test_a_killed_worker_is_an_error_and_reading_can_carry_on(tmp_path, nothing_left):
+    def fatal(index):
+        if index == 6 and not (tmp_path / "once").exists():
+            (tmp_path / "once").touch()
+            time.sleep(0.2)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return index
+
+    cursor, seen = Cursor(tp.Feed(range(12), 2, transform=fatal, workers=2), training=True), []
+    with pytest.raises(RuntimeError, match="worker"):
+        seen.extend(batch.tolist() for batch, _ in cursor.open())
+    assert nothing_left()
+    assert seen + read(cursor) == torch.arange(12).view(6, 2).tolist()
+    cursor.release()
+
+
+@pytest.mark.parametrize("options", PARALLEL[1:])
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("ending", ["close", "drop", "release"])
+def test_nothing_outlives_a_feed(ending, stream, options, nothing_left):
+    def samples():
+        yield from torch.rand(64, 3)
+
+    feed = tp.Feed(samples if stream else list(samples()), 2, **options)
+    cursor = Cursor(feed, training=True)
+    next(batches := cursor.open() if ending == "release" else iter(feed))
+    next(batches)
+    assert not nothing_left()
+    if ending == "drop":
+        del feed, cursor, batches
+    else:
+        feed.close() if ending == "close" else cursor.release()
+    assert nothing_left()
+
+
+def test_workers_are_kept_between_passes_and_come_back_after_close():
+    with tp.Feed(range(4), 1, transform=lambda _: os.getpid(), workers=2) as feed:
+        first = take(feed)
+        assert take(feed) == first and len({*map(tuple, first), (os.getpid(),)}) == 3
+        batches = iter(feed)
+        next(batches)
+        feed.close()
+        assert len(rest := take(batches)) == 3 and rest[0] not in first
+
+
+@pytest.mark.parametrize("kind", ["feed", "loader"])
+def test_release_is_quick_with_busy_or_dead_workers(kind, nothing_left):
+    class Slow(Noisy):
+        def __getitem__(self, index):
+            time.sleep(60 if index else 0)
+            return index
+
+    others = psutil.Process().children()
+    for kill in (False, True):
+        data = tp.Feed(Slow(8), 1, workers=2) if kind == "feed" else DataLoader(Slow(8), num_workers=2)
+        cursor = Cursor(data, training=True)
+        read(cursor, 1)
+        handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's would raise here, in the test
+        for worker in set(psutil.Process().children()) - set(others) if kill else ():
+            worker.kill()
+        began = time.monotonic()
+        cursor.release()
+        signal.signal(signal.SIGCHLD, handler)
+        assert time.monotonic() - began < 4 and nothing_left()
+        assert cursor.state_dict()["offset"] == 1
+
+
+SIGNALLED = """
+import os, signal, time, torch, torchpipe as tp
+from torchpipe.data.cursor import Cursor
+
+signal.signal(signal.SIGTERM, lambda *_: None)
+signal.signal(signal.SIGINT, lambda *_: None)
+loader = torch.utils.data.DataLoader(range(20), 2, num_workers=2, persistent_workers=True)
+cursors = [Cursor(data, training=True) for data in (loader, tp.Feed(range(20), 2, workers=2))]
+for cursor in cursors:
+    next(cursor.open()), next(cursor.open())
+os.killpg(0, signal.SIGTERM)
+os.killpg(0, signal.SIGINT)
+time.sleep(0.3)
+print([len(list(cursor.open())) for cursor in cursors])
+"""
+
+
+def test_signals_to_the_group_are_left_to_the_main_process_and_exit_does_not_hang():
+    result = run_script(SIGNALLED, "-c", start_new_session=True)
+    assert (result.returncode, result.stdout.strip()) == (0, "[8, 8]"), result.stderr
+
+
+SPAWNED = """
+import math, multiprocessing, sys, torchpipe as tp
+
+def from_a_cell(sample):
+    return sample
+
+multiprocessing.set_start_method("spawn")
+for transform in (lambda sample: sample, from_a_cell):
+    try:
+        list(tp.Feed(range(4), 2, transform=transform, workers=1))
+    except tp.PipelineError as error:
+        print(error)
+list(tp.Feed([1, 4, 9], 2, transform=math.sqrt, cache=sys.argv[1]))
+print([batch.tolist() for batch in tp.Feed([1, 4, 9], 2, transform=math.sqrt, cache=sys.argv[1], workers=1)])
+"""
+
+
+def test_spawned_workers_run_importable_code_and_explain_the_rest(tmp_path):
+    result = run_script(str(tmp_path), "-c", SPAWNED)
+    lambda_, cell, batches = result.stdout.splitlines()
+    assert "<lambda>" in lambda_ and "from_a_cell" in cell and "threads=" in cell
+    assert batches == "[[1.0, 2.0], [3.0]]", result.stderr

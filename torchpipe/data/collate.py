@@ -1,0 +1,138 @@
+"""Joining samples into a batch."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from torchpipe.core import nested
+
+
+class UnevenSamples(ValueError):
+    """Samples that cannot be stacked, because they differ in shape or in their fields."""
+
+
+def fits_tensor(dtype: np.dtype[Any]) -> bool:
+    """Whether torch has a dtype for this one of NumPy's."""
+    return dtype.kind in "biufc" and dtype.char not in "gG"
+
+
+def to_tensor(array: Any) -> Tensor:
+    """A tensor of an array's values and dtype, which shares its memory where torch can."""
+    plain = np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A", "E"])
+    return torch.from_numpy(plain.view(plain.dtype.str))  # torch knows only one of the two names of uint64
+
+
+def copied(value: Any) -> Any:
+    """``value`` with copies of its tensors and arrays, to hand to code that may work in place."""
+    fresh = nested.map_leaves(_copy_leaf, value)
+    return value.copy() if fresh is value and isinstance(value, (list, dict)) else fresh
+
+
+def _copy_leaf(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    """Stack tensors, arrays, numbers and lists of numbers field by field. Anything else becomes a list."""
+    return _join(samples, _stack)
+
+
+def pad_collate(samples: Sequence[Any], value: float | Mapping[str, float] = 0, *, lengths: bool = False) -> Any:
+    """Join samples of different lengths, padding each field at the end to the batch's longest.
+
+    Give it to a Feed as ``collate=pad_collate``, or with :func:`functools.partial` to set the options.
+
+    Args:
+        samples: Tensors, arrays or lists of numbers, or tuples or mappings of them.
+        value: What to pad with. A mapping gives it by key, such as ``{"labels": -100}``; other keys get 0.
+        lengths: Return ``(batch, lengths)``, with each sample's length in its first padded field.
+    """
+    found: list[list[int]] = []
+
+    def pad(tensors: list[Tensor], key: Any) -> Tensor:
+        if len({tensor.ndim for tensor in tensors}) > 1 or not tensors[0].ndim:
+            return _stack(tensors, key)
+        found.append([len(tensor) for tensor in tensors])
+        shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors))]
+        fill = value.get(key, 0) if isinstance(value, Mapping) else value
+        # An empty list has no dtype of its own.
+        kinds = [tensor.dtype for tensor in tensors if tensor.numel()] or [tensors[0].dtype]
+        dtype = next((kind for kind in kinds if kind.is_floating_point), kinds[0])
+        padded = tensors[0].new_full((len(tensors), *shape), fill, dtype=dtype)
+        for row, tensor in zip(padded, tensors):
+            row[tuple(map(slice, tensor.shape))] = tensor
+        return padded
+
+    batch = _join(samples, pad)
+    if not lengths:
+        return batch
+    if not found:
+        raise ValueError("pad_collate(lengths=True) found no sequence in these samples.")
+    return batch, torch.tensor(found[0])
+
+
+def _join(values: Sequence[Any], stack: Callable[[list[Tensor], Any], Tensor], key: Any = None, depth: int = 0) -> Any:
+    first = values[0]
+    if type(first) is Tensor and all(type(value) is Tensor for value in values):
+        return stack(list(values), key)
+    if isinstance(first, (numbers.Number, np.bool_)) and all(np.isscalar(value) for value in values):
+        return to_tensor(np.array(values))
+    if _is_numeric(first) and all(map(_is_numeric, values)):
+        return stack([value if isinstance(value, Tensor) else _from_numbers(value) for value in values], key)
+    if depth >= nested.MAX_DEPTH:
+        nested.leaves(first)  # raises the usual error
+    fields = [_fields(value) for value in values]
+    if not fields[0]:
+        return list(values)
+    for other in fields:
+        if other.keys() != fields[0].keys():
+            raise UnevenSamples(
+                f"Samples in one batch have different fields: {list(fields[0])} and {list(other)}. "
+                "Give all the same ones, or write a collate= function; collate=list keeps them apart."
+            )
+    inner = [key if isinstance(first, (tuple, list)) else name for name in fields[0]]
+    joined = [_join([each[name] for each in fields], stack, at, depth + 1) for name, at in zip(fields[0], inner)]
+    return nested.rebuild(first, joined)
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, list):
+        while isinstance(value, list) and value and isinstance(value[0], list) and value[0] is not value:
+            value = value[0]
+        return all(isinstance(item, (numbers.Number, np.bool_)) for item in value)
+    return fits_tensor(value.dtype) if isinstance(value, np.ndarray) else isinstance(value, (Tensor, numbers.Number))
+
+
+def _from_numbers(value: Any) -> Tensor:
+    return to_tensor(np.zeros(0, np.int64) if isinstance(value, list) and not value else np.asarray(value))
+
+
+def _fields(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, tuple) or (isinstance(value, list) and not all(isinstance(item, str) for item in value)):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {}
+
+
+def _stack(tensors: list[Tensor], key: Any) -> Tensor:
+    try:
+        stacked: Tensor = default_collate(tensors)  # in a worker, it stacks straight into shared memory
+    except RuntimeError:
+        other = next((tensor for tensor in tensors if tensor.shape != tensors[0].shape), None)
+        if other is None:
+            raise
+        raise UnevenSamples(
+            f"Samples in one batch have different shapes{'' if key is None else f' under {key!r}'}: "
+            f"{tuple(tensors[0].shape)} and {tuple(other.shape)}. Give images one size= or resize them in the "
+            "transform; pad sequences with collate=tp.data.pad_collate; or keep them apart with collate=list."
+        ) from None
+    return stacked

@@ -1,0 +1,208 @@
+"""Image files as data sets. They need Pillow."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import Dataset
+
+from torchpipe.core.errors import PipelineError, require, whole_number
+from torchpipe.core.files import PathLike
+from torchpipe.data.collate import UnevenSamples, collate, to_tensor
+from torchpipe.data.table import Rows, is_array
+
+_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm",
+             ".tga", ".tif", ".tiff", ".webp")  # fmt: skip
+_CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+_BILINEAR = 2
+_ORIENTATION = 0x0112
+# From EXIF's number for how a picture is stored to Pillow's number for the transposition that sets it upright.
+_UPRIGHT = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
+
+
+class Images(Dataset[Any]):
+    """Image files as uint8 RGB tensors, channels first and upright.
+
+    A sample is ``(image, target)``, or the image alone where there are no targets.
+
+    Args:
+        paths: The files.
+        targets: One for each file: labels of any kind, or masks. A mask is the path of an image file, which is read
+            as int64 class numbers, or an array whose last two sizes are its image's.
+        size: Resize to this square or ``(height, width)``: images bilinearly, and masks to the nearest pixel.
+    """
+
+    def __init__(
+        self, paths: Iterable[PathLike], targets: Any = None, size: int | tuple[int, int] | None = None
+    ) -> None:
+        _pillow()
+        if isinstance(paths, (str, os.PathLike)):
+            raise PipelineError("Images needs a list of paths. For a folder with a subfolder per class, ImageFolder.")
+        self.paths = [os.fspath(path) for path in paths]
+        if hasattr(targets, "to_numpy"):
+            targets = targets.to_numpy()  # pandas would look rows up by label
+        self.targets = targets if targets is None or is_array(targets) else list(targets)
+        if self.targets is not None and len(self.targets) != len(self.paths):
+            raise PipelineError(f"There are {len(self.paths)} paths and {len(self.targets)} targets. Give one each.")
+        sides = size if isinstance(size, Sequence) and len(size) == 2 else (size, size)
+        self.size = None if size is None else (whole_number("size", sides[0]), whole_number("size", sides[1]))
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> Any:
+        image, target = self._read(index)
+        pixels = np.empty((3, image.height, image.width), np.uint8)
+        _write_planes(image, pixels)
+        return torch.from_numpy(pixels) if self.targets is None else (torch.from_numpy(pixels), target)
+
+    def _gatherer(self) -> Callable[[Rows], Any]:
+        return self._batch
+
+    def _batch(self, rows: Rows) -> Any:
+        """Decode straight into the batch, which saves a copy and the memory for it."""
+        indices, targets = rows.tolist(), []
+        for place, index in enumerate(indices):
+            try:
+                image, target = self._read(index)
+            except Exception as error:
+                error.add_note(f"While loading sample {index} of {type(self).__name__}.")
+                raise
+            if not place:
+                batch = np.empty((len(indices), 3, image.height, image.width), np.uint8)
+            elif batch.shape[2:] != (image.height, image.width):
+                raise UnevenSamples(
+                    f"{self.paths[indices[0]]} is {batch.shape[2]} high and {batch.shape[3]} wide, but "
+                    f"{self.paths[index]} is {image.height} and {image.width}. Give {type(self).__name__} a size=."
+                )
+            _write_planes(image, batch[place])
+            targets.append(target)
+        return torch.from_numpy(batch) if self.targets is None else (torch.from_numpy(batch), collate(targets))
+
+    def _read(self, index: int) -> tuple[Any, Any]:
+        path, target = self.paths[index], None if self.targets is None else self.targets[index]
+        is_mask_file = isinstance(target, (str, os.PathLike)) and _is_image_name(os.fspath(target))
+        image, shape, turn = _load(path, self.size)
+        if is_mask_file:
+            target = _load_mask(str(target), shape, turn, resized=self.size is not None)
+        image = _as_rgb(image, path)
+        if self.size is not None:
+            image = image if image.size == self.size[::-1] else image.resize(self.size[::-1], _BILINEAR)
+            if is_mask_file or (is_array(target) and tuple(np.shape(target)[-2:]) == shape):  # type: ignore[arg-type]
+                target = _nearest(target, self.size)
+        return image, target
+
+
+class ImageFolder(Images):
+    """A folder with one subfolder of images for each class. A sample is ``(image, class number)``.
+
+    Subfolders are searched to any depth. Hidden files and folders, and files of other kinds, are passed over.
+
+    Attributes:
+        classes: The subfolders' names, sorted. A class's number is its place here.
+        paths: The files, sorted within each class.
+        targets: Their class numbers.
+    """
+
+    def __init__(self, root: PathLike, size: int | tuple[int, int] | None = None) -> None:
+        folder = Path(root).expanduser()
+        self.classes = sorted(entry.name for entry in folder.iterdir() if entry.is_dir() and _is_content(entry.name))
+        found = [(path, number) for number, name in enumerate(self.classes) for path in _find(folder / name, set())]
+        if not found:
+            raise PipelineError(
+                f"{folder} has no subfolder with images in it. ImageFolder needs one for each class, "
+                "such as cats/1.jpg. For images without classes, write Images(paths)."
+            )
+        super().__init__([path for path, _ in found], [number for _, number in found], size)
+
+
+def _is_content(name: str) -> bool:
+    return not name.startswith(".") and name not in _CLUTTER
+
+
+def _is_image_name(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+def _find(folder: PathLike, above: set[str]) -> Iterable[str]:
+    if (real := os.path.realpath(folder)) in above:  # a link back to a folder that it is in
+        return
+    with os.scandir(folder) as entries:
+        listed = sorted((entry for entry in entries if _is_content(entry.name)), key=lambda entry: entry.name)
+    for entry in listed:
+        if entry.is_dir():
+            yield from _find(entry.path, above | {real})
+        elif _is_image_name(entry.name):
+            yield entry.path
+
+
+def _pillow() -> Any:
+    return require("PIL.Image", "images", "Reading images")
+
+
+def _load(path: str, size: tuple[int, int] | None) -> tuple[Any, tuple[int, int], int | None]:
+    """The upright image, its full height and width, and the transposition that set it upright."""
+    pillow = _pillow()
+    try:
+        with open(path, "rb") as file:
+            image = pillow.open(file)
+            stored = image.size
+            if pillow.MAX_IMAGE_PIXELS is not None and stored[0] * stored[1] > pillow.MAX_IMAGE_PIXELS:
+                raise pillow.DecompressionBombError
+            # A large JPEG decodes several times faster at a reduced scale. Twice the final size loses nothing visible.
+            reduced = size is not None and image.draft(None, (2 * max(size),) * 2) is not None
+            image.load()
+            turn = _UPRIGHT.get(image.getexif().get(_ORIENTATION))
+    except (FileNotFoundError, PermissionError, MemoryError):
+        raise
+    except (pillow.DecompressionBombError, pillow.DecompressionBombWarning):
+        raise OSError(
+            f"{path} has more pixels than Pillow's limit of {pillow.MAX_IMAGE_PIXELS}. "
+            "If you trust the file, raise PIL.Image.MAX_IMAGE_PIXELS."
+        ) from None
+    except Exception as error:
+        raise OSError(f"{path} is damaged or is not an image ({error}). Replace it or leave it out.") from error
+    width, height = stored if reduced else image.size
+    shape = (width, height) if turn in (2, 4, 5, 6) else (height, width)
+    return image if turn is None else image.transpose(turn), shape, turn
+
+
+def _as_rgb(image: Any, path: str) -> Any:
+    if image.mode == "RGB":
+        return image
+    if image.mode == "F" or image.mode.startswith("I"):
+        # Pillow's own conversion would clip these at 255.
+        values, top = np.asarray(image), 1.0 if image.mode == "F" else 65535
+        if not 0 <= values.min() <= values.max() <= top:
+            raise OSError(f"{path} has values outside 0 to {top}, so its scale is unknown. Read it in a transform.")
+        image = _pillow().fromarray((np.rint(values * 255) if image.mode == "F" else values >> 8).astype(np.uint8))
+    elif "transparency" in image.info:
+        image = image.convert("RGBA")
+    return image.convert("RGB")
+
+
+def _write_planes(image: Any, out: NDArray[np.uint8]) -> None:
+    for plane, band in zip(out, "RGB"):
+        plane.reshape(-1)[:] = np.frombuffer(image.tobytes("raw", band), np.uint8)
+
+
+def _load_mask(path: str, shape: tuple[int, int], turn: int | None, *, resized: bool) -> torch.Tensor:
+    mask, own_shape, own_turn = _load(path, None)
+    if own_shape != shape and own_shape == shape[::-1] and own_turn is None and turn is not None:
+        mask = mask.transpose(turn)  # it was drawn on the pixels as they are stored
+    elif own_shape != shape and not resized:
+        raise ValueError(f"The mask {path} has the shape {own_shape}, and its image {shape}. Give a size= for both.")
+    values = np.asarray(mask) != 0 if mask.mode == "1" else np.asarray(mask)  # a palette's indices, not its colours
+    if values.ndim == 3:
+        colours = values[..., : 1 if mask.mode in ("LA", "PA") else 3]
+        values = colours[..., 0] if (colours == colours[..., :1]).all() else colours.transpose(2, 0, 1)
+    return to_tensor(values.astype(np.float32 if mask.mode == "F" else np.int64))
+
+
+def _nearest(mask: Any, size: tuple[int, int]) -> Any:
+    rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(mask.shape[-2:], size))
+    return mask[..., rows[:, None], columns]

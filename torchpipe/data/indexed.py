@@ -1,0 +1,146 @@
+"""Reading a source that has indices: any position is reached without loading what lies before it."""
+
+from collections.abc import Generator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DistributedSampler
+
+from torchpipe.core.errors import PipelineError
+from torchpipe.data.maker import Batch, Job
+from torchpipe.data.reader import Reader
+from torchpipe.data.seeding import SOURCE_KEYS, Generators, mix, seeding, tell_epoch, with_inner
+from torchpipe.data.store import Store
+from torchpipe.data.table import Rows, Table
+
+
+class ListReader(Reader):
+    """A list of ready batches."""
+
+    def _length(self) -> int:
+        return len(self.plan.source)
+
+    def _batches_from(self, offset: int) -> int:
+        left = max(0, self._length() - offset)
+        return left // self.unit if self.drop_last else -(-left // self.unit)
+
+    def total(self) -> int:
+        return self._batches_from(0)
+
+    def has_next(self) -> bool:
+        return not self.done and self.dealt(self._batches_from(self.offset)) > self.rank
+
+    def _starts(self) -> range:
+        end = self.offset + self.dealt(self._batches_from(self.offset)) * self.unit
+        return range(self.offset + self.rank * self.unit, end, self.unit * self.world)
+
+    def _identity(self) -> dict[str, Any]:
+        return {"kind": "list of batches", "length": self._length()}
+
+    def _connect(self, *, fresh: bool) -> None:
+        pass
+
+    def _load(self) -> Generator[Batch, None, None]:
+        batches = self.plan.source
+        return ((batches[index], None) for index in self._starts())
+
+
+class IndexReader(ListReader):
+    """Samples with indices. A pass is one order of them, cut into batches."""
+
+    _order: Rows | None = None
+
+    @property
+    def sharded(self) -> bool:
+        return self.plan.sharded or isinstance(self.plan.sampler, DistributedSampler)
+
+    def _length(self) -> int:
+        if self._order is not None:
+            return len(self._order)
+        return len(self.plan.source if self.plan.sampler is None else self.plan.sampler)
+
+    def _identity(self) -> dict[str, Any]:
+        order = "shuffled" if self.plan.shuffle else "fixed" if self.plan.sampler is None else "sampled"
+        return {"kind": "samples", "length": len(self.plan.source), "order": order}
+
+    def _needs_seed(self) -> bool:
+        plan = self.plan
+        return plan.maker.may_draw or plan.shuffle or plan.sampler is not None or super()._needs_seed()
+
+    def _listeners(self) -> list[Any]:
+        return [*with_inner(self.plan.source), self.plan.sampler]
+
+    def _stored(self) -> Generators:
+        return Generators.stored_on(self.plan.sampler)
+
+    def _connect(self, *, fresh: bool) -> None:
+        plan = self.plan
+        if plan.resident is None:
+            plan.resident = self._on_device() or False
+        if self._order is not None:
+            return
+        tell_epoch(self._listeners(), self.number or 0)
+        key = mix(self.key, SOURCE_KEYS)
+        if plan.sampler is not None:
+            with self._from_start(self._stored(), fresh=fresh), seeding(shared=True) as seed:
+                seed(key)
+                self._order = self._sampled()
+        elif plan.shuffle:
+            generator = torch.Generator().manual_seed(key)
+            self._order = torch.randperm(len(plan.source), generator=generator, device="cpu").numpy()
+        else:
+            self._order = np.arange(len(plan.source), dtype=np.int64)
+
+    def _sampled(self) -> Rows:
+        count, sampler = len(self.plan.source), self.plan.sampler
+        drawn = sampler.tolist() if hasattr(sampler, "tolist") else list(sampler)
+        if drawn and isinstance(drawn[0], (list, tuple)):
+            raise PipelineError(
+                "sampler= must give one index at a time, and this one gives batches. "
+                "For a batch sampler write Feed(DataLoader(dataset, batch_sampler=...))."
+            )
+        order = np.asarray(drawn)
+        if len(order) and (order.dtype.kind not in "iu" or order.ndim > 1 or order.min() < 0 or order.max() >= count):
+            raise PipelineError(
+                f"sampler= must give whole numbers from 0 to {count - 1}, the source's last index, "
+                f"but its values run from {min(drawn)!r} to {max(drawn)!r}."
+            )
+        return order.astype(np.int64)
+
+    def _on_device(self) -> Any:
+        maker, transfer = self.plan.maker, self.plan.transfer
+        if maker.gather is None or transfer is None:
+            return None
+        table = maker.source.table if isinstance(maker.source, Store) else maker.source
+        return table.to(transfer.device) if isinstance(table, Table) and transfer.has_room_for(table) else None
+
+    def _needs_transfer(self) -> bool:
+        return not self.plan.resident
+
+    def _load(self) -> Generator[Batch, None, None]:
+        plan, size, starts = self.plan, self.unit, self._starts()
+        order: Any = self._order
+        gather = None if plan.workers or plan.threads else plan.maker.gather
+        if plan.resident and plan.transfer is not None:
+            gather, order = plan.resident._gatherer(), torch.from_numpy(order).to(plan.transfer.device)
+        if gather is not None:
+            return ((gather(rows := order[start : start + size]), len(rows)) for start in starts)
+        key, epoch = self.key, self.number or 0
+        return plan.make(plan.maker, (Job(order[start : start + size], start, key, epoch) for start in starts))
+
+    def advance(self) -> None:
+        super().advance()
+        self._order = None
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        super()._restore(state)
+        self._order = None
+
+    def why_empty(self) -> str:
+        if not (length := self._length()):
+            what = "source" if self.plan.sampler is None else "sampler"
+            return f"The Feed's {what} holds no sample. Check the path or the filter that it came from."
+        step = f"one batch of {self.unit}" + (f" for each of {self.world} processes" if self.world > 1 else "")
+        repair = "Lower batch_size, or set drop_last=False." if self.drop_last else "Lower batch_size."
+        return f"The Feed's {length} samples do not fill {step}. {repair}"

@@ -1,0 +1,137 @@
+"""Starting and stopping the workers of a DataLoader. All that touches torch's private parts is here."""
+
+import contextlib
+import functools
+import multiprocessing.util
+import os
+import signal
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data._utils import signal_handling, worker
+
+_GRACE_SECONDS = 0.5
+_running: dict[int, weakref.WeakSet[Any]] = {}  # by process, because a forked child inherits its parent's
+
+
+def start(loader: DataLoader[Any]) -> Iterator[Any]:
+    """``iter(loader)``, with workers that leave Ctrl-C and SIGTERM to the main process.
+
+    Both signals reach a whole process group. If they killed the workers, torch would raise in the middle of
+    whatever the main process is doing, before it could finish its update and save.
+    """
+    if not loader.num_workers:
+        return iter(loader)
+    own = loader.worker_init_fn
+    loader.worker_init_fn = functools.partial(_shield, own)
+    try:
+        iterator = iter(loader)
+    finally:
+        loader.worker_init_fn = own
+    if os.getpid() not in _running:
+        _running[os.getpid()] = weakref.WeakSet()
+        # At exit multiprocessing sends SIGTERM and waits, which would now be for ever. This runs before it.
+        multiprocessing.util.Finalize(None, _stop_all, exitpriority=20)
+    # A subclass may hide torch's iterator inside a generator of its own.
+    if hasattr(iterator, "_workers"):
+        _running[os.getpid()].add(iterator)
+    return iterator
+
+
+def _shield(initialize: Callable[[int], None] | None, number: int) -> None:
+    for name in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(name, lambda *_: None)  # not SIG_IGN, which programs that the worker runs would inherit
+    if initialize is not None:
+        initialize(number)
+
+
+def _stop_all() -> None:
+    for iterator in list(_running[os.getpid()]):
+        stop(iterator)
+
+
+def healthy(iterator: Any) -> bool:
+    """Whether all workers of a DataLoader's iterator still run."""
+    return not getattr(iterator, "_shutdown", False) and all(w.is_alive() for w in getattr(iterator, "_workers", ()))
+
+
+def stop(iterator: Any) -> None:
+    """End an iterator's workers, threads and pipes.
+
+    torch's own shutdown waits five seconds for each busy worker, and for ever on a lock that a dead one held.
+    """
+    if not hasattr(iterator, "_workers") or not hasattr(iterator, "_index_queues"):
+        return
+    if getattr(iterator, "_worker_pids_set", False):
+        iterator._worker_pids_set = False
+        signal_handling._remove_worker_pids(id(iterator))
+    polite, iterator._shutdown = healthy(iterator), True
+    workers, iterator._workers = iterator._workers, []
+    if not workers:
+        return
+    pinning = getattr(iterator, "_pin_memory_thread", None)
+    if pinning is not None and pinning.is_alive():
+        iterator._pin_memory_thread_done_event.set()
+        iterator._worker_result_queue.put((None, None))
+        pinning.join(_GRACE_SECONDS)
+    if polite:
+        iterator._workers_done_event.set()
+        for queue in iterator._index_queues:
+            queue.put(None)
+    deadline = time.monotonic() + (_GRACE_SECONDS if polite else 0)
+    for process in workers:
+        process.join(max(0, deadline - time.monotonic()))
+        process.kill()
+        process.join()
+        with contextlib.suppress(ValueError):
+            process.close()
+    for queue in [*iterator._index_queues, iterator._worker_result_queue]:
+        _close(queue)
+
+
+def _close(queue: Any) -> None:
+    queue.cancel_join_thread()
+    queue.close()
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while queue._thread is not None and queue._thread.is_alive():
+        if time.monotonic() > deadline:
+            return
+        queue._thread.join(0.01)
+        # The thread may be stuck on a full pipe that nobody reads any more.
+        with contextlib.suppress(OSError, ValueError):
+            if queue._reader.poll():
+                os.read(queue._reader.fileno(), 1 << 20)
+    queue._reader.close()
+    queue._writer.close()
+
+
+def skip_indices(iterator: Any, count: int) -> bool:
+    """Move the iterator of a DataLoader without workers on, without loading. False where that cannot be done."""
+    if type(iterator).__name__ != "_SingleProcessDataLoaderIter":
+        return False
+    for _ in range(count):
+        next(iterator._sampler_iter, None)
+    return True
+
+
+class WorkerWatch:
+    """Stands in for this worker's ``get_worker_info()``, to learn whether a dataset splits itself among workers."""
+
+    def __init__(self) -> None:
+        self.info: Any = get_worker_info()
+        self.splits = False
+
+    def __getattr__(self, name: str) -> Any:
+        self.splits |= name == "num_workers"
+        return getattr(self.info, name)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        worker._worker_info = self  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            worker._worker_info = self.info

@@ -1,0 +1,55 @@
+"""Splitting data into parts."""
+
+import itertools
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset
+
+from torchpipe.core.errors import PipelineError, whole_number
+from torchpipe.data.seeding import mix
+from torchpipe.data.table import Table, is_array, is_indexed, is_table, map_columns
+
+
+def split(source: Any, sizes: Sequence[float], *, seed: int = 0) -> tuple[Any, ...]:
+    """Split a source at random into parts that share no sample, the same way in every run and every process.
+
+    Tensors, arrays, lists, and tuples or mappings of them give copies of the same kind. A Dataset gives Subsets.
+
+    Args:
+        source: Anything with a length that a Feed can batch.
+        sizes: Fractions that add up to 1, or counts that add up to the length.
+        seed: Which split. The global generators are neither read nor changed.
+    """
+    if not (is_table(source) or is_indexed(source)):
+        raise PipelineError(f"split needs a source with a length and indices, not a {type(source).__name__}.")
+    total = len(Table(source) if is_table(source) else source)
+    generator = torch.Generator().manual_seed(mix(whole_number("seed", seed, 0), 0))
+    order = torch.randperm(total, generator=generator, device="cpu").numpy()
+    ends = list(itertools.accumulate(_counts(sizes, total)))
+    # Sorted rows keep the source's order, and are read fastest from a disk.
+    parts = [np.sort(rows) for rows in np.split(order, ends[:-1])]
+    if is_table(source):
+        return tuple(map_columns(lambda column, rows=rows: _rows(column, rows), source) for rows in parts)  # type: ignore[misc]
+    return tuple(_rows(source, rows) for rows in parts)
+
+
+def _counts(sizes: Any, total: int) -> list[int]:
+    if not isinstance(sizes, Sequence) or not all(isinstance(size, numbers.Real) and size >= 0 for size in sizes):
+        raise PipelineError(f"split needs a size for each part, such as [0.8, 0.2], not {sizes!r}.")
+    if all(isinstance(size, numbers.Integral) for size in sizes) and sum(sizes) == total:
+        return list(sizes)
+    if not math.isclose(sum(sizes), 1):
+        raise PipelineError(f"split's sizes add up to {sum(sizes)}. They must add up to 1, or to the length, {total}.")
+    ends = [round(end * total) for end in itertools.accumulate(sizes)]
+    return [end - start for start, end in zip([0, *ends], ends)]
+
+
+def _rows(column: Any, rows: Any) -> Any:
+    if is_array(column):
+        return getattr(column, "iloc", column)[rows]
+    return [column[row] for row in rows] if isinstance(column, (list, tuple, range)) else Subset(column, rows.tolist())

@@ -1,0 +1,142 @@
+"""Tensors and arrays as a source: one gather per column per batch."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import IterableDataset, Subset
+
+from torchpipe.core import nested
+from torchpipe.core.errors import PipelineError
+from torchpipe.data.collate import collate, copied, fits_tensor, to_tensor
+
+Rows = NDArray[np.int64]
+
+
+def is_array(value: Any) -> bool:
+    """Whether ``value`` is a tensor, an array, or a pandas Series, Index or DataFrame."""
+    if isinstance(value, (Tensor, np.ndarray)):
+        return value.ndim > 0
+    return hasattr(value, "to_numpy") and hasattr(value, "shape")
+
+
+def is_indexed(value: Any) -> bool:
+    """Whether ``value`` has a length and gives its items by number."""
+    kind = type(value)
+    if issubclass(kind, (str, bytes, os.PathLike, Mapping, IterableDataset)) or getattr(value, "ndim", 1) == 0:
+        return False
+    return hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
+
+
+def is_table(value: Any) -> bool:
+    """Whether ``value`` is an array, or a tuple or mapping of columns, and not a sequence of samples."""
+    return is_array(value) or (isinstance(value, (tuple, Mapping)) and _holds_columns(value))
+
+
+def _holds_columns(value: Any) -> bool:
+    if isinstance(value, (tuple, Mapping)):
+        return len(value) > 0 and all(map(_holds_columns, value.values() if isinstance(value, Mapping) else value))
+    return is_indexed(value)
+
+
+def map_columns(fn: Callable[[Any], Any], columns: Any) -> Any:
+    """Apply ``fn`` to each column. Unlike in a batch, a list here is one column and not a container."""
+    if type(columns) is tuple:
+        return tuple([map_columns(fn, part) for part in columns])
+    if isinstance(columns, (tuple, Mapping)):
+        parts = columns.values() if isinstance(columns, Mapping) else columns
+        return nested.rebuild(columns, [map_columns(fn, part) for part in parts])
+    return fn(columns)
+
+
+class Table:
+    """Columns of one length, in any nesting of tuples and mappings. Nothing is copied until it is read."""
+
+    def __init__(self, columns: Any) -> None:
+        self.columns = map_columns(_as_column, columns)
+        self.flat: list[Any] = []
+        map_columns(self.flat.append, self.columns)
+        self._length = len(self.flat[0])
+        for column in self.flat:
+            if len(column) != self._length:
+                raise PipelineError(
+                    f"The source's columns have different lengths: {self._length} and {len(column)}. "
+                    "Each needs one row per sample. If these are samples and not columns, give them as a list."
+                )
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, row: int | slice) -> Any:
+        return map_columns(lambda column: _own_row(column, row), self.columns)
+
+    def _gatherer(self) -> Callable[[Any], Any] | None:
+        if not all(isinstance(column, Tensor) or _is_regular(column) for column in self.flat):
+            return None
+        columns = self.columns
+        if type(columns) is tuple and all(type(column) is Tensor and column.is_cpu for column in columns):
+            # The usual source is worth the microseconds that walking it would take.
+            def gather(rows: Rows) -> tuple[Tensor, ...]:
+                index = torch.from_numpy(rows)
+                return tuple([column.index_select(0, index) for column in columns])
+
+            return gather
+        return lambda rows: map_columns(lambda column: _take(column, rows), columns)
+
+    def numeric_bytes(self) -> int | None:
+        """The size of all columns, if each of them can be a tensor."""
+        if all(isinstance(c, Tensor) or (isinstance(c, np.ndarray) and fits_tensor(c.dtype)) for c in self.flat):
+            return sum(column.nbytes for column in self.flat)
+        return None
+
+    def to(self, device: torch.device) -> "Table":
+        return Table(map_columns(lambda c: (c if isinstance(c, Tensor) else to_tensor(c)).to(device), self.columns))
+
+
+def gatherer(source: Any) -> Callable[[Any], Any] | None:
+    """The function from row numbers to a whole batch, for sources that have such a shortcut and are not random."""
+    # A subclass with its own __getitem__ must not inherit its parent's shortcut.
+    owner = next(kind for kind in type(source).__mro__ if "__getitem__" in vars(kind))
+    if owner is Subset and (inner := gatherer(source.dataset)) is not None:
+        indices = np.asarray(source.indices, np.int64)
+        indices = np.where(indices < 0, indices + len(source.dataset), indices)
+        return lambda rows: inner(indices[rows])
+    if owner is torch.utils.data.TensorDataset:
+        return Table(tuple(source.tensors))._gatherer()
+    return source._gatherer() if "_gatherer" in vars(owner) else None
+
+
+def _as_column(column: Any) -> Any:
+    if is_array(column) and not isinstance(column, (Tensor, np.ndarray)):
+        array = column.to_numpy()
+        if array.ndim > 1 and array.dtype.kind == "O":
+            raise PipelineError(
+                "This DataFrame's columns have no numeric dtype in common. Convert them with astype, "
+                "or write dict(frame) for batches that map each name to its column."
+            )
+        return array
+    if isinstance(column, (list, range)) and all(isinstance(item, (int, float, np.number)) for item in column):
+        return np.asarray(column)
+    return column
+
+
+def _is_regular(column: Any) -> bool:
+    return isinstance(column, np.ndarray) and column.dtype.kind != "O"
+
+
+def _own_row(column: Any, row: int | slice) -> Any:
+    item = column[row]
+    if isinstance(item, np.ndarray) and fits_tensor(item.dtype):
+        return np.array(item, item.dtype.newbyteorder("="), order="C")
+    return copied(item)
+
+
+def _take(column: Any, rows: Any) -> Any:
+    if isinstance(column, Tensor):
+        return column.index_select(0, torch.as_tensor(rows, device=column.device))
+    taken = column[rows]
+    return to_tensor(taken) if fits_tensor(taken.dtype) else collate(list(taken))

@@ -1,0 +1,68 @@
+"""Taking batches to a Feed's device."""
+
+import contextlib
+from collections.abc import Generator, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchpipe.core import nested
+from torchpipe.data.maker import Batch
+from torchpipe.data.parallel import in_threads
+from torchpipe.data.table import Table
+
+STREAMED = {"cuda"}  # the kinds of device that get a copy stream; others get plain copies
+_SHARE_OF_FREE_MEMORY = 0.25  # the model's activations and optimizer state are still to come
+
+
+class Transfer:
+    """Copies to one device. Every call to the device's runtime goes through ``torch.get_device_module``."""
+
+    def __init__(self, device: torch.device, prefetch: int) -> None:
+        self.device = device
+        self.streamed = device.type in STREAMED
+        self._prefetch = prefetch
+        # One for the Feed's whole life: the allocator keeps freed memory apart for each stream.
+        self._stream: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Transfer, (self.device, self._prefetch)
+
+    def has_room_for(self, table: Table) -> bool:
+        """Whether the table should live on the device."""
+        if not self.streamed or (size := table.numeric_bytes()) is None:
+            return False
+        free, _ = torch.get_device_module(self.device).mem_get_info(self.device)
+        return bool(size <= free * _SHARE_OF_FREE_MEMORY)
+
+    def __call__(self, batches: Iterable[Batch]) -> Generator[Batch, None, None]:
+        if not self.streamed:
+            yield from ((nested.to_device(batch, self.device), size) for batch, size in batches)
+            return
+        runtime = torch.get_device_module(self.device)
+        if self._stream is None:
+            self._stream = runtime.Stream(self.device)
+        with contextlib.closing(in_threads(self._begin_copy, batches, 1, self._prefetch)) as begun:
+            for batch, size, copies, arrived in begun:
+                consumer = runtime.current_stream(self.device)
+                consumer.wait_event(arrived)  # waiting for the stream would also wait for later batches
+                for tensor in copies:
+                    tensor.record_stream(consumer)  # or its memory could take a new batch while it is being read
+                # What is left has its own `to`, or is on another device. The consumer's stream orders those.
+                yield nested.to_device(batch, self.device), size
+
+    def _begin_copy(self, item: Batch) -> tuple[Any, int | None, list[Tensor], Any]:
+        runtime, copies = torch.get_device_module(self.device), []
+
+        def send(tensor: Tensor) -> Tensor:
+            if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.requires_grad:
+                return tensor
+            # Pinning fails for an expanded view. torch keeps pinned memory until its copy is over.
+            dense = tensor.contiguous() if 0 in tensor.stride() else tensor
+            copies.append(dense.pin_memory().to(self.device, non_blocking=True))
+            return copies[-1]
+
+        with runtime.device(self.device), runtime.stream(self._stream):
+            batch = nested.map_tensors(send, item[0])
+            return batch, item[1], copies, self._stream.record_event()
