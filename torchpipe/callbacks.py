@@ -199,7 +199,7 @@ class Save(_Callback):
             self._best = value
         # Joining a sharded tensor takes all ranks, although only one writes.
         weights = map_tensors(lambda t: (t.full_tensor() if is_sharded(t) else t).cpu(), plain_weights(self.module))  # type: ignore[attr-defined]
-        if ranks.rank() == 0:
+        if ranks.rank() == 0 and not context().trial:
             self._write(weights)
         self._written_at = (*self._written_at, self._seen)[-self.keep :]
         return data

@@ -24,6 +24,7 @@ class Run:
         self.skipped = 0
         self.stop_reason: str | None = None
         self.diverged = False
+        self.trial = False
         self.logbook = Logbook()
         self.started = time.monotonic()
 
@@ -88,6 +89,11 @@ class Context:
         return self._run.skipped
 
     @property
+    def trial(self) -> bool:
+        """Whether this run is only tried out, by ``tp.check`` or ``tp.profile``. It should then write no file."""
+        return self._run.trial
+
+    @property
     def rank(self) -> int:
         """This process's number, from 0."""
         return ranks.rank()
@@ -105,9 +111,23 @@ class Context:
 current: ContextVar[Context | None] = ContextVar("torchpipe_context", default=None)
 
 
+class Traced:
+    """Holds the context while ``compile=True`` traces a Step, since the tracer cannot read a ContextVar."""
+
+    context: Context | None = None
+
+
+traced = Traced()
+
+
+def running_context() -> Context | None:
+    """The context, if a chain is running."""
+    return traced.context or current.get()
+
+
 def context() -> Context:
     """Tell the running operator where it is."""
-    found = current.get()
+    found = running_context()
     if found is None:
         raise PipelineError(
             "tp.context() only works while a chain runs. Call it in an operator's forward, "

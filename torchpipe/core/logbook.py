@@ -81,7 +81,7 @@ class Logbook:
             where._summary[name] = self.round[record.name] = record.value
             for reader in self.readers:
                 reader(record)
-            if writer is not None:
+            if writer is not None and not where.trial:
                 writer(record._replace(name=name))
             if kind == "scalar" and not math.isfinite(record.value) and record.name not in self._warned:
                 self._warned.add(record.name)

@@ -1,7 +1,12 @@
-"""Where logged values go. Pass any of these, or your own :class:`Logger`, as ``Loop(loggers=...)``."""
+"""Where logged values go.
+
+``Loop(loggers=...)`` takes any of these, your own :class:`Logger`, a SummaryWriter, a ``logging.Logger``, or a
+function ``fn(name, value, step)``, which is called for each number.
+"""
 
 from torchpipe.loggers.base import Logger
 from torchpipe.loggers.table import CSV
 from torchpipe.loggers.tensorboard import TensorBoard
+from torchpipe.loggers.weights_and_biases import WandB
 
-__all__ = ["CSV", "Logger", "TensorBoard"]
+__all__ = ["CSV", "Logger", "TensorBoard", "WandB"]

@@ -1,5 +1,10 @@
 """The logger protocol, and the guard that keeps a failing logger from ending a run."""
 
+import argparse
+import dataclasses
+import inspect
+import logging
+import types
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -51,35 +56,60 @@ class Logger:
 
 def as_logger(value: Any) -> Logger:
     """What ``Loop(loggers=...)`` was given, as a logger."""
-    from torchpipe.loggers.tensorboard import TensorBoard  # which is built on this module
+    from torchpipe.loggers.plain import Function, Logging  # both modules are built on this one
+    from torchpipe.loggers.tensorboard import TensorBoard
 
+    if isinstance(value, type):
+        raise PipelineError(
+            f"loggers= needs an instance, and {value.__name__} is a class. Write {value.__name__}(...)."
+        )
     if isinstance(value, Logger):
         return value
-    if hasattr(value, "add_scalar") and not isinstance(value, type):
+    if isinstance(value, (logging.Logger, logging.LoggerAdapter)):
+        return Logging(value)
+    if hasattr(value, "add_scalar"):
         return TensorBoard(value)
+    if callable(value) and _takes_three(value):
+        return Function(value)
     raise PipelineError(
-        f"loggers= takes instances of tp.loggers.Logger, SummaryWriters and functions, not {spell(value)}."
+        "loggers= takes a list of tp.loggers.Logger instances, SummaryWriters, logging.Loggers and functions "
+        f"fn(name, value, step), and {spell(value)} is none of these."
     )
 
 
+def _takes_three(fn: Any) -> bool:
+    try:
+        inspect.signature(fn).bind("name", 0.0, 0)
+    except ValueError:
+        return True  # some built-in functions do not say what they take
+    except TypeError:
+        return False
+    return True
+
+
 class Guarded:
-    """Calls one logger, and turns its first failure in each method into a warning."""
+    """Calls one logger, and turns its first failure in each method into a warning. One that cannot open is left out."""
 
     def __init__(self, logger: Logger) -> None:
         self.logger = logger
         self._warned: set[str] = set()
+        self._failed_to_open = False
 
     def call(self, method: str, *args: Any) -> None:
+        if self._failed_to_open and method != "open":
+            return
+        self._failed_to_open = False
         try:
             getattr(self.logger, method)(*args)
         except Exception as error:
+            self._failed_to_open = method == "open"
             self._complain(method, error)
 
     def record(self, record: Record) -> None:
         name, value, kind, step, epoch = record
         method = "image" if kind == "figure" else kind
         # Preparing a value may copy it from the device, which is a waste for a logger that would drop it.
-        if method is None or getattr(type(self.logger), method) is getattr(Logger, method):
+        if method is None or self._failed_to_open or getattr(type(self.logger), method) is getattr(Logger, method):
             return
         try:
             prepared = media.PREPARE[kind](value)
@@ -95,11 +125,21 @@ class Guarded:
             warn(f"The logger {type(self.logger).__name__} failed in {what}, and the run goes on: {error!r}")
 
 
-def flat_hparams(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def _settings(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, (argparse.Namespace, types.SimpleNamespace)):
+        return vars(value)
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value if isinstance(value, Mapping) else None
+
+
+def flat_hparams(values: Any, prefix: str = "") -> dict[str, Any]:
     """Nested hyperparameters as ``outer/inner`` names with numbers, booleans and strings."""
+    if (settings := _settings(values)) is None:
+        raise PipelineError(f"hparams= takes a mapping, a dataclass or an argparse.Namespace, not {spell(values)}.")
     flat: dict[str, Any] = {}
-    for key, value in values.items():
-        if isinstance(value, Mapping):
+    for key, value in settings.items():
+        if _settings(value) is not None:
             flat |= flat_hparams(value, f"{prefix}{key}/")
         else:
             value = value.item() if getattr(value, "ndim", None) == 0 else value

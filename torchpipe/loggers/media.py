@@ -1,6 +1,8 @@
 """Bringing logged tensors, figures and sounds into the one form of each that loggers get."""
 
+import io
 import math
+import wave
 from collections.abc import Callable
 from typing import Any
 
@@ -69,10 +71,21 @@ def drawing(figure: Any) -> Tensor:
 def sound(value: Any) -> tuple[Tensor, int]:
     """Samples, or ``(samples, rate)``. Several channels are mixed."""
     samples, rate = value if isinstance(value, tuple) else (value, DEFAULT_SAMPLE_RATE)
-    wave = _on_cpu(samples).float().squeeze()
-    if wave.ndim == 2:
-        wave = wave.mean(0 if wave.shape[0] < wave.shape[1] else 1)
-    return wave.clamp(-1, 1), int(rate)
+    mono = _on_cpu(samples).float().squeeze()
+    if mono.ndim == 2:
+        mono = mono.mean(0 if mono.shape[0] < mono.shape[1] else 1)
+    if mono.ndim != 1:
+        raise ValueError(f"A sound has shape (samples,) or (channels, samples), not {tuple(mono.shape)}.")
+    return mono.nan_to_num().clamp(-1, 1), int(rate)
+
+
+def wav(samples: Tensor, rate: int) -> bytes:
+    """What ``sound`` gave, as a 16-bit WAV file."""
+    encoded = io.BytesIO()
+    with wave.open(encoded, "wb") as file:
+        file.setparams((1, 2, rate, len(samples), "NONE", ""))
+        file.writeframes((samples.numpy() * 32767).astype("<i2").tobytes())
+    return encoded.getvalue()
 
 
 PREPARE: dict[str | None, Callable[[Any], Any]] = {

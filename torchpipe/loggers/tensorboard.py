@@ -1,9 +1,7 @@
 """TensorBoard events, through tensorboardX or a user's SummaryWriter."""
 
-import io
 import os
 import time
-import wave
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +9,7 @@ from torch import Tensor
 
 from torchpipe.core.errors import require
 from torchpipe.core.files import PathLike
+from torchpipe.loggers import media
 from torchpipe.loggers.base import Logger
 
 FILE_MARK = ".torchpipe-"
@@ -58,15 +57,11 @@ class TensorBoard(Logger):
         from tensorboardX.proto.summary_pb2 import Summary
 
         # tensorboardX would need the package soundfile for this.
-        encoded = io.BytesIO()
-        with wave.open(encoded, "wb") as sound:
-            sound.setparams((1, 2, rate, len(samples), "NONE", ""))
-            sound.writeframes((samples.numpy() * 32767).astype("<i2").tobytes())
         audio = Summary.Audio(
             sample_rate=rate,
             num_channels=1,
             length_frames=len(samples),
-            encoded_audio_string=encoded.getvalue(),
+            encoded_audio_string=media.wav(samples, rate),
             content_type="audio/wav",
         )
         self._writer._get_file_writer().add_summary(Summary(value=[Summary.Value(tag=name, audio=audio)]), step)

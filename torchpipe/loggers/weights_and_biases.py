@@ -1,0 +1,96 @@
+"""Weights & Biases."""
+
+import html
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from torchpipe.core.errors import PipelineError, require
+from torchpipe.core.operation import spell
+from torchpipe.loggers import media
+from torchpipe.loggers.base import Logger
+
+# wandb drops a value whose own step lies before the last one, as it may after a resume. So the step is a column.
+STEP = "global_step"
+_BINS = 64
+
+
+class WandB(Logger):
+    """Log to Weights & Biases. It needs the extra ``wandb``.
+
+    Args:
+        run: A run from ``wandb.init``, which is left open. Without one, a run is started when the Loop runs, on rank 0
+            only, and finished when ``run()`` returns; a later ``run()`` resumes it.
+        options: For ``wandb.init``, such as ``project="digits"`` or ``mode="offline"``.
+    """
+
+    def __init__(self, run: Any = None, **options: Any) -> None:
+        self._wandb = require("wandb", "wandb", "tp.loggers.WandB")
+        if run is not None and (options or not hasattr(run, "define_metric")):
+            raise PipelineError(
+                f"WandB takes a run or the options for one, and got {spell(run)}{' and options' * bool(options)}. "
+                'Write WandB(wandb.init(...)) or WandB(project="name").'
+            )
+        self._run, self._owns_run, self._options = run, run is None, options
+        self._row: dict[str, Any] = {}
+
+    def open(self, step: int) -> None:
+        if self._owns_run:
+            self._run = self._wandb.init(**{"reinit": "create_new", **self._options})
+            self._options = {**self._options, "id": self._run.id, "resume": "allow"}
+        self._run.define_metric(STEP, hidden=True)
+        self._charted = {STEP}
+
+    def hparams(self, values: Mapping[str, Any]) -> None:
+        self._run.config.update(dict(values), allow_val_change=True)
+
+    def scalar(self, name: str, value: float, step: int, epoch: int) -> None:
+        self._add(name, value, step, epoch)
+
+    def text(self, name: str, value: str, step: int, epoch: int) -> None:
+        self._add(name, self._wandb.Html(f"<pre>{html.escape(value)}</pre>", inject=False), step, epoch)
+
+    def histogram(self, name: str, value: Tensor, step: int, epoch: int) -> None:
+        self._add(name, self._wandb.Histogram(np_histogram=np.histogram(value.numpy(), _BINS)), step, epoch)
+
+    def image(self, name: str, value: Tensor, step: int, epoch: int) -> None:
+        picture = require("PIL.Image", "images", "Logging an image to W&B").fromarray(value.permute(1, 2, 0).numpy())
+        self._add(name, self._wandb.Image(picture), step, epoch)
+
+    def audio(self, name: str, value: tuple[Tensor, int], step: int, epoch: int) -> None:
+        # Given samples, wandb would need the package soundfile. It copies a file when its row is logged.
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "sound.wav")
+            path.write_bytes(media.wav(*value))
+            self._add(name, self._wandb.Audio(str(path)), step, epoch)
+            self.flush()
+
+    def file(self, path: Path) -> None:
+        self._run.save(path, base_path=path.parent, policy="now")
+
+    def _add(self, name: str, value: Any, step: int, epoch: int) -> None:
+        """Values of one step share a row, so that they can be charted against each other."""
+        if name in self._row or (self._row.get(STEP), self._row.get("epoch")) != (step, epoch):
+            self.flush()
+        if name not in self._charted:
+            self._charted.add(name)
+            if "*" not in name:  # which wandb would take for a pattern
+                self._run.define_metric(name, step_metric=STEP)
+        self._row |= {STEP: step, "epoch": epoch, name: value}
+
+    def flush(self) -> None:
+        row, self._row = self._row, {}
+        if row:
+            self._run.log(row)
+
+    def close(self) -> None:
+        try:
+            self.flush()
+        finally:
+            if self._owns_run and self._run is not None:
+                run, self._run = self._run, None
+                run.finish()
