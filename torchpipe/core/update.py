@@ -65,6 +65,7 @@ class Update:
         self.owns_scaler = self.updates_scaler = self.scaler_waits = False
         self.scaler_peers: list[Update] = []
         self.averager: GradientAverager | None = None
+        self.computed: Any = None  # the gradients that a captured Step has worked out along with its loss
         self.seen = 0
         self.unit: float = 0
         self.weight: float = 0
@@ -111,6 +112,9 @@ class Update:
     def bind(self) -> None:
         if self.owns_scaler and self.scaler is None:
             self.scaler = torch.amp.GradScaler(self.plan.context.device.type)
+        if self.scaler is not None:
+            # A scaler only makes its tensors at its first loss, and a resumed window may close before there is one.
+            self.scaler.scale(torch.zeros((), device=self.plan.context.device))
         if self.plan.team is not None and self.averager is None:
             self.averager = self.plan.team.averager(self)
 
@@ -148,6 +152,13 @@ class Update:
         """Add one loss's share to the gradients."""
         closing = self.due and backward is self.backwards[-1]
         averager = self.averager
+        computed, self.computed = self.computed, None
+        if computed is not None and computed.loss is loss:
+            if computed.deposit(self, backward):
+                if closing:
+                    self.finish_gradients()
+                return
+            loss = computed.attached()
         if self.plan.context.size > 0 or (averager is not None and averager.needs_every_backward):
             if not isinstance(loss, Tensor) or not loss.requires_grad:
                 raise PipelineError(_not_a_loss(loss))
@@ -198,6 +209,7 @@ class Update:
 
     def end_batch(self) -> None:
         self.begun = self.due = self.complete = False
+        self.computed = None
         self.stepped.clear()
         if self.scaler_waits:  # the operator that would have seen to it did not run for this batch
             self.update_scaler()
@@ -214,6 +226,9 @@ class Update:
                         member._close_window()
                 if self.due:
                     self.finish_gradients()
+            except Exception as error:
+                member._at.annotate(error)
+                raise
             finally:
                 self.end_batch()
         self.seen, self.unit, self.weight = 0, 0, 0

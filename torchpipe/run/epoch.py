@@ -38,7 +38,8 @@ class Epoch(Operation):
         batches: The length of a pass. Training carries on where it left off and wraps round the data; evaluation
             starts over, and ends early if the data does.
         size: A function of the batch that gives its weight in windows and means, such as its number of tokens.
-        compile: Capture the step, from forward to the optimizer.
+        compile: Run forward and backward as one compiled graph, and SGD, Adam and AdamW as fused kernels. What cannot
+            be captured runs eagerly, with one warning.
     """
 
     _role = "epoch"
@@ -117,6 +118,7 @@ class Pass(Operation):
         self.cursor = Cursor(epoch.data, training=epoch.train)
         self.supervisor = Supervisor(run)
         self.lockstep: Lockstep | None = None
+        self.capture: Any = None
         self._wants_total = any(place.live._wants_total for place in self.plan.places)
         self._paused_generators: dict[str, Any] | None = None
         self._dropout_checked = False
@@ -125,6 +127,10 @@ class Pass(Operation):
         if self.lockstep is None and ranks.world_size() > 1:
             self.lockstep = Lockstep(self.plan, self.supervisor)
         self.plan.bind(self.context.module)
+        if self.epoch.compile and self.capture is None:
+            from torchpipe.run.capture import Capture  # it imports torch's compiler, which takes seconds
+
+            self.capture = Capture(self.plan)
 
     def planned(self) -> int | None:
         """The number of batches in a pass, where it is known."""
@@ -252,12 +258,15 @@ class Pass(Operation):
             "generators": self._paused_generators,
             "data": self.cursor.state_dict(),
             "buffers": None if self.lockstep is None else self.lockstep.own_buffers(),
+            "capture": None if self.capture is None else self.capture.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.cursor.load_state_dict(state["data"])
         self.context.batch, self.context._summary = state["batch"], dict(state["summary"])
         self._paused_generators = state["generators"]
+        if self.capture is not None and state.get("capture") is not None:
+            self.capture.load_state_dict(state["capture"])
         if self.lockstep is not None:
             self.lockstep.loaded_buffers = state["buffers"]
 

@@ -1,0 +1,141 @@
+"""Every private part of torch that capture uses. Where one is missing, its caller takes a slower, public route."""
+
+import contextlib
+import importlib
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.optim import Optimizer
+
+# By default the tracer takes it on trust that hooks and parameters stay as they are, and swaps NumPy's random numbers
+# for torch's.
+_TRACER_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "specialize_float": True,
+    "specialize_int": True,
+    "trace_numpy": False,
+    "suppress_errors": False,
+}
+_COMPILER_SETTINGS = {
+    "fallback_random": True,  # the same draws as in an eager run
+    "size_asserts": False,  # the guards have checked them
+    "alignment_asserts": False,
+    "triton.cudagraphs": False,
+}
+
+
+def find(module: str, *names: str) -> Any:
+    """An attribute of one of torch's modules, or None if this release has no such thing."""
+    try:
+        found = importlib.import_module(module)
+    except ImportError:
+        return None
+    for name in names:
+        found = getattr(found, name, None)
+    return found
+
+
+def _known(config: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    names = config.get_config_copy()
+    return {name: value for name, value in settings.items() if name in names}
+
+
+@contextlib.contextmanager
+def strict_tracing(most_traces: int) -> Iterator[None]:
+    """Have ``torch.compile`` guard everything that it reads."""
+    config = find("torch._dynamo.config")
+    with config.patch(_known(config, {**_TRACER_SETTINGS, "recompile_limit": most_traces})):
+        yield
+
+
+def without_tracing(function: FunctionType) -> Callable[..., Any] | None:
+    """What runs the trace of ``function`` whose guards hold, and ``function`` itself if there is none."""
+    run = find("torch._dynamo", "run")
+    return None if run is None else run(function)
+
+
+def forget_traces_with(owner: object, function: FunctionType) -> None:
+    """Free a function's traces when ``owner`` goes. The garbage collector cannot see them."""
+    reset = find("torch._dynamo", "eval_frame", "reset_code")
+    if reset is not None:
+        weakref.finalize(owner, reset, function.__code__).atexit = False
+
+
+def lower(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
+    """``function`` as a graph of torch's basic operators. Nothing is computed."""
+    make_fx = find("torch.fx.experimental.proxy_tensor", "make_fx")
+    graph: GraphModule = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+    return graph
+
+
+def generate_kernels(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]:
+    """Compile a graph with Inductor. It raises where there is no C++ compiler."""
+    settings = _known(find("torch._inductor.config"), _COMPILER_SETTINGS)
+    compile_graph = find("torch._inductor", "compile")
+    compiled: Callable[..., Any] = compile_graph(graph, list(inputs), settings)
+    return compiled
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Whether something waits to hear of this tensor's gradient from autograd."""
+    return bool(getattr(tensor, "_backward_hooks", True) or getattr(tensor, "_post_accumulate_grad_hooks", True))
+
+
+def version(tensor: Tensor) -> object:
+    """Something that differs once the tensor has been written to."""
+    return getattr(tensor, "_version", object())
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Whether ``optimizer.step`` does more than its class does, other than tell a scheduler that it ran."""
+    own, base = vars(optimizer), sys.modules[Optimizer.__module__]
+    return bool(
+        own.get("_optimizer_step_pre_hooks", True)
+        or own.get("_optimizer_step_post_hooks", True)
+        or getattr(base, "_global_optimizer_pre_hooks", True)
+        or getattr(base, "_global_optimizer_post_hooks", True)
+        or ("step" in own and not _only_tells_scheduler(own["step"], optimizer))
+    )
+
+
+def _only_tells_scheduler(step: Any, optimizer: Optimizer) -> bool:
+    return hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step
+
+
+def note_step(optimizer: Any) -> None:
+    """Keep a scheduler from warning that it ticked before the optimizer's first step."""
+    optimizer._opt_called = True
+
+
+fused_adam = find("torch", "_fused_adam_")
+fused_adamw = find("torch", "_fused_adamw_")
+fused_sgd = find("torch", "_fused_sgd_")
+
+
+def copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A copy of each tensor, in few kernel launches."""
+    if not hasattr(torch, "_foreach_copy_"):
+        return [tensor.clone() for tensor in tensors]
+    twins = [torch.empty_like(tensor) for tensor in tensors]
+    # One stray dtype would send the whole list down the slow path.
+    for dtype in {tensor.dtype for tensor in tensors}:
+        torch._foreach_copy_([t for t in twins if t.dtype is dtype], [t for t in tensors if t.dtype is dtype])
+    return twins
+
+
+def add_to_each(tensors: list[Tensor], others: Any, **scale: float) -> None:
+    """Add one number, or a tensor each, in place."""
+    if hasattr(torch, "_foreach_add_"):
+        torch._foreach_add_(tensors, others, **scale)
+    else:
+        for index, tensor in enumerate(tensors):
+            tensor.add_(others[index] if isinstance(others, list) else others, **scale)

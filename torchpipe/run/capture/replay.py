@@ -1,0 +1,72 @@
+"""Replaying a compiled step as a CUDA graph. This has not run on a GPU: its logic is tested with a stand-in."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from torchpipe.core.nested import tensors
+from torchpipe.run.capture import private
+
+WARM_UP_RUNS = 3
+
+Recorder = Callable[[Callable[[], Any], torch.device], tuple[Callable[[], None], Any]]
+
+
+def record_cuda(run: Callable[[], Any], device: torch.device) -> tuple[Callable[[], None], Any]:
+    """What replays ``run``, and the tensors that each replay overwrites."""
+    with torch.cuda.device(device):
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(WARM_UP_RUNS):
+                run()
+        torch.cuda.current_stream().wait_stream(stream)
+        # In the default mode, a thread that pins or copies the next batch would break the recording.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            results = run()
+    return graph.replay, results
+
+
+RECORDERS: dict[str, Recorder] = {"cuda": record_cuda}
+
+
+class Replayed:
+    """A kernel, recorded once. A recording holds addresses, so values are copied to it and from it.
+
+    Args:
+        kernel: A function of tensors that all lie on one device.
+        inputs: Its inputs for one batch, which recording may write to.
+        resident: The ``id`` of each tensor that is expected to stay where it is: parameters and buffers.
+    """
+
+    def __init__(self, kernel: Callable[..., Any], inputs: Sequence[Tensor], resident: set[int]) -> None:
+        self.kernel, device = kernel, inputs[0].device
+        self.addresses = {n: tensor.data_ptr() for n, tensor in enumerate(inputs) if id(tensor) in resident}
+        self.slots = {n: tensor.detach().clone() for n, tensor in enumerate(inputs) if n not in self.addresses}
+        versions = {n: private.version(slot) for n, slot in self.slots.items()}
+        self.fixed = [self.slots.get(n, tensor) for n, tensor in enumerate(inputs)]
+        self.replay, self.results = RECORDERS[device.type](lambda: kernel(*self.fixed), device)
+        self.written = [n for n, slot in self.slots.items() if private.version(slot) != versions[n]]
+
+    @torch.no_grad()
+    def __call__(self, *inputs: Tensor) -> Any:
+        if any(inputs[n].data_ptr() != address for n, address in self.addresses.items()):
+            return self.kernel(*inputs)
+        for n, slot in self.slots.items():
+            slot.copy_(inputs[n])
+        self.replay()
+        for n in self.written:
+            inputs[n].copy_(self.slots[n])
+        # The next replay overwrites the results, while a window still needs its gradients and Collect its predictions.
+        return private.copies(self.results)
+
+
+def can_replay(lowered: GraphModule, inputs: Sequence[Any]) -> bool:
+    """Whether there is a recorder for this graph. A value from the host would be frozen in a recording."""
+    if not inputs or not all(isinstance(value, Tensor) for value in inputs):
+        return False
+    devices = {tensor.device for node in lowered.graph.nodes for tensor in tensors(node.meta.get("val"))}
+    return len(devices) == 1 and devices.pop().type in RECORDERS

@@ -1,0 +1,238 @@
+"""A Step that runs as a graph for as long as everything that its Python code reads stays the same.
+
+``torch.compile``'s tracer supplies the guards, and repeats the code's side effects after each run of the graph.
+"""
+
+import hashlib
+import re
+import weakref
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from torchpipe.core.context import traced
+from torchpipe.core.devices import named_roots
+from torchpipe.core.errors import warn
+from torchpipe.core.plan import Place
+from torchpipe.core.team import talks_in_forward
+from torchpipe.flow import If, Lambda, Select
+from torchpipe.run.capture import private
+from torchpipe.run.capture.gradients import Computed, even_share
+from torchpipe.run.capture.graph import Graph, Unfit, mark_loss
+
+MOST_GRAPHS = 16
+PATIENCE = 64  # how often a graph other than the first must come up before it is worth compiling
+_UNTRACED = object()
+_VALUE_GUARDS = ("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH")
+
+
+def _forward(running: Any, where: Any, selects: tuple[Select, ...] | None, held: int, data: Any) -> Any:
+    """What is traced. Its own code runs only when no trace's guards hold."""
+    if not torch.compiler.is_compiling():
+        return _UNTRACED
+    traced.context = where
+    output = loss = running.run_eagerly(data)
+    traced.context = None
+    if selects is not None:
+        for select in selects:
+            loss = select.forward(loss)
+        if isinstance(loss, Tensor):
+            mark_loss(loss, held)
+    return output
+
+
+class CapturedStep:
+    """Stands in for one place's eager Step.
+
+    Attributes:
+        met: How often each graph has run, up to ``PATIENCE``. This, and never a clock, decides what is compiled.
+        refusal: Why the Step runs eagerly from now on.
+    """
+
+    def __init__(self, running: Any) -> None:
+        self.running, self.place = running, running.place
+        self.where = self.place.plan.context
+        self.met: dict[str, int] = {}
+        self.refusal: str | None = None
+        self.backward: Any = None
+        self.update: Any = None
+        self.selects: tuple[Select, ...] | None = None
+        self._warned = self._entered = False
+        self._graphs: list[Graph] = []
+        self._seed: Tensor | None = None
+        self._obstacle = self._read_chain()
+        # Traces are kept with a function's code, so each place has a copy.
+        function = FunctionType(_forward.__code__.replace(), dict(globals()))
+        me = weakref.proxy(self)
+        self._trace = torch.compile(
+            function,
+            backend=lambda module, inputs: _entry(me, me._add_graph(module, inputs)),
+            fullgraph=True,
+            dynamic=False,
+            options={"guard_filter_fn": lambda guards: me._note_guards(guards)},  # type: ignore[dict-item]
+        )
+        self._run_traced = private.without_tracing(function) or (lambda *_: _UNTRACED)
+        private.forget_traces_with(self, function)
+        running.run = self.run
+
+    def _read_chain(self) -> str | None:
+        """Find the Backward that this Step feeds, and the way to its loss. Returns what forbids capture."""
+        place, plan = self.place, self.place.plan
+        if talks_in_forward(self.where.module):
+            return "its module talks to other processes in forward"
+        if self.where.device.type not in ("cpu", "cuda"):
+            return f"capture works on the CPU and on CUDA, and not on {self.where.device.type}"
+        backwards = [backward for update in plan.updates for backward in update.backwards]
+        fed = [backward for backward in backwards if any(place in at.inside() for at in backward._at.upstream())]
+        if len(fed) > 1 or any(backward._keeps_graph for backward in fed):
+            return "several Backwards share its graph. Add the losses up, or give each Backward a Step of its own"
+        self._others_follow = any(other not in fed and other._at.number > place.number for other in backwards)
+        if fed:
+            self.backward, self.update = fed[0], fed[0]._updates[0]
+            self.selects = _selects_between(place, fed[0])
+        return None
+
+    def run(self, data: Any) -> Any:
+        if self.refusal is None and self._obstacle is None:
+            update = self.update
+            # A new parameter group changes which gradients are wanted.
+            held = 0 if update is None or update.alone else len(update.parameters())
+            arguments = self.running, self.where, self.selects, held, data
+            self._entered = False
+            try:
+                output = self._run_traced(*arguments)
+                if output is _UNTRACED:
+                    with private.strict_tracing(2 * MOST_GRAPHS):
+                        output = self._trace(*arguments)
+                if output is not _UNTRACED:
+                    return output
+                self.refusal = "torch.compile is switched off"
+            except Exception as error:
+                if self._entered:
+                    raise
+                # Nothing has run yet. If the fault is the Step's own, running it raises that, and capture stays on.
+                output = self.running.run_eagerly(data)
+                self.refusal = _reason(error)
+                self._warn(f"runs eagerly: {self.refusal}")
+                return output
+        self._warn(f"runs eagerly: {self._obstacle or self.refusal}")
+        return self.running.run_eagerly(data)
+
+    def _warn(self, message: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(f"Despite compile=True, {self.place} in {self.where.name!r} {message.rstrip('.')}.")
+
+    def _add_graph(self, module: GraphModule, inputs: Sequence[Any]) -> Graph:
+        self._graphs.append(Graph(module, inputs))
+        return self._graphs[-1]
+
+    def _note_guards(self, guards: Sequence[Any]) -> list[bool]:
+        """Name the newest graph by the values that it depends on: a name that is the same in every process."""
+        if self._graphs and not self._graphs[-1].name:
+            graph = self._graphs[-1]
+            for guard in guards:
+                if guard.guard_type in _VALUE_GUARDS and isinstance(guard.value, (int, float, str)):
+                    graph.facts[guard.name] = repr(guard.value)
+            graph.name = hashlib.sha256(repr(sorted(graph.facts.values())).encode()).hexdigest()[:16]
+        return [True] * len(guards)
+
+    def _run_graph(self, graph: Graph, inputs: tuple[Any, ...]) -> Any:
+        met = self.met.get(graph.name)
+        if met is None:
+            if len(self.met) >= MOST_GRAPHS:
+                raise Unfit(self._what_changes())
+            met = self.met[graph.name] = 0 if self.met else PATIENCE
+        if met < PATIENCE:
+            self.met[graph.name] += 1
+            self._entered = True
+            return graph.module(*inputs)
+        seed = None if graph.loss is None else self._next_seed()
+        if graph.compiled is None:
+            wanted = None if self.update is None or self.update.alone else self.update.parameters()
+            roots = [*named_roots(self.where.module).values(), *self.place.plan.criteria()]
+            resident = {id(tensor) for root in roots for tensor in (*root.parameters(), *root.buffers())}
+            try:
+                shortfall = graph.compile(inputs, seed, wanted, self._others_follow, resident)
+            except Exception:
+                if len(self.met) == 1:
+                    self.met.clear()  # nothing was ever captured, so a resumed run may try again
+                raise
+            if shortfall is not None:
+                self._warn(shortfall)
+        self._entered = True
+        if seed is None:
+            return graph.compiled(*inputs)  # type: ignore[misc]
+        outputs, loss, leaves, gradients = graph.run_with_gradients(inputs, seed)
+        self.update.computed = Computed(loss, seed, leaves, gradients)
+        return outputs
+
+    def _next_seed(self) -> Tensor:
+        """The gradient of the loss itself. A scaler's factor has to be in it from the start, or fp16 underflows."""
+        if self._seed is None or self._seed.device != self.where.device:
+            share = even_share(self.update, self.backward)
+            self._seed = torch.full((), 1 / share, dtype=torch.float64, device=self.where.device)
+        scaler = self.update.scaler
+        return self._seed if scaler is None else scaler.scale(self._seed)  # type: ignore[no-any-return]
+
+    def _what_changes(self) -> str:
+        before, now = [graph.facts for graph in [self._graphs[-1], *self._graphs][-2:]]
+        changed = [
+            f"{_readable(name)} went from {before[name]} to {now[name]}"
+            for name in now
+            if name in before and before[name] != now[name]
+        ]
+        return (
+            f"it has needed more than {MOST_GRAPHS} graphs{f' (last, {changed[0]})' if changed else ''}. "
+            "Keep a number that changes in a tensor, and pad batches to a few shapes"
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"met": dict(self.met), "refusal": self.refusal if self.met else None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.met, self.refusal = dict(state["met"]), state["refusal"]
+
+
+def _entry(step: CapturedStep, graph: Graph) -> Callable[..., Any]:
+    weak = weakref.proxy(graph)
+    return lambda *inputs: step._run_graph(weak, inputs)
+
+
+def _selects_between(step: Place, backward: Any) -> tuple[Select, ...] | None:
+    """The Selects that lead from a Step to its loss, if the gradients may be worked out as early as the Step."""
+    place = backward._at
+    path = list(place.upstream())
+    if step not in path or place.chain.gate is not step.chain.gate or backward.gradient is not None:
+        return None
+    selects = [at.op for at in reversed(path[: path.index(step)])]
+    if not all(type(op) is Select for op in selects):
+        return None
+    return None if any(map(_may_use_graph, step.plan.places[step.number + 1 : place.number])) else tuple(selects)  # type: ignore[arg-type]
+
+
+def _may_use_graph(place: Place) -> bool:
+    op = place.op
+    if op._role == "accumulator":
+        return False
+    is_ours = type(op).__module__.startswith("torchpipe.") and not isinstance(op, (Lambda, If))
+    return not place.gathered and (not is_ours or op._role in ("step", "backward", "optimize", "scaler"))
+
+
+def _reason(error: Exception) -> str:
+    """The first line of what the tracer says, and the line of the user's code at which it stopped."""
+    if isinstance(error, Unfit):
+        return str(error)
+    text = str(error).strip() or type(error).__name__
+    places = re.findall(r'File "(.+)", line (\d+)', text.partition("from user code:")[2])
+    return text.splitlines()[0].rstrip(".") + (f" ({':'.join(places[-1])})" if places else "")
+
+
+def _readable(source: str) -> str:
+    """``running.place.plan.context.module._modules['head'].beta`` as ``module.head.beta``."""
+    source = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", source)
+    return re.sub(r"^(running\.place\.plan\.context\.|running\.|where\.(_run\.)?)", "", source)
