@@ -82,10 +82,11 @@ class Place:
         branch = f"branch {self.chain.number + 1} of " if len(owner.branches) > 1 else ""
         return f"operator {self.index + 1} in {branch}{type(owner.op).__name__}, {owner.position}"
 
-    def annotate(self, error: BaseException, when: str) -> None:
+    def annotate(self, error: BaseException) -> None:
         """Tell an exception where it came from, unless a place further in has."""
         if not any(note.startswith("torchpipe: in ") for note in getattr(error, "__notes__", ())):
             where = self.plan.context
+            when = f"batch {where.batch}" if self.plan.in_batch else "at the end of the pass"
             name = f" of {where.name!r}" if where.name else ""
             error.add_note(f"torchpipe: in {self}, epoch {where.epoch}, {when}{name}")
 
@@ -110,7 +111,7 @@ class Chain:
                 if data is SKIP:
                     break
         except Exception as error:
-            place.annotate(error, self.plan.moment)
+            place.annotate(error)
             raise
         return data
 
@@ -121,7 +122,7 @@ class Chain:
             try:
                 emitted = place.live._end_pass()
             except Exception as error:
-                place.annotate(error, self.plan.moment)
+                place.annotate(error)
                 raise
             if emitted is not SKIP:
                 result = self.run(emitted, place.index + 1)
@@ -154,11 +155,6 @@ class Plan:
             )
         self._asked_device = devices.pop() if devices else None
         self._move: Callable[[Any], Any] = lambda leaf: leaf
-
-    @property
-    def moment(self) -> str:
-        """When this is, for error notes."""
-        return f"batch {self.context.batch}" if self.in_batch else "at the end of the pass"
 
     def criteria(self) -> list[torch.nn.Module]:
         """The Steps' criteria that are modules."""

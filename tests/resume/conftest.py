@@ -1,0 +1,11 @@
+import signal
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_works():
+    """A test runner started in the background inherits an ignored SIGINT."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
