@@ -30,14 +30,18 @@ if TYPE_CHECKING:
     from torchpipe import losses as losses
     from torchpipe import models as models
     from torchpipe import recipes as recipes
+    from torchpipe import testing as testing
     from torchpipe.models import seed
     from torchpipe.recipes import evaluate, fit, predict, recipe
+    from torchpipe.run.trial import check, profile
 
 _TOOLBOXES = ("detection", "export", "layers", "losses", "models", "recipes", "testing")
 _LOADED_ON_FIRST_USE = {
+    "check": "run.trial",
     "evaluate": "recipes",
     "fit": "recipes",
     "predict": "recipes",
+    "profile": "run.trial",
     "recipe": "recipes",
     "seed": "models",
 }
@@ -90,6 +94,7 @@ __all__ = [
     "__version__",
     "accumulators",
     "callbacks",
+    "check",
     "compare",
     "context",
     "data",
@@ -101,6 +106,7 @@ __all__ = [
     "loggers",
     "metrics",
     "predict",
+    "profile",
     "pytorch",
     "recipe",
     "rng",

@@ -51,7 +51,7 @@ def _walk(chain: Operation, pace: Pace | None, optimizes: list[Operation]) -> tu
     for op in sequence(chain):
         if op._role == "epoch":
             pace = pace if pace is not None and pace.unit == "pass" else Pace("pass")
-            nodes.append(Node(_label(op), pace, (_walk(op.pipeline, Pace("batch"), [])[0],), is_epoch=True))
+            nodes.append(Node(label_of(op), pace, (_walk(op.pipeline, Pace("batch"), [])[0],), is_epoch=True))
             continue
         inner = pace and pace._replace(n=pace.n * getattr(op, "n", 1)) if op._gates else pace
         walked = [_walk(branch, inner, [] if op._gates else optimizes) for branch in op._branches()]
@@ -60,7 +60,7 @@ def _walk(chain: Operation, pace: Pace | None, optimizes: list[Operation]) -> tu
             own = Pace("update")
         if op._role == "optimize":
             optimizes.append(op)
-        nodes.append(Node(_label(op), own, tuple(branch for branch, _ in walked)))
+        nodes.append(Node(label_of(op), own, tuple(branch for branch, _ in walked)))
         if pace and op._role == "accumulator":
             pace = Pace("pass") if op._every is None else pace._replace(n=pace.n * op._every)
         elif not op._passes_input and len(leaving := {after for _, after in walked}) == 1:
@@ -68,7 +68,8 @@ def _walk(chain: Operation, pace: Pace | None, optimizes: list[Operation]) -> tu
     return nodes, pace
 
 
-def _label(op: Any) -> str:
+def label_of(op: Any) -> str:
+    """An operator on one line, without its branches."""
     name = type(op).__name__
     if op._role == "epoch":
         data = repr(op.data) if hasattr(op.data, "batch_size") and hasattr(op.data, "close") else spell(op.data)

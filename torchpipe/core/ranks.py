@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 _host_groups: dict[Any, Any] = {}
 _in_main_first = False
+_alone = False
 
 
 def _connected() -> bool:
@@ -27,12 +28,23 @@ def _launched(variable: str, alone: int) -> int:
 
 def rank() -> int:
     """This process's number, from 0. It is right before any process group exists."""
-    return dist.get_rank() if _connected() else _launched("RANK", 0)
+    return 0 if _alone else dist.get_rank() if _connected() else _launched("RANK", 0)
 
 
 def world_size() -> int:
     """How many processes run this script. It is right before any process group exists."""
-    return dist.get_world_size() if _connected() else _launched("WORLD_SIZE", 1)
+    return 1 if _alone else dist.get_world_size() if _connected() else _launched("WORLD_SIZE", 1)
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Act for the block as if this were the only process."""
+    global _alone
+    before, _alone = _alone, True
+    try:
+        yield
+    finally:
+        _alone = before
 
 
 def connect() -> Any:

@@ -1,0 +1,121 @@
+"""Finding all that a chain could change: its operators, what they hold, and what the user's functions refer to."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchpipe.core.operation import Operation
+from torchpipe.core.state import has_state
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
+_WITHOUT_STATE = ("builtins", "abc", "typing", "collections.abc")
+
+
+def reachable(roots: Iterable[tuple[str, Any]], seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """Each object once, with a path to it. Those whose ``id`` is in ``seen`` are passed over, and the rest added."""
+    waiting = collections.deque(roots)
+    while waiting:
+        path, value = waiting.popleft()
+        if id(value) not in seen:
+            seen.add(id(value))
+            yield path, value
+            waiting.extend((path + step, part) for step, part in _parts(value) if type(part) not in _ATOMS)
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        yield from (("", part) for part in list(value.values()))
+    elif isinstance(value, _COLLECTIONS):
+        yield from (("", part) for part in list(value))
+    elif isinstance(value, Tensor):
+        yield "", value.grad if value.is_leaf else None
+    elif isinstance(value, types.MethodType):
+        yield from (("", value.__self__), ("", value.__func__))
+    elif isinstance(value, types.BuiltinMethodType):
+        yield "", value.__self__
+    elif isinstance(value, functools.partial):
+        yield from (("", value.func), ("", value.args), ("", value.keywords))
+    elif isinstance(value, types.FunctionType) and is_users(value):
+        yield from ((f".{name}", part) for name, part in variables(value).items())
+        yield from (("", value.__defaults__), ("", value.__kwdefaults__))
+    elif isinstance(value, type) and is_users(value):
+        for name, part in vars(value).items():
+            yield "" if callable(part) else f".{name}", None if name == "__annotations__" else part
+    if is_plain(value):
+        if isinstance(value, nn.Module):
+            yield from ((f".{name}", child) for name, child in value._modules.items())
+        yield from ((f".{name}", part) for name, part in attributes(value).items())
+        yield from (("", base) for base in type(value).__mro__ if is_users(base))
+
+
+def is_plain(value: Any) -> bool:
+    """Whether an object is no more than its attributes. A library's own, such as a writer, may own files or threads."""
+    kind = type(value)
+    if isinstance(value, (Operation, nn.Module, types.SimpleNamespace, collections.UserDict, collections.UserList)):
+        return True
+    if kind.__module__.startswith("torchpipe."):
+        return kind.__module__.startswith("torchpipe.core.")  # the state of a chain that is called by hand
+    if has_state(value) or dataclasses.is_dataclass(kind):
+        return True
+    return _is_wholly_users(kind)
+
+
+def _is_wholly_users(kind: type) -> bool:
+    return is_users(kind) and all(is_users(base) or base.__module__ in _WITHOUT_STATE for base in kind.__mro__)
+
+
+def is_users(definition: Any) -> bool:
+    """Whether a class or function was written in the user's own code, and not in an installed package."""
+    return _is_users_module(getattr(definition, "__module__", None) or "builtins")
+
+
+@functools.cache
+def _is_users_module(name: str) -> bool:
+    package = name.partition(".")[0]
+    if package in ("torchpipe", "torch") or package in sys.stdlib_module_names:
+        return False
+    installed = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), site.getusersitepackages())
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return name == "__main__" or not (file.startswith(installed) or "site-packages" in file)
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """An object's own attributes, those in slots too."""
+    found = dict(getattr(value, "__dict__", {}))
+    for name, slot in slots(type(value)).items():
+        with contextlib.suppress(AttributeError):
+            found[name] = slot.__get__(value)
+    return found
+
+
+def slots(kind: type) -> dict[str, Any]:
+    declared = (vars(base) for base in kind.__mro__ if vars(base).get("__slots__"))
+    return {name: part for own in declared for name, part in own.items() if type(part) is types.MemberDescriptorType}
+
+
+def global_names(function: types.FunctionType) -> set[str]:
+    """The global variables that a function, or one defined inside it, may use."""
+    names, codes = set(), [function.__code__]
+    for code in codes:
+        names.update(code.co_names)
+        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return names & function.__globals__.keys()
+
+
+def variables(function: types.FunctionType) -> dict[str, Any]:
+    """What a function can reach outside itself, by name."""
+    found = {name: function.__globals__[name] for name in sorted(global_names(function))}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # a cell that is still empty
+            found[name] = cell.cell_contents
+    return found

@@ -1,0 +1,242 @@
+"""Checks for the tests of your own operators."""
+
+import contextlib
+import io
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchpipe.core import generators, ranks
+from torchpipe.core.accumulator import Accumulator
+from torchpipe.core.context import Context, Run, current
+from torchpipe.core.devices import named_roots
+from torchpipe.core.errors import PipelineError
+from torchpipe.core.nested import batch_size, leaves, map_leaves, snapshot
+from torchpipe.core.operation import Operation, as_operator
+from torchpipe.core.plan import Plan
+from torchpipe.flow import Split
+from torchpipe.run.epoch import Epoch
+from torchpipe.run.loop import Loop
+from torchpipe.run.trial.memento import Memento
+
+__all__ = ["check_operator"]
+
+_PASSES = 2
+
+
+def check_operator(op: Operation | Callable[..., Any], samples: Iterable[Any], *, module: Any = None) -> None:
+    """Raise an AssertionError, with the repair, unless an operator or a chain is fit to be shared.
+
+    It runs two passes over ``samples`` in real Loops, and compares what comes out, what is logged and why the run
+    stops. ``op``, ``module`` and the global generators are left as they were.
+
+    - Reuse: it leaves its input alone, and shares no state with another instance. An accumulator starts blank in each
+      pass and at each place, and its ``merge``, if it has one, gives the result of the whole.
+    - Pickling: a pickled copy behaves as the original.
+    - Resume: a fresh copy that loads a checkpoint, taken after any sample, carries on exactly.
+
+    Args:
+        op: A freshly made operator, or a chain.
+        samples: Two or more values to give it, one after another.
+        module: The module for a Step. It is pickled together with ``op``.
+    """
+    op, samples = as_operator(op), list(samples)
+    if len(samples) < 2:
+        raise PipelineError("check_operator needs at least two samples, so that it can stop and resume between them.")
+    with generators.preserved(), ranks.alone():
+        subject = _Subject(op, nn.Identity() if module is None else module, samples)
+        subject.check_input()
+        subject.check_copies()
+        if isinstance(op, Accumulator):
+            subject.check_places()
+            subject.check_merge()
+        subject.check_resume()
+
+
+class _Recording(Loop):
+    """Runs an operator over samples, and keeps all that it does. With ``saves``, also a checkpoint per sample."""
+
+    def __init__(
+        self, op: Operation, module: Any, samples: list[Any], *, train: bool = True, saves: bool = False
+    ) -> None:
+        self.outputs: list[Any] = []
+        self.logged: list[Any] = []
+        self.saved: list[tuple[bytes, int, int]] | None = [] if saves else None
+        self.samples = _copied(samples)
+        chain = op ** (lambda output: self.outputs.append(_copied(output)))
+        super().__init__(
+            Epoch(chain, module, self.samples, name="checked", train=train), epochs=_PASSES, progress=False
+        )
+        self._modules = list(named_roots(module).values())
+        self._run.trial = True
+        self._run.logbook.readers.append(lambda record: self.logged.append(record[:2]))
+
+    def _rounds(self) -> None:
+        self._supervisor.begin(self._checkpoint, every=1)
+        super()._rounds()
+
+    def _checkpoint(self) -> None:
+        if self.saved is not None and not self._run.diverged:
+            file = io.BytesIO()
+            torch.save(self.state_dict(), file)
+            self.saved.append((file.getvalue(), len(self.outputs), len(self.logged)))
+        self._supervisor.saved()
+
+    def outcome(self, outputs: int = 0, logged: int = 0) -> dict[str, Any]:
+        """What it has done, leaving out some first outputs and logged values."""
+        return {
+            "outputs": self.outputs[outputs:],
+            "logged values": self.logged[logged:],
+            "reason to stop": self.history.stop_reason,
+            "weights": snapshot([module.state_dict() for module in self._modules]),
+        }
+
+
+class _Subject:
+    """The operator under test, what it did as it was given, and the checks that compare copies of it with that."""
+
+    def __init__(self, op: Operation, module: Any, samples: list[Any]) -> None:
+        self.op, self.module, self.samples = op, module, samples
+        self.start = generators.get_state()
+        with self._failing("cannot be pickled", "Define its class and its functions at the top level of a module."):
+            self.pickled = pickle.dumps((op, module))
+            self._fresh()
+        with Memento([op, module]):
+            self.original = self._ran(op, module)
+            self.expected = self.original.outcome()
+
+    def _fresh(self) -> Any:
+        return pickle.loads(self.pickled)  # only ever the bytes that were made just above
+
+    def _ran(self, op: Operation, module: Any, **options: bool) -> _Recording:
+        generators.set_state(self.start)
+        recording = _Recording(op, module, self.samples, **options)
+        recording.run()
+        return recording
+
+    @contextlib.contextmanager
+    def _failing(self, fault: str, repair: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            detail = str(error) if type(error) is _Differs else f"{type(error).__name__}: {error}"
+            raise AssertionError(f"{self.op!r} {fault}: {detail.rstrip('.')}. {repair}") from error
+
+    def check_input(self) -> None:
+        repair = "Other branches of a Split get the same value, so work on a copy: x + 1, and not x += 1."
+        with self._failing("changes its input in place", repair):
+            _compare({"samples": self.original.samples}, {"samples": self.samples})
+
+    def check_copies(self) -> None:
+        with Memento([self.op, self.module]):
+            with self._failing("behaves differently after pickling", "Keep all its settings in its attributes."):
+                _compare(self._ran(*self._fresh()).outcome(), self.expected)
+            repair = "Keep its state in attributes that __init__ assigns, not in its class or in a global variable."
+            with self._failing("cannot be reused, as a second instance behaves differently", repair):
+                _compare(self._ran(*self._fresh()).outcome(), self.expected)
+
+    def check_places(self) -> None:
+        repair = "Assign all its state afresh in reset(), as self.values = [], and not with self.values.clear()."
+        # As evaluation, where both passes get the same random numbers.
+        alone = self._ran(*self._fresh(), train=False).outputs
+        with self._failing("cannot be reused, as its second pass differs from its first", repair):
+            _compare({"outputs": alone[len(alone) // 2 :]}, {"outputs": alone[: len(alone) // 2]})
+        op, module = self._fresh()
+
+        def same_draws(data: Any) -> Any:
+            generators.set_state(self.start)
+            return data
+
+        branch = same_draws**op
+        once = self._ran(branch, module, train=False).outputs
+        with self._failing("cannot be reused, as two places in one chain disturb each other", repair):
+            twice = self._ran(Split(branch, branch, return_modified=True), module, train=False).outputs
+            _compare({"outputs": twice}, {"outputs": [(output, output) for output in once]})
+
+    def check_merge(self) -> None:
+        if type(self.op).merge is Accumulator.merge or self.op._every is not None:  # type: ignore[attr-defined]
+            return
+        whole, first, second = (self._gathered(part) for part in (slice(None), slice(0, None, 2), slice(1, None, 2)))
+        with self._failing("would be wrong on several processes", "Let merge(other) add all of the other's state."):
+            first.merge(second)
+            with _inside(Context(Run(trains=False), "checked", training=False)):
+                _compare({"result": first.calculate()}, {"result": whole.calculate()}, close=True)
+
+    def _gathered(self, part: slice) -> Any:
+        """The accumulator of a process that has got a part of the samples."""
+        op, module = self._fresh()
+        plan = Plan(op, Context(Run(trains=False), "checked", training=False, module=module))
+        with _inside(plan.context):
+            for plan.context.batch, sample in list(enumerate(_copied(self.samples)))[part]:
+                plan.run_batch(sample, batch_size(sample))
+        return plan.places[0].live.own  # type: ignore[attr-defined]
+
+    def check_resume(self) -> None:
+        repair = (
+            "Assign all its state in reset(), as tensors, arrays, numbers, strings and containers of them."
+            if isinstance(self.op, Accumulator)
+            else "Give it state_dict() and load_state_dict(state), and let them hold all that forward changes."
+        )
+        with self._failing("cannot be checkpointed", repair):
+            saved = self._ran(*self._fresh(), saves=True).saved or []
+        for file, outputs, logged in saved:
+            state = torch.load(io.BytesIO(file), weights_only=True)
+            with self._failing(f"does not resume exactly after {state['position']['step']} samples", repair):
+                resumed = _Recording(*self._fresh(), self.samples)
+                resumed.load_state_dict(state)
+                resumed.run()
+                rest = {**self.original.outcome(outputs, logged), "weights": self.expected["weights"]}
+                _compare(resumed.outcome(), rest)
+
+
+class _Differs(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _inside(where: Context) -> Iterator[None]:
+    token = current.set(where)
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
+def _copied(value: Any) -> Any:
+    """A copy that shares no tensor, array, list or dict with ``value``."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else snapshot(leaf), value)
+
+
+def _compare(got: Mapping[str, Any], expected: Mapping[str, Any], close: bool = False) -> None:
+    for what in expected:
+        ours, theirs = leaves(got[what]), leaves(expected[what])
+        for one, other in zip(ours, theirs):
+            if not _same(one, other, close):
+                raise _Differs(f"its {what} had {_brief(one)} in place of {_brief(other)}")
+        if len(ours) != len(theirs):
+            raise _Differs(f"its {what} had {len(ours)} values in place of {len(theirs)}")
+
+
+def _same(one: Any, other: Any, close: bool) -> bool:
+    if isinstance(one, (Tensor, np.ndarray, np.number, float)):
+        tolerance: dict[str, Any] = {"rtol": 1e-5, "atol": 1e-7} if close else {"rtol": 0, "atol": 0}
+        try:
+            torch.testing.assert_close(one, other, equal_nan=True, **tolerance)
+        except (AssertionError, TypeError):
+            return isinstance(one, np.ndarray) and np.array_equal(one, other)  # torch has no arrays of strings
+        return True
+    # An object with no equality of its own, such as a figure, differs from each of its copies.
+    return type(one) is type(other) if type(one).__eq__ is object.__eq__ else bool(one == other)
+
+
+def _brief(value: Any) -> str:
+    text = " ".join(repr(value).split())
+    return text if len(text) <= 80 else text[:77] + "..."
