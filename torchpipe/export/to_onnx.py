@@ -87,7 +87,8 @@ def _flattened(subject: Subject) -> nn.Module:
     """The module with tensors in and tensors out, which is all that ONNX knows."""
 
     class Flat(nn.Module):
-        def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        # With *inputs, torch 2.9 loses the names in its shape guards.
+        def forward(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             args, kwargs = subject.bind(inputs)
             return tuple(nested.tensors(subject.module(*args, **kwargs)))
 
@@ -99,7 +100,7 @@ def _flattened(subject: Subject) -> nn.Module:
 
 
 def _write(subject: Subject, axes: list[dict[int, str]], path: Path, opset: int, fold: bool) -> None:
-    flat, example = _flattened(subject), tuple(subject.example(axes))
+    flat, example = _flattened(subject), (tuple(subject.example(axes)),)
     shared: Any = {"input_names": subject.input_names, "output_names": subject.output_names, "opset_version": opset}
     try:
         # Only the older, tracing exporter knows eager quantization.

@@ -96,7 +96,7 @@ class Distillation(nn.Module):
         # A class that the teacher masks with -inf would give 0 * inf.
         each = (wanted.exp() * torch.where(wanted.isneginf(), 0, wanted - learnt)).sum(-1)
         count: Any = each.numel()
-        if isinstance(targets, Tensor) and targets.shape == each.shape and targets.is_signed():
+        if isinstance(targets, Tensor) and targets.shape == each.shape and targets.dtype.is_signed:
             counted = targets != IGNORED
             each, count = torch.where(counted, each, 0), counted.sum().clamp(min=1)
         factor = ((self.temperature + self.teacher_temperature) / 2) ** 2 if self.rescale else 1

@@ -60,8 +60,9 @@ class Supervised(Step):
         keys = f" with the keys {list(sample)}" if isinstance(sample, Mapping) else ""
         raise PipelineError(
             'The criterion needs a batch (inputs, targets) or a mapping with "labels", and this one is a '
-            f"{type(sample).__name__}{f' of {len(sample)}' if is_sequence else keys}. To reconstruct the inputs, pass "
-            "step=tp.recipes.Autoencoder; for anything else, step=lambda module, sample: (loss, predictions, targets)."
+            f"{type(sample).__name__}{f' of {len(sample)}' if is_sequence else keys}. Give tensors as one "
+            "tuple, as in tp.fit(module, (x, y)). To reconstruct the inputs, pass step=tp.recipes.Autoencoder; "
+            "for anything else, step=lambda module, sample: (loss, predictions, targets)."
         )
 
 
