@@ -1,0 +1,114 @@
+"""The examples, on tiny models of the classes that they fine-tune, and the code in the toolboxes' docs."""
+
+import json
+import re
+import runpy
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import timm
+import torch
+import transformers
+from PIL import Image
+
+import torchpipe as tp
+
+ROOT = Path(__file__).parents[2]
+
+
+def example(name):
+    return runpy.run_path(ROOT / "examples" / f"finetune_{name}.py")
+
+
+def exported(runs):
+    (folder,) = runs.glob("*/export")
+    classes = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))["classes"]
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    return folder, lambda inputs: tp.models.class_names(session.run(None, inputs)[0].argmax(1), classes)
+
+
+def test_text_is_learnt_and_exported(tmp_path):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "very"]
+    config = transformers.DistilBertConfig(vocab_size=len(words), dim=16, n_layers=1, n_heads=2, hidden_dim=16)
+    transformers.DistilBertModel(config).save_pretrained(tmp_path / "tiny")
+    transformers.DistilBertTokenizer({word: at for at, word in enumerate(words)}).save_pretrained(tmp_path / "tiny")
+    rows = [f"{'very ' * (n % 4)}{word},{label}" for n in range(20) for word, label in [("good", "yes"), ("bad", "no")]]
+    (tmp_path / "texts.csv").write_text("\n".join(["text,label", *rows]))
+    options = ["--lr", 0.02, "--epochs", 8, "--batch-size", 4, "--model", tmp_path / "tiny", "--out", tmp_path / "runs"]
+    example("text")["main"](list(map(str, [tmp_path / "texts.csv", *options])))
+
+    folder, classify = exported(tmp_path / "runs")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    batch = tokenizer(["good", "very very bad", "very good"], padding=True, return_tensors="np")
+    assert classify({name: batch[name] for name in ("input_ids", "attention_mask")}) == ["yes", "no", "yes"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'label,text\nyes,"é, good"\nno,bad\n'.encode(),
+        "Reviews;;\r\n\r\n Text ;id;LABEL\r\né, good;1;yes\r\n;;\r\nbad;2;no\r\n".encode("utf-8-sig"),
+        "text\tlabel\né, good\tyes\nbad\tno".encode("utf-16"),
+    ],
+)
+def test_a_csv_file_is_read_as_spreadsheets_save_it(tmp_path, content):
+    (tmp_path / "a.csv").write_bytes(content)
+    assert example("text")["read_rows"](tmp_path / "a.csv", "text", "label") == [("é, good", "yes"), ("bad", "no")]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"a,b\n1,2", "--text"),
+        (b"text,label\n\xe9,a", "--encoding"),
+        (b"text,label\nwell, yes,a", "line 2"),
+        (b'label,text\na,b\na,"open\nb,c', "line 3"),
+        (b"text,label\na,yes\nb,Yes.", "one way"),
+    ],
+)
+def test_a_doubtful_csv_file_is_refused(tmp_path, content, message):
+    (tmp_path / "a.csv").write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        example("text")["read_rows"](tmp_path / "a.csv", "text", "label")
+
+
+def test_images_are_learnt_and_exported(tmp_path):
+    def pixels(channel):
+        array = np.random.default_rng(int(torch.randint(2**31, ()))).integers(100, size=(16, 16, 3), dtype=np.uint8)
+        array[..., channel] += 150
+        return array
+
+    for name, channel in (("red", 0), ("blue", 2)):
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        for number in range(25):
+            Image.fromarray(pixels(channel)).save(tmp_path / "photos" / name / f"{number}.png")
+    shape = {"layers": (1, 1, 1, 1), "channels": (8, 8, 8, 8)}
+    timm.models.save_for_hf(timm.create_model("resnet18", **shape), tmp_path / "tiny", model_args=shape)
+    options = ["--size", 16, "--lr", 0.01, "--batch-size", 8, "--model", f"local-dir:{tmp_path / 'tiny'}"]
+    example("images")["main"](list(map(str, [tmp_path / "photos", "--out", tmp_path / "runs", *options])))
+
+    _, classify = exported(tmp_path / "runs")
+    assert classify({"input": np.stack([pixels(0), pixels(2), pixels(2)]).transpose(0, 3, 1, 2)}) == [
+        "red",
+        "blue",
+        "blue",
+    ]
+
+
+def blocks(page, language):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    return [textwrap.dedent(block) for block in re.findall(rf"code-block:: {language}\n((?:\n| {{4}}.*\n)+)", text)]
+
+
+@pytest.mark.parametrize("page", ["recipes.rst", "toolboxes.rst", "export.rst"])
+def test_the_docs_run_and_print_what_they_show(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(blocks(page, "python"))
+    assert "tp." in code
+    exec(code, {})
+    printed = "".join(capsys.readouterr().out.split())
+    for shown in blocks(page, "text"):
+        assert "".join(shown.split()) in printed
