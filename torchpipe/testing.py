@@ -3,6 +3,7 @@
 import contextlib
 import io
 import pickle
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -47,7 +48,9 @@ def check_operator(op: Operation | Callable[..., Any], samples: Iterable[Any], *
     op, samples = as_operator(op), list(samples)
     if len(samples) < 2:
         raise PipelineError("check_operator needs at least two samples, so that it can stop and resume between them.")
-    with generators.preserved(), ranks.alone():
+    with generators.preserved(), ranks.alone(), warnings.catch_warnings():
+        # A scheduler watches its optimizer through a patch that pickling drops, and then warns for nothing.
+        warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
         subject = _Subject(op, nn.Identity() if module is None else module, samples)
         subject.check_input()
         subject.check_copies()

@@ -44,6 +44,7 @@ class Live(Progress):
         self._can_draw = importlib.util.find_spec("matplotlib") is not None
         self._drawn = True
         self._began, self._first_round = time.monotonic(), run.epoch
+        self._round = run.epoch - 1  # the latest that has begun
         self._seconds_a_round: float | None = None
         self._round_began = self._began
         self._next_update, self._next_drawing = 0.0, self._began + FIRST_DRAWING_SECONDS
@@ -54,6 +55,7 @@ class Live(Progress):
 
     def begin_pass(self, where: Context, total: int | None) -> None:
         super().begin_pass(where, total)
+        self._round = where.epoch
         self.show()
 
     def end_round(self, epoch: int, summaries: Mapping[str, Any]) -> None:
@@ -67,12 +69,11 @@ class Live(Progress):
         if now >= self._next_drawing and not self._drawn:
             self._draw()
         batches = f"{self.where.batch}" + ("" if self.total is None else f"/{self.total}")
-        self._publish(self._run.epoch, f"{self.where.name} batch {batches}", self._time_left(now))
+        self._publish(f"{self.where.name} batch {batches}", self._time_left(now))
 
     def close(self, outcome: str | None) -> None:
         self._draw()
-        broke_off = self.where is not None and self.where.batch > 0
-        self._publish(self._run.epoch - (not broke_off), outcome or "done", None)
+        self._publish(outcome or "done", None)
 
     def _time_left(self, now: float) -> float | None:
         if self.epochs is None or self._seconds_a_round is None:
@@ -103,11 +104,11 @@ class Live(Progress):
             return
         self._drawn, self._next_drawing = True, started + (time.monotonic() - started) / DRAWING_SHARE
 
-    def _publish(self, epoch: int, state: str, seconds_left: float | None) -> None:
+    def _publish(self, state: str, seconds_left: float | None) -> None:
         from IPython.display import display
 
         clock = _clock(self._run.seconds()) + ("" if seconds_left is None else f", about {_clock(seconds_left)} left")
-        title, rest = self.title(epoch), printable(f" · {state} · {clock}")
+        title, rest = self.title(self._round), printable(f" · {state} · {clock}")
         parts = [f"<div><b>{title}</b>{html_text(rest)}</div>", _bar(self._share_done()), self._table(), self._picture]
         bundle = {
             "text/html": f"<div>{''.join(parts)}</div>",

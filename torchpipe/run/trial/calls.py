@@ -36,7 +36,8 @@ def in_loss(name: str, output: Tensor, target: Tensor, options: Mapping[str, Any
         yield Finding("softmax", squashed, f"Its probabilities go into {problem}, so the model learns slowly.", repair)
     if not target.is_floating_point():
         labels = target.long()[target.long() != options.get("ignore_index", -100)]
-        if len(labels) and not 0 <= (low := int(labels.min())) <= (high := int(labels.max())) < classes:
+        low, high = map(int, labels.aminmax()) if len(labels) else (0, 0)
+        if low < 0 or high >= classes:
             repair = f"Give the last layer {high + 1} outputs, or renumber the labels from 0."
             yield Finding(
                 "label-range",

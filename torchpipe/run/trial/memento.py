@@ -103,7 +103,7 @@ class Memento(contextlib.ExitStack):
                 self.callback(setattr, cell, "cell_contents", cell.cell_contents)
 
     def _note_tensor(self, tensor: Tensor) -> None:
-        if not tensor.is_leaf or tensor.is_inference():
+        if not is_lazy(tensor) and (not tensor.is_leaf or tensor.is_inference()):
             return
         data = tensor.data
         is_kept = not (is_lazy(tensor) or tensor.is_meta)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import dis
 import functools
 import site
 import sys
@@ -105,9 +106,10 @@ def slots(kind: type) -> dict[str, Any]:
 
 def global_names(function: types.FunctionType) -> set[str]:
     """The global variables that a function, or one defined inside it, may use."""
-    names, codes = set(), [function.__code__]
+    names: set[str] = set()
+    codes = [function.__code__]
     for code in codes:
-        names.update(code.co_names)
+        names.update(step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
         codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
     return names & function.__globals__.keys()
 
