@@ -66,11 +66,11 @@ def train(known: Samples, test: Samples, epochs: int, run_dir: tp.RunDir) -> flo
 
     tp.Loop(
         tp.Epoch(step ** tp.Split(learn, report), net, tp.Feed(training, 64, shuffle=True)),
-        tp.Epoch(step**report, net, tp.Feed(validation, 1024)) ** stop,
+        tp.Epoch(step ** report, net, tp.Feed(validation, 1024)) ** stop,
         epochs=epochs,
         run_dir=run_dir,
     ).run()
-    return float(tp.Epoch(step**report, net, tp.Feed(test, 1024), name="test").run()["accuracy"])
+    return float(tp.Epoch(step ** report, net, tp.Feed(test, 1024), name="test").run()["accuracy"])
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -109,7 +109,9 @@ class Step(Operation):
             output, targets = module(sample), None
         predictions = output if type(output) is torch.Tensor else _field(output, "logits", output)
         if loss is None and targets is not None and self.criterion is not None:
-            loss = self.criterion(predictions, targets)
+            # A criterion of the user's own may want all of an output, such as Inception's auxiliary heads.
+            whole = predictions is not output and isinstance(sample, (tuple, list)) and not _is_torchs(self.criterion)
+            loss = self.criterion(output if whole else predictions, targets)
         return StepOutput(loss, predictions, targets)
 
     def _handed(self) -> dict[str, Any]:
@@ -185,8 +187,14 @@ def _field(output: Any, name: str, default: Any) -> Any:
     return output.get(name, default) if isinstance(output, Mapping) else getattr(output, name, default)
 
 
+def _is_torchs(criterion: Any) -> bool:
+    return str(getattr(criterion, "__module__", "")).startswith("torch.")
+
+
 def _takes_labels(module: Any) -> bool:
-    return not isinstance(module, torch.nn.Module) or _names_labels(type(unwrap(module)).forward)
+    # The tracer of compile=True warns of any cache that it meets.
+    names_labels = _names_labels.__wrapped__ if torch.compiler.is_compiling() else _names_labels
+    return not isinstance(module, torch.nn.Module) or names_labels(type(unwrap(module)).forward)
 
 
 @functools.lru_cache(maxsize=64)

@@ -67,9 +67,10 @@ class Gathering(Operation):
         return self.place.plan.team is not None and not self.place.gathered
 
     def forward(self, data: Any) -> Any:
-        if self._meets and not self.place.all_here():
+        where = context()
+        if where._replaying or (self._meets and not self.place.all_here()):
             return SKIP
-        if not context()._rehearsing:
+        if not where._padding:
             self.own.forward(data if type(data) is Tensor and not data.requires_grad else detach(data))
             self.filled = True
         if self.every is None:

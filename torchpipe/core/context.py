@@ -1,7 +1,9 @@
 """What a running operator can see: ``tp.context()``."""
 
+import contextlib
 import time
 from collections import Counter
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 from torchpipe.core import ranks
 from torchpipe.core.errors import PipelineError
 from torchpipe.core.logbook import Logbook
+from torchpipe.core.nested import snapshot
 
 
 class Run:
@@ -61,8 +64,9 @@ class Context:
         self.size: float = 1
         self._run = run
         self._summary: dict[str, Any] = {}
-        # Set while operators run on a value that must leave no trace: in a closure, or on a rank that is out of data.
-        self._rehearsing = False
+        # Under either of these, a value must not be logged or accumulated.
+        self._replaying = False  # a closure runs the Step again
+        self._padding = False  # this rank is out of data, and runs another's batch to stay in step
 
     @property
     def epoch(self) -> int:
@@ -100,11 +104,23 @@ class Context:
 
     def log(self, name: str, value: Any, *, kind: str | None = None) -> None:
         """Record a value, as :class:`torchpipe.Log` does."""
-        self._run.logbook.add(self, name, value, kind)
+        if traced.context is None:
+            self._run.logbook.add(self, name, value, kind)
+        else:
+            traced.logged.append((name, snapshot(value), kind))
+
+    @contextlib.contextmanager
+    def _on_result(self) -> Iterator[None]:
+        """For work on a value that all ranks share, which this rank's own batch has no bearing on."""
+        earlier, self.size, self._padding = (self.size, self._padding), 1, False
+        try:
+            yield
+        finally:
+            self.size, self._padding = earlier
 
     def stop(self, reason: str) -> None:
         """End the run at the next safe point: a batch's end with no window open, or a stage's end."""
-        if self._run.stop_reason is None and not self._rehearsing:
+        if self._run.stop_reason is None and not self._replaying:
             self._run.stop_reason = str(reason)
 
 
@@ -112,9 +128,10 @@ current: ContextVar[Context | None] = ContextVar("torchpipe_context", default=No
 
 
 class Traced:
-    """Holds the context while ``compile=True`` traces a Step, since the tracer cannot read a ContextVar."""
+    """Set only as the tracer of ``compile=True`` sees it, which cannot read a ContextVar or keep a logbook."""
 
     context: Context | None = None
+    logged: list[tuple[str, Any, str | None]]
 
 
 traced = Traced()

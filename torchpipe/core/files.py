@@ -20,7 +20,7 @@ def atomic(path: PathLike) -> Iterator[Path]:
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     # The name keeps its suffix because some writers choose a format by it.
-    temporary = target.with_name(f"{_PARTIAL}{secrets.token_hex(4)}{target.suffix}")
+    temporary = target.with_name(f"{_PARTIAL}{secrets.token_hex(4)}{target.suffix or '.tmp'}")
     try:
         yield temporary
         for written in [*(temporary.rglob("*") if temporary.is_dir() else ()), temporary]:

@@ -46,7 +46,7 @@ class Logbook:
 
     def add(self, where: "Context", name: str, value: Any, kind: str | None, writer: Reader | None = None) -> None:
         """Note a value without reading it. A ``writer`` gets it too, under ``name`` with no prefix."""
-        if where._rehearsing:
+        if where._replaying or where._padding:
             return
         if isinstance(value, Mapping):
             for key, item in value.items():

@@ -48,7 +48,11 @@ class Place:
             not op._passes_input and bool(self.branches) and all(branch.gathers for branch in self.branches)
         )
         self.live = op._instantiate(self)
-        self.call: Callable[[Any], Any] = self.live.forward
+        self.call: Callable[[Any], Any] = self._on_result if self.gathered else self.live.forward
+
+    def _on_result(self, data: Any) -> Any:
+        with self.plan.context._on_result():
+            return self.live.forward(data)
 
     def inside(self) -> "Iterator[Place]":
         """This place and all those in its branches."""
@@ -204,7 +208,7 @@ class Plan:
     def end_pass(self) -> dict[str, Any]:
         """Step open windows, let accumulators emit, and return the summary."""
         where = self.context
-        where.size, where.sample, where._rehearsing, self.in_batch = 1, None, False, False
+        where.size, where.sample, where._padding, self.in_batch = 1, None, False, False
         for update in self.updates:
             update.end_pass(step=not where._run.diverged)
         self.root.end_pass()

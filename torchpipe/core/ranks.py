@@ -3,6 +3,8 @@
 import atexit
 import contextlib
 import os
+import secrets
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -65,11 +67,32 @@ def _start_group() -> None:
         backend = "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(resolve_device("cuda"))
     store, me, world = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
-    # torchrun's store outlives a restart. Without a prefix, new ranks would read the dead ranks' addresses.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = dist.PrefixStore(f"torchpipe/{attempt}", store)  # type: ignore[attr-defined]
+    store = dist.PrefixStore(_fresh_prefix(store, me, world), store)  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=me, world_size=world)
     atexit.register(_disconnect, os.getpid())
+
+
+def _fresh_prefix(store: Any, me: int, world: int) -> str:
+    """A name for this attempt that all its ranks share, and no earlier attempt had.
+
+    torchrun's store outlives a restart, so without it new ranks would read dead ranks' addresses. Its restart count
+    will not do: a node that is restarted because another one failed does not count that.
+    """
+    own = f"torchpipe/{secrets.token_hex(8)}"
+    if me != 0:
+        store.set(f"torchpipe/asks/{me}", own)
+        prefix: str = store.get(f"{own}/answer").decode()
+        store.set(f"{prefix}/heard/{me}", "")
+        return prefix
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    for other in range(1, world):
+        # The question that is there may be a dead rank's, so rank 0 answers until it is heard.
+        while not store.check([f"{own}/heard/{other}"]):
+            store.set(f"{store.get(f'torchpipe/asks/{other}').decode()}/answer", own)
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"Rank {other} did not start within {store.timeout}. Look at its output.")
+            time.sleep(0.002)
+    return own
 
 
 def _disconnect(owner: int) -> None:

@@ -5,8 +5,9 @@ later one, so those at the earlier place skip it too, and no collective is ever 
 """
 
 import math
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+import warnings
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 BETWEEN_BATCHES = math.inf
 MESSAGE_LENGTH = 6
+_advice_given = False
 
 
 def talks_in_forward(module: Any) -> bool:
@@ -99,6 +101,27 @@ class _Gate(nn.Module):
         return loss + self.anchor.to(loss.device)
 
 
+class _InPython(torch.autograd.Function):
+    """Calls a function from where torch hands its C++ warnings to Python, and does not print them."""
+
+    @staticmethod
+    def forward(ctx: Any, fn: Callable[[], None]) -> None:
+        with torch.enable_grad():
+            fn()
+
+
+def _through(ddp: Any, loss: Tensor) -> Tensor:
+    """``ddp(loss)``, without DDP's advice to turn off ``find_unused_parameters``, which users cannot follow."""
+    global _advice_given
+    if _advice_given:  # it comes once per process
+        return cast(Tensor, ddp(loss))
+    results: list[Tensor] = []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        _InPython.apply(lambda: results.append(ddp(loss)))
+    _advice_given = any("find_unused_parameters" in str(warning.message) for warning in caught)
+    return results[0]
+
+
 class GradientAverager:
     """Averages one update's gradients over the ranks, once per window, while its last backward runs."""
 
@@ -136,11 +159,15 @@ class GradientAverager:
         if not closing or (ddp := self._current()) is None:
             return loss, inputs
         self._averaged = True
-        return ddp(loss), None if inputs is None else [*inputs, ddp.module.anchor]
+        return _through(ddp, loss), None if inputs is None else [*inputs, ddp.module.anchor]
 
     def finish(self) -> None:
         """Average now, if no backward on this rank did."""
         with torch.enable_grad():
             if not self._averaged and (ddp := self._current()) is not None:
-                ddp(ddp.module.anchor.detach()).backward()
+                loss = ddp.module.anchor.detach()
+                for layer in ddp.module.sparse_layers:  # DDP insists on a gradient for each, if only an empty one
+                    no_rows = torch.zeros(0, dtype=torch.long, device=layer.weight.device)
+                    loss = loss + nn.functional.embedding(no_rows, layer.weight, sparse=True).sum()
+                _through(ddp, loss).backward()
         self._averaged = False

@@ -114,7 +114,8 @@ class GradNorm(Member):
         if update.due:
             gradients = [p.grad for p in update.unscale(self._at.number) if p.grad is not None]
             norm: Any = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
-            context().log(self.name, norm.full_tensor() if is_sharded(norm) else norm)
+            with context()._on_result():
+                context().log(self.name, norm.full_tensor() if is_sharded(norm) else norm)
         return data
 
 

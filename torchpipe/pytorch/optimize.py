@@ -173,7 +173,7 @@ class Replay:
     def _run(self, inputs: "dict[Place, Any]") -> list[Any]:
         update = self.update
         where = update.plan.context
-        was_rehearsing, where._rehearsing, update.complete = where._rehearsing, True, False
+        where._replaying, update.complete = True, False
         outputs: dict[Place, Any] = {}
         try:
             with torch.enable_grad():
@@ -188,7 +188,7 @@ class Replay:
                 if member._role == "gradient" and member._at.number < self.optimize.number:
                     member.forward(None)
         finally:
-            where._rehearsing, self.inputs = was_rehearsing, {}
+            where._replaying, self.inputs = False, {}
         return [outputs[path[-1]] for path in self.paths]
 
     def _total(self, losses: list[Any]) -> Any:

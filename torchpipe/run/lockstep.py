@@ -53,7 +53,7 @@ class Lockstep:
             for buffer, loaded in zip(self._buffers(), self.loaded_buffers):
                 buffer.detach().copy_(loaded)
             self.loaded_buffers = None
-        self.plan.context._rehearsing = False
+        self.plan.context._padding = False
         rows = self._exchange(
             _UNKNOWN if has_next is None else has_next,
             run.stop_reason is not None,
@@ -80,7 +80,7 @@ class Lockstep:
         )
         if item is not None:
             return item
-        self.plan.context._rehearsing = True
+        self.plan.context._padding = True
         return padding, 0
 
     def end_pass(self, samples: int, empty: Callable[[], Exception]) -> int:
