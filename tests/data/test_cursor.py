@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import signal
 import warnings
 
 import numpy as np
@@ -208,3 +209,43 @@ def test_the_users_own_worker_init_still_runs():
 
     loader = DataLoader([9, 9], num_workers=2, worker_init_fn=mark)
     assert whole_pass(Cursor(loader, training=True)) == [[0], [1]] and loader.worker_init_fn is mark
+
+
+def test_persistent_workers_stay_between_runs_as_in_a_plain_loop_until_close():
+    expected, before = by_hand(LOADERS["persistent"](), 2), resources()
+    seed_all(7)
+    with tp.Feed(LOADERS["persistent"]()) as feed:
+        cursor, seen = Cursor(feed, training=True), []
+        for _ in range(2):
+            seen += itertools.islice(steps(cursor), 3)
+            cursor.advance()
+            cursor.release()
+    assert seen == expected and resources()[0] <= before[0]
+
+
+@pytest.mark.parametrize("kind", ["feed", "workers", "generator"])
+def test_a_loop_resumes_to_the_same_weights(kind):
+    def build(interrupt_at=None):
+        def forward(module, batch):
+            if tp.context().training and tp.context().step == interrupt_at:
+                signal.raise_signal(signal.SIGINT)
+            return module(batch[1].float()).square().mean()
+
+        seed_all(0)
+        net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout())
+        data = tp.Feed(Noisy(12), 4, shuffle=True, workers=2) if kind == "feed" else LOADERS[kind]()
+        optimizer, step = torch.optim.SGD(net.parameters(), 0.1), tp.Step(forward=forward)
+        train = tp.Epoch(
+            step ** tp.ZeroGrad(optimizer) ** tp.Backward() ** tp.Optimize(optimizer), net, data, batches=2
+        )
+        return tp.Loop(train, tp.Epoch(step ** tp.Mean() ** tp.Log("loss"), net, data), epochs=4, progress=False), net
+
+    unbroken, expected = build()
+    history = unbroken.run()
+    broken, _ = build(interrupt_at=4)
+    with pytest.raises(KeyboardInterrupt):
+        broken.run()
+    state = through_disk(broken.state_dict())
+    resumed, net = build()
+    resumed.load_state_dict(state)
+    assert resumed.run()["valid/loss"] == history["valid/loss"] and torch.equal(net[0].weight, expected[0].weight)

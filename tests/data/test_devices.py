@@ -86,6 +86,15 @@ def a_source_that_fits_lives_on_the_device():
         assert take(batches) == take(oracle) + take(oracle)
 
 
+def a_source_that_is_on_the_device_needs_no_copy_per_batch():
+    sim = streamed()
+    source = torch.arange(64).to(sim.device)
+    sim.reset()
+    batches = list(tp.Feed(source, 8, shuffle=True, seed=0))
+    assert [call[0] for call in sim.calls] == ["copy"]
+    assert take(batches) == take(tp.Feed(torch.arange(64), 8, shuffle=True, seed=0))
+
+
 def reading_ahead_changes_neither_batches_nor_position():
     sim, reused = streamed(), torch.zeros(1)
 
@@ -126,6 +135,7 @@ def test_on_a_simulated_device():
         copies_are_ordered_against_the_consumer,
         every_kind_of_batch_arrives,
         a_source_that_fits_lives_on_the_device,
+        a_source_that_is_on_the_device_needs_no_copy_per_batch,
         reading_ahead_changes_neither_batches_nor_position,
         batch_operators_run_on_the_device_and_a_model_trains,
     )

@@ -81,6 +81,18 @@ def test_draws_differ_by_sample_pass_and_generator():
     assert abs(draws.mean() - 0.5) < 0.05
 
 
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(()).item()])
+def test_a_transform_that_seldom_draws_is_seeded_all_the_same(draw):
+    def build():
+        return tp.Feed(range(100), 10, seed=0, transform=lambda index: draw() if index in (70, 95) else 0.0)
+
+    before, late = plain(generators.get_state()), build()
+    take(early := build(), 7)
+    late.load_state_dict(early.state_dict())  # this one meets a draw in its first sample
+    assert take(build())[7:] == take(late)
+    assert plain(generators.get_state()) == before
+
+
 def test_the_global_generators_are_put_back():
     seed_all(3)
     np.random.normal()  # leaves a second value waiting

@@ -119,7 +119,8 @@ def test_workers_of_a_loader_draw_apart_by_rank_and_pass_and_resume_exactly():
         cursor, fresh = (Cursor(DataLoader(Noisy(12), 2, num_workers=2), training=True) for _ in range(2))
         batches = whole_pass(cursor) + read(cursor, 1)
         fresh.load_state_dict(through_disk(cursor.state_dict()))
-        assert (rest := read(fresh)) == read(cursor)
+        rest = read(fresh)
+        assert rest == read(cursor)
         return [draw for batch in batches + rest for sample in batch[1] for draw in sample]
 
     draws = list(itertools.chain(*on_ranks(2, work)))

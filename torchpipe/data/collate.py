@@ -79,14 +79,17 @@ def pad_collate(samples: Sequence[Any], value: float | Mapping[str, float] = 0, 
 
 def _join(values: Sequence[Any], stack: Callable[[list[Tensor], Any], Tensor], key: Any = None, depth: int = 0) -> Any:
     first = values[0]
-    if type(first) is Tensor and all(type(value) is Tensor for value in values):
+    kinds = set(map(type, values))
+    if kinds == {Tensor}:
         return stack(list(values), key)
-    if isinstance(first, (numbers.Number, np.bool_)) and all(np.isscalar(value) for value in values):
+    if all(issubclass(kind, (numbers.Number, np.bool_)) for kind in kinds):
         return to_tensor(np.array(values))
     if _is_numeric(first) and all(map(_is_numeric, values)):
         return stack([value if isinstance(value, Tensor) else _from_numbers(value) for value in values], key)
     if depth >= nested.MAX_DEPTH:
         nested.leaves(first)  # raises the usual error
+    if kinds == {tuple} and len(set(map(len, values))) == 1:  # the usual sample, without the cost of the general case
+        return tuple([_join(column, stack, key, depth + 1) for column in zip(*values)])
     fields = [_fields(value) for value in values]
     if not fields[0]:
         return list(values)

@@ -11,8 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from pathlib import Path
 from typing import Any, Self
 
-import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader
 
 from torchpipe.core import ranks
 from torchpipe.core.devices import Device, resolve_device
@@ -24,8 +23,9 @@ from torchpipe.data.maker import Batch
 from torchpipe.data.plan import Plan
 from torchpipe.data.reader import Reader
 from torchpipe.data.samples import SampleReader, WorkerSampleReader
+from torchpipe.data.sources import as_batches, as_samples, check_options, name_of
 from torchpipe.data.streams import StreamReader, length_of
-from torchpipe.data.table import Table, is_array, is_indexed, is_table
+from torchpipe.data.table import is_indexed
 from torchpipe.data.transfer import Transfer
 from torchpipe.data.zipped import ZipReader
 
@@ -81,9 +81,14 @@ class Feed:
     ) -> None:
         if cache is not None and (not isinstance(cache, (str, os.PathLike)) or os.path.isfile(cache)):
             raise PipelineError(f"cache= must name a folder, not {cache!r}. To keep samples in memory, preload=True.")
+        if isinstance(source, Feed) and batch_size is not None:
+            raise PipelineError("A Feed gives whole batches already. Leave out the outer Feed's batch_size.")
         prefetch = whole_number("prefetch", prefetch, 0)
+        source = as_batches(source) if batch_size is None else as_samples(source)
+        if isinstance(source, Mapping):
+            source = {name: part if isinstance(part, Feed) else Feed(part) for name, part in source.items()}
         self._plan = Plan(
-            source=_ready_batches(source) if batch_size is None else _samples(source),
+            source=source,
             batch_size=None if batch_size is None else whole_number("batch_size", batch_size),
             shuffle=bool(shuffle),
             drop_last=bool(drop_last),
@@ -100,7 +105,7 @@ class Feed:
             cache=None if cache is None else Path(cache).expanduser().absolute(),
             sharded=bool(sharded) or isinstance(source, Feed),
         )
-        _check_options(self._plan)
+        check_options(self._plan)
         self._attach()
 
     def _attach(self) -> None:
@@ -108,7 +113,7 @@ class Feed:
         self._current: Reader | None = None
         self._iterator: Callable[[], Any] = lambda: None
         self._resuming = False
-        weakref.finalize(self, _close, self._plan, self._readers, os.getpid())
+        weakref.finalize(self, _release, self._plan, self._readers, os.getpid())
 
     def __getstate__(self) -> Plan:
         return self._plan
@@ -157,7 +162,11 @@ class Feed:
 
     def close(self) -> None:
         """Stop all workers and threads, and close the cache. Reading again starts them again."""
-        _close(self._plan, self._readers, os.getpid())
+        for reader in list(self._readers):
+            reader.close()
+        self._plan.close()
+        if self._plan.cache is not None and not self._plan.preload:
+            self._plan.forget()
 
     def __enter__(self) -> Self:
         return self
@@ -190,7 +199,7 @@ class Feed:
         plan = self._plan
         samples = None if plan.batch_size is None else length_of(plan.source)
         facts = {
-            "source": _name(plan.source),
+            "source": name_of(plan.source),
             "samples": samples is not None and str(samples),
             "batch size": plan.batch_size,
             "batches": (batches := length_of(self)) is not None and str(batches),
@@ -199,7 +208,7 @@ class Feed:
             "seed": plan.seed is not None and str(plan.seed),
             "device": plan.transfer and plan.transfer.device,
             **{
-                name.replace("_", " "): _name(given)
+                name.replace("_", " "): name_of(given)
                 for name in ("sampler", "transform", "collate", "batch_transform")
                 if (given := getattr(plan, name)) is not None
             },
@@ -223,118 +232,10 @@ class Feed:
         return f'<table><caption style="text-align:left"><b>Feed</b></caption>{rows}</table>'
 
 
-def _close(plan: Plan, readers: Iterable[Reader], owner: int) -> None:
+def _release(plan: Plan, readers: Iterable[Reader], owner: int) -> None:
     if os.getpid() != owner:
         return
     for reader in list(readers):
-        with contextlib.suppress(ValueError):  # "generator already executing", if this is called from a transform
+        with contextlib.suppress(ValueError):  # "generator already executing", if a transform dropped the Feed
             reader.release()
     plan.close()
-    if plan.cache is not None and not plan.preload:
-        vars(plan).pop("maker", None)
-        plan.pool = None
-
-
-def _name(value: Any) -> str:
-    if isinstance(value, Table):
-        return " + ".join(
-            f"{str(column.dtype).removeprefix('torch.')}{list(column.shape)}" if is_array(column) else _name(column)
-            for column in value.flat
-        )
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{name!r}: {feed!r}" for name, feed in value.items()) + "}"
-    return str(getattr(value, "__name__", type(value).__name__))
-
-
-class _Calls:
-    """A generator function as an iterable: each pass calls it afresh."""
-
-    def __init__(self, function: Callable[[], Iterator[Any]]) -> None:
-        self.function, self.__name__ = function, _name(function)
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.function()
-
-
-def _refuse_non_data(source: Any) -> None:
-    if isinstance(source, (str, bytes, os.PathLike)):
-        raise PipelineError(
-            f"{source!r} is one name, not data. Write Feed(tp.data.ImageFolder(folder), batch_size), "
-            "or Feed(paths, batch_size, transform=load) with a list of paths."
-        )
-    if isinstance(source, (torch.nn.Module, type)) or not (
-        isinstance(source, Iterable) or is_indexed(source) or callable(source)
-    ):
-        raise PipelineError(
-            f"{_name(source)} cannot be data. Give a Feed, such as Feed((x, y), 64), a DataLoader, "
-            "or any iterable of batches."
-        )
-
-
-def _samples(source: Any) -> Any:
-    _refuse_non_data(source)
-    if inspect.isgeneratorfunction(source):
-        return _Calls(source)
-    if isinstance(source, (DataLoader, Feed)) or not (isinstance(source, Iterable) or is_indexed(source)):
-        raise PipelineError(f"{_name(source)} gives whole batches already. Leave out the Feed's batch_size.")
-    if type(source) is TensorDataset:
-        return Table(tuple(source.tensors))
-    if is_table(source):
-        return Table(source)
-    if isinstance(source, Mapping):
-        raise PipelineError(
-            "With a batch_size, a mapping must hold columns of one length, such as tensors, arrays or lists. "
-            "For a mapping of Feeds, leave out the batch_size."
-        )
-    if getattr(source, "ndim", 1) == 0:
-        raise PipelineError("A Feed's tensor needs a first dimension, with one row per sample.")
-    return source
-
-
-def _ready_batches(source: Any) -> Any:
-    _refuse_non_data(source)
-    if inspect.isgeneratorfunction(source):
-        return _Calls(source)
-    parts = list(source.values()) if isinstance(source, Mapping) else source if isinstance(source, tuple) else [source]
-    has_arrays = bool(parts) and is_table(tuple(parts)) and any(map(is_array, parts))
-    is_map_dataset = is_indexed(source) and (isinstance(source, Dataset) or not isinstance(source, Iterable))
-    if has_arrays or is_map_dataset or getattr(source, "ndim", 1) == 0:
-        raise PipelineError(
-            f"This {type(source).__name__} holds single samples, not batches. Write Feed(data, batch_size), "
-            "such as Feed((x, y), 64). Ready batches go in a list."
-        )
-    if isinstance(source, Mapping):
-        if not source:
-            raise PipelineError("A mapping of Feeds needs at least one Feed.")
-        return {name: part if isinstance(part, Feed) else Feed(part) for name, part in source.items()}
-    return source
-
-
-def _check_options(plan: Plan) -> None:
-    def refuse(names: Iterable[str], reason: str) -> None:
-        for name in names:
-            value = getattr(plan, name)
-            if value is not None and (not isinstance(value, int) or value):
-                raise PipelineError(f"A Feed's {name}= {reason}")
-
-    for name in ("transform", "batch_transform", "collate"):
-        if getattr(plan, name) is not None and not callable(getattr(plan, name)):
-            refuse([name], f"must be a function, not a {type(getattr(plan, name)).__name__}.")
-    by_index = ("shuffle", "sampler", "preload", "cache")
-    if plan.batch_size is None:
-        refuse(["transform"], "is for single samples, and these are ready batches. Use batch_transform=.")
-        refuse(
-            [*by_index, "drop_last", "collate", "workers", "threads"],
-            "needs single samples and a batch_size. Without one, the source must give ready batches, "
-            "which pass through as they come.",
-        )
-    elif not is_indexed(plan.source):
-        refuse(by_index, "needs a source with a length and indices. If the stream fits in memory, give list(source).")
-        if isinstance(plan.source, Iterator) and not isinstance(plan.source, IterableDataset):
-            refuse(
-                ["workers"], "cannot share a one-shot iterator. Use threads=, or give the generator function itself."
-            )
-    elif plan.sampler is not None:
-        refuse(["shuffle"], "cannot go with sampler=, which sets the order itself. Leave out one of them.")
-        if length_of(plan.sampler) is None:
-            refuse(["sampler"], "needs a length. For endless training give the Epoch batches=, which wraps round.")

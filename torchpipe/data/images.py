@@ -1,5 +1,6 @@
 """Image files as data sets. They need Pillow."""
 
+import io
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -147,25 +148,30 @@ def _pillow() -> Any:
 def _load(path: str, size: tuple[int, int] | None) -> tuple[Any, tuple[int, int], int | None]:
     """The upright image, its full height and width, and the transposition that set it upright."""
     pillow = _pillow()
+    # In one read, because a thread queues for the GIL again after each call to the system.
+    with open(path, "rb", buffering=0) as file:
+        content = io.BytesIO(file.read())
     try:
-        with open(path, "rb") as file:
-            image = pillow.open(file)
-            stored = image.size
-            if pillow.MAX_IMAGE_PIXELS is not None and stored[0] * stored[1] > pillow.MAX_IMAGE_PIXELS:
-                raise pillow.DecompressionBombError
-            # A large JPEG decodes several times faster at a reduced scale. Twice the final size loses nothing visible.
-            reduced = size is not None and image.draft(None, (2 * max(size),) * 2) is not None
-            image.load()
-            turn = _UPRIGHT.get(image.getexif().get(_ORIENTATION))
-    except (FileNotFoundError, PermissionError, MemoryError):
+        image = pillow.open(content)
+        stored = image.size
+        if pillow.MAX_IMAGE_PIXELS is not None and stored[0] * stored[1] > pillow.MAX_IMAGE_PIXELS:
+            raise pillow.DecompressionBombError
+        # A large JPEG decodes several times faster at a reduced scale. Twice the final size loses nothing visible.
+        reduced = size is not None and image.draft(None, (2 * max(size),) * 2) is not None
+        image.load()
+        untagged = image.format == "JPEG" and "exif" not in image.info and "xmp" not in image.info
+        turn = None if untagged else _UPRIGHT.get(image.getexif().get(_ORIENTATION))
+    except MemoryError:
         raise
+    except pillow.UnidentifiedImageError:
+        raise OSError(f"{path} is damaged or is not an image. Replace it or leave it out.") from None
     except (pillow.DecompressionBombError, pillow.DecompressionBombWarning):
         raise OSError(
             f"{path} has more pixels than Pillow's limit of {pillow.MAX_IMAGE_PIXELS}. "
             "If you trust the file, raise PIL.Image.MAX_IMAGE_PIXELS."
         ) from None
     except Exception as error:
-        raise OSError(f"{path} is damaged or is not an image ({error}). Replace it or leave it out.") from error
+        raise OSError(f"{path} is damaged ({error}). Replace it or leave it out.") from error
     width, height = stored if reduced else image.size
     shape = (width, height) if turn in (2, 4, 5, 6) else (height, width)
     return image if turn is None else image.transpose(turn), shape, turn

@@ -10,7 +10,7 @@ from torch.utils.data import DistributedSampler
 from torchpipe.core.errors import PipelineError
 from torchpipe.data.maker import Batch, Job
 from torchpipe.data.reader import Reader
-from torchpipe.data.seeding import SOURCE_KEYS, Generators, mix, seeding, tell_epoch, with_inner
+from torchpipe.data.seeding import GLOBALS, SOURCE_KEYS, Generators, mix, seeding, tell_epoch, with_inner
 from torchpipe.data.store import Store
 from torchpipe.data.table import Rows, Table
 
@@ -74,20 +74,21 @@ class IndexReader(ListReader):
     def _stored(self) -> Generators:
         return Generators.stored_on(self.plan.sampler)
 
+    def prepare(self) -> None:
+        if self.plan.resident is None:
+            self.plan.resident = self._on_device() or False
+
     def _connect(self, *, fresh: bool) -> None:
         plan = self.plan
-        if plan.resident is None:
-            plan.resident = self._on_device() or False
         if self._order is not None:
             return
         tell_epoch(self._listeners(), self.number or 0)
-        key = mix(self.key, SOURCE_KEYS)
         if plan.sampler is not None:
-            with self._from_start(self._stored(), fresh=fresh), seeding(shared=True) as seed:
-                seed(key)
+            with self._from_start(self._stored(), fresh=fresh), seeding(GLOBALS) as seed:
+                seed(self.key, SOURCE_KEYS)
                 self._order = self._sampled()
         elif plan.shuffle:
-            generator = torch.Generator().manual_seed(key)
+            generator = torch.Generator().manual_seed(mix(self.key, SOURCE_KEYS))
             self._order = torch.randperm(len(plan.source), generator=generator, device="cpu").numpy()
         else:
             self._order = np.arange(len(plan.source), dtype=np.int64)
@@ -108,12 +109,14 @@ class IndexReader(ListReader):
             )
         return order.astype(np.int64)
 
-    def _on_device(self) -> Any:
+    def _on_device(self) -> Table | None:
         maker, transfer = self.plan.maker, self.plan.transfer
-        if maker.gather is None or transfer is None:
-            return None
         table = maker.source.table if isinstance(maker.source, Store) else maker.source
-        return table.to(transfer.device) if isinstance(table, Table) and transfer.has_room_for(table) else None
+        if maker.gather is None or not isinstance(table, Table):
+            return None
+        if table.device.type != "cpu" and (transfer is None or transfer.device == table.device):
+            return table
+        return table.to(transfer.device) if transfer is not None and transfer.has_room_for(table) else None
 
     def _needs_transfer(self) -> bool:
         return not self.plan.resident
@@ -122,8 +125,8 @@ class IndexReader(ListReader):
         plan, size, starts = self.plan, self.unit, self._starts()
         order: Any = self._order
         gather = None if plan.workers or plan.threads else plan.maker.gather
-        if plan.resident and plan.transfer is not None:
-            gather, order = plan.resident._gatherer(), torch.from_numpy(order).to(plan.transfer.device)
+        if plan.resident:
+            gather, order = plan.resident._gatherer(), torch.from_numpy(order).to(plan.resident.device)
         if gather is not None:
             return ((gather(rows := order[start : start + size]), len(rows)) for start in starts)
         key, epoch = self.key, self.number or 0

@@ -11,6 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from torchpipe.core import ranks
 from torchpipe.core.errors import warn
 from torchpipe.data import processes
+from torchpipe.data.maker import Batch
 from torchpipe.data.plan import Plan
 from torchpipe.data.seeding import GLOBALS, RANK_KEYS, Generators, mix, with_inner
 from torchpipe.data.streams import Stream, StreamReader, length_of
@@ -97,6 +98,12 @@ class LoaderReader(StreamReader):
     def _kept(self, batch: Any) -> Any:
         return batch
 
+    def open(self) -> Iterator[Batch]:
+        forgetful = self.source.num_workers and not self.source.persistent_workers
+        if self.number is not None and self._stream is None and forgetful and self.has_next() is False:
+            self.done = True  # a replay would load the whole pass only to find its end
+        return super().open()
+
     def _open(self, *, fresh: bool, restored: bool) -> None:
         loader = self.source
         if loader.persistent_workers:
@@ -166,6 +173,12 @@ class LoaderReader(StreamReader):
         # The user asked for persistent workers, and with new ones the next pass would differ from a plain loop's.
         stay = between_passes and self.source is self.plan.source and processes.healthy(self.source._iterator)
         if self.source.persistent_workers and not stay:
+            self._suspend()
+            self._stop_workers()
+
+    def close(self) -> None:
+        self.release()
+        if self._touched and self.source.persistent_workers:
             self._suspend()
             self._stop_workers()
 

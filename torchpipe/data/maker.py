@@ -6,10 +6,22 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from torchpipe.data.collate import collate, copied
-from torchpipe.data.seeding import COLLATE_KEYS, mix, seeding, tell_epoch, with_inner
+from torchpipe.data.seeding import (
+    COLLATE_KEYS,
+    GLOBALS,
+    NONE,
+    OTHERS,
+    TORCH,
+    Generators,
+    mix,
+    seeding,
+    tell_epoch,
+    with_inner,
+)
 from torchpipe.data.table import gatherer
 
 Batch = tuple[Any, int | None]
+_PROBED_SAMPLES = 32
 
 
 class Job(NamedTuple):
@@ -37,6 +49,7 @@ class Maker:
         self._lends_samples = holds_values and self.transform is not None
         self.may_draw = self.gather is None and not (plain and holds_values)
         self._epoch: int | None = None
+        self._draws, self._quiet_samples = False, 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Maker, (self.source, self.transform, self.collate, self.threads)
@@ -60,20 +73,42 @@ class Maker:
             return self._collated(job, [sample for part in parts for sample in part], False)
 
     def _samples(self, job: Job, places: Sequence[int], threaded: bool) -> list[Any]:
+        if threaded or not self.may_draw or (self.source is None and self.transform is None):
+            return self._load(job, places, NONE)
+        if self._draws or self.source is None:
+            return self._load(job, places, GLOBALS)
+        if self._quiet_samples < _PROBED_SAMPLES:
+            return self._load(job, places, GLOBALS, probing=True)
+        # Seeding Python and NumPy costs several times as much as a cheap sample, and most data sets use neither.
+        # If this one does after all, the batch is loaded again, so the result is that of seeding every time.
+        before = OTHERS.get()
+        try:
+            samples = self._load(job, places, TORCH)
+        finally:
+            if drew := not OTHERS.are_at(before):
+                OTHERS.set(before)
+                self._draws = True
+        return self._load(job, places, GLOBALS) if drew else samples
+
+    def _load(self, job: Job, places: Sequence[int], chosen: Generators, *, probing: bool = False) -> list[Any]:
         source, transform, samples = self.source, self.transform, []
-        items = job.items if source is None else job.items.tolist()
-        shared = self.may_draw and not threaded and not (source is None and transform is None)
-        with seeding(shared=shared) as seed:
+        items, key, position = job.items if source is None else job.items.tolist(), job.key, job.position
+        with seeding(chosen) as seed:
             for place in places:
-                seed(mix(job.key, job.position + place))
+                seed(key, position + place)
+                before = OTHERS.get() if probing else []
                 try:
                     sample = items[place] if source is None else source[items[place]]
                     if transform is not None:
                         sample = transform(copied(sample) if self._lends_samples else sample)
                 except Exception as error:
-                    error.add_note(self._blame(job.position + place if source is None else items[place]))
+                    error.add_note(self._blame(position + place if source is None else items[place]))
                     raise
                 samples.append(sample)
+                if probing:
+                    self._draws = not OTHERS.are_at(before)
+                    self._quiet_samples += not self._draws
+                    probing = not self._draws and self._quiet_samples < _PROBED_SAMPLES
         return samples
 
     def _blame(self, index: int) -> str:
@@ -84,6 +119,6 @@ class Maker:
     def _collated(self, job: Job, samples: list[Any], threaded: bool) -> Batch:
         if self.collate is None:
             return collate(samples), len(samples)
-        with seeding(shared=not threaded) as seed:
-            seed(mix(mix(job.key, COLLATE_KEYS), job.position))
+        with seeding(NONE if threaded else GLOBALS) as seed:
+            seed(mix(job.key, COLLATE_KEYS), job.position)
             return self.collate(samples), len(job.items)

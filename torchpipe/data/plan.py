@@ -98,6 +98,11 @@ class Plan:
         if self.pool is not None:
             self.pool.close()
 
+    def forget(self) -> None:
+        """Let go of the stored samples. The next pass opens them again."""
+        vars(self).pop("maker", None)
+        self.pool = self.resident = None
+
     def _checked_for_threads(self, maker: Maker, job: Job) -> Batch:
         before = GLOBALS.get()
         batch = maker(job, threaded=True)

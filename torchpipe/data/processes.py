@@ -10,8 +10,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, get_worker_info
-from torch.utils.data._utils import signal_handling, worker
+from torch.utils.data._utils import worker
 
 _GRACE_SECONDS = 0.5
 _running: dict[int, weakref.WeakSet[Any]] = {}  # by process, because a forked child inherits its parent's
@@ -23,7 +24,8 @@ def start(loader: DataLoader[Any]) -> Iterator[Any]:
     Both signals reach a whole process group. If they killed the workers, torch would raise in the middle of
     whatever the main process is doing, before it could finish its update and save.
     """
-    if not loader.num_workers:
+    # A subclass may hide torch's iterator inside one of its own, where `stop` could not reach the workers.
+    if not loader.num_workers or not (type(loader).__iter__ is DataLoader.__iter__ or hasattr(loader, "state_dict")):
         return iter(loader)
     own = loader.worker_init_fn
     loader.worker_init_fn = functools.partial(_shield, own)
@@ -35,7 +37,6 @@ def start(loader: DataLoader[Any]) -> Iterator[Any]:
         _running[os.getpid()] = weakref.WeakSet()
         # At exit multiprocessing sends SIGTERM and waits, which would now be for ever. This runs before it.
         multiprocessing.util.Finalize(None, _stop_all, exitpriority=20)
-    # A subclass may hide torch's iterator inside a generator of its own.
     if hasattr(iterator, "_workers"):
         _running[os.getpid()].add(iterator)
     return iterator
@@ -67,7 +68,7 @@ def stop(iterator: Any) -> None:
         return
     if getattr(iterator, "_worker_pids_set", False):
         iterator._worker_pids_set = False
-        signal_handling._remove_worker_pids(id(iterator))
+        torch._C._remove_worker_pids(id(iterator))
     polite, iterator._shutdown = healthy(iterator), True
     workers, iterator._workers = iterator._workers, []
     if not workers:
@@ -86,8 +87,6 @@ def stop(iterator: Any) -> None:
         process.join(max(0, deadline - time.monotonic()))
         process.kill()
         process.join()
-        with contextlib.suppress(ValueError):
-            process.close()
     for queue in [*iterator._index_queues, iterator._worker_result_queue]:
         _close(queue)
 

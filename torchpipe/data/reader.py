@@ -11,7 +11,7 @@ from torchpipe.core.errors import CheckpointError
 from torchpipe.data.collate import copied
 from torchpipe.data.maker import Batch
 from torchpipe.data.plan import Passes, Plan
-from torchpipe.data.seeding import BATCH_KEYS, RANK_KEYS, Generators, mix, seeding, tell_epoch
+from torchpipe.data.seeding import BATCH_KEYS, GLOBALS, NONE, RANK_KEYS, Generators, mix, seeding, tell_epoch
 
 FORMAT = 1
 
@@ -56,6 +56,9 @@ class Reader(abc.ABC):
     def _load(self) -> Generator[Batch, None, None]:
         """This process's batches from ``offset`` on. It may run ahead of the consumer."""
 
+    def prepare(self) -> None:  # noqa: B027
+        """Build what all processes build together. One that has no batch left must take part as well."""
+
     def _needs_seed(self) -> bool:
         return self.plan.batch_transform is not None
 
@@ -65,7 +68,7 @@ class Reader(abc.ABC):
 
     def _stored(self) -> Generators:
         """The generators that the source or its sampler keeps."""
-        return Generators([])
+        return NONE
 
     def _needs_transfer(self) -> bool:
         return True
@@ -113,6 +116,7 @@ class Reader(abc.ABC):
 
     def open(self) -> Iterator[Batch]:
         """The rest of the pass in progress, or else all of the next."""
+        self.prepare()
         if self.number is None:
             self._begin()
         elif self.done:
@@ -176,8 +180,8 @@ class Reader(abc.ABC):
         # Only a batch that was stacked here is certain to share no memory with the source.
         if plan.batch_size is None or plan.collate is not None:
             batch = copied(batch)
-        with seeding(shared=True, device=plan.transfer and plan.transfer.device) as seed:
-            seed(mix(mix(self.key, BATCH_KEYS), self.offset + self.rank * self.unit))
+        with seeding(GLOBALS, plan.transfer.device if plan.transfer else None) as seed:
+            seed(mix(self.key, BATCH_KEYS), self.offset + self.rank * self.unit)
             return transform(batch)
 
     def pause(self) -> None:
@@ -190,6 +194,10 @@ class Reader(abc.ABC):
         """Stop workers and threads, and keep the position."""
         self.pause()
         self.plan.close()
+
+    def close(self) -> None:
+        """Like ``release``, and also stop what the source asked to keep."""
+        self.release()
 
     def advance(self) -> None:
         """End or abandon the pass in progress."""

@@ -119,7 +119,7 @@ class WorkerSampleReader(SampleReader):
     _round_taker = StreamReader._round_taker
 
     def _iterate(self) -> Generator[Batch, None, None]:
-        plan, ended, openings = self.plan, set(), set()
+        plan, ended, openings = self.plan, set[int](), set[str]()
         plan.pool = plan.pool or Workers(_Share(plan), plan.workers, plan.prefetch)
         key, epoch = self.key, self.number or 0
         requests = (_Request(number < plan.workers, key, epoch) for number in itertools.count())

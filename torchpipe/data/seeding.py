@@ -15,8 +15,7 @@ SOURCE_KEYS, COLLATE_KEYS, BATCH_KEYS, RANK_KEYS = -1, -2, -3, -4
 
 
 class _Current(threading.local):
-    key: int | None = None
-    generator: np.random.Generator | None = None
+    source: tuple[int, int] | np.random.Generator | None = None  # the arguments of `mix`, until rng() is called
 
 
 _current = _Current()
@@ -28,11 +27,11 @@ def rng() -> np.random.Generator:
     Its numbers depend only on the Feed's seed, the pass and the position, under ``threads`` too.
     Anywhere else, each call gives a new generator that is seeded from torch's.
     """
-    if _current.key is None:
+    if _current.source is None:
         return np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
-    if _current.generator is None:
-        _current.generator = np.random.default_rng(_current.key)
-    return _current.generator
+    if isinstance(_current.source, tuple):
+        _current.source = np.random.default_rng(mix(*_current.source))
+    return _current.source
 
 
 def mix(key: int, word: int) -> int:
@@ -41,35 +40,6 @@ def mix(key: int, word: int) -> int:
     key = ((key ^ (key >> 30)) * 0xBF58476D1CE4E5B9) & _WORD
     key = ((key ^ (key >> 27)) * 0x94D049BB133111EB) & _WORD
     return key ^ (key >> 31)
-
-
-def _seed_local(key: int) -> None:
-    _current.key, _current.generator = key, None
-
-
-@contextlib.contextmanager
-def seeding(*, shared: bool, device: torch.device | None = None) -> Iterator[Callable[[int], None]]:
-    """Give a function that seeds ``rng()`` and, if ``shared``, the global generators. All are put back afterwards."""
-    on_device = []
-    if device is not None and device.type == "cuda":
-        torch.cuda.init()
-        on_device.append(torch.cuda.default_generators[device.index])
-
-    def seed_all(key: int) -> None:
-        _current.key, _current.generator = key, None
-        random.seed(key)
-        # NumPy and torch run one algorithm on 32 bits of seed, so equal bits would give them equal numbers.
-        np.random.seed(key >> 32)
-        torch.default_generator.manual_seed(key)
-        for generator in on_device:
-            generator.manual_seed(key)
-
-    outer = _current.key, _current.generator
-    try:
-        with Generators([*GLOBALS.members, *on_device] if shared else []).borrowed():
-            yield seed_all if shared else _seed_local
-    finally:
-        _current.key, _current.generator = outer
 
 
 class Generators:
@@ -127,7 +97,39 @@ def _listed(state: Any) -> Any:
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
-GLOBALS = Generators([random, np.random, torch.default_generator])
+NONE = Generators([])
+TORCH = Generators([torch.default_generator])
+OTHERS = Generators([random, np.random])
+GLOBALS = Generators([*OTHERS.members, *TORCH.members])
+
+
+@contextlib.contextmanager
+def seeding(chosen: Generators, device: torch.device | None = None) -> Iterator[Callable[[int, int], None]]:
+    """Give ``seed(key, word)``, which seeds ``rng()`` and NONE, TORCH or all GLOBALS. They are put back afterwards."""
+    if device is not None and device.type == "cuda":
+        torch.cuda.init()
+        chosen = Generators([*chosen.members, torch.cuda.default_generators[device.index]])
+    of_torch = [member.manual_seed for member in chosen.members if isinstance(member, torch.Generator)]
+    others = random in chosen.members
+
+    def seed(key: int, word: int) -> None:
+        _current.source = key, word
+        if of_torch:
+            key = mix(key, word)
+            for manual_seed in of_torch:
+                manual_seed(key)
+        if others:
+            random.seed(key)
+            # NumPy and torch run one algorithm on 32 bits of seed, so equal bits would give them equal numbers.
+            np.random.seed(key >> 32)
+
+    outer = _current.source
+    try:
+        with chosen.borrowed():
+            yield seed
+    finally:
+        _current.source = outer
+
 
 _told: dict[int, int] = {}
 

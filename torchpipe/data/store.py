@@ -191,7 +191,8 @@ def write(
 ) -> tuple[NDArray[np.int64], list[str], dict[int, Any]]:
     """Send the records' bytes to ``out``. Returns the index, the layouts, and the samples that have none."""
     numbers: dict[str, int] = {}
-    index, kept, start = [], {}, 0
+    index: list[int] = []
+    kept, start = {}, 0
     for row, (layout, content) in enumerate(records):
         if layout is None:
             kept[row] = content

@@ -13,7 +13,7 @@ from torchpipe.data.collate import copied
 from torchpipe.data.maker import Batch
 from torchpipe.data.plan import Plan
 from torchpipe.data.reader import Reader
-from torchpipe.data.seeding import GLOBALS, SOURCE_KEYS, Generators, mix, seeding, tell_epoch, with_inner
+from torchpipe.data.seeding import GLOBALS, NONE, SOURCE_KEYS, Generators, mix, seeding, tell_epoch, with_inner
 
 
 class Stream:
@@ -21,9 +21,9 @@ class Stream:
 
     def __init__(self, opener: Callable[[], Iterator[Any]], key: int | None, position: int = 0) -> None:
         self.key, self.position = key, position
-        with seeding(shared=key is not None) as seed:
+        with seeding(NONE if key is None else GLOBALS) as seed:
             if key is not None:
-                seed(mix(key, SOURCE_KEYS))
+                seed(key, SOURCE_KEYS)
             self.items = opener()
 
     def take(self, count: int) -> list[Any]:
@@ -32,9 +32,9 @@ class Stream:
         if self.key is None:
             taken = list(itertools.islice(self.items, count))
         else:
-            with seeding(shared=True) as seed, contextlib.suppress(StopIteration):
+            with seeding(GLOBALS) as seed, contextlib.suppress(StopIteration):
                 for position in range(self.position, self.position + count):
-                    seed(mix(self.key, position))
+                    seed(self.key, position)
                     taken.append(next(self.items))
         self.position += len(taken)
         return taken
@@ -100,7 +100,7 @@ class StreamReader(Reader):
         return with_inner(self.source)
 
     def _stored(self) -> Generators:
-        return Generators([]) if self._stateful else Generators.stored_on(*self._listeners())
+        return NONE if self._stateful else Generators.stored_on(*self._listeners())
 
     # Finding the place.
 
@@ -110,7 +110,10 @@ class StreamReader(Reader):
         self._touched = True
         restored = self._mark is not None
         if restored:
-            self.source.load_state_dict(copy.deepcopy(self._mark))
+            with generators.preserved():
+                self.source.load_state_dict(copy.deepcopy(self._mark))
+                if fresh:
+                    self.source.state_dict()  # makes a lazy source, as torchdata's loader is, catch up and draw now
         tell_epoch(self._listeners(), self.number or 0)
         if not (fresh and self._one_shot):
             self._ahead.clear()

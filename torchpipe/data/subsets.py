@@ -39,7 +39,7 @@ def split(source: Any, sizes: Sequence[float], *, seed: int = 0) -> tuple[Any, .
 
 
 def _counts(sizes: Any, total: int) -> list[int]:
-    if not isinstance(sizes, Sequence) or not all(isinstance(size, numbers.Real) and size >= 0 for size in sizes):
+    if not isinstance(sizes, Sequence) or not all(isinstance(size, numbers.Real) and not size < 0 for size in sizes):
         raise PipelineError(f"split needs a size for each part, such as [0.8, 0.2], not {sizes!r}.")
     if all(isinstance(size, numbers.Integral) for size in sizes) and sum(sizes) == total:
         return list(sizes)

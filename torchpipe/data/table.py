@@ -87,6 +87,12 @@ class Table:
             return gather
         return lambda rows: map_columns(lambda column: _take(column, rows), columns)
 
+    @property
+    def device(self) -> torch.device:
+        """Where all columns are, or the CPU if they are not in one place."""
+        places = {column.device if isinstance(column, Tensor) else torch.device("cpu") for column in self.flat}
+        return places.pop() if len(places) == 1 else torch.device("cpu")
+
     def numeric_bytes(self) -> int | None:
         """The size of all columns, if each of them can be a tensor."""
         if all(isinstance(c, Tensor) or (isinstance(c, np.ndarray) and fits_tensor(c.dtype)) for c in self.flat):

@@ -46,6 +46,10 @@ class ZipReader(Reader):
     def _needs_transfer(self) -> bool:
         return False  # reading ahead would move the members past the position
 
+    def prepare(self) -> None:
+        for member in self._members.values():
+            member.prepare()
+
     def _connect(self, *, fresh: bool) -> None:
         longest = self._longest()
         for name, member in self._members.items():

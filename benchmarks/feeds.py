@@ -1,0 +1,170 @@
+"""Feed against DataLoader and torch-utils' BatchGenerator, on the same data: ``python -m benchmarks.feeds``.
+
+Contenders take turns, one pass each, and the median pass counts. The consumer does nothing.
+"""
+
+import argparse
+import contextlib
+import functools
+import statistics
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch_utils.batch import BatchGenerator
+
+import torchpipe as tp
+from benchmarks import fashion
+from torchpipe.data.cursor import Cursor
+
+BATCH = 64
+
+
+def drain(batches):
+    return sum(len(targets) for _, targets in batches)
+
+
+def generator_pass(generator):
+    """BatchGenerator gives arrays that it will overwrite. As in its own trainer, each becomes a tensor."""
+    for _ in range(generator.step_per_epoch):
+        inputs, targets = generator.next_batch()
+        yield torch.from_numpy(inputs), torch.from_numpy(targets)
+
+
+def race(contenders, rounds, pause=0.0):
+    """Each contender's samples per second. The first round is a warm-up."""
+    rates = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, one_pass in contenders.items():
+            time.sleep(pause)  # lets the contender before finish what it was prefetching
+            began = time.perf_counter()
+            count = drain(one_pass())
+            rates[name].append(count / (time.perf_counter() - began))
+    return {name: statistics.median(found[1:]) for name, found in rates.items()}
+
+
+def report(title, rates, targets):
+    print(f"\n{title}")
+    for name, rate in rates.items():
+        print(f"  {name:<58}{rate:>12,.0f} samples/s")
+    best = {kind: max(rate for name, rate in rates.items() if name.startswith(kind)) for kind in ("Feed", *targets)}
+    for kind, target in targets.items():
+        print(f"  best Feed / best {kind}: {best['Feed'] / best[kind]:.2f}x (target {target}x)")
+
+
+def in_memory(x, y):
+    with contextlib.ExitStack() as stack:
+        contenders = {
+            "Feed": tp.Feed((x, y), BATCH, shuffle=True).__iter__,
+            "DataLoader": DataLoader(TensorDataset(x, y), BATCH, shuffle=True).__iter__,
+        }
+        for prefetch in (False, True):
+            generator = stack.enter_context(BatchGenerator(x.numpy(), y.numpy(), BATCH, prefetch=prefetch))
+            contenders[f"BatchGenerator(prefetch={prefetch})"] = functools.partial(generator_pass, generator)
+        report("Fashion-MNIST in memory, batch 64", race(contenders, 15), {"DataLoader": 8, "BatchGenerator": 1})
+
+
+def decode(path):
+    """How a Dataset is usually written. Height, width, channel: the layout that costs nothing."""
+    with Image.open(path) as image:
+        return np.array(image.convert("RGB"))
+
+
+class Photos(Dataset):
+    def __init__(self, paths, labels):
+        self.paths, self.labels = paths, labels
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return torch.from_numpy(decode(self.paths[index])).permute(2, 0, 1), self.labels[index]
+
+
+def decode_channels_first(path):
+    return decode(path).transpose(2, 0, 1)
+
+
+def write_jpegs(x, folder, count):
+    """Three garments as the colour planes of each, enlarged to 224x224."""
+    pixels, paths = x[: 3 * count].mul(255).byte().view(count, 3, 28, 28).permute(0, 2, 3, 1).numpy(), []
+    for number, image in enumerate(pixels):
+        paths.append(str(Path(folder, f"{number}.jpg")))
+        Image.fromarray(image).resize((224, 224), Image.BICUBIC).save(paths[-1], quality=85)
+    return paths
+
+
+def jpegs(x, y, count=4096):
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        paths, labels, contenders = write_jpegs(x, folder, count), y[:count].tolist(), {}
+        for workers, prefetch in ((1, True), (2, False), (2, True)):
+            generator = BatchGenerator(
+                paths, labels, BATCH, decode_channels_first, num_workers=workers, prefetch=prefetch
+            )
+            name = f"BatchGenerator(num_workers={workers}, prefetch={prefetch})"
+            contenders[name] = functools.partial(generator_pass, stack.enter_context(generator))
+        images = tp.data.Images(paths, labels)
+        for data, workers in ((Photos(paths, labels), n) for n in (0, 2, 3)):
+            loader = DataLoader(data, BATCH, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
+            contenders[f"DataLoader(num_workers={workers}, persistent)"] = loader.__iter__
+        loader = DataLoader(images, BATCH, shuffle=True, num_workers=2, persistent_workers=True)
+        contenders["DataLoader(tp.data.Images, num_workers=2, persistent)"] = loader.__iter__
+        for name, data, option in (
+            ("Images", images, "workers"),
+            ("Images", images, "threads"),
+            ("the plain Dataset", Photos(paths, labels), "threads"),
+        ):
+            feed = stack.enter_context(tp.Feed(data, BATCH, shuffle=True, **{option: 2}))
+            contenders[f"Feed({name}, {option}=2)"] = feed.__iter__
+        rates = race(contenders, 5, pause=0.1)
+        report("224x224 JPEGs to uint8 (64, 3, 224, 224)", rates, {"DataLoader": 1.4, "BatchGenerator": 1})
+
+
+def growth(x, y):
+    print("\nGrowth")
+    feeds = {rows: tp.Feed((torch.rand(rows, 20), torch.zeros(rows)), BATCH, shuffle=True) for rows in (10**5, 10**6)}
+    small, large = race({rows: feed.__iter__ for rows, feed in feeds.items()}, 9).values()
+    print(f"  time for ten times the rows: {10 * small / large:.1f}x")
+    me = psutil.Process()
+    for name, options, rows in (
+        ("tensors", {}, len(x)),
+        ("threads=2", {"threads": 2, "transform": torch.neg}, 2048),
+        ("workers=2", {"workers": 2, "transform": torch.neg}, 2048),
+    ):
+        with tp.Feed(x[:rows], BATCH, shuffle=True, **options) as feed:
+            sizes = []
+            for _ in range(100):
+                sum(1 for _ in feed)
+                sizes.append(sum(process.memory_info().rss for process in (me, *me.children())))
+        print(f"  memory from pass 10 to pass 100, {name}: {(sizes[-1] - sizes[9]) / 2**20:+.1f} MiB")
+    ready, times = [None] * 100_000, []
+    for _ in range(9):
+        began = time.perf_counter()
+        for _ in Cursor(ready, training=True).open():
+            pass
+        times.append((time.perf_counter() - began) / len(ready))
+    print(f"  an Epoch's cost per batch of a list: {statistics.median(times) * 1e6:.2f} us")
+
+
+def main():
+    parts = {"memory": in_memory, "jpegs": jpegs, "growth": growth}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--root", default=fashion.ROOT, help="the folder of Fashion-MNIST's IDX files")
+    parser.add_argument("--only", choices=parts)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    (x, y), _ = fashion.load(arguments.root)
+    for name, part in parts.items():
+        if arguments.only in (None, name):
+            part(x, y)
+
+
+if __name__ == "__main__":
+    main()
