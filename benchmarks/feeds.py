@@ -55,7 +55,7 @@ def report(title, rates, targets):
         print(f"  {name:<58}{rate:>12,.0f} samples/s")
     best = {kind: max(rate for name, rate in rates.items() if name.startswith(kind)) for kind in ("Feed", *targets)}
     for kind, target in targets.items():
-        print(f"  best Feed / best {kind}: {best['Feed'] / best[kind]:.2f}x (target {target}x)")
+        print(f"  best Feed / best {kind}: {best['Feed'] / best[kind]:.2f}x{f' (target {target}x)' if target else ''}")
 
 
 def in_memory(x, y):
@@ -68,6 +68,23 @@ def in_memory(x, y):
             generator = stack.enter_context(BatchGenerator(x.numpy(), y.numpy(), BATCH, prefetch=prefetch))
             contenders[f"BatchGenerator(prefetch={prefetch})"] = functools.partial(generator_pass, generator)
         report("Fashion-MNIST in memory, batch 64", race(contenders, 15), {"DataLoader": 8, "BatchGenerator": 1})
+
+
+class Rows(Dataset):
+    def __init__(self, x, y):
+        self.x, self.y = x, y.tolist()
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, index):
+        return self.x[index], self.y[index]
+
+
+def cheap_dataset(x, y):
+    """The worst case for a Feed: seeding is most of the work."""
+    contenders = {kind.__name__: kind(Rows(x, y), BATCH, shuffle=True).__iter__ for kind in (tp.Feed, DataLoader)}
+    report("The same through a Dataset that only indexes", race(contenders, 5), {"DataLoader": None})
 
 
 def decode(path):
@@ -128,8 +145,10 @@ def jpegs(x, y, count=4096):
 
 def growth(x, y):
     print("\nGrowth")
-    feeds = {rows: tp.Feed((torch.rand(rows, 20), torch.zeros(rows)), BATCH, shuffle=True) for rows in (10**5, 10**6)}
-    small, large = race({rows: feed.__iter__ for rows, feed in feeds.items()}, 9).values()
+    # Both are too large for the processor's cache, which would otherwise flatter the smaller.
+    tables = [(torch.rand(rows, 20), torch.zeros(rows)) for rows in (500_000, 5_000_000)]
+    feeds = {len(table[0]): tp.Feed(table, BATCH, shuffle=True) for table in tables}
+    small, large = race({rows: feed.__iter__ for rows, feed in feeds.items()}, 5).values()
     print(f"  time for ten times the rows: {10 * small / large:.1f}x")
     me = psutil.Process()
     for name, options, rows in (
@@ -153,7 +172,7 @@ def growth(x, y):
 
 
 def main():
-    parts = {"memory": in_memory, "jpegs": jpegs, "growth": growth}
+    parts = {"memory": in_memory, "dataset": cheap_dataset, "jpegs": jpegs, "growth": growth}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--root", default=fashion.ROOT, help="the folder of Fashion-MNIST's IDX files")
     parser.add_argument("--only", choices=parts)

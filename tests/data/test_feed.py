@@ -182,6 +182,10 @@ def test_arrays_as_people_have_them(tmp_path):
             assert take(batches) == [(values[s].tolist(), values[s, 1].tolist()) for s in (slice(4), slice(4, 6))]
 
 
+def test_a_reversed_axis_of_one():
+    assert take(tp.Feed([np.arange(2).reshape(2, 1)[:, ::-1]], 1)) == [[[[0], [1]]]]
+
+
 @pytest.mark.parametrize("name", ["bool", "uint8", "uint16", "int16", "uint64", "float16", "float64", "complex64"])
 def test_dtypes_are_kept(name):
     array = np.ones((3, 2), name)

@@ -25,6 +25,8 @@ def fits_tensor(dtype: np.dtype[Any]) -> bool:
 def to_tensor(array: Any) -> Tensor:
     """A tensor of an array's values and dtype, which shares its memory where torch can."""
     plain = np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A", "E"])
+    if min(plain.strides, default=0) < 0:  # reversed along a size of 1, which NumPy still calls contiguous
+        plain = plain.copy()
     return torch.from_numpy(plain.view(plain.dtype.str))  # torch knows only one of the two names of uint64
 
 

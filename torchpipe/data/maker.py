@@ -45,7 +45,7 @@ class Maker:
     def __post_init__(self) -> None:
         plain = self.source is not None and self.transform is None and self.collate is None
         self.gather = gatherer(self.source) if plain else None
-        holds_values = isinstance(self.source, (list, tuple, range))
+        holds_values = type(self.source) in (list, tuple, range)
         self._lends_samples = holds_values and self.transform is not None
         self.may_draw = self.gather is None and not (plain and holds_values)
         self._epoch: int | None = None
@@ -112,7 +112,7 @@ class Maker:
         return samples
 
     def _blame(self, index: int) -> str:
-        item = self.source[index] if isinstance(self.source, (list, tuple)) else None
+        item = self.source[index] if type(self.source) in (list, tuple) else None
         name = f" ({str(item)[:200]})" if isinstance(item, str) or hasattr(item, "__fspath__") else ""
         return f"While loading sample {index}{name} of the Feed's source."
 
