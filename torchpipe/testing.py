@@ -3,6 +3,7 @@
 import contextlib
 import io
 import pickle
+import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -112,8 +113,9 @@ class _Subject:
             self.original = self._ran(op, module)
             self.expected = self.original.outcome()
 
-    def _fresh(self) -> Any:
-        return pickle.loads(self.pickled)  # only ever the bytes that were made just above
+    def _fresh(self) -> tuple[Operation, Any]:
+        op, module = pickle.loads(self.pickled)  # only ever the bytes that were made just above
+        return op, module
 
     def _ran(self, op: Operation, module: Any, **options: bool) -> _Recording:
         generators.set_state(self.start)
@@ -188,7 +190,7 @@ class _Subject:
             saved = self._ran(*self._fresh(), saves=True).saved or []
         for file, outputs, logged in saved:
             state = torch.load(io.BytesIO(file), weights_only=True)
-            with self._failing(f"does not resume exactly after {state['position']['step']} samples", repair):
+            with self._failing(f"does not resume exactly after sample {state['position']['step']}", repair):
                 resumed = _Recording(*self._fresh(), self.samples)
                 resumed.load_state_dict(state)
                 resumed.run()
@@ -223,7 +225,7 @@ def _compare(got: Mapping[str, Any], expected: Mapping[str, Any], close: bool = 
         ours, theirs = leaves(got[what]), leaves(expected[what])
         for one, other in zip(ours, theirs):
             if not _same(one, other, close):
-                raise _Differs(f"its {what} had {_brief(one)} in place of {_brief(other)}")
+                raise _Differs(f"its {what} had {_difference(one, other)}")
         if len(ours) != len(theirs):
             raise _Differs(f"its {what} had {len(ours)} values in place of {len(theirs)}")
 
@@ -237,9 +239,15 @@ def _same(one: Any, other: Any, close: bool) -> bool:
             return isinstance(one, np.ndarray) and np.array_equal(one, other)  # torch has no arrays of strings
         return True
     # An object with no equality of its own, such as a figure, differs from each of its copies.
-    return type(one) is type(other) if type(one).__eq__ is object.__eq__ else bool(one == other)
+    return (
+        bool(one == other)
+        if any("__eq__" in vars(base) for base in type(one).__mro__[:-1])
+        else type(one) is type(other)
+    )
 
 
-def _brief(value: Any) -> str:
-    text = " ".join(repr(value).split())
-    return text if len(text) <= 80 else text[:77] + "..."
+def _difference(one: Any, other: Any) -> str:
+    if isinstance(one, Tensor) and isinstance(other, Tensor) and (one.shape, one.dtype) == (other.shape, other.dtype):
+        first = tuple((one != other).nonzero()[0])
+        one, other = one[first].item(), other[first].item()
+    return " in place of ".join(textwrap.shorten(repr(value), 80) for value in (one, other))

@@ -175,7 +175,7 @@ def test_sound_operators_pass_and_are_left_as_they_were():
 @pytest.mark.parametrize(
     ("kind", "message"),
     [
-        (Forgetful, "does not resume exactly after 1 samples.*state_dict"),
+        (Forgetful, "does not resume exactly after sample 1.*state_dict"),
         (OnlyLogs, "does not resume.*logged values"),
         (Unstorable, "cannot be checkpointed.*object"),
         (InPlace, "changes its input in place"),

@@ -137,6 +137,20 @@ def tensor_left_behind(wrong):
     return training(Net(lambda net, x: x + net.shift, shift=torch.zeros(3, device="meta" if wrong else "cpu")))
 
 
+@mistake("device", "layer '2' (Linear)", "tp.Step(device=")
+def layer_on_another_device(wrong):
+    net = mlp()
+    net[2].to("meta" if wrong else "cpu")
+    return training(net)
+
+
+@mistake("dtype", "float64[16]")
+def float64_targets(wrong):
+    net, x, y = regression()
+    net = nn.Sequential(net, nn.Sigmoid(), nn.Flatten(0))
+    return training(net, (x, (y > 0).to(torch.float64 if wrong else torch.float32)), criterion=nn.BCELoss())
+
+
 @mistake("softmax", "layer '3' (Softmax)", "raw logits")
 def softmax_layer(wrong):
     return training(mlp(nn.Softmax(1) if wrong else nn.LogSoftmax(1)))
@@ -178,12 +192,12 @@ def flat_targets_in_a_written_loss(wrong):
     return training(net, (x, y if wrong else y[:, None]), criterion=lambda out, y: ((out - y) ** 2).mean())
 
 
-@mistake("non-finite", "layer '1' (Apply)", "Its log ", "loss is not finite")
+@mistake("non-finite", "layer '1' (Apply)", "call of log ", "loss is not finite")
 def logarithm_of_a_negative(wrong):
     return training(nn.Sequential(nn.Linear(6, 6), Apply(torch.log if wrong else torch.exp), nn.Linear(6, 3)))
 
 
-@mistake("non-finite", "the model (Net)", "Its sqrt ")
+@mistake("non-finite", "the model (Net)", "call of sqrt ")
 def nan_after_a_harmless_mask(wrong):
     def finish(net, x):
         weights = net.mask(x).softmax(1)
@@ -206,13 +220,13 @@ def nan_in_the_weights(wrong):
     return validation(net)
 
 
-@mistake("non-finite", "layer '2' (Apply)", "gradient of its sqrt", "'0.weight'")
+@mistake("non-finite", "layer '2' (Apply)", "gradient through its call of sqrt", "'0.weight'")
 def root_of_zero(wrong):
     root = Apply(lambda x: (x * 0 + (0 if wrong else 1e-8)).sqrt())
     return training(nn.Sequential(nn.Linear(6, 6), nn.Identity(), root, nn.Linear(6, 3)))
 
 
-@mistake("non-finite", "Its log ")
+@mistake("non-finite", "call of log ")
 def nan_that_a_guard_stops(wrong):
     net = mlp()
     step = tp.Step(forward=lambda net, batch: (net(batch[0]).square().mean() * (-1 if wrong else 1)).log())
@@ -461,6 +475,12 @@ def compiled_module():
 
 
 @sound
+def compiled_epoch():
+    plain = training()
+    return tp.Epoch(plain.pipeline, plain.module, plain.data, compile=True)
+
+
+@sound
 def descent_written_by_hand():
     net = mlp()
 
@@ -485,3 +505,19 @@ def test_nothing_is_found_in_a_sound_run(build):
     report = tp.check(build())
     assert (report.findings, report.notes, report.error) == ([], [], None), report
     assert len(report.shapes) > 3
+
+
+def test_nothing_is_found_in_the_demo(tmp_path, monkeypatch):
+    from torchpipe import demo
+
+    reports, run = [], tp.Loop.run
+
+    def checked_run(loop):
+        monkeypatch.undo()
+        reports.append(tp.check(loop))
+        return run(loop)
+
+    monkeypatch.setattr(tp.Loop, "run", checked_run)
+    demo.main(["--epochs", "1", "--runs", str(tmp_path)])
+    [report] = reports
+    assert (report.findings, report.notes) == ([], []) and "batch of 'valid'" in str(report)

@@ -76,7 +76,7 @@ def test_one_display_is_updated_in_place_and_seldom(kernel):
     assert any("data:image/png" in html(message) for message in later[:-1])
     last = html(later[-1])
     assert "epoch 150/150" in last and "width:100.0%" in last and "data:image/png" in last
-    assert f">{kernel.value('history[%r][-1]' % 'valid/loss'):.4g}<" in last
+    assert f">{kernel.value('dict(history)')['valid/loss'][-1]:.4g}<" in last
     assert "&lt;i&gt;" in last and "<i>" not in last and "<script" not in last
 
 

@@ -42,7 +42,7 @@ def in_loss(name: str, output: Tensor, target: Tensor, options: Mapping[str, Any
             yield Finding(
                 "label-range",
                 f"the targets of {name}",
-                f"They run from {low} to {high}, but {shape_of(output)} scores {classes} classes, 0 to {classes - 1}.",
+                f"They run from {low} to {high}, but the model scores {classes} classes, 0 to {classes - 1}.",
                 repair if low >= 0 else f"Renumber them from 0, or pass ignore_index={low} if that label means none.",
             )
 
@@ -106,12 +106,12 @@ def in_failure(part: str, name: str, given: list[Tensor]) -> Iterator[Finding]:
         yield Finding(
             "device",
             part,
-            f"Its {name} got tensors on {' and on '.join(sorted(devices))}.",
+            f"Its call of {name} got tensors on {' and on '.join(sorted(devices))}.",
             "Keep a module's tensors as parameters or with register_buffer, so that they move with it; make new ones "
             "with device=inputs.device; and let tp.Step(device=...) place the model.",
         )
     elif len(kinds := {tensor.dtype for tensor in given if tensor.is_floating_point()}) > 1 and torch.float64 in kinds:
-        yield float64(part, f"Its {name} got {', '.join(map(shape_of, given[:4]))}")
+        yield float64(part, f"Its call of {name} got {', '.join(map(shape_of, given[:4]))}")
 
 
 def float64(part: str, symptom: str) -> Finding:
@@ -120,5 +120,6 @@ def float64(part: str, symptom: str) -> Finding:
         "dtype",
         part,
         f"{symptom}, and cannot mix float64, which is NumPy's default, with a narrower type.",
-        "Convert the data with .float() or .astype('float32'), or put tp.To(torch.float32) before the Step.",
+        "Convert the data with .float() or .astype('float32'), or put tp.To(torch.float32) before the Step. "
+        "If the model is the float64 one, call module.float().",
     )

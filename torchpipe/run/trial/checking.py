@@ -1,9 +1,7 @@
 """``tp.check``: try a run out, and say what is wrong with it."""
 
 import contextlib
-import dataclasses
 import sys
-import textwrap
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -17,64 +15,17 @@ from torchpipe.core.nested import tensors
 from torchpipe.core.operation import SKIP, Operation, spell
 from torchpipe.core.outline import label_of
 from torchpipe.core.plan import Place
-from torchpipe.core.text import html_table, html_text, printable, text_table
-from torchpipe.core.update import Member, parameters_of
+from torchpipe.core.update import Member, Update, parameters_of
 from torchpipe.flow import Every
+from torchpipe.run.epoch import Pass
 from torchpipe.run.loop import Loop
 from torchpipe.run.trial import calls, holdings
 from torchpipe.run.trial.findings import Diagnosed, Finding, layer_names, listing, parameter_names, shape_of
 from torchpipe.run.trial.loop import Trial, indented, is_one_shot
 from torchpipe.run.trial.memento import Memento
 from torchpipe.run.trial.nonfinite import graph_of, is_finite
+from torchpipe.run.trial.report import Report
 from torchpipe.run.trial.watch import Watch
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Report:
-    """What :func:`check` gives. Print it to read it.
-
-    Attributes:
-        findings: The mistakes, each a :class:`Finding`. It is empty for a sound run.
-        shapes: Pairs of an operator and what it gave, in running order, after the batch that each Epoch got.
-        notes: What could not be checked, and torchpipe's warnings.
-        error: The exception that ended the run, with its traceback, or None.
-    """
-
-    findings: list[Finding]
-    shapes: list[tuple[str, str]]
-    notes: list[str]
-    error: Exception | None
-
-    def _verdict(self) -> str:
-        count = len(self.findings)
-        return f"{count} finding{'s' * (count > 1)}" if count else "No findings"
-
-    def __repr__(self) -> str:
-        blocks = [f"{self._verdict()}."]
-        for number, finding in enumerate(self.findings, 1):
-            body = [textwrap.fill(printable(text), 96) for text in (finding.problem, f"Repair: {finding.repair}")]
-            heading = printable(f"{number}. {finding.part} [{finding.kind}]")
-            blocks.append("\n".join([heading, *(textwrap.indent(text, "   ") for text in body)]))
-        blocks += [textwrap.fill(printable(f"Note: {note}"), 99) for note in self.notes]
-        return "\n\n".join(
-            [*blocks, *([text_table(["operator", "gives"], self.shapes, left=2)] if self.shapes else [])]
-        )
-
-    def _repr_html_(self) -> str:
-        def card(tint: str, content: str) -> str:
-            style = f"margin:6px 0;padding:6px 10px;border-left:3px solid rgb({tint});background:rgba({tint},.1)"
-            return f'<div style="{style}">{content}</div>'
-
-        parts = [f"<b>{self._verdict()}</b>"] if self.findings else [card("22,163,110", f"<b>{self._verdict()}</b>")]
-        for finding in self.findings:
-            kind, part, problem, repair = map(html_text, dataclasses.astuple(finding))
-            heading = f'<b>{part}</b> <span style="opacity:.7">[{kind}]</span>'
-            parts.append(card("220,68,68", f"{heading}<br>{problem}<br><i>Repair:</i> {repair}"))
-        parts += [card("128,128,128", html_text(note)) for note in self.notes]
-        if self.shapes:
-            table = html_table(["operator", "gives"], self.shapes, left=2)
-            parts.append(f"<details{' open' * (not self.findings)}><summary>Shapes</summary>{table}</details>")
-        return f"<div>{''.join(parts)}</div>"
 
 
 def check(run: Operation | Loop, *, batches: int = 2) -> Report:
@@ -115,7 +66,7 @@ class _Inspection:
         self.latest: Place | None = None
         self.in_graph: set[Tensor] = set()
         self.with_gradient: set[Tensor] = set()
-        self.optimizes: dict[Place, None] = {}
+        self.optimizers: dict[Any, Place] = {}
         roots = [root for each in trial.passes for root in named_roots(each.epoch.module).values()]
         operators = [place for place in trial.places if not place.branches and place.op._role != "epoch"]
         self.hoard = holdings.Hoard(
@@ -189,6 +140,7 @@ class _Inspection:
 
     def _intercept(self, place: Place) -> None:
         call, role = place.call, place.op._role
+        live: Any = place.live
         is_watched = not (place.branches or place.gathered or isinstance(place.live, Member) or role == "epoch")
 
         def inspected(data: Any) -> Any:
@@ -206,8 +158,8 @@ class _Inspection:
                 result = call(data)
             if result is not SKIP or role != "accumulator":
                 self.gave.setdefault(place, "" if result is data and role != "step" else shape_of(result))
-            if role == "backward" or (role == "optimize" and not place.live._updates[0].backwards):  # type: ignore[attr-defined]
-                self._look_at_gradients(place)
+            if role == "backward" or (role == "optimize" and not live._updates[0].backwards):
+                self._look_at_gradients(live._updates[0])
             elif role == "step" or (where._run.diverged and result is SKIP):
                 for loss in tensors(getattr(result, "loss", None) if role == "step" else data):
                     self._look_at_loss(loss, place)
@@ -215,23 +167,22 @@ class _Inspection:
 
         place.call = inspected
         if role == "accumulator":
-            end_pass = place.live._end_pass
+            end_pass = live._end_pass
 
             def emitting() -> Any:
                 self.latest = place
                 self.gave.setdefault(place, shape_of(result := end_pass()))
                 return result
 
-            place.live._end_pass = emitting  # type: ignore[method-assign]
+            live._end_pass = emitting
 
     def _look_at_loss(self, loss: Tensor, place: Place) -> None:
         if place.plan.context.size and not is_finite(loss):
             self._add(self.watch.tracer.blame_value(loss, _name(place.source or place)))
 
-    def _look_at_gradients(self, place: Place) -> None:
-        update = place.live._updates[0]  # type: ignore[attr-defined]
-        if place.plan.context.size:
-            self.optimizes.update(dict.fromkeys(optimize._at for optimize in update.optimizes))
+    def _look_at_gradients(self, update: Update) -> None:
+        if update.plan.context.size:
+            self.optimizers.update((optimize.optimizer, optimize._at) for optimize in update.optimizes)
         gradients = {p: p.grad for p in (*self.parameters, *update.parameters()) if p.grad is not None}
         self.with_gradient.update(gradients)
         if update.scaler is not None and update.scaler.is_enabled():
@@ -240,28 +191,20 @@ class _Inspection:
             self._add(self.watch.tracer.blame_gradient(listing(map(repr, broken))))
 
     def _judge_parameters(self) -> None:
-        optimizers = [found for found in self.memento.objects if isinstance(found, torch.optim.Optimizer)]
-        optimizers += [place.op.optimizer for place in self.optimizes]  # type: ignore[attr-defined]
-        chained = {id(place.op.optimizer) for place in self.trial.places if place.op._role == "optimize"}  # type: ignore[attr-defined]
-        # An optimizer that only a ZeroGrad names is never stepped; one that has moved a parameter is the user's own.
-        stepped = [
-            each for each in optimizers if id(each) in chained or any(map(self.memento.changed, parameters_of(each)))
-        ]
+        if not any(each.epoch.train for each in self.trial.passes):
+            return  # it only looks at gradients, as for saliency
+        changed = self.memento.changed
+        ops: list[Any] = [place.op for place in self.trial.places if place.op._role == "optimize"]
+        # Any other optimizer counts if it has moved a parameter: the user's own operator then steps it.
+        others = (found for found in self.memento.objects if isinstance(found, torch.optim.Optimizer))
+        stepped = [*(op.optimizer for op in ops), *(each for each in others if any(map(changed, parameters_of(each))))]
         held = {parameter for optimizer in stepped for parameter in parameters_of(optimizer)}
-
-        def is_looked_after(parameter: Tensor) -> bool:
-            return parameter in held or self.memento.changed(parameter)
-
-        # A pass that only looks at gradients, as for saliency, has nothing to learn.
-        learns = any(each.epoch.train for each in self.trial.passes)
-        in_graph, with_gradient = self.in_graph, self.with_gradient
-        if learns:
-            self._add_all(
-                holdings.untrained(self.parameters, [*self.optimizes], in_graph, with_gradient, is_looked_after)
-            )
+        left_out = {p for p in self.in_graph | self.with_gradient if p not in held and not changed(p)}
+        self._add_all(holdings.untrained(self.parameters, self.optimizers, self.with_gradient, left_out))
 
     def _explain(self, error: Exception) -> None:
-        part, causes = "the run", []
+        part = "the run"
+        causes: list[Finding] = []
         notes = [note for note in getattr(error, "__notes__", ()) if note.startswith("torchpipe: in ")]
         if notes:
             part = notes[0].removeprefix("torchpipe: in ")
@@ -278,7 +221,7 @@ class _Inspection:
     def _shapes(self) -> list[tuple[str, str]]:
         rows = []
         for place in self.trial.places:
-            if place.op._role == "epoch" and (plan := place.live.plan) in self.batches:  # type: ignore[attr-defined]
+            if isinstance(place.live, Pass) and (plan := place.live.plan) in self.batches:
                 rows.append((f"batch of {plan.context.name!r}", self.batches[plan]))
             elif place in self.gave or (place.branches and any(inner in self.gave for inner in place.inside())):
                 rows.append((indented(place), self.gave.get(place, "")))

@@ -1,10 +1,11 @@
 """Mistakes in who holds what: layers that their model does not know, parameters left out, and graphs kept."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
+from torchpipe.core.errors import PipelineError
 from torchpipe.core.nested import leaves
 from torchpipe.core.plan import Place
 from torchpipe.core.update import parameters_of
@@ -20,8 +21,7 @@ def unregistered(names: dict[nn.Module, str]) -> Iterator[Finding]:
         for attribute, value in vars(layer).items():
             if type(value) not in (list, tuple, dict, set):
                 continue
-            hidden = [item for item in leaves(list(value) if type(value) is set else value) if _is_missed(item, known)]
-            if hidden:
+            if hidden := [item for item in _contents(value) if _is_missed(item, known)]:
                 kind = "Parameter" if isinstance(hidden[0], Tensor) else "Module"
                 yield Finding(
                     "unregistered",
@@ -30,6 +30,13 @@ def unregistered(names: dict[nn.Module, str]) -> Iterator[Finding]:
                     f"{type(value).__name__}, where they are never trained, moved, saved or put in eval mode.",
                     f"Write self.{attribute} = torch.nn.{kind}{'Dict' if type(value) is dict else 'List'}(...).",
                 )
+
+
+def _contents(container: Any) -> list[Any]:
+    try:
+        return leaves(list(container) if type(container) is set else container)
+    except PipelineError:  # it contains itself
+        return []
 
 
 def _is_missed(item: Any, known: set[int]) -> bool:
@@ -43,23 +50,18 @@ def _is_missed(item: Any, known: set[int]) -> bool:
 
 
 def untrained(
-    names: dict[Tensor, str],
-    optimizes: list[Place],
-    in_graph: set[Tensor],
-    with_gradient: set[Tensor],
-    is_looked_after: Callable[[Tensor], bool],
+    names: dict[Tensor, str], optimizers: dict[Any, Place], with_gradient: set[Tensor], left_out: set[Tensor]
 ) -> Iterator[Finding]:
-    """Parameters that no optimizer steps, and optimizers whose parameters get no gradient.
+    """Optimizers whose parameters get no gradient, and parameters that no optimizer steps.
 
     Args:
         names: The models' parameters.
-        optimizes: The places of the Optimize operators whose Backward has run.
-        in_graph: The parameters on which a loss depends.
-        with_gradient: Those that got a gradient.
-        is_looked_after: Whether a parameter is in some optimizer, or is changed in another way.
+        optimizers: Those whose Backward has run, each with the place of its Optimize.
+        with_gradient: The parameters that got a gradient.
+        left_out: Those on which a loss depends, and which nothing changes.
     """
     astray = False
-    for optimizer, place in {place.op.optimizer: place for place in reversed(optimizes)}.items():  # type: ignore[attr-defined]
+    for optimizer, place in optimizers.items():
         held = parameters_of(optimizer)
         idle = [p for p in held if p.requires_grad and p not in with_gradient]
         if not any(p in names or p in with_gradient for p in held):
@@ -87,11 +89,10 @@ def untrained(
                 "Use their layers in forward, with no detach(), no_grad or NumPy on the way to the loss. "
                 "If that is on purpose, remove them, or freeze them with requires_grad_(False).",
             )
-    left_out = [name for p, name in names.items() if (p in in_graph or p in with_gradient) and not is_looked_after(p)]
-    if left_out and not astray:
+    if (forgotten := [name for p, name in names.items() if p in left_out]) and not astray:
         yield Finding(
             "no-optimizer",
-            f"parameter{'s' * (len(left_out) > 1)} {listing(map(repr, left_out))}",
+            f"parameter{'s' * (len(forgotten) > 1)} {listing(map(repr, forgotten))}",
             "The loss depends on them, but they are in no optimizer, so they never learn.",
             "Give them to the optimizer of a tp.Optimize, or freeze them with requires_grad_(False).",
         )

@@ -124,8 +124,8 @@ def is_one_shot(data: Any) -> bool:
 
 
 def _mute(writer: Any, until: contextlib.ExitStack) -> None:
-    own = getattr(writer, "__dict__", None)
-    for name in dir(type(writer)) if own is not None else ():
+    own = getattr(writer, "__dict__", {})
+    for name in dir(type(writer)):
         if name.startswith("add_") and name not in own:
             own[name] = lambda *args, **kwargs: None
             until.callback(own.pop, name, None)

@@ -63,9 +63,9 @@ class Tracer:
                 # Beside a NaN, an infinity is most often a mask.
                 sources.sort(key=lambda source: source.is_sparse or not source.isnan().any())
                 repair = f"{_GUARD}, with clamp or an epsilon. If the values are just large, scale the inputs down."
-                own = Origin(part, f"Its {name} is the first call to give NaN or infinity", repair)
+                own = Origin(part, f"Its call of {name} is the first to give NaN or infinity", repair)
                 self._origins[tensor] = self._origins[sources[0]] if sources else own
-            nodes = [tensor.grad_fn]
+            nodes: list[Any] = [tensor.grad_fn]
             for node in nodes:
                 if node is not None and _SITE not in node.metadata:
                     node.metadata[_SITE] = (part, name)
@@ -96,7 +96,7 @@ class Tracer:
         return Finding(
             "non-finite",
             part,
-            f"The loss is finite, but the gradient of its {name} is not, and that reaches {parameters}.",
+            f"The loss is finite, but the gradient through its call of {name} is not, and that reaches {parameters}.",
             "sqrt, pow, log, norm and std have no finite slope at 0, even in the branch that torch.where drops. "
             "Clamp the input, or add an epsilon inside, as in (x + 1e-8).sqrt().",
         )

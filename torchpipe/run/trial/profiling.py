@@ -6,7 +6,7 @@ import os
 import sys
 import textwrap
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -107,7 +107,7 @@ class _Stopwatch:
         [self.running] = self.trial.passes
         window = max((update.accumulate for update in self.running.plan.updates), default=1)
         self.warmup, self.batches = (-(-count // window) * window for count in (warmup, batches))
-        self.spent: Counter[Any] = Counter()
+        self.spent: defaultdict[Any, float] = defaultdict(float)
         self.samples = self.timed = 0
         self.began = self.ended = self.end_of_pass = 0.0
         self._nested = 0.0
@@ -177,7 +177,7 @@ class _Stopwatch:
     def measure(self) -> Profile:
         where, highest = self.running.context, _highest_resident_bytes()
         with self.trial.undone() as memento:
-            self._on_begin = lambda: where.device.type == "cuda" and torch.cuda.reset_peak_memory_stats(where.device)
+            self._on_begin = lambda: _reset_gpu_peak(where.device)
             self._go()
             peak_gpu = torch.cuda.max_memory_allocated(where.device) if where.device.type == "cuda" else None
             # The system's own mark is exact, but says nothing of this run unless this run has raised it.
@@ -233,6 +233,11 @@ def _bottleneck(spent: dict[Place, float], waiting: float, seconds: float) -> st
             suspects.append((own, label_of(place.op), "Run it less often: inside tp.Every, or after an accumulator."))
     most, name, advice = max(suspects)
     return f"The bottleneck is {name}, with {most / seconds:.0%} of the time. {advice}"
+
+
+def _reset_gpu_peak(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
 
 
 def _resident_bytes() -> int:

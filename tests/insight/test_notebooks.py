@@ -1,0 +1,51 @@
+"""The notebooks run, show what their text says, and are saved with their outputs."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+pytest.importorskip("sklearn")
+pytest.importorskip("matplotlib")
+
+FOLDER = Path(__file__).parents[2] / "notebooks"
+# What each must show, and what must hold when it has run.
+NOTEBOOKS = {
+    "tour": (["per update", "No findings", "EarlyStop: no gain", "image/png"], "history['valid/accuracy'][-1] > 0.88"),
+    "operators": (["does not resume exactly", "WorstRecall(10)"], "history['valid/worst recall'][-1] > 0.5"),
+    "gan": (
+        ["generator loss", "image/png"],
+        # Most drawings lie nearest to the real digits of the kind that was asked for.
+        "(y[torch.cdist(nets['generator'](noise, wanted), x).argmin(1)] == wanted).float().mean() > 0.6",
+    ),
+    "checking": (
+        ["4 findings", "No findings", "[dtype]", "[label-range]", "[non-finite]", "The bottleneck is"],
+        "[finding.part for finding in tp.check(epoch_of(net, feed)).findings] == [\"layer '3' (Root)\"]",
+    ),
+}
+
+
+def assert_shows(notebook, name):
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    text = json.dumps(outputs)
+    assert [wanted for wanted in NOTEBOOKS[name][0] if wanted not in text] == []
+    assert [output for output in outputs if output.get("name") == "stderr"] == []
+    return text
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_it_runs(name):
+    notebook = nbformat.read(FOLDER / f"{name}.ipynb", 4)
+    notebook.cells.append(nbformat.v4.new_code_cell(f"assert {NOTEBOOKS[name][1]}"))
+    nbclient.NotebookClient(notebook, timeout=200, resources={"metadata": {"path": FOLDER}}).execute()
+    assert_shows(notebook, name)
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_its_outputs_are_saved_small_and_with_no_path(name):
+    path = FOLDER / f"{name}.ipynb"
+    text = assert_shows(nbformat.read(path, 4), name)
+    assert path.stat().st_size < 250_000
+    assert not re.search(r"[ \"'(]/(home|tmp|root|usr|work)/", text)
