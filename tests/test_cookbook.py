@@ -1,0 +1,226 @@
+"""Runs the recipes straight from docs/cookbook.rst, against hand-written loops and against interrupted runs."""
+
+import copy
+import functools
+import itertools
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import torchpipe as tp
+from tests.helpers import assert_same_weights
+
+pytest.importorskip("sklearn")
+
+PAGE = (Path(__file__).parents[1] / "docs" / "cookbook.rst").read_text()
+START, *BLOCKS = map(textwrap.dedent, re.findall(r"code-block:: python\n\n((?: {4}.*\n|\n)+)", PAGE))
+RECIPES = dict(zip(["language", "wgan", "vae", "sam", "teacher", "bptt", "folds"], BLOCKS, strict=True))
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def execute(source):
+    names = {"__name__": "recipe"}
+    exec(START + source, names)
+    return SimpleNamespace(**names)
+
+
+def cook(name):
+    return execute(RECIPES[name])
+
+
+def ingredients(name, before="history = "):
+    """The recipe's objects, and the random generators, as they are just before it trains."""
+    return execute(RECIPES[name][: RECIPES[name].index(before)])
+
+
+def descend(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def test_language_model_has_the_gradients_of_joined_batches():
+    cooked = cook("language")
+    assert cooked.history["train/perplexity"][-1] < 1.2
+
+    hand = ingredients("language")
+    batches = iter(tp.Feed(hand.Sentences(), 8, collate=hand.pad))
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(hand.opt, 50)
+    for _ in range(50):
+        window = list(itertools.islice(batches, 4))
+        logits = torch.cat([hand.net(batch["tokens"]).flatten(0, 1) for batch in window])
+        hand.opt.zero_grad()
+        F.cross_entropy(logits, torch.cat([batch["next"].flatten() for batch in window])).backward()
+        torch.nn.utils.clip_grad_norm_(hand.net.parameters(), 1.0)
+        hand.opt.step()
+        cosine.step()
+    assert_same_weights(cooked.net, hand.net, tolerance=1e-5)
+
+
+def test_language_model_survives_sigkill(tmp_path, monkeypatch):
+    kill = """
+import itertools, os, signal
+from torch.optim.optimizer import register_optimizer_step_post_hook
+steps = itertools.count(1)
+register_optimizer_step_post_hook(lambda *_: next(steps) == 23 and os.kill(os.getpid(), signal.SIGKILL))
+"""
+    killed = subprocess.run([sys.executable, "-c", START + kill + RECIPES["language"]], capture_output=True, text=True)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    steps = []
+    with register_optimizer_step_post_hook(lambda *_: steps.append(None)):
+        resumed = cook("language")
+    assert len(steps) == 50 - 22
+
+    (tmp_path / "unbroken").mkdir()
+    monkeypatch.chdir(tmp_path / "unbroken")
+    unbroken = cook("language")
+    assert_same_weights(resumed.net, unbroken.net)
+    assert resumed.history["train/perplexity"] == unbroken.history["train/perplexity"]
+
+
+def test_wgan_gp():
+    cooked = cook("wgan")
+    fake = cooked.nets["generator"](torch.randn(2000, 4))
+    assert torch.dist(fake.mean(0), cooked.points.mean(0)) < 0.7
+    assert fake.std(0).min() > 0.2
+
+    hand = ingredients("wgan")
+    feed = tp.Feed(hand.points, 64, shuffle=True)
+    for turn, real in enumerate((real for _ in range(15) for real in feed), 1):
+        descend(hand.opts["critic"], hand.critic_loss(hand.nets, real))
+        if turn % 5 == 0:
+            descend(hand.opts["generator"], hand.generator_loss(hand.nets, real))
+    for name in hand.nets:
+        assert_same_weights(cooked.nets[name], hand.nets[name])
+
+
+def test_vae():
+    cooked = cook("vae")
+    without_a_code = F.binary_cross_entropy(cooked.x[:1500].mean(0).expand(297, -1), cooked.x[1500:]) * 64
+    assert cooked.history["valid/elbo/error"][-1] + cooked.history["valid/elbo/kl"][-1] < without_a_code
+
+    hand = ingredients("vae")
+    feed = tp.Feed(hand.x[:1500], 64, shuffle=True)
+    for step, images in enumerate(images for _ in range(12) for images in feed):
+        terms = hand.terms(hand.vae, images)
+        descend(hand.opt, terms["error"] + min(1.0, step / 200) * terms["kl"])
+    assert_same_weights(cooked.vae, hand.vae)
+
+
+def test_sam():
+    cooked = cook("sam")
+    assert cooked.history["valid/accuracy"][-1] > 0.85
+
+    hand = ingredients("sam")
+
+    def gradient(images, labels):
+        hand.opt.zero_grad()
+        F.cross_entropy(hand.net(images), labels).backward()
+
+    feed = tp.Feed((hand.x[:1500], hand.y[:1500]), 64, shuffle=True)
+    for batch in (batch for _ in range(6) for batch in feed):
+        gradient(*batch)
+        hand.opt.step(functools.partial(gradient, *batch))
+    assert_same_weights(cooked.net, hand.net)
+
+
+def test_mean_teacher():
+    cooked = cook("teacher")
+    assert cooked.history["valid/accuracy"][-1] > 0.7
+
+    hand = ingredients("teacher")
+    teacher, feed = hand.ema.module, tp.Feed(hand.feeds)
+    for batch in (batch for _ in range(8) for batch in feed):
+        descend(hand.opt, hand.loss(hand.student, batch))
+        with torch.no_grad():
+            for average, weight in zip(teacher.parameters(), hand.student.parameters()):
+                average.lerp_(weight, 1 - 0.9)
+    assert_same_weights(cooked.student, hand.student)
+    assert_same_weights(cooked.ema.module, teacher)
+
+
+def test_truncated_bptt():
+    cooked = cook("bptt")
+    assert cooked.history["train/loss"][-1] < 0.05  # without the carried state, 2 of 20 targets are unknown: 0.1
+
+    hand = ingredients("bptt")
+    for _ in range(6):
+        hidden = None
+        for inputs, targets in hand.chunks:
+            outputs, hidden = hand.net["rnn"](inputs, hidden)
+            hidden = hidden.detach()
+            descend(hand.opt, F.mse_loss(hand.net["head"](outputs), targets))
+    assert_same_weights(cooked.net, hand.net)
+
+
+def test_cross_validation_equals_five_fresh_runs():
+    cooked = cook("folds")
+    assert min(cooked.scores) > 0.9
+
+    hand = ingredients("folds", before="for fold in")
+    for fold in range(5):
+        net, held = copy.deepcopy(hand.net), hand.folds == fold
+        opt = torch.optim.Adam(net.parameters(), lr=0.02)
+        feed = tp.Feed((hand.x[~held], hand.y[~held]), 128, shuffle=True)
+        best, best_epoch = 0, 0
+        for epoch in range(20):
+            for images, labels in feed:
+                descend(opt, F.cross_entropy(net(images), labels))
+            accuracy = (net(hand.x[held]).argmax(1) == hand.y[held]).double().mean().item()
+            if accuracy > best:
+                best, best_epoch, weights = accuracy, epoch, copy.deepcopy(net.state_dict())
+            elif epoch - best_epoch == 2:
+                break
+        assert cooked.scores[fold] == pytest.approx(best)
+    assert_same_weights(cooked.net, weights)
+
+
+class Crash(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("name", "trained"),
+    [
+        ("wgan", lambda recipe: torch.nn.ModuleDict(recipe.nets)),
+        ("vae", lambda recipe: recipe.vae),
+        ("sam", lambda recipe: recipe.net),
+        ("teacher", lambda recipe: recipe.ema.module),
+        ("bptt", lambda recipe: recipe.net),
+        ("folds", lambda recipe: recipe.net),
+    ],
+)
+def test_a_recipe_resumes_from_the_middle_of_a_pass(name, trained):
+    steps = []
+
+    def count(*_):
+        steps.append(None)
+        if len(steps) == crash_at:
+            raise Crash
+
+    crash_at = None
+    folder = "f'run{fold}'" if name == "folds" else "'run'"
+    resumable = RECIPES[name].replace(").run()", f", run_dir=tp.RunDir({folder}, resume=True, every=13)).run()")
+    with register_optimizer_step_post_hook(count):
+        unbroken = cook(name)
+        total = len(steps)
+        crash_at = total + total // 2 + 9
+        with pytest.raises(Crash):
+            execute(resumable)
+        resumed = execute(resumable)
+    assert len(steps) - crash_at < total * 0.6, "it started afresh"
+    assert_same_weights(trained(resumed), trained(unbroken))
+    assert dict(resumed.history) == dict(unbroken.history)
