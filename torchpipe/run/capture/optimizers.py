@@ -70,11 +70,13 @@ def _columns(optimizer: Optimizer, parameters: list[Tensor], names: tuple[str, .
         row = [gradient, *map(state.get, names)]
         # The kernels walk all tensors in memory order, and do not check that it is the same order.
         shape, strides = parameter.shape, parameter.stride()
-        for tensor in row:
+        for column, tensor in enumerate(row):
             if tensor is None or tensor.dtype is not dtype or tensor.shape != shape or tensor.device != device:
                 return None
             if tensor.stride() != strides and not _same_order(tensor, parameter):
-                return None
+                if column == 0:
+                    return None
+                row[column] = state[names[column - 1]] = torch.empty_like(parameter).copy_(tensor)
         rows.append(row)
     return list(map(list, zip(*rows)))
 

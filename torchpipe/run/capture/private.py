@@ -27,6 +27,8 @@ _TRACER_SETTINGS = {
 }
 _COMPILER_SETTINGS = {
     "fallback_random": True,  # the same draws as in an eager run
+    "emulate_precision_casts": True,  # under autocast, the same rounding and overflows
+    "pattern_matcher": False,  # it takes seconds to start, and would undo some of our rewrites
     "size_asserts": False,  # the guards have checked them
     "alignment_asserts": False,
     "triton.cudagraphs": False,
@@ -70,10 +72,11 @@ def forget_traces_with(owner: object, function: FunctionType) -> None:
         weakref.finalize(owner, reset, function.__code__).atexit = False
 
 
-def lower(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
+def lower(function: Callable[..., Any], inputs: Sequence[Tensor], rewrites: dict[Any, Any]) -> GraphModule:
     """``function`` as a graph of torch's basic operators. Nothing is computed."""
     make_fx = find("torch.fx.experimental.proxy_tensor", "make_fx")
-    graph: GraphModule = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+    trace = make_fx(lambda *given: function(*given), rewrites, tracing_mode="fake", _allow_non_fake_inputs=True)
+    graph: GraphModule = trace(*inputs)
     return graph
 
 
@@ -85,6 +88,18 @@ def generate_kernels(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[.
     return compiled
 
 
+def untraced(operator: Any, *arguments: Any) -> Any:
+    """While lowering: the shapes and strides that an operator would give, without putting it in the graph."""
+    with find("torch.fx.experimental.proxy_tensor", "disable_proxy_modes_tracing")():
+        return operator(*arguments)
+
+
+def signature(operator: Any) -> tuple[str, str]:
+    """The name of one of torch's operators, and its arguments and results."""
+    name, bracket, rest = str(operator._schema).removeprefix("aten::").partition("(")
+    return name, bracket + rest
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     """Whether something waits to hear of this tensor's gradient from autograd."""
     return bool(getattr(tensor, "_backward_hooks", True) or getattr(tensor, "_post_accumulate_grad_hooks", True))
@@ -93,6 +108,11 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 def version(tensor: Tensor) -> object:
     """Something that differs once the tensor has been written to."""
     return getattr(tensor, "_version", object())
+
+
+def has_global_module_hooks() -> bool:
+    """Whether a hook is registered for all modules. The tracer sets no guard on that."""
+    return any(_GLOBAL_MODULE_HOOKS)
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
@@ -116,6 +136,13 @@ def note_step(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
+onednn_linear = find("torch", "ops", "mkldnn", "_linear_pointwise", "default")
+cpu_attention = find("torch", "ops", "aten", "_scaled_dot_product_flash_attention_for_cpu", "default")
+cpu_attention_backward = find("torch", "ops", "aten", "_scaled_dot_product_flash_attention_for_cpu_backward", "default")
+_GLOBAL_MODULE_HOOKS = [
+    find("torch.nn.modules.module", f"_global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
 fused_adam = find("torch", "_fused_adam_")
 fused_adamw = find("torch", "_fused_adamw_")
 fused_sgd = find("torch", "_fused_sgd_")

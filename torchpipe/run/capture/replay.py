@@ -12,25 +12,23 @@ from torchpipe.run.capture import private
 
 WARM_UP_RUNS = 3
 
-Recorder = Callable[[Callable[[], Any], torch.device], tuple[Callable[[], None], Any]]
 
-
-def record_cuda(run: Callable[[], Any], device: torch.device) -> tuple[Callable[[], None], Any]:
-    """What replays ``run``, and the tensors that each replay overwrites."""
-    with torch.cuda.device(device):
+def record_cuda(kernel: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Callable[[], None], Any]:
+    """What replays ``kernel`` on the memory of ``inputs``, and the tensors that each replay overwrites."""
+    with torch.cuda.device(inputs[0].device):
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for _ in range(WARM_UP_RUNS):
-                run()
+                kernel(*inputs)
         torch.cuda.current_stream().wait_stream(stream)
         # In the default mode, a thread that pins or copies the next batch would break the recording.
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            results = run()
+            results = kernel(*inputs)
     return graph.replay, results
 
 
-RECORDERS: dict[str, Recorder] = {"cuda": record_cuda}
+RECORDERS = {"cuda": record_cuda}
 
 
 class Replayed:
@@ -43,12 +41,12 @@ class Replayed:
     """
 
     def __init__(self, kernel: Callable[..., Any], inputs: Sequence[Tensor], resident: set[int]) -> None:
-        self.kernel, device = kernel, inputs[0].device
+        self.kernel = kernel
         self.addresses = {n: tensor.data_ptr() for n, tensor in enumerate(inputs) if id(tensor) in resident}
         self.slots = {n: tensor.detach().clone() for n, tensor in enumerate(inputs) if n not in self.addresses}
         versions = {n: private.version(slot) for n, slot in self.slots.items()}
-        self.fixed = [self.slots.get(n, tensor) for n, tensor in enumerate(inputs)]
-        self.replay, self.results = RECORDERS[device.type](lambda: kernel(*self.fixed), device)
+        fixed = [self.slots.get(n, tensor) for n, tensor in enumerate(inputs)]
+        self.replay, self.results = RECORDERS[inputs[0].device.type](kernel, fixed)
         self.written = [n for n, slot in self.slots.items() if private.version(slot) != versions[n]]
 
     @torch.no_grad()

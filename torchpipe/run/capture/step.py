@@ -3,6 +3,7 @@
 ``torch.compile``'s tracer supplies the guards, and repeats the code's side effects after each run of the graph.
 """
 
+import functools
 import hashlib
 import re
 import weakref
@@ -21,8 +22,8 @@ from torchpipe.core.plan import Place
 from torchpipe.core.team import talks_in_forward
 from torchpipe.flow import If, Lambda, Select
 from torchpipe.run.capture import private
-from torchpipe.run.capture.gradients import Computed, even_share
-from torchpipe.run.capture.graph import Graph, Unfit, mark_loss
+from torchpipe.run.capture.gradients import even_share
+from torchpipe.run.capture.graph import Graph, Unfit, first_line, mark_loss
 
 MOST_GRAPHS = 16
 PATIENCE = 64  # how often a graph other than the first must come up before it is worth compiling
@@ -34,15 +35,16 @@ def _forward(running: Any, where: Any, selects: tuple[Select, ...] | None, held:
     """What is traced. Its own code runs only when no trace's guards hold."""
     if not torch.compiler.is_compiling():
         return _UNTRACED
-    traced.context = where
+    logged: list[Any] = []
+    traced.context, traced.logged = where, logged
     output = loss = running.run_eagerly(data)
-    traced.context = None
+    traced.context, traced.logged = None, []
     if selects is not None:
         for select in selects:
             loss = select.forward(loss)
         if isinstance(loss, Tensor):
             mark_loss(loss, held)
-    return output
+    return output, logged
 
 
 class CapturedStep:
@@ -63,21 +65,27 @@ class CapturedStep:
         self.selects: tuple[Select, ...] | None = None
         self._warned = self._entered = False
         self._graphs: list[Graph] = []
+        self._early_zeros: list[Any] = []
+        self._shortfall: str | None = None
         self._seed: Tensor | None = None
         self._obstacle = self._read_chain()
         # Traces are kept with a function's code, so each place has a copy.
-        function = FunctionType(_forward.__code__.replace(), dict(globals()))
+        self._function = FunctionType(_forward.__code__.replace(), dict(globals()))
+        self._run_traced = private.without_tracing(self._function) or (lambda *_: _UNTRACED)
+        private.forget_traces_with(self, self._function)
+        running.run = self.run
+
+    @functools.cached_property
+    def _tracer(self) -> Callable[..., Any]:
+        """Made on first use, where a Python that ``torch.compile`` does not support leads to an eager run."""
         me = weakref.proxy(self)
-        self._trace = torch.compile(
-            function,
+        return torch.compile(
+            self._function,
             backend=lambda module, inputs: _entry(me, me._add_graph(module, inputs)),
             fullgraph=True,
             dynamic=False,
-            options={"guard_filter_fn": lambda guards: me._note_guards(guards)},  # type: ignore[dict-item]
+            options={"guard_filter_fn": lambda guards: me._note_guards(guards)},
         )
-        self._run_traced = private.without_tracing(function) or (lambda *_: _UNTRACED)
-        private.forget_traces_with(self, function)
-        running.run = self.run
 
     def _read_chain(self) -> str | None:
         """Find the Backward that this Step feeds, and the way to its loss. Returns what forbids capture."""
@@ -94,33 +102,49 @@ class CapturedStep:
         if fed:
             self.backward, self.update = fed[0], fed[0]._updates[0]
             self.selects = _selects_between(place, fed[0])
+            between = plan.places[place.number : fed[0]._at.number]
+            self._early_zeros = [
+                z for z in self.update.zeros if z._at in between and z._at.chain.gate is place.chain.gate
+            ]
         return None
 
     def run(self, data: Any) -> Any:
-        if self.refusal is None and self._obstacle is None:
-            update = self.update
-            # A new parameter group changes which gradients are wanted.
-            held = 0 if update is None or update.alone else len(update.parameters())
-            arguments = self.running, self.where, self.selects, held, data
-            self._entered = False
-            try:
-                output = self._run_traced(*arguments)
-                if output is _UNTRACED:
-                    with private.strict_tracing(2 * MOST_GRAPHS):
-                        output = self._trace(*arguments)
-                if output is not _UNTRACED:
-                    return output
-                self.refusal = "torch.compile is switched off"
-            except Exception as error:
-                if self._entered:
-                    raise
-                # Nothing has run yet. If the fault is the Step's own, running it raises that, and capture stays on.
-                output = self.running.run_eagerly(data)
-                self.refusal = _reason(error)
-                self._warn(f"runs eagerly: {self.refusal}")
-                return output
-        self._warn(f"runs eagerly: {self._obstacle or self.refusal}")
-        return self.running.run_eagerly(data)
+        hooked = "a hook is registered for all modules" if private.has_global_module_hooks() else None
+        if reason := self._obstacle or self.refusal or hooked:
+            self._warn(f"runs eagerly: {reason}")
+            return self.running.run_eagerly(data)
+        self._entered = False
+        try:
+            output = self._run_captured(data)
+        except Exception as error:
+            if self._entered:
+                raise
+            reason = _reason(error)
+        if reason:
+            # Nothing has run yet. If the fault is the Step's own, running it raises that, and capture stays on.
+            output = self.running.run_eagerly(data)
+            self.refusal = reason
+            self._warn(f"runs eagerly: {reason}")
+        elif self._shortfall:
+            self._warn(self._shortfall)
+        return output
+
+    def _run_captured(self, data: Any) -> Any:
+        update = self.update
+        # A new parameter group changes which gradients are wanted.
+        held = 0 if update is None or update.alone else len(update.parameters())
+        arguments = self.running, self.where, self.selects, held, data
+        result = self._run_traced(*arguments)
+        if result is _UNTRACED:
+            with private.strict_tracing(2 * MOST_GRAPHS):
+                result = self._tracer(*arguments)
+        if result is _UNTRACED:
+            raise Unfit("torch.compile is switched off")
+        self._entered = True
+        output, logged = result
+        for name, value, kind in logged:
+            self.where.log(name, value, kind=kind)
+        return output
 
     def _warn(self, message: str) -> None:
         if not self._warned:
@@ -153,22 +177,21 @@ class CapturedStep:
             return graph.module(*inputs)
         seed = None if graph.loss is None else self._next_seed()
         if graph.compiled is None:
-            wanted = None if self.update is None or self.update.alone else self.update.parameters()
+            wanted = None if self.update is None or self.update.alone else set(self.update.parameters())
             roots = [*named_roots(self.where.module).values(), *self.place.plan.criteria()]
             resident = {id(tensor) for root in roots for tensor in (*root.parameters(), *root.buffers())}
             try:
-                shortfall = graph.compile(inputs, seed, wanted, self._others_follow, resident)
+                self._shortfall = graph.compile(inputs, seed, wanted, self._others_follow, resident)
             except Exception:
                 if len(self.met) == 1:
                     self.met.clear()  # nothing was ever captured, so a resumed run may try again
                 raise
-            if shortfall is not None:
-                self._warn(shortfall)
         self._entered = True
         if seed is None:
-            return graph.compiled(*inputs)  # type: ignore[misc]
-        outputs, loss, leaves, gradients = graph.run_with_gradients(inputs, seed)
-        self.update.computed = Computed(loss, seed, leaves, gradients)
+            return graph.compiled(*inputs)
+        for zero in self._early_zeros:
+            zero.forward(None)  # or two sets of gradients would be held at once
+        outputs, self.update.computed = graph.run_with_gradients(inputs, seed)
         return outputs
 
     def _next_seed(self) -> Tensor:
@@ -225,11 +248,8 @@ def _may_use_graph(place: Place) -> bool:
 
 def _reason(error: Exception) -> str:
     """The first line of what the tracer says, and the line of the user's code at which it stopped."""
-    if isinstance(error, Unfit):
-        return str(error)
-    text = str(error).strip() or type(error).__name__
-    places = re.findall(r'File "(.+)", line (\d+)', text.partition("from user code:")[2])
-    return text.splitlines()[0].rstrip(".") + (f" ({':'.join(places[-1])})" if places else "")
+    places = re.findall(r'File "(.+)", line (\d+)', str(error).partition("from user code:")[2])
+    return first_line(error) + (f" ({':'.join(places[-1])})" if places else "")
 
 
 def _readable(source: str) -> str:

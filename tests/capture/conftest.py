@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+from torchpipe.run.capture import private, step
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "inductor: generates real kernels, which takes seconds")
+
+
+@pytest.fixture(autouse=True)
+def compiled(request, monkeypatch):
+    """Compile every graph at first sight, and list them. Only marked tests pay for generating kernels."""
+    graphs, generate = [], private.generate_kernels
+
+    def noting(graph, inputs):
+        graphs.append(graph)
+        if request.node.get_closest_marker("inductor") or request.node.get_closest_marker("cuda"):
+            return generate(graph, inputs)
+        return graph if any(tensor.requires_grad for tensor in inputs) else torch.no_grad()(graph.forward)
+
+    monkeypatch.setattr(private, "generate_kernels", noting)
+    monkeypatch.setattr(step, "PATIENCE", 0)
+    return graphs
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param

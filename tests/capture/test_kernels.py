@@ -1,0 +1,128 @@
+"""Generated kernels, the check on them, replay, and the ways back when one of them fails."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import torchpipe as tp
+from tests.capture.runs import assert_as_eager, batches, learn, network, sgd, training
+from torchpipe.run.capture import private, replay
+
+
+class Mixed(nn.Module):
+    """A little of everything that is rewritten, with dropout after the layouts that change."""
+
+    def __init__(self):
+        super().__init__()
+        layers = nn.Conv2d(1, 16, 3, padding=1), nn.Dropout(0.2), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)
+        self.convolve = nn.Sequential(*layers, nn.Conv2d(16, 8, 1), nn.Dropout(0.2))
+        self.head = nn.Linear(128, 3)
+
+    def forward(self, x):
+        tokens = self.convolve(x.repeat(1, 16).view(-1, 1, 8, 8)).view(-1, 2, 4, 16)
+        return self.head(functional.scaled_dot_product_attention(tokens, tokens, tokens).flatten(1))
+
+
+@pytest.mark.inductor
+def test_generated_kernels_train_as_eager_ones_with_the_same_dropout(device):
+    def run(compile):
+        net = Mixed().to(device)
+        return training(net, compile, accumulate=2).run(), net.state_dict(), torch.rand(3, device=device)
+
+    assert_as_eager(run, tolerance=1e-4 if device == "cpu" else 1e-2)  # cuDNN rounds to TF32
+
+
+@pytest.mark.inductor
+def test_a_target_out_of_range_is_an_error():
+    data = batches()
+    data[2][1][0] = 3
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        training(network(), True, data=data).run()
+
+
+def trained(compile):
+    net = network(nn.BatchNorm1d(8), nn.Dropout(0.5))
+    kept = tp.Select("predictions") ** tp.Collect() ** tp.Log("kept")
+    chain = tp.Step(functional.cross_entropy) ** tp.Split(tp.Select("loss") ** learn(sgd(net), accumulate=2), kept)
+    epoch = tp.Epoch(chain, net, batches(), compile=compile)
+    first = epoch.run()
+    net[0].weight.data = net[0].weight.data * 2
+    return first, epoch.run(), net.state_dict()
+
+
+def test_without_a_cpp_compiler(tmp_path):
+    script = "from tests.capture.test_kernels import *; assert_as_eager(trained, warns='C++ compiler')"
+    environment = {**os.environ, "CXX": str(tmp_path / "missing"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], env=environment, check=True)
+
+
+def test_wrong_kernels_are_caught_before_they_are_used(monkeypatch):
+    monkeypatch.setattr(private, "generate_kernels", lambda graph, _: lambda *given: [-t for t in graph(*given)])
+    assert_as_eager(trained, warns="other results than an eager step")
+
+
+def test_a_torch_without_the_private_parts(monkeypatch):
+    monkeypatch.setattr(private, "without_tracing", lambda function: None)
+    monkeypatch.setattr(private, "fused_sgd", None)
+    monkeypatch.setattr(private, "lower", None)
+    assert_as_eager(trained, warns="runs eagerly", tolerance=0)
+
+
+class Recording:
+    """Stands in for a CUDA graph: it reads the memory that it was recorded on, and overwrites one set of results."""
+
+    def __init__(self, faithful=True):
+        self.faithful, self.replays = faithful, 0
+
+    def __call__(self, kernel, inputs):
+        inputs = [tensor.detach() for tensor in inputs]
+        results = [result.clone().zero_() for result in kernel(*inputs)]
+
+        def again():
+            self.replays += 1
+            for result, value in zip(results, kernel(*inputs) if self.faithful else ()):
+                result.copy_(value)
+
+        return again, results
+
+
+def test_replay_keeps_gradients_and_outputs_and_notices_a_moved_parameter(monkeypatch):
+    monkeypatch.setitem(replay.RECORDERS, "cpu", recording := Recording())
+    assert_as_eager(trained)
+    assert recording.replays == 2 + 4  # the checks, and the pass before the weight moved
+
+
+def test_replay_writes_back_what_the_step_changes_in_place(monkeypatch):
+    def run(compile):
+        total = torch.zeros(4)
+        step = tp.Step(forward=lambda net, sample: (net(sample[0] + total.add_(sample[0][0])).square().mean(),))
+        return training(network(), compile, step=step).run(), total
+
+    monkeypatch.setitem(replay.RECORDERS, "cpu", recording := Recording())
+    assert_as_eager(run)
+    assert recording.replays == 2 + 4
+
+
+def test_a_first_replay_that_is_wrong_falls_back(monkeypatch):
+    monkeypatch.setitem(replay.RECORDERS, "cpu", recording := Recording(faithful=False))
+    assert_as_eager(trained, warns="without a CUDA graph: its first replay")
+    assert recording.replays == 1
+
+
+@pytest.mark.cuda
+def test_a_real_cuda_graph_is_replayed(monkeypatch):
+    replays, original = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(original(graph)))
+
+    def run(compile):
+        net = network(nn.BatchNorm1d(8)).cuda()
+        return training(net, compile, accumulate=2).run(), net.state_dict()
+
+    assert_as_eager(run, tolerance=1e-4)
+    assert len(replays) == 2 + 4

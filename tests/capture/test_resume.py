@@ -1,0 +1,78 @@
+"""A compiled run resumes bit for bit, and its checkpoints suit an eager one."""
+
+import itertools
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import torchpipe as tp
+from tests.capture.runs import batches, learn, network, one_warning
+from torchpipe.run.capture import private, step
+
+
+class Stopper(tp.Operation):
+    def __init__(self, at):
+        self.at = at
+
+    def forward(self, data):
+        if tp.context().step == self.at:
+            raise TimeoutError
+        return data
+
+
+def run(path, compile=True, stop_at=None, forward=None):
+    torch.manual_seed(0)
+    net = network(nn.BatchNorm1d(8, affine=False), nn.Dropout(0.3))
+    net[0].bias.requires_grad_(False)  # before a BatchNorm its gradient is mere rounding, which Adam blows up
+    optimizer = torch.optim.Adam(net.parameters(), 0.05)
+    chain = tp.Step(functional.cross_entropy, forward=forward) ** tp.Select(0) ** learn(optimizer, accumulate=2)
+    epoch = tp.Epoch(Stopper(stop_at) ** chain, net, batches(8, 8, 5), compile=compile)
+    try:
+        tp.Loop(epoch, epochs=5, run_dir=tp.RunDir(path, resume=True, every=1, source=False), progress=False).run()
+    except TimeoutError:
+        return None
+    return net.state_dict(), optimizer.state_dict()["state"]
+
+
+@pytest.fixture
+def rounds_differently(monkeypatch):
+    """Compiled kernels that are a little off, so that it shows if one run uses them where another does not."""
+    generate = private.generate_kernels
+
+    def skewed(graph, inputs):
+        kernel = generate(graph, inputs)
+        return lambda *given: [result * 1.001 for result in kernel(*given)]
+
+    monkeypatch.setattr(private, "generate_kernels", skewed)
+    monkeypatch.setattr(step, "PATIENCE", 2)
+
+
+@pytest.mark.parametrize("stop_at", [2, 4, 7])
+def test_a_resumed_run_compiles_what_the_unbroken_one_does(stop_at, tmp_path, rounds_differently):
+    assert run(tmp_path / "broken", stop_at=stop_at) is None
+    torch.testing.assert_close(run(tmp_path / "broken"), run(tmp_path / "unbroken"), atol=0, rtol=0)
+
+
+def test_a_resumed_run_gives_up_where_the_unbroken_one_does(tmp_path, rounds_differently, monkeypatch):
+    monkeypatch.setattr(step, "MOST_GRAPHS", 5)
+    monkeypatch.setattr(step, "PATIENCE", 0)
+
+    def forward(net, sample):
+        return (functional.cross_entropy(net(sample[0]), sample[1]) * (1 if tp.context().epoch < 9 else 2),)
+
+    assert run(tmp_path / "broken", stop_at=4, forward=forward) is None
+    with one_warning("more than 5 graphs"):
+        assert run(tmp_path / "broken", stop_at=12, forward=forward) is None
+    results = []
+    for name in ("broken", "unbroken"):
+        with one_warning("more than 5 graphs"):
+            results.append(run(tmp_path / name, forward=forward))
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+def test_a_checkpoint_moves_between_compiled_and_eager_runs(tmp_path):
+    for compile, stop_at in zip(itertools.cycle([True, False]), [4, 7, 11]):
+        assert run(tmp_path / "mixed", compile, stop_at) is None
+    torch.testing.assert_close(run(tmp_path / "mixed", False), run(tmp_path / "eager", False), atol=1e-4, rtol=1e-4)

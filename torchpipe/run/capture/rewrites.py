@@ -1,0 +1,210 @@
+"""Faster spellings of a few operators on the CPU, put in while a graph is lowered.
+
+Each one goes by shapes alone and never by a timing, so every run on one machine computes the same bits. Each may
+return NotImplemented, which leaves the operator as it is.
+"""
+
+import functools
+import platform
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from torchpipe.run.capture import private
+
+aten = torch.ops.aten
+LEAST_PRODUCT = 2**19  # multiplications; below this, oneDNN's set-up costs more than its kernel saves
+MOST_SCORES = 2**9  # queries times keys; from twice this, flash attention is as fast
+
+
+def _is_plain(*tensors: Tensor) -> bool:
+    return all(tensor.is_cpu and tensor.dtype is torch.float32 and tensor.numel() for tensor in tensors)
+
+
+@functools.cache
+def _blas_is_slow() -> bool:
+    """MKL leaves AVX-512 unused on AMD's processors, and oneDNN does not."""
+    description = Path("/proc/cpuinfo")
+    processor = description.read_text() if description.exists() else platform.processor()
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return wide and "AuthenticAMD" in processor and torch.backends.mkl.is_available()
+
+
+def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
+    pays = _is_plain(left, right) and left.numel() * right.shape[1] >= LEAST_PRODUCT and _blas_is_slow()
+    if not pays or private.onednn_linear is None or not torch.backends.mkldnn.enabled:
+        return NotImplemented
+    linear = _onednn_linear()
+    # oneDNN reads its second operand in either order and its first by rows only, so the smaller one is copied.
+    if bias is None and not left.is_contiguous() and right.numel() + len(left) * right.shape[1] < left.numel():
+        return linear(right.t().contiguous(), _dense(left), None).t().contiguous()
+    return linear(left.contiguous(), _dense(right.t()), None if bias is None else bias.contiguous())
+
+
+def _dense(matrix: Tensor) -> Tensor:
+    return matrix if matrix.t().is_contiguous() else matrix.contiguous()
+
+
+def _product_with_bias(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+    return _product(left, right, bias) if beta == alpha == 1 and bias.shape == right.shape[1:] else NotImplemented
+
+
+def _times(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+
+
+def _pair(value: Sequence[int] | int) -> list[int]:
+    return [value, value] if isinstance(value, int) else [value[0], value[-1]]
+
+
+def _pool_channels_last(x: Tensor, *settings: Any) -> Any:
+    """torch's own max-pool is vectorised in this layout only, and what Inductor generates for its backward is not."""
+    if x.ndim != 4 or not _is_plain(x):
+        return NotImplemented
+    pooled, indices = _as_it_is(aten.max_pool2d_with_indices.default)(_channels_last(x), *settings)
+    original, _ = private.untraced(aten.max_pool2d_with_indices.default, x, *settings)
+    return _laid_out_as(original, pooled), indices
+
+
+def _unpool_channels_last(gradient: Tensor, x: Tensor, *settings: Any) -> Any:
+    if x.ndim != 4 or not _is_plain(x):
+        return NotImplemented
+    unpool = _as_it_is(aten.max_pool2d_with_indices_backward.default)
+    return unpool(_channels_last(gradient), _channels_last(x), *settings)
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+@functools.cache
+def _as_it_is(operator: Any) -> Any:
+    """One of torch's operators under a name of ours, so that Inductor calls it and generates nothing in its place."""
+    name, signature = private.signature(operator)
+    return _define(name, signature, operator, operator)
+
+
+@functools.cache
+def _onednn_linear() -> Any:
+    """Inductor accepts this kernel under its own name only for weights that never change."""
+    linear = private.onednn_linear
+    return _define(
+        "linear",
+        "(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
+        lambda x, weight, bias: linear(x, weight, bias, "none", [], ""),
+        lambda x, weight, bias: x.new_empty(len(x), len(weight)),
+    )
+
+
+def _define(name: str, signature: str, kernel: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
+    torch.library.define(f"torchpipe::{name}", signature, tags=[torch.Tag.needs_exact_strides])
+    torch.library.impl(f"torchpipe::{name}", "cpu", lambda *arguments: kernel(*arguments))
+    torch.library.register_fake(f"torchpipe::{name}", lambda *arguments: shapes(*arguments))
+    return getattr(torch.ops.torchpipe, name).default
+
+
+def _is_thin(x: Tensor, weight: Tensor, transposed: bool, groups: int) -> bool:
+    """Whether a convolution has so few input channels that its patches take no more memory than its output."""
+    ordinary = _is_plain(x, weight) and x.ndim == 4 and not transposed and groups == 1
+    return ordinary and weight.shape[1:].numel() <= len(weight)
+
+
+def _patches(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any) -> Tensor:
+    """``(batch, rows, columns, inputs of one filter)``."""
+    (above, beside), steps, gaps = _pair(padding), _pair(stride), _pair(dilation)
+    x = functional.pad(x, (beside, beside, above, above))
+    for axis, length, step, gap in zip((2, 3), weight.shape[2:], steps, gaps):
+        x = x.unfold(axis, (length - 1) * gap + 1, step)[..., ::gap]
+    return x.permute(0, 2, 3, 1, 4, 5).flatten(3)
+
+
+def _thin_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+    """As a matrix product, whose result is channels-last even where one input channel leaves that undecided."""
+    stride, padding, dilation, transposed, _, groups = settings
+    if not _is_thin(x, weight, transposed, groups):
+        return NotImplemented
+    patches = _patches(x, weight, stride, padding, dilation)
+    result = _times(patches.flatten(0, 2), weight.flatten(1).t(), bias)
+    original = private.untraced(aten.convolution.default, x, weight, bias, *settings)
+    return _laid_out_as(original, result.view(*patches.shape[:3], -1).permute(0, 3, 1, 2))
+
+
+def _thin_convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, _: Any, *settings: Any) -> Any:
+    stride, padding, dilation, transposed, _, groups, (for_input, for_weight, for_bias) = settings
+    if for_input or not _is_thin(x, weight, transposed, groups):
+        return NotImplemented
+    rows = gradient.permute(0, 2, 3, 1).flatten(0, 2)
+    of_weight = _times(rows.t(), _patches(x, weight, stride, padding, dilation).flatten(0, 2)).view(weight.shape)
+    return None, of_weight if for_weight else None, rows.sum(0) if for_bias else None
+
+
+def _is_short(query: Tensor, key: Tensor, value: Tensor, dropout: float, mask: Tensor | None) -> bool:
+    ordinary = _is_plain(query) and not dropout and mask is None and query.shape[:2] == key.shape[:2] == value.shape[:2]
+    return ordinary and query.shape[2] * key.shape[2] <= MOST_SCORES
+
+
+def _scores(query: Tensor, key: Tensor, causal: bool, scale: float | None) -> tuple[Tensor, float]:
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = query @ key.mT * scale
+    if causal:
+        scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -torch.inf)
+    return scores, scale
+
+
+def _short_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout: float = 0,
+    causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Any:
+    """Flash attention works head by head, which on a few tokens is mostly overhead."""
+    if not _is_short(query, key, value, dropout, attn_mask):
+        return NotImplemented
+    scores, _ = _scores(query, key, causal, scale)
+    output, _ = private.untraced(private.cpu_attention, query, key, value)
+    return _laid_out_as(output, scores.softmax(-1) @ value), scores.logsumexp(-1)
+
+
+def _short_attention_backward(
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *settings: Any,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Any:
+    _, _, dropout, causal = settings
+    if not _is_short(query, key, value, dropout, attn_mask):
+        return NotImplemented
+    scores, scale = _scores(query, key, causal, scale)
+    shares, of_shares = scores.softmax(-1), gradient @ value.mT
+    of_scores = shares * (of_shares - (of_shares * shares).sum(-1, keepdim=True)) * scale
+    return of_scores @ key, of_scores.mT @ query, shares.mT @ gradient
+
+
+def _laid_out_as(original: Tensor, result: Tensor) -> Tensor:
+    """The layout of a forward result shows: ``view`` depends on it, and so does the order of a dropout's draws."""
+    return result.new_empty_strided(original.shape, original.stride()).copy_(result)
+
+
+def rewrites() -> dict[Any, Callable[..., Any]]:
+    """The operators and their replacements."""
+    return {
+        aten.mm.default: _product,
+        aten.addmm.default: _product_with_bias,
+        aten.max_pool2d_with_indices.default: _pool_channels_last,
+        aten.max_pool2d_with_indices_backward.default: _unpool_channels_last,
+        aten.convolution.default: _thin_convolution,
+        aten.convolution_backward.default: _thin_convolution_backward,
+        private.cpu_attention: _short_attention,
+        private.cpu_attention_backward: _short_attention_backward,
+    }
