@@ -3,6 +3,7 @@
 import os
 import statistics
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -34,28 +35,32 @@ def loop_after(batches, folder):
 
 
 def measure(batches, folder):
-    """Median seconds of a whole round with its checkpoint, and of the save by hand, and their median ratio."""
-    ours, theirs, marks = [], [], {}
+    """Medians: a whole round with its checkpoint, the save by hand, their ratio, and the background deletion."""
+    ours, theirs, pruning, marks = [], [], [], {}
     loop = loop_after(batches, folder / "run")
     loop.run(1)
     state = loop.state_dict()
 
-    class Stopwatch(tp.Operation):
-        def forward(self, summary):
-            if marks:
-                ours.append(time.perf_counter() - marks["left"])
-            path = folder / "by-hand.pt"
-            started = time.perf_counter()
-            save_by_hand(state, path)
-            theirs.append(time.perf_counter() - started)
-            path.unlink()
-            os.sync()  # so that neither pays for the other's cleaning up
-            marks["left"] = time.perf_counter()
+    def stopwatch(summary):
+        if marks:
+            ours.append(time.perf_counter() - marks["left"])
+            for thread in threading.enumerate():
+                if thread.name == "torchpipe-prune":
+                    thread.join()  # or it would slow the save by hand
+            pruning.append(time.perf_counter() - marks["left"] - ours[-1])
+        os.sync()
+        path = folder / "by-hand.pt"
+        started = time.perf_counter()
+        save_by_hand(state, path)
+        theirs.append(time.perf_counter() - started)
+        path.unlink()
+        os.sync()  # so that neither pays for the other's cleaning up
+        marks["left"] = time.perf_counter()
 
     run_dir = tp.RunDir(folder / "run", resume=True)
-    tp.Loop(loop.stages[0] ** Stopwatch().forward, epochs=ROUNDS + 3, run_dir=run_dir, progress=False).run()
+    tp.Loop(loop.stages[0] ** stopwatch, epochs=ROUNDS + 3, run_dir=run_dir, progress=False).run()
     ratios = [a / b for a, b in zip(ours, theirs)][1:]
-    return statistics.median(ours), statistics.median(theirs), statistics.median(ratios)
+    return map(statistics.median, (ours, theirs, ratios, pruning))
 
 
 def main():
@@ -63,10 +68,11 @@ def main():
     for batches in (SHORT_RUN, 10 * SHORT_RUN):
         # Not in /tmp, which may be memory, where fsync is free.
         with tempfile.TemporaryDirectory(dir=".") as folder:
-            ours, theirs, ratio = measure(batches, Path(folder))
+            ours, theirs, ratio, pruning = measure(batches, Path(folder))
         print(
             f"after {batches:7,} logged values: checkpoint {ours * 1e3:.0f} ms, torch.save with fsync "
-            f"{theirs * 1e3:.0f} ms, ratio {ratio:.2f} (target: at most 1.2)"
+            f"{theirs * 1e3:.0f} ms, ratio {ratio:.2f} (target: at most 1.2); "
+            f"deleting the oldest file takes {pruning * 1e3:.0f} ms more, in the background"
         )
 
 

@@ -71,7 +71,7 @@ def main():
         results = [torch.load(folder / "result.pt") for folder in (killed, unbroken)]
         torch.testing.assert_close(*results, rtol=0, atol=0)
         assert traces(killed) == traces(unbroken)
-    print(f"{KILLS} kills over {epochs} epochs, {in_write} of them in the middle of a write.")
+    print(f"{KILLS} kills over {epochs} epochs, {in_write} of them while a checkpoint was being written or dropped.")
     print("Weights, EMA, History, metrics.csv and TensorBoard equal the unbroken run's, bit for bit.")
 
 

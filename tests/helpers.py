@@ -1,5 +1,8 @@
 """Small models, data and chains that many tests share."""
 
+import re
+import textwrap
+
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -59,6 +62,12 @@ def run(*stages, epochs=1, **options):
 def assert_same_weights(first, second, tolerance=0.0):
     first, second = (each.state_dict() if isinstance(each, nn.Module) else each for each in (first, second))
     torch.testing.assert_close(dict(first), dict(second), rtol=tolerance, atol=tolerance)
+
+
+def code_blocks(page):
+    """The Python examples on a reStructuredText page."""
+    blocks = re.findall(r"^\.\. code-block:: python\n((?:\n| +.*\n)+)", page.read_text(), re.MULTILINE)
+    return [textwrap.dedent(block) for block in blocks]
 
 
 class Spy(tp.Operation):

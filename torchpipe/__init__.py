@@ -7,7 +7,7 @@ from torchpipe import accumulators, callbacks, data, distributed, flow, loggers,
 from torchpipe.accumulators import Collect, Max, Mean, Min, Std, Sum
 from torchpipe.callbacks import EarlyStop, Log, Save, StopAfter, StopOnNan, Unfreeze
 from torchpipe.core.accumulator import Accumulator
-from torchpipe.core.context import context
+from torchpipe.core.context import Context, context
 from torchpipe.core.errors import CheckpointError, PipelineError, TorchpipeWarning
 from torchpipe.core.operation import SKIP, Operation, Pipeline
 from torchpipe.core.version import __version__
@@ -55,6 +55,7 @@ __all__ = [
     "CheckpointError",
     "ClipGrad",
     "Collect",
+    "Context",
     "Detach",
     "EarlyStop",
     "Epoch",

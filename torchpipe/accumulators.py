@@ -84,7 +84,7 @@ class Mean(_Statistic):
 
     def forward(self, data: Any) -> None:
         summary = self.summaries.get(None)
-        if summary is None or type(data) is not Tensor or data.ndim:
+        if summary is None or (data.ndim if type(data) is Tensor else type(data) is not float):
             super().forward(data)
         elif size := context().size:  # nearly every call: one kernel, and nothing allocated
             summary[0].add_(data, alpha=size)

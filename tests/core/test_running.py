@@ -259,3 +259,24 @@ def test_progress_in_a_terminal_is_one_bar():
     text = shown(Terminal())
     assert text.count("\n") == 1 and "\x1b" not in text
     assert text.rpartition("\r")[2].startswith("epoch 2/2") and "train/loss=" in text.rpartition("\r")[2]
+
+
+def test_a_pass_that_broke_off_starts_over_where_that_is_right():
+    def fail_once(value):
+        if value == 2 and failures:
+            raise failures.pop()
+        return value
+
+    epoch = tp.Epoch(fail_once ** tp.Sum() ** tp.Log("sum"), nn.Identity(), [1, 2, 4])
+    loop = tp.Loop(epoch, epochs=1, progress=False)
+    for attempt, expected in ((epoch.run, {"sum": 7}), (loop.run, {"valid/sum": [7]})):
+        failures = [ConnectionError()]
+        with pytest.raises(ConnectionError):
+            attempt()
+        assert dict(attempt()) == expected
+
+
+def test_evaluation_does_not_change_a_module_that_stands_in_the_chain():
+    norm = nn.BatchNorm1d(6)
+    tp.Epoch(tp.Select(0) ** norm, plain_net(), batches()).run()
+    assert norm.training and norm.num_batches_tracked == 0

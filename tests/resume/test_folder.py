@@ -307,3 +307,11 @@ def test_the_text_log_and_the_source_copy_are_capped(tmp_path, monkeypatch):
     assert 0 < sum(path.stat().st_size for path in tmp_path.glob("source/**/*.py")) <= 5000
     run(tp.Epoch(step(), plain_net(), batches()), run_dir=tp.RunDir(tmp_path / "bare", source=False))
     assert not (tmp_path / "bare" / "source").exists()
+
+
+def test_a_tensor_subclass_is_stored_as_a_plain_tensor(tmp_path):
+    class Boxes(torch.Tensor):
+        pass
+
+    torch.save(encode(torch.ones(2).as_subclass(Boxes), "a test"), tmp_path / "state.pt")
+    assert torch.load(tmp_path / "state.pt", weights_only=True).tolist() == [1, 1]

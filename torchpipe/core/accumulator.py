@@ -91,10 +91,13 @@ class Gathering(Operation):
         whole = self.own if self.filled else None
         if self._spread:
             whole = self._joined(ranks.gather(map_tensors(lambda tensor: tensor.cpu(), self.state_dict())))
-        result = SKIP if whole is None or context()._run.diverged else whole.calculate()
+        result = SKIP if whole is None else whole.calculate()
+        self._abandon_pass()
+        return result
+
+    def _abandon_pass(self) -> None:
         self.filled, self.count = False, 0
         self.own.reset()
-        return result
 
     def _joined(self, states: list[dict[str, Any]]) -> Any:
         parts = [self._restored(state["own"]) for state in states if state["filled"]]

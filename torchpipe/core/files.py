@@ -11,6 +11,11 @@ PathLike = str | os.PathLike[str]
 _PARTIAL = ".partial-"
 
 
+def partial_beside(path: Path) -> Path:
+    """A free name that ``remove_partials`` knows. It keeps the suffix, by which some writers choose a format."""
+    return path.with_name(f"{_PARTIAL}{secrets.token_hex(4)}{path.suffix or '.tmp'}")
+
+
 @contextlib.contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
     """Give a temporary path beside ``path``. The file or folder made there is synced and renamed to ``path``.
@@ -19,8 +24,7 @@ def atomic(path: PathLike) -> Iterator[Path]:
     """
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    # The name keeps its suffix because some writers choose a format by it.
-    temporary = target.with_name(f"{_PARTIAL}{secrets.token_hex(4)}{target.suffix or '.tmp'}")
+    temporary = partial_beside(target)
     try:
         yield temporary
         for written in [*(temporary.rglob("*") if temporary.is_dir() else ()), temporary]:

@@ -1,4 +1,4 @@
-"""The global random generators of Python, NumPy, torch and CUDA, as one storable value."""
+"""Reading and setting random generators: single ones, and all global ones of Python, NumPy, torch and CUDA."""
 
 import contextlib
 import random
@@ -8,13 +8,43 @@ from typing import Any
 import numpy as np
 import torch
 
+_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+def is_generator(value: Any) -> bool:
+    """Whether ``value`` is a random generator with a state to keep."""
+    return isinstance(value, _KINDS) and not isinstance(value, random.SystemRandom)
+
+
+def state_of(generator: Any) -> Any:
+    """The state of a generator, or of the module ``random`` or ``numpy.random``, in types that load safely."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    is_new_style = isinstance(generator, np.random.Generator)
+    return _listed(generator.bit_generator.state if is_new_style else generator.get_state(legacy=False))
+
+
+def _listed(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _listed(part) for name, part in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def set_state_of(generator: Any, state: Any) -> None:
+    """Put back what ``state_of`` gave."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
 
 def get_state() -> dict[str, Any]:
-    """The state of all global generators, in types that ``weights_only=True`` loads."""
-    numpy_state: Any = np.random.get_state(legacy=False)
-    words = numpy_state["state"]
-    numpy_state["state"] = {key: np.asarray(value).tolist() for key, value in words.items()}
-    state = {"python": random.getstate(), "numpy": numpy_state, "torch": torch.get_rng_state()}
+    """The state of all global generators."""
+    state = {"python": state_of(random), "numpy": state_of(np.random), "torch": torch.get_rng_state()}
     # Asking an idle CUDA for its state would start it.
     if torch.cuda.is_initialized():
         state["cuda"] = torch.cuda.get_rng_state_all()

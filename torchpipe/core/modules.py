@@ -29,7 +29,7 @@ def plain_name(module: nn.Module, name: str) -> str:
     for part in name.split("."):
         if owner is None or part != _wrapped_child(owner):
             kept.append(part)
-        owner = None if owner is None else owner._modules.get(part)
+        owner = owner._modules[part] if owner is not None and part in owner._modules else None
     return ".".join(kept)
 
 

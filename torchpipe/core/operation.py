@@ -139,6 +139,9 @@ class Operation(metaclass=_OperationType):
         """Return a value for the operators to the right, or SKIP."""
         return SKIP
 
+    def _abandon_pass(self) -> None:
+        """Forget what was gathered in this pass."""
+
     def _end_run(self) -> None:
         """The run has come to a normal end."""
 

@@ -164,6 +164,12 @@ class Plan:
         """The Steps' criteria that are modules."""
         return [step.criterion for step in self.steps if isinstance(step.criterion, torch.nn.Module)]
 
+    def modules(self) -> list[torch.nn.Module]:
+        """The Epoch's modules, and all that its operators were handed."""
+        handed = (value for place in self.places for value in place.op._handed().values())
+        found = [*named_roots(self.context.module).values(), *(m for m in handed if isinstance(m, torch.nn.Module))]
+        return list(dict.fromkeys(found))
+
     def bind(self, module: Any) -> None:
         """Choose the device, and move the module and the criteria there."""
         self.context.module = module
@@ -208,12 +214,27 @@ class Plan:
     def end_pass(self) -> dict[str, Any]:
         """Step open windows, let accumulators emit, and return the summary."""
         where = self.context
-        where.size, where.sample, where._padding, self.in_batch = 1, None, False, False
+        if where._run.diverged:
+            return self.abandon_pass()
+        where.size, where._padding, self.in_batch = 1, False, False
         for update in self.updates:
-            update.end_pass(step=not where._run.diverged)
+            update.end_pass(step=True)
         self.root.end_pass()
+        return self._take_summary()
+
+    def abandon_pass(self) -> dict[str, Any]:
+        """End the pass with no further step and no emission."""
+        for update in self.updates:
+            update.end_pass(step=False)
+        for place in self.places:
+            place.live._abandon_pass()
+        return self._take_summary()
+
+    def _take_summary(self) -> dict[str, Any]:
+        where = self.context
         where._run.logbook.flush()
-        summary, where._summary, where.batch = where._summary, {}, 0
+        summary, where._summary, where.batch, where.sample = where._summary, {}, 0, None
+        where._padding = self.in_batch = False
         return summary
 
 

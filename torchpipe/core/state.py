@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import random
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
@@ -14,10 +13,10 @@ import torch
 from torch import Tensor
 
 from torchpipe.core.errors import CheckpointError
+from torchpipe.core.generators import is_generator
 from torchpipe.core.nested import MAX_DEPTH
 
 TAG = "__torchpipe__"
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size})
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
@@ -36,7 +35,7 @@ def holders_in(attributes: Mapping[str, Any]) -> dict[str, Any]:
         items = value.items() if type(value) is dict else enumerate(value) if type(value) in (tuple, list) else ()
         for label, item in [(name, value), *((f"{name}.{key}", item) for key, item in items)]:
             is_operator = hasattr(type(item), "_instantiate")  # its own place saves it
-            if (has_state(item) and not is_operator) or isinstance(item, GENERATORS):
+            if (has_state(item) and not is_operator) or is_generator(item):
                 found[label.lstrip("_")] = item
     return found
 
@@ -53,7 +52,9 @@ def encode(value: Any, owner: str, tensor: Callable[[Tensor], Any] = lambda t: t
     if kind in _PLAIN:
         return value
     if isinstance(value, Tensor):
-        return tensor(value.detach())
+        # The safe loader refuses a subclass, such as torchvision's BoundingBoxes. One that wraps others must stay.
+        is_label = kind.__torch_dispatch__ is Tensor.__torch_dispatch__ and type(value.detach()) is not Tensor
+        return tensor(value.detach().as_subclass(Tensor) if is_label else value.detach())
     if _depth > MAX_DEPTH:
         raise CheckpointError(f"The state of {owner} contains itself. Leave the back reference out of it.")
     inner = functools.partial(encode, owner=owner, tensor=tensor, _depth=_depth + 1)

@@ -23,7 +23,7 @@ class Cursor:
     def planned(self) -> int | None:
         """The batches in one pass, on the rank that has the most. With ``sharded=True``, all ranks must ask."""
         own = length_of(self._reader)
-        if not self._feed._plan.sharded or ranks.world_size() == 1:
+        if not self._feed._settings.sharded or ranks.world_size() == 1:
             return own
         self._longest = self._longest or ranks.gather(own)
         known = [length for length in self._longest if length is not None]

@@ -20,9 +20,9 @@ from torchpipe.core.files import PathLike
 from torchpipe.data.indexed import IndexReader, ListReader
 from torchpipe.data.loaders import DealtLoaderReader, LoaderReader, can_deal_indices
 from torchpipe.data.maker import Batch
-from torchpipe.data.plan import Plan
 from torchpipe.data.reader import Reader
 from torchpipe.data.samples import SampleReader, WorkerSampleReader
+from torchpipe.data.settings import Settings
 from torchpipe.data.sources import as_batches, as_samples, check_options, name_of
 from torchpipe.data.streams import StreamReader, length_of
 from torchpipe.data.table import is_indexed
@@ -87,7 +87,7 @@ class Feed:
         source = as_batches(source) if batch_size is None else as_samples(source)
         if isinstance(source, Mapping):
             source = {name: part if isinstance(part, Feed) else Feed(part) for name, part in source.items()}
-        self._plan = Plan(
+        self._settings = Settings(
             source=source,
             batch_size=None if batch_size is None else whole_number("batch_size", batch_size),
             shuffle=bool(shuffle),
@@ -105,7 +105,7 @@ class Feed:
             cache=None if cache is None else Path(cache).expanduser().absolute(),
             sharded=bool(sharded) or isinstance(source, Feed),
         )
-        check_options(self._plan)
+        check_options(self._settings)
         self._attach()
 
     def _attach(self) -> None:
@@ -113,19 +113,19 @@ class Feed:
         self._current: Reader | None = None
         self._iterator: Callable[[], Any] = lambda: None
         self._resuming = False
-        weakref.finalize(self, _release, self._plan, self._readers, os.getpid())
+        weakref.finalize(self, _release, self._settings, self._readers, os.getpid())
 
-    def __getstate__(self) -> Plan:
-        return self._plan
+    def __getstate__(self) -> Settings:
+        return self._settings
 
-    def __setstate__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __setstate__(self, settings: Settings) -> None:
+        self._settings = settings
         self._attach()
 
     @property
     def batch_size(self) -> int | None:
         """Samples in a full batch, or None for a source of ready batches."""
-        return self._plan.batch_size
+        return self._settings.batch_size
 
     def __len__(self) -> int:
         """The batches in one pass. With several processes, those of the process that has the most."""
@@ -164,9 +164,9 @@ class Feed:
         """Stop all workers and threads, and close the cache. Reading again starts them again."""
         for reader in list(self._readers):
             reader.close()
-        self._plan.close()
-        if self._plan.cache is not None and not self._plan.preload:
-            self._plan.forget()
+        self._settings.close()
+        if self._settings.cache is not None and not self._settings.preload:
+            self._settings.forget()
 
     def __enter__(self) -> Self:
         return self
@@ -181,42 +181,42 @@ class Feed:
 
     def _reader(self, *, training: bool) -> Reader:
         """A new position in this Feed. A training one takes its passes from the Feed's own count."""
-        plan, source = self._plan, self._plan.source
+        settings, source = self._settings, self._settings.source
         kind: Callable[..., Reader]
-        if plan.batch_size is not None:
-            kind = IndexReader if is_indexed(source) else WorkerSampleReader if plan.workers else SampleReader
+        if settings.batch_size is not None:
+            kind = IndexReader if is_indexed(source) else WorkerSampleReader if settings.workers else SampleReader
         elif isinstance(source, Mapping):
             members = {name: feed._reader(training=training) for name, feed in source.items()}
             kind = functools.partial(ZipReader, members=members)
         elif isinstance(source, DataLoader):
-            kind = DealtLoaderReader if can_deal_indices(plan) else LoaderReader
+            kind = DealtLoaderReader if can_deal_indices(settings) else LoaderReader
         else:
             kind = ListReader if isinstance(source, Sequence) and not hasattr(source, "set_epoch") else StreamReader
-        self._readers.add(reader := kind(plan, training=training))
+        self._readers.add(reader := kind(settings, training=training))
         return reader
 
     def _describe(self) -> dict[str, str]:
-        plan = self._plan
-        samples = None if plan.batch_size is None else length_of(plan.source)
+        settings = self._settings
+        samples = None if settings.batch_size is None else length_of(settings.source)
         facts = {
-            "source": name_of(plan.source),
+            "source": name_of(settings.source),
             "samples": samples is not None and str(samples),
-            "batch size": plan.batch_size,
+            "batch size": settings.batch_size,
             "batches": (batches := length_of(self)) is not None and str(batches),
-            "shuffle": plan.shuffle,
-            "drop last": plan.drop_last,
-            "seed": plan.seed is not None and str(plan.seed),
-            "device": plan.transfer and plan.transfer.device,
+            "shuffle": settings.shuffle,
+            "drop last": settings.drop_last,
+            "seed": settings.seed is not None and str(settings.seed),
+            "device": settings.transfer and settings.transfer.device,
             **{
                 name.replace("_", " "): name_of(given)
                 for name in ("sampler", "transform", "collate", "batch_transform")
-                if (given := getattr(plan, name)) is not None
+                if (given := getattr(settings, name)) is not None
             },
-            "workers": plan.workers,
-            "threads": plan.threads,
-            "preload": plan.preload,
-            "cache": plan.cache,
-            "sharded": plan.sharded,
+            "workers": settings.workers,
+            "threads": settings.threads,
+            "preload": settings.preload,
+            "cache": settings.cache,
+            "sharded": settings.sharded,
             "processes": ranks.world_size() > 1 and ranks.world_size(),
         }
         return {name: str(fact) for name, fact in facts.items() if fact}
@@ -232,10 +232,10 @@ class Feed:
         return f'<table><caption style="text-align:left"><b>Feed</b></caption>{rows}</table>'
 
 
-def _release(plan: Plan, readers: Iterable[Reader], owner: int) -> None:
+def _release(settings: Settings, readers: Iterable[Reader], owner: int) -> None:
     if os.getpid() != owner:
         return
     for reader in list(readers):
         with contextlib.suppress(ValueError):  # "generator already executing", if a transform dropped the Feed
             reader.release()
-    plan.close()
+    settings.close()

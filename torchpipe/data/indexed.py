@@ -19,7 +19,7 @@ class ListReader(Reader):
     """A list of ready batches."""
 
     def _length(self) -> int:
-        return len(self.plan.source)
+        return len(self.settings.source)
 
     def _batches_from(self, offset: int) -> int:
         left = max(0, self._length() - offset)
@@ -42,7 +42,7 @@ class ListReader(Reader):
         pass
 
     def _load(self) -> Generator[Batch, None, None]:
-        batches = self.plan.source
+        batches = self.settings.source
         return ((batches[index], None) for index in self._starts())
 
 
@@ -53,48 +53,48 @@ class IndexReader(ListReader):
 
     @property
     def sharded(self) -> bool:
-        return self.plan.sharded or isinstance(self.plan.sampler, DistributedSampler)
+        return self.settings.sharded or isinstance(self.settings.sampler, DistributedSampler)
 
     def _length(self) -> int:
         if self._order is not None:
             return len(self._order)
-        return len(self.plan.source if self.plan.sampler is None else self.plan.sampler)
+        return len(self.settings.source if self.settings.sampler is None else self.settings.sampler)
 
     def _identity(self) -> dict[str, Any]:
-        order = "shuffled" if self.plan.shuffle else "fixed" if self.plan.sampler is None else "sampled"
-        return {"kind": "samples", "length": len(self.plan.source), "order": order}
+        order = "shuffled" if self.settings.shuffle else "fixed" if self.settings.sampler is None else "sampled"
+        return {"kind": "samples", "length": len(self.settings.source), "order": order}
 
     def _needs_seed(self) -> bool:
-        plan = self.plan
-        return plan.maker.may_draw or plan.shuffle or plan.sampler is not None or super()._needs_seed()
+        settings = self.settings
+        return settings.maker.may_draw or settings.shuffle or settings.sampler is not None or super()._needs_seed()
 
     def _listeners(self) -> list[Any]:
-        return [*with_inner(self.plan.source), self.plan.sampler]
+        return [*with_inner(self.settings.source), self.settings.sampler]
 
     def _stored(self) -> Generators:
-        return Generators.stored_on(self.plan.sampler)
+        return Generators.stored_on(self.settings.sampler)
 
     def prepare(self) -> None:
-        if self.plan.resident is None:
-            self.plan.resident = self._on_device() or False
+        if self.settings.resident is None:
+            self.settings.resident = self._on_device() or False
 
     def _connect(self, *, fresh: bool) -> None:
-        plan = self.plan
+        settings = self.settings
         if self._order is not None:
             return
         tell_epoch(self._listeners(), self.number or 0)
-        if plan.sampler is not None:
+        if settings.sampler is not None:
             with self._from_start(self._stored(), fresh=fresh), seeding(GLOBALS) as seed:
                 seed(self.key, SOURCE_KEYS)
                 self._order = self._sampled()
-        elif plan.shuffle:
+        elif settings.shuffle:
             generator = torch.Generator().manual_seed(mix(self.key, SOURCE_KEYS))
-            self._order = torch.randperm(len(plan.source), generator=generator, device="cpu").numpy()
+            self._order = torch.randperm(len(settings.source), generator=generator, device="cpu").numpy()
         else:
-            self._order = np.arange(len(plan.source), dtype=np.int64)
+            self._order = np.arange(len(settings.source), dtype=np.int64)
 
     def _sampled(self) -> Rows:
-        count, sampler = len(self.plan.source), self.plan.sampler
+        count, sampler = len(self.settings.source), self.settings.sampler
         drawn = sampler.tolist() if hasattr(sampler, "tolist") else list(sampler)
         if drawn and isinstance(drawn[0], (list, tuple)):
             raise PipelineError(
@@ -110,7 +110,7 @@ class IndexReader(ListReader):
         return order.astype(np.int64)
 
     def _on_device(self) -> Table | None:
-        maker, transfer = self.plan.maker, self.plan.transfer
+        maker, transfer = self.settings.maker, self.settings.transfer
         table = maker.source.table if isinstance(maker.source, Store) else maker.source
         if maker.gather is None or not isinstance(table, Table):
             return None
@@ -119,18 +119,18 @@ class IndexReader(ListReader):
         return table.to(transfer.device) if transfer is not None and transfer.has_room_for(table) else None
 
     def _needs_transfer(self) -> bool:
-        return not self.plan.resident
+        return not self.settings.resident
 
     def _load(self) -> Generator[Batch, None, None]:
-        plan, size, starts = self.plan, self.unit, self._starts()
+        settings, size, starts = self.settings, self.unit, self._starts()
         order: Any = self._order
-        gather = None if plan.workers or plan.threads else plan.maker.gather
-        if plan.resident:
-            gather, order = plan.resident._gatherer(), torch.from_numpy(order).to(plan.resident.device)
+        gather = None if settings.workers or settings.threads else settings.maker.gather
+        if settings.resident:
+            gather, order = settings.resident._gatherer(), torch.from_numpy(order).to(settings.resident.device)
         if gather is not None:
             return ((gather(rows := order[start : start + size]), len(rows)) for start in starts)
         key, epoch = self.key, self.number or 0
-        return plan.make(plan.maker, (Job(order[start : start + size], start, key, epoch) for start in starts))
+        return settings.make(settings.maker, (Job(order[start : start + size], start, key, epoch) for start in starts))
 
     def advance(self) -> None:
         super().advance()
@@ -142,7 +142,7 @@ class IndexReader(ListReader):
 
     def why_empty(self) -> str:
         if not (length := self._length()):
-            what = "source" if self.plan.sampler is None else "sampler"
+            what = "source" if self.settings.sampler is None else "sampler"
             return f"The Feed's {what} holds no sample. Check the path or the filter that it came from."
         step = f"one batch of {self.unit}" + (f" for each of {self.world} processes" if self.world > 1 else "")
         repair = "Lower batch_size, or set drop_last=False." if self.drop_last else "Lower batch_size."

@@ -12,8 +12,8 @@ from torchpipe.core import ranks
 from torchpipe.core.errors import warn
 from torchpipe.data import processes
 from torchpipe.data.maker import Batch
-from torchpipe.data.plan import Plan
 from torchpipe.data.seeding import GLOBALS, RANK_KEYS, Generators, mix, with_inner
+from torchpipe.data.settings import Settings
 from torchpipe.data.streams import Stream, StreamReader, length_of
 
 
@@ -37,10 +37,10 @@ def _twin(loader: DataLoader[Any]) -> DataLoader[Any]:
     return twin
 
 
-def can_deal_indices(plan: Plan) -> bool:
+def can_deal_indices(settings: Settings) -> bool:
     """Whether this process should load only its own batches of a DataLoader."""
-    loader = plan.source
-    if ranks.world_size() == 1 or plan.sharded or _shards_itself(loader) or hasattr(loader, "state_dict"):
+    loader = settings.source
+    if ranks.world_size() == 1 or settings.sharded or _shards_itself(loader) or hasattr(loader, "state_dict"):
         return False
     return _has_indices(loader) and length_of(loader) is not None
 
@@ -48,31 +48,31 @@ def can_deal_indices(plan: Plan) -> bool:
 class LoaderReader(StreamReader):
     """A DataLoader."""
 
-    def __init__(self, plan: Plan, *, training: bool) -> None:
-        super().__init__(plan, training=training)
+    def __init__(self, settings: Settings, *, training: bool) -> None:
+        super().__init__(settings, training=training)
         if not training:
-            self.source = _twin(plan.source)  # persistent workers may be in the middle of a training pass
+            self.source = _twin(settings.source)  # persistent workers may be in the middle of a training pass
         # Whether persistent workers were there before this pass, in a run that never stopped.
         self._warm = False
         self._resumed = False
 
     @property
     def unit(self) -> int:
-        return self.plan.source.batch_size or 1
+        return self.settings.source.batch_size or 1
 
     @property
     def sharded(self) -> bool:
-        return self.plan.sharded or _shards_itself(self.plan.source)
+        return self.settings.sharded or _shards_itself(self.settings.source)
 
     @property
     def drop_last(self) -> bool:
-        return bool(getattr(self.plan.source.batch_sampler, "drop_last", False))
+        return bool(getattr(self.settings.source.batch_sampler, "drop_last", False))
 
     def total(self) -> int | None:
-        return length_of(_twin(self.plan.source))  # a loader remembers that it was asked, and may warn later
+        return length_of(_twin(self.settings.source))  # a loader remembers that it was asked, and may warn later
 
     def has_next(self) -> bool | None:
-        loader = self.plan.source
+        loader = self.settings.source
         # The lengths of other samplers are often estimates.
         exact = type(loader).__iter__ is DataLoader.__iter__ and all(
             type(sampler).__module__.startswith("torch.utils.data.") for sampler in _samplers(loader)
@@ -83,12 +83,12 @@ class LoaderReader(StreamReader):
         return None if batches is None else self.dealt(max(0, batches - self.offset // self.unit)) > self.rank
 
     def _identity(self) -> dict[str, Any]:
-        loader = self.plan.source
+        loader = self.settings.source
         order = type(loader.sampler).__name__ if _has_indices(loader) else None
         return {"kind": "DataLoader", "length": length_of(loader.dataset), "sampler": order}
 
     def _listeners(self) -> list[Any]:
-        loader = self.plan.source
+        loader = self.settings.source
         # A loader with a set_epoch of its own passes it on, but a second call does no harm.
         return [loader, *with_inner(loader.dataset), *_samplers(loader)]
 
@@ -171,7 +171,7 @@ class LoaderReader(StreamReader):
         if not between_passes or not self.source.persistent_workers:
             self._suspend()
         # The user asked for persistent workers, and with new ones the next pass would differ from a plain loop's.
-        stay = between_passes and self.source is self.plan.source and processes.healthy(self.source._iterator)
+        stay = between_passes and self.source is self.settings.source and processes.healthy(self.source._iterator)
         if self.source.persistent_workers and not stay:
             self._suspend()
             self._stop_workers()
@@ -195,11 +195,11 @@ class DealtLoaderReader(LoaderReader):
 
     _dealers = 1
 
-    def __init__(self, plan: Plan, *, training: bool) -> None:
-        super().__init__(plan, training=training)
-        self.source = _twin(plan.source)
+    def __init__(self, settings: Settings, *, training: bool) -> None:
+        super().__init__(settings, training=training)
+        self.source = _twin(settings.source)
         self._own: list[Any] = []
-        vars(self.source)["sampler" if plan.source.batch_sampler is None else "batch_sampler"] = self._own
+        vars(self.source)["sampler" if settings.source.batch_sampler is None else "batch_sampler"] = self._own
 
     def has_next(self) -> bool | None:
         if self._stream is None or self.done:
@@ -225,7 +225,7 @@ class DealtLoaderReader(LoaderReader):
 
     def _draw(self) -> Iterator[Any]:
         """The workers' seed and then all batches of indices, drawn as the loader would in a single process."""
-        loader = self.plan.source
+        loader = self.settings.source
         seed = mix(torch.initial_seed(), self.number or 0)
         if not self._warm:
             seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator))

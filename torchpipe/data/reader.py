@@ -10,8 +10,8 @@ from torchpipe.core import ranks
 from torchpipe.core.errors import CheckpointError
 from torchpipe.data.collate import copied
 from torchpipe.data.maker import Batch
-from torchpipe.data.plan import Passes, Plan
 from torchpipe.data.seeding import BATCH_KEYS, GLOBALS, NONE, RANK_KEYS, Generators, mix, seeding, tell_epoch
+from torchpipe.data.settings import Passes, Settings
 
 FORMAT = 1
 
@@ -23,10 +23,10 @@ class Reader(abc.ABC):
     known and else in batches. So it means the same after a resume with another number of processes.
     """
 
-    def __init__(self, plan: Plan, *, training: bool) -> None:
-        self.plan, self.training = plan, training
+    def __init__(self, settings: Settings, *, training: bool) -> None:
+        self.settings, self.training = settings, training
         # Evaluation counts its own passes and draws its own seed, so that training cannot notice it.
-        self.passes = plan.passes if training else Passes()
+        self.passes = settings.passes if training else Passes()
         self.number: int | None = None
         self.offset = 0
         self.done = False
@@ -60,7 +60,7 @@ class Reader(abc.ABC):
         """Build what all processes build together. One that has no batch left must take part as well."""
 
     def _needs_seed(self) -> bool:
-        return self.plan.batch_transform is not None
+        return self.settings.batch_transform is not None
 
     def _listeners(self) -> list[Any]:
         """The objects that may have ``set_epoch``."""
@@ -78,15 +78,15 @@ class Reader(abc.ABC):
 
     @property
     def unit(self) -> int:
-        return self.plan.batch_size or 1
+        return self.settings.batch_size or 1
 
     @property
     def sharded(self) -> bool:
-        return self.plan.sharded
+        return self.settings.sharded
 
     @property
     def drop_last(self) -> bool:
-        return self.plan.drop_last
+        return self.settings.drop_last
 
     # The same for all kinds.
 
@@ -143,7 +143,7 @@ class Reader(abc.ABC):
 
     def _begin(self) -> None:
         if self._needs_seed():
-            self.passes.settle_seed(self.plan.seed, shared=not self.sharded)
+            self.passes.settle_seed(self.settings.seed, shared=not self.sharded)
         self.number = self.passes.count
         try:
             self._connect(fresh=True)
@@ -153,13 +153,13 @@ class Reader(abc.ABC):
         self.passes.count += 1
 
     def _run(self) -> Generator[Batch, None, None]:
-        step, transform = self.unit * self.world, self.plan.batch_transform
+        step, transform = self.unit * self.world, self.settings.batch_transform
         delivered = None if type(self)._delivered is Reader._delivered else self._delivered
         try:
             with contextlib.ExitStack() as stack:
                 batches = stack.enter_context(contextlib.closing(self._load()))
-                if self.plan.transfer is not None and self._needs_transfer():
-                    batches = stack.enter_context(contextlib.closing(self.plan.transfer(batches)))
+                if self.settings.transfer is not None and self._needs_transfer():
+                    batches = stack.enter_context(contextlib.closing(self.settings.transfer(batches)))
                 for item in batches:
                     if transform is not None:
                         item = self._transformed(transform, item[0]), item[1]
@@ -176,11 +176,11 @@ class Reader(abc.ABC):
             self._flow = None
 
     def _transformed(self, transform: Any, batch: Any) -> Any:
-        plan = self.plan
+        settings = self.settings
         # Only a batch that was stacked here is certain to share no memory with the source.
-        if plan.batch_size is None or plan.collate is not None:
+        if settings.batch_size is None or settings.collate is not None:
             batch = copied(batch)
-        with seeding(GLOBALS, plan.transfer.device if plan.transfer else None) as seed:
+        with seeding(GLOBALS, settings.transfer.device if settings.transfer else None) as seed:
             seed(mix(self.key, BATCH_KEYS), self.offset + self.rank * self.unit)
             return transform(batch)
 
@@ -193,7 +193,7 @@ class Reader(abc.ABC):
     def release(self) -> None:
         """Stop workers and threads, and keep the position."""
         self.pause()
-        self.plan.close()
+        self.settings.close()
 
     def close(self) -> None:
         """Like ``release``, and also stop what the source asked to keep."""

@@ -9,9 +9,9 @@ from torchpipe.core.errors import CheckpointError, warn
 from torchpipe.data.fingerprint import fingerprint
 from torchpipe.data.maker import Batch, Job, Maker
 from torchpipe.data.parallel import Workers
-from torchpipe.data.plan import Plan
 from torchpipe.data.processes import WorkerWatch
 from torchpipe.data.seeding import RANK_KEYS, SOURCE_KEYS, mix, tell_epoch, with_inner
+from torchpipe.data.settings import Settings
 from torchpipe.data.streams import Stream, StreamReader, length_of
 
 
@@ -46,12 +46,12 @@ class SampleReader(StreamReader):
         return take
 
     def _load(self) -> Generator[Batch, None, None]:
-        plan = self.plan
-        return plan.make(Maker(None, plan.transform, plan.collate, 0), self._read())
+        settings = self.settings
+        return settings.make(Maker(None, settings.transform, settings.collate, 0), self._read())
 
     def check(self, state: Any) -> None:
         super().check(state)
-        if state["offset"] and state.get("split among") not in (None, self.plan.workers):
+        if state["offset"] and state.get("split among") not in (None, self.settings.workers):
             raise CheckpointError(
                 "This dataset splits itself among workers, so its order depends on their number. "
                 f"Resume this pass with workers={state['split among']}."
@@ -73,10 +73,10 @@ class _Reply(NamedTuple):
 class _Share:
     """One worker's part of a stream: all of it if the dataset splits itself among workers, else every nth batch."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.source, self.size = plan.source, plan.batch_size or 1
-        self.least = self.size if plan.drop_last else 1
-        self.maker = Maker(None, plan.transform, plan.collate, plan.threads)
+    def __init__(self, settings: Settings) -> None:
+        self.source, self.size = settings.source, settings.batch_size or 1
+        self.least = self.size if settings.drop_last else 1
+        self.maker = Maker(None, settings.transform, settings.collate, settings.threads)
 
     def __call__(self, request: _Request) -> _Reply:
         opening = None
@@ -119,12 +119,12 @@ class WorkerSampleReader(SampleReader):
     _round_taker = StreamReader._round_taker
 
     def _iterate(self) -> Generator[Batch, None, None]:
-        plan, ended, openings = self.plan, set[int](), set[str]()
-        plan.pool = plan.pool or Workers(_Share(plan), plan.workers, plan.prefetch)
+        settings, ended, openings = self.settings, set[int](), set[str]()
+        settings.pool = settings.pool or Workers(_Share(settings), settings.workers, settings.prefetch)
         key, epoch = self.key, self.number or 0
-        requests = (_Request(number < plan.workers, key, epoch) for number in itertools.count())
-        with contextlib.closing(plan.pool.map(requests)) as replies:
-            for worker, reply in zip(itertools.cycle(range(plan.workers)), replies):
+        requests = (_Request(number < settings.workers, key, epoch) for number in itertools.count())
+        with contextlib.closing(settings.pool.map(requests)) as replies:
+            for worker, reply in zip(itertools.cycle(range(settings.workers)), replies):
                 self._splits |= reply.splits
                 if reply.opening is not None and (openings := openings | {reply.opening}) != {reply.opening}:
                     warn(
@@ -134,7 +134,7 @@ class WorkerSampleReader(SampleReader):
                     )
                 if reply.batch is not None:
                     yield reply.batch
-                elif len(ended := ended | {worker}) == plan.workers:
+                elif len(ended := ended | {worker}) == settings.workers:
                     return
 
     def _kept(self, batch: Any) -> Any:
@@ -154,7 +154,7 @@ class WorkerSampleReader(SampleReader):
         super().release()
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "split among": self.plan.workers if self._splits else None}
+        return {**super().state_dict(), "split among": self.settings.workers if self._splits else None}
 
     def _restore(self, state: Mapping[str, Any]) -> None:
         super()._restore(state)

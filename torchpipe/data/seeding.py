@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchpipe.core.generators import is_generator, set_state_of, state_of
+
 _WORD = 2**64 - 1
 # The parts of a pass that have keys. Its samples have the numbers from 0.
 SOURCE_KEYS, COLLATE_KEYS, BATCH_KEYS, RANK_KEYS = -1, -2, -3, -4
@@ -51,22 +53,15 @@ class Generators:
     @classmethod
     def stored_on(cls, *owners: Any) -> "Generators":
         """The generators that are attributes of ``owners``, such as a sampler's ``generator``."""
-        kinds = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
         values = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
-        found = {id(value): value for value in values if isinstance(value, kinds)}
-        return cls(value for value in found.values() if not isinstance(value, random.SystemRandom))
+        return cls({id(value): value for value in values if is_generator(value)}.values())
 
     def get(self) -> list[Any]:
-        return [_state_of(member) for member in self.members]
+        return [state_of(member) for member in self.members]
 
     def set(self, states: list[Any]) -> None:
         for member, state in zip(self.members, states, strict=True):
-            if isinstance(member, np.random.Generator):
-                member.bit_generator.state = state
-            elif hasattr(member, "setstate"):
-                member.setstate(state)
-            else:
-                member.set_state(state)
+            set_state_of(member, state)
 
     def are_at(self, states: list[Any]) -> bool:
         return all(a.equal(b) if torch.is_tensor(a) else a == b for a, b in zip(self.get(), states))
@@ -81,20 +76,6 @@ class Generators:
             yield
         finally:
             self.set(before)
-
-
-def _state_of(member: Any) -> Any:
-    if isinstance(member, torch.Generator):
-        return member.get_state()
-    if hasattr(member, "getstate"):
-        return member.getstate()
-    return _listed(member.bit_generator.state if isinstance(member, np.random.Generator) else member.get_state(False))
-
-
-def _listed(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {name: _listed(part) for name, part in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state
 
 
 NONE = Generators([])

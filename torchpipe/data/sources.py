@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from torchpipe.core.errors import PipelineError
-from torchpipe.data.plan import Plan
+from torchpipe.data.settings import Settings
 from torchpipe.data.streams import length_of
 from torchpipe.data.table import Table, is_array, is_indexed, is_table
 
@@ -90,33 +90,33 @@ def as_batches(source: Any) -> Any:
     return source
 
 
-def check_options(plan: Plan) -> None:
+def check_options(settings: Settings) -> None:
     """Refuse options that would do nothing for this kind of source."""
 
     def refuse(names: Iterable[str], reason: str) -> None:
         for name in names:
-            value = getattr(plan, name)
+            value = getattr(settings, name)
             if value is not None and (not isinstance(value, int) or value):
                 raise PipelineError(f"A Feed's {name}= {reason}")
 
     for name in ("transform", "batch_transform", "collate"):
-        if getattr(plan, name) is not None and not callable(getattr(plan, name)):
-            refuse([name], f"must be a function, not a {type(getattr(plan, name)).__name__}.")
+        if getattr(settings, name) is not None and not callable(getattr(settings, name)):
+            refuse([name], f"must be a function, not a {type(getattr(settings, name)).__name__}.")
     by_index = ("shuffle", "sampler", "preload", "cache")
-    if plan.batch_size is None:
+    if settings.batch_size is None:
         refuse(["transform"], "is for single samples, and these are ready batches. Use batch_transform=.")
         refuse(
             [*by_index, "drop_last", "collate", "workers", "threads"],
             "needs single samples and a batch_size. Without one, the source must give ready batches, "
             "which pass through as they come.",
         )
-    elif not is_indexed(plan.source):
+    elif not is_indexed(settings.source):
         refuse(by_index, "needs a source with a length and indices. If the stream fits in memory, give list(source).")
-        if isinstance(plan.source, Iterator) and not isinstance(plan.source, IterableDataset):
+        if isinstance(settings.source, Iterator) and not isinstance(settings.source, IterableDataset):
             refuse(
                 ["workers"], "cannot share a one-shot iterator. Use threads=, or give the generator function itself."
             )
-    elif plan.sampler is not None:
+    elif settings.sampler is not None:
         refuse(["shuffle"], "cannot go with sampler=, which sets the order itself. Leave out one of them.")
-        if length_of(plan.sampler) is None:
+        if length_of(settings.sampler) is None:
             refuse(["sampler"], "needs a length. For endless training give the Epoch batches=, which wraps round.")

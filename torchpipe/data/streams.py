@@ -11,9 +11,9 @@ from torchpipe.core import generators, ranks
 from torchpipe.core.errors import CheckpointError, warn
 from torchpipe.data.collate import copied
 from torchpipe.data.maker import Batch
-from torchpipe.data.plan import Plan
 from torchpipe.data.reader import Reader
 from torchpipe.data.seeding import GLOBALS, NONE, SOURCE_KEYS, Generators, mix, seeding, tell_epoch, with_inner
+from torchpipe.data.settings import Settings
 
 
 class Stream:
@@ -50,9 +50,9 @@ def length_of(source: Any) -> int | None:
 class StreamReader(Reader):
     """Any iterable of ready batches, or a function that returns one per call."""
 
-    def __init__(self, plan: Plan, *, training: bool) -> None:
-        super().__init__(plan, training=training)
-        self.source = plan.source
+    def __init__(self, settings: Settings, *, training: bool) -> None:
+        super().__init__(settings, training=training)
+        self.source = settings.source
         self._stream: Stream | None = None
         # Read but not consumed, each with the source's state after it. A one-shot source cannot give them again.
         self._ahead: collections.deque[tuple[Any, Any]] = collections.deque()
@@ -71,7 +71,7 @@ class StreamReader(Reader):
 
     @property
     def _reads_ahead(self) -> bool:
-        return bool(self.plan.threads or (self.plan.transfer and self.plan.transfer.streamed))
+        return bool(self.settings.threads or (self.settings.transfer and self.settings.transfer.streamed))
 
     @property
     def _dealers(self) -> int:
@@ -81,7 +81,7 @@ class StreamReader(Reader):
     @property
     def _seeded(self) -> bool:
         """Whether each read is seeded. If not, the source draws in turn with the model, as in a plain loop."""
-        return self.plan.seed is not None or self._dealers > 1 or self._reads_ahead
+        return self.settings.seed is not None or self._dealers > 1 or self._reads_ahead
 
     def total(self) -> int | None:
         return length_of(self.source)

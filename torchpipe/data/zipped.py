@@ -6,15 +6,15 @@ from typing import Any
 from torchpipe.core import nested
 from torchpipe.core.errors import PipelineError
 from torchpipe.data.maker import Batch
-from torchpipe.data.plan import Plan
 from torchpipe.data.reader import Reader
+from torchpipe.data.settings import Settings
 
 
 class ZipReader(Reader):
     """Gives mappings with a batch of each member. Members restart until every one of them has reached its end."""
 
-    def __init__(self, plan: Plan, members: dict[Any, Reader], *, training: bool) -> None:
-        super().__init__(plan, training=training)
+    def __init__(self, settings: Settings, members: dict[Any, Reader], *, training: bool) -> None:
+        super().__init__(settings, training=training)
         self._members = members
         self._restarted: set[Any] = set()
         self._step: dict[Any, Batch] = {}  # the batches of the step in the making
@@ -58,7 +58,7 @@ class ZipReader(Reader):
                 member.open()
 
     def _load(self) -> Generator[Batch, None, None]:
-        longest, transfer, total = self._longest(), self.plan.transfer, self.total()
+        longest, transfer, total = self._longest(), self.settings.transfer, self.total()
         in_turn = sorted(self._members, key=longest.__contains__) if self.world > 1 else list(self._members)
         while True:
             if not self._step:

@@ -79,7 +79,7 @@ def predict(
 
 
 def _warn_of_lost_rows(batches: Any) -> None:
-    settings: Any = batches._plan if isinstance(batches, Feed) else batches
+    settings: Any = batches._settings if isinstance(batches, Feed) else batches
     if getattr(settings, "shuffle", None) is True or isinstance(getattr(settings, "sampler", None), RandomSampler):
         warn("This data is shuffled, so the predictions are too. Give predict data without shuffle=True.")
     if getattr(settings, "drop_last", None) is True:

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import pickle
 import re
 import struct
 import zipfile
@@ -64,26 +65,34 @@ def write(state: dict[str, Any], path: Path) -> None:
             syncing.result()
 
 
+def _verify(file: Any) -> None:
+    try:
+        end = file.seek(-_TAIL_LENGTH, os.SEEK_END)
+        tail = file.read()
+        if tail[-22:-18] == b"PK\x05\x06" and tail.endswith(b"\0\0"):
+            # No seal: a user saved this with torch.save. Its tensors still have the archive's own checksums.
+            with zipfile.ZipFile(file) as archive:
+                sound = archive.testzip() is None
+        else:
+            sound = tail == _tail(file, end)
+    except (OSError, ValueError, zipfile.BadZipFile) as error:
+        raise Damaged(f"it cannot be read ({error})") from error
+    if not sound:
+        raise Damaged("its checksum does not match")
+
+
 def read(path: Path) -> dict[str, Any]:
     """A checkpoint, with its tensors on the CPU. Raises Damaged, or CheckpointError for a sound but unusable file."""
     with path.open("rb") as file:
+        _verify(file)
+        file.seek(0)
         try:
-            end = file.seek(-_TAIL_LENGTH, os.SEEK_END)
-            tail = file.read()
-            if tail[-22:-18] == b"PK\x05\x06" and tail.endswith(b"\0\0"):
-                # No seal: a user saved this with torch.save. Its tensors still have the archive's own checksums.
-                with zipfile.ZipFile(file) as archive:
-                    sound = archive.testzip() is None
-            else:
-                sound = tail == _tail(file, end)
-            if not sound:
-                raise Damaged("its checksum does not match")
-            file.seek(0)
             state: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
-        except (Damaged, MemoryError):
-            raise
-        except Exception as error:
-            raise Damaged(f"it cannot be read: {str(error).partition(chr(10))[0]}") from error
+        except pickle.UnpicklingError as error:
+            raise CheckpointError(
+                f"{path} is intact, but holds a type that torch's safe loader refuses. If that is a special kind of "
+                "tensor, import the package that defines it first."
+            ) from error
     check_format(state)
     shards.verify(path, state, Damaged)
     return state

@@ -202,6 +202,12 @@ class Pass(Operation):
         if not wraps:
             cursor.advance()
 
+    def abandon(self) -> None:
+        """Drop the pass in progress, with its open windows and all that it has gathered."""
+        self.cursor.advance()
+        self.plan.abandon_pass()
+        self._paused_generators = None
+
     def _empty(self) -> PipelineError:
         return PipelineError(f"The Epoch {self.context.name!r} got no batch. {self.cursor.why_empty()}")
 
@@ -214,7 +220,7 @@ class Pass(Operation):
                 self._enter_train_mode()
             else:
                 stack.enter_context(generators.preserved())
-                stack.enter_context(evaluating([*named_roots(self.context.module).values(), *self.plan.criteria()]))
+                stack.enter_context(evaluating(self.plan.modules()))
                 if self._paused_generators is not None:
                     generators.set_state(self._paused_generators)
                     self._paused_generators = None

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging.handlers
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from torchpipe.core import ranks
 from torchpipe.core.errors import CheckpointError, PipelineError, whole_number
-from torchpipe.core.files import PathLike, remove, remove_partials, sync
+from torchpipe.core.files import PathLike, partial_beside, remove, remove_partials, sync
 from torchpipe.loggers import CSV, TensorBoard
 from torchpipe.loggers.base import Guarded
 from torchpipe.loggers.tensorboard import FILE_MARK
@@ -91,6 +92,7 @@ class RunFolder:
         self.loggers = [Guarded(TensorBoard(self.path)), Guarded(CSV(self.path / "metrics.csv"))]
         self.claimed = False
         self._serial = 0
+        self._pruning: threading.Thread | None = None
         self._text_log: logging.Handler | None = None
 
     @contextlib.contextmanager
@@ -98,6 +100,7 @@ class RunFolder:
         """Lock the folder for the block. The first time, carry on from its checkpoint through ``resume``."""
         with contextlib.ExitStack() as stack:
             ranks.on_main(lambda: self._lock(stack))
+            stack.callback(self._finish_pruning)
             path = None if self.claimed else self._claim(resume, parameters)
             if ranks.rank() == 0:
                 self._text_log = logging.handlers.RotatingFileHandler(
@@ -173,6 +176,7 @@ class RunFolder:
 
     def save(self, state: dict[str, Any]) -> None:
         """Write a checkpoint, and only then drop old ones. The loggers have been flushed."""
+        self._finish_pruning()  # the room may be needed
         path = self.checkpoints / checkpoints.file_name(self._serial + 1, state["position"]["step"])
         if "shards" in state:
             ranks.on_main(lambda: remove(shards.folder_of(path)))  # a killed run may have begun it
@@ -190,8 +194,19 @@ class RunFolder:
                 f"The checkpoint {path} could not be written, most likely for lack of disk space: {error}. "
                 "The earlier ones are intact. Make room, then call run() again or restart with resume=True."
             ) from error
-        for old in checkpoints.listed(self.checkpoints)[: -self.settings.keep]:
-            old.unlink()
-        for parts in self.checkpoints.glob("*.shards"):
+        self._prune()
+
+    def _prune(self) -> None:
+        """Freeing a large file's blocks takes a third as long as writing it, so training does not wait for that."""
+        dropped = [
+            old.rename(partial_beside(old)) for old in checkpoints.listed(self.checkpoints)[: -self.settings.keep]
+        ]
+        for parts in list(self.checkpoints.glob("[0-9]*.shards")):
             if not any(parts.with_suffix(suffix).exists() for suffix in (".pt", ".pt.damaged")):
-                remove(parts)
+                dropped.append(parts.rename(partial_beside(parts)))
+        self._pruning = threading.Thread(target=lambda: [remove(path) for path in dropped], name="torchpipe-prune")
+        self._pruning.start()
+
+    def _finish_pruning(self) -> None:
+        if self._pruning is not None:
+            self._pruning.join()

@@ -65,16 +65,16 @@ class Inventory:
         """The checkpoint. Unless ``copy`` is set it refers to live tensors, and must be written at once."""
         shards: dict[str, Tensor] = {}
 
-        def stored(value: Any, owner: str, portable: bool = True) -> Any:
+        def stored(value: Any, owner: str, goes_back: bool = True) -> Any:
             numbers = itertools.count()
 
             def tensor(found: Tensor) -> Any:
-                found = found.clone() if copy else found
                 if is_sharded(found):
                     key = f"{owner}/{next(numbers)}"
-                    shards[key] = found
+                    shards[key] = found.clone() if copy else found
                     return {TAG: "shard", "key": key, "shape": tuple(found.shape), "dtype": found.dtype}
-                return {TAG: "on device", "value": found.cpu()} if portable and not found.is_cpu else found
+                on_cpu = found.to("cpu", copy=copy)  # so that the file opens on any machine
+                return {TAG: "on device", "value": on_cpu} if goes_back and not found.is_cpu else on_cpu
 
             return encode(value, owner, tensor)
 
@@ -84,7 +84,7 @@ class Inventory:
             before = len(shards)
             state = stored(entry.holder.state_dict(), f"{entry.name} (#{index})") if has_state(entry.holder) else None
             operators.append(state if is_main or _per_rank(entry) or len(shards) > before else None)
-        objects = {name: stored(state, name, portable) for name, state, portable in self.objects.states()}
+        objects = {name: stored(state, name, goes_back) for name, state, goes_back in self.objects.states()}
         state = {
             "format": FORMAT,
             "version": VERSION,

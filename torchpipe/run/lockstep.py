@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from torchpipe.core import ranks
-from torchpipe.core.devices import named_roots
 from torchpipe.core.errors import warn
 from torchpipe.core.nested import rebuild, to_device
 from torchpipe.core.plan import Plan
@@ -105,10 +104,8 @@ class Lockstep:
         where._run.logbook.round.update({f"{where.name}/{name}": value for name, value in numbers.items()})
 
     def _buffers(self) -> list[Tensor]:
-        handed = [value for place in self.plan.places for value in place.op._handed().values()]
-        modules = [*named_roots(self.plan.context.module).values(), *(m for m in handed if isinstance(m, nn.Module))]
         # Buffers outside the state dict are caches and masks, whose shapes may differ between ranks.
-        stored = (value for module in modules for value in module.state_dict(keep_vars=True).values())
+        stored = (value for module in self.plan.modules() for value in module.state_dict(keep_vars=True).values())
         return list(dict.fromkeys(v for v in stored if isinstance(v, Tensor) and not isinstance(v, nn.Parameter)))
 
     def own_buffers(self) -> list[Tensor] | None:

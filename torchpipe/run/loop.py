@@ -119,7 +119,7 @@ class Loop:
         total = self.epochs if epochs is None else whole_number("epochs", epochs, least=0)
         if self._torn:
             self._torn = False
-            warn("The last run() broke off in the middle of its work, so this one may not match an unbroken run.")
+            self._mend()
         inventory = self._bind()
         self._plan_schedules(total)
         self.epochs = total
@@ -133,6 +133,14 @@ class Loop:
             self._checkpoint()
             self._end()
         return self.history
+
+    def _mend(self) -> None:
+        """Deal with a stage that broke off at no clean point. Evaluation can simply start over."""
+        broken = self._passes.get(self._plans[self._stage])
+        if broken is not None and not broken.context.training:
+            broken.abandon()
+        else:
+            warn("The last run() broke off in the middle of its work, so this one may not match an unbroken run.")
 
     def _rounds(self) -> None:
         run = self._run
@@ -301,7 +309,9 @@ class SinglePasses(Loop):
         super()._plan_schedules(None)
 
     def next(self) -> dict[str, Any]:
-        self._run.stop_reason, self._run.diverged = None, False
+        if self._torn or self._in_pass:  # a summary must cover a whole pass, and the weights may have changed since
+            self._passes[self._plans[0]].abandon()
+        self._run.stop_reason, self._run.diverged, self._torn = None, False, False
         self.run(self._run.epoch + 1)
         return {} if self._output is SKIP else dict(self._output)
 

@@ -1,16 +1,15 @@
 """The objects that a Loop's operators were handed: modules, optimizers, schedulers, scalers and generators."""
 
 import itertools
-import random
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from torchpipe.core.errors import CheckpointError
+from torchpipe.core.generators import is_generator, set_state_of, state_of
 from torchpipe.core.modules import load_plain_weights, plain_name, plain_weights, unwrap
 from torchpipe.core.plan import Place
 from torchpipe.core.state import holders_in
@@ -75,7 +74,7 @@ class Objects:
                 state["eval"] = [plain_name(value, key) for key, part in value.named_modules() if not part.training]
                 state["frozen"] = [plain_name(value, key) for key, p in value.named_parameters() if not p.requires_grad]
             else:
-                state["state"] = _state_of(value)
+                state["state"] = state_of(value) if is_generator(value) else value.state_dict()
             if _is_optimizer(value):
                 state |= {"shapes": _shapes(value), "loose": self._loose(value)}
             yield name, state, not (isinstance(value, nn.Module) or _is_optimizer(value))
@@ -113,7 +112,10 @@ class Objects:
             if isinstance(value, nn.Module):
                 _load_module(value, state)
                 continue
-            _load_state(value, state["state"])
+            if is_generator(value):
+                set_state_of(value, state["state"])
+                continue
+            value.load_state_dict(state["state"])
             if _is_optimizer(value):
                 # Loading replaces the groups, which a wrapper shares with its inner optimizer.
                 _refill(groups[id(value)], [dict(group) for group in value.param_groups])
@@ -161,22 +163,3 @@ def _refill(groups: list[dict[str, Any]], contents: list[dict[str, Any]]) -> Non
     for group, content in zip(groups, contents):
         group.clear()
         group.update(content)
-
-
-def _state_of(value: Any) -> Any:
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
-    if isinstance(value, (torch.Generator, np.random.RandomState)):
-        return value.get_state()
-    return value.getstate() if isinstance(value, random.Random) else value.state_dict()
-
-
-def _load_state(value: Any, state: Any) -> None:
-    if isinstance(value, np.random.Generator):
-        value.bit_generator.state = state
-    elif isinstance(value, (torch.Generator, np.random.RandomState)):
-        value.set_state(state)
-    elif isinstance(value, random.Random):
-        value.setstate(state)
-    else:
-        value.load_state_dict(state)

@@ -77,7 +77,7 @@ def describe(
 
 def _whole_weights(module: nn.Module) -> dict[str, torch.Tensor]:
     weights = plain_weights(module).items()
-    return {key: t for key, t in weights if isinstance(t, torch.Tensor) and not is_lazy(t) and not is_sharded(t)}
+    return {key: t.cpu() for key, t in weights if isinstance(t, torch.Tensor) and not is_lazy(t) and not is_sharded(t)}
 
 
 def _versions() -> dict[str, str]:

@@ -18,7 +18,7 @@ def deferred_signals(supervisor: Supervisor) -> Iterator[None]:
     Earlier handlers are restored and then called, so one that exits cannot pre-empt the checkpoint.
     """
     earlier: dict[int, Any] = {}
-    owner, interrupts = os.getpid(), 0
+    owner, interrupts, supervisor.signal = os.getpid(), 0, 0
 
     def note(number: int, frame: FrameType | None) -> None:
         nonlocal interrupts

@@ -36,7 +36,7 @@ class Supervisor:
         self._alone = True
 
     def begin(self, checkpoint: Callable[[], None], every: int | timedelta | None) -> None:
-        self.signal = self._agreed_signal = 0
+        self._agreed_signal = 0
         self._checkpoint, self._every, self._alone = checkpoint, every, ranks.world_size() == 1
         self._next_look, self._next_flush = time.monotonic() + LOOK_SECONDS, time.monotonic() + FLUSH_SECONDS
         self.saved()

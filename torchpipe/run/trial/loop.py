@@ -105,7 +105,7 @@ def _data_parts(data: Any) -> Iterator[Any]:
         yield data
     if isinstance(data, Feed):
         for name in ("source", "sampler", "transform", "batch_transform", "collate"):
-            yield from _data_parts(getattr(data._plan, name))
+            yield from _data_parts(getattr(data._settings, name))
     elif isinstance(data, DataLoader):
         for part in (*with_inner(data.dataset), data.sampler, data.batch_sampler, data.collate_fn):
             yield from _data_parts(part)

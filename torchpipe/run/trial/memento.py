@@ -7,7 +7,6 @@ not be able to make one.
 import collections
 import contextlib
 import copy
-import random
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -17,8 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from torchpipe.core.generators import is_generator
 from torchpipe.core.operation import Operation
-from torchpipe.core.state import GENERATORS, has_state
+from torchpipe.core.state import has_state
 from torchpipe.data.seeding import Generators
 from torchpipe.run.trial import reach
 
@@ -72,7 +72,7 @@ class Memento(contextlib.ExitStack):
         elif isinstance(value, np.ndarray):
             if value.flags.writeable and value.nbytes <= LARGEST_COPY and not isinstance(value, np.memmap):
                 self.callback(np.copyto, value, value.copy())
-        elif isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
+        elif is_generator(value):
             self.enter_context(Generators([value]).borrowed())
         elif isinstance(value, dict):
             self.callback(_refill_mapping, value, list(value.items()))
@@ -93,6 +93,7 @@ class Memento(contextlib.ExitStack):
             self.callback(slots[name].__set__, value, own[name])
         if isinstance(value, nn.Module):
             self.callback(_reset_type, value, type(value))  # a lazy layer changes its class at its first call
+            self.callback(setattr, value, "training", value.training)  # a scripted module keeps it elsewhere
 
     def _note_variables(self, function: types.FunctionType) -> None:
         self.callback(

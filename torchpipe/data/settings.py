@@ -36,7 +36,7 @@ class Passes:
 
 
 @dataclasses.dataclass(eq=False)
-class Plan:
+class Settings:
     """A Feed's arguments, checked, and what is built from them on first use."""
 
     source: Any
@@ -63,7 +63,7 @@ class Plan:
         self._threads_checked = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Plan, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+        return Settings, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     @functools.cached_property
     def maker(self) -> Maker:
