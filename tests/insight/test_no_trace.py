@@ -1,6 +1,7 @@
 """After tp.check or tp.profile, a run goes exactly as it would have without them."""
 
 import random
+from signal import SIGINT, raise_signal
 
 import numpy as np
 import pytest
@@ -98,6 +99,24 @@ def test_a_run_is_bit_equal_with_a_trial_before_it_inside_it_and_after_it(tool, 
     torch.testing.assert_close(outcome(data, tool), outcome(data, lambda epoch: None), rtol=0, atol=0)
 
 
+@TOOLS
+def test_a_run_that_was_interrupted_inside_a_window_carries_on(tool):
+    def weights(between):
+        tp.seed(0)
+        net = mlp(nn.Dropout(0.3))
+        pause = tp.If(lambda _: tp.context().step == 4 and not tp.context().trial, lambda _: raise_signal(SIGINT))
+        chain = tp.Step(nn.CrossEntropyLoss()) ** learn(torch.optim.Adam(net.parameters()), accumulate=3) ** pause
+        train = tp.Epoch(chain, net, tp.Feed(points(), 4, shuffle=True))
+        loop = tp.Loop(train, epochs=2, progress=False)
+        with pytest.raises(KeyboardInterrupt):
+            loop.run()
+        between(train)
+        loop.run()
+        return net.state_dict()
+
+    torch.testing.assert_close(weights(tool), weights(lambda epoch: None), rtol=0, atol=0)
+
+
 def test_a_broken_run_is_put_back_too():
     def fail(data):
         raise ValueError("late")
@@ -124,6 +143,16 @@ def test_flags_devices_and_lazy_layers_are_put_back(tool):
     weight, values = net[0].weight, net[0].weight.detach().clone()
     tool(tp.Epoch(tp.Step(nn.CrossEntropyLoss(), device="meta"), net, [points()]))
     assert net[0].weight is weight and torch.equal(weight, values)
+
+
+@TOOLS
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module_is_put_back(tool):
+    net = torch.jit.script(mlp(nn.BatchNorm1d(3))).eval()
+    before = {key: value.clone() for key, value in net.state_dict().items()}
+    assert not getattr(tool(training(net)), "findings", None)
+    torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+    assert not net.training
 
 
 @TOOLS

@@ -71,7 +71,7 @@ def broadcast(name: str, output: Tensor, target: Tensor) -> Iterator[Finding]:
             "broadcast",
             f"the targets of {name}",
             f"Their shape {list(target.shape)} and the predictions' {list(output.shape)} broadcast to {list(joint)}, "
-            "so each prediction is compared with several targets.",
+            "so each prediction would be compared with several targets.",
             "Give both one shape: " + ("targets.reshape_as(predictions)." if fits else "check the last layer's size."),
         )
 

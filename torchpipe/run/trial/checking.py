@@ -214,8 +214,7 @@ class _Inspection:
         if not causes and "Double" in str(error) and any(t.dtype == torch.float64 for t in tensors(sample)):
             causes = [calls.float64(part, f"It works on the batch {shape_of(sample)}")]
         if not causes and not _is_explained(error, {kind for kind, _ in self.findings}):
-            problem = f"It raises {type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}."
-            causes = [Finding("error", part, problem, "Compare the shapes below; report.error has the traceback.")]
+            causes = [_unexplained(part, error)]
         self._add_all(causes)
 
     def _shapes(self) -> list[tuple[str, str]]:
@@ -230,6 +229,15 @@ class _Inspection:
 
 def _name(place: Place) -> str:
     return f"{label_of(place.op)} in {place.plan.context.name!r}" if place.plan.context.name else label_of(place.op)
+
+
+def _unexplained(part: str, error: Exception) -> Finding:
+    message = " ".join(str(error).split())
+    problem, _, repair = message.partition(". ")
+    if isinstance(error, PipelineError) and repair:  # ours name the cause, and then the repair
+        return Finding("error", part, f"{problem}.", repair)
+    problem = f"It raises {type(error).__name__}: {message.rstrip('.')}."
+    return Finding("error", part, problem, "Compare the shapes that it gets; report.error has the traceback.")
 
 
 def _is_explained(error: Exception, kinds: set[str]) -> bool:

@@ -194,7 +194,9 @@ class _Stopwatch:
             end_of_pass=self.end_of_pass,
             peak_ram=max(peak - memento.copied_bytes, 0) if peak else None,
             peak_gpu=peak_gpu,
-            bottleneck=_bottleneck({place: spent[place] for place in places}, spent[_DATA], seconds),
+            bottleneck=_bottleneck(
+                {place: spent[place] for place in places}, spent[_DATA], seconds, self.running.epoch.compile
+            ),
         )
 
     def trace(self, path: PathLike) -> None:
@@ -219,16 +221,17 @@ def _named(name: str, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return named
 
 
-def _bottleneck(spent: dict[Place, float], waiting: float, seconds: float) -> str:
+def _bottleneck(spent: dict[Place, float], waiting: float, seconds: float, compiled: bool) -> str:
+    first = "" if compiled else "Epoch(compile=True), or "
     in_model = sum(time for place, time in spent.items() if place.op._role in ("step", "backward"))
     suspects = [
         (waiting, _DATA, "Give the Feed workers= or threads=, or preload= or cache= if its transform is not random."),
-        (in_model, "the model", "Try Epoch(compile=True), a larger batch, or on a GPU Step(precision='bf16')."),
+        (in_model, "the model", f"Try {first}a larger batch, or on a GPU Step(precision='bf16')."),
         (seconds - waiting - sum(spent.values()), _REST, "Use larger batches, and on a GPU Feed(device=...)."),
     ]
     for place, own in spent.items():
         if place.op._role == "optimize":
-            suspects.append((own, label_of(place.op), "Try the optimizer's fused=True, or a larger batch."))
+            suspects.append((own, label_of(place.op), f"Try {first}fewer updates: a larger batch, or accumulate=."))
         elif place.op._role not in ("step", "backward"):
             suspects.append((own, label_of(place.op), "Run it less often: inside tp.Every, or after an accumulator."))
     most, name, advice = max(suspects)

@@ -54,7 +54,8 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
             yield "" if callable(part) else f".{name}", None if name == "__annotations__" else part
     if is_plain(value):
         if isinstance(value, nn.Module):
-            yield from ((f".{name}", child) for name, child in value._modules.items())
+            for members in (value._modules, value._parameters, value._buffers):  # not dicts in a scripted module
+                yield from ((f".{name}", member) for name, member in members.items())
         yield from ((f".{name}", part) for name, part in attributes(value).items())
         yield from (("", base) for base in type(value).__mro__ if is_users(base))
 
