@@ -13,10 +13,10 @@ def compiled(request, monkeypatch):
     """Compile every graph at first sight, and list them. Only marked tests pay for generating kernels."""
     graphs, generate = [], private.generate_kernels
 
-    def noting(graph, inputs):
+    def noting(graph, inputs, edit):
         graphs.append(graph)
         if request.node.get_closest_marker("inductor") or request.node.get_closest_marker("cuda"):
-            return generate(graph, inputs)
+            return generate(graph, inputs, edit)
         return graph if any(tensor.requires_grad for tensor in inputs) else torch.no_grad()(graph.forward)
 
     monkeypatch.setattr(private, "generate_kernels", noting)

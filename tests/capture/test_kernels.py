@@ -39,11 +39,22 @@ def test_generated_kernels_train_as_eager_ones_with_the_same_dropout(device):
 
 
 @pytest.mark.inductor
-def test_a_target_out_of_range_is_an_error():
-    data = batches()
-    data[2][1][0] = 3
-    with pytest.raises(RuntimeError, match="out of bounds"):
-        training(network(), True, data=data).run()
+def test_an_index_out_of_range_is_an_error_and_does_not_abort_the_threads():
+    net, ids, labels = nn.Embedding(100, 50), torch.randint(100, (4096,)), torch.randint(50, (4096,))
+    labels[0] = -100
+    step = tp.Step(forward=lambda net, sample: (functional.cross_entropy(net(sample[0])[sample[2]], sample[1]),))
+    data = [(ids, labels, torch.arange(4096) - 100)]
+    torch.set_num_threads(2)
+    try:
+        epoch = training(net, True, step=step, data=data)
+        epoch.run()
+        for column, wrong in zip(data[0], (100, -1, -4097)):
+            right, column[-1] = int(column[-1]), wrong
+            with pytest.raises(IndexError, match=f"Index {wrong} is out of bounds"):
+                epoch.run()
+            column[-1] = right
+    finally:
+        torch.set_num_threads(1)
 
 
 def trained(compile):
@@ -63,7 +74,7 @@ def test_without_a_cpp_compiler(tmp_path):
 
 
 def test_wrong_kernels_are_caught_before_they_are_used(monkeypatch):
-    monkeypatch.setattr(private, "generate_kernels", lambda graph, _: lambda *given: [-t for t in graph(*given)])
+    monkeypatch.setattr(private, "generate_kernels", lambda graph, *_: lambda *given: [-t for t in graph(*given)])
     assert_as_eager(trained, warns="other results than an eager step")
 
 

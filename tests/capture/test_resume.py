@@ -41,12 +41,12 @@ def rounds_differently(monkeypatch):
     """Compiled kernels that are a little off, so that it shows if one run uses them where another does not."""
     generate = private.generate_kernels
 
-    def skewed(graph, inputs):
-        kernel = generate(graph, inputs)
+    def skewed(graph, inputs, edit):
+        kernel = generate(graph, inputs, edit)
         return lambda *given: [result * 1.001 for result in kernel(*given)]
 
     monkeypatch.setattr(private, "generate_kernels", skewed)
-    monkeypatch.setattr(step, "PATIENCE", 2)
+    monkeypatch.setattr(step, "PATIENCE", 3)
 
 
 @pytest.mark.parametrize("stop_at", [2, 4, 7])

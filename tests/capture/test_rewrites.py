@@ -39,6 +39,14 @@ def test_a_convolution_with_few_input_channels(channels, settings, layout):
     assert "aten.convolution" not in code
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("convolve", [functional.conv2d, functional.conv_transpose2d])
+@pytest.mark.parametrize("for_inputs", [slice(None), slice(0, 1), slice(1, 3)])
+def test_a_convolution_with_more_weights_than_inputs(for_inputs, convolve, layout):
+    inputs = torch.randn(2, 8, 3, 3).to(memory_format=layout), torch.randn(8, 8, 3, 3), torch.randn(8)
+    assert "aten.convolution" not in operators_after_lowering(convolve, *inputs, for_inputs=for_inputs)
+
+
 def test_other_convolutions_stay():
     code = operators_after_lowering(functional.conv2d, torch.randn(2, 3, 5, 5), torch.randn(4, 3, 3, 3))
     assert "aten.convolution.default" in code
@@ -48,7 +56,7 @@ def test_other_convolutions_stay():
 @pytest.mark.parametrize("settings", [(2,), (3, 2, 1), ((2, 3), 1, 0, 2, True)])
 def test_max_pooling_with_ties(settings, layout):
     x = torch.randn(2, 3, 9, 8).round().to(memory_format=layout)
-    assert "aten.max_pool" not in operators_after_lowering(lambda x: functional.max_pool2d(x, *settings), x)
+    assert "torchpipe.max_unpool" in operators_after_lowering(lambda x: functional.max_pool2d(x, *settings), x)
 
 
 @pytest.mark.parametrize("settings", [{}, {"is_causal": True, "scale": 0.3}, {"attn_mask": "rows"}])

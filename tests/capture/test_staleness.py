@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import torchpipe as tp
-from tests.capture.runs import assert_as_eager, batches, network, one_warning, sgd, training
+from tests.capture.runs import assert_as_eager, batches, network, sgd, training
 from torchpipe.run.capture import step as capture
 
 GAIN = 1.0
@@ -128,7 +128,7 @@ def test_side_effects_happen_once_per_batch(compiled):
         def forward(self, module, sample):
             self.last = module(sample[0])
             self.total += self.last.detach().sum()
-            return (functional.cross_entropy(self.last, sample[1]) * random.random(),)
+            return (functional.cross_entropy(self.last, sample[1]) * random.uniform(0.5, 1),)
 
     def run(compile):
         random.seed(0)
@@ -155,11 +155,11 @@ def test_a_counter_is_right_and_its_recaptures_are_bounded(compiled, monkeypatch
         return training(network(), compile, step=step, data=batches(*[4] * 24)).run(), step.calls
 
     assert assert_as_eager(run, warns="step.calls went from 15 to 16")[1] == 24
-    assert len(compiled) == 1
+    assert not compiled
 
 
 def test_a_rare_shape_is_compiled_only_once_it_has_come_up_often(compiled, monkeypatch):
-    monkeypatch.setattr(capture, "PATIENCE", 2)
+    monkeypatch.setattr(capture, "PATIENCE", 3)
     epoch, counts = training(network(), True, data=batches(8, 8, 3)), []
     for _ in range(4):
         epoch.run()
@@ -247,8 +247,7 @@ def test_a_fault_in_the_step_is_raised_as_it_is_and_capture_goes_on(compiled):
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         epoch.run()
     data[:] = batches()
-    with one_warning("broke off"):
-        epoch.run()
+    epoch.run()
     assert compiled
 
 

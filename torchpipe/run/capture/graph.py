@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from torchpipe.run.capture import private
+from torchpipe.run.capture.bounds import check_indices
 from torchpipe.run.capture.gradients import Computed
 from torchpipe.run.capture.replay import Replayed, can_replay
 from torchpipe.run.capture.rewrites import rewrites
@@ -92,7 +93,7 @@ class Graph:
             )
         trial = Trial(eager, inputs, self._outputs)
         if self.loss is None and any(reaches):
-            compiled, shortfall = private.generate_kernels(copy.deepcopy(self.module), inputs), None
+            compiled, shortfall = _generated(self.module, inputs), None
         else:
             compiled, shortfall = _fastest(eager, trial, resident)
         results = trial.run(compiled)
@@ -166,7 +167,7 @@ def _fastest(eager: Kernel, trial: Trial, resident: set[int]) -> tuple[Kernel, s
         lowered = private.lower(eager, inputs, {})
     try:
         placeholders = [node.meta["val"] for node in lowered.graph.find_nodes(op="placeholder")]
-        kernel = private.generate_kernels(copy.deepcopy(lowered), placeholders)
+        kernel = _generated(lowered, placeholders)
     except Exception as error:
         kernel = torch.no_grad()(lowered.forward)
         shortfall = f"runs on torch's own kernels, as none could be generated: {first_line(error)}"
@@ -179,6 +180,11 @@ def _fastest(eager: Kernel, trial: Trial, resident: set[int]) -> tuple[Kernel, s
     except Exception as error:
         return kernel, shortfall or f"runs without a CUDA graph: {first_line(error)}"
     return replayed, shortfall
+
+
+def _generated(module: GraphModule, inputs: Sequence[Any]) -> Kernel:
+    threaded = torch.get_num_threads() > 1  # a guard watches this
+    return private.generate_kernels(copy.deepcopy(module), inputs, check_indices if threaded else None)
 
 
 def first_line(error: Exception) -> str:

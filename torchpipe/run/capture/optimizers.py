@@ -16,6 +16,7 @@ from torchpipe.core.update import Update
 from torchpipe.run.capture import private
 
 _DTYPES = (torch.float32, torch.float64)
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a Python number would be made a tensor once per parameter
 _PLAIN = (nn.Parameter, Tensor)
 
 
@@ -63,7 +64,9 @@ def _columns(optimizer: Optimizer, parameters: list[Tensor], names: tuple[str, .
     rows = []
     for parameter in parameters:
         gradient: Any = parameter.grad
-        if type(parameter) not in _PLAIN or gradient.layout is not torch.strided or not _is_dense(parameter):
+        if type(parameter) not in _PLAIN or parameter.dtype is not dtype or parameter.device != device:
+            return None
+        if gradient.layout is not torch.strided or not _is_dense(parameter):
             return None
         # State is made by the optimizer itself: fused SGD cannot start some momentum buffers later than others.
         state = optimizer.state.get(parameter, {})
@@ -71,7 +74,7 @@ def _columns(optimizer: Optimizer, parameters: list[Tensor], names: tuple[str, .
         # The kernels walk all tensors in memory order, and do not check that it is the same order.
         shape, strides = parameter.shape, parameter.stride()
         for column, tensor in enumerate(row):
-            if tensor is None or tensor.dtype is not dtype or tensor.shape != shape or tensor.device != device:
+            if tensor is None or tensor.dtype is not dtype or tensor.shape != shape:
                 return None
             if tensor.stride() != strides and not _same_order(tensor, parameter):
                 if column == 0:
@@ -118,7 +121,7 @@ def _adam(optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor])
     counts = [optimizer.state[parameter]["step"] for parameter in parameters]
 
     def step() -> None:
-        private.add_to_each(counts, 1)
+        private.add_to_each(counts, [_ONE] * len(counts) if counts[0].is_cpu else 1)
         kernel(
             parameters,
             *columns[:3],

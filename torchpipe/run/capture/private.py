@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 from torch.optim import Optimizer
 
 # By default the tracer takes it on trust that hooks and parameters stay as they are, and swaps NumPy's random numbers
@@ -28,7 +29,7 @@ _TRACER_SETTINGS = {
 _COMPILER_SETTINGS = {
     "fallback_random": True,  # the same draws as in an eager run
     "emulate_precision_casts": True,  # under autocast, the same rounding and overflows
-    "pattern_matcher": False,  # it takes seconds to start, and would undo some of our rewrites
+    "pattern_matcher": False,  # it would undo some of our rewrites
     "size_asserts": False,  # the guards have checked them
     "alignment_asserts": False,
     "triton.cudagraphs": False,
@@ -38,7 +39,7 @@ _COMPILER_SETTINGS = {
 def find(module: str, *names: str) -> Any:
     """An attribute of one of torch's modules, or None if this release has no such thing."""
     try:
-        found = importlib.import_module(module)
+        found: Any = importlib.import_module(module)
     except ImportError:
         return None
     for name in names:
@@ -80,9 +81,19 @@ def lower(function: Callable[..., Any], inputs: Sequence[Tensor], rewrites: dict
     return graph
 
 
-def generate_kernels(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]:
-    """Compile a graph with Inductor. It raises where there is no C++ compiler."""
+def generate_kernels(
+    graph: GraphModule, inputs: Sequence[Tensor], edit: Callable[[Graph], None] | None
+) -> Callable[..., Any]:
+    """Compile a graph with Inductor, which first gives its basic operators to ``edit``. It needs a C++ compiler."""
     settings = _known(find("torch._inductor.config"), _COMPILER_SETTINGS)
+    if edit is not None:
+        passes = find("torch._inductor.custom_graph_pass")
+        # The compiler's cache on disk tells edits apart by their source.
+        methods = {
+            "__call__": staticmethod(edit),
+            "uuid": lambda _: passes.get_hash_for_files((inspect.getfile(edit),)),
+        }
+        settings["post_grad_custom_pre_pass"] = type("Edit", (passes.CustomGraphPass,), methods)()
     compile_graph = find("torch._inductor", "compile")
     compiled: Callable[..., Any] = compile_graph(graph, list(inputs), settings)
     return compiled
@@ -92,12 +103,6 @@ def untraced(operator: Any, *arguments: Any) -> Any:
     """While lowering: the shapes and strides that an operator would give, without putting it in the graph."""
     with find("torch.fx.experimental.proxy_tensor", "disable_proxy_modes_tracing")():
         return operator(*arguments)
-
-
-def signature(operator: Any) -> tuple[str, str]:
-    """The name of one of torch's operators, and its arguments and results."""
-    name, bracket, rest = str(operator._schema).removeprefix("aten::").partition("(")
-    return name, bracket + rest
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

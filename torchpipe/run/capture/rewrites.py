@@ -5,6 +5,7 @@ return NotImplemented, which leaves the operator as it is.
 """
 
 import functools
+import itertools
 import platform
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,10 +15,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchpipe.run.capture import private
+from torchpipe.run.capture import kernels, private
 
 aten = torch.ops.aten
 LEAST_PRODUCT = 2**19  # multiplications; below this, oneDNN's set-up costs more than its kernel saves
+MOST_TAPS = 32  # weights in one filter
 MOST_SCORES = 2**9  # queries times keys; from twice this, flash attention is as fast
 
 
@@ -38,11 +40,10 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
     pays = _is_plain(left, right) and left.numel() * right.shape[1] >= LEAST_PRODUCT and _blas_is_slow()
     if not pays or private.onednn_linear is None or not torch.backends.mkldnn.enabled:
         return NotImplemented
-    linear = _onednn_linear()
     # oneDNN reads its second operand in either order and its first by rows only, so the smaller one is copied.
     if bias is None and not left.is_contiguous() and right.numel() + len(left) * right.shape[1] < left.numel():
-        return linear(right.t().contiguous(), _dense(left), None).t().contiguous()
-    return linear(left.contiguous(), _dense(right.t()), None if bias is None else bias.contiguous())
+        return kernels.linear(right.t().contiguous(), _dense(left), None).t().contiguous()
+    return kernels.linear(left.contiguous(), _dense(right.t()), None if bias is None else bias.contiguous())
 
 
 def _dense(matrix: Tensor) -> Tensor:
@@ -53,10 +54,6 @@ def _product_with_bias(bias: Tensor, left: Tensor, right: Tensor, *, beta: float
     return _product(left, right, bias) if beta == alpha == 1 and bias.shape == right.shape[1:] else NotImplemented
 
 
-def _times(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
-
-
 def _pair(value: Sequence[int] | int) -> list[int]:
     return [value, value] if isinstance(value, int) else [value[0], value[-1]]
 
@@ -65,7 +62,7 @@ def _pool_channels_last(x: Tensor, *settings: Any) -> Any:
     """torch's own max-pool is vectorised in this layout only, and what Inductor generates for its backward is not."""
     if x.ndim != 4 or not _is_plain(x):
         return NotImplemented
-    pooled, indices = _as_it_is(aten.max_pool2d_with_indices.default)(_channels_last(x), *settings)
+    pooled, indices = kernels.max_pool(x, *settings)
     original, _ = private.untraced(aten.max_pool2d_with_indices.default, x, *settings)
     return _laid_out_as(original, pooled), indices
 
@@ -73,53 +70,22 @@ def _pool_channels_last(x: Tensor, *settings: Any) -> Any:
 def _unpool_channels_last(gradient: Tensor, x: Tensor, *settings: Any) -> Any:
     if x.ndim != 4 or not _is_plain(x):
         return NotImplemented
-    unpool = _as_it_is(aten.max_pool2d_with_indices_backward.default)
-    return unpool(_channels_last(gradient), _channels_last(x), *settings)
-
-
-def _channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last)
-
-
-@functools.cache
-def _as_it_is(operator: Any) -> Any:
-    """One of torch's operators under a name of ours, so that Inductor calls it and generates nothing in its place."""
-    name, signature = private.signature(operator)
-    return _define(name, signature, operator, operator)
-
-
-@functools.cache
-def _onednn_linear() -> Any:
-    """Inductor accepts this kernel under its own name only for weights that never change."""
-    linear = private.onednn_linear
-    return _define(
-        "linear",
-        "(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
-        lambda x, weight, bias: linear(x, weight, bias, "none", [], ""),
-        lambda x, weight, bias: x.new_empty(len(x), len(weight)),
-    )
-
-
-def _define(name: str, signature: str, kernel: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
-    torch.library.define(f"torchpipe::{name}", signature, tags=[torch.Tag.needs_exact_strides])
-    torch.library.impl(f"torchpipe::{name}", "cpu", lambda *arguments: kernel(*arguments))
-    torch.library.register_fake(f"torchpipe::{name}", lambda *arguments: shapes(*arguments))
-    return getattr(torch.ops.torchpipe, name).default
+    return kernels.max_unpool(gradient.contiguous(memory_format=torch.channels_last), list(x.shape), *settings)
 
 
 def _is_thin(x: Tensor, weight: Tensor, transposed: bool, groups: int) -> bool:
     """Whether a convolution has so few input channels that its patches take no more memory than its output."""
     ordinary = _is_plain(x, weight) and x.ndim == 4 and not transposed and groups == 1
-    return ordinary and weight.shape[1:].numel() <= len(weight)
+    return ordinary and weight.shape[1:].numel() <= min(len(weight), MOST_TAPS)
 
 
 def _patches(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any) -> Tensor:
-    """``(batch, rows, columns, inputs of one filter)``."""
+    """A view of shape ``(batch, rows, columns, *one filter's shape)``."""
     (above, beside), steps, gaps = _pair(padding), _pair(stride), _pair(dilation)
     x = functional.pad(x, (beside, beside, above, above))
     for axis, length, step, gap in zip((2, 3), weight.shape[2:], steps, gaps):
         x = x.unfold(axis, (length - 1) * gap + 1, step)[..., ::gap]
-    return x.permute(0, 2, 3, 1, 4, 5).flatten(3)
+    return x.permute(0, 2, 3, 1, 4, 5)
 
 
 def _thin_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
@@ -128,7 +94,8 @@ def _thin_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings:
     if not _is_thin(x, weight, transposed, groups):
         return NotImplemented
     patches = _patches(x, weight, stride, padding, dilation)
-    result = _times(patches.flatten(0, 2), weight.flatten(1).t(), bias)
+    factors = patches.reshape(-1, weight.shape[1:].numel()), weight.flatten(1).t()
+    result = torch.mm(*factors) if bias is None else torch.addmm(bias, *factors)
     original = private.untraced(aten.convolution.default, x, weight, bias, *settings)
     return _laid_out_as(original, result.view(*patches.shape[:3], -1).permute(0, 3, 1, 2))
 
@@ -138,8 +105,32 @@ def _thin_convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, _: A
     if for_input or not _is_thin(x, weight, transposed, groups):
         return NotImplemented
     rows = gradient.permute(0, 2, 3, 1).flatten(0, 2)
-    of_weight = _times(rows.t(), _patches(x, weight, stride, padding, dilation).flatten(0, 2)).view(weight.shape)
+    patches = _patches(x, weight, stride, padding, dilation)
+    # Copied one shifted image at a time, which is vectorised.
+    shifted = torch.stack([patches[..., c, i, j] for c, i, j in itertools.product(*map(range, weight.shape[1:]))])
+    of_weight = torch.mm(shifted.flatten(1), rows).t().reshape(weight.shape)
     return None, of_weight if for_weight else None, rows.sum(0) if for_bias else None
+
+
+def _is_heavy(x: Tensor, weight: Tensor) -> bool:
+    """Whether channels-last does not pay: Inductor would turn large weights round at every step, for a small input."""
+    return (
+        _is_plain(x, weight) and weight.is_contiguous() and weight.shape[2:].numel() > 1 and weight.numel() > x.numel()
+    )
+
+
+def _convolution(x: Tensor, weight: Tensor, *rest: Any) -> Any:
+    if not _is_heavy(x, weight):
+        return _thin_convolution(x, weight, *rest)
+    original = private.untraced(aten.convolution.default, x, weight, *rest)
+    return _laid_out_as(original, kernels.convolution(x, weight, *rest))
+
+
+def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Any:
+    if not _is_heavy(x, weight):
+        return _thin_convolution_backward(gradient, x, weight, *rest)
+    gradients = iter(kernels.convolution_backward(gradient, x, weight, *rest))
+    return tuple(next(gradients) if wanted else None for wanted in rest[-1])
 
 
 def _is_short(query: Tensor, key: Tensor, value: Tensor, dropout: float, mask: Tensor | None) -> bool:
@@ -203,8 +194,8 @@ def rewrites() -> dict[Any, Callable[..., Any]]:
         aten.addmm.default: _product_with_bias,
         aten.max_pool2d_with_indices.default: _pool_channels_last,
         aten.max_pool2d_with_indices_backward.default: _unpool_channels_last,
-        aten.convolution.default: _thin_convolution,
-        aten.convolution_backward.default: _thin_convolution_backward,
+        aten.convolution.default: _convolution,
+        aten.convolution_backward.default: _convolution_backward,
         private.cpu_attention: _short_attention,
         private.cpu_attention_backward: _short_attention_backward,
     }

@@ -26,7 +26,7 @@ from torchpipe.run.capture.gradients import even_share
 from torchpipe.run.capture.graph import Graph, Unfit, first_line, mark_loss
 
 MOST_GRAPHS = 16
-PATIENCE = 64  # how often a graph other than the first must come up before it is worth compiling
+PATIENCE = 64  # how often a further graph must come up before it is worth compiling
 _UNTRACED = object()
 _VALUE_GUARDS = ("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH")
 
@@ -134,7 +134,7 @@ class CapturedStep:
         # A new parameter group changes which gradients are wanted.
         held = 0 if update is None or update.alone else len(update.parameters())
         arguments = self.running, self.where, self.selects, held, data
-        result = self._run_traced(*arguments)
+        result: Any = self._run_traced(*arguments)
         if result is _UNTRACED:
             with private.strict_tracing(2 * MOST_GRAPHS):
                 result = self._tracer(*arguments)
@@ -166,13 +166,7 @@ class CapturedStep:
         return [True] * len(guards)
 
     def _run_graph(self, graph: Graph, inputs: tuple[Any, ...]) -> Any:
-        met = self.met.get(graph.name)
-        if met is None:
-            if len(self.met) >= MOST_GRAPHS:
-                raise Unfit(self._what_changes())
-            met = self.met[graph.name] = 0 if self.met else PATIENCE
-        if met < PATIENCE:
-            self.met[graph.name] += 1
+        if self.met.get(graph.name, -1) < PATIENCE and not self._is_worth_compiling(graph.name):
             self._entered = True
             return graph.module(*inputs)
         seed = None if graph.loss is None else self._next_seed()
@@ -180,12 +174,7 @@ class CapturedStep:
             wanted = None if self.update is None or self.update.alone else set(self.update.parameters())
             roots = [*named_roots(self.where.module).values(), *self.place.plan.criteria()]
             resident = {id(tensor) for root in roots for tensor in (*root.parameters(), *root.buffers())}
-            try:
-                self._shortfall = graph.compile(inputs, seed, wanted, self._others_follow, resident)
-            except Exception:
-                if len(self.met) == 1:
-                    self.met.clear()  # nothing was ever captured, so a resumed run may try again
-                raise
+            self._shortfall = graph.compile(inputs, seed, wanted, self._others_follow, resident)
         self._entered = True
         if seed is None:
             return graph.compiled(*inputs)
@@ -194,13 +183,21 @@ class CapturedStep:
         outputs, self.update.computed = graph.run_with_gradients(inputs, seed)
         return outputs
 
+    def _is_worth_compiling(self, name: str) -> bool:
+        """Count a graph. The first to come up twice is compiled: many models set something up in their first call."""
+        if name not in self.met and len(self.met) >= MOST_GRAPHS:
+            raise Unfit(self._what_changes())
+        is_first = name in self.met and max(self.met.values()) < PATIENCE
+        self.met[name] = PATIENCE if is_first else min(self.met.get(name, 0) + 1, PATIENCE)
+        return self.met[name] == PATIENCE
+
     def _next_seed(self) -> Tensor:
         """The gradient of the loss itself. A scaler's factor has to be in it from the start, or fp16 underflows."""
         if self._seed is None or self._seed.device != self.where.device:
             share = even_share(self.update, self.backward)
             self._seed = torch.full((), 1 / share, dtype=torch.float64, device=self.where.device)
         scaler = self.update.scaler
-        return self._seed if scaler is None else scaler.scale(self._seed)  # type: ignore[no-any-return]
+        return self._seed if scaler is None else scaler.scale(self._seed)
 
     def _what_changes(self) -> str:
         before, now = [graph.facts for graph in [self._graphs[-1], *self._graphs][-2:]]
@@ -215,7 +212,7 @@ class CapturedStep:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"met": dict(self.met), "refusal": self.refusal if self.met else None}
+        return {"met": dict(self.met), "refusal": self.refusal}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.met, self.refusal = dict(state["met"]), state["refusal"]
@@ -235,7 +232,7 @@ def _selects_between(step: Place, backward: Any) -> tuple[Select, ...] | None:
     selects = [at.op for at in reversed(path[: path.index(step)])]
     if not all(type(op) is Select for op in selects):
         return None
-    return None if any(map(_may_use_graph, step.plan.places[step.number + 1 : place.number])) else tuple(selects)  # type: ignore[arg-type]
+    return None if any(map(_may_use_graph, step.plan.places[step.number + 1 : place.number])) else tuple(selects)
 
 
 def _may_use_graph(place: Place) -> bool:
