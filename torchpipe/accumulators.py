@@ -1,8 +1,9 @@
 """Accumulators: they take a value per batch and emit one when the pass ends. None of them waits for the device."""
 
+import itertools
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ from torchpipe.core.errors import PipelineError, whole_number
 from torchpipe.core.logbook import MAX_WAITING_BYTES
 from torchpipe.core.nested import map_tensors, rebuild, snapshot, tensors
 from torchpipe.core.operation import SKIP, spell
+
+if TYPE_CHECKING:
+    from torchpipe.core.plan import Place
 
 __all__ = ["Collect", "Max", "Mean", "Min", "Std", "Sum"]
 
@@ -81,6 +85,16 @@ class Mean(_Statistic):
 
     def __init__(self, every: int | None = None) -> None:
         self._every = None if every is None else whole_number("every", every)
+
+    def _doubts(self, place: "Place") -> list[str]:
+        path: list[Any] = [each.op for each in itertools.islice(place.upstream(), 2)]
+        gets_loss = len(path) == 2 and getattr(path[0], "keys", None) in ((0,), ("loss",)) and path[1]._role == "step"
+        if gets_loss and getattr(path[1].criterion, "reduction", None) == "sum":
+            return [
+                f"{place} averages losses that are sums over their batches, so it grows with the batch size. "
+                "Use tp.Sum(), or divide first: ... ** (lambda loss: loss / tp.context().size) ** tp.Mean()."
+            ]
+        return []
 
     def forward(self, data: Any) -> None:
         summary = self.summaries.get(None)

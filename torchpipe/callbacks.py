@@ -4,7 +4,6 @@ import copy
 import math
 import os
 import shutil
-from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from torchpipe.core import ranks
 from torchpipe.core.context import context
 from torchpipe.core.errors import PipelineError, one_of, warn, whole_number
 from torchpipe.core.files import PathLike, atomic, remove
-from torchpipe.core.logbook import KINDS
+from torchpipe.core.logbook import KINDS, one_number
 from torchpipe.core.modules import load_plain_weights, plain_weights
 from torchpipe.core.nested import leaves, map_tensors
 from torchpipe.core.operation import SKIP, Placed, spell
@@ -37,6 +36,7 @@ class _Callback(Placed):
 
     def _start(self) -> None:
         vars(self).update(self._blank())
+        self._meets = getattr(self, "mode", None) is not None and not self._at.gathered
 
     def state_dict(self) -> dict[str, Any]:
         return {name.lstrip("_"): getattr(self, name) for name in self._blank()}
@@ -77,15 +77,6 @@ class Log(Placed):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Log":
         return copy.copy(self)  # a writer is an open file, which copies share
-
-
-def _number(owner: str, value: Any) -> float:
-    try:
-        return float(value.detach() if isinstance(value, Tensor) else value)
-    except (TypeError, ValueError, RuntimeError):
-        keys = f", one of {', '.join(map(repr, value))}" if isinstance(value, Mapping) and value else ""
-        got = "a mapping" if isinstance(value, Mapping) else spell(value)
-        raise PipelineError(f"{owner} watches one number, and got {got}. Pick it with tp.Select{keys}.") from None
 
 
 def _beats(value: float, best: float | None, mode: str, delta: float = 0.0) -> bool:
@@ -133,7 +124,9 @@ class EarlyStop(_Callback):
     _best_weights: dict[str, Any] | None
 
     def forward(self, data: Any) -> Any:
-        value = _number("EarlyStop", data)
+        value = self._at.agreed(one_number("EarlyStop", data))
+        if value is None:
+            return SKIP
         if self._previous is not None:
             self._only_worse &= _beats(self._previous, value, self.mode)
         self._previous = value
@@ -193,7 +186,9 @@ class Save(_Callback):
     def forward(self, data: Any) -> Any:
         self._seen += 1
         if self.mode is not None:
-            value = _number("Save", data)
+            value = self._at.agreed(one_number("Save", data))
+            if value is None:
+                return SKIP
             if not _beats(value, self._best, self.mode):
                 return data
             self._best = value
@@ -223,6 +218,7 @@ class StopAfter(Placed):
     """Stop at the first value that arrives after the run has gone on for ``seconds``, counting across restarts."""
 
     _passes_input = True
+    _recorded = False
 
     def __init__(self, seconds: float | timedelta) -> None:
         self.seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else float(seconds)
@@ -243,6 +239,7 @@ class StopOnNan(Placed):
     """
 
     _passes_input = True
+    _recorded = False
 
     def forward(self, data: Any) -> Any:
         where = context()

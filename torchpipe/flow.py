@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Mapping
+from types import BuiltinMethodType
 from typing import Any
 
 import torch
@@ -42,7 +43,9 @@ class Select(Operation):
 def _pick(data: Any, key: Any) -> Any:
     try:
         if type(key) is str and (isinstance(data, tuple) or not isinstance(data, Mapping)) and hasattr(data, key):
-            return getattr(data, key)
+            found = getattr(data, key)
+            if type(found) is not BuiltinMethodType:  # "count" is no field of a tuple, nor "mean" of a tensor
+                return found
         return data[key]
     except (LookupError, TypeError, ValueError):
         raise PipelineError(f"Select found no {key!r} in its input, {_offers(data)}.") from None
@@ -58,6 +61,8 @@ def _offers(data: Any) -> str:
         names = list(getattr(data, "_fields", range(len(data))))
     else:
         names = [] if isinstance(data, Tensor) else [name for name in getattr(data, "__dict__", ()) if name[0] != "_"]
+    if type(data) is dict and not data:
+        return 'an empty dict. A summary holds what its Epoch logs: add ... ** tp.Log("name") to that chain'
     if not names:
         return f"a {kind} with no keys. Drop this Select, or look at what the operator before it gives"
     return f"a {kind}. Choose among {', '.join(map(repr, names[:50]))}{', ...' * (len(names) > 50)}"
@@ -122,7 +127,8 @@ def _together(outputs: list[Any]) -> Any:
 class If(_Branching):
     """Give the output of ``op`` where ``condition(data)`` holds, and else that of ``otherwise``, or the input.
 
-    ``condition`` may also be a plain True or False.
+    With a plain True or False as ``condition`` the choice is made once, so ``If(flag, ClipGrad(1.0))`` may stand inside
+    an update.
     """
 
     _gates = True
@@ -139,13 +145,16 @@ class If(_Branching):
             )
         self.condition = condition
         self._inner = tuple(as_operator(branch) for branch in (op, otherwise) if branch is not None)
+        if not callable(condition):
+            self._inner, self._gates = self._inner[:1] if condition else self._inner[1:], False
 
     def forward(self, data: Any) -> Any:
-        if self.condition(data) if callable(self.condition) else self.condition:
-            return self._chains[0].run(data)
-        return self._chains[1].run(data) if len(self._chains) > 1 else data
+        chosen = 1 if callable(self.condition) and not self.condition(data) else 0
+        return self._chains[chosen].run(data) if chosen < len(self._chains) else data
 
     def _expect(self, counts: Counts) -> Counts:
+        if not self._gates:
+            return self._chains[0].expect(counts) if self._chains else counts
         super()._expect(None)
         return None if any(chain.gathers for chain in self._chains) else counts
 

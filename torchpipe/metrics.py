@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = ["Accuracy", "Metric"]
 
 IGNORED = -100
+_ENOUGH_TO_TELL = 20
 
 
 def _pair(owner: str, data: Any) -> tuple[Any, Any]:
@@ -38,7 +39,8 @@ class Accuracy(Accumulator):
     """The share of right predictions over the pass, from logits. Targets of -100 are ignored.
 
     Logits with one more dimension than the targets are multi-class. Their classes lie last, ``(N, T, C)``, or second,
-    ``(N, C, H, W)``. Logits of the targets' own shape, or with one column, are binary.
+    ``(N, C, H, W)``. Logits of the targets' own shape, or with one column, are binary; but where every row
+    of ``(N, C)`` targets sums to 1, as one-hot and mixup targets do, its highest entry is the class.
 
     Args:
         topk: A multi-class prediction is right if the target is among its ``topk`` highest logits.
@@ -52,6 +54,9 @@ class Accuracy(Accumulator):
         self.right: Any = 0
         self.total: Any = 0
         self.class_dim: int | None = None
+        # For logits of the targets' shape, only the whole pass tells what they are. These are device-side counts of:
+        # rows, rows whose highest target is right, rows that are no distribution, and logits outside 0 to 1.
+        self.evidence: Any = 0
 
     def forward(self, data: Any) -> None:
         logits, targets = _pair("Accuracy", data)
@@ -59,23 +64,34 @@ class Accuracy(Accumulator):
             logits = logits.reshape(targets.shape)
             if logits.is_floating_point():
                 right = ((logits > self.threshold) == (targets > 0.5)) & ~logits.isnan()
+                self.evidence = self.evidence + self._evidence(logits, targets)
             else:
                 right = logits == targets
         else:
             if targets.ndim == logits.ndim and 1 in (targets.shape[1], targets.shape[-1]):
                 targets = targets.squeeze(1 if targets.shape[1] == 1 else -1)
             dim = self._classes(logits, targets)
-            if self.topk == 1:
-                best, guess = logits.max(dim)
-                right = (guess == targets) & (best == best)  # a NaN logit would win, and is never right
-            else:
-                best, guess = logits.topk(min(self.topk, logits.shape[dim]), dim)
-                right = (guess == targets.unsqueeze(dim)).any(dim) & ~best.isnan().any(dim)
+            right = self._among_best(logits, targets, dim)
         if targets.is_signed():
             counted = targets != IGNORED
             self.right, self.total = self.right + (right & counted).sum(), self.total + counted.sum()
         else:
             self.right, self.total = self.right + right.sum(), self.total + targets.numel()
+
+    def _among_best(self, logits: Tensor, targets: Tensor, dim: int) -> Tensor:
+        if self.topk == 1:
+            best, guess = logits.max(dim)
+            return (guess == targets) & ~best.isnan()  # a NaN logit would win, and is never right
+        best, guess = logits.topk(min(self.topk, logits.shape[dim]), dim)
+        return (guess == targets.unsqueeze(dim)).any(dim) & ~best.isnan().any(dim)
+
+    def _evidence(self, logits: Tensor, targets: Tensor) -> Tensor:
+        outside = ((logits < 0) | (logits > 1)).sum()
+        none = torch.zeros_like(outside)
+        if logits.ndim != 2 or logits.shape[1] == 1:
+            return torch.stack([none, none, none + 1, outside])
+        right = self._among_best(logits, targets.float().argmax(1), 1).sum()
+        return torch.stack([none + len(logits), right, ((targets.float().sum(1) - 1).abs() > 0.01).sum(), outside])
 
     def _classes(self, logits: Tensor, targets: Tensor) -> int:
         last = logits.shape[:-1] == targets.shape
@@ -92,8 +108,15 @@ class Accuracy(Accumulator):
 
     def merge(self, other: Any) -> None:
         self.right, self.total = self.right + other.right, self.total + other.total
+        self.evidence = self.evidence + other.evidence
 
     def calculate(self) -> float:
+        if isinstance(self.evidence, Tensor):
+            rows, right, improper, outside = self.evidence.tolist()
+            if rows and not improper:
+                return float(right / rows)
+            if not outside and self.threshold == 0 and self.total >= _ENOUGH_TO_TELL:
+                warn("All of Accuracy's inputs lay between 0 and 1. If they are probabilities, write threshold=0.5.")
         return int(self.right) / int(self.total) if self.total else math.nan
 
 

@@ -12,7 +12,7 @@ from torchpipe.core.devices import Device, resolve_device
 from torchpipe.core.errors import PipelineError, one_of
 from torchpipe.core.modules import unwrap
 from torchpipe.core.operation import Operation
-from torchpipe.core.state import holders_in
+from torchpipe.core.state import has_state, holders_in
 
 if TYPE_CHECKING:
     from torchpipe.core.plan import Place
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = ["Eval", "Step", "StepOutput", "Train"]
 
 _AUTOCAST = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NAMES_OF_MODULES = {("module",), ("model",), ("net",), ("network",)}
 
 
 class StepOutput(NamedTuple):
@@ -64,6 +65,11 @@ class Step(Operation):
     ) -> None:
         if isinstance(criterion, type):
             raise PipelineError(f"The criterion {criterion.__name__} is a class. Write {criterion.__name__}().")
+        if isinstance(gradient, (str, torch.device)):
+            raise PipelineError(f"Step's second argument is gradient. Write device={gradient!r}.")
+        is_default = forward is None and type(self).forward is Step.forward
+        if is_default and inspect.isfunction(criterion) and criterion.__code__.co_varnames[:1] in _NAMES_OF_MODULES:
+            raise PipelineError("Step's first argument is the criterion. Write tp.Step(forward=...).")
         self.criterion = criterion
         self.gradient = one_of("gradient", gradient, None, True, False)
         self.precision = one_of("precision", precision, *_AUTOCAST)
@@ -170,6 +176,15 @@ class RunningStep(Operation):
     def forward(self, data: Any) -> Any:
         self.place.plan.context.sample = data
         return self.run(data)
+
+    def state_dict(self) -> Any:
+        step: Any = self.step
+        return step.state_dict() if has_state(step) else None
+
+    def load_state_dict(self, state: Any) -> None:
+        step: Any = self.step
+        if has_state(step):
+            step.load_state_dict(state)
 
     def run_eagerly(self, data: Any) -> Any:
         where = self.place.plan.context

@@ -164,3 +164,12 @@ def test_a_users_accumulator_is_fresh_in_each_place_and_gets_detached_values():
     )
     assert spy.seen == [[False, False]] * 4
     assert not hasattr(longest, "flags")
+
+
+def test_accuracy_tells_one_hot_from_multi_label_targets_and_notices_probabilities():
+    logits, classes, labels = torch.randn(40, 3), torch.randint(3, (40,)), torch.randint(2, (40, 3))
+    one_hot = nn.functional.one_hot(classes) * 0.7 + 0.1
+    assert gathered(tp.Accuracy(), (logits, one_hot), 7) == metrics.accuracy_score(classes, logits.argmax(1))
+    assert gathered(tp.Accuracy(), (logits, labels), 7) == pytest.approx(1 - metrics.hamming_loss(labels, logits > 0))
+    with pytest.warns(tp.TorchpipeWarning, match="threshold=0.5"):
+        gathered(tp.Accuracy(), (logits[:, 0].sigmoid(), labels[:, 0]), 7)

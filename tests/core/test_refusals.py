@@ -44,6 +44,10 @@ WRONG_CHAINS = {
     r"precision must be one of": lambda: step(precision="half"),
     r"accumulate must be a whole number": lambda: step() ** learn(opt, accumulate=0),
     r"Optimize needs an optimizer": lambda: tp.Optimize(net),
+    r"Schedule needs a scheduler": lambda: tp.Schedule(opt),
+    r"Write device='cpu'": lambda: tp.Step(nn.MSELoss(), "cpu"),
+    r"tp.Step\(forward=": lambda: tp.Step(lambda module, sample: module(sample)),
+    r"lazy module": lambda: tp.EMA(nn.LazyLinear(1), 0.9),
     r"Log needs a name": lambda: tp.Log(),
     r"is neither": lambda: step() ** "loss",
 }
@@ -64,7 +68,11 @@ WRONG_RUNS = {
     r"chain comes first": lambda: tp.Epoch(net, step(), batches()),
     r"inside another Epoch": lambda: tp.Epoch(valid, net, batches()),
     r"named 'valid'.*name=": lambda: tp.Loop(valid, values(1)),
-    r"must start its stage": lambda: tp.Loop(tp.Split(valid)),
+    r"must start its stage": lambda: tp.Loop(tp.Split(valid, print)),
+    r"epochs=10": lambda: tp.Loop(valid, 3),
+    r"name them": lambda: tp.Epoch(step(), net, (tp.Feed(batches()), tp.Feed(batches()))),
+    r"empty dict.*tp.Log": lambda: run(valid ** tp.Select("loss")),
+    r"no 'count'": lambda: tp.Select("count")((1, 2)),
     r"needs an Epoch": lambda: tp.Loop(step()),
     r"got no batch": lambda: tp.Epoch(step(), net, []).run(),
     r"'valid' got no batch.*(iterator|generator)": lambda: run(tp.Epoch(step(), net, iter(batches())), epochs=2),
@@ -104,3 +112,18 @@ def test_an_update_with_no_zero_grad_warns_once():
 def test_a_detach_in_another_branch_is_fine():
     chain = loss ** tp.Split(tp.Detach() ** tp.Mean() ** tp.Log("loss"), zero**backward**optimize)
     assert tp.Epoch(chain, net, batches()).run().keys() == {"loss"}
+
+
+DOUBTFUL_CHAINS = {
+    "part of the window's gradients": lambda: loss**zero**backward ** tp.Lambda(abs) ** tp.Optimize(opt, 2),
+    "still scaled": lambda: loss**zero ** tp.Backward(scaler) ** tp.Lambda(abs) ** optimize,
+    "acts on every batch": lambda: step() ** tp.Every(5, learn(opt)) ** tp.Schedule(scheduler),
+    "changes no weight": lambda: loss**zero**backward,
+    "grows with the batch size": lambda: tp.Step(nn.MSELoss(reduction="sum")) ** learn(opt) ** tp.Mean(),
+}
+
+
+@pytest.mark.parametrize("message", DOUBTFUL_CHAINS)
+def test_a_doubtful_chain_warns(message):
+    with pytest.warns(tp.TorchpipeWarning, match=message):
+        tp.Epoch(DOUBTFUL_CHAINS[message](), net, batches())

@@ -250,3 +250,45 @@ def test_no_host_sync_per_batch():
 
     # Logged values are also read twice a second, so a slow machine adds a few.
     assert 0 < syncs(10) <= syncs(210) < 40
+
+
+def test_a_schedule_factory_starts_over_in_a_new_loop_unless_the_rate_was_set():
+    net = plain_net()
+    opt = sgd(net, 0.1)
+    rates = Spy(lambda _: opt.param_groups[0]["lr"])
+    cosine = tp.Schedule(lambda total: torch.optim.lr_scheduler.CosineAnnealingLR(opt, total))
+    epoch = tp.Epoch(rates ** step() ** learn(opt) ** cosine, net, batches(2))
+    run(epoch), run(epoch)
+    opt.param_groups[0]["lr"] = 0.02
+    run(epoch)
+    assert rates.seen == pytest.approx([0.1, 0.05, 0.1, 0.05, 0.02, 0.01])
+
+
+def test_ema_of_a_half_precision_model_does_not_stall():
+    net = nn.Linear(1, 1).bfloat16()
+    ema = tp.EMA(net, 0.999)
+    nn.init.ones_(net.weight)  # before the first update, the average follows
+    ema(None)
+    nn.init.constant_(net.weight, 2)
+    for _ in range(1000):
+        ema(None)
+    assert ema.module.weight.item() == pytest.approx(2 - 0.999**1000, abs=0.01)
+
+
+def test_a_fixed_if_and_an_occasional_grad_norm_may_stand_inside_an_update():
+    def train(*inside):
+        net = plain_net()
+        opt = sgd(net)
+        return run(tp.Epoch(tp.Pipeline(step(), learn(opt)[:3], *inside, tp.Optimize(opt)), net, batches(6))), net
+
+    history, net = train(tp.Every(3, tp.GradNorm()), tp.If(True, tp.ClipGrad(0.1)), tp.If(False, tp.ClipGrad(1e-9)))
+    expected, clipped = train(tp.GradNorm(), tp.ClipGrad(0.1))
+    assert history["train/grad_norm"] == expected["train/grad_norm"][2::3]
+    assert_same_weights(net, clipped)
+
+
+def test_a_step_inside_a_step_keeps_its_graph():
+    inner, nets = step(), (plain_net(), plain_net())
+    (tp.Step(forward=lambda net, batch: inner(net, batch)) ** learn(sgd(nets[0])))(nets[0], batches()[0])
+    (step() ** learn(sgd(nets[1])))(nets[1], batches()[0])
+    assert_same_weights(*nets)

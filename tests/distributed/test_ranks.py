@@ -93,9 +93,13 @@ def test_other_kinds_of_update_equal_one_process():
         net = plain_net()
         return step(precision="fp16") ** learn(sgd(net), accumulate=2), net
 
+    def best_batch():
+        net = plain_net()
+        return step() ** learn(sgd(net)) ** tp.EarlyStop(99, restore=net), net
+
     def trained():
         results = {}
-        for make in (gan, lbfgs, summed_and_thawed, plateau_and_scaler, sparse, half):
+        for make in (best_batch, gan, lbfgs, summed_and_thawed, plateau_and_scaler, sparse, half):
             chain, net = make()
             run(tp.Epoch(chain, net, feed(25)), epochs=2)
             results[make.__name__] = net.state_dict()

@@ -1,5 +1,6 @@
 """Each finding of tp.check, with the mistake and without it."""
 
+import contextlib
 import copy
 
 import pytest
@@ -90,7 +91,8 @@ def no_optimize(wrong):
     net = mlp()
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
     chain = tp.Step(nn.CrossEntropyLoss()) ** learn(optimizer)[: 3 if wrong else 4]
-    return tp.Epoch(chain, net, tp.Feed(points(), 16))
+    with pytest.warns(tp.TorchpipeWarning, match="No Optimize") if wrong else contextlib.nullcontext():
+        return tp.Epoch(chain, net, tp.Feed(points(), 16))
 
 
 @mistake("foreign-optimizer", "Optimize(SGD)", "another model")

@@ -98,6 +98,7 @@ def test_the_same_loop_or_its_state_dict_carries_on_after_ctrl_c(options, stops,
     for _ in stops:
         with pytest.raises(KeyboardInterrupt):
             loop.run()
+        torch.rand(1)  # as a look at the model in a notebook might
         if through_state_dict:
             state = loop.state_dict()
             loop, modules = build(probe, seed=5, **options)
@@ -237,3 +238,46 @@ def test_persistent_workers_warn_and_name_feed():
 
     with pytest.warns(tp.TorchpipeWarning, match="Feed"):
         interrupted_and_resumed(make, 4)
+
+
+def test_state_inside_a_step_a_helper_operator_and_a_bound_method():
+    class Counter(tp.Operation):
+        calls = 0
+
+        def forward(self, *_):
+            self.calls += 1
+            return self.calls
+
+        def state_dict(self):
+            return {"calls": self.calls}
+
+        def load_state_dict(self, state):
+            self.calls = state["calls"]
+
+    class CountingStep(Counter, tp.Step):
+        pass
+
+    class Outer(tp.Operation):
+        def __init__(self):
+            self.helper = Counter()
+
+        def forward(self, data):
+            return self.helper(data)
+
+    def make(probe):
+        counts = [op ** tp.Log(str(n)) for n, op in enumerate((CountingStep(), Outer(), Counter().forward))]
+        return tp.Loop(tp.Epoch(tp.Split(*counts, probe), nn.Identity(), [0] * 4), epochs=1, progress=False), None
+
+    interrupted_and_resumed(make, 2)
+
+
+def test_a_pass_that_is_now_shorter_than_its_position_ends():
+    def loop(batches, probe):
+        return tp.Loop(tp.Epoch(probe, nn.Identity(), [0], train=True, batches=batches), epochs=2, progress=False)
+
+    first, second = loop(9, Spy(at_calls({7}, ctrl_c))), loop(3, spy := Spy())
+    with pytest.raises(KeyboardInterrupt):
+        first.run()
+    second.load_state_dict(first.state_dict())
+    second.run()
+    assert len(spy.seen) == 3

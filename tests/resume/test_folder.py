@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -23,8 +24,6 @@ from tests.helpers import Spy, assert_same_weights, batches, learn, noisy_net, p
 from tests.resume.scenario import at_calls
 from torchpipe.core.state import decode, encode
 from torchpipe.run import checkpoints, record
-
-FORMAT_1 = Path(__file__).with_name("format-1")
 
 
 def loop_in(folder, net=None, *, resume=True, optimizer=None, side=None, accumulate=1, epochs=2):
@@ -120,7 +119,7 @@ DIFFERENCES = {
     "different model.*2.weight is only in the checkpoint": {"net": noisy_net()},
     "train/optimizer is SGD here, and Adam": {"optimizer": torch.optim.SGD},
     r"different chain.*accumulate=1.*accumulate=2": {"accumulate": 2},
-    "different chain.*only this Loop has train/StopOnNan": {"side": tp.StopOnNan() ** report()},
+    "different chain.*only this Loop has train/Spy": {"side": Spy() ** report()},
     "different chain.*Mean.*Max": {"side": tp.Select(0) ** tp.Max() ** tp.Log("loss")},
 }
 
@@ -315,3 +314,17 @@ def test_a_tensor_subclass_is_stored_as_a_plain_tensor(tmp_path):
 
     torch.save(encode(torch.ones(2).as_subclass(Boxes), "a test"), tmp_path / "state.pt")
     assert torch.load(tmp_path / "state.pt", weights_only=True).tolist() == [1, 1]
+
+
+def test_starting_afresh_keeps_the_earlier_logs(finished):
+    before = (finished / "metrics.csv").read_bytes()
+    shutil.rmtree(finished / "checkpoints")
+    loop_in(finished, epochs=1).run()
+    assert (finished / "metrics.csv").read_text().count("train/loss") == 1
+    with zipfile.ZipFile(next(finished.glob("abandoned-*.zip"))) as archive:
+        assert archive.read("metrics.csv") == before
+
+
+def test_a_changed_learning_rate_warns_that_it_is_overridden(finished):
+    with pytest.warns(tp.TorchpipeWarning, match="lr=0.5, but the checkpoint's settings win"):
+        loop_in(finished, optimizer=lambda parameters, _: torch.optim.Adam(parameters, 0.5)).run()

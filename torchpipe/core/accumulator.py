@@ -76,7 +76,7 @@ class Gathering(Operation):
         if self.every is None:
             return SKIP
         self.count += 1
-        return self._end_pass() if self.count == self.every else SKIP
+        return self._end_pass() if self.count >= self.every else SKIP
 
     def _bind(self) -> None:
         if self._spread and type(self.accumulator).merge is Accumulator.merge:

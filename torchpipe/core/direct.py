@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import torch
+
 from torchpipe.core.context import Context, Run, current
+from torchpipe.core.doubts import doubts
 from torchpipe.core.errors import PipelineError, warn
 from torchpipe.core.nested import batch_size
 from torchpipe.core.operation import Operation
@@ -20,7 +23,7 @@ class DirectCalls:
         if plan.trains:
             plan.context.name, plan.context.training, self.run.trains = "train", True, True
         plan.root.expect(None)
-        for message in plan.warnings:
+        for message in doubts(plan):
             warn(message)
 
     def call(self, *args: Any) -> Any:
@@ -32,6 +35,9 @@ class DirectCalls:
             # A helper chain inside another operator sees, and logs to, the pass that is running.
             return plan.root.run(args[0])
         plan.bind(args[0] if len(args) == 2 else None)
+        if current.get() is not None and not plan.trains:
+            for step in plan.steps:  # called by another Step or operator, whose loss may need the graph
+                step.wants_graph = torch.is_grad_enabled() if step.gradient is None else step.gradient
         token = current.set(plan.context)
         try:
             result = plan.run_batch(args[-1], batch_size(args[-1]))

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from torchpipe.core.errors import PipelineError
-from torchpipe.core.update import Member, Update, parameters_of
+from torchpipe.core.update import Member, Update, overlap
 
 if TYPE_CHECKING:
     from torchpipe.core.plan import Chain, Place, Plan
@@ -14,14 +14,17 @@ _SHARE_A_BRANCH = (
 )
 
 
-def link_updates(plan: "Plan") -> tuple[list[Update], list[str]]:
-    """The plan's updates in running order, and what to warn about."""
+def link_updates(plan: "Plan") -> list[Update]:
+    """The plan's updates, in running order."""
     members = [place.live for place in plan.places if isinstance(place.live, Member)]
     updates: list[Update] = []
     latest: dict[Chain | None, Update] = {}
     for member in members:
         place = member._at
-        update = None if place.gathered else latest.get(place.chain.gate)
+        gate = place.chain.gate
+        while member._only_looks and gate not in latest and gate is not None and gate.owner is not None:
+            gate = gate.owner.chain.gate  # as in Every(100, GradNorm())
+        update = None if place.gathered else latest.get(gate)
         if member._role == "backward":
             _check_graph(place)
             if update is None or update.optimizes:
@@ -43,11 +46,9 @@ def link_updates(plan: "Plan") -> tuple[list[Update], list[str]]:
             _join_zero(member, updates)
         elif member._role in ("follow", "scaler"):
             _join_follower(member, updates)
-    warnings = []
     for update in updates:
         _settle(update, updates, members)
-        warnings += _missing_zeros(update)
-    return updates, warnings
+    return updates
 
 
 def _steps_before(place: "Place") -> "list[Place]":
@@ -70,19 +71,19 @@ def _check_graph(backward: "Place") -> None:
             )
 
 
-def _clears(member: Any, optimize: Any) -> bool:
-    return not set(parameters_of(member._subject)).isdisjoint(parameters_of(optimize.optimizer))
-
-
 def _join_zero(zero: Member, updates: list[Update]) -> None:
     number = zero._at.number
-    cleared = [u for u in updates if not u.optimizes or any(_clears(zero, optimize) for optimize in u.optimizes)]
+    cleared = [
+        u
+        for u in updates
+        if not u.optimizes or any(overlap(zero._subject, optimize.optimizer) for optimize in u.optimizes)
+    ]
     for update in cleared:
         for optimize in update.optimizes:
             if (
                 update.backwards
                 and update.backwards[0]._at.number < number < optimize._at.number
-                and _clears(zero, optimize)
+                and overlap(zero._subject, optimize.optimizer)
             ):
                 raise PipelineError(
                     f"{zero._at} erases the gradients between Backward and {optimize._at}. "
@@ -98,7 +99,9 @@ def _join_follower(member: Member, updates: list[Update]) -> None:
     if place.gathered or not begun:
         return
     subject = member._subject
-    served = [(u, o) for u in begun for o in u.optimizes if subject is not None and _clears(member, o)]
+    served = [
+        (u, o) for u in begun for o in u.optimizes if subject is not None and overlap(member._subject, o.optimizer)
+    ]
     done = [(u, o) for u, o in served or [(begun[-1], o) for o in begun[-1].optimizes] if o._at.number < place.number]
     if not done:
         raise PipelineError(f"{place} follows an optimizer's step, but stands before it. Move it after Optimize.")
@@ -177,12 +180,3 @@ def _check_window(update: Update, updates: list[Update]) -> None:
                 f"{update.optimizes[0]._at} accumulates gradients of parameters that {other.optimizes[0]._at} also "
                 "steps, so their windows would mix. Sum the losses into one update, or drop accumulate."
             )
-
-
-def _missing_zeros(update: Update) -> list[str]:
-    return [
-        f"Nothing clears the gradients of {optimize._at}, so they add up over the whole run. "
-        "Put tp.ZeroGrad(optimizer) before Backward."
-        for optimize in update.optimizes
-        if update.backwards and not any(_clears(zero, optimize) for zero in update.zeros)
-    ]

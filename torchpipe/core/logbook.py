@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchpipe.core.errors import one_of, warn
+from torchpipe.core.errors import PipelineError, one_of, warn
 from torchpipe.core.nested import snapshot
 
 if TYPE_CHECKING:
@@ -103,6 +103,17 @@ def _kind_of(value: Any) -> str | None:
     if isinstance(value, str):
         return "text"
     return "figure" if hasattr(value, "savefig") else None
+
+
+def one_number(owner: str, value: Any) -> float:
+    """A value that ``owner`` decides by, read now."""
+    try:
+        return float(value.detach() if isinstance(value, Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        keys = f", one of {', '.join(map(repr, value))}" if isinstance(value, Mapping) and value else ""
+        raise PipelineError(
+            f"{owner} watches one number, and got a {type(value).__name__}. Pick it with tp.Select{keys}."
+        ) from None
 
 
 def read_numbers(values: list[Any]) -> list[float]:

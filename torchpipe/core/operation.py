@@ -7,7 +7,7 @@ import inspect
 import os
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from torchpipe.core.errors import PipelineError
 from torchpipe.core.state import has_state, holders_in
@@ -122,7 +122,19 @@ class Operation(metaclass=_OperationType):
 
     def _handed(self) -> dict[str, Any]:
         """The objects with state that this operator was given, by name."""
-        return {} if has_state(self) else holders_in(vars(self))
+        if has_state(self):
+            return {}
+        found = holders_in(vars(self))
+        for name, value in vars(self).items():  # an operator that this one calls has no place to save it
+            for part in sequence(value) if isinstance(value, Operation) else ():
+                is_own = has_state(part) and not isinstance(part, Placed)
+                inner = {type(part).__name__: part} if is_own else holders_in(vars(part))
+                found |= {f"{name}.{role}": holder for role, holder in inner.items()}
+        return found
+
+    def _doubts(self, place: "Place") -> list[str]:
+        """What to warn about, where this operator stands at ``place``."""
+        return []
 
     def _instantiate(self, place: "Place") -> "Operation":
         """The object that runs at one place. The methods below are called on it."""
@@ -184,6 +196,10 @@ class Pipeline(Operation):
 
     def __len__(self) -> int:
         return len(self._operators)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        hint = " Write tp.Loop(stage, epochs=1).run(), or tp.Epoch(chain, module, data).run()." if name == "run" else ""
+        raise AttributeError(f"A chain has no attribute {name!r}.{hint}")
 
     def __getitem__(self, index: int | slice) -> Operation:
         return Pipeline(*self._operators[index]) if isinstance(index, slice) else self._operators[index]

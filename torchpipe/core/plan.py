@@ -1,6 +1,7 @@
 """A chain, resolved once: each operator gets a place that holds its running state."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -67,6 +68,14 @@ class Place:
         while place is not None:
             yield place
             place = place.source
+
+    def agreed(self, number: float) -> float | None:
+        """A batch's number, averaged over the ranks so that all decide alike. None if one skipped this place."""
+        team, size = self.plan.team, self.plan.context.size
+        if team is None or self.gathered:
+            return number
+        sums = team.total(self, number * size if size else 0, size)
+        return None if sums is None else sums[0] / sums[1] if sums[1] else math.nan
 
     def all_here(self) -> bool:
         """With several processes, meet the other ranks at this place, and say whether all of them came."""
@@ -149,7 +158,7 @@ class Plan:
         self.in_batch = False
         self.root = Chain(op, self)
         self.steps: list[Any] = [place.live for place in self.places if place.op._role == "step"]
-        self.updates, self.warnings = link_updates(self)
+        self.updates = link_updates(self)
         self.trains = bool(self.updates)
         devices = {resolve_device(step.device) for step in self.steps if step.device is not None}
         if len(devices) > 1:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
@@ -35,6 +36,7 @@ def holders_in(attributes: Mapping[str, Any]) -> dict[str, Any]:
         items = value.items() if type(value) is dict else enumerate(value) if type(value) in (tuple, list) else ()
         for label, item in [(name, value), *((f"{name}.{key}", item) for key, item in items)]:
             is_operator = hasattr(type(item), "_instantiate")  # its own place saves it
+            item = item.__self__ if inspect.ismethod(item) else item  # as in `... ** swa.update_parameters`
             if (has_state(item) and not is_operator) or is_generator(item):
                 found[label.lstrip("_")] = item
     return found

@@ -15,12 +15,19 @@ if TYPE_CHECKING:
     from torchpipe.core.plan import Place, Plan
     from torchpipe.core.team import GradientAverager
 
+_OWN_STEP = "Give each update a Step of its own: tp.Split(first_step ** ..., second_step ** ...)."
+
 
 def parameters_of(holder: Any) -> list[Tensor]:
     """The parameters of an optimizer or a module."""
     if hasattr(holder, "param_groups"):
         return [parameter for group in holder.param_groups for parameter in group["params"]]
     return list(holder.parameters())
+
+
+def overlap(first: Any, second: Any) -> bool:
+    """Whether two optimizers or modules share a parameter."""
+    return not set(parameters_of(first)).isdisjoint(parameters_of(second))
 
 
 class Member(Placed):
@@ -34,6 +41,7 @@ class Member(Placed):
     _subject: Any = None  # the optimizer or module whose parameters say which update it joins
     _follows: Any = None  # the Optimize that it waits for
     _brings_gradients = False  # an Optimize whose closure needs no Backward
+    _only_looks = False  # it changes nothing, so it may stand in an If or Every branch of its own
     accumulate = 1
     scaler: Any = None
 
@@ -43,6 +51,17 @@ class Member(Placed):
     def _close_window(self) -> None:
         """Act for a short last window, which closes when no value is passing."""
         self.forward(None)
+
+
+class Follower(Member):
+    """A member that acts once after each real step."""
+
+    _role = "follow"
+
+    @property
+    def _acts(self) -> bool:
+        """In an update, whether its optimizer has just stepped. Anywhere else, always."""
+        return not self._updates or self._follows in self._updates[0].stepped
 
 
 class Update:
@@ -161,7 +180,7 @@ class Update:
             loss = computed.attached()
         if self.plan.context.size > 0 or (averager is not None and averager.needs_every_backward):
             if not isinstance(loss, Tensor) or not loss.requires_grad:
-                raise PipelineError(_not_a_loss(loss))
+                raise PipelineError(_not_a_loss(loss, backward._at.source))
             if self.plan.context.size == 0:
                 loss = loss * 0
             elif (divisor := self.divisor(backward)) != 1:
@@ -172,7 +191,12 @@ class Update:
             if averager is not None:
                 loss, inputs = averager.watch(loss, inputs, closing)
             if inputs != []:
-                loss.backward(backward.gradient, retain_graph=backward._keeps_graph, inputs=inputs)
+                try:
+                    loss.backward(backward.gradient, retain_graph=backward._keeps_graph, inputs=inputs)
+                except RuntimeError as error:
+                    if not self.alone and "inplace operation" in str(error):
+                        error.add_note("An earlier Optimize may have changed weights that this loss used. " + _OWN_STEP)
+                    raise
         if closing:
             self.finish_gradients()
 
@@ -222,7 +246,7 @@ class Update:
             self.begun, self.due = True, step and self.weight > 0
             try:
                 for member in self.members:
-                    if member._at.number > self.last:
+                    if member._at.number > self.last and (not member._only_looks or member._at.chain.gate is self.gate):
                         member._close_window()
                 if self.due:
                     self.finish_gradients()
@@ -269,13 +293,16 @@ class Update:
         self.load_state_dict({**states[0], "gradients": gradients})
 
 
-def _not_a_loss(value: Any) -> str:
+def _not_a_loss(value: Any, source: "Place | None") -> str:
     if value is None:
-        return "Backward got None as the loss. Give the Step a criterion and the batch its targets."
+        return (
+            f"Backward got None as the loss{f', from {source}' if source else ''}. Give the Step a criterion and the "
+            "batch its targets, and see that each of your own operators returns its value."
+        )
     if isinstance(value, Tensor):
         return (
             "Backward got a loss that has no graph. Check that it was not detached or computed under no_grad, "
-            "and that some parameter is not frozen."
+            "and that some parameter is not frozen. A Step outside this chain needs gradient=True."
         )
     kind = "a tuple" if isinstance(value, tuple) else spell(value)
     return (

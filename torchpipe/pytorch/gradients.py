@@ -105,6 +105,7 @@ class GradNorm(Member):
 
     _role = "gradient"
     _recorded = False
+    _only_looks = True
 
     def __init__(self, name: str = "grad_norm") -> None:
         self.name = name

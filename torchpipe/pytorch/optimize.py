@@ -185,7 +185,7 @@ class Replay:
                         value = outputs[place] = outputs[place] if place in outputs else place.call(value)
                     update.differentiate(backward, value)
             for member in update.members:
-                if member._role == "gradient" and member._at.number < self.optimize.number:
+                if member._role == "gradient" and not member._only_looks and member._at.number < self.optimize.number:
                     member.forward(None)
         finally:
             where._replaying, self.inputs = False, {}

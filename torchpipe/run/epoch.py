@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from torchpipe.core import generators, ranks
 from torchpipe.core.context import Context, Run, current
 from torchpipe.core.devices import named_roots
+from torchpipe.core.doubts import doubts
 from torchpipe.core.errors import PipelineError, warn, whole_number
 from torchpipe.core.modules import evaluating
 from torchpipe.core.nested import batch_size
@@ -19,6 +21,7 @@ from torchpipe.core.operation import SKIP, Counts, Operation, as_operator, spell
 from torchpipe.core.plan import Place, Plan
 from torchpipe.core.state import storable_part
 from torchpipe.data.cursor import Cursor
+from torchpipe.data.feed import Feed
 from torchpipe.run.lockstep import Lockstep
 from torchpipe.run.supervisor import Interrupted, Supervisor
 
@@ -60,6 +63,10 @@ class Epoch(Operation):
             raise PipelineError("The chain comes first: write tp.Epoch(chain, module, data).")
         if not named_roots(module):
             raise PipelineError(f"Epoch needs a torch.nn.Module, or a tuple or mapping of them, not {spell(module)}.")
+        if isinstance(data, (tuple, list)) and data and isinstance(data[0], (Feed, DataLoader)):
+            raise PipelineError(
+                'To read several Feeds together, name them: Epoch(chain, module, {"a": feed, "b": other}).'
+            )
         if size is not None and not callable(size):
             raise PipelineError(f"size= is a function of the batch, such as its number of tokens, not {spell(size)}.")
         self.pipeline, self.module, self.data = as_operator(pipeline), module, data
@@ -70,7 +77,7 @@ class Epoch(Operation):
         self.train = plan.trains if train is None else train
         self.name = name or ("train" if self.train else "valid")
         Cursor(data, training=self.train)  # it refuses what cannot be data
-        for message in plan.warnings:
+        for message in doubts(plan):
             warn(message)
 
     def _check(self, plan: Plan, train: bool | None) -> None:
@@ -171,7 +178,7 @@ class Pass(Operation):
         lockstep = self.lockstep if self.lockstep is not None and self.lockstep.every_batch else None
         wraps, just_wrapped = limit is not None and where.training, False
         batches = None
-        while where.batch != limit:
+        while limit is None or where.batch < limit:
             if lockstep is not None:
                 lockstep.agree(cursor.has_next())
             if supervisor.wants_attention():

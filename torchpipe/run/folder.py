@@ -6,6 +6,7 @@ import logging.handlers
 import os
 import threading
 import time
+import zipfile
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from torchpipe.core import ranks
 from torchpipe.core.errors import CheckpointError, PipelineError, whole_number
-from torchpipe.core.files import PathLike, partial_beside, remove, remove_partials, sync
+from torchpipe.core.files import PathLike, atomic, partial_beside, remove, remove_partials, sync
 from torchpipe.loggers import CSV, TensorBoard
 from torchpipe.loggers.base import Guarded
 from torchpipe.loggers.tensorboard import FILE_MARK
@@ -160,6 +161,8 @@ class RunFolder:
         # A state that the user saved says nothing of the logs, and a folder with no manifest is not ours.
         if (self.path / record.MANIFEST).exists() and (not state or "logs" in state):
             sizes = state.get("logs", {})
+            if not state:
+                self._archive_logs()
             for path in self._logs():
                 if path.name not in sizes:
                     path.unlink()
@@ -168,6 +171,16 @@ class RunFolder:
         if not state:
             (self.path / record.MANIFEST).unlink(missing_ok=True)  # this launch is described anew
         return self._newest_serial()
+
+    def _archive_logs(self) -> None:
+        """With no checkpoint the run starts afresh. The logs may be a whole run's, whose checkpoints were deleted."""
+        if logs := [path for path in (*self._logs(), self.path / record.MANIFEST) if path.stat().st_size]:
+            with (
+                atomic(self.path / f"abandoned-{time.time_ns()}.zip") as temporary,
+                zipfile.ZipFile(temporary, "w") as archive,
+            ):
+                for path in logs:
+                    archive.write(path, path.name)
 
     def note(self, text: str) -> None:
         """Add a line to the text log."""
@@ -204,7 +217,7 @@ class RunFolder:
         for parts in list(self.checkpoints.glob("[0-9]*.shards")):
             if not any(parts.with_suffix(suffix).exists() for suffix in (".pt", ".pt.damaged")):
                 dropped.append(parts.rename(partial_beside(parts)))
-        self._pruning = threading.Thread(target=lambda: [remove(path) for path in dropped], name="torchpipe-prune")
+        self._pruning = threading.Thread(target=lambda: list(map(remove, dropped)), name="torchpipe-prune")
         self._pruning.start()
 
     def _finish_pruning(self) -> None:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from torchpipe.core import ranks
+from torchpipe.core import generators, ranks
 from torchpipe.core.context import Context, Run, current
 from torchpipe.core.diagram import diagram
 from torchpipe.core.errors import PipelineError, warn, whole_number
@@ -52,6 +52,8 @@ class Loop:
         hparams: Mapping[str, Any] | None = None,
         progress: bool = True,
     ) -> None:
+        if any(isinstance(stage, (int, list, tuple)) for stage in stages):
+            raise PipelineError("Loop takes its stages one by one, and the rest by name: Loop(*stages, epochs=10).")
         self.stages = tuple(map(as_operator, stages))
         self.epochs = None if epochs is None else whole_number("epochs", epochs, least=0)
         self.run_dir = run_dir if run_dir is None or isinstance(run_dir, RunDir) else RunDir(run_dir)
@@ -72,6 +74,8 @@ class Loop:
         self._saved_at: tuple[int, ...] | None = None
         self._torn = False  # a stage is under way, or broke off at no clean point
         self._output: Any = SKIP
+        # Where the generators stood at an interruption or a load, so that draws made before `run` change nothing.
+        self._paused_generators: dict[str, Any] | None = None
 
     def _find_passes(self) -> dict[Plan, Pass]:
         passes: dict[Plan, Pass] = {}
@@ -124,10 +128,14 @@ class Loop:
         self._plan_schedules(total)
         self.epochs = total
         self._reopen()
+        if self._paused_generators is not None:
+            generators.set_state(self._paused_generators)
+            self._paused_generators = None
         with deferred_signals(self._supervisor), self._outputs(inventory), contextlib.suppress(Interrupted):
             try:
                 self._rounds()
             except Interrupted:
+                self._paused_generators = generators.get_state()
                 self._checkpoint()
                 raise
             self._checkpoint()
@@ -285,7 +293,9 @@ class Loop:
         self._run.logbook.flush()
         reopened = self._reopen()
         try:
-            return inventory.collect(self._stage, self._seconds, copy=True)
+            with generators.preserved():
+                generators.set_state(self._paused_generators or generators.get_state())
+                return inventory.collect(self._stage, self._seconds, copy=True)
         finally:
             for live in reopened:
                 live._end_run()
@@ -295,7 +305,7 @@ class Loop:
         inventory = self._bind_once()
         self._run.logbook.flush()
         self._stage, self._seconds = inventory.restore(state, self._reopen, copy=True)
-        self._saved_at, self._torn = None, False
+        self._saved_at, self._torn, self._paused_generators = None, False, generators.get_state()
 
 
 class SinglePasses(Loop):
@@ -312,13 +322,18 @@ class SinglePasses(Loop):
         if self._torn or self._in_pass:  # a summary must cover a whole pass, and the weights may have changed since
             self._passes[self._plans[0]].abandon()
         self._run.stop_reason, self._run.diverged, self._torn = None, False, False
+        self._paused_generators = None
         self.run(self._run.epoch + 1)
+        if self._run.diverged:
+            warn(f"This pass was abandoned, and its summary is empty. {self._run.stop_reason}.")
         return {} if self._output is SKIP else dict(self._output)
 
 
 def _starts_stage(place: Place) -> bool:
     owner = place.chain.owner
-    return place.index == 0 and (owner is None or (owner.op._gates and _starts_stage(owner)))
+    return place.index == 0 and (
+        owner is None or ((owner.op._gates or len(owner.branches) == 1) and _starts_stage(owner))
+    )
 
 
 @contextlib.contextmanager

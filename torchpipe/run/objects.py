@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from torchpipe.core.errors import CheckpointError
+from torchpipe.core.errors import CheckpointError, warn
 from torchpipe.core.generators import is_generator, set_state_of, state_of
 from torchpipe.core.modules import load_plain_weights, plain_name, plain_weights, unwrap
 from torchpipe.core.plan import Place
@@ -76,7 +76,7 @@ class Objects:
             else:
                 state["state"] = state_of(value) if is_generator(value) else value.state_dict()
             if _is_optimizer(value):
-                state |= {"shapes": _shapes(value), "loose": self._loose(value)}
+                state |= {"shapes": _shapes(value), "loose": self._loose(value), "built with": _built_with(value)}
             yield name, state, not (isinstance(value, nn.Module) or _is_optimizer(value))
 
     def check(self, saved: Mapping[str, Any]) -> None:
@@ -115,6 +115,8 @@ class Objects:
             if is_generator(value):
                 set_state_of(value, state["state"])
                 continue
+            if _is_optimizer(value):
+                _warn_of_overridden(name, _built_with(value), state["built with"])
             value.load_state_dict(state["state"])
             if _is_optimizer(value):
                 # Loading replaces the groups, which a wrapper shares with its inner optimizer.
@@ -148,6 +150,18 @@ def _load_module(module: nn.Module, state: Mapping[str, Any]) -> None:
 
 def _is_optimizer(value: Any) -> bool:
     return hasattr(value, "param_groups")
+
+
+def _built_with(optimizer: Any) -> dict[str, float]:
+    return {key: value for key, value in getattr(optimizer, "defaults", {}).items() if type(value) is float}
+
+
+def _warn_of_overridden(name: str, given: dict[str, float], saved: dict[str, float]) -> None:
+    if changed := [f"{key}={value}" for key, value in given.items() if value != saved.get(key, value)]:
+        warn(
+            f"{name} is built with {', '.join(changed)}, but the checkpoint's settings win. To change them, take just "
+            "the weights with tp.load_checkpoint and start a new run folder."
+        )
 
 
 def _shapes(optimizer: Any) -> list[list[Any]]:

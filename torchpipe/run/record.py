@@ -94,7 +94,9 @@ def _versions() -> dict[str, str]:
 def _own_files() -> Iterator[tuple[Path, Path]]:
     """The imported files that belong to no installed package, each with its path by its module's name."""
     installed = {sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")}
-    foreign = [Path(str(each)).resolve() for each in (*installed, site.getusersitepackages(), Path(__file__).parents[1])]
+    foreign = [
+        Path(str(each)).resolve() for each in (*installed, site.getusersitepackages(), Path(__file__).parents[1])
+    ]
     for name, module in sorted(sys.modules.copy().items(), key=lambda pair: (pair[0] != "__main__", pair[0])):
         file = getattr(module, "__dict__", {}).get("__file__")
         if not isinstance(file, str) or not file.endswith(".py") or "site-packages" in file or "dist-packages" in file:

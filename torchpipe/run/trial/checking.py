@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torchpipe.core.devices import named_roots
+from torchpipe.core.doubts import doubts
 from torchpipe.core.errors import PipelineError, TorchpipeWarning, whole_number
 from torchpipe.core.nested import tensors
 from torchpipe.core.operation import SKIP, Operation, spell
@@ -95,7 +96,7 @@ class _Inspection:
         trial = self.trial
         self._add_all(holdings.unregistered(self.layers))
         for each in trial.passes:
-            for message in each.plan.warnings:
+            for message in doubts(each.plan):
                 problem, _, repair = message.rpartition(". ")
                 self._add(Finding("chain", f"the chain of {each.epoch.name!r}", f"{problem}.", repair))
         if fleeting := [each.epoch.name for each in trial.passes if is_one_shot(each.epoch.data)]:

@@ -1,31 +1,41 @@
-"""Operators that act once after each real optimizer step."""
+"""Ticking a learning-rate scheduler."""
 
-import copy
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
-from torchpipe.core.devices import device_of
 from torchpipe.core.errors import PipelineError
-from torchpipe.core.modules import unwrap
-from torchpipe.core.nested import detach
+from torchpipe.core.logbook import one_number
 from torchpipe.core.operation import SKIP, Counts, spell
 from torchpipe.core.state import has_state
-from torchpipe.core.update import Member
+from torchpipe.core.update import Follower
 
 
-class _Follower(Member):
-    _role = "follow"
+class _Left(NamedTuple):
+    """The learning rates as a run's scheduler last left them."""
 
-    @property
-    def _acts(self) -> bool:
-        """In an update, whether its optimizer has just stepped. Anywhere else, always."""
-        return not self._updates or self._follows in self._updates[0].stepped
+    run: Callable[[], Any]
+    rates: list[float | None]
 
 
-class Schedule(_Follower):
+_left_by: weakref.WeakKeyDictionary[Any, _Left] = weakref.WeakKeyDictionary()
+
+
+def _rates(optimizer: Any) -> list[float | None]:
+    """None stands for a rate in a tensor, which it would take a host sync to read."""
+    return [None if isinstance(group["lr"], torch.Tensor) else group["lr"] for group in optimizer.param_groups]
+
+
+def _set_rate(group: dict[str, Any], rate: Any) -> None:
+    if isinstance(group["lr"], torch.Tensor):
+        group["lr"].fill_(rate)
+    else:
+        group["lr"] = rate
+
+
+class Schedule(Follower):
     """Tick a learning-rate scheduler: in an update once per real step, and elsewhere once per value.
 
     Args:
@@ -35,7 +45,7 @@ class Schedule(_Follower):
 
     def __init__(self, scheduler: Any, use_data: bool = False) -> None:
         self._wants_total = not hasattr(scheduler, "step")
-        if isinstance(scheduler, type) or (self._wants_total and not callable(scheduler)):
+        if isinstance(scheduler, (type, torch.optim.Optimizer)) or (self._wants_total and not callable(scheduler)):
             raise PipelineError(f"Schedule needs a scheduler or `lambda total: scheduler`, not {spell(scheduler)}.")
         self.scheduler, self.use_data = scheduler, use_data
         self._subject = getattr(scheduler, "optimizer", None)
@@ -77,23 +87,38 @@ class Schedule(_Follower):
         return counts
 
     def _make(self, total: int) -> None:
-        self._ticking, self._total = self._checked(self.scheduler(total)), total
+        rates = {optimizer: _rates(optimizer) for optimizer in _left_by}
+        made = self._checked(self.scheduler(total))
+        optimizer: Any = getattr(made, "optimizer", None)
+        if optimizer in rates and _left_by[optimizer].run() is not self._at.plan.context._run:
+            # An earlier run has left the rate where its schedule ended, often at 0. This one starts over.
+            for index, (group, rate) in enumerate(zip(optimizer.param_groups, rates[optimizer])):
+                initial = group.pop("initial_lr", rate)
+                is_users = index >= len(_left_by[optimizer].rates) or rate != _left_by[optimizer].rates[index]
+                _set_rate(group, rate if is_users else initial)
+            made = self.scheduler(total)
+        self._ticking, self._total = made, total
+        self._note_rates()
+
+    def _note_rates(self) -> None:
+        run, optimizer = self._at.plan.context._run, getattr(self._ticking, "optimizer", None)
+        if self._wants_total and optimizer is not None and not run.trial:
+            _left_by[optimizer] = _Left(weakref.ref(run), _rates(optimizer))
+
+    _end_run = _note_rates
 
     def forward(self, data: Any) -> Any:
         if self.use_data:
-            self._latest, plan = detach(data), self._at.plan
-            if self._meets and plan.team is not None:
-                size = plan.context.size
-                sums = plan.team.total(self._at, float(self._latest) * size if size else 0, size)
-                if sums is None:
-                    return SKIP
-                self._latest = sums[0] / (sums[1] or 1)  # every rank must take the same decision
+            self._latest = self._at.agreed(one_number("Schedule", data))
+            if self._latest is None:
+                return SKIP
         self._close_window()
         return data
 
     def _close_window(self) -> None:
         if self._acts:
             self._ticking.step(*([self._latest] if self.use_data else []))
+            self._note_rates()
 
     def _handed(self) -> dict[str, Any]:
         found = {"optimizer": self._subject, "scheduler": self.scheduler}
@@ -113,61 +138,3 @@ class Schedule(_Follower):
             self._make(state["total"])
         if state["made"] is not None:
             self._ticking.load_state_dict(state["made"])
-
-
-class EMA(_Follower):
-    """Keep an exponential moving average of a module's weights, once per real update.
-
-    Args:
-        module: The module that is trained.
-        decay: The share that the average keeps, or for a warm-up a function of the number of averaging steps so far.
-
-    Attributes:
-        module: The one shared, eval-mode, averaged copy. It follows its source's device and copies its buffers.
-    """
-
-    def __init__(self, module: nn.Module, decay: float | Callable[[int], float]) -> None:
-        if not isinstance(module, nn.Module):
-            raise PipelineError(f"EMA needs the module that is trained, not {spell(module)}.")
-        if not callable(decay) and not 0 <= decay <= 1:
-            raise PipelineError(f"EMA's decay must lie between 0 and 1, such as 0.999, not {decay!r}.")
-        self.decay = decay
-        self._subject = unwrap(module)
-        self.module = copy.deepcopy(self._subject).eval().requires_grad_(False)
-        self._shared = {"count": 0}  # it belongs to the average, which all places share
-
-    def _bind(self) -> None:
-        device = device_of(self._subject)
-        if device != device_of(self.module):
-            self.module.to(device)
-
-    def forward(self, data: Any) -> Any:
-        if self._acts:
-            self._average()
-        return data
-
-    @torch.no_grad()
-    def _average(self) -> None:
-        self._bind()
-        decay = self.decay(self._shared["count"]) if callable(self.decay) else self.decay
-        self._shared["count"] += 1
-        averages, sources = [], []
-        for average, source in zip(self.module.parameters(), self._subject.parameters(), strict=True):
-            if average.is_floating_point() or average.is_complex():
-                averages.append(average)
-                sources.append(source.to(average.dtype))
-            else:
-                average.copy_(source)
-        if averages:
-            torch.optim.swa_utils.get_ema_multi_avg_fn(decay)(averages, sources, None)
-        for copied, source_buffer in zip(self.module.buffers(), self._subject.buffers(), strict=True):
-            copied.copy_(source_buffer)
-
-    def _handed(self) -> dict[str, Any]:
-        return {"source": self._subject, "ema": self.module}
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(self._shared)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._shared.update(state)

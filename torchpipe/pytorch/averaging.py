@@ -1,0 +1,95 @@
+"""The exponential moving average of a module's weights."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchpipe.core.devices import device_of
+from torchpipe.core.errors import PipelineError
+from torchpipe.core.modules import unwrap
+from torchpipe.core.operation import spell
+from torchpipe.core.update import Follower
+
+
+class EMA(Follower):
+    """Keep an exponential moving average of a module's weights, once per real update.
+
+    Args:
+        module: The module that is trained.
+        decay: The share that the average keeps, or for a warm-up a function of the number of averaging steps so far.
+
+    Attributes:
+        module: The one shared, eval-mode, averaged copy. It follows its source's device and copies its buffers.
+    """
+
+    def __init__(self, module: nn.Module, decay: float | Callable[[int], float]) -> None:
+        if not isinstance(module, nn.Module):
+            raise PipelineError(f"EMA needs the module that is trained, not {spell(module)}.")
+        if not callable(decay) and not 0 <= decay <= 1:
+            raise PipelineError(f"EMA's decay must lie between 0 and 1, such as 0.999, not {decay!r}.")
+        if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+            raise PipelineError("EMA cannot copy a lazy module yet. Run one batch through it first.")
+        self.decay = decay
+        self._subject = unwrap(module)
+        self.module = copy.deepcopy(self._subject).eval().requires_grad_(False)
+        # This belongs to the average, which all places share. `wide` has float32 averages of 16-bit parameters, in
+        # which a small step would round to nothing.
+        self._shared: dict[str, Any] = {"count": 0, "wide": {}}
+        self._copied = _glimpse(self.module)
+
+    def _bind(self) -> None:
+        # The source may have been loaded or trained since it was copied. An average that the user has set stays.
+        if not self._shared["count"] and _glimpse(self.module) == self._copied != _glimpse(self._subject):
+            self.module.load_state_dict(self._subject.state_dict())
+        self._follow_device()
+
+    def _follow_device(self) -> None:
+        device = device_of(self._subject)
+        if device != device_of(self.module):
+            self.module.to(device)
+
+    def forward(self, data: Any) -> Any:
+        if self._acts:
+            self._average()
+        return data
+
+    @torch.no_grad()
+    def _average(self) -> None:
+        self._follow_device()
+        decay = self.decay(self._shared["count"]) if callable(self.decay) else self.decay
+        self._shared["count"] += 1
+        averages, sources, narrow, wide = [], [], [], self._shared["wide"]
+        for index, (average, source) in enumerate(
+            zip(self.module.parameters(), self._subject.parameters(), strict=True)
+        ):
+            if average.dtype in (torch.float16, torch.bfloat16):
+                wide[index] = wide.get(index, average).to(average.device, torch.float32)
+                narrow.append((average, wide[index]))
+                averages.append(wide[index])
+                sources.append(source.float())
+            elif average.is_floating_point() or average.is_complex():
+                averages.append(average)
+                sources.append(source.to(average.dtype))
+            else:
+                average.copy_(source)
+        if averages:
+            torch.optim.swa_utils.get_ema_multi_avg_fn(decay)(averages, sources, None)
+        for copied, exact in [*narrow, *zip(self.module.buffers(), self._subject.buffers(), strict=True)]:
+            copied.copy_(exact)
+
+    def _handed(self) -> dict[str, Any]:
+        return {"source": self._subject, "ema": self.module}
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._shared)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._shared.update(state)
+
+
+def _glimpse(module: nn.Module) -> list[Any]:
+    """A few values of each parameter: enough to see that the weights have changed."""
+    return [parameter.detach().flatten()[:4].tolist() for parameter in module.parameters() if not parameter.is_meta]
