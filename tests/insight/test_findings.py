@@ -86,7 +86,7 @@ def layer_left_out(wrong):
     return training(net, optimizer=torch.optim.SGD(net[2].parameters(), 0.1))
 
 
-@mistake("no-optimizer", "'0.weight'", "tp.Optimize")
+@mistake("chain", "'train'", "tp.Optimize")
 def no_optimize(wrong):
     net = mlp()
     optimizer = torch.optim.SGD(net.parameters(), 0.1)

@@ -192,7 +192,8 @@ def test_two_runs_cannot_write_one_folder_and_a_dead_one_does_not_block(tmp_path
         with pytest.raises(tp.CheckpointError, match="Another run is writing"):
             loop_in(tmp_path).run()
 
-    hold = "import fcntl, sys; f = open(sys.argv[1], 'a'); fcntl.lockf(f, fcntl.LOCK_EX | fcntl.LOCK_NB); print(flush=True); input()"
+    hold = "import fcntl, sys; fcntl.lockf(file := open(sys.argv[1], 'a'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+    hold += "; print(flush=True); input()"
     command = [sys.executable, "-c", hold, tmp_path / ".lock"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()

@@ -201,6 +201,8 @@ class _Inspection:
         stepped = [*(op.optimizer for op in ops), *(each for each in others if any(map(changed, parameters_of(each))))]
         held = {parameter for optimizer in stepped for parameter in parameters_of(optimizer)}
         left_out = {p for p in self.in_graph | self.with_gradient if p not in held and not changed(p)}
+        if not ops and any(kind == "chain" for kind, _ in self.findings):
+            return  # the missing Optimize has been named already
         self._add_all(holdings.untrained(self.parameters, self.optimizers, self.with_gradient, left_out))
 
     def _explain(self, error: Exception) -> None:
