@@ -10,19 +10,9 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import torchpipe as tp
 from benchmarks import fashion
+from benchmarks.contenders import cnn, mlp
 
 ROUNDS = 11
-
-
-def mlp():
-    return nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
-
-
-def cnn():
-    def block(inputs, outputs):
-        return nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)
-
-    return nn.Sequential(nn.Unflatten(1, (1, 28, 28)), *block(1, 16), *block(16, 32), nn.Flatten(), nn.Linear(1568, 10))
 
 
 def loader_of(data):

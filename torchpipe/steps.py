@@ -127,36 +127,28 @@ class Step(Operation):
         return RunningStep(self, place)
 
 
-class Train(Step):
+class _FixedGradient(Step):
+    def __init__(
+        self,
+        criterion: Callable[..., Any] | None = None,
+        device: Device | None = None,
+        *,
+        forward: Callable[[Any, Any], Any] | None = None,
+        precision: str | None = None,
+    ) -> None:
+        super().__init__(criterion, type(self).gradient, device, forward=forward, precision=precision)
+
+
+class Train(_FixedGradient):
     """A Step with ``gradient=True``."""
 
     gradient = True
 
-    def __init__(
-        self,
-        criterion: Callable[..., Any] | None = None,
-        device: Device | None = None,
-        *,
-        forward: Callable[[Any, Any], Any] | None = None,
-        precision: str | None = None,
-    ) -> None:
-        super().__init__(criterion, type(self).gradient, device, forward=forward, precision=precision)
 
-
-class Eval(Step):
+class Eval(_FixedGradient):
     """A Step with ``gradient=False``."""
 
     gradient = False
-
-    def __init__(
-        self,
-        criterion: Callable[..., Any] | None = None,
-        device: Device | None = None,
-        *,
-        forward: Callable[[Any, Any], Any] | None = None,
-        precision: str | None = None,
-    ) -> None:
-        super().__init__(criterion, type(self).gradient, device, forward=forward, precision=precision)
 
 
 class RunningStep(Operation):

@@ -31,7 +31,7 @@ from tests.helpers import (
 from torchpipe.run import progress, supervisor
 
 
-def test_the_first_example_of_the_design(tmp_path):
+def test_training_with_validation_early_stopping_and_a_run_folder(tmp_path):
     net, (x, y), (xv, yv) = noisy_net(), samples(600), samples(200, seed=2)
     opt = torch.optim.AdamW(net.parameters(), 0.02)
     sched = torch.optim.lr_scheduler.ExponentialLR(opt, 0.999)
@@ -57,7 +57,7 @@ def test_the_first_example_of_the_design(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["tensorboardX", "torch"])
-def test_the_second_example_of_the_design(tmp_path, source):
+def test_the_spelling_of_torchtraining(tmp_path, source):
     from torch.utils import tensorboard
 
     class Step(tp.steps.Step):

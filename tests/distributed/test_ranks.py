@@ -218,6 +218,20 @@ def test_a_distributed_sampler_is_told_the_epoch_and_only_rank_zero_prints(capfd
     assert len(list(tmp_path.glob("runs/*/events*"))) == 1
 
 
+def test_a_users_own_wrapper_is_passed_over_and_leaves_no_prefix(tmp_path):
+    def trained(wrap, folder=None):
+        net = plain_net()
+        run(tp.Epoch(step() ** learn(sgd(net), accumulate=2), wrap(net), feed()), run_dir=folder)
+        return net
+
+    def wrapped():
+        with pytest.warns(tp.TorchpipeWarning, match="passes over this DistributedDataParallel"):
+            trained(nn.parallel.DistributedDataParallel, tmp_path)
+
+    launch(wrapped, 2)
+    assert_same_weights(tp.load_checkpoint(tmp_path, plain_net(1)), trained(lambda net: net), 1e-5)
+
+
 def interrupt(folder, at, make=build, **options):
     def ctrl_c():
         if rank() == world_size() - 1:

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import secrets
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
@@ -97,7 +98,8 @@ def _fresh_prefix(store: Any, me: int, world: int) -> str:
 
 def _disconnect(owner: int) -> None:
     _host_groups.clear()
-    if os.getpid() == owner and _connected():
+    # After an uncaught exception the others may be inside a collective, which NCCL would wait for.
+    if os.getpid() == owner and _connected() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()
 
 
