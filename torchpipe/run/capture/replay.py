@@ -1,5 +1,6 @@
 """Replaying a compiled step as a CUDA graph. This has not run on a GPU: its logic is tested with a stand-in."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -66,5 +67,7 @@ def can_replay(lowered: GraphModule, inputs: Sequence[Any]) -> bool:
     """Whether there is a recorder for this graph. A value from the host would be frozen in a recording."""
     if not inputs or not all(isinstance(value, Tensor) for value in inputs):
         return False
-    devices = {tensor.device for node in lowered.graph.nodes for tensor in tensors(node.meta.get("val"))}
+    # Only an operator's first result counts: attention also returns its random seed, on the host.
+    results = (tensors(node.meta.get("val")) for node in lowered.graph.nodes if node.target is not operator.getitem)
+    devices = {each[0].device for each in results if each}
     return len(devices) == 1 and devices.pop().type in RECORDERS

@@ -29,7 +29,7 @@ def _is_plain(*tensors: Tensor) -> bool:
 
 @functools.cache
 def _blas_is_slow() -> bool:
-    """MKL leaves AVX-512 unused on AMD's processors, and oneDNN does not."""
+    """On AMD's processors with AVX-512, MKL multiplies matrices at about half of oneDNN's speed."""
     description = Path("/proc/cpuinfo")
     processor = description.read_text() if description.exists() else platform.processor()
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
