@@ -26,7 +26,9 @@ class Mixed(nn.Module):
 
     def forward(self, x):
         tokens = self.convolve(x.repeat(1, 16).view(-1, 1, 8, 8)).view(-1, 2, 4, 16)
-        return self.head(functional.scaled_dot_product_attention(tokens, tokens, tokens).flatten(1))
+        attended = functional.scaled_dot_product_attention(tokens, tokens, tokens)
+        attended = functional.dropout(attended.mT, 0.2) + functional.dropout(attended.mT, 0.2)  # not contiguous
+        return self.head(functional.dropout(attended.flatten(1), 0.2))
 
 
 @pytest.mark.inductor

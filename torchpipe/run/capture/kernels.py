@@ -14,14 +14,8 @@ _FILTER = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] o
 _library = torch.library.Library("torchpipe", "FRAGMENT")
 
 
-def _define(
-    name: str,
-    signature: str,
-    kernel: Callable[..., Any],
-    shapes: Callable[..., Any],
-    strides: Any = torch.Tag.flexible_layout,
-) -> Any:
-    _library.define(name + signature, tags=[strides])
+def _define(name: str, signature: str, kernel: Callable[..., Any], shapes: Callable[..., Any], *tags: Any) -> Any:
+    _library.define(name + signature, tags=list(tags or [torch.Tag.flexible_layout]))
     _library.impl(name, kernel, "CPU")
     torch.library.register_fake(f"torchpipe::{name}", shapes, lib=_library)
     return getattr(torch.ops.torchpipe, name).default
@@ -89,4 +83,12 @@ max_unpool = _define(
     "Tensor indices) -> Tensor",
     _max_unpool,
     _blank,
+)
+bernoulli = _define(
+    "bernoulli",
+    "(Tensor like, int[] strides, float p) -> Tensor",
+    lambda like, strides, p: like.new_empty_strided(like.shape, strides).bernoulli_(p),
+    lambda like, strides, p: like.new_empty_strided(like.shape, strides),
+    torch.Tag.flexible_layout,
+    torch.Tag.nondeterministic_seeded,
 )

@@ -182,6 +182,13 @@ def _short_attention_backward(
     return of_scores @ key, of_scores.mT @ query, shares.mT @ gradient
 
 
+def _mask(x: Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
+    """A dropout's mask is drawn in memory order, and Inductor would make it contiguous first."""
+    if not x.is_cpu or x.is_contiguous() or generator is not None:
+        return NotImplemented
+    return x.copy_(kernels.bernoulli(x, list(x.stride()), p))
+
+
 def _laid_out_as(original: Tensor, result: Tensor) -> Tensor:
     """The layout of a forward result shows: ``view`` depends on it, and so does the order of a dropout's draws."""
     return result.new_empty_strided(original.shape, original.stride()).copy_(result)
@@ -196,6 +203,7 @@ def rewrites() -> dict[Any, Callable[..., Any]]:
         aten.max_pool2d_with_indices_backward.default: _unpool_channels_last,
         aten.convolution.default: _convolution,
         aten.convolution_backward.default: _convolution_backward,
+        aten.bernoulli_.float: _mask,
         private.cpu_attention: _short_attention,
         private.cpu_attention_backward: _short_attention_backward,
     }
