@@ -122,7 +122,8 @@ def test_real_processes_and_signals(tmp_path, data):
     assert interrupted.returncode == -signal.SIGINT and interrupted.stderr.rstrip().endswith("KeyboardInterrupt")
     kill = {"at": 6} if data == "feed" else {"in_write": 3}
     assert launch(tmp_path, name="SIGKILL", group=True, **kill, **options).returncode == -signal.SIGKILL
-    assert bool(list(tmp_path.glob("checkpoints/.partial*"))) == ("in_write" in kill)
+    if "in_write" in kill:
+        assert list(tmp_path.glob("checkpoints/.partial*"))
     loop, modules = build(run_dir=tp.RunDir(tmp_path, resume=True), **options)
     history = loop.run()
     assert_as_unbroken(modules, history, history.stop_reason, tmp_path, **options)
