@@ -86,9 +86,9 @@ max_unpool = _define(
 )
 bernoulli = _define(
     "bernoulli",
-    "(Tensor like, int[] strides, float p) -> Tensor",
-    lambda like, strides, p: like.new_empty_strided(like.shape, strides).bernoulli_(p),
-    lambda like, strides, p: like.new_empty_strided(like.shape, strides),
+    "(Tensor like, int[] strides, float p, Tensor[] after) -> Tensor",
+    lambda like, strides, p, _: like.new_empty_strided(like.shape, strides).bernoulli_(p),
+    lambda like, strides, p, _: like.new_empty_strided(like.shape, strides),
     torch.Tag.flexible_layout,
     torch.Tag.nondeterministic_seeded,
 )

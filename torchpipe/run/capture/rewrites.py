@@ -182,11 +182,12 @@ def _short_attention_backward(
     return of_scores @ key, of_scores.mT @ query, shares.mT @ gradient
 
 
-def _mask(x: Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
-    """A dropout's mask is drawn in memory order, and Inductor would make it contiguous first."""
-    if not x.is_cpu or x.is_contiguous() or generator is not None:
+def _mask(drawn: list[Tensor], x: Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
+    """A dropout's mask, in its eager layout and after the one before it. Inductor would change both."""
+    if not x.is_cpu or generator is not None:
         return NotImplemented
-    return x.copy_(kernels.bernoulli(x, list(x.stride()), p))
+    drawn.append(kernels.bernoulli(x, list(x.stride()), p, drawn[-1:]))
+    return x.copy_(drawn[-1])
 
 
 def _laid_out_as(original: Tensor, result: Tensor) -> Tensor:
@@ -195,7 +196,7 @@ def _laid_out_as(original: Tensor, result: Tensor) -> Tensor:
 
 
 def rewrites() -> dict[Any, Callable[..., Any]]:
-    """The operators and their replacements."""
+    """The operators and their replacements, for one graph."""
     return {
         aten.mm.default: _product,
         aten.addmm.default: _product_with_bias,
@@ -203,7 +204,7 @@ def rewrites() -> dict[Any, Callable[..., Any]]:
         aten.max_pool2d_with_indices_backward.default: _unpool_channels_last,
         aten.convolution.default: _convolution,
         aten.convolution_backward.default: _convolution_backward,
-        aten.bernoulli_.float: _mask,
+        aten.bernoulli_.float: functools.partial(_mask, []),
         private.cpu_attention: _short_attention,
         private.cpu_attention_backward: _short_attention_backward,
     }
