@@ -91,7 +91,8 @@ import numpy, torch, tqdm
 def world():
     return (
         random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist(), list(warnings.filters),
-        signal.getsignal(signal.SIGTERM), list(logging.root.handlers), threading.active_count(), torch.get_num_threads(),
+        signal.getsignal(signal.SIGTERM), list(logging.root.handlers), threading.active_count(),
+        torch.get_num_threads(),
     )
 
 before, loaded = world(), set(sys.modules)

@@ -32,7 +32,8 @@ def check_resume(device, make_net):
         run_dir = tp.RunDir(folder, resume=True)
         with pytest.raises(KeyboardInterrupt):
             build(device, make_net(), at_calls({10}, lambda: signal.raise_signal(signal.SIGINT)), run_dir=run_dir).run()
-        assert dict(build(device, resumed := make_net(1), run_dir=run_dir).run()) == dict(history)
+        resumed = make_net(1)
+        assert dict(build(device, resumed, run_dir=run_dir).run()) == dict(history)
     assert resumed[0].weight.device.type == torch.device(device).type
     assert_same_weights(on_cpu(resumed), on_cpu(unbroken))
 

@@ -208,7 +208,8 @@ def test_stop_after():
 def test_unfreeze():
     net = plain_net()
     net[0].requires_grad_(False)
-    moved = Spy(lambda _, before=net[0].weight.clone(): not torch.equal(net[0].weight, before))
+    before = net[0].weight.clone()
+    moved = Spy(lambda _: not torch.equal(net[0].weight, before))
     run(tp.Epoch(step() ** learn(sgd(net)), net, batches()) ** moved ** tp.Unfreeze(net[0], 1), epochs=3)
     assert moved.seen == [False, False, True]
 
