@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-FEATURES := demo,images,plot,pandas,wandb,safetensors,detection,onnx
+FEATURES := demo,images,plot,pandas,wandb,safetensors,detection,launch,onnx
 
 .PHONY: demo test test-cuda lint docs bench bench-all
 

@@ -14,6 +14,11 @@ torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_collection_modifyitems(items):
+    # Once torch.compile has run, `launch` may no longer fork, and each process then takes seconds to start.
+    items.sort(key=lambda item: item.path.parent.name != "distributed")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

@@ -1,6 +1,7 @@
 """Several processes. Under ``torchrun`` a Loop spreads itself; these serve the code around it."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import pickle
@@ -16,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 
 from torchpipe.core import ranks
-from torchpipe.core.errors import PipelineError, whole_number
+from torchpipe.core.errors import PipelineError, require, whole_number
 from torchpipe.core.ranks import main_first, rank, world_size
 
 __all__ = ["launch", "main_first", "rank", "world_size"]
@@ -27,18 +28,15 @@ T = TypeVar("T")
 def launch(fn: Callable[[], T], processes: int) -> T:
     """Run ``fn()`` in several processes on this machine, as ``torchrun`` would a script. Returns rank 0's result.
 
-    The first exception of any rank is raised here, and ends the others. Ctrl-C is passed on to them. A function from
-    a notebook cell works on Linux as long as this process has not used CUDA.
+    The first exception of any rank is raised here, and ends the others. Ctrl-C is passed on to them. The processes are
+    forked where that is safe. Elsewhere, as on any machine with a GPU, they start afresh: a script then needs
+    ``if __name__ == "__main__":``, and a lambda or a function from a notebook cell needs the extra ``launch``.
     """
     processes = whole_number("processes", processes)
     if world_size() > 1:
         raise PipelineError("This script already runs as several processes. Call the function itself, without launch.")
-    forks = sys.platform == "linux" and not torch.cuda.is_initialized()
-    if not forks and (fn.__module__ == "__main__" and not hasattr(sys.modules["__main__"], "__file__")):
-        raise PipelineError(
-            "New processes cannot be forked here (CUDA is in use, or this is not Linux), so they cannot see a function "
-            "from a notebook cell. Move it to a .py file, or restart the kernel and use CUDA only inside it."
-        )
+    forks = _can_fork()
+    task = fn if forks else _portable(fn)
     starter: Any = multiprocessing.get_context("fork" if forks else "spawn")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -47,7 +45,7 @@ def launch(fn: Callable[[], T], processes: int) -> T:
     try:
         for number in range(processes):
             receiver, sender = starter.Pipe(duplex=False)
-            child = starter.Process(target=_run_rank, args=(fn, number, processes, port, sender), name=str(number))
+            child = starter.Process(target=_run_rank, args=(task, number, processes, port, sender), name=str(number))
             child.start()
             sender.close()
             children[receiver] = child
@@ -58,6 +56,38 @@ def launch(fn: Callable[[], T], processes: int) -> T:
             child.kill()
             child.join()
             receiver.close()
+
+
+def _can_fork() -> bool:
+    """Whether a forked child could train. Neither CUDA nor autograd's threads survive a fork."""
+    if sys.platform != "linux" or torch.cuda.is_available():
+        return False
+    # Nothing says whether those threads have started, and torch.compile may start them even with no GPU.
+    probe = multiprocessing.get_context("fork").Process(target=_try_backward)
+    probe.start()
+    probe.join()
+    return probe.exitcode == 0
+
+
+def _try_backward() -> None:
+    try:
+        torch.zeros((), device="cpu", requires_grad=True).backward()
+    except RuntimeError:
+        sys.exit(1)
+
+
+def _portable(fn: Callable[[], T]) -> Callable[[], T]:
+    """``fn`` in a form that a new interpreter can load."""
+    if getattr(fn, "__module__", None) != "__main__" or hasattr(sys.modules["__main__"], "__file__"):
+        with contextlib.suppress(pickle.PicklingError, AttributeError):
+            pickle.dumps(fn)
+            return fn
+    cloudpickle = require("cloudpickle", "launch", "Launching a lambda, or a function from a notebook cell, here")
+    return functools.partial(_call_pickled, cloudpickle.dumps(fn))
+
+
+def _call_pickled(content: bytes) -> Any:
+    return pickle.loads(content)()  # the bytes come from the parent process
 
 
 def _results(children: dict[Any, Any]) -> Any:

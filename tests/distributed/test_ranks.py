@@ -186,6 +186,24 @@ def test_an_exception_on_one_rank_ends_the_job_with_that_error():
         launch(lambda: os.kill(os.getpid(), signal.SIGKILL) if rank() else time.sleep(100), 2)
 
 
+@pytest.mark.skipif(not hasattr(torch._C, "_ensureCUDADeviceGuardSet"), reason="needs a newer torch")
+def test_launch_starts_new_interpreters_once_autograd_has_threads():
+    notebook = """
+import torch, torchpipe as tp
+torch._C._ensureCUDADeviceGuardSet()  # as torch.compile does; the next backward then starts a thread for the device
+weight = torch.ones((), requires_grad=True)
+weight.backward()
+
+def cell():
+    (weight * tp.distributed.world_size()).backward()
+    return weight.grad.item()
+
+print(tp.distributed._can_fork(), tp.distributed.launch(cell, 2))
+"""
+    result = subprocess.run([sys.executable, "-c", notebook], capture_output=True, text=True)
+    assert result.stdout.split()[-2:] == ["False", "3.0"], result.stderr
+
+
 def test_an_accumulator_without_merge_is_refused_at_the_start():
     class Lonely(tp.Accumulator):
         def reset(self):
