@@ -13,7 +13,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.functional import cross_entropy
@@ -24,6 +23,7 @@ from tests.distributed.scenario import build, outcome
 from tests.helpers import Spy, assert_same_weights, batches, learn, plain_net, report, run, samples, sgd, step
 from tests.resume.scenario import at_calls
 from torchpipe.core.ranks import gather
+from torchpipe.core.wire import Wire, wire
 from torchpipe.distributed import launch, main_first, rank, world_size
 
 pytestmark = [pytest.mark.timeout(150), pytest.mark.filterwarnings("ignore::UserWarning:torchmetrics")]
@@ -113,7 +113,7 @@ def test_other_kinds_of_update_equal_one_process():
 
 def test_one_reduction_per_window_and_none_per_batch_in_evaluation(monkeypatch):
     def counted():
-        reductions, messages, make, all_reduce = [], [], nn.parallel.DistributedDataParallel, dist.all_reduce
+        reductions, messages, make, rows = [], [], nn.parallel.DistributedDataParallel, Wire.rows
 
         def hook(state, bucket):
             reductions.append(tp.context().batch)
@@ -127,11 +127,11 @@ def test_one_reduction_per_window_and_none_per_batch_in_evaluation(monkeypatch):
         monkeypatch.setattr(nn.parallel, "DistributedDataParallel", Counting)
         net, own = plain_net(), Spy(lambda _: tp.context().module is net)
         run(tp.Epoch(step() ** own ** learn(sgd(net), accumulate=4), net, batches(18)))
-        monkeypatch.setattr(dist, "all_reduce", lambda *args, **options: messages.append(all_reduce(*args, **options)))
+        monkeypatch.setattr(Wire, "rows", lambda *args: messages.append(args) or rows(*args))
         run(tp.Epoch(step() ** report(), net, batches(100)))
         return reductions, len(messages), all(own.seen)
 
-    assert launch(counted, 2) == ([3, 7, 9], 1, True)
+    assert launch(counted, 2) == ([3, 3, 7, 9], 1, True)  # the first is the empty one that lays the buckets out
 
 
 def test_streams_of_different_length_end_together_and_cover_every_sample():
@@ -175,6 +175,16 @@ def test_decisions_are_shared():
     assert [case[:2] for case in first] == [(4, "mine"), (3, "StopOnNan"), (4, ""), (7, "")]
 
 
+@pytest.mark.parametrize("has_address", [True, False])
+def test_messages_go_by_socket_or_else_through_the_process_group(has_address):
+    def exchanged():
+        if not has_address:
+            del os.environ["LOCAL_WORLD_SIZE"], os.environ["MASTER_ADDR"]
+        return bool(wire()._peers), [tuple(row[:2]) for row in wire().rows((rank(), math.inf))]
+
+    assert on_all(exchanged, 3) == [(has_address, [(0, math.inf), (1, math.inf), (2, math.inf)])] * 3
+
+
 def test_an_exception_on_one_rank_ends_the_job_with_that_error():
     def fail(_):
         if rank() == 1 and tp.context().batch == 3:
@@ -201,7 +211,7 @@ def cell():
 print(tp.distributed._can_fork(), tp.distributed.launch(cell, 2))
 """
     result = subprocess.run([sys.executable, "-c", notebook], capture_output=True, text=True)
-    assert result.stdout.split()[-2:] == ["False", "3.0"], result.stderr
+    assert result.stdout.split()[-2:] == ["False", "2.0"], result.stderr
 
 
 def test_an_accumulator_without_merge_is_refused_at_the_start():
@@ -265,7 +275,7 @@ def test_exact_resume_across_ranks(tmp_path):
             interrupt(tmp_path, at, noisy=True)
         return outcome(*build(noisy=True, run_dir=tp.RunDir(tmp_path, resume=True))), outcome(*build(noisy=True))
 
-    for result, expected in on_all(resumed):
+    for result, expected in on_all(resumed, 3):  # with more than two, the order of a sum matters
         assert_close(result, expected, 0)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchpipe.core.averager import GradientAverager
 from torchpipe.core.devices import named_roots
 from torchpipe.core.errors import PipelineError
 from torchpipe.core.operation import Placed, spell
@@ -13,7 +14,6 @@ from torchpipe.core.state import is_sharded
 
 if TYPE_CHECKING:
     from torchpipe.core.plan import Place, Plan
-    from torchpipe.core.team import GradientAverager
 
 _OWN_STEP = "Give each update a Step of its own: tp.Split(first_step ** ..., second_step ** ...)."
 
@@ -135,7 +135,7 @@ class Update:
             # A scaler only makes its tensors at its first loss, and a resumed window may close before there is one.
             self.scaler.scale(torch.zeros((), device=self.plan.context.device))
         if self.plan.team is not None and self.averager is None:
-            self.averager = self.plan.team.averager(self)
+            self.averager = GradientAverager(self, self.plan.team)
 
     def move_optimizer_state(self) -> None:
         for optimize in self.optimizes:
@@ -277,8 +277,6 @@ class Update:
                 parameter.grad = torch.empty_like(parameter).copy_(gradient)  # in the parameter's memory layout
         if self.owns_scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-        if self.averager is not None:
-            self.averager.forget()
 
     def _load_ranks(self, states: list[dict[str, Any]]) -> None:
         """Carry on from a different number of processes. What must be kept is the mean of the ranks' gradients."""
