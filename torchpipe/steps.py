@@ -110,10 +110,10 @@ class Step(Operation):
             if "labels" in sample and not _takes_labels(module):
                 sample = {key: value for key, value in sample.items() if key != "labels"}
             output = module(**sample)
-            loss = _field(output, "loss", None)
+            loss = field_of(output, "loss", None)
         else:
             output, targets = module(sample), None
-        predictions = output if type(output) is torch.Tensor else _field(output, "logits", output)
+        predictions = output if type(output) is torch.Tensor else field_of(output, "logits", output)
         if loss is None and targets is not None and self.criterion is not None:
             # A criterion of the user's own may want all of an output, such as Inception's auxiliary heads.
             whole = predictions is not output and isinstance(sample, (tuple, list)) and not _is_torchs(self.criterion)
@@ -190,7 +190,7 @@ class RunningStep(Operation):
                 return self.step.forward(where.module, data)
 
 
-def _field(output: Any, name: str, default: Any) -> Any:
+def field_of(output: Any, name: str, default: Any) -> Any:
     return output.get(name, default) if isinstance(output, Mapping) else getattr(output, name, default)
 
 

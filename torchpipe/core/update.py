@@ -118,11 +118,6 @@ class Update:
         """Whether gradients are waiting for more micro-batches."""
         return 0 < self.seen < self.accumulate
 
-    @property
-    def closes_next(self) -> bool:
-        """Whether the next micro-batch fills the window. Known before its forward."""
-        return self.seen % self.accumulate == self.accumulate - 1
-
     def parameters(self) -> list[Tensor]:
         """Those of its optimizers, or of the modules where it has none. Asked afresh, since groups may be added."""
         holders = [optimize.optimizer for optimize in self.optimizes] or named_roots(self.plan.context.module).values()

@@ -52,10 +52,6 @@ class Cursor:
         """The position, in plain types and tensors. It fetches nothing and needs no live worker."""
         return self._reader.state_dict()
 
-    def check(self, state: Mapping[str, Any]) -> None:
-        """Raise the CheckpointError that ``load_state_dict`` would, and change nothing."""
-        self._reader.check(state)
-
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to a saved position. With another number of processes, every rank must be given rank 0's."""
         self._reader.load_state_dict(state)

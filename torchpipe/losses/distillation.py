@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from torchpipe.core.context import running_context
 from torchpipe.losses.combined import Criterion, added, checked, reduction_of
-from torchpipe.losses.focal import IGNORED, at_least_float32
+from torchpipe.losses.focal import at_least_float32
+from torchpipe.metrics import IGNORED
 from torchpipe.models.calling import arguments, batch_arguments, logits_of
 
 

@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchpipe.core.errors import one_of
-
-IGNORED = -100
+from torchpipe.metrics import IGNORED
 
 
 def at_least_float32(logits: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchpipe.core.modules import unwrap
+from torchpipe.steps import field_of
 
 
 def arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -24,7 +25,7 @@ def batch_arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 def logits_of(output: Any) -> Any:
     """The ``logits`` of an output that has them, as a Hugging Face model's does, and else the output."""
-    return output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
+    return field_of(output, "logits", output)
 
 
 def copy_to(module: nn.Module, device: torch.device) -> nn.Module:
