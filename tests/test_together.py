@@ -44,8 +44,8 @@ def jitter(sample):
     return sample[0] + 0.1 * torch.randn(6), sample[1]
 
 
-def parts(workers):
-    net = noisy_net()
+def parts(workers, seed=0):
+    net = noisy_net(seed)
     opt = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)
     feed = tp.Feed(samples(COUNT), BATCH, shuffle=True, seed=3, transform=jitter, workers=workers)
     return net, opt, torch.optim.lr_scheduler.ExponentialLR(opt, 0.9), feed
@@ -77,8 +77,8 @@ def by_hand(accumulate, precision, clip, ema, windows, **_):
     return nn.ModuleList([net, average] if ema else [net])
 
 
-def build(probe, folder, accumulate, precision, clip, ema, workers, windows, compile):
-    net, opt, scheduler, feed = parts(workers)
+def build(probe, folder, accumulate, precision, clip, ema, workers, windows, compile, seed=0):
+    net, opt, scheduler, feed = parts(workers, seed)
     step, average = tp.Step(nn.CrossEntropyLoss(), precision=precision), tp.EMA(net, 0.75)
     learn = tp.Pipeline(
         tp.Select("loss") ** tp.ZeroGrad(opt) ** tp.Backward(),
@@ -108,6 +108,7 @@ def test_any_features_with_any_stop_point(options, stop):
         with pytest.raises(KeyboardInterrupt):
             build(at_calls({stop}, lambda: signal.raise_signal(signal.SIGINT)), folder, **options)[0].run()
         signal.signal(signal.SIGINT, earlier)
-        resumed, modules = build(lambda _: None, folder, **options)
+        # From other weights, so that only the checkpoint can lead to the unbroken result.
+        resumed, modules = build(lambda _: None, folder, seed=1, **options)
         assert dict(resumed.run()) == dict(unbroken.history)
     assert_same_weights(modules, expected)

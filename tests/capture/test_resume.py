@@ -23,7 +23,7 @@ class Stopper(tp.Operation):
 
 
 def run(path, compile=True, stop_at=None, forward=None):
-    torch.manual_seed(0)
+    torch.manual_seed(1 if path.exists() else 0)  # so that a relaunch that starts afresh ends elsewhere
     net = network(nn.BatchNorm1d(8, affine=False), nn.Dropout(0.3))
     net[0].bias.requires_grad_(False)  # before a BatchNorm its gradient is mere rounding, which Adam blows up
     optimizer = torch.optim.Adam(net.parameters(), 0.05)

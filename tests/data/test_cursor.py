@@ -225,13 +225,13 @@ def test_persistent_workers_stay_between_runs_as_in_a_plain_loop_until_close():
 
 @pytest.mark.parametrize("kind", ["feed", "workers", "generator"])
 def test_a_loop_resumes_to_the_same_weights(kind):
-    def build(interrupt_at=None):
+    def build(interrupt_at=None, seed=0):
         def forward(module, batch):
             if tp.context().training and tp.context().step == interrupt_at:
                 signal.raise_signal(signal.SIGINT)
-            return module(batch[1].float()).square().mean()
+            return module(batch[1].float() + batch[0][:, None] / 12).square().mean()  # the index shows the order
 
-        seed_all(0)
+        seed_all(seed)
         net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout())
         data = tp.Feed(Noisy(12), 4, shuffle=True, workers=2) if kind == "feed" else LOADERS[kind]()
         optimizer, step = torch.optim.SGD(net.parameters(), 0.1), tp.Step(forward=forward)
@@ -246,6 +246,6 @@ def test_a_loop_resumes_to_the_same_weights(kind):
     with pytest.raises(KeyboardInterrupt):
         broken.run()
     state = through_disk(broken.state_dict())
-    resumed, net = build()
+    resumed, net = build(seed=1)  # so that only the state can lead to the unbroken result
     resumed.load_state_dict(state)
     assert resumed.run()["valid/loss"] == history["valid/loss"] and torch.equal(net[0].weight, expected[0].weight)

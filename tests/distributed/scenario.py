@@ -61,8 +61,8 @@ def measures():
     )
 
 
-def build(kind="feed", probe=None, noisy=False, batches=None, **options):
-    torch.manual_seed(rank())  # rank 0's weights and seed must win
+def build(kind="feed", probe=None, noisy=False, batches=None, seed=0, **options):
+    torch.manual_seed(seed + rank())  # rank 0's weights and seed must win
     net = Branched(noisy)
     opt = torch.optim.AdamW(net.parameters(), 0.02, eps=1e-3)
     ema, step, after = tp.EMA(net, 0.5), tp.Step(nn.CrossEntropyLoss()), tp.Lambda(probe or (lambda _: None))
@@ -91,7 +91,9 @@ def main(folder):
             (folder / "died").touch()
             os.kill(os.getpid(), signal.SIGKILL)
 
-    result = outcome(*build(probe=die_once, noisy=True, run_dir=tp.RunDir(folder / "run", resume=True, every=3)))
+    seed = 1 if (folder / "died").exists() else 0  # so that a restart that begins afresh ends elsewhere
+    run_dir = tp.RunDir(folder / "run", resume=True, every=3)
+    result = outcome(*build(probe=die_once, noisy=True, seed=seed, run_dir=run_dir))
     torch.save(result, folder / f"result-{rank()}.pt")
 
 

@@ -261,6 +261,8 @@ def test_a_users_own_wrapper_is_passed_over_and_leaves_no_prefix(tmp_path):
 
 
 def interrupt(folder, at, make=build, **options):
+    """Give each relaunch another ``seed``, or one that starts afresh would equal the unbroken run too."""
+
     def ctrl_c():
         if rank() == world_size() - 1:
             signal.raise_signal(signal.SIGINT)
@@ -271,23 +273,25 @@ def interrupt(folder, at, make=build, **options):
 
 def test_exact_resume_across_ranks(tmp_path):
     def resumed():
-        for at in (1, 4, 3):  # in an open window, at a pass's last batch, in the next pass
-            interrupt(tmp_path, at, noisy=True)
-        return outcome(*build(noisy=True, run_dir=tp.RunDir(tmp_path, resume=True))), outcome(*build(noisy=True))
+        for seed, at in enumerate((1, 4, 3)):  # in an open window, at a pass's last batch, in the next pass
+            interrupt(tmp_path, at, noisy=True, seed=seed)
+        relaunched = outcome(*build(noisy=True, seed=9, run_dir=tp.RunDir(tmp_path, resume=True)))
+        return relaunched, outcome(*build(noisy=True))
 
     for result, expected in on_all(resumed, 3):  # with more than two, the order of a sum matters
         assert_close(result, expected, 0)
 
 
 def test_a_checkpoint_resumes_on_another_number_of_processes(tmp_path):
-    for processes, at in ((2, 3), (1, 3), (3, 2)):
-        launch(lambda at=at: interrupt(tmp_path, at), processes)
-    assert_close(launch(lambda: outcome(*build(run_dir=tp.RunDir(tmp_path, resume=True))), 2), outcome(*build()))
+    for seed, (processes, at) in enumerate(((2, 3), (1, 3), (3, 2))):
+        launch(lambda at=at, seed=seed: interrupt(tmp_path, at, seed=seed), processes)
+    relaunched = launch(lambda: outcome(*build(seed=9, run_dir=tp.RunDir(tmp_path, resume=True))), 2)
+    assert_close(relaunched, outcome(*build()))
 
 
 def test_a_sharded_module_trains_clips_saves_and_resumes(tmp_path):
-    def make(probe=None, **options):
-        net = plain_net()
+    def make(probe=None, seed=0, **options):
+        net = plain_net(seed)
         if world_size() > 1:
             from torch.distributed.device_mesh import init_device_mesh
             from torch.distributed.fsdp import fully_shard
@@ -302,7 +306,7 @@ def test_a_sharded_module_trains_clips_saves_and_resumes(tmp_path):
         return tp.Loop(train, valid, epochs=3, progress=False, **options), net
 
     launch(lambda: interrupt(tmp_path / "run", 8, make), 2)
-    history = launch(lambda: dict(make(run_dir=tp.RunDir(tmp_path / "run", resume=True))[0].run()), 3)
+    history = launch(lambda: dict(make(seed=9, run_dir=tp.RunDir(tmp_path / "run", resume=True))[0].run()), 3)
     expected = outcome(*make(run_dir=tmp_path / "alone"))
     assert_close((torch.load(tmp_path / "best-3.pt", weights_only=True), history), expected)
     last = [tp.load_checkpoint(tmp_path / name, plain_net(1)) for name in ("run", "alone")]

@@ -118,13 +118,14 @@ def test_real_processes_and_signals(tmp_path, data):
     terminated = launch(tmp_path, name="SIGTERM", at=3, group=True, **options)
     assert (terminated.returncode, terminated.stdout) == (143, "earlier handler\n"), terminated.stderr
     assert max(tmp_path.glob("checkpoints/*.pt")).name.endswith("step-3.pt")
-    interrupted = launch(tmp_path, name="SIGINT", at=3, group=True, **options)  # in validation
+    # Each relaunch has another seed, so that only the checkpoints can lead to the unbroken result.
+    interrupted = launch(tmp_path, name="SIGINT", at=3, group=True, seed=1, **options)  # in validation
     assert interrupted.returncode == -signal.SIGINT and interrupted.stderr.rstrip().endswith("KeyboardInterrupt")
     kill = {"at": 6} if data == "feed" else {"in_write": 3}
-    assert launch(tmp_path, name="SIGKILL", group=True, **kill, **options).returncode == -signal.SIGKILL
+    assert launch(tmp_path, name="SIGKILL", group=True, seed=2, **kill, **options).returncode == -signal.SIGKILL
     if "in_write" in kill:
         assert list(tmp_path.glob("checkpoints/.partial*"))
-    loop, modules = build(run_dir=tp.RunDir(tmp_path, resume=True), **options)
+    loop, modules = build(seed=3, run_dir=tp.RunDir(tmp_path, resume=True), **options)
     history = loop.run()
     assert_as_unbroken(modules, history, history.stop_reason, tmp_path, **options)
     assert len(list((tmp_path / "checkpoints").iterdir())) == 2
@@ -164,14 +165,16 @@ def test_a_loop_runs_outside_the_main_thread(tmp_path):
 
 def interrupted_and_resumed(make, at):
     """What ``make(probe)`` gives after an unbroken run, and after one that a new Loop took over at batch ``at``."""
-    straight = make(lambda _: None)
+    whole, rest = [], []
+    straight = make(lambda _: whole.append(tp.context().step))
     straight[0].run()
     first = make(at_calls({at}, ctrl_c))[0]
     with pytest.raises(KeyboardInterrupt):
         first.run()
-    state, second = first.state_dict(), make(lambda _: None)
+    state, second = first.state_dict(), make(lambda _: rest.append(tp.context().step))
     second[0].load_state_dict(state)
     second[0].run()
+    assert rest == whole[at:]  # a Loop that started afresh would give the same results
     assert dict(second[0].history) == dict(straight[0].history)
     return straight[1], second[1]
 

@@ -257,7 +257,9 @@ def test_weight_keys_carry_no_wrappers(tmp_path):
     loop_in(tmp_path, wrapped := net(wrap), epochs=1).run()
     weights = torch.load(newest(tmp_path))["objects"]["train/module"]["weights"]
     assert list(weights) == ["module.weight", "module.bias", "head.weight", "head.bias"]
-    loop_in(tmp_path, plain := net(lambda module: module)).run()
+    plain, spy = net(lambda module: module), []
+    loop_in(tmp_path, plain, side=tp.Split(report(), spy.append)).run()
+    assert len(spy) == 5  # the second epoch only
     tp.load_checkpoint(tmp_path, wrapped)
     assert all(map(torch.equal, wrapped.parameters(), plain.parameters()))
 

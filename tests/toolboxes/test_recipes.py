@@ -166,8 +166,9 @@ def test_precision_reaches_the_forward_pass():
 
 def test_a_resumed_fit_equals_an_unbroken_one(tmp_path):
     train, valid, nets = points(20), points(8), []
-    for folder, epochs in (("whole", 4), ("parts", 2), ("parts", 4)):
-        torch.manual_seed(1)
+    # The relaunch has another seed, so that only the checkpoint can lead to the unbroken result.
+    for folder, epochs, seed in (("whole", 4, 1), ("parts", 2, 1), ("parts", 4, 2)):
+        torch.manual_seed(seed)
         nets.append(network())
         quick(nets[-1], train, valid, epochs=epochs, batch_size=8, run_dir=tp.RunDir(tmp_path / folder, resume=True))
     same_weights(nets[0], nets[2])
