@@ -1,11 +1,13 @@
 """The public API and the direction of imports. ``python -m tests.test_package`` rewrites the pinned API."""
 
 import ast
+import graphlib
 import importlib
 import inspect
 import re
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import pytest
@@ -15,12 +17,18 @@ import torchpipe as tp
 PACKAGE = Path(tp.__file__).parent
 PINNED = Path(__file__).with_name("public_api.txt")
 LAYERS = [
+    {"base"},
     {"core"},
-    {"steps", "flow", "pytorch", "accumulators", "metrics", "callbacks", "data", "loggers"},
-    {"run", "distributed"},
+    {"stateful", "stages", "conditions"}
+    | {"steps", "flow", "pytorch", "accumulators", "metrics", "callbacks", "data", "loggers"},
+    {"parallel", "report", "capture", "distributed"},
+    {"checkpoint"},
+    {"run"},
+    {"diagnose"},
     {"recipes", "losses", "layers", "models", "export", "detection", "testing", "demo"},
 ]
-PUBLIC_MODULES = sorted(set().union(*LAYERS) - {"core", "run", "demo"})
+OF_EVERY_OPERATOR = ("finish", "forward", "find", "replace", "without")
+PUBLIC_MODULES = sorted({*LAYERS[2], "distributed", *LAYERS[-1]} - {"stateful", "stages", "conditions", "demo"})
 
 
 def layer_of(name):
@@ -29,18 +37,56 @@ def layer_of(name):
     return next((index for index, layer in enumerate(LAYERS) if layer & set(part)), len(LAYERS) - 1)
 
 
-def test_imports_point_down():
-    upward = []
-    for path in PACKAGE.rglob("*.py"):
-        name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
-        assert name == "torchpipe.__init__" or any(name.split(".")[1] in layer for layer in LAYERS)
+def imports():
+    """The package's files that each file imports, also in functions and for type checkers."""
+    paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+    found = {name: set() for name in paths}
+    for name, path in paths.items():
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, (ast.Import, ast.ImportFrom)):
-                assert not getattr(node, "level", 0), f"{name} has a relative import"
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                targets = [prefix + alias.name for alias in node.names]
-                upward += [(name, t) for t in targets if t.startswith("torchpipe") and layer_of(t) > layer_of(name)]
-    assert upward == []
+            if isinstance(node, ast.Import):
+                found[name] |= {alias.name for alias in node.names} & paths.keys()
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{name} has a relative import"
+                targets = (f"{node.module}.{alias.name}" for alias in node.names)
+                found[name] |= {target if target in paths else node.module for target in targets} & paths.keys()
+    return found
+
+
+def test_imports_point_down():
+    graph = imports()
+    assert all(any(name.split(".")[1] in layer for layer in LAYERS) for name in graph.keys() - {"torchpipe"})
+    assert [(name, other) for name in graph for other in graph[name] if layer_of(other) > layer_of(name)] == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = imports()
+    assert "torchpipe.capture" in graph["torchpipe.run.stage"]  # an import inside a function counts
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_the_core_knows_one_process():
+    for path in (PACKAGE / "core").glob("*.py"):
+        assert not re.findall(
+            r"socket|torch\.distributed|DistributedDataParallel|ranks\.(?!rank\(\))\w", path.read_text()
+        )
+
+
+@pytest.mark.parametrize("name", ["run/passes.py", "core/plan.py", "core/logbook.py"])
+def test_the_way_of_a_batch_is_plain(name):
+    assert not re.findall(r"rank|process|captur|compil|resum|checkpoint", (PACKAGE / name).read_text())
+
+
+def test_the_tools_subclass_no_loop():
+    tp.check, tp.testing  # noqa: B018
+    assert [kind for kind in tp.Loop.__subclasses__() if kind.__module__.startswith("torchpipe")] == []
+
+
+def test_fit_lists_each_option_of_recipe_for_editors():
+    options = typing.get_args(inspect.signature(tp.fit).parameters["options"].annotation)[0]
+    own = inspect.signature(tp.fit).parameters
+    expected = {name: p.annotation for name, p in inspect.signature(tp.recipe).parameters.items() if name not in own}
+    assert options.__annotations__ == expected
 
 
 def signature(value):
@@ -57,7 +103,10 @@ def described(name, value):
     ours = [base for base in value.__mro__ if base.__module__.startswith("torchpipe")]
     for member in sorted({member for base in ours for member in vars(base) if not member.startswith("_")}):
         found = getattr(value, member)
-        inherited = value is not tp.Operation and member in ("finish", "forward") and issubclass(value, tp.Operation)
+        inherited = value is not tp.Operation and member in OF_EVERY_OPERATOR and issubclass(value, tp.Operation)
+        inherited |= (
+            value is not tp.Stateful and found is getattr(tp.Stateful, member, None) and value is not tp.Operation
+        )
         if isinstance(found, property):
             yield f"{name}.{member}"
         elif inspect.isroutine(found) and not inherited:

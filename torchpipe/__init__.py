@@ -5,22 +5,38 @@ from typing import TYPE_CHECKING, Any
 
 from torchpipe import accumulators, callbacks, data, distributed, flow, loggers, metrics, pytorch, steps
 from torchpipe.accumulators import Collect, Max, Mean, Min, Std, Sum
-from torchpipe.callbacks import EarlyStop, Log, Save, StopAfter, StopOnNan, Unfreeze
+from torchpipe.base import stored as _stored
+from torchpipe.base.errors import CheckpointError, PipelineError, TorchpipeWarning
+from torchpipe.base.version import __version__
+from torchpipe.callbacks import EarlyStop, Log, OnBest, Save, StopAfter, StopOnNan, Unfreeze
+from torchpipe.checkpoint.files import load_checkpoint
+from torchpipe.checkpoint.folder import RunDir
+from torchpipe.conditions import Evaluating, OnMain
 from torchpipe.core.accumulator import Accumulator
 from torchpipe.core.context import Context, context
-from torchpipe.core.errors import CheckpointError, PipelineError, TorchpipeWarning
-from torchpipe.core.operation import SKIP, Operation, Pipeline
-from torchpipe.core.version import __version__
+from torchpipe.core.operation import Operation, Pipeline
+from torchpipe.core.place import SKIP
 from torchpipe.data import Feed, rng
 from torchpipe.flow import Every, Flatten, If, Lambda, Select, Split, To, ToAll
 from torchpipe.metrics import Accuracy, Metric
-from torchpipe.pytorch import EMA, Backward, ClipGrad, Detach, GradNorm, Optimize, Schedule, UpdateGradScaler, ZeroGrad
-from torchpipe.run.checkpoints import load_checkpoint
+from torchpipe.pytorch import (
+    EMA,
+    Backward,
+    ClipGrad,
+    Detach,
+    GradNorm,
+    Optimize,
+    PerUpdate,
+    Schedule,
+    UpdateGradScaler,
+    ZeroGrad,
+)
+from torchpipe.report.history import History
+from torchpipe.report.plots import compare
 from torchpipe.run.epoch import Epoch
-from torchpipe.run.folder import RunDir
-from torchpipe.run.history import History
 from torchpipe.run.loop import Loop
-from torchpipe.run.plots import compare
+from torchpipe.stages import AtEnd, AtStart, Repeat
+from torchpipe.stateful import Stateful
 from torchpipe.steps import Step
 
 if TYPE_CHECKING:
@@ -31,17 +47,19 @@ if TYPE_CHECKING:
     from torchpipe import models as models
     from torchpipe import recipes as recipes
     from torchpipe import testing as testing
+    from torchpipe.diagnose import check, profile
     from torchpipe.models import seed
     from torchpipe.recipes import evaluate, fit, predict, recipe
-    from torchpipe.run.trial import check, profile
+
+_stored.alias_moved_modules()
 
 _TOOLBOXES = ("detection", "export", "layers", "losses", "models", "recipes", "testing")
 _LOADED_ON_FIRST_USE = {
-    "check": "run.trial",
+    "check": "diagnose",
     "evaluate": "recipes",
     "fit": "recipes",
     "predict": "recipes",
-    "profile": "run.trial",
+    "profile": "diagnose",
     "recipe": "recipes",
     "seed": "models",
 }
@@ -51,6 +69,8 @@ __all__ = [
     "SKIP",
     "Accumulator",
     "Accuracy",
+    "AtEnd",
+    "AtStart",
     "Backward",
     "CheckpointError",
     "ClipGrad",
@@ -59,6 +79,7 @@ __all__ = [
     "Detach",
     "EarlyStop",
     "Epoch",
+    "Evaluating",
     "Every",
     "Feed",
     "Flatten",
@@ -72,15 +93,20 @@ __all__ = [
     "Mean",
     "Metric",
     "Min",
+    "OnBest",
+    "OnMain",
     "Operation",
     "Optimize",
+    "PerUpdate",
     "Pipeline",
     "PipelineError",
+    "Repeat",
     "RunDir",
     "Save",
     "Schedule",
     "Select",
     "Split",
+    "Stateful",
     "Std",
     "Step",
     "StopAfter",

@@ -2,22 +2,20 @@
 
 import itertools
 import numbers
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchpipe.core.accumulator import Accumulator
+from torchpipe.base.errors import PipelineError, whole_number
+from torchpipe.base.nested import map_tensors, rebuild, snapshot, tensors
+from torchpipe.base.spelling import spell
+from torchpipe.core.accumulator import Accumulator, AccumulatorPlace
 from torchpipe.core.context import context
-from torchpipe.core.errors import PipelineError, whole_number
 from torchpipe.core.logbook import MAX_WAITING_BYTES
-from torchpipe.core.nested import map_tensors, rebuild, snapshot, tensors
-from torchpipe.core.operation import SKIP, spell
-
-if TYPE_CHECKING:
-    from torchpipe.core.plan import Place
+from torchpipe.core.place import SKIP, Doubt, Place, StepPlace
 
 __all__ = ["Collect", "Max", "Mean", "Min", "Std", "Sum"]
 
@@ -50,7 +48,9 @@ class _Statistic(Accumulator):
             return torch.tensor(value, dtype=torch.float64)
         hint = "Give the Step a criterion and labelled batches" if value is None else "Pick one with tp.Select"
         got = "a tuple" if isinstance(value, tuple) else spell(value)
-        raise PipelineError(f"{type(self).__name__} takes a number, a tensor or a mapping of them, not {got}. {hint}.")
+        raise PipelineError(
+            f"{type(self).__name__} takes a number, a tensor or a mapping of them, not {got}.", f"{hint}."
+        )
 
     def _add(self, key: Any, value: Tensor, size: float) -> None:
         if value.numel():
@@ -83,18 +83,13 @@ class Mean(_Statistic):
     ``Mean(every=n)`` emits the mean of each n batches instead, and of those left over when the pass ends.
     """
 
+    _every: int | None = None
+
     def __init__(self, every: int | None = None) -> None:
         self._every = None if every is None else whole_number("every", every)
 
-    def _doubts(self, place: "Place") -> list[str]:
-        path: list[Any] = [each.op for each in itertools.islice(place.upstream(), 2)]
-        gets_loss = len(path) == 2 and getattr(path[0], "keys", None) in ((0,), ("loss",)) and path[1]._role == "step"
-        if gets_loss and getattr(path[1].criterion, "reduction", None) == "sum":
-            return [
-                f"{place} averages losses that are sums over their batches, so it grows with the batch size. "
-                "Use tp.Sum(), or divide first: ... ** (lambda loss: loss / tp.context().size) ** tp.Mean()."
-            ]
-        return []
+    def __make_place__(self) -> Place[Any]:
+        return _MeanPlace(self, self._every)
 
     def forward(self, data: Any) -> None:
         summary = self.summaries.get(None)
@@ -108,7 +103,8 @@ class Mean(_Statistic):
         if value.numel() != 1 and value.shape[:1] != (size,):
             raise PipelineError(
                 f"Mean takes one number for each batch or each sample, and got shape {tuple(value.shape)} for a batch "
-                f"of {size}. Reduce it first, as in ... ** torch.mean ** tp.Mean()."
+                f"of {size}.",
+                "Reduce it first, as in ... ** torch.mean ** tp.Mean().",
             )
         self._include(key, [_wide(value).mean() * size, size])
 
@@ -117,6 +113,17 @@ class Mean(_Statistic):
 
     def _result(self, summary: Any) -> Any:
         return summary[0] / summary[1]
+
+
+class _MeanPlace(AccumulatorPlace[Mean]):
+    def doubts(self) -> Iterator[Doubt]:
+        match list(itertools.islice(self.upstream(), 2)):
+            case [select, StepPlace(criterion=criterion)] if getattr(select.op, "keys", None) in ((0,), ("loss",)):
+                if getattr(criterion, "reduction", None) == "sum":
+                    yield Doubt(
+                        f"{self} averages losses that are sums over their batches, so it grows with the batch size.",
+                        "Use tp.Sum(), or divide first: ... ** (lambda loss: loss / tp.context().size) ** tp.Mean().",
+                    )
 
 
 class Sum(_Statistic):
@@ -216,8 +223,8 @@ def _joined(parts: list[Any]) -> Any:
         shapes = {tuple(part.shape[1:]) for part in parts}
         if len(shapes) > 1:
             raise PipelineError(
-                f"Collect cannot join batches whose samples differ in shape: {sorted(shapes)[:3]}. "
-                "Pad them, or collect a list of samples: ... ** list ** tp.Collect()."
+                f"Collect cannot join batches whose samples differ in shape: {sorted(shapes)[:3]}.",
+                "Pad them, or collect a list of samples: ... ** list ** tp.Collect().",
             )
         if isinstance(first, Tensor):
             return torch.cat([torch.atleast_1d(part) for part in parts])

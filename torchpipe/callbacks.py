@@ -1,51 +1,61 @@
 """Operators that record, save and stop. All of them pass their input on."""
 
 import copy
+import functools
 import math
 import os
 import shutil
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from torchpipe.core import ranks
-from torchpipe.core.context import context
-from torchpipe.core.errors import PipelineError, one_of, warn, whole_number
-from torchpipe.core.files import PathLike, atomic, remove
-from torchpipe.core.logbook import KINDS, one_number
-from torchpipe.core.modules import load_plain_weights, plain_weights
-from torchpipe.core.nested import leaves, map_tensors
-from torchpipe.core.operation import SKIP, Placed, spell
-from torchpipe.core.state import is_sharded
-from torchpipe.loggers import Logger, TensorBoard
+from torchpipe.base.errors import PipelineError, one_of, warn, whole_number
+from torchpipe.base.files import PathLike, atomic, remove
+from torchpipe.base.modules import copy_of_weights, load_plain_weights, plain_weights
+from torchpipe.base.nested import leaves, map_tensors
+from torchpipe.base.spelling import spell
+from torchpipe.base.state import is_sharded
+from torchpipe.base.user_code import is_built_in
+from torchpipe.core.context import context, current
+from torchpipe.core.logbook import KINDS, Kind, Listener, one_number
+from torchpipe.core.operation import Operand, Operation, as_operator
+from torchpipe.core.place import SKIP, CopiedPlace, Place, StatelessPlace
+from torchpipe.loggers import TensorBoard
 from torchpipe.loggers.base import Guarded
+from torchpipe.stateful import Stateful, StatefulPlace
 
-__all__ = ["EarlyStop", "Log", "Save", "StopAfter", "StopOnNan", "Unfreeze"]
+__all__ = ["EarlyStop", "Log", "OnBest", "Save", "StopAfter", "StopOnNan", "Unfreeze"]
 
-
-class _Callback(Placed):
-    """Its running state is the attributes that ``_blank`` names."""
-
-    _passes_input = True
-
-    def _blank(self) -> dict[str, Any]:
-        return {}
-
-    def _start(self) -> None:
-        vars(self).update(self._blank())
-        self._meets = getattr(self, "mode", None) is not None and not self._at.gathered
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name.lstrip("_"): getattr(self, name) for name in self._blank()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: state[name.lstrip("_")] for name in self._blank()})
+Mode = Literal["min", "max"]
 
 
-class Log(Placed):
+class _CallbackPlace(StatefulPlace[Stateful]):
+    """Knows what a built-in callback does, so as to save messages and to refuse it where it would be wrong.
+
+    Args:
+        op: The callback.
+        watches: It calls ``mean_over_ranks``.
+        needs_all_ranks: It changes or gathers the model, which all processes must do alike.
+    """
+
+    saves_all = False
+
+    def __init__(self, op: Stateful, *, watches: bool, needs_all_ranks: bool) -> None:
+        super().__init__(op)
+        self.watches = watches
+        self.needs_all_ranks = needs_all_ranks
+        self.passes_input = is_built_in(type(op).forward)
+
+    def check(self) -> None:
+        self.meets = (self.watches or self.runs_users_code) and not self.gathered
+        self.needs_all_ranks = self.needs_all_ranks or (self.watches and not self.gathered)
+
+
+class Log(Operation):
     """Record a value as ``<epoch name>/<name>``, for the History and the Loop's loggers.
 
     Write ``Log(name)``, or ``Log(writer, name)`` to send it to a SummaryWriter too, under ``name`` exactly. A number is
@@ -55,48 +65,94 @@ class Log(Placed):
         kind: ``"image"``, ``"figure"``, ``"audio"``, ``"histogram"``, ``"text"`` or ``"scalar"``, to say otherwise.
     """
 
-    _role = "log"
-    _passes_input = True
-    _recorded = False
+    __place__: "LogPlace"
 
-    def __init__(self, writer: Any = None, name: str | None = None, *, kind: str | None = None) -> None:
+    def __init__(self, writer: Any = None, name: str | None = None, *, kind: Kind | None = None) -> None:
         if name is None:
             writer, name = None, writer
         if not isinstance(name, str) or not name or not (writer is None or hasattr(writer, "add_scalar")):
             raise PipelineError('Log needs a name, after the SummaryWriter if any: Log("loss") or Log(writer, "loss").')
-        self.writer, self.name, self.kind = writer, name, one_of("kind", kind, *KINDS)
-
-    def _start(self) -> None:
-        logger: Logger | None = None if self.writer is None or ranks.rank() else TensorBoard(self.writer)
-        self._reader = None if logger is None else Guarded(logger).record
+        self.writer = writer
+        self.name = name
+        self.kind = one_of("kind", kind, *KINDS)
 
     def forward(self, data: Any) -> Any:
-        where = context()
-        where._run.logbook.add(where, self.name, data, self.kind, self._reader)
+        place = self.__place__
+        (current.get() or place.scope).record(self.name, data, self.kind, place.writer)
         return data
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Log":
         return copy.copy(self)  # a writer is an open file, which copies share
 
+    def __make_place__(self) -> Place[Any]:
+        return LogPlace(self)
 
-def _beats(value: float, best: float | None, mode: str, delta: float = 0.0) -> bool:
+
+class LogPlace(CopiedPlace[Log]):
+    recorded = False
+
+    def __init__(self, op: Log) -> None:
+        super().__init__(op)
+        self.passes_input = is_built_in(type(op).forward)
+        self.writer: Listener | None = None
+
+    def start(self) -> None:
+        super().start()
+        if self.op.writer is not None and self.scope.rank == 0:
+            self.writer = Guarded(TensorBoard(self.op.writer)).record
+
+
+def _beats(value: float, best: float | None, mode: Mode, delta: float = 0.0) -> bool:
     if best is None:
         return not math.isnan(value)
     return value < best - delta if mode == "min" else value > best + delta
 
 
+def _delta(owner: str, delta: float) -> float:
+    if not delta >= 0:
+        repair = "Write 0 to count any gain." if math.isnan(delta) else f"Write {-delta}."
+        raise PipelineError(f"{owner}'s delta is the least gain that counts, in either mode.", repair)
+    return delta
+
+
 def _module(owner: str, module: Any) -> nn.Module:
     if not isinstance(module, nn.Module):
-        raise PipelineError(f"{owner} needs a module, not {spell(module)}. Wrap several in a torch.nn.ModuleDict.")
+        raise PipelineError(f"{owner} needs a module, not {spell(module)}.", "Wrap several in a torch.nn.ModuleDict.")
     return module
 
 
-def _copy_of_weights(module: nn.Module) -> dict[str, Any]:
-    weights: dict[str, Any] = plain_weights(module)
-    return dict(map_tensors(lambda t: t.clone() if is_sharded(t) else t.to("cpu", copy=True), weights))
+class OnBest(Stateful):
+    """Give ``op`` each value that is a new best, and pass the input on. A value is the best once ``op`` has succeeded.
+
+    Args:
+        op: The branch. For one that writes a file, write ``OnBest(OnMain(write))``.
+        mode: ``"min"`` or ``"max"``, whichever is better. NaN is never best.
+        delta: The least gain that counts.
+    """
+
+    _best: float | None = None
+
+    def __init__(self, op: Operand, mode: Mode = "min", delta: float = 0.0) -> None:
+        self.op = as_operator(op)
+        self.mode = one_of("mode", mode, "min", "max")
+        self.delta = _delta("OnBest", delta)
+
+    def forward(self, data: Any) -> Any:
+        value = context().mean_over_ranks(one_number("OnBest", data))
+        if value is None:
+            return SKIP
+        if _beats(value, self._best, self.mode, self.delta):
+            self.op(data)
+            self._best = value
+        return data
+
+    def __make_place__(self) -> Place[Any]:
+        place = _CallbackPlace(self, watches=True, needs_all_ranks=False)
+        place.saves_all = True
+        return place
 
 
-class EarlyStop(_Callback):
+class EarlyStop(Stateful):
     """Stop at the ``patience``-th value in a row that does not beat the best by more than ``delta``.
 
     Args:
@@ -106,25 +162,20 @@ class EarlyStop(_Callback):
         restore: A module that gets its best weights back at any normal end of the run.
     """
 
-    def __init__(self, patience: int, mode: str = "min", delta: float = 0.0, restore: nn.Module | None = None) -> None:
-        self.patience, self.mode = whole_number("patience", patience), one_of("mode", mode, "min", "max")
-        if delta < 0:
-            raise PipelineError(f"EarlyStop's delta is the least gain that counts, in either mode. Write {-delta}.")
-        self.delta = delta
+    _best: float | None = None
+    _previous: float | None = None
+    _misses = 0
+    _only_worse = True
+    _best_weights: dict[str, Any] | None = None
+
+    def __init__(self, patience: int, mode: Mode = "min", delta: float = 0.0, restore: nn.Module | None = None) -> None:
+        self.patience = whole_number("patience", patience)
+        self.mode = one_of("mode", mode, "min", "max")
+        self.delta = _delta("EarlyStop", delta)
         self.restore = None if restore is None else _module("EarlyStop(restore=...)", restore)
-        self._last_weights: dict[str, Any] | None = None
-
-    def _blank(self) -> dict[str, Any]:
-        return {"_best": None, "_misses": 0, "_previous": None, "_only_worse": True, "_best_weights": None}
-
-    _best: float | None
-    _previous: float | None
-    _misses: int
-    _only_worse: bool
-    _best_weights: dict[str, Any] | None
 
     def forward(self, data: Any) -> Any:
-        value = self._at.agreed(one_number("EarlyStop", data))
+        value = context().mean_over_ranks(one_number("EarlyStop", data))
         if value is None:
             return SKIP
         if self._previous is not None:
@@ -133,7 +184,7 @@ class EarlyStop(_Callback):
         if _beats(value, self._best, self.mode, self.delta):
             self._best, self._misses = value, 0
             if self.restore is not None:
-                self._best_weights = _copy_of_weights(self.restore)
+                self._best_weights = copy_of_weights(self.restore)
             return data
         self._misses += 1
         if self._misses >= self.patience:
@@ -146,19 +197,34 @@ class EarlyStop(_Callback):
             )
         return data
 
-    def _end_run(self) -> None:
-        if self.restore is not None and self._best_weights is not None:
-            self._last_weights = _copy_of_weights(self.restore)
-            load_plain_weights(self.restore, self._best_weights)
+    def end_run(self) -> Callable[[], Any] | None:
+        if self.restore is None or self._best_weights is None:
+            return None
+        last_weights = copy_of_weights(self.restore)
+        load_plain_weights(self.restore, self._best_weights)
+        return functools.partial(load_plain_weights, self.restore, last_weights)
 
-    def _reopen_run(self) -> bool:
-        weights, self._last_weights = self._last_weights, None
-        if self.restore is not None and weights is not None:
-            load_plain_weights(self.restore, weights)
-        return weights is not None
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "best": self._best,
+            "misses": self._misses,
+            "previous": self._previous,
+            "only_worse": self._only_worse,
+            "best_weights": self._best_weights,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best = state["best"]
+        self._misses = state["misses"]
+        self._previous = state["previous"]
+        self._only_worse = state["only_worse"]
+        self._best_weights = state["best_weights"]
+
+    def __make_place__(self) -> Place[Any]:
+        return _CallbackPlace(self, watches=True, needs_all_ranks=True)
 
 
-class Save(_Callback):
+class Save(Stateful):
     """Write a module's plain state dict to ``path`` on each new best value, atomically.
 
     Args:
@@ -168,36 +234,48 @@ class Save(_Callback):
         keep: How many files to keep. The earlier ones lie beside ``path``, as ``best-0003.pt`` for the third value.
     """
 
-    def __init__(self, module: nn.Module, path: PathLike, mode: str | None = "min", keep: int = 1) -> None:
-        self.module, self.path = _module("Save", module), Path(path)
-        self.mode, self.keep = one_of("mode", mode, "min", "max", None), whole_number("keep", keep)
+    _best: float | None = None
+    _seen = 0
+    _written_at: tuple[int, ...] = ()
+
+    def __init__(self, module: nn.Module, path: PathLike, mode: Mode | None = "min", keep: int = 1) -> None:
+        self.module = _module("Save", module)
+        self.path = Path(path)
+        self.mode = one_of("mode", mode, "min", "max", None)
+        self.keep = whole_number("keep", keep)
         if self.path.is_dir():
             raise PipelineError(
-                f"Save needs a file name, and {self.path} is a folder. Write {str(self.path / 'best.pt')!r}."
+                f"Save needs a file name, and {self.path} is a folder.", f"Write {str(self.path / 'best.pt')!r}."
             )
 
-    def _blank(self) -> dict[str, Any]:
-        return {"_best": None, "_seen": 0, "_written_at": ()}
-
-    _best: float | None
-    _seen: int
-    _written_at: tuple[int, ...]
-
     def forward(self, data: Any) -> Any:
-        self._seen += 1
+        here = context()
+        value = None
         if self.mode is not None:
-            value = self._at.agreed(one_number("Save", data))
-            if value is None:
-                return SKIP
-            if not _beats(value, self._best, self.mode):
-                return data
-            self._best = value
+            value = here.mean_over_ranks(one_number("Save", data))
+            if value is None or not _beats(value, self._best, self.mode):
+                self._seen += 1
+                return SKIP if value is None else data
         # Joining a sharded tensor takes all ranks, although only one writes.
-        weights = map_tensors(lambda t: (t.full_tensor() if is_sharded(t) else t).cpu(), plain_weights(self.module))  # type: ignore[attr-defined]
-        if ranks.rank() == 0 and not context().trial:
+        weights = map_tensors(_whole_on_cpu, plain_weights(self.module))
+        if here.rank == 0 and not here.trial:
             self._write(weights)
+        self._best = value
+        self._seen += 1
         self._written_at = (*self._written_at, self._seen)[-self.keep :]
         return data
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best, "seen": self._seen, "written_at": self._written_at}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best = state["best"]
+        self._seen = state["seen"]
+        self._written_at = state["written_at"]
+
+    def __make_place__(self) -> Place[Any]:
+        is_spread = any(map(is_sharded, self.module.parameters()))
+        return _CallbackPlace(self, watches=self.mode is not None, needs_all_ranks=is_spread)
 
     def _numbered(self, seen: int) -> Path:
         return self.path.with_name(f"{self.path.stem}-{seen:04d}{self.path.suffix}")
@@ -214,11 +292,17 @@ class Save(_Callback):
             remove(self._numbered(self._written_at[0]))
 
 
-class StopAfter(Placed):
-    """Stop at the first value that arrives after the run has gone on for ``seconds``, counting across restarts."""
+def _whole_on_cpu(tensor: Any) -> Any:
+    return (tensor.full_tensor() if is_sharded(tensor) else tensor).cpu()
 
-    _passes_input = True
-    _recorded = False
+
+class _Stop(Operation):
+    def __make_place__(self) -> Place[Any]:
+        return StatelessPlace(self, passes_input=True)
+
+
+class StopAfter(_Stop):
+    """Stop at the first value that arrives after the run has gone on for ``seconds``, counting across restarts."""
 
     def __init__(self, seconds: float | timedelta) -> None:
         self.seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else float(seconds)
@@ -226,27 +310,24 @@ class StopAfter(Placed):
             raise PipelineError(f"StopAfter needs a time that is not negative, not {seconds!r}.")
 
     def forward(self, data: Any) -> Any:
-        where = context()
-        if where._run.seconds() >= self.seconds:
-            where.stop(f"StopAfter: {self.seconds:g} seconds have passed")
+        here = context()
+        if here.seconds >= self.seconds:
+            here.stop(f"StopAfter: {self.seconds:g} seconds have passed")
         return data
 
 
-class StopOnNan(Placed):
+class StopOnNan(_Stop):
     """On a NaN or an infinity anywhere in the input, return SKIP and end the run without a checkpoint.
 
     Before Backward, it keeps the value away from the weights. It reads each value, and so waits for the device.
     """
 
-    _passes_input = True
-    _recorded = False
-
     def forward(self, data: Any) -> Any:
-        where = context()
-        if where.size == 0 or all(map(_is_finite, leaves(data))):
+        here = context()
+        if here.size == 0 or all(map(_is_finite, leaves(data))):
             return data
-        where._run.diverged = True
-        where.stop(f"StopOnNan: a value is not finite at step {where.step} (epoch {where.epoch}, batch {where.batch})")
+        when = f"at step {here.step} (epoch {here.epoch}, batch {here.batch})"
+        here.stop(f"StopOnNan: a value is not finite {when}", checkpoint=False)
         return SKIP
 
 
@@ -256,19 +337,17 @@ def _is_finite(value: Any) -> bool:
     return not hasattr(value, "__float__") or bool(torch.as_tensor(value, dtype=torch.float64).isfinite().all())
 
 
-class Unfreeze(_Callback):
+class Unfreeze(Stateful):
     """Let ``n`` values pass, and at the next one make all of a module's parameters trainable.
 
     The optimizer must already hold them; it passes over them while they are frozen.
     """
 
+    _seen = 0
+
     def __init__(self, module: nn.Module, n: int = 0) -> None:
-        self.module, self.n = _module("Unfreeze", module), whole_number("Unfreeze's n", n, least=0)
-
-    def _blank(self) -> dict[str, Any]:
-        return {"_seen": 0}
-
-    _seen: int
+        self.module = _module("Unfreeze", module)
+        self.n = whole_number("Unfreeze's n", n, least=0)
 
     def forward(self, data: Any) -> Any:
         if self._seen == self.n:
@@ -276,3 +355,12 @@ class Unfreeze(_Callback):
                 parameter.requires_grad_(parameter.is_floating_point() or parameter.is_complex())
         self._seen += 1
         return data
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seen": self._seen}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._seen = state["seen"]
+
+    def __make_place__(self) -> Place[Any]:
+        return _CallbackPlace(self, watches=False, needs_all_ranks=True)

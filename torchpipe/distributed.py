@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchpipe.core import ranks
-from torchpipe.core.errors import PipelineError, require, whole_number
-from torchpipe.core.ranks import main_first, rank, world_size
+from torchpipe.base import ranks
+from torchpipe.base.errors import PipelineError, require, whole_number
+from torchpipe.base.ranks import main_first, rank, world_size
 
 __all__ = ["launch", "main_first", "rank", "world_size"]
 

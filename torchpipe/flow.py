@@ -1,7 +1,6 @@
 """Operators that pick, branch and gate values."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Mapping
 from types import BuiltinMethodType
 from typing import Any
@@ -9,22 +8,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipe.core.devices import Device, resolve_device
-from torchpipe.core.errors import PipelineError, whole_number
-from torchpipe.core.nested import MAX_DEPTH, map_tensors, rebuild, to_device
-from torchpipe.core.operation import SKIP, Counts, Lambda, Operation, Placed, as_operator, spell
-from torchpipe.core.state import named_tuple
+from torchpipe.base.codec import named_tuple
+from torchpipe.base.devices import Device, resolve_device
+from torchpipe.base.errors import PipelineError, whole_number
+from torchpipe.base.nested import MAX_DEPTH, map_tensors, rebuild, to_device
+from torchpipe.base.spelling import spell, spell_call
+from torchpipe.core.accumulator import AccumulatorPlace
+from torchpipe.core.operation import Lambda, Operand, Operation, as_operator
+from torchpipe.core.pace import Pace
+from torchpipe.core.place import SKIP, CopiedPlace, Op, Place, StatelessPlace
 
 __all__ = ["Every", "Flatten", "If", "Lambda", "Select", "Split", "To", "ToAll"]
 
 
-class Select(Operation):
+class _Stateless(Operation):
+    def __make_place__(self) -> Place[Any]:
+        return StatelessPlace(self)
+
+
+class Select(_Stateless):
     """Pick by index, key or attribute. One key gives the value, several a tuple.
 
     ``Select(loss=0)`` is index 0 with a label. Where all of several keys have labels, the tuple is a named one.
     """
-
-    _recorded = False
 
     def __init__(self, *keys: Any, **named: Any) -> None:
         self.keys = (*keys, *named.values())
@@ -48,10 +54,12 @@ def _pick(data: Any, key: Any) -> Any:
                 return found
         return data[key]
     except (LookupError, TypeError, ValueError):
-        raise PipelineError(f"Select found no {key!r} in its input, {_offers(data)}.") from None
+        got, repair = _offers(data)
+        raise PipelineError(f"Select found no {key!r} in its input, {got}.", repair) from None
 
 
-def _offers(data: Any) -> str:
+def _offers(data: Any) -> tuple[str, str]:
+    """What the input is, and what could be selected from it."""
     kind = type(data).__name__
     if isinstance(data, Mapping):
         names = list(data)
@@ -62,60 +70,62 @@ def _offers(data: Any) -> str:
     else:
         names = [] if isinstance(data, Tensor) else [name for name in getattr(data, "__dict__", ()) if name[0] != "_"]
     if type(data) is dict and not data:
-        return 'an empty dict. A summary holds what its Epoch logs: add ... ** tp.Log("name") to that chain'
+        return "an empty dict", 'A summary holds what its Epoch logs: add ... ** tp.Log("name") to that chain.'
     if not names:
-        return f"a {kind} with no keys. Drop this Select, or look at what the operator before it gives"
-    return f"a {kind}. Choose among {', '.join(map(repr, names[:50]))}{', ...' * (len(names) > 50)}"
+        return f"a {kind} with no keys", "Drop this Select, or look at what the operator before it gives."
+    return f"a {kind}", f"Choose among {', '.join(map(repr, names[:50]))}{', ...' * (len(names) > 50)}."
 
 
-class _Branching(Placed):
-    _recorded = False
-    _inner: tuple[Operation, ...]
+class BranchingPlace(CopiedPlace[Op]):
+    """The place of a flow operator, which keeps its branches in ``_inner``."""
 
-    def _branches(self) -> tuple[Operation, ...]:
-        return self._inner
-
-    def _start(self) -> None:
-        self._chains = self._at.branches
-
-    def _expect(self, counts: Counts) -> Counts:
-        for chain in self._chains:
-            chain.expect(counts)
-        return counts
-
-    def _end_pass(self) -> Any:
-        for chain in self._chains:
-            chain.end_pass()
-        return SKIP
+    branch_names = ("_inner",)
+    recorded = False
 
 
-class Split(_Branching):
+class Split(Operation):
     """Give the input to each branch in order, then pass that input on.
 
     With ``return_modified=True`` it passes on the tuple of the branches' outputs instead, with None for a branch that
     gave nothing. So ``Split(Mean(), Max(), return_modified=True)`` gives one pair when the pass ends.
     """
 
-    def __init__(self, *branches: Callable[..., Any], return_modified: bool = False) -> None:
+    __place__: "_SplitPlace"
+
+    def __init__(self, *branches: Operand, return_modified: bool = False) -> None:
         self._inner = tuple(map(as_operator, branches))
         self._passes_input = not return_modified
 
     def forward(self, data: Any) -> Any:
         if not self._passes_input:
-            return _together([chain.run(data) for chain in self._chains])
-        for chain in self._chains:
-            chain.run(data)
+            return _together([branch.run(data) for branch in self.__place__.branches])
+        for branch in self.__place__.branches:
+            branch.run(data)
         return data
 
-    def _expect(self, counts: Counts) -> Counts:
-        leaving = [chain.expect(counts) for chain in self._chains]
-        if self._passes_input:
-            return counts
-        return leaving[0] if leaving and all(other == leaving[0] for other in leaving) else None
+    def __make_place__(self) -> Place[Any]:
+        return _SplitPlace(self, self._passes_input)
 
-    def _end_pass(self) -> Any:
-        emitted = [chain.end_pass() for chain in self._chains]
-        return SKIP if self._passes_input else _together(emitted)
+
+class _SplitPlace(BranchingPlace[Split]):
+    def __init__(self, op: Split, passes_input: bool) -> None:
+        super().__init__(op)
+        self.passes_input = passes_input
+        self.gives_branch_output = not passes_input
+
+    def expect(self, pace: Pace) -> Pace:
+        self.pace = pace
+        leaving = [branch.expect(pace) for branch in self.branches]
+        if self.passes_input:
+            return pace
+        return leaving[0] if leaving and all(other == leaving[0] for other in leaving) else pace._replace(counts=None)
+
+    def end_pass(self) -> Any:
+        emitted = [branch.end_pass() for branch in self.branches]
+        return SKIP if self.passes_input else _together(emitted)
+
+    def label(self) -> str:
+        return super().label() + ("(return_modified=True)" if self.branches and not self.passes_input else "")
 
 
 def _together(outputs: list[Any]) -> Any:
@@ -124,21 +134,17 @@ def _together(outputs: list[Any]) -> Any:
     return tuple(None if output is SKIP else output for output in outputs)
 
 
-class If(_Branching):
+class If(Operation):
     """Give the output of ``op`` where ``condition(data)`` holds, and else that of ``otherwise``, or the input.
 
     With a plain True or False as ``condition`` the choice is made once, so ``If(flag, ClipGrad(1.0))`` may stand inside
     an update.
     """
 
+    __place__: "_IfPlace"
     _gates = True
 
-    def __init__(
-        self,
-        condition: Callable[[Any], Any] | bool,
-        op: Callable[..., Any],
-        otherwise: Callable[..., Any] | None = None,
-    ) -> None:
+    def __init__(self, condition: Callable[[Any], Any] | bool, op: Operand, otherwise: Operand | None = None) -> None:
         if not callable(condition) and not isinstance(condition, bool):
             raise PipelineError(
                 f"If needs a function of the data, or a bool, as its condition, not {spell(condition)}."
@@ -146,91 +152,156 @@ class If(_Branching):
         self.condition = condition
         self._inner = tuple(as_operator(branch) for branch in (op, otherwise) if branch is not None)
         if not callable(condition):
-            self._inner, self._gates = self._inner[:1] if condition else self._inner[1:], False
+            self._inner = self._inner[:1] if condition else self._inner[1:]
+            self._gates = False
 
     def forward(self, data: Any) -> Any:
+        branches = self.__place__.branches
         chosen = 1 if callable(self.condition) and not self.condition(data) else 0
-        return self._chains[chosen].run(data) if chosen < len(self._chains) else data
+        return branches[chosen].run(data) if chosen < len(branches) else data
 
-    def _expect(self, counts: Counts) -> Counts:
-        if not self._gates:
-            return self._chains[0].expect(counts) if self._chains else counts
-        super()._expect(None)
-        return None if any(chain.gathers for chain in self._chains) else counts
-
-    def _end_pass(self) -> Any:
-        emitted = [chain.end_pass() for chain in self._chains]
-        return next((value for value in emitted if value is not SKIP), SKIP) if self._at.gathers else SKIP
+    def __make_place__(self) -> Place[Any]:
+        return _IfPlace(self, self._gates)
 
 
-class Every(_Branching):
-    """Run ``op`` on the nth, 2nth, ... value, counting across passes, and pass the input on."""
+class _IfPlace(BranchingPlace[If]):
+    gives_branch_output = True
 
-    _gates = _passes_input = _recorded = True
+    def __init__(self, op: If, conditional: bool) -> None:
+        super().__init__(op)
+        self.conditional = conditional
 
-    def __init__(self, n: int, op: Callable[..., Any]) -> None:
+    def expect(self, pace: Pace) -> Pace:
+        self.pace = pace
+        if not self.conditional:
+            return self.branches[0].expect(pace) if self.branches else pace
+        leaving = [branch.expect(pace.conditional()) for branch in self.branches]
+        if self.gathers:
+            return leaving[0]
+        return pace.conditional() if any(place.gathers for place in self.inside()) else pace
+
+    def end_pass(self) -> Any:
+        emitted = [branch.end_pass() for branch in self.branches]
+        return next((value for value in emitted if value is not SKIP), SKIP) if self.gathers else SKIP
+
+    def label(self) -> str:
+        return spell_call(type(self.op).__name__, self.op.condition) if self.branches else repr(self.op)
+
+
+class Every(Operation):
+    """Run ``op`` on the nth, 2nth, ... value that it gets, counting across passes, and pass the input on.
+
+    So it counts batches in an Epoch's chain, updates inside PerUpdate, and rounds as a stage.
+
+    Args:
+        n: How many values apart.
+        op: The branch.
+        last: As a stage, also run ``op`` in the round that reaches the Loop's ``epochs`` or ``updates``.
+    """
+
+    __place__: "EveryPlace"
+    __last = False
+
+    def __init__(self, n: int, op: Operand, *, last: bool = False) -> None:
         self.n = whole_number("Every's n", n)
         self._inner = (as_operator(op),)
-
-    def _start(self) -> None:
-        super()._start()
-        self._count = 0
-        # Ranks whose counts had drifted apart would never meet inside again.
-        self._meets = any(inner.live._meets for place in self._chains[0].places for inner in place.inside())
+        self.__last = bool(last)
 
     def forward(self, data: Any) -> Any:
-        if self._meets and not self._at.all_here():
+        place = self.__place__
+        if place.meets and not place.all_here():
             return data
-        if (self._count + 1) % self.n == 0:
-            self._chains[0].run(data)
-        self._count += 1  # only now, so that an interrupted Epoch in the branch is entered again
+        run = place.scope.run
+        is_last = self.__last and (run.epoch + 1 == run.epoch_limit or run.has_all_updates)
+        if is_last or (place.count + 1) % self.n == 0:
+            place.branches[0].run(data)
+        # Only now, so that an Epoch in the branch that was interrupted or cut short is entered again.
+        if not place.is_stage or run.cut_stage is None:
+            place.count += 1
         return data
 
-    def _expect(self, counts: Counts) -> Counts:
-        if counts is None:
-            return super()._expect(None)
-        turns = [total // self.n for total in itertools.accumulate(counts, initial=0)]
-        super()._expect([after - before for before, after in itertools.pairwise(turns)])
-        return counts
-
     def state_dict(self) -> dict[str, Any]:
-        return {"count": self._count}
+        return {"count": self.__place__.count}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._count = state["count"]
+        self.__place__.count = state["count"]
+
+    def __make_place__(self) -> Place[Any]:
+        return EveryPlace(self, self.__last)
 
 
-class ToAll(_Branching):
+class EveryPlace(BranchingPlace[Every]):
+    conditional = counts_values = passes_input = keeps_state = recorded = True
+
+    def __init__(self, op: Every, last: bool) -> None:
+        super().__init__(op)
+        self.last = last
+        self.count = 0
+
+    def check(self) -> None:
+        if self.last and not self.is_stage:
+            raise PipelineError(f"{self} has last=True, which is for a stage of a Loop.", "Leave it out here.")
+        # Processes whose counts had drifted apart would never meet inside again.
+        self.meets = any(place.meets for place in self.inside())
+
+    def expect(self, pace: Pace) -> Pace:
+        self.pace = pace
+        inner = pace.every(self.op.n)
+        if self.last and inner.counts and pace.counts:
+            inner.counts[-1] = pace.counts[-1]
+        self.branches[0].expect(inner)
+        return pace
+
+    def enter_next(self) -> None:
+        """Run the branch on the next value."""
+        self.count = self.op.n - 1
+
+    def stored_name(self) -> str:
+        return f"{type(self.op).__name__}({self.op.n})"
+
+    def label(self) -> str:
+        return f"{type(self.op).__name__}({self.op.n}{', last=True' * self.last})"
+
+
+class ToAll(Operation):
     """Apply ``op`` to each item of a tuple or list, or each value of a mapping, and keep the container's type."""
 
-    _repeats = True
+    __place__: "_ToAllPlace"
 
-    def __init__(self, op: Callable[..., Any]) -> None:
+    def __init__(self, op: Operand) -> None:
         self._inner = (as_operator(op),)
-
-    def _start(self) -> None:
-        super()._start()
-        if any(inner.op._role == "accumulator" for place in self._chains[0].places for inner in place.inside()):
-            raise PipelineError(
-                f"{self!r} would pour all items into one accumulator. "
-                "Give Mean the whole mapping, or use tp.Split with a Select for each item."
-            )
 
     def forward(self, data: Any) -> Any:
         if not isinstance(data, (tuple, list, Mapping)):
-            raise PipelineError(f"ToAll needs a tuple, list or mapping, and got {spell(data)}. Use its operator alone.")
-        outputs = [self._chains[0].run(item) for item in (data.values() if isinstance(data, Mapping) else data)]
+            raise PipelineError(
+                f"ToAll needs a tuple, list or mapping, and got {spell(data)}.", "Use its operator alone."
+            )
+        items = data.values() if isinstance(data, Mapping) else data
+        outputs = [self.__place__.branches[0].run(item) for item in items]
         return SKIP if any(output is SKIP for output in outputs) else rebuild(data, outputs)
 
-    def _expect(self, counts: Counts) -> Counts:
-        super()._expect(None)
-        return counts
+    def __make_place__(self) -> Place[Any]:
+        return _ToAllPlace(self)
 
 
-class Flatten(Operation):
+class _ToAllPlace(BranchingPlace[ToAll]):
+    repeats = gives_branch_output = True
+
+    def check(self) -> None:
+        if any(isinstance(place, AccumulatorPlace) for place in self.inside()):
+            raise PipelineError(
+                f"{self.op!r} would pour all items into one accumulator.",
+                "Give Mean the whole mapping, or use tp.Split with a Select for each item.",
+            )
+
+    def expect(self, pace: Pace) -> Pace:
+        super().expect(pace._replace(counts=None))
+        self.pace = pace
+        return pace
+
+
+class Flatten(_Stateless):
     """Turn nested tuples and lists into one flat tuple."""
-
-    _recorded = False
 
     def forward(self, data: Any) -> Any:
         return tuple(_flat(data, 0))
@@ -244,14 +315,12 @@ def _flat(value: Any, depth: int) -> list[Any]:
     return [leaf for item in value for leaf in _flat(item, depth + 1)]
 
 
-class To(Operation):
+class To(_Stateless):
     """Move any nesting of tensors to a device, or cast it to a dtype.
 
     A lone tensor is always cast. Within a batch, a floating dtype takes the floating and uint8 tensors and an integer
     dtype the integer ones, so ``To(torch.float32)`` leaves class labels alone.
     """
-
-    _recorded = False
 
     def __init__(self, target: Device | torch.dtype) -> None:
         self.target = target if isinstance(target, torch.dtype) else resolve_device(target)

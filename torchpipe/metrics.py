@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchpipe.accumulators import Collect
-from torchpipe.core.accumulator import Accumulator
+from torchpipe.base.errors import PipelineError, warn, whole_number
+from torchpipe.base.nested import snapshot, to_device
+from torchpipe.base.spelling import spell
+from torchpipe.core.accumulator import Accumulator, AccumulatorPlace
 from torchpipe.core.context import context
-from torchpipe.core.errors import PipelineError, warn, whole_number
-from torchpipe.core.nested import snapshot, to_device
-from torchpipe.core.operation import Operation, is_torchmetric, spell
-
-if TYPE_CHECKING:
-    from torchpipe.core.plan import Place
+from torchpipe.core.operation import is_torchmetric
+from torchpipe.core.place import Place
 
 __all__ = ["Accuracy", "Metric"]
 
@@ -28,10 +27,10 @@ def _pair(owner: str, data: Any) -> tuple[Any, Any]:
         data = data.predictions, data.targets
     if not isinstance(data, (tuple, list)) or len(data) != 2:
         raise PipelineError(
-            f'{owner} takes (predictions, targets). Write tp.Select("predictions", "targets") before it.'
+            f"{owner} takes (predictions, targets).", 'Write tp.Select("predictions", "targets") before it.'
         )
     if data[1] is None:
-        raise PipelineError(f"{owner} got no targets. Give it labelled batches.")
+        raise PipelineError(f"{owner} got no targets.", "Give it labelled batches.")
     return data[0], data[1]
 
 
@@ -99,7 +98,8 @@ class Accuracy(Accumulator):
         if not (last or second):
             raise PipelineError(
                 f"Accuracy cannot match logits of shape {tuple(logits.shape)} with targets of shape "
-                f"{tuple(targets.shape)}. Give class indices, with the logits' shape less the class dimension."
+                f"{tuple(targets.shape)}.",
+                "Give class indices, with the logits' shape less the class dimension.",
             )
         if last != second:
             self.class_dim = -1 if last else 1
@@ -133,12 +133,38 @@ class Metric(Accumulator):
             raise PipelineError(f"Metric needs a torchmetrics object or f(predictions, targets), not {spell(m)}.")
         self.metric = m
 
-    def _handed(self) -> dict[str, Any]:
-        return {}  # the user's object is never updated
+    def reset(self) -> None:
+        self._gatherer: _Streamed | _Whole = (_Streamed if is_torchmetric(self.metric) else _Whole)(self.metric)
+        self._gatherer.reset()
 
-    def _instantiate(self, place: "Place") -> Operation:
-        kind = _Streamed if is_torchmetric(self.metric) else _Whole
-        return kind(self.metric)._instantiate(place)
+    def forward(self, data: Any) -> None:
+        self._gatherer.forward(data)
+
+    def merge(self, other: Any) -> None:
+        self._gatherer.merge(other._gatherer)
+
+    def calculate(self) -> Any:
+        return self._gatherer.calculate()
+
+    def __make_place__(self) -> Place[Any]:
+        return _MetricPlace(self)
+
+
+class _MetricPlace(AccumulatorPlace[Metric]):
+    """Stores the gatherer's state, and beside it whatever a subclass assigns."""
+
+    def objects(self) -> dict[str, Any]:
+        # The user's metric is never updated.
+        return {name: value for name, value in super().objects().items() if name != "metric"}
+
+    def gathered_state(self) -> Any:
+        extra = {name: value for name, value in super().gathered_state().items() if name != "_gatherer"}
+        return {**self.own._gatherer.state_dict(), "assigned": extra}
+
+    def restored(self, state: Any) -> Metric:
+        twin = super().restored(state.get("assigned", {}))
+        twin._gatherer.load_state_dict(state)
+        return twin
 
 
 class _Whole(Collect):
@@ -159,6 +185,14 @@ class _Whole(Collect):
                 raise
             warn(f"{spell(self.fn)} is undefined for a pass whose targets are all alike, so it is NaN: {error}")
             return math.nan
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"batches": self.batches, "on_cpu": self.on_cpu, "device_bytes": self.device_bytes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.batches = state["batches"]
+        self.on_cpu = state["on_cpu"]
+        self.device_bytes = state["device_bytes"]
 
 
 class _Streamed(Accumulator):

@@ -3,21 +3,22 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from torchpipe.core.context import running_context
-from torchpipe.core.devices import Device, resolve_device
-from torchpipe.core.errors import PipelineError, one_of
-from torchpipe.core.modules import unwrap
+from torchpipe.base.devices import Device, resolve_device
+from torchpipe.base.errors import PipelineError, one_of
+from torchpipe.base.modules import unwrap
+from torchpipe.base.state import objects_in
+from torchpipe.core.context import running_scope
 from torchpipe.core.operation import Operation
-from torchpipe.core.state import has_state, holders_in
-
-if TYPE_CHECKING:
-    from torchpipe.core.plan import Place
+from torchpipe.core.place import Place, StepPlace
+from torchpipe.core.seams import Call
 
 __all__ = ["Eval", "Step", "StepOutput", "Train"]
+
+Precision = Literal["bf16", "fp16"]
 
 _AUTOCAST = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NAMES_OF_MODULES = {("module",), ("model",), ("net",), ("network",)}
@@ -47,12 +48,12 @@ class Step(Operation):
         precision: ``"bf16"`` or ``"fp16"`` autocast, around forward only. fp16 brings a scaler unless one is given.
     """
 
-    _role = "step"
     criterion: Any = None
     gradient: bool | None = None
-    precision: str | None = None
-    _device: Device | None = None
-    _forward: Callable[[Any, Any], Any] | None = None
+    precision: Precision | None = None
+    # Subclasses often have a `_forward` or `_device` of their own.
+    __device: Device | None = None
+    __forward: Callable[[Any, Any], Any] | None = None
 
     def __init__(
         self,
@@ -61,48 +62,48 @@ class Step(Operation):
         device: Device | None = None,
         *,
         forward: Callable[[Any, Any], Any] | None = None,
-        precision: str | None = None,
+        precision: Precision | None = None,
     ) -> None:
         if isinstance(criterion, type):
-            raise PipelineError(f"The criterion {criterion.__name__} is a class. Write {criterion.__name__}().")
+            raise PipelineError(f"The criterion {criterion.__name__} is a class.", f"Write {criterion.__name__}().")
         if isinstance(gradient, (str, torch.device)):
-            raise PipelineError(f"Step's second argument is gradient. Write device={gradient!r}.")
+            raise PipelineError("Step's second argument is gradient.", f"Write device={gradient!r}.")
         is_default = forward is None and type(self).forward is Step.forward
         if is_default and inspect.isfunction(criterion) and criterion.__code__.co_varnames[:1] in _NAMES_OF_MODULES:
-            raise PipelineError("Step's first argument is the criterion. Write tp.Step(forward=...).")
+            raise PipelineError("Step's first argument is the criterion.", "Write tp.Step(forward=...).")
         self.criterion = criterion
         self.gradient = one_of("gradient", gradient, None, True, False)
         self.precision = one_of("precision", precision, *_AUTOCAST)
-        self._device = device
-        self._forward = forward
+        self.__device = device
+        self.__forward = forward
 
     @property
     def device(self) -> Any:
         """The device that this Step runs on. Outside a run, None if it follows its module."""
-        running = running_context()
+        running = running_scope()
         if running is not None:
             return running.device
-        return None if self._device is None else resolve_device(self._device)
+        return None if self.__device is None else resolve_device(self.__device)
 
     @device.setter
     def device(self, device: Device | None) -> None:
-        self._device = device
+        self.__device = device
 
     def forward(self, module: Any, sample: Any) -> Any:  # type: ignore[override]
         """Return what the operators on the right get."""
-        if self._forward is not None:
-            return self._forward(module, sample)
+        if self.__forward is not None:
+            return self.__forward(module, sample)
         if not callable(module):
             raise PipelineError(
-                f"The default Step calls one module, and got a {type(module).__name__}. "
-                "Say how to use it: tp.Step(forward=lambda modules, sample: ...)."
+                f"The default Step calls one module, and got a {type(module).__name__}.",
+                "Say how to use it: tp.Step(forward=lambda modules, sample: ...).",
             )
         loss = None
         if isinstance(sample, (tuple, list)):
             if len(sample) not in (1, 2):
                 raise PipelineError(
-                    f"The default Step takes a batch (inputs, targets), and this one has {len(sample)} parts. "
-                    "Say how to use them: tp.Step(forward=lambda module, sample: ...)."
+                    f"The default Step takes a batch (inputs, targets), and this one has {len(sample)} parts.",
+                    "Say how to use them: tp.Step(forward=lambda module, sample: ...).",
                 )
             output, targets = module(sample[0]), sample[1] if len(sample) == 2 else None
         elif isinstance(sample, Mapping):
@@ -120,11 +121,8 @@ class Step(Operation):
             loss = self.criterion(output if whole else predictions, targets)
         return StepOutput(loss, predictions, targets)
 
-    def _handed(self) -> dict[str, Any]:
-        return {**holders_in({"criterion": self.criterion}), **super()._handed()}
-
-    def _instantiate(self, place: "Place") -> Operation:
-        return RunningStep(self, place)
+    def __make_place__(self) -> Place[Any]:
+        return RunningStep(self, self.__device)
 
 
 class _FixedGradient(Step):
@@ -134,7 +132,7 @@ class _FixedGradient(Step):
         device: Device | None = None,
         *,
         forward: Callable[[Any, Any], Any] | None = None,
-        precision: str | None = None,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__(criterion, type(self).gradient, device, forward=forward, precision=precision)
 
@@ -151,43 +149,40 @@ class Eval(_FixedGradient):
     gradient = False
 
 
-class RunningStep(Operation):
+class RunningStep(StepPlace[Step]):
     """A Step at one place: sets autograd and autocast around the user's own object."""
 
-    def __init__(self, step: Step, place: "Place") -> None:
-        self.step, self.place = step, place
-        self.criterion, self.gradient, self.device = step.criterion, step.gradient, step._device
+    def __init__(self, step: Step, device: Device | None) -> None:
+        super().__init__(step)
+        self.criterion = step.criterion
+        self.gradient = step.gradient
+        self.device = device
         self.precision = one_of("precision", step.precision, *_AUTOCAST)
-        self.autocast = _AUTOCAST[self.precision]
-        self.wants_graph = False
-        self.run: Callable[[Any], Any] = self.run_eagerly  # compile=True replaces it
+        self.autocast = _AUTOCAST[step.precision]
 
-    def _bind(self) -> None:
-        self.wants_graph = self.place.plan.trains if self.gradient is None else self.gradient
+    def objects(self) -> dict[str, Any]:
+        return objects_in({"criterion": self.criterion}) | super().objects()
 
-    def forward(self, data: Any) -> Any:
-        self.place.plan.context.sample = data
-        return self.run(data)
+    def bind(self) -> None:
+        self._run = self.scope.backend.forward(self.number, self.run_eagerly)
 
-    def state_dict(self) -> Any:
-        step: Any = self.step
-        return step.state_dict() if has_state(step) else None
+    def forward(self) -> Call:
+        return self._forward
 
-    def load_state_dict(self, state: Any) -> None:
-        step: Any = self.step
-        if has_state(step):
-            step.load_state_dict(state)
+    def _forward(self, data: Any) -> Any:
+        self.scope.sample = data
+        return self._run(data)
 
     def run_eagerly(self, data: Any) -> Any:
-        where = self.place.plan.context
+        scope = self.scope
         if self.autocast is None and torch.is_grad_enabled() == self.wants_graph:
-            return self.step.forward(where.module, data)
+            return self.op.forward(scope.module, data)
         with torch.set_grad_enabled(self.wants_graph):
             if self.autocast is None:
-                return self.step.forward(where.module, data)
+                return self.op.forward(scope.module, data)
             # Entered for each forward: held open, autocast would keep its copies of weights that have since changed.
-            with torch.autocast(where.device.type, self.autocast):
-                return self.step.forward(where.module, data)
+            with torch.autocast(scope.device.type, self.autocast):
+                return self.op.forward(scope.module, data)
 
 
 def field_of(output: Any, name: str, default: Any) -> Any:

@@ -5,44 +5,47 @@ import io
 import pickle
 import textwrap
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchpipe.core import generators, ranks
-from torchpipe.core.accumulator import Accumulator
-from torchpipe.core.context import Context, Run, current
-from torchpipe.core.devices import named_roots
-from torchpipe.core.errors import PipelineError
-from torchpipe.core.nested import batch_size, leaves, map_leaves, snapshot
-from torchpipe.core.operation import Operation, as_operator
-from torchpipe.core.plan import Plan
+from torchpipe.base import generators, ranks
+from torchpipe.base.devices import named_roots
+from torchpipe.base.errors import PipelineError
+from torchpipe.base.nested import batch_size, leaves, map_leaves, snapshot
+from torchpipe.core.accumulator import Accumulator, AccumulatorPlace
+from torchpipe.core.context import Run, Scope
+from torchpipe.core.operation import Operand, Operation, as_operator
+from torchpipe.core.plan import Plan, Probe
+from torchpipe.diagnose.rollback import Rollback
 from torchpipe.flow import Split
 from torchpipe.run.epoch import Epoch
-from torchpipe.run.loop import Loop
-from torchpipe.run.trial.memento import Memento
+from torchpipe.run.runner import Runner
+from torchpipe.stateful import Stateful
 
 __all__ = ["check_operator"]
 
 _PASSES = 2
+_ASSIGN_IN_RESET = "Assign all its state afresh in reset(), as self.values = [], and not with self.values.clear()."
 
 
-def check_operator(op: Operation | Callable[..., Any], samples: Iterable[Any], *, module: Any = None) -> None:
+def check_operator(op: Operand, samples: Iterable[Any], *, module: Any = None) -> None:
     """Raise an AssertionError, with the repair, unless an operator or a chain is fit to be shared.
 
     It runs two passes over ``samples`` in real Loops, and compares what comes out, what is logged and why the run
     stops. ``op``, ``module`` and the global generators are left as they were.
 
     - Reuse: it leaves its input alone, and shares no state with another instance. An accumulator starts blank in each
-      pass and at each place, and its ``merge``, if it has one, gives the result of the whole.
+      pass, and its ``merge``, if it has one, gives the result of the whole. Accumulators and Stateful operators keep
+      their places apart.
     - Pickling: a pickled copy behaves as the original.
     - Resume: a fresh copy that loads a checkpoint, taken after any sample, carries on exactly.
 
     Args:
-        op: A freshly made operator, or a chain.
+        op: A freshly made operator, or a chain. Give a PerUpdate in a whole chain, from the Step to Optimize.
         samples: Two or more values to give it, one after another.
         module: The module for a Step. It is pickled together with ``op``.
     """
@@ -56,46 +59,52 @@ def check_operator(op: Operation | Callable[..., Any], samples: Iterable[Any], *
         subject.check_input()
         subject.check_copies()
         if isinstance(op, Accumulator):
-            subject.check_places()
+            subject.check_passes()
             subject.check_merge()
+        if isinstance(op, (Accumulator, Stateful)):
+            subject.check_places()
         subject.check_resume()
 
 
-class _Recording(Loop):
+class _Recording:
     """Runs an operator over samples, and keeps all that it does. With ``saves``, also a checkpoint per sample."""
 
     def __init__(
         self, op: Operation, module: Any, samples: list[Any], *, train: bool = True, saves: bool = False
     ) -> None:
-        self.outputs: list[Any] = []
-        self.logged: list[Any] = []
-        self.saved: list[tuple[bytes, int, int]] | None = [] if saves else None
+        outputs: list[Any] = []
+        logged: list[Any] = []
+        self.outputs = outputs
+        self.logged = logged
+        self.saved: list[tuple[bytes, int, int]] = []
         self.samples = _copied(samples)
-        chain = op ** (lambda output: self.outputs.append(_copied(output)))
-        super().__init__(
-            Epoch(chain, module, self.samples, name="checked", train=train), epochs=_PASSES, progress=False
-        )
         self._modules = list(named_roots(module).values())
-        self._run.trial = True
-        self._run.logbook.readers.append(lambda record: self.logged.append(record[:2]))
+        chain = op ** (lambda output: outputs.append(_copied(output)))
+        self._runner = Runner([Epoch(chain, module, self.samples, name="checked", train=train)], trial=True)
+        self._runner.run.logbook.listeners.append(lambda record: logged.append(record[:2]))
+        if saves:
+            self._runner.checkpointer.use(self, every=1)
 
-    def _rounds(self) -> None:
-        self._supervisor.begin(self._checkpoint, every=1)
-        super()._rounds()
+    def run(self, state: dict[str, Any] | None = None) -> None:
+        self._runner.prepare(_PASSES, updates=None)
+        if state is not None:
+            self._runner.resume(state)
+        self._runner.go()
 
-    def _checkpoint(self) -> None:
-        if self.saved is not None and not self._run.diverged:
-            file = io.BytesIO()
-            torch.save(self.state_dict(), file)
-            self.saved.append((file.getvalue(), len(self.outputs), len(self.logged)))
-        self._supervisor.saved()
+    def save(self, state: dict[str, Any]) -> None:
+        file = io.BytesIO()
+        torch.save(state, file)
+        self.saved.append((file.getvalue(), len(self.outputs), len(self.logged)))
+
+    def mark_logs(self) -> None:
+        pass
 
     def outcome(self, outputs: int = 0, logged: int = 0) -> dict[str, Any]:
         """What it has done, leaving out some first outputs and logged values."""
         return {
             "outputs": self.outputs[outputs:],
             "logged values": self.logged[logged:],
-            "reason to stop": self.history.stop_reason,
+            "reason to stop": self._runner.run.stop_reason,
             "weights": snapshot([module.state_dict() for module in self._modules]),
         }
 
@@ -109,7 +118,7 @@ class _Subject:
         with self._failing("cannot be pickled", "Define its class and its functions at the top level of a module."):
             self.pickled = pickle.dumps((op, module))
             self._fresh()
-        with Memento([op, module]):
+        with Rollback([op, module]):
             self.original = self._ran(op, module)
             self.expected = self.original.outcome()
 
@@ -137,78 +146,71 @@ class _Subject:
             _compare({"samples": self.original.samples}, {"samples": self.samples})
 
     def check_copies(self) -> None:
-        with Memento([self.op, self.module]):
+        with Rollback([self.op, self.module]):
             with self._failing("behaves differently after pickling", "Keep all its settings in its attributes."):
                 _compare(self._ran(*self._fresh()).outcome(), self.expected)
             repair = "Keep its state in attributes that __init__ assigns, not in its class or in a global variable."
             with self._failing("cannot be reused, as a second instance behaves differently", repair):
                 _compare(self._ran(*self._fresh()).outcome(), self.expected)
 
-    def check_places(self) -> None:
-        repair = "Assign all its state afresh in reset(), as self.values = [], and not with self.values.clear()."
+    def check_passes(self) -> None:
         # As evaluation, where both passes get the same random numbers.
         alone = self._ran(*self._fresh(), train=False).outputs
-        with self._failing("cannot be reused, as its second pass differs from its first", repair):
+        with self._failing("cannot be reused, as its second pass differs from its first", _ASSIGN_IN_RESET):
             _compare({"outputs": alone[len(alone) // 2 :]}, {"outputs": alone[: len(alone) // 2]})
-        op, module = self._fresh()
 
+    def check_places(self) -> None:
         def same_draws(data: Any) -> Any:
             generators.set_state(self.start)
             return data
 
+        op, module = self._fresh()
+        once = self._ran(same_draws**op, module, train=False).outputs
+        op, module = self._fresh()
         branch = same_draws**op
-        once = self._ran(branch, module, train=False).outputs
-        with self._failing("cannot be reused, as two places in one chain disturb each other", repair):
+        with self._failing("cannot be reused, as two places in one chain disturb each other", _ASSIGN_IN_RESET):
             twice = self._ran(Split(branch, branch, return_modified=True), module, train=False).outputs
             _compare({"outputs": twice}, {"outputs": [(output, output) for output in once]})
 
     def check_merge(self) -> None:
-        if type(self.op).merge is Accumulator.merge or self.op._every is not None:  # type: ignore[attr-defined]
+        place = self.op.__make_place__()
+        if not isinstance(place, AccumulatorPlace) or place.every or type(place.op).merge is Accumulator.merge:
             return
         whole, first, second = (self._gathered(part) for part in (slice(None), slice(0, None, 2), slice(1, None, 2)))
         with self._failing("would be wrong on several processes", "Let merge(other) add all of the other's state."):
             first.merge(second)
-            with _inside(Context(Run(trains=False), "checked", training=False)):
+            with Scope(Run(), "checked").entered():
                 _compare({"result": first.calculate()}, {"result": whole.calculate()}, close=True)
 
     def _gathered(self, part: slice) -> Any:
         """The accumulator of a process that has got a part of the samples."""
         op, module = self._fresh()
-        plan = Plan(op, Context(Run(trains=False), "checked", training=False, module=module))
-        with _inside(plan.context):
-            for plan.context.batch, sample in list(enumerate(_copied(self.samples)))[part]:
+        plan = Plan(op, Scope(Run(), "checked", module=module))
+        with plan.scope.entered():
+            plan.start(Probe())
+            for plan.scope.batch, sample in list(enumerate(_copied(self.samples)))[part]:
                 plan.run_batch(sample, batch_size(sample))
-        return plan.places[0].live.own  # type: ignore[attr-defined]
+        return next(place.own for place in plan.places if isinstance(place, AccumulatorPlace))
 
     def check_resume(self) -> None:
         repair = (
             "Assign all its state in reset(), as tensors, arrays, numbers, strings and containers of them."
-            if isinstance(self.op, Accumulator)
+            if isinstance(self.op, (Accumulator, Stateful))
             else "Give it state_dict() and load_state_dict(state), and let them hold all that forward changes."
         )
         with self._failing("cannot be checkpointed", repair):
-            saved = self._ran(*self._fresh(), saves=True).saved or []
+            saved = self._ran(*self._fresh(), saves=True).saved
         for file, outputs, logged in saved:
             state = torch.load(io.BytesIO(file), weights_only=True)
             with self._failing(f"does not resume exactly after sample {state['position']['step']}", repair):
                 resumed = _Recording(*self._fresh(), self.samples)
-                resumed.load_state_dict(state)
-                resumed.run()
+                resumed.run(state)
                 rest = {**self.original.outcome(outputs, logged), "weights": self.expected["weights"]}
                 _compare(resumed.outcome(), rest)
 
 
 class _Differs(Exception):
     pass
-
-
-@contextlib.contextmanager
-def _inside(where: Context) -> Iterator[None]:
-    token = current.set(where)
-    try:
-        yield
-    finally:
-        current.reset(token)
 
 
 def _copied(value: Any) -> Any:

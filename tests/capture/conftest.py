@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from torchpipe.run.capture import private, step
+from torchpipe.capture import step, torch_internals
 
 
 def pytest_configure(config):
@@ -11,7 +11,7 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def compiled(request, monkeypatch):
     """Compile every graph at first sight, and list them. Only marked tests pay for generating kernels."""
-    graphs, generate = [], private.generate_kernels
+    graphs, generate = [], torch_internals.generate_kernels
 
     def noting(graph, inputs, edit):
         graphs.append(graph)
@@ -19,7 +19,7 @@ def compiled(request, monkeypatch):
             return generate(graph, inputs, edit)
         return graph if any(tensor.requires_grad for tensor in inputs) else torch.no_grad()(graph.forward)
 
-    monkeypatch.setattr(private, "generate_kernels", noting)
+    monkeypatch.setattr(torch_internals, "generate_kernels", noting)
     monkeypatch.setattr(step, "PATIENCE", 0)
     return graphs
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import torchpipe as tp
 from tests.capture.runs import assert_as_eager, batches, learn, network, sgd, training
-from torchpipe.run.capture import private, replay
+from torchpipe.capture import cuda_graph, torch_internals
 
 
 class Mixed(nn.Module):
@@ -76,14 +76,16 @@ def test_without_a_cpp_compiler(tmp_path):
 
 
 def test_wrong_kernels_are_caught_before_they_are_used(monkeypatch):
-    monkeypatch.setattr(private, "generate_kernels", lambda graph, *_: lambda *given: [-t for t in graph(*given)])
+    monkeypatch.setattr(
+        torch_internals, "generate_kernels", lambda graph, *_: lambda *given: [-t for t in graph(*given)]
+    )
     assert_as_eager(trained, warns="other results than an eager step")
 
 
 def test_a_torch_without_the_private_parts(monkeypatch):
-    monkeypatch.setattr(private, "without_tracing", lambda function: None)
-    monkeypatch.setattr(private, "fused_sgd", None)
-    monkeypatch.setattr(private, "lower", None)
+    monkeypatch.setattr(torch_internals, "without_tracing", lambda function: None)
+    monkeypatch.setattr(torch_internals, "fused_sgd", None)
+    monkeypatch.setattr(torch_internals, "lower", None)
     assert_as_eager(trained, warns="runs eagerly", tolerance=0)
 
 
@@ -106,7 +108,7 @@ class Recording:
 
 
 def test_replay_keeps_gradients_and_outputs_and_notices_a_moved_parameter(monkeypatch):
-    monkeypatch.setitem(replay.RECORDERS, "cpu", recording := Recording())
+    monkeypatch.setitem(cuda_graph.RECORDERS, "cpu", recording := Recording())
     assert_as_eager(trained)
     assert recording.replays == 2 + 4  # the checks, and the pass before the weight moved
 
@@ -117,13 +119,13 @@ def test_replay_writes_back_what_the_step_changes_in_place(monkeypatch):
         step = tp.Step(forward=lambda net, sample: (net(sample[0] + total.add_(sample[0][0])).square().mean(),))
         return training(network(), compile, step=step).run(), total
 
-    monkeypatch.setitem(replay.RECORDERS, "cpu", recording := Recording())
+    monkeypatch.setitem(cuda_graph.RECORDERS, "cpu", recording := Recording())
     assert_as_eager(run)
     assert recording.replays == 2 + 4
 
 
 def test_a_first_replay_that_is_wrong_falls_back(monkeypatch):
-    monkeypatch.setitem(replay.RECORDERS, "cpu", recording := Recording(faithful=False))
+    monkeypatch.setitem(cuda_graph.RECORDERS, "cpu", recording := Recording(faithful=False))
     assert_as_eager(trained, warns="without a CUDA graph: its first replay")
     assert recording.replays == 1
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.optim import SGD, Adam, AdamW
 
-from torchpipe.run.capture import private
-from torchpipe.run.capture.optimizers import fused_step
+from torchpipe.capture import torch_internals
+from torchpipe.capture.optimizers import fused_step
 
 KINDS = {
     "SGD": functools.partial(SGD, lr=0.1),
@@ -82,5 +82,5 @@ def test_other_dtypes_are_left_to_the_optimizer(dtype):
 
 
 def test_a_torch_without_the_kernel(monkeypatch):
-    monkeypatch.setattr(private, "fused_adam", None)
+    monkeypatch.setattr(torch_internals, "fused_adam", None)
     assert not any(fused_steps(KINDS["Adam"]))

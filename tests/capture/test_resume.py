@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import torchpipe as tp
 from tests.capture.runs import batches, learn, network, one_warning
-from torchpipe.run.capture import private, step
+from torchpipe.capture import step, torch_internals
 
 
 class Stopper(tp.Operation):
@@ -39,13 +39,13 @@ def run(path, compile=True, stop_at=None, forward=None):
 @pytest.fixture
 def rounds_differently(monkeypatch):
     """Compiled kernels that are a little off, so that it shows if one run uses them where another does not."""
-    generate = private.generate_kernels
+    generate = torch_internals.generate_kernels
 
     def skewed(graph, inputs, edit):
         kernel = generate(graph, inputs, edit)
         return lambda *given: [result * 1.001 for result in kernel(*given)]
 
-    monkeypatch.setattr(private, "generate_kernels", skewed)
+    monkeypatch.setattr(torch_internals, "generate_kernels", skewed)
     monkeypatch.setattr(step, "PATIENCE", 3)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from torchpipe.run.capture import private, rewrites
+from torchpipe.capture import rewrites, torch_internals
 
 
 def operators_after_lowering(function, *inputs, for_inputs=slice(None)):
@@ -16,7 +16,7 @@ def operators_after_lowering(function, *inputs, for_inputs=slice(None)):
         result = function(*given)
         return result.detach(), *torch.autograd.grad(result.sin().sum(), leaves)
 
-    lowered = private.lower(joint, inputs, rewrites.rewrites())
+    lowered = torch_internals.lower(joint, inputs, rewrites.rewrites())
     results, expected = lowered(*inputs), joint(*inputs)
     torch.testing.assert_close(results, expected, atol=2e-4, rtol=1e-4)
     assert results[0].stride() == expected[0].stride()

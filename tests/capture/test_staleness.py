@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import torchpipe as tp
 from tests.capture.runs import assert_as_eager, batches, network, sgd, training
-from torchpipe.run.capture import step as capture
+from torchpipe.capture import step as capture
 
 GAIN = 1.0
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import torchpipe as tp
 from tests.capture.runs import batches, network, sgd
-from torchpipe.run.capture import private, step
+from torchpipe.capture import step, torch_internals
 
 
 def train(compile, batch_size):
@@ -26,7 +26,7 @@ if __name__ == "__main__":
     warnings.simplefilter("error", tp.TorchpipeWarning)
     compiled = []
     step.PATIENCE = 0
-    private.generate_kernels = lambda graph, *_: compiled.append(graph) or torch.no_grad()(graph.forward)
+    torch_internals.generate_kernels = lambda graph, *_: compiled.append(graph) or torch.no_grad()(graph.forward)
     result = train(True, 4)
     assert compiled
     torch.save(result, f"{sys.argv[1]}/{tp.distributed.rank()}.pt")

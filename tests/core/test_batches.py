@@ -10,7 +10,7 @@ from torch import nn
 
 import torchpipe as tp
 from tests.helpers import Spy, batches, learn, plain_net, run, samples, sgd, step
-from torchpipe.core.nested import batch_size
+from torchpipe.base.nested import batch_size
 
 Pair = collections.namedtuple("Pair", "left right")
 

@@ -28,7 +28,7 @@ from tests.helpers import (
     step,
     values,
 )
-from torchpipe.run import progress, supervisor
+from torchpipe.report import outputs, progress
 
 
 def test_training_with_validation_early_stopping_and_a_run_folder(tmp_path):
@@ -252,7 +252,7 @@ def test_progress_in_a_log_file_is_a_plain_line_per_epoch(monkeypatch):
     assert "train/loss=" in lines[0] and all(line.isprintable() for line in lines)
     assert shown(io.StringIO(), progress=False) == ""
     monkeypatch.setattr(progress, "LINE_SECONDS", 0)
-    monkeypatch.setattr(supervisor, "LOOK_SECONDS", 0)
+    monkeypatch.setattr(outputs, "REFRESH_SECONDS", 0)
     assert "\nepoch 2/2  train batch 2/3  train/loss=" in shown(io.StringIO())
 
 

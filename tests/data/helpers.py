@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import Dataset
 
 import torchpipe as tp
-from torchpipe.core import nested, ranks
+from torchpipe.base import nested, ranks
 
 
 class Noisy(Dataset):

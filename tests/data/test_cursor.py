@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, Sampler
 
 import torchpipe as tp
 from tests.data.helpers import Noisy, plain, read, resources, seed_all, take, through_disk, whole_pass
-from torchpipe.core import generators
+from torchpipe.base import generators
 from torchpipe.data.cursor import Cursor
 
 

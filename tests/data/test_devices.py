@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 import torchpipe as tp
 from tests import simulated_device
 from tests.data.helpers import Noisy, take
-from torchpipe.core import nested
+from torchpipe.base import nested
 from torchpipe.data import transfer
 
 Pair = collections.namedtuple("Pair", "first second")

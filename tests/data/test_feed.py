@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, Subset, TensorDataset, We
 
 import torchpipe as tp
 from tests.data.helpers import Noisy, plain, seed_all, take, through_disk
-from torchpipe.core import generators
+from torchpipe.base import generators
 
 Pair = collections.namedtuple("Pair", "inputs targets")
 

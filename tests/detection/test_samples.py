@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 
 from tests.detection import test_ssd, test_yolo
 from tests.detection.scenes import entry, total
-from torchpipe.core import nested
+from torchpipe.base import nested
 from torchpipe.detection import SSDCrop, SSDLoss, YoloLoss, collate, draw_boxes
 
 IMAGE, BOX = torch.zeros(3, 48, 64), (8, 8, 24, 32)

@@ -22,9 +22,9 @@ import torchpipe as tp
 from tests.distributed.scenario import build, outcome
 from tests.helpers import Spy, assert_same_weights, batches, learn, plain_net, report, run, samples, sgd, step
 from tests.resume.scenario import at_calls
-from torchpipe.core.ranks import gather
-from torchpipe.core.wire import Wire, wire
+from torchpipe.base.ranks import gather
 from torchpipe.distributed import launch, main_first, rank, world_size
+from torchpipe.parallel.wire import Wire, wire
 
 pytestmark = [pytest.mark.timeout(150), pytest.mark.filterwarnings("ignore::UserWarning:torchmetrics")]
 

@@ -39,6 +39,10 @@ def on_values(net):
         (tp.Save(net, "never-written.pt"), NUMBERS),
         (tp.StopAfter(1000), NUMBERS),
         (tp.Unfreeze(net, 2), NUMBERS),
+        (tp.OnBest(tp.Log("best")), NUMBERS),
+        (tp.OnMain(print), NUMBERS),
+        (tp.Evaluating(torch.rand_like), NUMBERS),
+        (tp.Repeat(2, tp.Every(3, tp.Log("third"))), NUMBERS),
     ]
 
 
@@ -53,6 +57,7 @@ def in_an_update(net):
         ** tp.UpdateGradScaler(scaler)
         ** tp.Schedule(torch.optim.lr_scheduler.StepLR(optimizer, 1))
         ** tp.EMA(net, 0.5)
+        ** tp.PerUpdate(tp.Every(2, tp.GradNorm("seldom")))
     )
 
 
@@ -77,14 +82,13 @@ def test_a_torchmetrics_object_passes():
 
 def test_every_built_in_operator_is_tried():
     def kinds(op):
-        parts = op if isinstance(op, tp.Pipeline) else [op]
-        return {kind for part in parts for kind in {type(part)}.union(*map(kinds, part._branches()))}
+        return set(map(type, op.find(tp.Operation)))
 
     tried = kinds(in_an_update(mlp())).union(*(kinds(op) for op, _ in on_values(mlp())))
     public = {
         kind for name in tp.__all__ if isinstance(kind := getattr(tp, name), type) and issubclass(kind, tp.Operation)
     }
-    assert public - tried == {tp.Operation, tp.Accumulator, tp.Pipeline, tp.Epoch}
+    assert public - tried == {tp.Operation, tp.Accumulator, tp.Stateful, tp.Pipeline, tp.Epoch, tp.AtStart, tp.AtEnd}
 
 
 class Forgetful(tp.Operation):

@@ -9,7 +9,6 @@ from torch import nn
 
 import torchpipe as tp
 from tests.insight.runs import learn, looped, mean_loss, mlp, points
-from torchpipe.core.outline import outline
 
 HOSTILE = '<script>alert("$x$")</script>\n&'
 
@@ -84,14 +83,9 @@ def test_the_pace_shown_is_how_often_each_operator_really_runs():
     stage = tp.Epoch(chain, net, tp.Feed(points(), 4)) ** Count(8) ** tp.Every(2, Count(9))
     tp.Loop(stage, epochs=2, progress=False).run()
 
-    def paces(nodes):
-        for node in nodes:
-            yield node.label.replace("Schedule(Scheduler)", "Count(0)"), node.pace
-            for branch in node.branches:
-                yield from paces(branch)
-
-    totals = {"batch": 24, "update": 8, "pass": 2}
-    assert calls == {label: totals[pace.unit] // pace.n for label, pace in paces(outline(stage)) if "Count" in label}
+    totals = {"ba": 24, "up": 8, "pa": 2}
+    shown = re.findall(r"(Count.\d.) +(?:per|every (\d+)) (..)", str(stage).replace("Schedule(Scheduler)", "Count(0)"))
+    assert calls == {label: totals[unit] // int(n or 1) for label, n, unit in shown}
     assert len(calls) == 10
 
 

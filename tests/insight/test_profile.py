@@ -9,7 +9,7 @@ import torch
 
 import torchpipe as tp
 from tests.insight.runs import learn, looped, mlp, points, training, validation
-from torchpipe.run.trial import profiling
+from torchpipe.diagnose import profiling
 
 
 @pytest.fixture

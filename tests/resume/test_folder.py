@@ -22,8 +22,8 @@ from torch import nn
 import torchpipe as tp
 from tests.helpers import Spy, assert_same_weights, batches, learn, noisy_net, plain_net, report, run, sgd, step
 from tests.resume.scenario import at_calls
-from torchpipe.core.state import decode, encode
-from torchpipe.run import checkpoints, record
+from torchpipe.base.codec import decode, encode
+from torchpipe.checkpoint import files, manifest
 
 
 def loop_in(folder, net=None, *, resume=True, optimizer=None, side=None, accumulate=1, epochs=2):
@@ -66,8 +66,8 @@ def test_any_flipped_bit_is_noticed(tmp_path_factory):
         damaged = bytearray(sound)
         damaged[index] ^= 1 << bit
         path.write_bytes(damaged)
-        with pytest.raises(checkpoints.Damaged):
-            checkpoints.read(path)
+        with pytest.raises(files.Damaged):
+            files.read(path)
 
     for index in [*range(0, len(sound), 97), *range(-60, 0)]:
         flip(index, index % 8)
@@ -302,8 +302,8 @@ def test_the_folder_records_how_to_repeat_the_run(finished):
 
 
 def test_the_text_log_and_the_source_copy_are_capped(tmp_path, monkeypatch):
-    monkeypatch.setattr("torchpipe.run.folder.TEXT_LOG_BYTES", 200)
-    monkeypatch.setattr(record, "SOURCE_BYTES", 5000)
+    monkeypatch.setattr("torchpipe.checkpoint.folder.TEXT_LOG_BYTES", 200)
+    monkeypatch.setattr(manifest, "SOURCE_BYTES", 5000)
     loop_in(tmp_path, epochs=12).run()
     assert [path.stat().st_size <= 200 for path in tmp_path.glob("log.txt*")] == [True] * 3
     assert 0 < sum(path.stat().st_size for path in tmp_path.glob("source/**/*.py")) <= 5000

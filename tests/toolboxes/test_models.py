@@ -1,4 +1,5 @@
 import itertools
+import mmap
 import random
 import re
 import time
@@ -164,7 +165,8 @@ def test_seed_repeats_every_generator():
 
 def test_memory_sees_an_allocation():
     before = models.memory()
-    block = torch.ones(2**26, dtype=torch.uint8)
+    # Mapped afresh, since the allocator may serve a tensor from memory that the process already holds.
+    block = torch.frombuffer(mmap.mmap(-1, 2**26, flags=mmap.MAP_PRIVATE), dtype=torch.uint8).fill_(1)
     assert models.memory().used - before.used == pytest.approx(block.numel(), rel=0.2)
     assert before.used < before.total <= psutil.virtual_memory().total
     assert str(models.Memory(1536, 2**30)) == "1.50 KiB of 1.00 GiB"

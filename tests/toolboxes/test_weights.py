@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from torchpipe import models
-from torchpipe.core.errors import CheckpointError
+from torchpipe.base.errors import CheckpointError
 
 
 def named(**children):

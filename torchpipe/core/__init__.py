@@ -1,1 +1,1 @@
-"""What every other layer stands on. Nothing here imports an operator, a feed or a runner."""
+"""The engine of one process: operators, the places where they run, and updates."""

@@ -1,19 +1,17 @@
 """Operators that take many values and emit one."""
 
-import copy
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from torchpipe.core import ranks
-from torchpipe.core.context import context
-from torchpipe.core.errors import PipelineError
-from torchpipe.core.nested import detach, map_tensors
-from torchpipe.core.operation import SKIP, Counts, Operation
-from torchpipe.core.state import has_state
-
-if TYPE_CHECKING:
-    from torchpipe.core.plan import Place
+from torchpipe.base.errors import PipelineError
+from torchpipe.base.nested import detach, map_tensors
+from torchpipe.base.state import has_state
+from torchpipe.core.context import current
+from torchpipe.core.operation import Operation
+from torchpipe.core.pace import Pace
+from torchpipe.core.place import SKIP, Place, assigned_since, shallow_copy
+from torchpipe.core.seams import Call
 
 
 class Accumulator(Operation):
@@ -23,9 +21,6 @@ class Accumulator(Operation):
     copy, so ``reset`` must assign fresh state; checkpoints save what it assigns. Define ``merge`` to run on several
     processes.
     """
-
-    _role = "accumulator"
-    _every: int | None = None
 
     def reset(self) -> None:
         """Assign blank state."""
@@ -38,74 +33,107 @@ class Accumulator(Operation):
     def merge(self, other: Any) -> None:
         """Add what ``other``, the same accumulator on another process, has gathered."""
         raise PipelineError(
-            f"{type(self).__name__} cannot run on several processes yet. "
-            "Give it a method merge(self, other) that adds the other's state to its own."
+            f"{type(self).__name__} cannot run on several processes yet.",
+            "Give it a method merge(self, other) that adds the other's state to its own.",
         )
 
-    def _instantiate(self, place: "Place") -> Operation:
-        return Gathering(self, place)
+    def __make_place__(self) -> Place[Any]:
+        return AccumulatorPlace(self)
 
 
-class Gathering(Operation):
-    """An accumulator at one place: feeds its copy, and joins the copies of all processes when it emits."""
+A = TypeVar("A", bound=Accumulator)
 
-    def __init__(self, accumulator: Accumulator, place: "Place") -> None:
-        self.accumulator, self.place, self.every = accumulator, place, accumulator._every
-        self._meets = self.every is not None and not place.gathered
-        self.own: Any = self._blank()
+
+class AccumulatorPlace(Place[A]):
+    """Feeds a copy of the accumulator, and joins the copies of all processes when it emits.
+
+    Args:
+        op: The accumulator.
+        every: Emit after this many values too.
+    """
+
+    gathers = True
+    keeps_state = True
+
+    def __init__(self, op: A, every: int | None = None) -> None:
+        super().__init__(op)
+        self.every = every
         self.filled = False
         self.count = 0
 
-    def _blank(self) -> Any:
-        twin = copy.copy(self.accumulator)
-        twin.reset()
-        return twin
+    def check(self) -> None:
+        self.needs_all_ranks = not self.gathered
+        self.meets = self.every is not None and not self.gathered
+        if type(self.op).reset is Accumulator.reset:
+            self.op.reset()
+
+    def expect(self, pace: Pace) -> Pace:
+        self.pace = pace
+        if self.is_stage and pace.total is not None:
+            pace = pace._replace(counts=[pace.total])  # the pass of a stage is the whole run
+        if self.every is not None:
+            return pace.grouped(self.every)
+        counts = None if pace.counts is None else [min(count, 1) for count in pace.counts]
+        return Pace(pace.unit and ("run" if self.is_stage else "pass"), counts)
+
+    def start(self) -> None:
+        self.own = self._blank()
+
+    def bind(self) -> None:
+        if self._is_spread and type(self.op).merge is Accumulator.merge:
+            self.op.merge(None)  # raises now, and not after a whole pass
 
     @property
-    def _spread(self) -> bool:
+    def _is_spread(self) -> bool:
         """Whether each process sees different values here."""
-        return self.place.plan.team is not None and not self.place.gathered
+        return self.scope.team.size > 1 and not self.gathered
 
-    def forward(self, data: Any) -> Any:
-        where = context()
-        if where._replaying or (self._meets and not self.place.all_here()):
+    def forward(self) -> Call:
+        return self._add
+
+    def _add(self, data: Any) -> Any:
+        scope = current.get() or self.scope
+        if scope.replaying or (self.meets and not self.all_here()):
             return SKIP
-        if not where._padding:
+        if not scope.padding:
             self.own.forward(data if type(data) is Tensor and not data.requires_grad else detach(data))
             self.filled = True
         if self.every is None:
             return SKIP
         self.count += 1
-        return self._end_pass() if self.count >= self.every else SKIP
+        return self.end_pass() if self.count >= self.every else SKIP
 
-    def _bind(self) -> None:
-        if self._spread and type(self.accumulator).merge is Accumulator.merge:
-            self.accumulator.merge(None)  # raises now, and not after a whole pass
-
-    def _expect(self, counts: Counts) -> Counts:
-        if counts is None:
-            return None
-        return [-(-count // self.every) if self.every else min(count, 1) for count in counts]
-
-    def _end_pass(self) -> Any:
+    def end_pass(self) -> Any:
         whole = self.own if self.filled else None
-        if self._spread:
-            whole = self._joined(ranks.gather(map_tensors(lambda tensor: tensor.cpu(), self.state_dict())))
+        if self._is_spread:
+            own = map_tensors(lambda tensor: tensor.cpu(), self.state_dict())
+            whole = self._joined(self.scope.team.gather(own))
         result = SKIP if whole is None else whole.calculate()
-        self._abandon_pass()
+        self.abandon_pass()
         return result
 
-    def _abandon_pass(self) -> None:
-        self.filled, self.count = False, 0
+    def abandon_pass(self) -> None:
+        self.filled = False
+        self.count = 0
         self.own.reset()
 
-    def _joined(self, states: list[dict[str, Any]]) -> Any:
-        parts = [self._restored(state["own"]) for state in states if state["filled"]]
+    def _blank(self) -> A:
+        twin = shallow_copy(self.op)
+        twin.reset()
+        return twin
+
+    def _joined(self, states: list[dict[str, Any]]) -> A | None:
+        parts = [self.restored(state["own"]) for state in states if state["filled"]]
         for part in parts[1:]:
             parts[0].merge(part)
         return parts[0] if parts else None
 
-    def _restored(self, state: dict[str, Any]) -> Any:
+    def gathered_state(self) -> Any:
+        """What the copy has gathered."""
+        return self.own.state_dict() if has_state(self.own) else assigned_since(self.own, vars(self.op))
+
+    def restored(self, state: Any) -> A:
+        """A copy that has what ``gathered_state`` gave."""
         twin = self._blank()
         if has_state(twin):
             twin.load_state_dict(state)
@@ -114,20 +142,17 @@ class Gathering(Operation):
         return twin
 
     def state_dict(self) -> dict[str, Any]:
-        if has_state(self.own):
-            own = self.own.state_dict()
-        else:
-            given = vars(self.accumulator)
-            own = {key: value for key, value in vars(self.own).items() if key not in given or value is not given[key]}
-        return {"own": own, "filled": self.filled, "count": self.count}
+        return {"own": self.gathered_state(), "filled": self.filled, "count": self.count}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.own, self.filled, self.count = self._restored(state["own"]), state["filled"], state["count"]
+        self.own = self.restored(state["own"])
+        self.filled = state["filled"]
+        self.count = state["count"]
 
-    def _load_ranks(self, states: list[dict[str, Any]]) -> None:
-        """Carry on from a different number of processes: rank 0 takes all that was gathered."""
-        if self.place.gathered:
-            self.load_state_dict(states[0])
-            return
-        whole = self._joined(states) if ranks.rank() == 0 else None
-        self.own, self.filled, self.count = whole or self._blank(), whole is not None, states[0]["count"]
+    def load_regrouped(self, states: list[Any], rank: int) -> None:
+        """The first process takes all that was gathered."""
+        self.load_state_dict(states[0])
+        if not self.gathered:
+            whole = self._joined(states) if rank == 0 else None
+            self.own = self._blank() if whole is None else whole
+            self.filled = whole is not None

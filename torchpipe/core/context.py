@@ -1,44 +1,71 @@
-"""What a running operator can see: ``tp.context()``."""
+"""Where a run is: the part that operators see through ``tp.context()``, and the part that the engine keeps."""
 
 import contextlib
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from torchpipe.core import ranks
-from torchpipe.core.errors import PipelineError
-from torchpipe.core.logbook import Logbook
-from torchpipe.core.nested import snapshot
+from torchpipe.base import ranks
+from torchpipe.base.errors import PipelineError
+from torchpipe.base.nested import snapshot
+from torchpipe.core.logbook import Kind, Listener, Logbook, Record, one_number
+from torchpipe.core.seams import Backend, Call, Solo, Team
 
 
 class Run:
-    """What all the stages of one Loop share. A chain that is called directly has one to itself."""
+    """What all the stages of one Loop share. A chain that is called directly has one to itself.
 
-    def __init__(self, trains: bool) -> None:
-        self.trains = trains
-        self.epoch = 0
-        self.step = 0
-        self.evaluated = 0
+    Attributes:
+        stage: The number of the round's stage that runs, or is next.
+        cut_stage: The stage whose pass ``update_limit`` cut short. Its round is not over until that pass is.
+        stopping: Whether passes end at their next safe point.
+    """
+
+    def __init__(self, trial: bool = False) -> None:
+        self.trial = trial
+        self.trains = False
+        self.modules: list[torch.nn.Module] = []
+        self.logbook = Logbook(warns=not trial)
+        self.epoch_limit: int | None = None
+        self.update_limit: int | None = None
+        self.epoch = self.stage = self.step = self.evaluated = self.skipped = 0
         self.updates: Counter[torch.optim.Optimizer] = Counter()
-        self.skipped = 0
+        self.cut_stage: int | None = None
         self.stop_reason: str | None = None
-        self.diverged = False
-        self.trial = False
-        self.logbook = Logbook()
-        self.started = time.monotonic()
+        self.stopping = self.diverged = False
+        self.earlier_seconds = 0.0
+        self.started: float | None = None
 
+    @property
     def seconds(self) -> float:
-        """How long the run has gone on. A Loop moves ``started`` so that pauses do not count."""
-        return time.monotonic() - self.started
+        return self.earlier_seconds + (0 if self.started is None else time.monotonic() - self.started)
 
     @property
     def axis(self) -> int:
         """Where a value logged now lies on a chart. Without training, ``step`` would put all points at 0."""
         return self.step if self.trains else self.evaluated
+
+    @property
+    def has_all_updates(self) -> bool:
+        return self.update_limit is not None and max(self.updates.values(), default=0) >= self.update_limit
+
+    def forget_stop(self) -> None:
+        self.stop_reason = None
+        self.stopping = self.diverged = False
+
+
+class Running(Protocol):
+    """What a context needs of the place that runs."""
+
+    @property
+    def planned(self) -> int | None: ...
+
+    def mean_over_ranks(self, number: float) -> float | None: ...
 
 
 class Context:
@@ -54,100 +81,171 @@ class Context:
         size: The batch's weight: its samples, or what ``Epoch(size=...)`` gave.
     """
 
-    def __init__(self, run: Run, name: str, training: bool, module: Any = None) -> None:
+    def __init__(self, scope: "Scope") -> None:
+        self._scope = scope
         self.batch = 0
-        self.name = name
-        self.training = training
-        self.module = module
+        self.name = ""
+        self.training = False
+        self.module: Any = None
         self.device = torch.device("cpu")
         self.sample: Any = None
         self.size: float = 1
-        self._run = run
-        self._summary: dict[str, Any] = {}
-        # Under either of these, a value must not be logged or accumulated.
-        self._replaying = False  # a closure runs the Step again
-        self._padding = False  # this rank is out of data, and runs another's batch to stay in step
 
     @property
     def epoch(self) -> int:
         """The Loop's round, from 0."""
-        return self._run.epoch
+        return self._scope.run.epoch
 
     @property
     def step(self) -> int:
         """The training batches finished so far."""
-        return self._run.step
+        return self._scope.run.step
 
     @property
     def updates(self) -> int:
         """The optimizer steps taken so far. With several optimizers, those of the one that took the most."""
-        return max(self._run.updates.values(), default=0)
+        return max(self._scope.run.updates.values(), default=0)
 
     def updates_of(self, optimizer: torch.optim.Optimizer) -> int:
         """The steps that one optimizer has taken so far."""
-        return self._run.updates[optimizer]
+        return self._scope.run.updates[optimizer]
 
     @property
     def skipped(self) -> int:
         """The optimizer steps that a gradient scaler has dropped so far."""
-        return self._run.skipped
+        return self._scope.run.skipped
+
+    @property
+    def planned(self) -> int | None:
+        """How many values this operator will get here in the whole run, or None if that is not known."""
+        return self._scope.place.planned
+
+    @property
+    def seconds(self) -> float:
+        """How long the run has gone on, across restarts and without the pauses."""
+        return self._scope.run.seconds
+
+    @property
+    def modules(self) -> list[torch.nn.Module]:
+        """The Loop's modules: first those that its Epochs run, then those that its operators hold."""
+        return list(self._scope.run.modules)
 
     @property
     def trial(self) -> bool:
         """Whether this run is only tried out, by ``tp.check`` or ``tp.profile``. It should then write no file."""
-        return self._run.trial
+        return self._scope.run.trial
 
     @property
     def rank(self) -> int:
         """This process's number, from 0."""
         return ranks.rank()
 
-    def log(self, name: str, value: Any, *, kind: str | None = None) -> None:
+    def mean_over_ranks(self, x: Any) -> float | None:
+        """A batch's number as a float, weighted over the processes, so that all of them decide alike.
+
+        It is None if a process did not come here. With one process, right of an accumulator or an Epoch, and inside
+        PerUpdate, it is ``x``. Reading a tensor waits for its device.
+        """
+        return self._scope.place.mean_over_ranks(one_number("mean_over_ranks", x))
+
+    def log(self, name: str, value: Any, *, kind: Kind | None = None) -> None:
         """Record a value, as :class:`torchpipe.Log` does."""
-        if traced.context is None:
-            self._run.logbook.add(self, name, value, kind)
+        if traced.scope is None:
+            self._scope.record(name, value, kind)
         else:
             traced.logged.append((name, snapshot(value), kind))
 
+    def stop(self, reason: str, checkpoint: bool = True) -> None:
+        """End the run at the next safe point: a batch's end with no window open, or a stage's end.
+
+        With ``checkpoint=False`` the run has diverged. It ends with this batch, an open window is dropped, and no
+        further checkpoint is written.
+        """
+        run = self._scope.run
+        if self._scope.replaying:
+            return
+        run.stopping = True
+        run.diverged = run.diverged or not checkpoint
+        if run.stop_reason is None:
+            run.stop_reason = str(reason)
+
+
+class Scope(Context):
+    """The context of one plan, with what only the engine uses.
+
+    Attributes:
+        place: The place that runs.
+        replaying: A closure runs the Step again, so nothing is logged or accumulated.
+        padding: This process is out of data, and runs another's batch to stay in step. The same holds.
+    """
+
+    place: Running
+
+    def __init__(self, run: Run, name: str = "", training: bool = False, module: Any = None) -> None:
+        super().__init__(self)
+        self.run = run
+        self.name = name
+        self.training = training
+        self.module = module
+        self.team: Team = Solo()
+        self.backend = Backend()
+        self.summary: dict[str, Any] = {}
+        self.in_batch = self.replaying = self.padding = False
+
+    def record(self, name: str, value: Any, kind: Kind | None, writer: Listener | None = None) -> None:
+        if not (self.replaying or self.padding):
+            run = self.run
+            record = Record(name, value, kind, run.axis, run.epoch)
+            run.logbook.add(record, self.name, self.summary, None if run.trial else writer)
+
+    def on_result(self, call: Call, value: Any) -> Any:
+        """Work on a value that all processes share, on which this one's own batch has no bearing."""
+        size, padding = self.size, self.padding
+        self.size, self.padding = 1, False
+        try:
+            return call(value)
+        finally:
+            self.size, self.padding = size, padding
+
+    def weighted_mean(self, place: int, number: float) -> float | None:
+        sums = self.team.total(place, number * self.size if self.size else 0, self.size)
+        if sums is None:
+            return None
+        return sums[0] / sums[1] if sums[1] else math.nan
+
     @contextlib.contextmanager
-    def _on_result(self) -> Iterator[None]:
-        """For work on a value that all ranks share, which this rank's own batch has no bearing on."""
-        earlier, self.size, self._padding = (self.size, self._padding), 1, False
+    def entered(self) -> Iterator[None]:
+        token = current.set(self)
         try:
             yield
         finally:
-            self.size, self._padding = earlier
-
-    def stop(self, reason: str) -> None:
-        """End the run at the next safe point: a batch's end with no window open, or a stage's end."""
-        if self._run.stop_reason is None and not self._replaying:
-            self._run.stop_reason = str(reason)
+            current.reset(token)
 
 
-current: ContextVar[Context | None] = ContextVar("torchpipe_context", default=None)
+current: ContextVar[Scope | None] = ContextVar("torchpipe_context", default=None)
 
 
 class Traced:
     """Set only as the tracer of ``compile=True`` sees it, which cannot read a ContextVar or keep a logbook."""
 
-    context: Context | None = None
-    logged: list[tuple[str, Any, str | None]]
+    scope: Scope | None = None
+    logged: list[tuple[str, Any, Kind | None]]
 
 
 traced = Traced()
 
 
-def running_context() -> Context | None:
-    """The context, if a chain is running."""
-    return traced.context or current.get()
+def running_scope() -> Scope | None:
+    """The scope, if a chain is running."""
+    return traced.scope or current.get()
 
 
 def context() -> Context:
     """Tell the running operator where it is."""
-    found = running_context()
+    found = traced.scope or current.get()
     if found is None:
         raise PipelineError(
-            "tp.context() only works while a chain runs. Call it in an operator's forward, "
-            "and call the operator itself, op(data), and not op.forward(data)."
+            "tp.context() only works while a chain runs.",
+            "Call it in an operator's forward, and call the operator itself, op(data), and not op.forward(data).",
         )
     return found

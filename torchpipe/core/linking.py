@@ -1,12 +1,13 @@
-"""Grouping a chain's operators into updates, and refusing the chains that cannot be right."""
+"""Grouping a chain's places into updates, and refusing the chains that cannot be right."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torchpipe.core.errors import PipelineError
-from torchpipe.core.update import Member, Update, overlap
-
-if TYPE_CHECKING:
-    from torchpipe.core.plan import Chain, Place, Plan
+from torchpipe.base.errors import PipelineError
+from torchpipe.base.modules import overlap
+from torchpipe.core.place import Branch, Place, StepPlace
+from torchpipe.core.scaling import Scaling
+from torchpipe.core.update import Member, Role, Update
+from torchpipe.core.window import Window
 
 _SHARE_A_BRANCH = (
     "The operators of one update share one If or Every branch, and no accumulator stands between them. "
@@ -14,99 +15,129 @@ _SHARE_A_BRANCH = (
 )
 
 
-def link_updates(plan: "Plan") -> list[Update]:
-    """The plan's updates, in running order."""
-    members = [place.live for place in plan.places if isinstance(place.live, Member)]
-    updates: list[Update] = []
-    latest: dict[Chain | None, Update] = {}
+def link(places: list[Place[Any]]) -> list[Update]:
+    """Check a chain's places, and return its updates in running order."""
+    members = [place for place in places if isinstance(place, Member) and not _is_inside_a_member(place)]
     for member in members:
-        place = member._at
-        gate = place.chain.gate
-        while member._only_looks and gate not in latest and gate is not None and gate.owner is not None:
-            gate = gate.owner.chain.gate  # as in Every(100, GradNorm())
-        update = None if place.gathered else latest.get(gate)
-        if member._role == "backward":
-            _check_graph(place)
-            if update is None or update.optimizes:
-                update = latest[place.chain.gate] = Update(plan)
-                updates.append(update)
-        elif member._role == "optimize" and update is None and member._brings_gradients:
-            update = latest[place.chain.gate] = Update(plan)
-            updates.append(update)
-        elif member._role in ("optimize", "gradient") and update is None:
-            elsewhere = any(other._role == "backward" and other._at.number < place.number for other in members)
-            raise PipelineError(
-                f"{place} has no Backward before it, so it has no gradients to work on. "
-                + (_SHARE_A_BRANCH if elsewhere else "Write ... ** tp.Backward() ** tp.Optimize(optimizer).")
-            )
-        if update is not None and member._role in ("backward", "optimize", "gradient"):
-            update.join(member)
+        if member.by_position:
+            member.role = _role_by_position(member, members)
+    updates = _open_updates(members)
     for member in members:
-        if member._role == "zero":
+        if member.role is Role.ZERO:
             _join_zero(member, updates)
-        elif member._role in ("follow", "scaler"):
+        elif member.role in (Role.FOLLOW, Role.SCALER):
             _join_follower(member, updates)
     for update in updates:
         _settle(update, updates, members)
+    _share_scalers(updates, members)
+    for place in reversed(places):  # so that a place can ask those in its branches
+        place.check()
     return updates
 
 
-def _steps_before(place: "Place") -> "list[Place]":
-    return [inner for outer in place.upstream() for inner in outer.inside() if inner.op._role == "step"]
+def steps_before(place: Place[Any]) -> list[StepPlace[Any]]:
+    """The Steps that the value at a place comes from."""
+    candidates = (inner for outer in place.upstream() for inner in (outer, *outer.inside()))
+    return [inner for inner in candidates if isinstance(inner, StepPlace)]
 
 
-def _check_graph(backward: "Place") -> None:
+def _is_inside_a_member(member: Member[Any]) -> bool:
+    outer = next((owner for owner in member.owners() if isinstance(owner, Member)), None)
+    if outer is not None and not member.only_looks:
+        raise PipelineError(
+            f"{member} is a member of an update, and stands inside {type(outer.op).__name__}.",
+            "Put it beside that in the chain: it acts once per update as it is.",
+        )
+    return outer is not None
+
+
+def _role_by_position(member: Member[Any], members: list[Member[Any]]) -> Role:
+    """GRADIENTS after a Backward or before a further Optimize of the same update, and FOLLOW after its last."""
+    marks = [m for m in members if m.gate is member.gate and m.role in (Role.BACKWARD, Role.OPTIMIZE)]
+    before = [mark.role for mark in marks if mark.number < member.number]
+    after = [mark for mark in marks if mark.number > member.number]
+    if not before or member.gathered:
+        raise PipelineError(
+            f"{member} is in no update.",
+            "Put it between Backward and Optimize, or after Optimize, in their own If or Every branch. "
+            "To act on every nth update, write tp.PerUpdate(tp.Every(n, op)).",
+        )
+    if before[-1] is Role.BACKWARD or (after and after[0].role is Role.OPTIMIZE):
+        return Role.GRADIENTS
+    return Role.FOLLOW
+
+
+def _open_updates(members: list[Member[Any]]) -> list[Update]:
+    """A Backward that comes first, or after an Optimize, opens an update. What works on its gradients joins it."""
+    updates: list[Update] = []
+    latest: dict[Branch | None, Update] = {}
+    for member in members:
+        if member.role not in (Role.BACKWARD, Role.GRADIENTS, Role.OPTIMIZE):
+            continue
+        gate = member.gate
+        while member.only_looks and gate not in latest and gate is not None and gate.owner is not None:
+            gate = gate.owner.gate  # as in Every(100, GradNorm())
+        update = None if member.gathered else latest.get(gate)
+        if member.role is Role.BACKWARD:
+            _check_graph(member)
+            if update is not None and update.optimizes:
+                update = None
+        elif update is None and not member.brings_gradients:
+            elsewhere = any(other.role is Role.BACKWARD and other.number < member.number for other in members)
+            raise PipelineError(
+                f"{member} has no Backward before it, so it has no gradients to work on.",
+                _SHARE_A_BRANCH if elsewhere else "Write ... ** tp.Backward() ** tp.Optimize(optimizer).",
+            )
+        if update is None:
+            update = latest[member.gate] = Update(member.scope)
+            updates.append(update)
+        update.join(member)
+    return updates
+
+
+def _check_graph(backward: Member[Any]) -> None:
     for place in backward.upstream():
-        if place.op._role == "step":
-            if place.live.gradient is False:  # type: ignore[attr-defined]
+        if isinstance(place, StepPlace):
+            if place.gradient is False:
                 raise PipelineError(
-                    f"{place} has gradient=False, so {backward} has no graph to follow. "
-                    "Leave gradient unset, or take Backward out of this chain."
+                    f"{place} has gradient=False, so {backward} has no graph to follow.",
+                    "Leave gradient unset, or take Backward out of this chain.",
                 )
             return
-        if place.op._role == "detach" or place.gathers:
+        if place.cuts_graph or place.gathers:
             raise PipelineError(
-                f"{place} cuts the graph between the Step and {backward}. "
-                "Move it after Backward, or into its own branch of a tp.Split."
+                f"{place} cuts the graph between the Step and {backward}.",
+                "Move it after Backward, or into its own branch of a tp.Split.",
             )
 
 
-def _join_zero(zero: Member, updates: list[Update]) -> None:
-    number = zero._at.number
-    cleared = [
-        u
-        for u in updates
-        if not u.optimizes or any(overlap(zero._subject, optimize.optimizer) for optimize in u.optimizes)
-    ]
-    for update in cleared:
-        for optimize in update.optimizes:
-            if (
-                update.backwards
-                and update.backwards[0]._at.number < number < optimize._at.number
-                and overlap(zero._subject, optimize.optimizer)
-            ):
+def _join_zero(zero: Member[Any], updates: list[Update]) -> None:
+    for update in updates:
+        cleared = [optimize for optimize in update.optimizes if overlap(zero.subject, optimize.subject)]
+        for optimize in cleared:
+            if update.backwards and update.opener.number < zero.number < optimize.number:
                 raise PipelineError(
-                    f"{zero._at} erases the gradients between Backward and {optimize._at}. "
-                    "Move it before Backward or after Optimize."
+                    f"{zero} erases the gradients between Backward and {optimize}.",
+                    "Move it before Backward or after Optimize.",
                 )
-        update.join(zero)
+        if cleared or not update.optimizes:
+            update.join(zero)
 
 
-def _join_follower(member: Member, updates: list[Update]) -> None:
-    """Schedule, EMA and UpdateGradScaler join the update they follow. Anywhere else they act on every value."""
-    place = member._at
-    begun = [u for u in updates if u.gate is place.chain.gate and u.optimizes and u.first < place.number]
-    if place.gathered or not begun:
+def _join_follower(member: Member[Any], updates: list[Update]) -> None:
+    """It joins the update that it follows. Anywhere else it acts on every value."""
+    begun = [u for u in updates if u.gate is member.gate and u.optimizes and u.opener.number < member.number]
+    if member.gathered or not begun:
         return
-    subject = member._subject
-    served = [
-        (u, o) for u in begun for o in u.optimizes if subject is not None and overlap(member._subject, o.optimizer)
-    ]
-    done = [(u, o) for u, o in served or [(begun[-1], o) for o in begun[-1].optimizes] if o._at.number < place.number]
+    candidates = begun[-1].optimizes
+    if member.subject is not None:
+        served = [o for update in begun for o in update.optimizes if overlap(member.subject, o.subject)]
+        candidates = served or candidates
+    done = [optimize for optimize in candidates if optimize.number < member.number]
     if not done:
-        raise PipelineError(f"{place} follows an optimizer's step, but stands before it. Move it after Optimize.")
-    update, member._follows = done[-1]
-    update.join(member)
+        raise PipelineError(f"{member} follows an optimizer's step, but stands before it.", "Move it after Optimize.")
+    member.follows = done if member.by_position else done[-1:]
+    done[-1].updates[0].join(member)
 
 
 def _agreed(update: Update, name: str, unset: Any) -> Any:
@@ -114,69 +145,59 @@ def _agreed(update: Update, name: str, unset: Any) -> Any:
     for member in given[1:]:
         if getattr(member, name) != getattr(given[0], name):
             raise PipelineError(
-                f"{given[0]._at} and {member._at} belong to one update but disagree on {name}. "
-                f"Give {name} once, on Optimize: it holds for the whole update."
+                f"{given[0]} and {member} belong to one update but disagree on {name}.",
+                f"Give {name} once, on Optimize: it holds for the whole update.",
             )
     return getattr(given[0], name) if given else unset
 
 
-def _settle(update: Update, updates: list[Update], members: list[Member]) -> None:
-    update.members.sort(key=lambda member: member._at.number)
+def _settle(update: Update, updates: list[Update], members: list[Member[Any]]) -> None:
     if not update.optimizes and len(updates) > 1:
-        raise PipelineError(f"{update.backwards[0]._at} has no Optimize after it. {_SHARE_A_BRANCH}")
+        raise PipelineError(f"{update.opener} has no Optimize after it.", _SHARE_A_BRANCH)
     for member in update.members:
-        if (
-            member._role == "gradient"
-            and update.optimizes
-            and not update.last < member._at.number < update.optimizes[-1]._at.number
-        ):
-            raise PipelineError(f"{member._at} works on finished gradients. Move it between Backward and Optimize.")
-    update.accumulate = _agreed(update, "accumulate", 1)
-    update.scaler = _agreed(update, "scaler", None)
+        is_bounded = member.role is Role.GRADIENTS and update.optimizes
+        if is_bounded and not update.last < member.number < update.optimizes[-1].number:
+            raise PipelineError(f"{member} works on finished gradients.", "Move it between Backward and Optimize.")
+    update.window = Window(_agreed(update, "accumulate", 1))
     update.alone = len(updates) == 1
-    steps: list[Any] = []
+    in_fp16 = False
     for backward in update.backwards:
-        own = _steps_before(backward._at)
-        steps += [place.live for place in own]
-        backward._adds = any(getattr(place.live.criterion, "reduction", None) == "sum" for place in own)  # type: ignore[attr-defined]
-        later = [m._at for m in members if m._role == "backward" and m._at.number > backward._at.number]
-        backward._keeps_graph = any(not set(own).isdisjoint(_steps_before(place)) for place in later) or any(
-            owner.op._repeats for owner in _owners(backward._at)
-        )
-    update.owns_scaler = update.scaler is None and any(step.precision == "fp16" for step in steps)
-    _settle_scaler(update, updates, members)
-    if update.accumulate > 1:
+        steps = steps_before(backward)
+        in_fp16 = in_fp16 or any(step.precision == "fp16" for step in steps)
+        backward.adds = any(getattr(step.criterion, "reduction", None) == "sum" for step in steps)
+        later = [other for other in members if other.role is Role.BACKWARD and other.number > backward.number]
+        is_shared = any(not set(steps).isdisjoint(steps_before(other)) for other in later)
+        backward.keeps_graph = is_shared or any(owner.repeats for owner in backward.owners())
+    scaler = _agreed(update, "scaler", None)
+    update.scaling = Scaling(scaler, owned=scaler is None and in_fp16)
+    if update.window.length > 1:
         _check_window(update, updates)
-    for optimize in update.optimizes:
-        optimize._linked()
 
 
-def _owners(place: "Place") -> "list[Place]":
-    owner = place.chain.owner
-    return [] if owner is None else [owner, *_owners(owner)]
-
-
-def _settle_scaler(update: Update, updates: list[Update], members: list[Member]) -> None:
-    """Say who updates the scaler: an UpdateGradScaler that names it, or else its last Optimize."""
-    if update.scaler is None:
-        update.scaler_peers = [update]
-        update.updates_scaler = True
-        return
-    peers = [u for u in updates if any(member.scaler is update.scaler for member in u.members)]
-    named = any(member._role == "scaler" and member.scaler is update.scaler for member in members)
-    update.scaler_peers = peers
-    update.updates_scaler = not named and update is peers[-1]
+def _share_scalers(updates: list[Update], members: list[Member[Any]]) -> None:
+    """A scaler adapts at an UpdateGradScaler that names it, or else after the last Optimize that uses it."""
+    for update in updates:
+        scaler = update.scaling.scaler
+        if scaler is None:
+            continue
+        peers = [other for other in updates if other.scaling.scaler is scaler]
+        naming = [member for member in members if member.role is Role.SCALER and member.scaler is scaler]
+        update.scaling = peers[0].scaling
+        update.adapts_scaler = not naming and update is peers[-1]
+        for member in naming:
+            member.scaling = update.scaling
 
 
 def _check_window(update: Update, updates: list[Update]) -> None:
-    if len({backward._adds for backward in update.backwards}) > 1:
+    if len({backward.adds for backward in update.backwards}) > 1:
         raise PipelineError(
-            f"The update of {update.backwards[0]._at} accumulates losses with reduction='sum' and losses that are "
-            "means. Give all its criteria the same reduction."
+            f"The update of {update.opener} accumulates losses with reduction='sum' and losses that are means.",
+            "Give all its criteria the same reduction.",
         )
     for other in updates:
         if other is not update and not set(update.parameters()).isdisjoint(other.parameters()):
             raise PipelineError(
-                f"{update.optimizes[0]._at} accumulates gradients of parameters that {other.optimizes[0]._at} also "
-                "steps, so their windows would mix. Sum the losses into one update, or drop accumulate."
+                f"{update.optimizes[0]} accumulates gradients of parameters that {other.optimizes[0]} also steps, so "
+                "their windows would mix.",
+                "Sum the losses into one update, or drop accumulate.",
             )

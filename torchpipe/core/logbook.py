@@ -3,19 +3,17 @@
 import math
 import numbers
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchpipe.core.errors import PipelineError, one_of, warn
-from torchpipe.core.nested import snapshot
+from torchpipe.base.errors import PipelineError, one_of, warn
+from torchpipe.base.nested import snapshot
 
-if TYPE_CHECKING:
-    from torchpipe.core.context import Context
-
-KINDS = (None, "scalar", "histogram", "text", "image", "figure", "audio")
+Kind = Literal["scalar", "histogram", "text", "image", "figure", "audio"]
+KINDS = (None, *get_args(Kind))
 MAX_WAITING = 2048
 MAX_WAITING_BYTES = 64 << 20
 
@@ -25,41 +23,47 @@ class Record(NamedTuple):
 
     name: str
     value: Any
-    kind: str | None
+    kind: Kind | None
     step: int
     epoch: int
 
 
-Reader = Callable[[Record], None]
+Listener = Callable[[Record], None]
 
 
 class Logbook:
-    """Hands each logged value, once it is read, to its pass's summary and to every reader."""
+    """Hands each logged value, once it is read, to its pass's summary and to every listener.
 
-    def __init__(self) -> None:
-        self.readers: list[Reader] = []
+    Attributes:
+        round: The last value of each full name in this round.
+        writers_wait: Whether a value waits that has a writer of its own.
+    """
+
+    def __init__(self, warns: bool = True) -> None:
+        self.listeners: list[Listener] = []
         self.round: dict[str, Any] = {}
         self.writers_wait = False
-        self._waiting: list[tuple[Context, str, Any, str | None, int, int, Reader | None]] = []
+        self._waiting: list[tuple[Record, str, dict[str, Any], Listener | None]] = []
         self._waiting_bytes = 0
+        self._warns = warns
         self._warned: set[str] = set()
 
-    def add(self, where: "Context", name: str, value: Any, kind: str | None, writer: Reader | None = None) -> None:
-        """Note a value without reading it. A ``writer`` gets it too, under ``name`` with no prefix."""
-        if where._replaying or where._padding:
-            return
-        if isinstance(value, Mapping):
-            for key, item in value.items():
-                self.add(where, f"{name}/{key}", item, kind, writer)
-            return
+    def add(self, record: Record, prefix: str, summary: dict[str, Any], writer: Listener | None = None) -> None:
+        """Note a value without reading it. Only the listeners get its name with ``prefix``."""
+        name, value, kind, step, epoch = record
         if isinstance(value, Tensor):
             value = value.detach().clone()  # the next batch may overwrite it in place
             self._waiting_bytes += value.nbytes
+        elif isinstance(value, Mapping):
+            for key, item in value.items():
+                self.add(Record(f"{name}/{key}", item, kind, step, epoch), prefix, summary, writer)
+            return
+        elif isinstance(value, np.ndarray):
+            value = value.copy()
         else:
-            value = value.copy() if isinstance(value, np.ndarray) else snapshot(value)
+            value = snapshot(value)
         kind = _kind_of(value) if kind is None else one_of("kind", kind, *KINDS)
-        run = where._run
-        self._waiting.append((where, name, value, kind, run.axis, run.epoch, writer))
+        self._waiting.append((Record(name, value, kind, step, epoch), prefix, summary, writer))
         if writer is not None:
             self.writers_wait = True
         if len(self._waiting) >= MAX_WAITING or self._waiting_bytes >= MAX_WAITING_BYTES:
@@ -67,33 +71,37 @@ class Logbook:
 
     def flush(self) -> None:
         """Read all that waits, with one transfer per device and dtype, and deliver it."""
-        waiting, self._waiting, self._waiting_bytes, self.writers_wait = self._waiting, [], 0, False
-        read = iter(read_numbers([value for _, _, value, kind, *_ in waiting if kind == "scalar"]))
+        waiting = self._waiting
+        self._waiting = []
+        self._waiting_bytes = 0
+        self.writers_wait = False
+        numbers = iter(read_numbers([record.value for record, *_ in waiting if record.kind == "scalar"]))
         not_finite = []
-        for where, name, value, kind, step, epoch, writer in waiting:
-            record = Record(
-                f"{where.name}/{name}" if where.name else name,
-                next(read) if kind == "scalar" else value,
-                kind,
-                step,
-                epoch,
-            )
-            where._summary[name] = self.round[record.name] = record.value
-            for reader in self.readers:
-                reader(record)
-            if writer is not None and not where.trial:
+        for (name, value, kind, step, epoch), prefix, summary, writer in waiting:
+            if kind == "scalar":
+                value = next(numbers)
+            record = Record(f"{prefix}/{name}" if prefix else name, value, kind, step, epoch)
+            summary[name] = self.round[record.name] = value
+            for listener in self.listeners:
+                listener(record)
+            if writer is not None:
                 writer(record._replace(name=name))
-            if kind == "scalar" and not math.isfinite(record.value) and record.name not in self._warned:
-                self._warned.add(record.name)
+            if kind == "scalar" and not math.isfinite(value):
                 not_finite.append(record)
+        # Only now, since a warning may be turned into an error.
         for record in not_finite:
+            self._warn_once(record)
+
+    def _warn_once(self, record: Record) -> None:
+        if self._warns and record.name not in self._warned:
+            self._warned.add(record.name)
             warn(
                 f"{record.name} is {record.value} at step {record.step} (epoch {record.epoch}), and is logged so. "
                 "Put tp.StopOnNan() before Backward to end such a run, or call tp.check to find the cause."
             )
 
 
-def _kind_of(value: Any) -> str | None:
+def _kind_of(value: Any) -> Kind | None:
     if isinstance(value, Tensor):
         return "scalar" if value.numel() == 1 else "histogram"
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -112,7 +120,7 @@ def one_number(owner: str, value: Any) -> float:
     except (TypeError, ValueError, RuntimeError):
         keys = f", one of {', '.join(map(repr, value))}" if isinstance(value, Mapping) and value else ""
         raise PipelineError(
-            f"{owner} watches one number, and got a {type(value).__name__}. Pick it with tp.Select{keys}."
+            f"{owner} watches one number, and got a {type(value).__name__}.", f"Pick it with tp.Select{keys}."
         ) from None
 
 

@@ -1,33 +1,24 @@
 """Operators, and the ``**`` that chains them."""
 
 import abc
-import copy
-import enum
 import inspect
-import os
-import reprlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, cast, overload
 
-from torchpipe.core.errors import PipelineError
-from torchpipe.core.state import has_state, holders_in
+from torchpipe.base import stored
+from torchpipe.base.diagram import diagram, text_tree
+from torchpipe.base.errors import PipelineError
+from torchpipe.base.spelling import Spelled, spell, spell_call
+from torchpipe.core.direct import DirectCalls
+from torchpipe.core.editing import Editor
+from torchpipe.core.outline import outline
+from torchpipe.core.place import Place, Skip, StatelessPlace
 
-if TYPE_CHECKING:
-    from torchpipe.core.plan import Place
+T = TypeVar("T")
+Operand = Callable[..., Any]
+"""An operator, or a function that is wrapped in a Lambda."""
 
-Counts = list[int] | None
-"""How many values reach a place in each planned pass, or None where that is not known."""
-
-
-class _Skip(enum.Enum):
-    SKIP = "SKIP"
-
-    def __repr__(self) -> str:
-        return "tp.SKIP"
-
-
-SKIP = _Skip.SKIP
-"""Return this from an operator to end its branch for this value."""
+_Skip = Skip  # pickles of SKIP name it so
 
 
 class _OperationType(abc.ABCMeta):
@@ -37,7 +28,8 @@ class _OperationType(abc.ABCMeta):
 
         def __call__(cls, *args, **kwargs):
             op = super().__call__(*args, **kwargs)
-            vars(op).setdefault("_written", spell_call(cls.__name__, *args, **kwargs))
+            if stored.WRITTEN not in vars(op):
+                vars(op)[stored.WRITTEN] = spell_call(cls.__name__, *args, **kwargs)
             return op
 
         @property
@@ -54,142 +46,91 @@ class _OperationType(abc.ABCMeta):
     __rpow__ = __pow__
 
 
-class Operation(metaclass=_OperationType):
+class Operation(Spelled, metaclass=_OperationType):
     """The base of all operators. Write ``forward(data)``; calling ``super().__init__()`` is optional.
 
     Your operator is never copied. If it has ``state_dict`` and ``load_state_dict`` it is in every checkpoint;
-    if not, the modules, optimizers and random generators among its attributes are.
+    if not, the modules, optimizers and random generators among its attributes are. For state that belongs to the place
+    where the operator is used, subclass :class:`Stateful`.
     """
-
-    # Names with an underscore are the private protocol between operators and plans.
-    _role: str | None = None  # "step", "detach", "accumulator", "epoch", or a part of an update
-    _passes_input = False  # its output is its input, so a closure need not run it again
-    _gates = False  # its branches run for some values only
-    _repeats = False  # its branch runs several times for one value
-    _meets = False  # with several processes, all ranks must reach it together
-    _per_rank = True  # its state differs between processes
-    _wants_total = False  # it needs `_expect` before it can run
-    _recorded = True  # a checkpoint from a chain without it is from a different chain
 
     def forward(self, data: Any) -> Any:
         """Return what the next operator gets, or ``tp.SKIP`` to end this branch for this value."""
-        raise PipelineError(f"{type(self).__name__} does nothing yet. Give it a method forward(self, data).")
+        raise PipelineError(f"{type(self).__name__} does nothing yet.", "Give it a method forward(self, data).")
 
-    def __pow__(self, other: Callable[..., Any]) -> "Pipeline":
+    def __pow__(self, other: Operand) -> "Pipeline":
         return Pipeline(self, other)
 
-    def __rpow__(self, other: Callable[..., Any]) -> "Pipeline":
+    def __rpow__(self, other: Operand) -> "Pipeline":
         return Pipeline(other, self)
 
     def __call__(self, *args: Any) -> Any:
         """Run without a runner: ``chain(module, sample)``, or ``chain(data)`` where the chain holds no Step."""
-        return self._direct().call(*args)
+        return _direct_calls(self).call(*args)
 
     def finish(self) -> dict[str, Any]:
         """End a pass of direct calls: step an open window, empty the accumulators, and return the summary."""
-        summary: dict[str, Any] = self._direct().finish()
-        return summary
+        return _direct_calls(self).finish()
 
-    def _direct(self) -> Any:
-        calls = vars(self).get("_direct_calls")
-        if calls is None:
-            from torchpipe.core.direct import DirectCalls  # which is built on this module
+    @overload
+    def find(self, target: type[T]) -> list[T]: ...  # type: ignore[overload-overlap]
 
-            calls = vars(self)["_direct_calls"] = DirectCalls(self)
-        return calls
+    @overload
+    def find(self, target: Operand) -> "list[Operation]": ...
+
+    def find(self, target: Any) -> list[Any]:
+        """The operators that are ``target``, a class or one instance, at any depth and in running order."""
+        return list(Editor(target, Pipeline).find(self))
+
+    def replace(self, target: Operand, new: Operand) -> Self:
+        """A new value, with blank state, that has ``new`` wherever this has ``target``. ``new`` may hold the target."""
+        editor = Editor(target, Pipeline)
+        edited = editor.replace(self, as_operator(new))
+        editor.require_match(self)
+        return cast(Self, edited)
+
+    def without(self, target: Operand) -> Self:
+        """A new value, with blank state, that lacks ``target``."""
+        return Operation.replace(self, target, Pipeline())
+
+    def __parts__(self) -> "tuple[Operation, ...]":
+        return (self,)
+
+    def __make_place__(self) -> Place[Any]:
+        return Place(self)
+
+    def __edited__(self) -> None:
+        pass
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_direct_calls"}
+        return {name: value for name, value in vars(self).items() if name not in (stored.RUNNER, stored.PLACE)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(stored.upgraded(type(self), state))
 
     def __repr__(self) -> str:
-        return str(vars(self).get("_written", f"{type(self).__name__}()"))
+        return str(vars(self).get(stored.WRITTEN, f"{type(self).__name__}()"))
 
     def __str__(self) -> str:
-        from torchpipe.core.outline import outline, text_tree  # which is built on this module
-
         nodes = outline(self)
         return text_tree([nodes]) if len(nodes) > 1 or any(node.branches for node in nodes) else repr(self)
 
     def _repr_html_(self) -> str:
-        from torchpipe.core.diagram import diagram  # both are built on this module
-        from torchpipe.core.outline import outline
-
         return diagram([outline(self)])
-
-    def _branches(self) -> "tuple[Operation, ...]":
-        """The chains inside this operator."""
-        return ()
-
-    def _handed(self) -> dict[str, Any]:
-        """The objects with state that this operator was given, by name."""
-        if has_state(self):
-            return {}
-        found = holders_in(vars(self))
-        for name, value in vars(self).items():  # an operator that this one calls has no place to save it
-            for part in sequence(value) if isinstance(value, Operation) else ():
-                is_own = has_state(part) and not isinstance(part, Placed)
-                inner = {type(part).__name__: part} if is_own else holders_in(vars(part))
-                found |= {f"{name}.{role}": holder for role, holder in inner.items()}
-        return found
-
-    def _doubts(self, place: "Place") -> list[str]:
-        """What to warn about, where this operator stands at ``place``."""
-        return []
-
-    def _instantiate(self, place: "Place") -> "Operation":
-        """The object that runs at one place. The methods below are called on it."""
-        return self
-
-    def _bind(self) -> None:
-        """The module and the device are now known."""
-
-    def _expect(self, counts: Counts) -> Counts:
-        """Hear how many values will arrive, and say how many will leave."""
-        return counts
-
-    def _end_pass(self) -> Any:
-        """Return a value for the operators to the right, or SKIP."""
-        return SKIP
-
-    def _abandon_pass(self) -> None:
-        """Forget what was gathered in this pass."""
-
-    def _end_run(self) -> None:
-        """The run has come to a normal end."""
-
-    def _reopen_run(self) -> bool:
-        """Undo ``_end_run``, and say whether there was anything to undo."""
-        return False
-
-
-class Placed(Operation):
-    """A built-in operator whose running state belongs to the place where it is used: each place runs a copy."""
-
-    _per_rank = False
-    _at: "Place"
-
-    def _instantiate(self, place: "Place") -> Self:
-        twin = copy.copy(self)
-        twin._at = place
-        twin._start()
-        return twin
-
-    def _start(self) -> None:
-        """Assign the blank running state."""
-
-    def _handed(self) -> dict[str, Any]:
-        return holders_in(vars(self))
 
 
 class Pipeline(Operation):
     """What ``a ** b`` returns: a flat, immutable sequence of operators, which is itself an operator."""
 
-    def __init__(self, *operators: Callable[..., Any]) -> None:
-        self._operators: tuple[Operation, ...] = tuple(part for op in operators for part in sequence(as_operator(op)))
-        self._written = ""  # spelled on demand, which keeps a long chain cheap to build
+    def __init__(self, *operators: Operand) -> None:
+        self._operators = tuple(part for op in operators for part in as_operator(op).__parts__())
+        vars(self)[stored.WRITTEN] = ""  # spelled on demand, which keeps a long chain cheap to build
 
     def forward(self, data: Any) -> Any:
         return self(data)
+
+    def __parts__(self) -> tuple[Operation, ...]:
+        return self._operators
 
     def __iter__(self) -> Iterator[Operation]:
         return iter(self._operators)
@@ -211,8 +152,6 @@ class Pipeline(Operation):
 class Lambda(Operation):
     """Apply a function. A plain callable next to an operator is wrapped in this by itself."""
 
-    _recorded = False
-
     def __init__(self, fn: Callable[[Any], Any]) -> None:
         if not callable(fn):
             raise PipelineError(f"Lambda needs a function, not {spell(fn)}.")
@@ -221,10 +160,24 @@ class Lambda(Operation):
     def forward(self, data: Any) -> Any:
         return self.fn(data)
 
+    def __make_place__(self) -> Place[Any]:
+        return _LambdaPlace(self)
 
-def sequence(op: Operation) -> tuple[Operation, ...]:
-    """A pipeline's operators, or the one operator."""
-    return op._operators if isinstance(op, Pipeline) else (op,)
+
+class _LambdaPlace(StatelessPlace[Lambda]):
+    @property
+    def runs_users_code(self) -> bool:
+        return True
+
+    def label(self) -> str:
+        return spell(self.op.fn) if type(self.op) is Lambda else repr(self.op)
+
+
+def _direct_calls(op: Operation) -> DirectCalls:
+    calls = vars(op).get(stored.RUNNER)
+    if not isinstance(calls, DirectCalls):
+        calls = vars(op)[stored.RUNNER] = DirectCalls(op)
+    return calls
 
 
 def as_operator(value: Any) -> Operation:
@@ -233,11 +186,13 @@ def as_operator(value: Any) -> Operation:
         return value
     if isinstance(value, type) and issubclass(value, Operation):
         name = value.__name__
-        raise PipelineError(f"{name} is a class, and a chain needs an instance. Write {name}(...), with parentheses.")
+        raise PipelineError(
+            f"{name} is a class, and a chain needs an instance.", f"Write {name}(...), with parentheses."
+        )
     if is_torchmetric(value):
         raise PipelineError(
-            f"A bare torchmetrics object ({type(value).__name__}) cannot stand in a chain: it has its own **. "
-            "Wrap it: tp.Metric(metric)."
+            f"A bare torchmetrics object ({type(value).__name__}) cannot stand in a chain: it has its own **.",
+            "Wrap it: tp.Metric(metric).",
         )
     if not callable(value):
         raise PipelineError(f"A chain holds operators and functions, and {spell(value)} is neither.")
@@ -247,27 +202,3 @@ def as_operator(value: Any) -> Operation:
 def is_torchmetric(value: Any) -> bool:
     """Recognise a torchmetrics object without importing that package."""
     return any(base.__module__.startswith("torchmetrics.") for base in type(value).__mro__)
-
-
-def spell_call(name: str, /, *args: Any, **kwargs: Any) -> str:
-    """A call as its author would recognise it."""
-    return f"{name}({', '.join([*map(spell, args), *(f'{key}={spell(value)}' for key, value in kwargs.items())])})"
-
-
-def spell(value: Any, _depth: int = 0) -> str:
-    """A short, one-line name for an argument."""
-    if isinstance(value, Operation) or type(value).__name__ in ("dtype", "device", "timedelta"):
-        return repr(value)
-    if isinstance(value, os.PathLike):
-        return repr(os.fspath(value))
-    if isinstance(value, str):
-        return repr(value if len(value) <= 200 else value[:197] + "...")
-    if value is None or isinstance(value, (int, float, slice)):
-        return reprlib.repr(value)
-    if type(value) in (tuple, list) and len(value) <= 4 and _depth < 2:
-        inner = ", ".join(spell(item, _depth + 1) for item in value)
-        return f"[{inner}]" if type(value) is list else f"({inner}{',' * (len(value) == 1)})"
-    if type(value) is dict and len(value) <= 4 and _depth < 2:
-        return "{" + ", ".join(f"{key!r}: {spell(item, _depth + 1)}" for key, item in value.items()) + "}"
-    name = None if isinstance(value, Mapping) else getattr(value, "__name__", None)
-    return name if isinstance(name, str) else type(value).__name__

@@ -1,125 +1,71 @@
-"""A chain, resolved once: each operator gets a place that holds its running state."""
+"""A chain, resolved once into places, and the way of one batch through them."""
 
+import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from torchpipe.core.context import Context
-from torchpipe.core.devices import device_of, named_roots, resolve_device
-from torchpipe.core.errors import PipelineError
-from torchpipe.core.linking import link_updates
-from torchpipe.core.nested import map_leaves, mover
-from torchpipe.core.operation import SKIP, Counts, Operation, sequence
+from torchpipe.base.devices import device_of, named_roots, resolve_device
+from torchpipe.base.errors import PipelineError
+from torchpipe.base.nested import map_leaves, mover
+from torchpipe.core.context import Scope
+from torchpipe.core.linking import link
+from torchpipe.core.pace import Pace
+from torchpipe.core.place import SKIP, Operator, Place, StepPlace
+from torchpipe.core.seams import Backend, Call, Data, Solo, Team
 
-if TYPE_CHECKING:
-    from torchpipe.core.team import Team
 
+class Probe:
+    """Observes a run for ``tp.check`` and ``tp.profile``. This one changes nothing, and so costs nothing."""
 
-class Place:
-    """One operator at one position.
+    wants_eager = False  # every Step runs as it was written
 
-    Attributes:
-        op: The operator as it was written.
-        live: The object that runs here.
-        call: What a value is given to. Tools that time or capture a place replace it.
-        number: Its rank in running order.
-        source: The nearest place upstream that made the value it gets.
-        gathered: Whether it gets results, which all ranks share, and not batches: right of an accumulator or an Epoch.
-    """
+    def wrap(self, place: Place[Any], call: Call) -> Call:
+        """What a place's values are given to."""
+        return call
 
-    def __init__(self, op: Operation, chain: "Chain", before: "Place | None") -> None:
-        self.op, self.chain, self.plan = op, chain, chain.plan
-        self.index, self.number = len(chain.places), len(self.plan.places)
-        self.plan.places.append(self)
-        self.source: Place | None
-        self.gathered: bool
-        if before is not None:
-            self.source = before.source if before.op._passes_input else before
-            self.gathered = before.gathered or before.gathers
-        else:
-            owner = chain.owner
-            self.source, self.gathered = (
-                (None, self.plan.per_round) if owner is None else (owner.source, owner.gathered)
-            )
-        self.branches = [Chain(branch, self.plan, self, number) for number, branch in enumerate(op._branches())]
-        self.gathers: bool = op._role == "accumulator" or (
-            not op._passes_input and bool(self.branches) and all(branch.gathers for branch in self.branches)
-        )
-        self.live = op._instantiate(self)
-        self.call: Callable[[Any], Any] = self._on_result if self.gathered else self.live.forward
+    def wrap_end(self, place: Place[Any], end_pass: Callable[[], Any]) -> Callable[[], Any]:
+        """What ends a pass at a place."""
+        return end_pass
 
-    def _on_result(self, data: Any) -> Any:
-        with self.plan.context._on_result():
-            return self.live.forward(data)
-
-    def inside(self) -> "Iterator[Place]":
-        """This place and all those in its branches."""
-        yield self
-        for branch in self.branches:
-            for place in branch.places:
-                yield from place.inside()
-
-    def upstream(self) -> "Iterator[Place]":
-        """The places that made the value it gets, nearest first."""
-        place = self.source
-        while place is not None:
-            yield place
-            place = place.source
-
-    def agreed(self, number: float) -> float | None:
-        """A batch's number, averaged over the ranks so that all decide alike. None if one skipped this place."""
-        team, size = self.plan.team, self.plan.context.size
-        if team is None or self.gathered:
-            return number
-        sums = team.total(self, number * size if size else 0, size)
-        return None if sums is None else sums[0] / sums[1] if sums[1] else math.nan
-
-    def all_here(self) -> bool:
-        """With several processes, meet the other ranks at this place, and say whether all of them came."""
-        team = self.plan.team
-        return team is None or team.total(self) is not None
-
-    def __str__(self) -> str:
-        written = repr(self.op)
-        return f"{written if len(written) <= 80 else written[:76] + '...)'} ({self.position})"
-
-    @property
-    def position(self) -> str:
-        """Where it stands, in words."""
-        owner = self.chain.owner
-        if owner is None:
-            return f"operator {self.index + 1} of the chain"
-        branch = f"branch {self.chain.number + 1} of " if len(owner.branches) > 1 else ""
-        return f"operator {self.index + 1} in {branch}{type(owner.op).__name__}, {owner.position}"
-
-    def annotate(self, error: BaseException) -> None:
-        """Tell an exception where it came from, unless a place further in has."""
-        if not any(note.startswith("torchpipe: in ") for note in getattr(error, "__notes__", ())):
-            where = self.plan.context
-            when = f"batch {where.batch}" if self.plan.in_batch else "at the end of the pass"
-            name = f" of {where.name!r}" if where.name else ""
-            error.add_note(f"torchpipe: in {self}, epoch {where.epoch}, {when}{name}")
+    def data(self, scope: Scope, source: Any) -> Data | None:
+        """What a pass reads instead of its Epoch's data, if anything."""
+        return None
 
 
 class Chain:
-    """The places of one sequence: the whole chain, or one branch."""
+    """The places of one sequence: the whole chain, or one branch. Each is also added to ``everywhere``."""
 
-    def __init__(self, op: Operation, plan: "Plan", owner: Place | None = None, number: int = 0) -> None:
-        self.plan, self.owner, self.number = plan, owner, number
-        # The If or Every branch that decides whether this sequence runs.
-        self.gate: Chain | None = None if owner is None else self if owner.op._gates else owner.chain.gate
-        self.places: list[Place] = []
-        for part in sequence(op):
-            self.places.append(Place(part, self, self.places[-1] if self.places else None))
-        self.gathers = any(place.gathers for place in self.places)
+    def __init__(
+        self,
+        op: Operator,
+        scope: Scope,
+        everywhere: list[Place[Any]],
+        is_stage: bool = False,
+        owner: Place[Any] | None = None,
+    ) -> None:
+        self.scope = scope
+        self.owner = owner
+        self.number = 0 if owner is None else len(owner.branches)
+        self.places: list[Place[Any]] = []
+        for part in op.__parts__():
+            place = part.__make_place__()
+            place.attach(self, scope, len(everywhere), is_stage)
+            self.places.append(place)
+            everywhere.append(place)
+            for branch in place.branch_operators():
+                place.branches.append(Chain(branch, scope, everywhere, is_stage, place))
+            if place.gives_branch_output and place.branches:
+                place.gathers = all(any(inner.gathers for inner in branch.places) for branch in place.branches)
 
     def run(self, data: Any, start: int = 0) -> Any:
         """Feed a value through. This is the one loop that runs operators."""
+        scope = self.scope
         try:
             for place in self.places[start:] if start else self.places:
+                scope.place = place
                 data = place.call(data)
                 if data is SKIP:
                     break
@@ -132,8 +78,9 @@ class Chain:
         """Let each place emit to those on its right. Returns what came out at the end, or SKIP."""
         result = SKIP
         for place in self.places:
+            self.scope.place = place
             try:
-                emitted = place.live._end_pass()
+                emitted = place.call_end()
             except Exception as error:
                 place.annotate(error)
                 raise
@@ -141,93 +88,123 @@ class Chain:
                 result = self.run(emitted, place.index + 1)
         return result
 
-    def expect(self, counts: Counts) -> Counts:
-        """Tell each place how many values will reach it."""
+    def expect(self, pace: Pace) -> Pace:
+        """Tell each place how often values will reach it."""
         for place in self.places:
-            counts = place.live._expect(counts)
-        return counts
+            pace = place.expect(pace)
+        return pace
 
 
 class Plan:
-    """A chain that is checked and ready to run. Building one touches nothing outside it."""
+    """A chain that is checked. Building one touches nothing outside it; ``move``, ``start`` and ``bind`` ready it."""
 
-    def __init__(self, op: Operation, context: Context, per_round: bool = False) -> None:
-        self.context, self.per_round = context, per_round
-        self.places: list[Place] = []
-        self.team: Team | None = None
-        self.in_batch = False
-        self.root = Chain(op, self)
-        self.steps: list[Any] = [place.live for place in self.places if place.op._role == "step"]
-        self.updates = link_updates(self)
+    def __init__(self, op: Operator, scope: Scope, is_stage: bool = False) -> None:
+        self.scope = scope
+        self.places: list[Place[Any]] = []
+        self.root = Chain(op, scope, self.places, is_stage)
+        self.steps = [place for place in self.places if isinstance(place, StepPlace)]
+        self.updates = link(self.places)
         self.trains = bool(self.updates)
+        for step in self.steps:
+            is_detached = any(owner.cuts_graph for owner in step.owners())
+            step.wants_graph = self.trains and not is_detached if step.gradient is None else step.gradient
         devices = {resolve_device(step.device) for step in self.steps if step.device is not None}
         if len(devices) > 1:
             raise PipelineError(
                 f"The Steps of one chain name different devices ({', '.join(sorted(map(str, devices)))}), but they "
-                "share one module. Name the device once, or move tensors with tp.To."
+                "share one module.",
+                "Name the device once, or move tensors with tp.To.",
             )
         self._asked_device = devices.pop() if devices else None
-        self._move: Callable[[Any], Any] = lambda leaf: leaf
+        self._move: Call = lambda leaf: leaf
 
     def criteria(self) -> list[torch.nn.Module]:
         """The Steps' criteria that are modules."""
         return [step.criterion for step in self.steps if isinstance(step.criterion, torch.nn.Module)]
 
     def modules(self) -> list[torch.nn.Module]:
-        """The Epoch's modules, and all that its operators were handed."""
-        handed = (value for place in self.places for value in place.op._handed().values())
-        found = [*named_roots(self.context.module).values(), *(m for m in handed if isinstance(m, torch.nn.Module))]
-        return list(dict.fromkeys(found))
+        """The modules that it runs, and those that its operators hold."""
+        held = (module for place in self.places for module in place.modules())
+        return list(dict.fromkeys([*named_roots(self.scope.module).values(), *held]))
 
-    def bind(self, module: Any) -> None:
-        """Choose the device, and move the module and the criteria there."""
-        self.context.module = module
-        device = self._asked_device or device_of(module)
-        if device is not None:
-            self.context.device, self._move = device, mover(device)
-            # With no device asked for, the module stays as it is: its parts may lie on several on purpose.
-            roots = named_roots(module).values() if self._asked_device else ()
-            strays = [part for part in (*roots, *self.criteria()) if _strays_from(part, device)]
-            for part in strays:
-                part.to(device)
-            for update in self.updates if strays else ():
-                update.move_optimizer_state()
+    def join(self, team: Team) -> None:
+        """Run with this team from now on."""
+        self.scope.team = team
         for update in self.updates:
-            update.bind()
+            update.averager = team.averager(update.parameters, update.last)
+
+    def move(self) -> None:
+        """Choose the device, and move the module and the criteria there."""
+        device = self._asked_device or device_of(self.scope.module)
+        if device is not None:
+            self.scope.device = device
+            self._move = mover(device)
+            self._move_modules(device)
+        for update in self.updates:
+            update.scaling.bind(self.scope.device)
+
+    def _move_modules(self, device: torch.device) -> None:
+        # With no device asked for, the module stays as it is: its parts may lie on several on purpose.
+        roots = named_roots(self.scope.module).values() if self._asked_device else ()
+        strays = [part for part in (*roots, *self.criteria()) if _strays_from(part, device)]
+        if not strays:
+            return
+        for part in strays:
+            part.to(device)
+        for update in self.updates:
+            for optimizer in update.optimizers():
+                if optimizer.state:
+                    # Loading is the public way to put each entry where its parameter now is.
+                    optimizer.load_state_dict(optimizer.state_dict())
+
+    def start(self, probe: Probe) -> None:
+        """Give each place its blank state."""
+        for place in self._each_place():
+            place.start()
+            call = place.forward()
+            if place.gathered:
+                call = functools.partial(self.scope.on_result, call)
+            place.call = probe.wrap(place, call)
+            place.call_end = probe.wrap_end(place, place.end_pass)
+
+    def bind(self) -> None:
+        """A run, or a direct call, is about to begin."""
         for place in self.places:
-            place.live._bind()
+            place.bind()
 
     def run_batch(self, batch: Any, size: float) -> Any:
         """Take one batch to the device and through the chain."""
-        where = self.context
-        where.size, self.in_batch = size, True
-        where.sample = batch = map_leaves(self._move, batch)
+        scope = self.scope
+        scope.size = size
+        scope.in_batch = True
+        scope.sample = batch = map_leaves(self._move, batch)
         try:
             result = self.root.run(batch)
         finally:
             for update in self.updates:
                 update.end_batch()
-        self.in_batch = False
-        where.batch += 1
-        if where.training:
-            where._run.step += 1
+        scope.in_batch = False
+        scope.batch += 1
+        if scope.training:
+            scope.run.step += 1
         else:
-            where._run.evaluated += 1
+            scope.run.evaluated += 1
         return result
 
     @property
     def window_open(self) -> bool:
         """Whether gradients are waiting for more micro-batches."""
-        return any(update.open for update in self.updates)
+        return any(update.window.open for update in self.updates)
 
     def end_pass(self) -> dict[str, Any]:
         """Step open windows, let accumulators emit, and return the summary."""
-        where = self.context
-        if where._run.diverged:
-            return self.abandon_pass()
-        where.size, where._padding, self.in_batch = 1, False, False
+        scope = self.scope
+        scope.size = 1
+        scope.padding = scope.in_batch = False
         for update in self.updates:
-            update.end_pass(step=True)
+            update.end_pass(step=not scope.run.diverged)
+        if scope.run.diverged:
+            return self.abandon_pass()
         self.root.end_pass()
         return self._take_summary()
 
@@ -236,14 +213,38 @@ class Plan:
         for update in self.updates:
             update.end_pass(step=False)
         for place in self.places:
-            place.live._abandon_pass()
+            place.abandon_pass()
         return self._take_summary()
 
+    def end_run(self) -> list[Callable[[], Any]]:
+        """Tell each place that the run has ended. Returns the functions that undo what they did."""
+        undos = [place.end_run() for place in self._each_place()]
+        return [undo for undo in undos if callable(undo)]
+
+    def close(self) -> None:
+        """Let go of the user's objects. Places refer to each other, so only the garbage collector would free them."""
+        self.scope.module = self.scope.sample = None
+        self.scope.team = Solo()
+        self.scope.backend = Backend()
+        self.scope.run.modules = []
+        self.scope.run.updates.clear()
+        for part in (*self.places, *self.updates):
+            vars(part).clear()
+
+    def _each_place(self) -> Iterator[Place[Any]]:
+        """For calls outside a pass, in which an operator may ask for its context too."""
+        for place in self.places:
+            self.scope.place = place
+            yield place
+
     def _take_summary(self) -> dict[str, Any]:
-        where = self.context
-        where._run.logbook.flush()
-        summary, where._summary, where.batch, where.sample = where._summary, {}, 0, None
-        where._padding = self.in_batch = False
+        scope = self.scope
+        scope.run.logbook.flush()
+        summary = scope.summary
+        scope.summary = {}
+        scope.batch = 0
+        scope.sample = None
+        scope.padding = scope.in_batch = False
         return summary
 
 

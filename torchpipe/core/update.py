@@ -1,303 +1,247 @@
-"""One update: the operators that serve one optimizer step, and the window of micro-batches that they share."""
+"""One update: the operators that serve one optimizer step, and what they share."""
 
-from typing import TYPE_CHECKING, Any
+import enum
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchpipe.core.averager import GradientAverager
-from torchpipe.core.devices import named_roots
-from torchpipe.core.errors import PipelineError
-from torchpipe.core.operation import Placed, spell
-from torchpipe.core.state import is_sharded
-
-if TYPE_CHECKING:
-    from torchpipe.core.plan import Place, Plan
-
-_OWN_STEP = "Give each update a Step of its own: tp.Split(first_step ** ..., second_step ** ...)."
-
-
-def parameters_of(holder: Any) -> list[Tensor]:
-    """The parameters of an optimizer or a module."""
-    if hasattr(holder, "param_groups"):
-        return [parameter for group in holder.param_groups for parameter in group["params"]]
-    return list(holder.parameters())
+from torchpipe.base.devices import named_roots
+from torchpipe.base.modules import parameters_of
+from torchpipe.base.state import is_sharded
+from torchpipe.base.user_code import is_built_in
+from torchpipe.core.context import Scope
+from torchpipe.core.pace import Pace
+from torchpipe.core.place import Branch, CopiedPlace, Op
+from torchpipe.core.scaling import Scaling
+from torchpipe.core.seams import Averager
+from torchpipe.core.window import Window
 
 
-def overlap(first: Any, second: Any) -> bool:
-    """Whether two optimizers or modules share a parameter."""
-    return not set(parameters_of(first)).isdisjoint(parameters_of(second))
+class Role(enum.Enum):
+    ZERO = enum.auto()
+    BACKWARD = enum.auto()
+    GRADIENTS = enum.auto()  # works on the finished gradients
+    OPTIMIZE = enum.auto()
+    SCALER = enum.auto()
+    FOLLOW = enum.auto()  # acts after each real step
 
 
-class Member(Placed):
-    """An operator that can be part of an update.
+class Member(CopiedPlace[Op]):
+    """A place that can be part of an update.
 
-    Its ``_role`` is "zero", "backward", "gradient" (works on finished gradients), "optimize", "scaler" or "follow"
-    (acts after each real step).
+    Attributes:
+        role: What it does there.
+        subject: The optimizer or module whose parameters say which update it joins.
+        updates: Those that it has joined. Only a ZeroGrad may serve several.
+        follows: The Optimizes whose steps it waits for.
     """
 
-    _passes_input = True
-    _subject: Any = None  # the optimizer or module whose parameters say which update it joins
-    _follows: Any = None  # the Optimize that it waits for
-    _brings_gradients = False  # an Optimize whose closure needs no Backward
-    _only_looks = False  # it changes nothing, so it may stand in an If or Every branch of its own
+    role = Role.FOLLOW
+    subject: Any = None
     accumulate = 1
-    scaler: Any = None
+    scaler: torch.amp.GradScaler | None = None
+    passes_input = True
+    needs_all_ranks = True
+    by_position = False  # it serves the optimizers next to it, and has no subject
+    only_looks = False  # it changes nothing, so it may stand in an If or Every branch of its own
+    brings_gradients = False  # an Optimize whose closure needs no Backward
+    adds = False  # a Backward whose loss is a sum, not a mean
+    keeps_graph = False  # a Backward whose graph is needed again
 
-    def _start(self) -> None:
-        self._updates: list[Update] = []
+    def __init__(self, op: Op) -> None:
+        super().__init__(op)
+        self.updates: list[Update] = []
+        self.follows: list[Member[Any]] = []
+        self.scaling = Scaling()
 
-    def _close_window(self) -> None:
-        """Act for a short last window, which closes when no value is passing."""
-        self.forward(None)
+    def act(self) -> None:
+        """Do its part, which needs no value."""
 
+    def act_without_value(self) -> None:
+        """Act when no value is passing: in a closure, or for a short last window."""
+        if is_built_in(type(self.op).forward):
+            self.act()
+        else:
+            self.live.forward(None)  # a subclass does its own work there
 
-class Follower(Member):
-    """A member that acts once after each real step."""
-
-    _role = "follow"
-
-    @property
-    def _acts(self) -> bool:
-        """In an update, whether its optimizer has just stepped. Anywhere else, always."""
-        return not self._updates or self._follows in self._updates[0].stepped
+    def expect(self, pace: Pace) -> Pace:
+        is_per_update = self.updates and self.role is not Role.BACKWARD
+        super().expect(self.updates[0].pace(pace) if is_per_update else pace)
+        return pace
 
 
 class Update:
     """The shared state of one update's members.
 
-    Each micro-batch's gradient is weighted by ``size / (unit * accumulate)``, where ``unit`` is the size of the
-    window's first one. Even windows thus repeat the hand-written ``loss / accumulate`` bit for bit, and others need
-    one correction when their total is known.
+    Attributes:
+        alone: It is the only update of its chain.
+        leads: No other update steps more often, so ``Loop(updates=...)`` counts its steps.
+        adapts_scaler: Its last Optimize lets the scaler adapt.
+        due: The optimizers step in this batch.
+        stepped: The Optimizes that really have.
     """
 
-    def __init__(self, plan: "Plan") -> None:
-        self.plan = plan
-        self.members: list[Member] = []
-        self.zeros: list[Any] = []
-        self.backwards: list[Any] = []
-        self.optimizes: list[Any] = []
-        self.accumulate = 1
-        self.alone = True
-        self.scaler: Any = None
-        self.owns_scaler = self.updates_scaler = self.scaler_waits = False
-        self.scaler_peers: list[Update] = []
-        self.averager: GradientAverager | None = None
-        self.computed: Any = None  # the gradients that a captured Step has worked out along with its loss
-        self.seen = 0
-        self.unit: float = 0
-        self.weight: float = 0
-        # These last for one batch.
-        self.begun = self.due = self.complete = False
-        self.stepped: list[Any] = []
-        self.unscaled: list[Optimizer] = []
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.members: list[Member[Any]] = []
+        self.zeros: list[Member[Any]] = []
+        self.backwards: list[Member[Any]] = []
+        self.optimizes: list[Member[Any]] = []
+        self.window = Window()
+        self.scaling = Scaling()
+        self.averager = Averager()
+        self.alone = self.adapts_scaler = True
+        self.leads = self.due = False
+        self.stepped: list[Member[Any]] = []
+        self._counted = self._finished = False
 
-    def join(self, member: Member) -> None:
+    def join(self, member: Member[Any]) -> None:
+        member.updates.append(self)
         self.members.append(member)
-        member._updates.append(self)
-        lists = {"zero": self.zeros, "backward": self.backwards, "optimize": self.optimizes}
-        lists.get(member._role or "", []).append(member)
+        self.members.sort(key=lambda each: each.number)
+        self.zeros = [each for each in self.members if each.role is Role.ZERO]
+        self.backwards = [each for each in self.members if each.role is Role.BACKWARD]
+        self.optimizes = [each for each in self.members if each.role is Role.OPTIMIZE]
 
     @property
-    def gate(self) -> Any:
-        return (self.backwards or self.optimizes)[0]._at.chain.gate
+    def opener(self) -> Member[Any]:
+        """The member that counts a batch into the window."""
+        return (self.backwards or self.optimizes)[0]
 
     @property
-    def first(self) -> int:
-        """The number of the place that opens the update."""
-        return int((self.backwards or self.optimizes)[0]._at.number)
+    def gate(self) -> Branch | None:
+        return self.opener.gate
 
     @property
     def last(self) -> int:
         """The number of the place after which the gradients are whole."""
-        return int(self.backwards[-1]._at.number if self.backwards else self.first)
+        return (self.backwards[-1] if self.backwards else self.opener).number
 
-    @property
-    def open(self) -> bool:
-        """Whether gradients are waiting for more micro-batches."""
-        return 0 < self.seen < self.accumulate
+    def optimizers(self, after: int = -1) -> list[Optimizer]:
+        return [optimize.subject for optimize in self.optimizes if optimize.number > after]
 
     def parameters(self) -> list[Tensor]:
         """Those of its optimizers, or of the modules where it has none. Asked afresh, since groups may be added."""
-        holders = [optimize.optimizer for optimize in self.optimizes] or named_roots(self.plan.context.module).values()
-        return list(dict.fromkeys(parameter for holder in holders for parameter in parameters_of(holder)))
+        return parameters_of(*(self.optimizers() or named_roots(self.scope.module).values()))
 
-    def bind(self) -> None:
-        if self.owns_scaler and self.scaler is None:
-            self.scaler = torch.amp.GradScaler(self.plan.context.device.type)
-        if self.scaler is not None:
-            # A scaler only makes its tensors at its first loss, and a resumed window may close before there is one.
-            self.scaler.scale(torch.zeros((), device=self.plan.context.device))
-        if self.plan.team is not None and self.averager is None:
-            self.averager = GradientAverager(self, self.plan.team)
+    def pace(self, batches: Pace) -> Pace:
+        """How often it steps, given how often its members get a value."""
+        counts = batches.grouped(self.window.length).counts
+        if counts is None and self.leads and self.scope.run.update_limit is not None:
+            counts = [self.scope.run.update_limit]
+        return Pace(batches.unit and "update", counts)
 
-    def move_optimizer_state(self) -> None:
-        for optimize in self.optimizes:
-            if optimize.optimizer.state:
-                # Loading is the public way to put each entry where its parameter now is.
-                optimize.optimizer.load_state_dict(optimize.optimizer.state_dict())
-
-    def enter(self, place: "Place") -> bool:
-        """Count this batch in the window, by its size over all ranks. False if a rank skipped ``place``."""
-        total, team = self.plan.context.size, self.plan.team
-        if team is not None:
-            sums = team.total(place, total)
-            if sums is None:
-                return False
-            total = sums[0]
-        if self.begun:
-            return True
-        if self.seen == self.accumulate:
-            self.seen, self.unit, self.weight = 0, 0, 0
-        self.begun = True
-        self.seen += 1
-        self.weight += total
-        self.unit = self.unit or total
-        self.due = self.seen == self.accumulate and self.weight > 0
+    def enter(self, place: int) -> bool:
+        """Count this batch in the window, by its size in all processes. False if one of them skipped ``place``."""
+        sizes = self.scope.team.total(place, self.scope.size)
+        if sizes is None:
+            return False
+        if not self._counted:
+            if self.due:
+                self.end_batch()  # a branch that is repeated has come round again
+            self._counted = True
+            self.due = self.window.add(sizes[0])
         return True
 
-    def divisor(self, backward: Any) -> float:
+    def leave(self) -> None:
+        """The last Optimize has had its turn."""
+        self._counted = False
+        if self.adapts_scaler:
+            self.scaling.adapt()
+
+    def divisor(self, backward: Member[Any]) -> float:
         """What this batch's loss is divided by. Processes' gradients are averaged, so it makes up for that too."""
-        world = 1 if self.plan.team is None else self.plan.team.size
-        return 1 / world if backward._adds else self.unit * self.accumulate / (self.plan.context.size * world)
+        processes = self.scope.team.size
+        if backward.adds:
+            return 1 / processes
+        return self.window.assumed / (self.scope.size * processes)
 
-    def differentiate(self, backward: Any, loss: Any) -> None:
-        """Add one loss's share to the gradients."""
-        closing = self.due and backward is self.backwards[-1]
-        averager = self.averager
-        computed, self.computed = self.computed, None
-        if computed is not None and computed.loss is loss:
-            if computed.deposit(self, backward):
-                if closing:
-                    self.finish_gradients()
-                return
-            loss = computed.attached()
-        if self.plan.context.size > 0 or (averager is not None and averager.needs_every_backward):
-            if not isinstance(loss, Tensor) or not loss.requires_grad:
-                raise PipelineError(_not_a_loss(loss, backward._at.source))
-            if self.plan.context.size == 0:
-                loss = loss * 0
-            elif (divisor := self.divisor(backward)) != 1:
-                loss = loss / divisor
-            if self.scaler is not None:
-                loss = self.scaler.scale(loss)
-            inputs = None if self.alone else [parameter for parameter in self.parameters() if parameter.requires_grad]
-            if averager is not None:
-                loss, inputs = averager.watch(loss, inputs, closing)
-            if inputs != []:
-                try:
-                    loss.backward(backward.gradient, retain_graph=backward._keeps_graph, inputs=inputs)
-                except RuntimeError as error:
-                    if not self.alone and "inplace operation" in str(error):
-                        error.add_note("An earlier Optimize may have changed weights that this loss used. " + _OWN_STEP)
-                    raise
-        if closing:
-            self.finish_gradients()
-
-    def finish_gradients(self) -> None:
-        """Make the gradients those of the one joined batch."""
-        if self.complete:
+    def finish_gradients(self, again: bool = False) -> None:
+        """Make the gradients those of the one joined batch. A later Backward may still add to them."""
+        if self._finished and not again:
             return
-        self.complete = True
-        if self.averager is not None:
-            self.averager.finish()
-        planned = self.unit * self.accumulate
-        if planned != self.weight and self.backwards and not self.backwards[0]._adds:
+        self._finished = True
+        self.averager.finish()
+        factor = self.window.correction()
+        if factor != 1 and self.backwards and not self.backwards[0].adds:
             for parameter in self.parameters():
                 if parameter.grad is not None:
-                    parameter.grad.mul_(planned / self.weight)
+                    parameter.grad.mul_(factor)
 
-    def unscale(self, after: int) -> list[Tensor]:
-        """Remove the scaler's factor, once, for the optimizers after place ``after``. Gives their parameters."""
+    def true_gradients(self, after: int) -> list[Tensor]:
+        """Finish and unscale the gradients of the optimizers after place ``after``. Returns their parameters."""
         self.finish_gradients()
-        waiting = [optimize.optimizer for optimize in self.optimizes if optimize._at.number > after]
-        for optimizer in waiting if self.scaler is not None else ():
-            if optimizer not in self.unscaled:
-                self.unscaled.append(optimizer)
-                self.scaler.unscale_(optimizer)
-                self.scaler_waits = True
-        return list(dict.fromkeys(p for optimizer in waiting for p in parameters_of(optimizer))) or self.parameters()
-
-    def update_scaler(self) -> None:
-        """Let the scaler adapt, if any of its optimizers has used it since it last did."""
-        if any(peer.scaler_waits for peer in self.scaler_peers):
-            for peer in self.scaler_peers:
-                peer.scaler_waits = False
-            self.scaler.update()
+        ahead = self.optimizers(after)
+        for optimizer in ahead:
+            self.scaling.unscale(optimizer)
+        return parameters_of(*ahead) or self.parameters()
 
     def end_batch(self) -> None:
-        self.begun = self.due = self.complete = False
-        self.computed = None
+        self._counted = self._finished = self.due = False
         self.stepped.clear()
-        if self.scaler_waits:  # the operator that would have seen to it did not run for this batch
-            self.update_scaler()
-        self.unscaled.clear()
+        if self.scaling.used:  # the operator that lets it adapt did not run for this batch
+            self.scaling.adapt()
 
     def end_pass(self, step: bool) -> None:
         """Close a short last window, by running the members that follow the last Backward."""
-        was_open, self.seen = self.open, self.accumulate
-        if was_open:
-            self.begun, self.due = True, step and self.weight > 0
+        window = self.window
+        if window.open:
+            window.seen = window.length
+            self.due = step and window.weight > 0
             try:
-                for member in self.members:
-                    if member._at.number > self.last and (not member._only_looks or member._at.chain.gate is self.gate):
-                        member._close_window()
-                if self.due:
-                    self.finish_gradients()
-            except Exception as error:
-                member._at.annotate(error)
-                raise
+                self._close_window()
             finally:
                 self.end_batch()
-        self.seen, self.unit, self.weight = 0, 0, 0
+        window.set(0, 0, 0)
+
+    def _close_window(self) -> None:
+        for member in self.members:
+            if member.number > self.last and (not member.only_looks or member.gate is self.gate):
+                self.scope.place = member
+                try:
+                    member.act_without_value()
+                except Exception as error:
+                    member.annotate(error)
+                    raise
+        if self.due:
+            self.finish_gradients()
 
     def state_dict(self) -> dict[str, Any]:
-        kept = self.open or not self.zeros
+        window, scaler = self.window, self.scaling.scaler
+        keeps_gradients = window.open or not self.zeros
         return {
-            "seen": self.seen,
-            "unit": self.unit,
-            "weight": self.weight,
-            "gradients": [parameter.grad for parameter in self.parameters()] if kept else None,
-            "scaler": self.scaler.state_dict() if self.owns_scaler else None,
+            "seen": window.seen,
+            "unit": window.unit,
+            "weight": window.weight,
+            "gradients": [parameter.grad for parameter in self.parameters()] if keeps_gradients else None,
+            "scaler": scaler.state_dict() if scaler is not None and self.scaling.owned else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.seen, self.unit, self.weight = state["seen"], state["unit"], state["weight"]
+        self.window.set(state["seen"], state["unit"], state["weight"])
         parameters = self.parameters()
         for parameter, gradient in zip(parameters, state["gradients"] or [None] * len(parameters)):
-            if gradient is None or gradient.is_sparse:
-                parameter.grad = None if gradient is None else gradient.to(parameter.device)
+            if gradient is None:
+                parameter.grad = None
+            elif gradient.is_sparse:
+                parameter.grad = gradient.to(parameter.device)
             else:
                 parameter.grad = torch.empty_like(parameter).copy_(gradient)  # in the parameter's memory layout
-        if self.owns_scaler and state["scaler"]:
-            self.scaler.load_state_dict(state["scaler"])
+        if self.scaling.owned and self.scaling.scaler is not None and state["scaler"]:
+            self.scaling.scaler.load_state_dict(state["scaler"])
 
-    def _load_ranks(self, states: list[dict[str, Any]]) -> None:
-        """Carry on from a different number of processes. What must be kept is the mean of the ranks' gradients."""
+    def load_regrouped(self, states: list[dict[str, Any]], rank: int) -> None:
+        """Load what a different number of processes saved. What must be kept is the mean of their gradients."""
         gradients = None
         if states[0]["gradients"] is not None:
-            gradients = []
-            for shares in zip(*(state["gradients"] for state in states)):
-                held = [share for share in shares if share is not None]
-                gradients.append(
-                    None if not held else held[0] if is_sharded(held[0]) else sum(held[1:], held[0]) / len(states)
-                )
+            gradients = [_mean(shares) for shares in zip(*(state["gradients"] for state in states))]
         self.load_state_dict({**states[0], "gradients": gradients})
 
 
-def _not_a_loss(value: Any, source: "Place | None") -> str:
-    if value is None:
-        return (
-            f"Backward got None as the loss{f', from {source}' if source else ''}. Give the Step a criterion and the "
-            "batch its targets, and see that each of your own operators returns its value."
-        )
-    if isinstance(value, Tensor):
-        return (
-            "Backward got a loss that has no graph. Check that it was not detached or computed under no_grad, "
-            "and that some parameter is not frozen. A Step outside this chain needs gradient=True."
-        )
-    kind = "a tuple" if isinstance(value, tuple) else spell(value)
-    return (
-        f'Backward needs a loss tensor, and got {kind}. Pick the loss first: ... ** tp.Select("loss") ** tp.Backward().'
-    )
+def _mean(shares: tuple[Tensor | None, ...]) -> Tensor | None:
+    held = [share for share in shares if share is not None]
+    if not held:
+        return None
+    return held[0] if is_sharded(held[0]) else sum(held[1:], held[0]) / len(shares)

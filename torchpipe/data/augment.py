@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipe.core import nested
+from torchpipe.base import nested
+from torchpipe.base.errors import PipelineError
 from torchpipe.core.context import current
-from torchpipe.core.errors import PipelineError
 from torchpipe.core.operation import Operation
 
 

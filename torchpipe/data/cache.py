@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from torchpipe.core import files
-from torchpipe.core.errors import warn
+from torchpipe.base import files
+from torchpipe.base.errors import warn
 from torchpipe.data import store
 from torchpipe.data.fingerprint import fingerprint
 

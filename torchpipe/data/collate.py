@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from torchpipe.core import nested
+from torchpipe.base import nested
 
 
 class UnevenSamples(ValueError):

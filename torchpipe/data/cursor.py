@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torchpipe.core import ranks
+from torchpipe.base import ranks
 from torchpipe.data.feed import Feed
 from torchpipe.data.streams import length_of
 

@@ -13,10 +13,10 @@ from typing import Any, Self
 
 from torch.utils.data import DataLoader
 
-from torchpipe.core import ranks
-from torchpipe.core.devices import Device, resolve_device
-from torchpipe.core.errors import PipelineError, whole_number
-from torchpipe.core.files import PathLike
+from torchpipe.base import ranks
+from torchpipe.base.devices import Device, resolve_device
+from torchpipe.base.errors import PipelineError, whole_number
+from torchpipe.base.files import PathLike
 from torchpipe.data.indexed import IndexReader, ListReader
 from torchpipe.data.loaders import DealtLoaderReader, LoaderReader, can_deal_indices
 from torchpipe.data.maker import Batch

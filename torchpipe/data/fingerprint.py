@@ -16,6 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchpipe.base.stored import as_digested
+
 _PLAIN = (type(None), bool, int, float, complex, range, slice, torch.dtype, torch.device, np.dtype, enum.Enum)
 _MAX_DEPTH = 32
 _CHUNK_BYTES = 1 << 24
@@ -113,7 +115,7 @@ class _Walk:
         else:
             slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()))
             yield from ((name, getattr(value, name, None)) for name in slots if not name.startswith("__"))
-            yield from (item for item in getattr(value, "__dict__", {}).items() if item[0] != "_direct_calls")
+            yield from as_digested(getattr(value, "__dict__", {}))
 
     def _definition(self, value: Any) -> Iterator[Any]:
         module = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None) or ""

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from torchpipe.core.errors import PipelineError, require, whole_number
-from torchpipe.core.files import PathLike
+from torchpipe.base.errors import PipelineError, require, whole_number
+from torchpipe.base.files import PathLike
 from torchpipe.data.collate import UnevenSamples, collate, to_tensor
 from torchpipe.data.table import Rows, is_array
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
-from torchpipe.core.errors import PipelineError
+from torchpipe.base.errors import PipelineError
 from torchpipe.data.maker import Batch, Job
 from torchpipe.data.reader import Reader
 from torchpipe.data.seeding import GLOBALS, SOURCE_KEYS, Generators, mix, seeding, tell_epoch, with_inner

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from torchpipe.core import ranks
-from torchpipe.core.errors import warn
+from torchpipe.base import ranks
+from torchpipe.base.errors import warn
 from torchpipe.data import processes
 from torchpipe.data.maker import Batch
 from torchpipe.data.seeding import GLOBALS, RANK_KEYS, Generators, mix, with_inner

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from torchpipe.core.errors import PipelineError
+from torchpipe.base.errors import PipelineError
 from torchpipe.data import processes
 
 _SMALL_BYTES = 1 << 18

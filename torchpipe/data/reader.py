@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
-from torchpipe.core import ranks
-from torchpipe.core.errors import CheckpointError
+from torchpipe.base import ranks
+from torchpipe.base.errors import CheckpointError
 from torchpipe.data.collate import copied
 from torchpipe.data.maker import Batch
 from torchpipe.data.seeding import BATCH_KEYS, GLOBALS, NONE, RANK_KEYS, Generators, mix, seeding, tell_epoch

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torchpipe.core.errors import CheckpointError, warn
+from torchpipe.base.errors import CheckpointError, warn
 from torchpipe.data.fingerprint import fingerprint
 from torchpipe.data.maker import Batch, Job, Maker
 from torchpipe.data.parallel import Workers

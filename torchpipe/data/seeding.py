@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchpipe.core.generators import is_generator, set_state_of, state_of
+from torchpipe.base.generators import is_generator, set_state_of, state_of
 
 _WORD = 2**64 - 1
 # The parts of a pass that have keys. Its samples have the numbers from 0.

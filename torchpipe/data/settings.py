@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from torchpipe.core import ranks
-from torchpipe.core.errors import warn
+from torchpipe.base import ranks
+from torchpipe.base.errors import warn
 from torchpipe.data import cache, store
 from torchpipe.data.maker import Batch, Job, Maker
 from torchpipe.data.parallel import Workers, in_threads

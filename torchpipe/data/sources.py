@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from torchpipe.core.errors import PipelineError
+from torchpipe.base.errors import PipelineError
 from torchpipe.data.settings import Settings
 from torchpipe.data.streams import length_of
 from torchpipe.data.table import Table, is_array, is_indexed, is_table

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchpipe.core import nested
+from torchpipe.base import nested
 from torchpipe.data.collate import fits_tensor
 from torchpipe.data.table import Table
 

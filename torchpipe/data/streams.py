@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
-from torchpipe.core import generators, ranks
-from torchpipe.core.errors import CheckpointError, warn
+from torchpipe.base import generators, ranks
+from torchpipe.base.errors import CheckpointError, warn
 from torchpipe.data.collate import copied
 from torchpipe.data.maker import Batch
 from torchpipe.data.reader import Reader

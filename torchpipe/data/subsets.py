@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from torchpipe.core.errors import PipelineError, whole_number
+from torchpipe.base.errors import PipelineError, whole_number
 from torchpipe.data.seeding import mix
 from torchpipe.data.table import Table, is_array, is_indexed, is_table, map_columns
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset
 
-from torchpipe.core import nested
-from torchpipe.core.errors import PipelineError
+from torchpipe.base import nested
+from torchpipe.base.errors import PipelineError
 from torchpipe.data.collate import collate, copied, fits_tensor, to_tensor
 
 Rows = NDArray[np.int64]

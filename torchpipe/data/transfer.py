@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipe.core import nested
+from torchpipe.base import nested
 from torchpipe.data.maker import Batch
 from torchpipe.data.parallel import in_threads
 from torchpipe.data.table import Table

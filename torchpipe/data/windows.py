@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from torchpipe.core import nested
-from torchpipe.core.errors import PipelineError, whole_number
+from torchpipe.base import nested
+from torchpipe.base.errors import PipelineError, whole_number
 from torchpipe.data.collate import collate, fits_tensor, to_tensor
 from torchpipe.data.table import Rows, Table, is_table, map_columns
 

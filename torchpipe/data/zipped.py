@@ -3,8 +3,8 @@
 from collections.abc import Generator, Mapping
 from typing import Any
 
-from torchpipe.core import nested
-from torchpipe.core.errors import PipelineError
+from torchpipe.base import nested
+from torchpipe.base.errors import PipelineError
 from torchpipe.data.maker import Batch
 from torchpipe.data.reader import Reader
 from torchpipe.data.settings import Settings

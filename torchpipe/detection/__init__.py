@@ -4,7 +4,7 @@ Boxes follow torchvision: for each image, a mapping of ``boxes`` (left, top, rig
 and ``scores`` or ``iscrowd``.
 """
 
-from torchpipe.core.errors import require
+from torchpipe.base.errors import require
 
 require("torchvision", "detection", "torchpipe.detection")
 

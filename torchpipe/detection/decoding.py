@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import batched_nms, clip_boxes_to_image
 
-from torchpipe.core.errors import whole_number
+from torchpipe.base.errors import whole_number
 from torchpipe.core.operation import Operation
 from torchpipe.detection.arguments import fraction
 

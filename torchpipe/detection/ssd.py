@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchvision.models.detection import ssd as torchvision_ssd
 from torchvision.ops import box_convert, box_iou
 
-from torchpipe.core.errors import PipelineError, one_of, whole_number
+from torchpipe.base.errors import PipelineError, one_of, whole_number
 from torchpipe.detection.arguments import Features, Size, feature_list, fraction, height_and_width, one_per_map
 from torchpipe.detection.boxes import Objects, PerImage, check, checked_targets, describe, join
 from torchpipe.detection.decoding import Decode
@@ -86,7 +86,7 @@ class DefaultBoxes:
         self._copies: dict[torch.device, Tensor] = {}
 
     @classmethod
-    def ssd300(cls, dataset: str = "coco") -> Self:
+    def ssd300(cls, dataset: Literal["coco", "voc"] = "coco") -> Self:
         """The 8,732 boxes of SSD300, with the scales for ``"coco"`` or the larger ones for ``"voc"``."""
         scales = [side / 300 for side in _SSD300_SIDES[one_of("dataset", dataset, *_SSD300_SIDES)]]
         ratios = [[2], [2, 3], [2, 3], [2, 3], [2], [2]]

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipe.core import nested
-from torchpipe.core.errors import warn
+from torchpipe.base import nested
+from torchpipe.base.errors import warn
 from torchpipe.export.subject import Subject, resized, sizes
 
 # A last-bit difference before a rounding moves a quantized value by a whole step, and later layers pass that on.

@@ -3,15 +3,15 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchpipe.core import nested
-from torchpipe.core.errors import one_of
-from torchpipe.core.files import PathLike, atomic
+from torchpipe.base import nested
+from torchpipe.base.errors import one_of
+from torchpipe.base.files import PathLike, atomic
 from torchpipe.export.native import program, torchscript
 from torchpipe.export.subject import Dynamic, Subject, exporting, named_tensors
 from torchpipe.export.to_onnx import onnx
@@ -19,7 +19,9 @@ from torchpipe.models.classes import class_names
 from torchpipe.models.weights import save_weights
 
 _MANIFEST_VERSION = 1
-_FORMATS: dict[str, tuple[Any, str]] = {
+Format = Literal["onnx", "program", "torchscript"]
+
+_FORMATS: dict[Format, tuple[Any, str]] = {
     "onnx": (onnx, "model.onnx"),
     "program": (program, "model.pt2"),
     "torchscript": (torchscript, "torchscript.pt"),
@@ -60,7 +62,7 @@ def bundle(
     *,
     labels: Any = None,
     classes: Sequence[str] | Mapping[int, str] | None = None,
-    formats: Iterable[str] | Mapping[str, Mapping[str, Any]] = ("onnx", "program", "torchscript"),
+    formats: Format | Iterable[Format] | Mapping[Format, Mapping[str, Any]] = ("onnx", "program", "torchscript"),
     dynamic: Dynamic = True,
 ) -> Path:
     """Write the exports, ``samples.npz``, ``weights.pt`` and ``manifest.json`` to a new folder, and return its path.

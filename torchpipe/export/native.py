@@ -1,13 +1,13 @@
 """PyTorch's own formats."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from torchpipe.core.errors import one_of
-from torchpipe.core.files import PathLike, atomic
+from torchpipe.base.errors import one_of
+from torchpipe.base.files import PathLike, atomic
 from torchpipe.export.checking import ExportError, check
 from torchpipe.export.subject import Dynamic, Subject, exporting
 
@@ -46,7 +46,7 @@ def torchscript(
     sample: Any,
     path: PathLike,
     *,
-    method: str = "trace",
+    method: Literal["trace", "script"] = "trace",
     dynamic: Dynamic = True,
     tolerance: float | None = None,
 ) -> Path:

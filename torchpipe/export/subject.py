@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
-from torchpipe.core import generators, nested
+from torchpipe.base import generators, nested
 from torchpipe.export import quantization
 from torchpipe.models.calling import arguments, copy_to
 

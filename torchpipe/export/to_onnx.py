@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchpipe.core import nested
-from torchpipe.core.errors import require, whole_number
-from torchpipe.core.files import PathLike, atomic
+from torchpipe.base import nested
+from torchpipe.base.errors import require, whole_number
+from torchpipe.base.files import PathLike, atomic
 from torchpipe.export.checking import ExportError, check
 from torchpipe.export.subject import Dynamic, Subject, exporting
 

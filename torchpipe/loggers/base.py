@@ -2,8 +2,6 @@
 
 import argparse
 import dataclasses
-import inspect
-import logging
 import types
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from torchpipe.core.errors import PipelineError, warn
+from torchpipe.base.errors import PipelineError, warn
+from torchpipe.base.spelling import spell
 from torchpipe.core.logbook import Record
-from torchpipe.core.operation import spell
 from torchpipe.loggers import media
 
 
@@ -52,39 +50,6 @@ class Logger:
 
     def close(self) -> None:
         """``run()`` is returning. ``open`` follows if it is called again."""
-
-
-def as_logger(value: Any) -> Logger:
-    """What ``Loop(loggers=...)`` was given, as a logger."""
-    from torchpipe.loggers.plain import Function, Logging  # both modules are built on this one
-    from torchpipe.loggers.tensorboard import TensorBoard
-
-    if isinstance(value, type):
-        raise PipelineError(
-            f"loggers= needs an instance, and {value.__name__} is a class. Write {value.__name__}(...)."
-        )
-    if isinstance(value, Logger):
-        return value
-    if isinstance(value, (logging.Logger, logging.LoggerAdapter)):
-        return Logging(value)
-    if hasattr(value, "add_scalar"):
-        return TensorBoard(value)
-    if callable(value) and _takes_three(value):
-        return Function(value)
-    raise PipelineError(
-        "loggers= takes a list of tp.loggers.Logger instances, SummaryWriters, logging.Loggers and functions "
-        f"fn(name, value, step), and {spell(value)} is none of these."
-    )
-
-
-def _takes_three(fn: Any) -> bool:
-    try:
-        inspect.signature(fn).bind("name", 0.0, 0)
-    except ValueError:
-        return True  # some built-in functions do not say what they take
-    except TypeError:
-        return False
-    return True
 
 
 class Guarded:

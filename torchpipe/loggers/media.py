@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchpipe.core.errors import require
+from torchpipe.base.errors import require
 
 DEFAULT_SAMPLE_RATE = 44_100
 _CHANNELS = (1, 3, 4)

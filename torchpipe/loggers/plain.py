@@ -1,11 +1,15 @@
-"""Loggers made from what a user already has: a function, or a logger of Python's ``logging``."""
+"""Loggers made from what a user already has: a function, a SummaryWriter, or a logger of Python's ``logging``."""
 
+import inspect
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torchpipe.core.text import printable
+from torchpipe.base.errors import PipelineError
+from torchpipe.base.spelling import spell
+from torchpipe.base.text import printable
 from torchpipe.loggers.base import Logger
+from torchpipe.loggers.tensorboard import TensorBoard
 
 
 class Function(Logger):
@@ -36,3 +40,33 @@ class Logging(Logger):
     def _line(self, form: str, name: str, value: Any, step: int, epoch: int) -> None:
         fields = {"metric": name, "value": value, "step": step, "epoch": epoch}
         self.logger.info(f"epoch %d, step %d: %s={form}", epoch, step, printable(name), value, extra=fields)
+
+
+def as_logger(value: Any) -> Logger:
+    """What ``Loop(loggers=...)`` was given, as a logger."""
+    if isinstance(value, type):
+        raise PipelineError(
+            f"loggers= needs an instance, and {value.__name__} is a class. Write {value.__name__}(...)."
+        )
+    if isinstance(value, Logger):
+        return value
+    if isinstance(value, (logging.Logger, logging.LoggerAdapter)):
+        return Logging(value)
+    if hasattr(value, "add_scalar"):
+        return TensorBoard(value)
+    if callable(value) and _takes_three(value):
+        return Function(value)
+    raise PipelineError(
+        "loggers= takes a list of tp.loggers.Logger instances, SummaryWriters, logging.Loggers and functions "
+        f"fn(name, value, step), and {spell(value)} is none of these."
+    )
+
+
+def _takes_three(fn: Any) -> bool:
+    try:
+        inspect.signature(fn).bind("name", 0.0, 0)
+    except ValueError:
+        return True  # some built-in functions do not say what they take
+    except TypeError:
+        return False
+    return True

@@ -4,7 +4,7 @@ import csv
 from pathlib import Path
 from typing import Any, TextIO
 
-from torchpipe.core.files import PathLike, csv_text
+from torchpipe.base.files import PathLike, csv_text
 from torchpipe.loggers.base import Logger
 
 COLUMNS = ("name", "epoch", "step", "value")

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torchpipe.core.errors import require
-from torchpipe.core.files import PathLike
+from torchpipe.base.errors import require
+from torchpipe.base.files import PathLike
 from torchpipe.loggers import media
 from torchpipe.loggers.base import Logger
 

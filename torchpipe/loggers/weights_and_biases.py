@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from torchpipe.core.errors import PipelineError, require
-from torchpipe.core.operation import spell
+from torchpipe.base.errors import PipelineError, require
+from torchpipe.base.spelling import spell
 from torchpipe.loggers import media
 from torchpipe.loggers.base import Logger
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchpipe.core.errors import warn
-from torchpipe.core.nested import tensors
+from torchpipe.base.errors import warn
+from torchpipe.base.nested import tensors
 
 Criterion = Callable[[Any, Any], Tensor]
 

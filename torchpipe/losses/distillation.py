@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchpipe.core.context import running_context
+from torchpipe.core.context import running_scope
 from torchpipe.losses.combined import Criterion, added, checked, reduction_of
 from torchpipe.losses.focal import at_least_float32
 from torchpipe.metrics import IGNORED
@@ -63,7 +63,7 @@ class Distillation(nn.Module):
         """The terms ``distillation``, with its T², and ``task``, both unweighted."""
         if inputs is not None:
             args, kwargs = arguments(inputs)
-        elif (running := running_context()) is not None:
+        elif (running := running_scope()) is not None:
             args, kwargs = batch_arguments(running.sample)
         else:
             raise TypeError("Outside a Step the teacher needs its inputs. Call loss(predictions, targets, inputs).")

@@ -1,13 +1,16 @@
 """Focal losses: cross entropy that counts for less where the model is already right."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchpipe.core.errors import one_of
+from torchpipe.base.errors import one_of
 from torchpipe.metrics import IGNORED
+
+Reduction = Literal["mean", "sum", "none"]
 
 
 def at_least_float32(logits: Tensor) -> Tensor:
@@ -15,7 +18,7 @@ def at_least_float32(logits: Tensor) -> Tensor:
 
 
 class _Focal(nn.Module):
-    def __init__(self, gamma: float, reduction: str) -> None:
+    def __init__(self, gamma: float, reduction: Reduction) -> None:
         super().__init__()
         if not gamma >= 0:
             raise ValueError(f"gamma must be at least 0, which is plain cross entropy, not {gamma}.")
@@ -33,7 +36,7 @@ class BinaryFocal(_Focal):
         reduction: ``"mean"``, ``"sum"`` or ``"none"``.
     """
 
-    def __init__(self, gamma: float = 2.0, alpha: float | None = None, *, reduction: str = "mean") -> None:
+    def __init__(self, gamma: float = 2.0, alpha: float | None = None, *, reduction: Reduction = "mean") -> None:
         super().__init__(gamma, reduction)
         if alpha is not None and not 0 <= alpha <= 1:
             raise ValueError(f"alpha is the weight of positives, from 0 to 1, not {alpha}.")
@@ -75,7 +78,7 @@ class MulticlassFocal(_Focal):
         weight: Tensor | Sequence[float] | None = None,
         *,
         ignore_index: int = IGNORED,
-        reduction: str = "mean",
+        reduction: Reduction = "mean",
     ) -> None:
         super().__init__(gamma, reduction)
         self.ignore_index = ignore_index

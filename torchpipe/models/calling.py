@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchpipe.core.modules import unwrap
+from torchpipe.base.modules import unwrap
 from torchpipe.steps import field_of
 
 

@@ -5,16 +5,18 @@ import fnmatch
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 from torch.nn.utils import parametrize
 
-from torchpipe.core.errors import one_of
-from torchpipe.core.modules import plain_name, unwrap
+from torchpipe.base.errors import one_of
+from torchpipe.base.modules import plain_name, unwrap
 
 Pattern = str | re.Pattern[str]
-Kind = str | type[nn.Module] | tuple[type[nn.Module], ...]
+Kind = (
+    Literal["convolution", "linear", "prunable", "quantizable", "leaf"] | type[nn.Module] | tuple[type[nn.Module], ...]
+)
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchpipe.core import generators, nested
-from torchpipe.core.devices import Device, device_of, resolve_device
-from torchpipe.core.errors import one_of, whole_number
-from torchpipe.core.modules import evaluating
+from torchpipe.base import generators, nested
+from torchpipe.base.devices import Device, device_of, resolve_device
+from torchpipe.base.errors import one_of, whole_number
+from torchpipe.base.modules import evaluating
 from torchpipe.models.calling import batch_arguments, copy_to
+from torchpipe.steps import Precision
 
 _PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -72,7 +73,7 @@ def benchmark(
     batches: Iterable[Any],
     *,
     device: Device | None = None,
-    precision: str | None = None,
+    precision: Precision | None = None,
     warmup: int = 10,
     runs: int = 100,
 ) -> Benchmark:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchpipe.core import nested
-from torchpipe.core.errors import CheckpointError, require
-from torchpipe.core.files import PathLike, atomic
-from torchpipe.core.modules import load_plain_weights, plain_name, plain_weights
+from torchpipe.base import nested
+from torchpipe.base.errors import CheckpointError, require
+from torchpipe.base.files import PathLike, atomic
+from torchpipe.base.modules import load_plain_weights, plain_name, plain_weights
 from torchpipe.models.surgery import Pattern, as_patterns, covers
 
 _ENVELOPES = ("state_dict", "model", "model_state_dict")

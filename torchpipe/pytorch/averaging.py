@@ -5,16 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from torchpipe.core.devices import device_of
-from torchpipe.core.errors import PipelineError
-from torchpipe.core.modules import unwrap
-from torchpipe.core.operation import spell
-from torchpipe.core.update import Follower
+from torchpipe.base.devices import device_of
+from torchpipe.base.errors import PipelineError
+from torchpipe.base.modules import unwrap
+from torchpipe.base.spelling import spell
+from torchpipe.core.place import Place
+from torchpipe.core.update import Role
+from torchpipe.pytorch.per_update import PerUpdate, PerUpdatePlace
 
 
-class EMA(Follower):
+class EMA(PerUpdate):
     """Keep an exponential moving average of a module's weights, once per real update.
 
     Args:
@@ -31,7 +33,7 @@ class EMA(Follower):
         if not callable(decay) and not 0 <= decay <= 1:
             raise PipelineError(f"EMA's decay must lie between 0 and 1, such as 0.999, not {decay!r}.")
         if any(map(torch.nn.parameter.is_lazy, module.parameters())):
-            raise PipelineError("EMA cannot copy a lazy module yet. Run one batch through it first.")
+            raise PipelineError("EMA cannot copy a lazy module yet.", "Run one batch through it first.")
         self.decay = decay
         self._subject = unwrap(module)
         self.module = copy.deepcopy(self._subject).eval().requires_grad_(False)
@@ -40,7 +42,7 @@ class EMA(Follower):
         self._shared: dict[str, Any] = {"count": 0, "wide": {}}
         self._copied = _glimpse(self.module)
 
-    def _bind(self) -> None:
+    def reset(self) -> None:
         # The source may have been loaded or trained since it was copied. An average that the user has set stays.
         if not self._shared["count"] and _glimpse(self.module) == self._copied != _glimpse(self._subject):
             self.module.load_state_dict(self._subject.state_dict())
@@ -51,20 +53,15 @@ class EMA(Follower):
         if device != device_of(self.module):
             self.module.to(device)
 
-    def forward(self, data: Any) -> Any:
-        if self._acts:
-            self._average()
-        return data
-
-    @torch.no_grad()
-    def _average(self) -> None:
+    def op(self, parameters: list[Tensor]) -> None:
+        """Move the average of the whole module, whichever ``parameters`` were stepped."""
         self._follow_device()
         decay = self.decay(self._shared["count"]) if callable(self.decay) else self.decay
         self._shared["count"] += 1
-        averages, sources, narrow, wide = [], [], [], self._shared["wide"]
-        for index, (average, source) in enumerate(
-            zip(self.module.parameters(), self._subject.parameters(), strict=True)
-        ):
+        wide = self._shared["wide"]
+        averages, sources, narrow = [], [], []
+        pairs = zip(self.module.parameters(), self._subject.parameters(), strict=True)
+        for index, (average, source) in enumerate(pairs):
             if average.dtype in (torch.float16, torch.bfloat16):
                 wide[index] = wide.get(index, average).to(average.device, torch.float32)
                 narrow.append((average, wide[index]))
@@ -80,14 +77,26 @@ class EMA(Follower):
         for copied, exact in [*narrow, *zip(self.module.buffers(), self._subject.buffers(), strict=True)]:
             copied.copy_(exact)
 
-    def _handed(self) -> dict[str, Any]:
-        return {"source": self._subject, "ema": self.module}
-
     def state_dict(self) -> dict[str, Any]:
         return dict(self._shared)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._shared.update(state)
+
+    def __make_place__(self) -> Place[Any]:
+        return _EMAPlace(self, self._subject)
+
+
+class _EMAPlace(PerUpdatePlace[EMA]):
+    """It follows the optimizer that steps its source. Where none stands before it, it acts on every value."""
+
+    def __init__(self, op: EMA, source: nn.Module) -> None:
+        super().__init__(op, Role.FOLLOW)
+        self.subject = source
+
+    def objects(self) -> dict[str, Any]:
+        others = {name: value for name, value in super().objects().items() if name not in ("subject", "module")}
+        return {"source": self.subject, "ema": self.op.module, **others}
 
 
 def _glimpse(module: nn.Module) -> list[Any]:

@@ -1,54 +1,76 @@
 """Operators that clear, make, clip and measure gradients."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchpipe.base.errors import PipelineError, whole_number
+from torchpipe.base.modules import graph_of, parameters_of
+from torchpipe.base.nested import detach
+from torchpipe.base.spelling import spell
+from torchpipe.base.state import is_sharded
 from torchpipe.core.context import context
-from torchpipe.core.errors import PipelineError, whole_number
-from torchpipe.core.nested import detach
-from torchpipe.core.operation import SKIP, Operation, spell
-from torchpipe.core.state import is_sharded
-from torchpipe.core.update import Member, parameters_of
+from torchpipe.core.operation import Operation
+from torchpipe.core.place import SKIP, Place, StatelessPlace
+from torchpipe.core.update import Member, Role
+from torchpipe.pytorch.per_update import PerUpdate, PerUpdatePlace
+
+_OWN_STEP = "Give each update a Step of its own: tp.Split(first_step ** ..., second_step ** ...)."
 
 
-def checked_scaler(owner: str, scaler: Any) -> Any:
+def checked_scaler(owner: str, scaler: torch.amp.GradScaler | None) -> torch.amp.GradScaler | None:
     if scaler is not None and not hasattr(scaler, "unscale_"):
-        raise PipelineError(f"{owner} got {spell(scaler)} as its scaler. Give a torch.amp.GradScaler, or leave it out.")
+        raise PipelineError(
+            f"{owner} got {spell(scaler)} as its scaler.", "Give a torch.amp.GradScaler, or leave it out."
+        )
     return scaler
 
 
-class ZeroGrad(Member):
+class ZeroGrad(Operation):
     """Clear the gradients of a module or an optimizer, once per update. It stands before Backward or after Optimize."""
 
-    _role = "zero"
+    __place__: "_ZeroGradPlace"
 
     def __init__(self, obj: torch.nn.Module | torch.optim.Optimizer, accumulate: int = 1) -> None:
         if not hasattr(obj, "zero_grad") or isinstance(obj, type):
             raise PipelineError(f"ZeroGrad needs a module or an optimizer, not {spell(obj)}.")
-        self.obj = self._subject = obj
+        self.obj = obj
         self.accumulate = whole_number("accumulate", accumulate)
 
-    def _clear(self) -> None:  # compile=True replaces it
-        self.obj.zero_grad()
-
     def forward(self, data: Any) -> Any:
-        waiting = [update for update in self._updates if update.open]
-        if not waiting:
-            self._clear()
-        elif len(waiting) < len(self._updates):
-            spared = {parameter for update in waiting for parameter in update.parameters()}
-            for parameter in parameters_of(self.obj):
-                if parameter not in spared:
-                    parameter.grad = None
+        self.__place__.act()
         return data
 
-    def _handed(self) -> dict[str, Any]:
+    def __make_place__(self) -> Place[Any]:
+        return _ZeroGradPlace(self)
+
+
+class _ZeroGradPlace(Member[ZeroGrad]):
+    role = Role.ZERO
+
+    def __init__(self, op: ZeroGrad) -> None:
+        super().__init__(op)
+        self.subject = op.obj
+        self.accumulate = op.accumulate
+
+    def act(self) -> None:
+        waiting = [update for update in self.updates if update.window.open]
+        if not waiting:
+            self.scope.backend.zero_grad(self.subject)
+        elif len(waiting) < len(self.updates):
+            spared = {parameter for update in waiting for parameter in update.parameters()}
+            for parameter in parameters_of(self.subject):
+                if parameter not in spared:
+                    parameter.grad = None
+
+    def objects(self) -> dict[str, Any]:
         return {}  # it changes no state; whoever does names the object
 
 
-class Backward(Member):
+class Backward(Operation):
     """Backpropagate the loss, weighted by its batch's share of the window.
 
     Returns the loss divided by this operator's own ``accumulate``, never multiplied by the scaler's factor.
@@ -57,74 +79,191 @@ class Backward(Member):
         scaler: A ``torch.amp.GradScaler`` for the whole update.
         accumulate: How many micro-batches make one update.
         gradient: Passed to ``Tensor.backward``, for a loss that is not a scalar.
+        create_graph: Passed to ``Tensor.backward``, for an optimizer that differentiates the gradients.
     """
 
-    _role = "backward"
-    _meets = True
-    _adds = False  # the loss is a sum, not a mean
-    _keeps_graph = False  # a later Backward needs the same graph
+    __place__: "BackwardPlace"
+    create_graph = False
 
-    def __init__(self, scaler: Any = None, accumulate: int = 1, gradient: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        scaler: torch.amp.GradScaler | None = None,
+        accumulate: int = 1,
+        gradient: Tensor | None = None,
+        create_graph: bool = False,
+    ) -> None:
         self.scaler = checked_scaler("Backward", scaler)
         self.accumulate = whole_number("accumulate", accumulate)
         self.gradient = gradient
-        self._passes_input = self.accumulate == 1
+        self.create_graph = bool(create_graph)
 
     def forward(self, data: Any) -> Any:
-        update = self._updates[0]
-        if not update.enter(self._at):
+        place = self.__place__
+        if not place.updates[0].enter(place.number):
             return SKIP
-        update.differentiate(self, data)
+        place.differentiate(data)
         return data if self.accumulate == 1 else data / self.accumulate
 
+    def __make_place__(self) -> Place[Any]:
+        return BackwardPlace(self)
 
-class ClipGrad(Member):
+
+class BackwardPlace(Member[Backward]):
+    role = Role.BACKWARD
+    meets = True
+
+    def __init__(self, op: Backward) -> None:
+        super().__init__(op)
+        self.scaler = op.scaler
+        self.accumulate = op.accumulate
+        self.passes_input = op.accumulate == 1
+        self.keeps_state = op.accumulate > 1
+        self._is_reentrant: bool | None = None
+
+    def differentiate(self, value: Any) -> None:
+        """Add one loss's share to the gradients."""
+        update = self.updates[0]
+        closing = update.due and self is update.backwards[-1]
+        if self.scope.size > 0 or update.averager.needs_every_backward:
+            loss = self.scope.backend.loss_to_differentiate(self.number, value)
+            if loss is not None or value is None:
+                self._backward(self._weighted(loss), closing)
+        if closing:
+            update.finish_gradients(again=True)
+
+    def _weighted(self, loss: Any) -> Tensor:
+        if not isinstance(loss, Tensor) or not loss.requires_grad:
+            raise _not_a_loss(loss, self.source)
+        update = self.updates[0]
+        if self.scope.size == 0:
+            loss = loss * 0
+        elif (divisor := update.divisor(self)) != 1:
+            loss = loss / divisor
+        return update.scaling.scale(loss)
+
+    def _backward(self, loss: Tensor, closing: bool) -> None:
+        update = self.updates[0]
+        if update.alone:
+            self._call(update.averager.watch(loss, closing), inputs=None)
+            return
+        # With several updates, each Backward reaches only its own parameters.
+        own = [parameter for parameter in update.parameters() if parameter.requires_grad]
+        if not own:
+            return
+        if self._is_reentrant is None:
+            self._is_reentrant = any(node.name() == "CheckpointFunctionBackward" for node in graph_of([loss]))
+        try:
+            if any(map(is_sharded, own)):  # the graph holds fully_shard's gathered copies, not these
+                self._call(update.averager.watch(loss, closing), inputs=None)
+            elif self._is_reentrant:  # such activation checkpointing refuses `inputs`
+                with _gradients_kept(set(parameters_of(*self.scope.run.modules)).difference(own)):
+                    self._call(update.averager.watch(loss, closing), inputs=None)
+            else:
+                self._call(update.averager.watch(loss, closing), inputs=own)
+        except RuntimeError as error:
+            if "inplace operation" in str(error):
+                error.add_note(f"An earlier Optimize may have changed weights that this loss used. {_OWN_STEP}")
+            raise
+
+    def _call(self, loss: Tensor, inputs: list[Tensor] | None) -> None:
+        op = self.live
+        loss.backward(op.gradient, self.keeps_graph or op.create_graph, op.create_graph, inputs)
+
+    def end_pass(self) -> Any:
+        self._is_reentrant = None  # looking costs a walk of the graph, so it is done once a pass
+        return SKIP
+
+
+@contextlib.contextmanager
+def _gradients_kept(parameters: set[Tensor]) -> Iterator[None]:
+    """Drop whatever gradients the block gives these parameters."""
+    kept = {parameter: parameter.grad for parameter in parameters}
+    for parameter in parameters:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in kept.items():
+            parameter.grad = gradient
+
+
+def _not_a_loss(value: Any, source: Place[Any] | None) -> PipelineError:
+    if value is None:
+        return PipelineError(
+            f"Backward got None as the loss{f', from {source}' if source else ''}.",
+            "Give the Step a criterion and the batch its targets, and see that each of your own operators returns its "
+            "value.",
+        )
+    if isinstance(value, Tensor):
+        return PipelineError(
+            "Backward got a loss that has no graph.",
+            "Check that it was not detached or computed under no_grad, and that some parameter is not frozen. "
+            "A Step outside this chain needs gradient=True.",
+        )
+    kind = "a tuple" if isinstance(value, tuple) else spell(value)
+    return PipelineError(
+        f"Backward needs a loss tensor, and got {kind}.",
+        'Pick the loss first: ... ** tp.Select("loss") ** tp.Backward().',
+    )
+
+
+class ClipGrad(PerUpdate):
     """Clip the update's gradients, once, after unscaling: each element to ``value``, then their total to ``norm``."""
-
-    _role = "gradient"
 
     def __init__(self, norm: float | None = None, value: float | None = None) -> None:
         limits = [limit for limit in (norm, value) if limit is not None]
         if not limits or not all(isinstance(limit, (int, float)) and limit > 0 for limit in limits):
             raise PipelineError("ClipGrad needs a positive norm or value, such as ClipGrad(norm=1.0).")
-        self.norm, self.value = norm, value
+        self.norm = norm
+        self.value = value
 
-    def forward(self, data: Any) -> Any:
-        update = self._updates[0]
-        if update.due:
-            parameters = [p for p in update.unscale(self._at.number) if p.grad is not None]
-            if self.value is not None and parameters:
-                torch.nn.utils.clip_grad_value_(parameters, self.value)
-            if self.norm is not None and parameters:
-                torch.nn.utils.clip_grad_norm_(parameters, self.norm)
-        return data
+    def op(self, parameters: list[Tensor]) -> None:
+        """Clip the gradients of ``parameters``."""
+        parameters = [parameter for parameter in parameters if parameter.grad is not None]
+        if self.value is not None and parameters:
+            torch.nn.utils.clip_grad_value_(parameters, self.value)
+        if self.norm is not None and parameters:
+            torch.nn.utils.clip_grad_norm_(parameters, self.norm)
+
+    def __make_place__(self) -> Place[Any]:
+        return PerUpdatePlace(self, Role.GRADIENTS)
 
 
-class GradNorm(Member):
-    """Log the total norm of the update's true gradients, once per update. It stands between Backward and Optimize."""
+class GradNorm(PerUpdate):
+    """Log the total norm of the update's true gradients, once per update.
 
-    _role = "gradient"
-    _recorded = False
-    _only_looks = True
+    It stands between Backward and Optimize. Inside a PerUpdate it measures the parameters that it gets.
+    """
 
     def __init__(self, name: str = "grad_norm") -> None:
         self.name = name
 
     def forward(self, data: Any) -> Any:
-        update = self._updates[0]
-        if update.due:
-            gradients = [p.grad for p in update.unscale(self._at.number) if p.grad is not None]
-            norm: Any = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
-            with context()._on_result():
-                context().log(self.name, norm.full_tensor() if is_sharded(norm) else norm)
+        if self.__place__.updates:
+            return super().forward(data)
+        self.op(data)
         return data
+
+    def op(self, parameters: list[Tensor]) -> None:
+        """Log the norm of the gradients of ``parameters``."""
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        norm: Any = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+        context().log(self.name, norm.full_tensor() if is_sharded(norm) else norm)
+
+    def __make_place__(self) -> Place[Any]:
+        place = PerUpdatePlace(self, Role.GRADIENTS)
+        place.only_looks = True
+        place.recorded = False
+        return place
 
 
 class Detach(Operation):
     """Detach every tensor, in any nesting, from its graph."""
 
-    _role = "detach"
-    _recorded = False
-
     def forward(self, data: Any) -> Any:
         return detach(data)
+
+    def __make_place__(self) -> Place[Any]:
+        place = StatelessPlace(self)
+        place.cuts_graph = True
+        return place

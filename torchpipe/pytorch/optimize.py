@@ -1,21 +1,26 @@
 """The optimizer's step, with its scaler or its closure."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from torchpipe.core.errors import PipelineError, whole_number
-from torchpipe.core.operation import SKIP, spell
-from torchpipe.core.update import Member, Update, parameters_of
+from torchpipe.base.errors import PipelineError, whole_number
+from torchpipe.base.modules import parameters_of
+from torchpipe.base.spelling import spell
+from torchpipe.core.operation import Operation
+from torchpipe.core.place import SKIP, Place
+from torchpipe.core.update import Member, Role
+from torchpipe.pytorch.closure import Closures
 from torchpipe.pytorch.gradients import checked_scaler
 
-if TYPE_CHECKING:
-    from torchpipe.core.plan import Place
+
+class NoGradient(PipelineError):
+    """An optimizer was about to take its first step, and none of its parameters has a gradient."""
 
 
-class Optimize(Member):
+class Optimize(Operation):
     """Step the optimizer, once per window of ``accumulate`` micro-batches.
 
     Args:
@@ -28,14 +33,14 @@ class Optimize(Member):
         args: Passed to ``optimizer.step``, as are ``kwargs``.
     """
 
-    _role = "optimize"
+    __place__: "OptimizePlace"
 
     def __init__(
         self,
         optimizer: Optimizer,
         accumulate: int = 1,
         closure: Callable[[], Any] | bool | None = None,
-        scaler: Any = None,
+        scaler: torch.amp.GradScaler | None = None,
         *args: Any,
         **kwargs: Any,
     ) -> None:
@@ -45,175 +50,144 @@ class Optimize(Member):
         self.accumulate = whole_number("accumulate", accumulate)
         self.closure = closure
         self.scaler = checked_scaler("Optimize", scaler)
-        self.args, self.kwargs = args, kwargs
-        self._brings_gradients = callable(closure)
-
-    def _start(self) -> None:
-        super()._start()
-        self._checked = self._brings_gradients
-        self._replay: Replay | None = None
-        self._fused: Callable[[], bool] | None = None  # from compile=True: steps if it can, and says whether it did
-
-    def _linked(self) -> None:
-        update = self._updates[0]
-        is_lbfgs = isinstance(self.optimizer, torch.optim.LBFGS)
-        if not (self.closure or (is_lbfgs and self.closure is None)):
-            # An operator between the two might skip on one rank only, and the weights would part.
-            between = self._at.plan.places[update.last : self._at.number]
-            self._meets = not all(isinstance(place.live, Member) for place in between)
-            return
-        if update.scaler is not None or update.owns_scaler:
-            raise PipelineError(
-                f"{self._at} steps with a closure, which a GradScaler cannot do. "
-                'Drop the scaler; precision="bf16" needs none.'
-            )
-        if update.accumulate > 1:
-            raise PipelineError(
-                f"{self._at} steps with a closure, which runs one batch again and so cannot accumulate. "
-                "Drop accumulate and use a larger batch."
-            )
-        if not self._brings_gradients:
-            self._replay = Replay(update, self._at, reuses_first=is_lbfgs)
-
-    def _bind(self) -> None:
-        if self._brings_gradients and self._at.plan.team is not None:
-            raise PipelineError(
-                f"The closure of {self._at} makes gradients that no other process hears of. Write closure=True."
-            )
+        self.args = args
+        self.kwargs = kwargs
 
     def forward(self, data: Any) -> Any:
-        update = self._updates[0]
-        if not update.backwards and not update.enter(self._at):
-            return SKIP
-        if not update.due:
-            return data
-        if self._meets and self._at.plan.in_batch and not self._at.all_here():
-            return SKIP
-        update.finish_gradients()
-        if not self._checked:
-            self._check_gradients()
-        run = self._at.plan.context._run
-        if self._step(update):
-            update.stepped.append(self)
-            run.updates[self.optimizer] += 1
-        else:
-            run.skipped += 1
-        if update.scaler_waits and update.updates_scaler and self is update.optimizes[-1]:
-            update.update_scaler()
-        return data
-
-    def _check_gradients(self) -> None:
-        if all(parameter.grad is None for parameter in parameters_of(self.optimizer)):
-            raise PipelineError(
-                f"None of the parameters of {self!r} got a gradient. The optimizer usually holds another model's "
-                "parameters: build it from the module that this chain runs, after any copying or replacing of layers."
-            )
-        self._checked = True
-
-    def _step(self, update: Update) -> bool:
-        """Step, and say whether the weights really moved."""
-        if update.scaler is not None and update.scaler.is_enabled():
-            update.scaler_waits = True
-            return self._scaled_step(update.scaler)
-        closure: Any = self._replay.closure() if self._replay else self.closure
-        if closure or self._fused is None or not self._fused():
-            self.optimizer.step(*([closure] if closure else []), *self.args, **self.kwargs)
-        return True
-
-    def _scaled_step(self, scaler: Any) -> bool:
-        overflows = []
-        was_blank = not self.optimizer.state
-        # A scaler skips an ordinary optimizer's step, and hands a fused one its `found_inf` flag instead.
-        with self.optimizer.register_step_post_hook(lambda o, *_: overflows.append(getattr(o, "found_inf", None))):
-            scaler.step(self.optimizer, *self.args, **self.kwargs)
-        # Reading the flag is the one host sync of an update with a scaler.
-        stepped = bool(overflows) and not (overflows[0] is not None and overflows[0].item())
-        if was_blank and not stepped:
-            self.optimizer.state.clear()  # fused SGD has made its momentum buffers, and left them uninitialised
-        return stepped
+        return data if self.__place__.take_turn() else SKIP
 
     def state_dict(self) -> dict[str, Any]:
-        return {"updates": self._at.plan.context._run.updates[self.optimizer]}
+        return {"updates": self.__place__.scope.updates_of(self.optimizer)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._at.plan.context._run.updates[self.optimizer] = state["updates"]
+        self.__place__.scope.run.updates[self.optimizer] = state["updates"]
+
+    def __make_place__(self) -> Place[Any]:
+        return OptimizePlace(self)
 
 
-class Replay:
-    """Makes closures: runs again the places that lead from the Step to each Backward of an update."""
+class OptimizePlace(Member[Optimize]):
+    role = Role.OPTIMIZE
 
-    def __init__(self, update: Update, optimize: "Place", reuses_first: bool) -> None:
-        self.update, self.optimize, self.reuses_first = update, optimize, reuses_first
-        self.inputs: dict[Place, Any] = {}
-        self.paths: list[list[Place]] = []
-        for backward in update.backwards:
-            path = list(backward._at.upstream())[::-1]
-            starts = [i for i, place in enumerate(path) if any(inner.op._role == "step" for inner in place.inside())]
-            if not starts:
-                raise PipelineError(f"{optimize} needs a closure, and this chain has no Step to run again. Add one.")
-            self.paths.append(path[starts[0] :])
-            self._remember_input(path[starts[0]])
-            self._remember_input(backward._at)
+    def __init__(self, op: Optimize) -> None:
+        super().__init__(op)
+        self.subject = op.optimizer
+        self.scaler = op.scaler
+        self.accumulate = op.accumulate
+        self.keeps_state = op.accumulate > 1
+        self.brings_gradients = callable(op.closure)
+        self._has_had_gradients = self.brings_gradients
+        self._closures: Closures | None = None
 
-    def _remember_input(self, place: "Place") -> None:
-        call = place.call
+    def check(self) -> None:
+        update = self.updates[0]
+        is_lbfgs = isinstance(self.subject, torch.optim.LBFGS)
+        if not (self.op.closure or (is_lbfgs and self.op.closure is None)):
+            # An operator between the two might skip in one process only, and the weights would part.
+            next_to_backward = [each for each in update.members if update.last < each.number < self.number]
+            known = sum(1 + len(list(each.inside())) for each in next_to_backward)
+            self.meets = self.number - update.last - 1 > known
+            return
+        if update.scaling.present:
+            raise PipelineError(
+                f"{self} steps with a closure, which a GradScaler cannot do.",
+                'Drop the scaler; precision="bf16" needs none.',
+            )
+        if update.window.length > 1:
+            raise PipelineError(
+                f"{self} steps with a closure, which runs one batch again and so cannot accumulate.",
+                "Drop accumulate and use a larger batch.",
+            )
+        for member in update.members:
+            if member.by_position and member.role is Role.GRADIENTS and member.number < self.number:
+                raise PipelineError(
+                    f"{member} would work on gradients that the closure of {self} then makes anew.",
+                    "Move it after Optimize, or put that work into the loss.",
+                )
+        if not self.brings_gradients:
+            self._closures = Closures(self, reuses_first=is_lbfgs)
 
-        def remembering(data: Any) -> Any:
-            self.inputs[place] = data
-            return call(data)
+    def start(self) -> None:
+        super().start()
+        if self._closures is not None:
+            self._closures.start()
 
-        place.call = remembering
+    def bind(self) -> None:
+        if self.brings_gradients and self.scope.team.size > 1:
+            raise PipelineError(
+                f"The closure of {self} makes gradients that no other process hears of.", "Write closure=True."
+            )
 
-    def closure(self) -> Callable[[], Any]:
-        """The closure for this batch."""
-        inputs, self.inputs = self.inputs, {}
-        at_hand = [[inputs.pop(backward._at) for backward in self.update.backwards]] if self.reuses_first else []
-        return lambda: self._total(at_hand.pop() if at_hand else self._run(inputs))
+    def act(self) -> None:
+        self.take_turn()
 
-    def _run(self, inputs: "dict[Place, Any]") -> list[Any]:
-        update = self.update
-        where = update.plan.context
-        where._replaying, update.complete = True, False
-        outputs: dict[Place, Any] = {}
-        try:
-            with torch.enable_grad():
-                for zero in update.zeros:
-                    zero.forward(None)
-                for backward, path in zip(update.backwards, self.paths):
-                    value = inputs[path[0]]
-                    for place in path:
-                        value = outputs[place] = outputs[place] if place in outputs else place.call(value)
-                    update.differentiate(backward, value)
-            for member in update.members:
-                if member._role == "gradient" and not member._only_looks and member._at.number < self.optimize.number:
-                    member.forward(None)
-        finally:
-            where._replaying, self.inputs = False, {}
-        return [outputs[path[-1]] for path in self.paths]
+    def take_turn(self) -> bool:
+        """Step if it is time. False if another process skipped this place."""
+        update, scope = self.updates[0], self.scope
+        if not update.backwards and not update.enter(self.number):
+            return False
+        if update.due:
+            if self.meets and scope.in_batch and not self.all_here():
+                return False
+            update.finish_gradients()
+            if not self._has_had_gradients:
+                self._check_gradients()
+            if self._step():
+                update.stepped.append(self)
+                scope.run.updates[self.subject] += 1
+            else:
+                scope.run.skipped += 1
+        if self is update.optimizes[-1]:
+            update.leave()
+        return True
 
-    def _total(self, losses: list[Any]) -> Any:
-        update = self.update
-        team = update.plan.team
-        if team is None:
-            return sum(losses[1:], losses[0]).detach()
-        # A line search must see the same loss on every rank.
-        pairs = zip(update.backwards, losses) if update.plan.context.size else ()
-        share = sum(float(loss.detach()) / update.divisor(backward) for backward, loss in pairs) / team.size
-        return torch.tensor(team.total(self.optimize, share), dtype=losses[0].dtype).squeeze()
+    def _check_gradients(self) -> None:
+        if all(parameter.grad is None for parameter in parameters_of(self.subject)):
+            raise NoGradient(
+                f"None of the parameters of {self.op!r} got a gradient.",
+                "The optimizer usually holds another model's parameters: build it from the module that this chain "
+                "runs, after any copying or replacing of layers.",
+            )
+        self._has_had_gradients = True
+
+    def _step(self) -> bool:
+        """Step, and say whether the weights really moved."""
+        op, scaling = self.live, self.updates[0].scaling
+        if scaling.enabled:
+            return scaling.step(op.optimizer, *op.args, **op.kwargs)
+        closure = op.closure if self._closures is None else self._closures.for_this_batch()
+        arguments: tuple[Any, ...] = (closure, *op.args) if closure else op.args
+        if arguments or op.kwargs:
+            op.optimizer.step(*arguments, **op.kwargs)
+        else:
+            self.scope.backend.step(op.optimizer)
+        return True
 
 
-class UpdateGradScaler(Member):
+class UpdateGradScaler(Operation):
     """Let a ``torch.amp.GradScaler`` adapt, once per update. Without one, that happens after its last Optimize."""
 
-    _role = "scaler"
+    __place__: "_UpdateGradScalerPlace"
 
-    def __init__(self, scaler: Any) -> None:
+    def __init__(self, scaler: torch.amp.GradScaler) -> None:
         if checked_scaler("UpdateGradScaler", scaler) is None:
-            raise PipelineError("UpdateGradScaler needs a torch.amp.GradScaler. Without one, leave it out.")
+            raise PipelineError("UpdateGradScaler needs a torch.amp.GradScaler.", "Without one, leave it out.")
         self.scaler = scaler
 
     def forward(self, data: Any) -> Any:
-        for update in self._at.plan.updates:
-            if update.scaler is self.scaler:
-                update.update_scaler()
+        self.__place__.act()
         return data
+
+    def __make_place__(self) -> Place[Any]:
+        return _UpdateGradScalerPlace(self)
+
+
+class _UpdateGradScalerPlace(Member[UpdateGradScaler]):
+    role = Role.SCALER
+
+    def __init__(self, op: UpdateGradScaler) -> None:
+        super().__init__(op)
+        self.scaler = op.scaler
+
+    def act(self) -> None:
+        self.scaling.adapt()

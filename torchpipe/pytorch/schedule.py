@@ -5,12 +5,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from torchpipe.core.errors import PipelineError
+from torchpipe.base.errors import PipelineError
+from torchpipe.base.spelling import spell
+from torchpipe.base.state import has_state
 from torchpipe.core.logbook import one_number
-from torchpipe.core.operation import SKIP, Counts, spell
-from torchpipe.core.state import has_state
-from torchpipe.core.update import Follower
+from torchpipe.core.operation import Operation
+from torchpipe.core.place import SKIP, Place
+from torchpipe.core.update import Member
 
 
 class _Left(NamedTuple):
@@ -35,106 +39,200 @@ def _set_rate(group: dict[str, Any], rate: Any) -> None:
         group["lr"] = rate
 
 
-class Schedule(Follower):
-    """Tick a learning-rate scheduler: in an update once per real step, and elsewhere once per value.
+def _is_timms(scheduler: Any) -> bool:
+    """timm's schedulers keep no count, and are told the number of the tick."""
+    return hasattr(scheduler, "step_update") and hasattr(scheduler, "t_in_epochs")
+
+
+def _is_spent(scheduler: Any) -> bool:
+    """A OneCycleLR refuses to tick past its end, where a finished run has left it."""
+    return hasattr(scheduler, "total_steps") and scheduler.last_epoch >= scheduler.total_steps
+
+
+def watches_a_value(scheduler: Any) -> bool:
+    """Whether it is torch's ReduceLROnPlateau, or timm's wrapper of that."""
+    inner = getattr(scheduler, "lr_scheduler", None) if _is_timms(scheduler) else scheduler
+    return isinstance(inner, ReduceLROnPlateau)
+
+
+class Schedule(Operation):
+    """Tick a learning-rate schedule: in an update once per real step, and elsewhere once per value.
 
     Args:
-        scheduler: A scheduler, or ``lambda total: ...`` that makes one from the number of ticks that the Loop plans.
+        scheduler: A scheduler of torch or timm, or ``lambda total: ...`` that makes one from the number of ticks that
+            the Loop plans.
         use_data: Give the input to ``scheduler.step``, as ``ReduceLROnPlateau`` needs.
+        rate: Instead of a scheduler, a function from the number of ticks so far to the learning rate. ``rate(0)`` is
+            set before the first step. It is the first group's rate, and the others keep their initial ratios to that.
+        optimizer: The optimizer for ``rate``.
     """
 
-    def __init__(self, scheduler: Any, use_data: bool = False) -> None:
-        self._wants_total = not hasattr(scheduler, "step")
-        if isinstance(scheduler, (type, torch.optim.Optimizer)) or (self._wants_total and not callable(scheduler)):
+    __place__: "SchedulePlace"
+    rate: Callable[[int], float] | None = None
+    optimizer: Optimizer | None = None
+
+    def __init__(
+        self,
+        scheduler: Any = None,
+        use_data: bool = False,
+        *,
+        rate: Callable[[int], float] | None = None,
+        optimizer: Optimizer | None = None,
+    ) -> None:
+        if rate is not None or optimizer is not None:
+            if scheduler is not None or use_data or not callable(rate) or not hasattr(optimizer, "param_groups"):
+                raise PipelineError(
+                    "Schedule's rate= is a function of the tick, which goes with optimizer= and nothing else.",
+                    "Write tp.Schedule(rate=lambda tick: ..., optimizer=optimizer).",
+                )
+            self.rate = rate
+            self.optimizer = optimizer
+        elif isinstance(scheduler, (type, Optimizer)) or not (hasattr(scheduler, "step") or callable(scheduler)):
             raise PipelineError(f"Schedule needs a scheduler or `lambda total: scheduler`, not {spell(scheduler)}.")
-        self.scheduler, self.use_data = scheduler, use_data
-        self._subject = getattr(scheduler, "optimizer", None)
+        self.scheduler = scheduler
+        self.use_data = use_data
 
-    def _start(self) -> None:
-        super()._start()
-        self._total: int | None = None
-        self._latest: Any = None
-        self._meets = self.use_data and not self._at.gathered
-        self._ticking: Any = None if self._wants_total else self._checked(self.scheduler)
+    def forward(self, data: Any) -> Any:
+        place = self.__place__
+        if self.use_data:
+            place.latest = place.mean_over_ranks(one_number("Schedule", data))
+            if place.latest is None:
+                return SKIP
+        place.act()
+        return data
 
-    def _checked(self, scheduler: Any) -> Any:
-        if not hasattr(scheduler, "step"):
-            raise PipelineError(f"The function in {self!r} must return a scheduler, and gave {spell(scheduler)}.")
-        if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau) and not self.use_data:
+    def state_dict(self) -> dict[str, Any]:
+        place = self.__place__
+        made = place.scheduler.state_dict() if place.total is not None and has_state(place.scheduler) else None
+        return {"total": place.total, "made": made, "latest": place.latest, "ticks": place.ticks}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        place = self.__place__
+        place.latest = state["latest"]
+        place.ticks = state.get("ticks", 0)
+        if not place.wants_total:
+            return
+        if state["total"] is None:
+            place.scheduler = place.total = None
+        elif state["total"] != place.total:
+            place.make(state["total"])
+        if state["made"] is not None:
+            place.scheduler.load_state_dict(state["made"])
+
+    def __make_place__(self) -> Place[Any]:
+        return SchedulePlace(self)
+
+
+class SchedulePlace(Member[Schedule]):
+    """Holds the scheduler that ticks here.
+
+    Attributes:
+        total: The number of ticks from which a factory has made ``scheduler``.
+        latest: The last value that it got, which a short last window still needs.
+    """
+
+    def __init__(self, op: Schedule) -> None:
+        super().__init__(op)
+        self.wants_total = op.rate is None and not hasattr(op.scheduler, "step")
+        self.keeps_state = op.rate is not None or _is_timms(op.scheduler)
+        self.scheduler: Any = None if self.wants_total else op.scheduler
+        self.subject = getattr(op.scheduler, "optimizer", None) if op.rate is None else op.optimizer
+        self.total: int | None = None
+        self.latest: float | None = None
+        self.ticks = 0
+
+    def check(self) -> None:
+        self.meets = self.op.use_data and not self.gathered
+        self._check_scheduler(self.scheduler)
+
+    def _check_scheduler(self, scheduler: Any) -> None:
+        if watches_a_value(scheduler) and not self.op.use_data:
             raise PipelineError(
-                f"{self!r} holds a ReduceLROnPlateau, which needs a value to watch. "
-                'Write valid ** tp.Select("loss") ** tp.Schedule(scheduler, use_data=True).'
+                f"{self.op!r} holds a {type(scheduler).__name__}, which needs a value to watch.",
+                'Write valid ** tp.Select("loss") ** tp.Schedule(scheduler, use_data=True).',
             )
-        return scheduler
 
-    def _expect(self, counts: Counts) -> Counts:
-        if not self._wants_total:
-            return counts
-        if counts is None:
-            raise PipelineError(
-                f"{self._at} needs the number of ticks, which is not known here. Run it in a Loop with epochs=, over "
-                "data with a length or with Epoch(batches=), and outside any If; or pass a ready scheduler."
-            )
-        window = self._updates[0].accumulate if self._updates else 1
-        total = sum(-(-count // window) for count in counts)
-        if self._total is None:
-            self._make(total)
-        elif total != self._total:
-            raise PipelineError(
-                f"{self._at} was made for {self._total} ticks, and the Loop now plans {total}. Keep the epochs and "
-                "the batches as they were, or start a new Loop from these weights."
-            )
-        return counts
+    def start(self) -> None:
+        super().start()
+        if self.op.rate is not None:
+            self._set_rates(self.op.rate(0))
 
-    def _make(self, total: int) -> None:
+    def bind(self) -> None:
+        if not self.wants_total:
+            return
+        if self.planned is None:
+            raise PipelineError(
+                f"{self} needs the number of ticks, which is not known here.",
+                "Run it in a Loop with epochs=, over data with a length or with Epoch(batches=), and outside any If; "
+                "or pass a ready scheduler.",
+            )
+        if self.total is None:
+            self.make(self.planned)
+        elif self.planned != self.total:
+            raise PipelineError(
+                f"{self} was made for {self.total} ticks, and the Loop now plans {self.planned}.",
+                "Keep the epochs and the batches as they were, or start a new Loop from these weights.",
+            )
+
+    def make(self, total: int) -> None:
+        """Call the factory."""
         rates = {optimizer: _rates(optimizer) for optimizer in _left_by}
-        made = self._checked(self.scheduler(total))
+        made = self.op.scheduler(total)
+        if not hasattr(made, "step"):
+            raise PipelineError(f"The function in {self.op!r} must return a scheduler, and gave {spell(made)}.")
+        self._check_scheduler(made)
         optimizer: Any = getattr(made, "optimizer", None)
-        if optimizer in rates and _left_by[optimizer].run() is not self._at.plan.context._run:
+        if optimizer in rates and _left_by[optimizer].run() is not self.scope.run:
             # An earlier run has left the rate where its schedule ended, often at 0. This one starts over.
+            left = _left_by[optimizer].rates
             for index, (group, rate) in enumerate(zip(optimizer.param_groups, rates[optimizer])):
                 initial = group.pop("initial_lr", rate)
-                is_users = index >= len(_left_by[optimizer].rates) or rate != _left_by[optimizer].rates[index]
+                is_users = index >= len(left) or rate != left[index]
                 _set_rate(group, rate if is_users else initial)
-            made = self.scheduler(total)
-        self._ticking, self._total = made, total
+            made = self.op.scheduler(total)
+        self.scheduler = made
+        self.total = total
         self._note_rates()
 
     def _note_rates(self) -> None:
-        run, optimizer = self._at.plan.context._run, getattr(self._ticking, "optimizer", None)
-        if self._wants_total and optimizer is not None and not run.trial:
+        run, optimizer = self.scope.run, getattr(self.scheduler, "optimizer", None)
+        if self.wants_total and optimizer is not None and not run.trial:
             _left_by[optimizer] = _Left(weakref.ref(run), _rates(optimizer))
 
-    _end_run = _note_rates
+    def end_run(self) -> None:
+        self._note_rates()
 
-    def forward(self, data: Any) -> Any:
-        if self.use_data:
-            self._latest = self._at.agreed(one_number("Schedule", data))
-            if self._latest is None:
-                return SKIP
-        self._close_window()
-        return data
-
-    def _close_window(self) -> None:
-        if self._acts:
-            self._ticking.step(*([self._latest] if self.use_data else []))
+    def act(self) -> None:
+        if self.updates and self.follows[0] not in self.updates[0].stepped:
+            return
+        self.ticks += 1
+        if self.live.rate is not None:
+            self._set_rates(self.live.rate(self.ticks))
+        else:
+            self._step(self.scheduler)
             self._note_rates()
 
-    def _handed(self) -> dict[str, Any]:
-        found = {"optimizer": self._subject, "scheduler": self.scheduler}
+    def _step(self, scheduler: Any) -> None:
+        is_timms = _is_timms(scheduler)
+        if is_timms and watches_a_value(scheduler):
+            scheduler.step(self.ticks, self.latest)
+        elif self.live.use_data:
+            scheduler.step(self.latest)
+        elif is_timms:
+            (scheduler.step if scheduler.t_in_epochs else scheduler.step_update)(self.ticks)
+        elif not (self.scope.trial and _is_spent(scheduler)):
+            scheduler.step()
+
+    def _set_rates(self, rate: float) -> None:
+        groups = self.subject.param_groups
+        for group in groups:
+            if "initial_lr" not in group:  # torch's schedulers keep it under this name too
+                group["initial_lr"] = float(group["lr"])
+        initial = [group["initial_lr"] for group in groups]
+        reference = initial[0] or max(initial)
+        for group, own in zip(groups, initial):
+            _set_rate(group, rate if own == reference else rate * own / reference)
+
+    def objects(self) -> dict[str, Any]:
+        found = {"optimizer": self.subject, "scheduler": self.op.scheduler}
         return {name: value for name, value in found.items() if has_state(value)}
-
-    def state_dict(self) -> dict[str, Any]:
-        made = self._ticking.state_dict() if self._total is not None and has_state(self._ticking) else None
-        return {"total": self._total, "made": made, "latest": self._latest}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._latest = state["latest"]
-        if not self._wants_total:
-            return
-        if state["total"] is None:
-            self._ticking = self._total = None
-        elif state["total"] != self._total:
-            self._make(state["total"])
-        if state["made"] is not None:
-            self._ticking.load_state_dict(state["made"])

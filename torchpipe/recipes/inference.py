@@ -9,10 +9,10 @@ from torch import nn
 from torch.utils.data import RandomSampler
 
 from torchpipe.accumulators import Collect
-from torchpipe.core import generators, ranks
-from torchpipe.core.devices import Device
-from torchpipe.core.errors import warn
-from torchpipe.core.modules import evaluating
+from torchpipe.base import generators, ranks
+from torchpipe.base.devices import Device
+from torchpipe.base.errors import warn
+from torchpipe.base.modules import evaluating
 from torchpipe.core.operation import Operation
 from torchpipe.data import Feed
 from torchpipe.data.cursor import Cursor
@@ -20,6 +20,7 @@ from torchpipe.flow import If, Split, To
 from torchpipe.recipes.parts import AnyStep, Criteria, Metrics, batched, built_step, predictions_of, reports
 from torchpipe.recipes.steps import Supervised
 from torchpipe.run.epoch import Epoch
+from torchpipe.steps import Precision
 
 
 def evaluate(
@@ -30,7 +31,7 @@ def evaluate(
     metrics: Metrics = None,
     batch_size: int | None = None,
     step: AnyStep = Supervised,
-    precision: str | None = None,
+    precision: Precision | None = None,
     device: Device | None = None,
     compile: bool = False,
 ) -> dict[str, Any]:
@@ -56,7 +57,7 @@ def predict(
     batch_size: int | None = None,
     stream: bool = False,
     step: AnyStep = Supervised,
-    precision: str | None = None,
+    precision: Precision | None = None,
     device: Device | None = None,
 ) -> Any:
     """Return the module's outputs for ``data``, on the CPU and in the data's order. Targets are passed over.

@@ -6,17 +6,17 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchpipe.accumulators import Mean
+from torchpipe.base.devices import Device
+from torchpipe.base.errors import PipelineError
 from torchpipe.callbacks import Log
 from torchpipe.core.accumulator import Accumulator
-from torchpipe.core.devices import Device
-from torchpipe.core.errors import PipelineError
 from torchpipe.core.operation import Operation
 from torchpipe.data import Feed
 from torchpipe.flow import Select
 from torchpipe.losses import Weighted
 from torchpipe.metrics import Metric
 from torchpipe.recipes.steps import Scored, SelfScoring, Supervised
-from torchpipe.steps import Step
+from torchpipe.steps import Precision, Step
 
 Criteria = Callable[..., Any] | Mapping[str, Callable[..., Any]] | None
 Metrics = Mapping[str, Callable[..., Any]] | None
@@ -37,7 +37,7 @@ def batched(data: Any, batch_size: int | None, shuffle: bool = False) -> Any:
     return Feed(data, DEFAULT_BATCH_SIZE if batch_size is None else batch_size, shuffle=shuffle and not is_stream)
 
 
-def built_step(step: AnyStep, criterion: Criteria, device: Device | None, precision: str | None) -> Step:
+def built_step(step: AnyStep, criterion: Criteria, device: Device | None, precision: Precision | None) -> Step:
     if isinstance(criterion, Mapping):
         criterion = Weighted(criterion)
     if isinstance(step, type) and issubclass(step, Step):

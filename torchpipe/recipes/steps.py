@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torchpipe.core.errors import PipelineError
-from torchpipe.core.nested import tensors
+from torchpipe.base.errors import PipelineError
+from torchpipe.base.nested import tensors
 from torchpipe.losses import Auxiliary, Distillation, Weighted
 from torchpipe.losses.combined import added
 from torchpipe.models.calling import batch_arguments, logits_of

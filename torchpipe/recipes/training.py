@@ -2,25 +2,54 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack
 
 from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
-from torchpipe.callbacks import EarlyStop, Save
-from torchpipe.core.devices import Device
-from torchpipe.core.errors import PipelineError, one_of, whole_number
-from torchpipe.core.files import PathLike
+from torchpipe.base.devices import Device
+from torchpipe.base.errors import PipelineError, one_of, whole_number
+from torchpipe.base.files import PathLike
+from torchpipe.callbacks import EarlyStop, Mode, Save
+from torchpipe.checkpoint.folder import RunDir
 from torchpipe.core.operation import Operation, Pipeline
 from torchpipe.flow import Every, Select, Split
 from torchpipe.metrics import Accuracy
 from torchpipe.pytorch import Backward, ClipGrad, Optimize, Schedule, ZeroGrad
+from torchpipe.pytorch.schedule import watches_a_value
 from torchpipe.recipes.parts import AnyStep, Criteria, Metrics, batched, built_step, loss_of, reports
 from torchpipe.recipes.steps import Supervised
+from torchpipe.report.history import History
 from torchpipe.run.epoch import Epoch
-from torchpipe.run.folder import RunDir
-from torchpipe.run.history import History
 from torchpipe.run.loop import Loop
+from torchpipe.steps import Precision
+
+ScheduleOn = Literal["update", "epoch", "metric"]
+
+
+class Options(TypedDict, total=False):
+    """The optional arguments of :func:`recipe`, so that an editor completes them for :func:`fit`."""
+
+    batch_size: int | None
+    metrics: Metrics
+    step: AnyStep
+    scheduler: Any
+    schedule_on: ScheduleOn | None
+    accumulate: int
+    clip: float | None
+    precision: Precision | None
+    device: Device | None
+    compile: bool
+    validate_every: int | None
+    monitor: str
+    mode: Mode | None
+    patience: int | None
+    delta: float
+    save: PathLike | None
+    run_dir: RunDir | PathLike | None
+    loggers: Iterable[Any]
+    hparams: Mapping[str, Any] | None
+    progress: bool
 
 
 def recipe(
@@ -35,15 +64,15 @@ def recipe(
     metrics: Metrics = None,
     step: AnyStep = Supervised,
     scheduler: Any = None,
-    schedule_on: str | None = None,
+    schedule_on: ScheduleOn | None = None,
     accumulate: int = 1,
     clip: float | None = None,
-    precision: str | None = None,
+    precision: Precision | None = None,
     device: Device | None = "auto",
     compile: bool = False,
     validate_every: int | None = None,
     monitor: str = "loss",
-    mode: str | None = None,
+    mode: Mode | None = None,
     patience: int | None = None,
     delta: float = 0.0,
     save: PathLike | None = None,
@@ -141,13 +170,13 @@ def fit(
     optimizer: Optimizer,
     criterion: Criteria = None,
     epochs: int,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> History:
     """Train ``module`` and return the History. It is ``recipe(...).run()``; see :func:`recipe` for the options."""
     return recipe(module, train, valid, optimizer=optimizer, criterion=criterion, epochs=epochs, **options).run()
 
 
-def _schedule_on(scheduler: Any, given: str | None) -> str | None:
+def _schedule_on(scheduler: Any, given: ScheduleOn | None) -> ScheduleOn | None:
     if scheduler is None:
         if given is not None:
             raise PipelineError(f"schedule_on={given!r} needs a scheduler=.")
@@ -157,7 +186,7 @@ def _schedule_on(scheduler: Any, given: str | None) -> str | None:
         if given == "metric" and getattr(scheduler, "__module__", None) == lr_scheduler.__name__:
             one_of('With schedule_on="metric", the scheduler', type(scheduler).__name__, "ReduceLROnPlateau")
         return given
-    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+    if watches_a_value(scheduler):
         return "metric"
     if isinstance(scheduler, (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)) or not hasattr(scheduler, "step"):
         return "update"
@@ -178,7 +207,7 @@ def _rounds(batches: Any, epochs: int, validate_every: int | None) -> tuple[int,
     return -(-epochs * length // every), None if length % every else length // every
 
 
-def _known_mode(monitor: str, metrics: Metrics) -> str | None:
+def _known_mode(monitor: str, metrics: Metrics) -> Mode | None:
     if monitor.split("/")[0] == "loss":
         return "min"
     metric = (metrics or {}).get(monitor)
@@ -186,14 +215,14 @@ def _known_mode(monitor: str, metrics: Metrics) -> str | None:
     return None if higher is None else "max" if higher else "min"
 
 
-def _mode(monitor: str, given: str | None, metrics: Metrics) -> str:
+def _mode(monitor: str, given: Mode | None, metrics: Metrics) -> Mode:
     mode = given or _known_mode(monitor, metrics)
     if mode is None:
         raise PipelineError(f'Is a higher {monitor!r} better? Write mode="max" or mode="min".')
     return mode
 
 
-def _check_plateau(scheduler: Any, monitor: str, mode: str | None) -> None:
+def _check_plateau(scheduler: Any, monitor: str, mode: Mode | None) -> None:
     if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) and mode not in (None, scheduler.mode):
         raise PipelineError(
             f"The ReduceLROnPlateau has mode={scheduler.mode!r}, but watches {monitor!r}. Give it mode={mode!r}."

@@ -1,1 +1,1 @@
-"""Running chains: Epoch, Loop, and all that a run leaves behind."""
+"""Epoch and Loop, and the passes and rounds that they run."""

@@ -1,0 +1,56 @@
+"""Choosing a device."""
+
+import itertools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from torchpipe.base.errors import PipelineError
+
+Device = str | int | torch.device
+
+
+def resolve_device(device: Device) -> torch.device:
+    """Turn ``"auto"``, ``"cuda"`` and the like into the device, with its index, that tensors will report."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise PipelineError(f'device={device!r} is not a device. Write "auto", "cpu", "cuda" or "cuda:1".') from error
+    if chosen.type in ("cpu", "meta"):
+        return torch.device(chosen.type)
+    if chosen.type != "cuda":
+        return chosen if chosen.index is not None else torch.empty(0, device=chosen).device
+    if not torch.cuda.is_available():
+        raise PipelineError(
+            f'device={device!r} needs CUDA, which is not available here. Write device="auto" to use the best there is.'
+        )
+    count = torch.cuda.device_count()
+    if chosen.index is None:
+        local_rank = os.environ.get("LOCAL_RANK")
+        # A scheduler may show each process only its own card.
+        return torch.device("cuda", torch.cuda.current_device() if local_rank is None else int(local_rank) % count)
+    if chosen.index >= count:
+        raise PipelineError(f'device={device!r} is not among the {count} GPUs here. Write device="auto".')
+    return chosen
+
+
+def named_roots(module: Any) -> dict[str, torch.nn.Module]:
+    """The modules in what an Epoch was given: a module (named ``""``), or a tuple or mapping of them."""
+    if isinstance(module, torch.nn.Module):
+        return {"": module}
+    if isinstance(module, (Mapping, tuple, list)):
+        pairs = module.items() if isinstance(module, Mapping) else enumerate(module)
+        return {str(key): item for key, item in pairs if isinstance(item, torch.nn.Module)}
+    return {}
+
+
+def device_of(module: Any) -> torch.device | None:
+    """Where the first parameter or buffer of a module, or of a tuple or mapping of them, lives."""
+    for root in named_roots(module).values():
+        for tensor in itertools.chain(root.parameters(), root.buffers()):
+            return tensor.device
+    return None

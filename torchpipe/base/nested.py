@@ -1,0 +1,183 @@
+"""The one way to walk a batch, whatever its nesting."""
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchpipe.base.errors import PipelineError
+
+MAX_DEPTH = 64
+_ATOMS = frozenset({str, bytes, int, float, bool, type(None), np.ndarray})
+
+
+def map_leaves(fn: Callable[[Any], Any], value: Any, _depth: int = 0) -> Any:
+    """Apply ``fn`` to all that is not a tuple, list, mapping or dataclass. Containers keep their types.
+
+    A container in which nothing changed is returned itself, not a copy.
+    """
+    kind = type(value)
+    if kind is Tensor or kind in _ATOMS:
+        return fn(value)
+    if _depth >= MAX_DEPTH:
+        raise PipelineError(
+            f"This batch is nested more than {MAX_DEPTH} deep, or contains itself. "
+            "Flatten it, or drop the back reference, in the dataset or its collate function."
+        )
+    items: Any
+    if isinstance(value, (tuple, list)):
+        items = value
+    elif isinstance(value, Mapping):
+        items = value.values()
+    elif dataclasses.is_dataclass(kind):
+        items = [getattr(value, name) for name in _fields(value)]
+    else:
+        return fn(value)
+    mapped, changed = [], False
+    for item in items:
+        new = fn(item) if type(item) is Tensor else map_leaves(fn, item, _depth + 1)
+        mapped.append(new)
+        if new is not item:
+            changed = True
+    return rebuild(value, mapped) if changed else value
+
+
+def rebuild(like: Any, items: list[Any]) -> Any:
+    """A container of the type of ``like``, with the same keys or fields, that holds ``items``."""
+    kind: Any = type(like)
+    if isinstance(like, (tuple, list)):
+        return kind(*items) if hasattr(like, "_fields") else kind(items)
+    if kind is dict:
+        return dict(zip(like, items))
+    if isinstance(like, Mapping):
+        # Copying keeps attributes such as a tokenizer's encodings, but only these two kinds own their storage after it.
+        if isinstance(like, MutableMapping) and (isinstance(like, dict) or hasattr(like, "__copy__")):
+            twin = copy.copy(like)
+            for key, item in zip(like, items):
+                twin[key] = item
+            return twin
+        try:
+            return kind(dict(zip(like, items)))
+        except TypeError:
+            return kind(**dict(zip(like, items)))
+    twin = copy.copy(like)
+    for name, item in zip(_fields(like), items):
+        object.__setattr__(twin, name, item)  # frozen dataclasses too
+    return twin
+
+
+def _fields(value: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+
+
+def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
+    """Apply ``fn`` to every tensor in ``value``."""
+    return map_leaves(lambda leaf: fn(leaf) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def leaves(value: Any, walk: Callable[[Callable[[Any], Any], Any], Any] = map_leaves) -> list[Any]:
+    """Everything in ``value`` that is not a container, in order."""
+    found: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    walk(note, value)
+    return found
+
+
+def tensors(value: Any) -> list[Tensor]:
+    """Every tensor in ``value``, in order."""
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def map_containers(fn: Callable[[Any], Any], value: Any, _depth: int = 0) -> Any:
+    """Like ``map_leaves``, for an object's attribute: it opens only tuples, lists and dicts, and only a few deep."""
+    if not isinstance(value, (tuple, list, dict)) or _depth > 3:
+        return fn(value)
+    items = list(value.values() if isinstance(value, dict) else value)
+    mapped = [map_containers(fn, item, _depth + 1) for item in items]
+    return value if all(map(operator.is_, mapped, items)) else rebuild(value, mapped)
+
+
+def _detach_leaf(leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, Tensor) and leaf.requires_grad else leaf
+
+
+def detach(value: Any) -> Any:
+    """``value`` with no tensor attached to a graph."""
+    return map_leaves(_detach_leaf, value)
+
+
+def snapshot(value: Any) -> Any:
+    """``value`` with detached copies of its tensors, which later in-place changes do not reach."""
+    return map_tensors(lambda tensor: tensor.detach().clone(), value)
+
+
+def mover(device: torch.device) -> Callable[[Any], Any]:
+    """The function that takes one leaf to ``device``. An object with a ``to`` method moves itself."""
+    # A non-blocking copy to the host could be read before it has arrived.
+    non_blocking = device.type == "cuda"
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf if leaf.device == device else leaf.to(device, non_blocking=non_blocking)
+        if type(leaf) not in _ATOMS and callable(getattr(leaf, "to", None)):
+            moved = leaf.to(device)
+            return leaf if moved is None else moved
+        return leaf
+
+    return move
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """``value`` with all its tensors on ``device``."""
+    return map_leaves(mover(device), value)
+
+
+def batch_size(batch: Any) -> int:
+    """How many samples a batch holds: ``num_graphs``, a list of samples' length, or its first tensor's length."""
+    if type(batch) is tuple and batch and type(batch[0]) is Tensor and (shape := batch[0].shape):
+        return shape[0]
+    if hasattr(batch, "num_graphs"):
+        return int(batch.num_graphs)
+    if isinstance(batch, list) and _holds_samples(batch):
+        return len(batch)
+    parts = list(batch.values()) if isinstance(batch, Mapping) else batch if isinstance(batch, (tuple, list)) else []
+    for part in parts:
+        if hasattr(part, "num_graphs"):
+            return int(part.num_graphs)
+        if _is_array(part):
+            return len(part)
+    lengths = [len(leaf) for leaf in leaves(batch) if _is_array(leaf)]
+    columns = [part for part in parts if isinstance(part, (tuple, list))]
+    if columns and (len(set(lengths)) != 1 or any(part and isinstance(part[0], (Mapping, str)) for part in columns)):
+        return len(columns[0])  # such as (images, targets), each a list with one entry per image
+    return lengths[0] if lengths else 1
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, (Tensor, np.ndarray)) and value.ndim > 0
+
+
+def _holds_samples(batch: list[Any]) -> bool:
+    """Tell a list of samples from a list of fields, which is how DataLoader spells ``(inputs, targets)``."""
+    if not batch:
+        return True
+    first = batch[0]
+    if any(type(item) is not type(first) for item in batch):
+        return False
+    if isinstance(first, Mapping):
+        return all(item.keys() == first.keys() for item in batch)
+    if isinstance(first, (tuple, list)):
+        is_pair = len({type(part) for part in first}) > 1
+        return is_pair or len({len(leaf) if _is_array(leaf) else None for leaf in leaves(batch)}) > 1
+    if all(map(_is_array, batch)):
+        return len({len(item) for item in batch}) > 1
+    return not any(map(_is_array, batch))

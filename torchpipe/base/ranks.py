@@ -1,0 +1,175 @@
+"""Which process this is, and small messages between processes. Everything here also works with one process."""
+
+import atexit
+import contextlib
+import copy
+import os
+import pickle
+import secrets
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from torchpipe.base.devices import resolve_device
+
+T = TypeVar("T")
+
+_host_groups: dict[Any, Any] = {}
+_in_main_first = False
+_alone = False
+
+
+def _connected() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _launched(variable: str, alone: int) -> int:
+    return int(os.environ[variable]) if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() else alone
+
+
+def rank() -> int:
+    """This process's number, from 0. It is right before any process group exists."""
+    return 0 if _alone else dist.get_rank() if _connected() else _launched("RANK", 0)
+
+
+def world_size() -> int:
+    """How many processes run this script. It is right before any process group exists."""
+    return 1 if _alone else dist.get_world_size() if _connected() else _launched("WORLD_SIZE", 1)
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Act for the block as if this were the only process."""
+    global _alone
+    before, _alone = _alone, True
+    try:
+        yield
+    finally:
+        _alone = before
+
+
+def connect() -> Any:
+    """Start the process group unless there is one, and return a group for messages that stay on the host."""
+    if not _connected():
+        _start_group()
+    world = dist.group.WORLD
+    if world not in _host_groups:
+        _host_groups.clear()
+        # Through NCCL every message would wait for the GPU.
+        _host_groups[world] = world if "gloo" in dist.get_backend() else dist.new_group(backend="gloo")
+    return _host_groups[world]
+
+
+def _start_group() -> None:
+    backend = "gloo"
+    if torch.cuda.is_available() and dist.is_nccl_available():
+        backend = "cpu:gloo,cuda:nccl"
+        torch.cuda.set_device(resolve_device("cuda"))
+    store, me, world = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
+    store = dist.PrefixStore(_fresh_prefix(store, me, world), store)  # type: ignore[attr-defined]
+    dist.init_process_group(backend, store=store, rank=me, world_size=world)
+    atexit.register(_disconnect, os.getpid())
+
+
+def _fresh_prefix(store: Any, me: int, world: int) -> str:
+    """A name for this attempt that all its ranks share, and no earlier attempt had.
+
+    torchrun's store outlives a restart, so without it new ranks would read dead ranks' addresses. Its restart count
+    will not do: a node that is restarted because another one failed does not count that.
+    """
+    own = f"torchpipe/{secrets.token_hex(8)}"
+    if me != 0:
+        store.set(f"torchpipe/asks/{me}", own)
+        prefix: str = store.get(f"{own}/answer").decode()
+        store.set(f"{prefix}/heard/{me}", "")
+        return prefix
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    for other in range(1, world):
+        # The question that is there may be a dead rank's, so rank 0 answers until it is heard.
+        while not store.check([f"{own}/heard/{other}"]):
+            store.set(f"{store.get(f'torchpipe/asks/{other}').decode()}/answer", own)
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"Rank {other} did not start within {store.timeout}. Look at its output.")
+            time.sleep(0.002)
+    return own
+
+
+def _disconnect(owner: int) -> None:
+    _host_groups.clear()
+    # After an uncaught exception the others may be inside a collective, which NCCL would wait for.
+    if os.getpid() == owner and _connected() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's ``value``, in the order of ranks. All ranks must call it."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value, group=connect())
+    return values
+
+
+def share(value: T, source: int = 0) -> T:
+    """The ``value`` of rank ``source``. All ranks must call it."""
+    if world_size() == 1:
+        return value
+    box = [value]
+    dist.broadcast_object_list(box, src=source, group=connect())
+    return box[0]
+
+
+def on_main(fn: Callable[[], T]) -> T:
+    """Call ``fn`` on rank 0 alone. Every rank gets its result, or its error. All ranks must call this."""
+    if world_size() == 1:
+        return fn()
+    outcome: tuple[Any, Exception | None] = None, None
+    if rank() == 0:
+        try:
+            outcome = fn(), None
+        except Exception as error:
+            outcome = None, error
+    shared = share(outcome if outcome[1] is None else (None, _sendable(outcome[1])))
+    result, failure = outcome if rank() == 0 else shared
+    if failure is not None:
+        raise failure
+    return cast(T, result)
+
+
+def _sendable(error: Exception) -> Exception:
+    """Not every exception survives pickling, and the other ranks must not be left waiting for it."""
+    try:
+        pickle.dumps(error)
+        return copy.copy(error)  # this rebuilds it from its arguments, as unpickling does
+    except Exception:
+        return RuntimeError(f"Rank 0 failed: {error!r}")
+
+
+@contextlib.contextmanager
+def main_first() -> Iterator[None]:
+    """Run the block on rank 0 first, and on the other ranks once it is through: for downloads and caches.
+
+    All ranks must enter it. If rank 0 fails inside, the others raise instead of waiting.
+    """
+    global _in_main_first
+    if world_size() == 1 or _in_main_first:
+        yield
+        return
+    connect()
+    is_main = rank() == 0
+    if not is_main and (failure := share("")):
+        raise RuntimeError(f"Rank 0 failed inside main_first(): {failure}")
+    failure, _in_main_first = "", True
+    try:
+        yield
+    except BaseException as error:
+        failure = repr(error)
+        raise
+    finally:
+        _in_main_first = False
+        if is_main:
+            share(failure)

@@ -1,0 +1,272 @@
+"""A Step that runs as a graph for as long as everything that its Python code reads stays the same.
+
+``torch.compile``'s tracer supplies the guards, and repeats the code's side effects after each run of the graph.
+"""
+
+import functools
+import hashlib
+import re
+import weakref
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from torchpipe.base.devices import named_roots
+from torchpipe.base.errors import warn
+from torchpipe.base.modules import talks_in_forward
+from torchpipe.capture import torch_internals
+from torchpipe.capture.gradients import Computed, even_share
+from torchpipe.capture.graph import Graph, Unfit, first_line, mark_loss
+from torchpipe.core.accumulator import AccumulatorPlace
+from torchpipe.core.context import Scope, traced
+from torchpipe.core.linking import steps_before
+from torchpipe.core.place import Place, StepPlace
+from torchpipe.core.plan import Plan
+from torchpipe.core.update import Member, Role
+from torchpipe.flow import If, Select
+from torchpipe.steps import RunningStep
+
+MOST_GRAPHS = 16
+PATIENCE = 64  # how often a further graph must come up before it is worth compiling
+_UNTRACED = object()
+_VALUE_GUARDS = ("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH")
+
+
+def _forward(step: RunningStep, scope: Scope, selects: tuple[Select, ...] | None, held: int, data: Any) -> Any:
+    """What is traced. Its own code runs only when no trace's guards hold."""
+    if not torch.compiler.is_compiling():
+        return _UNTRACED
+    logged: list[Any] = []
+    traced.scope, traced.logged = scope, logged
+    output = loss = step.run_eagerly(data)
+    traced.scope, traced.logged = None, []
+    if selects is not None:
+        for select in selects:
+            loss = select.forward(loss)
+        if isinstance(loss, Tensor):
+            mark_loss(loss, held)
+    return output, logged
+
+
+class CapturedStep:
+    """Stands in for one place's eager Step.
+
+    Attributes:
+        met: How often each graph has run, up to ``PATIENCE``. This, and never a clock, decides what is compiled.
+        refusal: Why the Step runs eagerly from now on.
+    """
+
+    def __init__(self, place: RunningStep, plan: Plan) -> None:
+        self.place = place
+        self.plan = plan
+        self.scope = place.scope
+        self.met: dict[str, int] = {}
+        self.refusal: str | None = None
+        self.backward: Member[Any] | None = None
+        self.selects: tuple[Select, ...] | None = None
+        self._warned = self._entered = False
+        self._graphs: list[Graph] = []
+        self._early_zeros: list[Member[Any]] = []
+        self._computed: Computed | None = None
+        self._shortfall: str | None = None
+        self._seed: Tensor | None = None
+        self._obstacle = self._read_chain()
+        # Traces are kept with a function's code, so each place has a copy.
+        self._function = FunctionType(_forward.__code__.replace(), dict(globals()))
+        self._run_traced = torch_internals.without_tracing(self._function) or (lambda *_: _UNTRACED)
+        torch_internals.forget_traces_with(self, self._function)
+
+    @functools.cached_property
+    def _tracer(self) -> Callable[..., Any]:
+        """Made on first use, where a Python that ``torch.compile`` does not support leads to an eager run."""
+        me = weakref.proxy(self)
+        return torch.compile(
+            self._function,
+            backend=lambda module, inputs: _entry(me, me._add_graph(module, inputs)),
+            fullgraph=True,
+            dynamic=False,
+            options={"guard_filter_fn": lambda guards: me._note_guards(guards)},
+        )
+
+    def _read_chain(self) -> str | None:
+        """Find the Backward that this Step feeds, and the way to its loss. Returns what forbids capture."""
+        place, plan = self.place, self.plan
+        if talks_in_forward(self.scope.module):
+            return "its module talks to other processes in forward"
+        if self.scope.device.type not in ("cpu", "cuda"):
+            return f"capture works on the CPU and on CUDA, and not on {self.scope.device.type}"
+        backwards = [backward for update in plan.updates for backward in update.backwards]
+        fed = [backward for backward in backwards if place in steps_before(backward)]
+        if len(fed) > 1 or any(backward.keeps_graph for backward in fed):
+            return "several Backwards share its graph. Add the losses up, or give each Backward a Step of its own"
+        if any(backward.op.create_graph for backward in fed):
+            return "its Backward has create_graph=True, and a compiled graph cannot be differentiated twice"
+        self._others_follow = any(other not in fed and other.number > place.number for other in backwards)
+        if fed:
+            self.backward = backward = fed[0]
+            between = plan.places[place.number + 1 : backward.number]
+            self.selects = None if any(map(_may_use_graph, between)) else _selects_between(place, backward)
+            self._early_zeros = [
+                zero for zero in backward.updates[0].zeros if zero in between and zero.gate is place.gate
+            ]
+        return None
+
+    def hand_over(self, loss: Tensor) -> Tensor | None:
+        """Give the parameters the gradients that came with ``loss``, or return a loss that autograd can take."""
+        computed, self._computed = self._computed, None
+        if computed is None or computed.loss is not loss or self.backward is None:
+            return loss
+        return None if computed.deposit(self.backward) else computed.attached()
+
+    def run(self, data: Any) -> Any:
+        self._computed = None
+        hooked = "a hook is registered for all modules" if torch_internals.has_global_module_hooks() else None
+        if reason := self._obstacle or self.refusal or hooked:
+            self._warn(f"runs eagerly: {reason}")
+            return self.place.run_eagerly(data)
+        self._entered = False
+        try:
+            output = self._run_captured(data)
+        except Exception as error:
+            if self._entered:
+                raise
+            reason = _reason(error)
+        if reason:
+            # Nothing has run yet. If the fault is the Step's own, running it raises that, and capture stays on.
+            output = self.place.run_eagerly(data)
+            self.refusal = reason
+            self._warn(f"runs eagerly: {reason}")
+        elif self._shortfall:
+            self._warn(self._shortfall)
+        return output
+
+    def _run_captured(self, data: Any) -> Any:
+        # A new parameter group changes which gradients are wanted.
+        held = len(self._wanted() or ())
+        arguments = self.place, self.scope, self.selects, held, data
+        result: Any = self._run_traced(*arguments)
+        if result is _UNTRACED:
+            with torch_internals.strict_tracing(2 * MOST_GRAPHS):
+                result = self._tracer(*arguments)
+        if result is _UNTRACED:
+            raise Unfit("torch.compile is switched off")
+        self._entered = True
+        output, logged = result
+        for name, value, kind in logged:
+            self.scope.log(name, value, kind=kind)
+        return output
+
+    def _wanted(self) -> list[Tensor] | None:
+        """The parameters to differentiate, or None for all."""
+        update = None if self.backward is None else self.backward.updates[0]
+        return None if update is None or update.alone else update.parameters()
+
+    def _warn(self, message: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(f"Despite compile=True, {self.place} in {self.scope.name!r} {message.rstrip('.')}.")
+
+    def _add_graph(self, module: GraphModule, inputs: Sequence[Any]) -> Graph:
+        self._graphs.append(Graph(module, inputs))
+        return self._graphs[-1]
+
+    def _note_guards(self, guards: Sequence[Any]) -> list[bool]:
+        """Name the newest graph by the values that it depends on: a name that is the same in every process."""
+        if self._graphs and not self._graphs[-1].name:
+            graph = self._graphs[-1]
+            for guard in guards:
+                if guard.guard_type in _VALUE_GUARDS and isinstance(guard.value, (int, float, str)):
+                    graph.facts[guard.name] = repr(guard.value)
+            graph.name = hashlib.sha256(repr(sorted(graph.facts.values())).encode()).hexdigest()[:16]
+        return [True] * len(guards)
+
+    def _run_graph(self, graph: Graph, inputs: tuple[Any, ...]) -> Any:
+        if self.met.get(graph.name, -1) < PATIENCE and not self._is_worth_compiling(graph.name):
+            self._entered = True
+            return graph.module(*inputs)
+        seed = None if graph.loss is None else self._next_seed()
+        if graph.compiled is None:
+            wanted = None if (own := self._wanted()) is None else set(own)
+            roots = [*named_roots(self.scope.module).values(), *self.plan.criteria()]
+            resident = {id(tensor) for root in roots for tensor in (*root.parameters(), *root.buffers())}
+            self._shortfall = graph.compile(inputs, seed, wanted, self._others_follow, resident)
+        self._entered = True
+        if seed is None:
+            return graph.compiled(*inputs)
+        for zero in self._early_zeros:
+            zero.act_without_value()  # or two sets of gradients would be held at once
+        outputs, self._computed = graph.run_with_gradients(inputs, seed)
+        return outputs
+
+    def _is_worth_compiling(self, name: str) -> bool:
+        """Count a graph. The first to come up twice is compiled: many models set something up in their first call."""
+        if name not in self.met and len(self.met) >= MOST_GRAPHS:
+            raise Unfit(self._what_changes())
+        is_first = name in self.met and max(self.met.values()) < PATIENCE
+        self.met[name] = PATIENCE if is_first else min(self.met.get(name, 0) + 1, PATIENCE)
+        return self.met[name] == PATIENCE
+
+    def _next_seed(self) -> Tensor:
+        """The gradient of the loss itself. A scaler's factor has to be in it from the start, or fp16 underflows."""
+        assert self.backward is not None
+        if self._seed is None or self._seed.device != self.scope.device:
+            share = even_share(self.backward)
+            self._seed = torch.full((), 1 / share, dtype=torch.float64, device=self.scope.device)
+        return self.backward.updates[0].scaling.scale(self._seed)
+
+    def _what_changes(self) -> str:
+        before, now = [graph.facts for graph in [self._graphs[-1], *self._graphs][-2:]]
+        changed = [
+            f"{_readable(name)} went from {before[name]} to {now[name]}"
+            for name in now
+            if name in before and before[name] != now[name]
+        ]
+        return (
+            f"it has needed more than {MOST_GRAPHS} graphs{f' (last, {changed[0]})' if changed else ''}. "
+            "Keep a number that changes in a tensor, and pad batches to a few shapes"
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"met": dict(self.met), "refusal": self.refusal}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.met, self.refusal = dict(state["met"]), state["refusal"]
+
+
+def _entry(step: CapturedStep, graph: Graph) -> Callable[..., Any]:
+    weak = weakref.proxy(graph)
+    return lambda *inputs: step._run_graph(weak, inputs)
+
+
+def _selects_between(step: Place[Any], backward: Member[Any]) -> tuple[Select, ...] | None:
+    """The Selects that lead from a Step to its loss, if the gradients may be worked out as early as the Step."""
+    path = list(backward.upstream())
+    if step not in path or backward.gate is not step.gate or backward.op.gradient is not None:
+        return None
+    selects = tuple(place.op for place in reversed(path[: path.index(step)]))
+    return selects if all(type(op) is Select for op in selects) else None
+
+
+def _may_use_graph(place: Place[Any]) -> bool:
+    if place.gathered or isinstance(place, AccumulatorPlace):
+        return False
+    if isinstance(place, Member) and place.role in (Role.BACKWARD, Role.OPTIMIZE, Role.SCALER):
+        return True
+    return place.runs_users_code or isinstance(place, StepPlace) or isinstance(place.op, If)
+
+
+def _reason(error: Exception) -> str:
+    """The first line of what the tracer says, and the line of the user's code at which it stopped."""
+    places = re.findall(r'File "(.+)", line (\d+)', str(error).partition("from user code:")[2])
+    return first_line(error) + (f" ({':'.join(places[-1])})" if places else "")
+
+
+def _readable(source: str) -> str:
+    """``step.scope.module._modules['head'].beta`` as ``module.head.beta``."""
+    source = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", source)
+    source = re.sub(r"^(step\.)?scope\.(_scope\.)?(run\.)?", "", source)
+    return source.replace("step.op.", "step.", 1)

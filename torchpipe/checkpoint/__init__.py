@@ -1,0 +1,1 @@
+"""When a run is saved, what is saved, and the folder that holds it."""

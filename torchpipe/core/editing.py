@@ -1,0 +1,97 @@
+"""Finding and replacing operators at any depth of a chain."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torchpipe.base import stored
+from torchpipe.base.errors import PipelineError
+from torchpipe.base.nested import map_containers
+from torchpipe.base.spelling import spell
+from torchpipe.core.place import Operator, is_operator, operators_in, shallow_copy
+
+
+class Editor:
+    """Looks for a target: an operator class, one operator, a chain, or a function that stands in a chain.
+
+    Args:
+        target: What to look for.
+        join: Makes a chain of operators.
+    """
+
+    def __init__(self, target: Any, join: Callable[..., Operator]) -> None:
+        if not callable(target):
+            raise PipelineError(f"{spell(target)} cannot be in a chain.", "Give an operator's class, or one operator.")
+        self.target = target
+        self.join = join
+        self.replaced = 0
+
+    def _matches(self, parts: tuple[Operator, ...], start: int) -> int:
+        """How many parts from ``start`` on are the target."""
+        if isinstance(self.target, type):
+            return int(isinstance(parts[start], self.target))
+        if not is_operator(self.target):
+            return int(getattr(parts[start], "fn", None) == self.target)
+        wanted = self.target.__parts__()
+        found = parts[start : start + len(wanted)]
+        return len(wanted) if len(found) == len(wanted) and all(map(operator.is_, found, wanted)) else 0
+
+    def find(self, op: Operator) -> Iterator[Operator]:
+        parts = op.__parts__()
+        for index, part in enumerate(parts):
+            if length := self._matches(parts, index):
+                yield part if length == 1 else self.target
+            for name in part.__make_place__().branch_names:
+                for branch in operators_in(getattr(part, name)):
+                    yield from self.find(branch)
+
+    def replace(self, op: Operator, new: Operator) -> Operator:
+        """``op`` with ``new`` in place of each match. What holds no match is shared, since it is never changed."""
+        parts = op.__parts__()
+        before = self.replaced
+        edited: list[Operator] = []
+        index = 0
+        while index < len(parts):
+            if length := self._matches(parts, index):
+                self.replaced += 1
+                edited += new.__parts__()
+            else:
+                edited.append(self._replace_inside(parts[index], new))
+            index += length or 1
+        if self.replaced == before:
+            return op
+        return edited[0] if len(edited) == 1 and parts[0] is op else self.join(*edited)
+
+    def _replace_inside(self, op: Operator, new: Operator) -> Operator:
+        changes: list[tuple[Operator, Operator]] = []
+
+        def edit(value: Any) -> Any:
+            if not is_operator(value):
+                return value
+            changes.append((value, self.replace(value, new)))
+            return changes[-1][1]
+
+        branches = {name: map_containers(edit, getattr(op, name)) for name in op.__make_place__().branch_names}
+        if all(old is now for old, now in changes):
+            return op
+        twin = shallow_copy(op)
+        vars(twin).update(branches)
+        vars(twin)[stored.WRITTEN] = _respelled(repr(op), changes)
+        twin.__edited__()
+        return twin
+
+    def require_match(self, whole: object) -> None:
+        if not self.replaced:
+            raise PipelineError(f"There is no {spell(self.target)} in {whole!r}.", "Print it to see its operators.")
+
+
+def _respelled(written: str, changes: list[tuple[Operator, Operator]]) -> str:
+    """A call as it was written, with the new branches in place of the old ones."""
+    done, bracket, rest = written.partition("(")
+    done += bracket
+    for old, now in changes:
+        spellings = [repr(old), spell(getattr(old, "fn", old))]  # a function is written without its Lambda
+        if found := next((spelling for spelling in spellings if spelling in rest), None):
+            skipped, _, rest = rest.partition(found)
+            done += skipped + (found if old is now else repr(now))
+    return done + rest

@@ -1,0 +1,349 @@
+"""The protocol between operators and the engine.
+
+An operator is a description. Wherever it stands in a chain it makes a Place, and the engine talks to that alone.
+"""
+
+import enum
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, NamedTuple, Protocol, TypeGuard, TypeVar
+
+import torch
+
+from torchpipe.base import stored
+from torchpipe.base.codec import storable_part
+from torchpipe.base.devices import Device
+from torchpipe.base.errors import note_origin
+from torchpipe.base.nested import leaves, map_containers
+from torchpipe.base.spelling import Spelled
+from torchpipe.base.state import has_state, objects_in
+from torchpipe.base.user_code import is_built_in
+from torchpipe.core.context import Scope
+from torchpipe.core.pace import Pace
+from torchpipe.core.seams import Call
+
+
+class Skip(enum.Enum):
+    SKIP = "SKIP"
+
+    def __repr__(self) -> str:
+        return "tp.SKIP"
+
+
+SKIP = Skip.SKIP
+"""Return this from an operator to end its branch for this value."""
+
+
+class Operator(Protocol):
+    """What the engine needs of an operator."""
+
+    @property
+    def forward(self) -> Callable[..., Any]: ...
+
+    def __parts__(self) -> "tuple[Operator, ...]":
+        """A chain's operators, or the one operator."""
+
+    def __make_place__(self) -> "Place[Any]": ...
+
+    def __edited__(self) -> None:
+        """It is a new copy with other branches, and derives again what it had derived from the old ones."""
+
+
+class Branch(Protocol):
+    """The places of one sequence: a whole chain, or a branch of its ``owner``."""
+
+    owner: "Place[Any] | None"
+    number: int
+    places: "list[Place[Any]]"
+
+    def run(self, data: Any) -> Any: ...
+
+    def end_pass(self) -> Any: ...
+
+    def expect(self, pace: Pace) -> Pace: ...
+
+
+class Doubt(NamedTuple):
+    """Something that runs, but most likely not as its author meant."""
+
+    problem: str
+    repair: str
+
+
+Op = TypeVar("Op", bound=Operator)
+
+
+class Place(Generic[Op]):
+    """One operator at one position. This base class runs the user's own object, and knows nothing of it.
+
+    A place is made, attached to its chain and checked, without running any of the user's code. Only a run starts it.
+
+    Attributes:
+        op: The operator as it was written.
+        live: The object that runs here.
+        call: What a value is given to.
+        call_end: What ends a pass here.
+        number: Its position in running order.
+        source: The nearest place upstream that made the value it gets.
+        gate: The innermost branch around it that runs for some values only.
+        gathered: It gets results, which all processes share, and not batches: right of an accumulator or an Epoch.
+        pace: How often it acts.
+    """
+
+    branch_names: tuple[str, ...] = ()  # the operator's attributes that hold its branches
+    body: Branch | None = None  # the chain that an Epoch runs
+    passes_input = False  # its output is its input, so a closure need not run it again
+    gives_branch_output = False  # its output is what its branches give
+    conditional = False  # its branches run for some values only
+    counts_values = False  # a count decides which: it states its own pace
+    repeats = False  # its branch runs several times for one value
+    gathers = False  # it gives results, and not batches
+    gathers_branches = False  # its branches get results
+    cuts_graph = False  # no gradient flows back through it
+    keeps_state = False  # it is wrong to run where no plan ends and saves it
+    wants_total = False  # it cannot run unless its pace has counts
+    meets = False  # it may wait for the other processes
+    needs_all_ranks = False  # it is wrong to run on one process of several
+    per_rank = True  # its state may differ between processes
+    recorded = True  # a checkpoint from a chain without it is from a different chain
+
+    call: Call
+    call_end: Callable[[], Any]
+
+    def __init__(self, op: Op) -> None:
+        self.op = self.live = op
+        self.branches: list[Branch] = []
+        self.pace = Pace(None)
+
+    def attach(self, chain: Branch, scope: Scope, number: int, is_stage: bool) -> None:
+        """Take the next position in ``chain``."""
+        self.chain = chain
+        self.scope = scope
+        self.number = number
+        self.is_stage = is_stage
+        self.index = len(chain.places)
+        self.gate: Branch | None = None
+        self.source: Place[Any] | None = None
+        self.gathered = is_stage
+        if (owner := chain.owner) is not None:
+            self.gate = chain if owner.conditional else owner.gate
+            self.source = owner.source
+            self.gathered = owner.gathered or owner.gathers_branches
+        if chain.places:
+            before = chain.places[-1]
+            self.source = before.source if before.passes_input else before
+            self.gathered = before.gathered or before.gathers
+
+    def branch_operators(self) -> list[Operator]:
+        return operators_in([getattr(self.op, name) for name in self.branch_names])
+
+    def check(self) -> None:
+        """All places are attached and linked. Raise a PipelineError if this one cannot be right."""
+
+    def doubts(self) -> Iterator[Doubt]:
+        return iter(())
+
+    def expect(self, pace: Pace) -> Pace:
+        """Hear how often values arrive, and say how often they leave."""
+        self.pace = pace
+        for branch in self.branches:
+            branch.expect(pace.conditional() if self.conditional else pace)
+        return pace
+
+    def start(self) -> None:
+        """Make the blank running state. The modules are on their device."""
+
+    def bind(self) -> None:
+        """A run, or a direct call, is about to begin."""
+
+    def forward(self) -> Call:
+        """What is to be called with each value."""
+        return self.live.forward
+
+    def end_pass(self) -> Any:
+        """Return a value for the operators on the right, or SKIP."""
+        for branch in self.branches:
+            branch.end_pass()
+        return SKIP
+
+    def abandon_pass(self) -> None:
+        """Forget what was gathered in this pass."""
+
+    def end_run(self) -> Any:
+        """The run has come to an end. May return a function that undoes what this did."""
+
+    def modules(self) -> list[torch.nn.Module]:
+        """The modules that the operator holds. Evaluation puts them in eval mode, and ranks start them alike."""
+        held = [self.live, *self.objects().values(), *objects_in(vars(self.live)).values()]
+        return [value for value in held if isinstance(value, torch.nn.Module)]
+
+    def objects(self) -> dict[str, Any]:
+        """The objects with state that a checkpoint has to hold for the operator, by name."""
+        if has_state(self.live):
+            return {}
+        found = objects_in(vars(self.live))
+        for name, value in vars(self.live).items():
+            if is_operator(value):  # one that this operator calls has no place to save it
+                for part in value.__parts__():
+                    is_whole = not isinstance(part.__make_place__(), CopiedPlace) and has_state(part)
+                    inner = {type(part).__name__: part} if is_whole else objects_in(vars(part))
+                    found |= {f"{name}.{role}": held for role, held in inner.items()}
+        return found
+
+    def state_dict(self) -> Any:
+        return self.live.state_dict() if has_state(self.live) else None
+
+    def load_state_dict(self, state: Any) -> None:
+        if has_state(self.live):
+            self.live.load_state_dict(state)
+
+    def load_regrouped(self, states: list[Any], rank: int) -> None:
+        """Load what a different number of processes saved."""
+        self.load_state_dict(states[rank % len(states)])
+
+    def stored_name(self) -> str:
+        return type(self.op).__name__
+
+    def label(self) -> str:
+        """The operator without its branches."""
+        return type(self.op).__name__ if self.branches else repr(self.op)
+
+    @property
+    def runs_users_code(self) -> bool:
+        return not is_built_in(type(self.op))
+
+    @property
+    def planned(self) -> int | None:
+        return self.pace.total
+
+    def mean_over_ranks(self, number: float) -> float | None:
+        for owner in self.owners():
+            owner.allow_meeting(self)
+        if self.gathered or self.scope.team.size == 1:
+            return number
+        return self.scope.weighted_mean(self.number, number)
+
+    def allow_meeting(self, inner: "Place[Any]") -> None:
+        """Raise if a place in a branch may not wait for the other processes."""
+
+    def all_here(self) -> bool:
+        """Meet the other processes at this place, and say whether all of them came."""
+        return self.scope.team.total(self.number) is not None
+
+    def inside(self) -> "Iterator[Place[Any]]":
+        """The places in its branches, at any depth."""
+        for branch in self.branches:
+            for place in branch.places:
+                yield place
+                yield from place.inside()
+
+    def owners(self) -> "Iterator[Place[Any]]":
+        """The places in whose branches it stands, nearest first."""
+        if self.chain.owner is not None:
+            yield self.chain.owner
+            yield from self.chain.owner.owners()
+
+    def upstream(self) -> "Iterator[Place[Any]]":
+        """The places that made the value it gets, nearest first."""
+        place = self.source
+        while place is not None:
+            yield place
+            place = place.source
+
+    def __str__(self) -> str:
+        written = repr(self.op)
+        return f"{written if len(written) <= 80 else written[:76] + '...)'} ({self._position()})"
+
+    def _position(self) -> str:
+        owner = self.chain.owner
+        if owner is None:
+            return f"operator {self.index + 1} of the chain"
+        branch = f"branch {self.chain.number + 1} of " if len(owner.branches) > 1 else ""
+        return f"operator {self.index + 1} in {branch}{type(owner.op).__name__}, {owner._position()}"
+
+    def annotate(self, error: BaseException) -> None:
+        """Tell an exception where it came from."""
+        scope = self.scope
+        when = f"batch {scope.batch}" if scope.in_batch else "at the end of the pass"
+        name = f" of {scope.name!r}" if scope.name else ""
+        note_origin(error, f"{self}, epoch {scope.epoch}, {when}{name}")
+
+
+class StatelessPlace(Place[Op]):
+    """For a built-in operator that has nothing to save. A checkpoint allows it to come and go."""
+
+    recorded = False
+
+    def __init__(self, op: Op, passes_input: bool = False) -> None:
+        super().__init__(op)
+        self.passes_input = passes_input and is_built_in(type(op).forward)
+
+
+class CopiedPlace(Place[Op]):
+    """Runs a shallow copy of its operator, which finds this place as its ``__place__``."""
+
+    per_rank = False
+    saves_all = False  # an attribute that cannot be stored is an error, and not left out
+
+    def start(self) -> None:
+        self.live = shallow_copy(self.op)
+        vars(self.live)[stored.PLACE] = self
+        self.given = dict(vars(self.live))  # the attributes that are no running state
+        self.per_rank = self.per_rank or not is_built_in(type(self.op))
+
+    def objects(self) -> dict[str, Any]:
+        return objects_in({name: value for name, value in vars(self.live).items() if name != stored.PLACE})
+
+    def modules(self) -> list[torch.nn.Module]:
+        return [value for value in self.objects().values() if isinstance(value, torch.nn.Module)]
+
+    def _saves_attributes(self) -> bool:
+        """Whether the user's code may assign state that no ``state_dict`` of theirs covers."""
+        kind: Any = type(self.op)
+        if has_state(self.op) and not is_built_in(kind.state_dict):
+            return False
+        return self.saves_all or not is_built_in(kind)
+
+    def state_dict(self) -> Any:
+        state = super().state_dict()
+        if not self._saves_attributes():
+            return state
+        assigned = assigned_since(self.live, self.given)
+        return {**(state or {}), "assigned": assigned if self.saves_all else storable_part(assigned)}
+
+    def load_state_dict(self, state: Any) -> None:
+        if self._saves_attributes() and "assigned" in state:
+            state = dict(state)
+            vars(self.live).clear()
+            vars(self.live).update(self.given | state.pop("assigned"))
+        super().load_state_dict(state)
+
+
+class StepPlace(Place[Op]):
+    """A place that runs the model."""
+
+    criterion: Any
+    gradient: bool | None
+    device: Device | None
+    precision: str | None
+    wants_graph = False
+
+
+def is_operator(value: object) -> TypeGuard[Operator]:
+    return isinstance(value, Spelled)
+
+
+def operators_in(value: Any) -> list[Operator]:
+    """The operators in an attribute, which may be a tuple, list or dict of them."""
+    return [leaf for leaf in leaves(value, map_containers) if is_operator(leaf)]
+
+
+def shallow_copy(op: Op) -> Op:
+    """``copy.copy`` would go by ``__getstate__``, which may drop what cannot be pickled."""
+    twin = object.__new__(type(op))
+    vars(twin).update({name: value for name, value in vars(op).items() if name != stored.RUNNER})
+    return twin
+
+
+def assigned_since(copy: object, given: dict[str, Any]) -> dict[str, Any]:
+    """The attributes of a copy that are not those it was given."""
+    return {name: value for name, value in vars(copy).items() if name not in given or value is not given[name]}

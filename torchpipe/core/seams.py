@@ -1,0 +1,171 @@
+"""What a plan leaves to others, each with the plain case of one process that runs eagerly.
+
+A run chooses them when it is put together. ``parallel/`` has the Team of several processes, and ``capture/`` the
+Backend of ``compile=True``.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+T = TypeVar("T")
+Call = Callable[[Any], Any]
+Batch = tuple[Any, int | None]
+"""A batch, and the number of its samples if the data counted them."""
+
+
+class Data(Protocol):
+    """A position in an Epoch's data. ``data/cursor.py`` says what each method does."""
+
+    def open(self) -> Iterator[Batch]: ...
+
+    def has_next(self) -> bool | None: ...
+
+    def advance(self) -> None: ...
+
+    def why_empty(self) -> str: ...
+
+    def release(self) -> None: ...
+
+
+class Averager:
+    """Makes one update's gradients the same in all processes. This one is for a single process."""
+
+    needs_every_backward = False
+
+    def watch(self, loss: Tensor, closing: bool) -> Tensor:
+        """What to call backward on. ``closing`` marks the last call of a window."""
+        return loss
+
+    def finish(self) -> None:
+        """The gradients are about to be used."""
+
+
+class Totals(NamedTuple):
+    """What all processes together have run in a pass."""
+
+    samples: int
+    batches: int
+
+
+class Team(Protocol):
+    """The processes that run one chain. All of them call each method, in the same order."""
+
+    size: int
+
+    def total(self, place: int, *values: float) -> list[float] | None:
+        """Meet at the place of this number, and add up ``values``. None if one skipped it; then all must."""
+
+    def gather(self, value: T) -> list[T]:
+        """Each process's ``value``."""
+
+    def on_main(self, fn: Callable[[], T]) -> T:
+        """Call ``fn`` in the first process. All get its result, or its error."""
+
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Give all the first process's values."""
+
+    def same_draws(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which all draw the first process's random numbers."""
+
+    def averager(self, parameters: Callable[[], list[Tensor]], place: int) -> Averager:
+        """What averages the gradients of ``parameters``, which are whole after the place of this number."""
+
+    def agree(self, data: Data, signal: int, timer_is_due: bool) -> tuple[int, bool]:
+        """Between two batches, share any stop, and return the signal and the timer that all act on."""
+
+    def is_out_of_data(self, data: Data) -> bool:
+        """Whether it is known, right after ``agree``, that none has another batch."""
+
+    def batches(self, data: Data) -> Iterator[Batch]:
+        """The rest of the pass over ``data``."""
+
+    def end_batches(self, samples: int, batches: int) -> Totals:
+        """Leave all with the same decisions and the same model."""
+
+    def share_summary(self, summary: dict[str, Any]) -> None:
+        """Give all the same numbers to decide by."""
+
+    def end_stage(self, signal: int) -> int:
+        """Share any stop, and return the signal that all act on."""
+
+    def state_dict(self) -> Any:
+        """What only this process knows in the middle of a pass."""
+
+    def load_state_dict(self, state: Any) -> None: ...
+
+
+class Solo:
+    """The Team of one process."""
+
+    size = 1
+
+    def total(self, place: int, *values: float) -> list[float] | None:
+        return list(values)
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def on_main(self, fn: Callable[[], T]) -> T:
+        return fn()
+
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        pass
+
+    def same_draws(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def averager(self, parameters: Callable[[], list[Tensor]], place: int) -> Averager:
+        return Averager()
+
+    def agree(self, data: Data, signal: int, timer_is_due: bool) -> tuple[int, bool]:
+        return signal, timer_is_due
+
+    def is_out_of_data(self, data: Data) -> bool:
+        return data.has_next() is False
+
+    def batches(self, data: Data) -> Iterator[Batch]:
+        return data.open()
+
+    def end_batches(self, samples: int, batches: int) -> Totals:
+        return Totals(samples, batches)
+
+    def share_summary(self, summary: dict[str, Any]) -> None:
+        pass
+
+    def end_stage(self, signal: int) -> int:
+        return signal
+
+    def state_dict(self) -> Any:
+        return None
+
+    def load_state_dict(self, state: Any) -> None:
+        pass
+
+
+class Backend:
+    """Does the work on tensors. This one calls PyTorch as a hand-written loop would."""
+
+    def forward(self, place: int, eager: Call) -> Call:
+        """What runs the Step at the place of this number."""
+        return eager
+
+    def loss_to_differentiate(self, place: int, loss: Tensor) -> Tensor | None:
+        """What the Backward at this place calls backward on. None if the gradients are there already."""
+        return loss
+
+    def step(self, optimizer: Optimizer) -> None:
+        optimizer.step()
+
+    def zero_grad(self, holder: Optimizer | torch.nn.Module) -> None:
+        holder.zero_grad()
+
+    def state_dict(self) -> Any:
+        return None
+
+    def load_state_dict(self, state: Any) -> None:
+        pass

@@ -1,0 +1,286 @@
+"""``tp.check``: try a run out, and say what is wrong with it."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchpipe.base.devices import named_roots
+from torchpipe.base.errors import PipelineError, TorchpipeWarning, origin_of, whole_number
+from torchpipe.base.modules import graph_of, parameters_of
+from torchpipe.base.nested import tensors
+from torchpipe.base.spelling import spell
+from torchpipe.core.accumulator import AccumulatorPlace
+from torchpipe.core.context import Scope
+from torchpipe.core.lint import doubts
+from torchpipe.core.operation import Operation
+from torchpipe.core.outline import label_of
+from torchpipe.core.place import SKIP, Place, StepPlace
+from torchpipe.core.plan import Probe
+from torchpipe.core.seams import Batch, Call, Data
+from torchpipe.core.update import Member, Role, Update
+from torchpipe.diagnose import calls, holdings
+from torchpipe.diagnose.dry_run import DryRun, FewBatches, is_one_shot
+from torchpipe.diagnose.findings import Diagnosed, Finding, layer_names, listing, parameter_names, shape_of
+from torchpipe.diagnose.nonfinite import is_finite
+from torchpipe.diagnose.report import Report
+from torchpipe.diagnose.rollback import Rollback
+from torchpipe.diagnose.watch import Watch
+from torchpipe.flow import EveryPlace
+from torchpipe.pytorch.optimize import NoGradient
+from torchpipe.run.loop import Loop
+from torchpipe.run.stage import EpochPlace
+
+
+def check(run: Operation | Loop, *, batches: int = 2) -> Report:
+    """Run a few batches, report the mistakes that show, and put everything back as it was.
+
+    A broken run gives findings and raises nothing. Weights, optimizers, gradients, generators, your operators and the
+    data's position are restored; nothing is logged or saved.
+
+    Args:
+        run: An Epoch, a chain that starts with one, or a Loop.
+        batches: How many batches each Epoch gets.
+    """
+    batches = whole_number("batches", batches)
+    if not isinstance(run, (Loop, Operation)):
+        raise PipelineError(
+            f"check needs an Epoch or a Loop, not {spell(run)}: tp.check(tp.Epoch(chain, module, data))."
+        )
+    inspection = _Inspection(batches)
+    if isinstance(run, Loop):
+        dry_run = DryRun(run.stages, inspection, run.epochs, run.updates)
+    else:
+        dry_run = DryRun([run], inspection, epochs=batches)
+    with warnings.catch_warnings(record=True, action="always") as warned, dry_run.undone() as rollback:
+        report = inspection.report(dry_run, rollback)
+    report.notes.extend(dict.fromkeys(str(w.message) for w in warned if issubclass(w.category, TorchpipeWarning)))
+    return report
+
+
+class _WatchedBatches(FewBatches):
+    def __init__(self, data: Any, count: int, before: Callable[[Any], Any], after: Callable[[], None]) -> None:
+        super().__init__(data, count)
+        self._before = before
+        self._after = after
+
+    def open(self) -> Iterator[Batch]:
+        for batch in super().open():
+            self._before(batch[0])
+            yield batch
+            self._after()
+
+
+class _Inspection(Probe):
+    """Stands between the places of a dry run, and collects what is seen there."""
+
+    wants_eager = True
+
+    def __init__(self, batches: int) -> None:
+        self.count = batches
+        self.findings: dict[tuple[str, str], Finding] = {}
+        self.layers: dict[nn.Module, str] = {}
+        self.parameters: dict[Tensor, str] = {}
+        self.watch = Watch(self._add, self.layers)
+        self.gave: dict[Place[Any], str] = {}
+        self.batches: dict[Scope, str] = {}
+        self.latest: Place[Any] | None = None
+        self.in_graph: set[Tensor] = set()
+        self.with_gradient: set[Tensor] = set()
+        self.optimizers: dict[Any, Place[Any]] = {}
+
+    def _add(self, finding: Finding) -> None:
+        # All later values that are not finite follow from the first.
+        self.findings.setdefault((finding.kind, "" if finding.kind == "non-finite" else finding.part), finding)
+
+    def _add_all(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            self._add(finding)
+
+    def report(self, dry_run: DryRun, rollback: Rollback) -> Report:
+        epochs = dry_run.epochs
+        self._name_parts(epochs)
+        self._add_all(holdings.unregistered(self.layers))
+        for epoch in epochs:
+            part = f"the chain of {epoch.plan.scope.name!r}"
+            self._add_all(Finding("chain", part, *doubt) for doubt in doubts(epoch.plan))
+        for number, stage in enumerate(dry_run.runner.stages, 1):
+            self._add_all(Finding("chain", f"stage {number}", *doubt) for doubt in doubts(stage))
+        if fleeting := [epoch.plan.scope.name for epoch in epochs if is_one_shot(epoch.op.data)]:
+            note = (
+                f"No batch was run: the data of {listing(map(repr, fleeting))} is an iterator, which cannot be put "
+                "back. Check an Epoch over a list of a few batches, or give a Feed the generator function itself."
+            )
+            return Report(list(self.findings.values()), [], [note], None)
+        error = self._run(dry_run)
+        if any(epoch.op.train for epoch in epochs):  # else it only looks at gradients, as for saliency
+            self._judge_parameters(dry_run.places, rollback)
+        if error is not None:
+            self._explain(error)
+        idle = [epoch.plan.scope.name for epoch in epochs if epoch.plan.scope not in self.batches]
+        notes = [f"The Epoch {name!r} ran no batch, and was not checked." for name in idle]
+        shapes = self._shapes(dry_run.places)
+        return Report(list(self.findings.values()), shapes, notes, None if type(error) is Diagnosed else error)
+
+    def _name_parts(self, epochs: list[EpochPlace]) -> None:
+        for epoch in reversed(epochs):
+            self.layers |= layer_names(epoch.op.module)
+            self.parameters |= parameter_names(epoch.op.module)
+            for criterion in epoch.plan.criteria():
+                self.layers.setdefault(criterion, f"the criterion ({type(criterion).__name__})")
+                for parameter, name in parameter_names({"criterion": criterion}).items():
+                    self.parameters.setdefault(parameter, name)
+
+    def _run(self, dry_run: DryRun) -> Exception | None:
+        roots = [root for epoch in dry_run.epochs for root in named_roots(epoch.op.module).values()]
+        try:
+            dry_run.prepare()
+            self.hoard = holdings.Hoard(
+                [*((self.layers[root], root) for root in roots), *_operators_that_may_hoard(dry_run.places)],
+                spared=[*(epoch.op.data for epoch in dry_run.epochs), *dry_run.places],
+            )
+            with self.watch.hooked(), _eagerly():
+                dry_run.go()
+        except Exception as error:
+            return error
+        return None
+
+    def data(self, scope: Scope, source: Any) -> Data:
+        def before(batch: Any) -> None:
+            self.batches.setdefault(scope, shape_of(batch))
+
+        return _WatchedBatches(source, self.count, before, lambda: self._add_all(self.hoard.after_batch()))
+
+    def wrap(self, place: Place[Any], call: Call) -> Call:
+        if isinstance(place, EveryPlace):
+            place.enter_next()  # or its branch would not be reached
+        is_step = isinstance(place, StepPlace)
+        role = place.role if isinstance(place, Member) else None
+        is_watched = not (place.branches or place.gathered or role or place.body)
+
+        def inspected(data: Any) -> Any:
+            self.latest = place
+            if is_step or (is_watched and place.number == 0):
+                self.watch.begin_batch(data, self.parameters)
+            with contextlib.ExitStack() as stack:
+                if is_watched:
+                    stack.enter_context(self.watch.over(_name(place)))
+                elif role is Role.BACKWARD and isinstance(data, Tensor):
+                    self._look_at_loss(data, place)
+                    self.in_graph.update(node.variable for node in graph_of([data]) if hasattr(node, "variable"))
+                    for handle in self.watch.tracer.watch_backward(data):
+                        stack.enter_context(handle)
+                result = call(data)
+            if result is not SKIP or not isinstance(place, AccumulatorPlace):
+                self.gave.setdefault(place, "" if result is data and not is_step else shape_of(result))
+            if (
+                isinstance(place, Member)
+                and place.updates
+                and (role is Role.BACKWARD or place is place.updates[0].opener)
+            ):
+                self._look_at_gradients(place.updates[0])
+            elif is_step or (place.scope.run.diverged and result is SKIP):
+                for loss in tensors(getattr(result, "loss", None) if is_step else data):
+                    self._look_at_loss(loss, place)
+            return result
+
+        return inspected
+
+    def wrap_end(self, place: Place[Any], end_pass: Callable[[], Any]) -> Callable[[], Any]:
+        def emitting() -> Any:
+            self.latest = place
+            result = end_pass()
+            self.gave.setdefault(place, shape_of(result))
+            return result
+
+        return emitting if isinstance(place, AccumulatorPlace) else end_pass
+
+    def _look_at_loss(self, loss: Tensor, place: Place[Any]) -> None:
+        if place.scope.size and not is_finite(loss):
+            self._add(self.watch.tracer.blame_value(loss, _name(place.source or place)))
+
+    def _look_at_gradients(self, update: Update) -> None:
+        if update.scope.size:
+            self.optimizers.update((optimize.subject, optimize) for optimize in update.optimizes)
+        gradients = {p: p.grad for p in (*self.parameters, *update.parameters()) if p.grad is not None}
+        self.with_gradient.update(gradients)
+        if update.scaling.enabled:
+            return  # a scaler overflows on purpose, to find its factor
+        if broken := [self.parameters.get(p, "a parameter") for p, grad in gradients.items() if not is_finite(grad)]:
+            self._add(self.watch.tracer.blame_gradient(listing(map(repr, broken))))
+
+    def _judge_parameters(self, places: list[Place[Any]], rollback: Rollback) -> None:
+        changed = rollback.changed
+        named = [place.subject for place in places if isinstance(place, Member) and place.role is Role.OPTIMIZE]
+        if not named and any(kind == "chain" for kind, _ in self.findings):
+            return  # the missing Optimize has been named already
+        # Any other optimizer counts if it has moved a parameter: the user's own operator then steps it.
+        others = (found for found in rollback.objects if isinstance(found, torch.optim.Optimizer))
+        held = set(parameters_of(*named, *(each for each in others if any(map(changed, parameters_of(each))))))
+        left_out = {p for p in self.in_graph | self.with_gradient if p not in held and not changed(p)}
+        self._add_all(holdings.untrained(self.parameters, self.optimizers, self.with_gradient, left_out))
+
+    def _explain(self, error: Exception) -> None:
+        part = origin_of(error) or "the run"
+        causes: list[Finding] = []
+        if self.watch.failed is not None and self.watch.failed[0] is error:
+            _, part, causes = self.watch.failed
+        sample = None if self.latest is None else self.latest.scope.sample
+        if not causes and "Double" in str(error) and any(t.dtype == torch.float64 for t in tensors(sample)):
+            causes = [calls.float64(part, f"It works on the batch {shape_of(sample)}")]
+        if not causes and not _is_explained(error, {kind for kind, _ in self.findings}):
+            causes = [_unexplained(part, error)]
+        self._add_all(causes)
+
+    def _shapes(self, places: list[Place[Any]]) -> list[tuple[str, str]]:
+        rows = []
+        for place in places:
+            if isinstance(place, EpochPlace) and (scope := place.plan.scope) in self.batches:
+                rows.append((f"batch of {scope.name!r}", self.batches[scope]))
+            elif any(each in self.gave for each in (place, *place.inside())):
+                depth = len(list(place.owners())) + (not place.is_stage)
+                rows.append(("  " * depth + label_of(place), self.gave.get(place, "")))
+        return rows
+
+
+def _operators_that_may_hoard(places: list[Place[Any]]) -> Iterator[tuple[str, Any]]:
+    """Innermost first, so that what a branch keeps is not put down to the operator that holds the branch."""
+    for place in sorted(places, key=lambda place: bool(place.branches)):
+        if place.body is None:
+            yield _name(place), place.live
+
+
+def _name(place: Place[Any]) -> str:
+    return f"{label_of(place)} in {place.scope.name!r}" if place.scope.name else label_of(place)
+
+
+def _unexplained(part: str, error: Exception) -> Finding:
+    if isinstance(error, PipelineError):
+        return Finding("error", part, error.problem, error.repair or "Change that; report.error has the traceback.")
+    message = " ".join(str(error).split())
+    problem = f"It raises {type(error).__name__}: {message.rstrip('.')}."
+    return Finding("error", part, problem, "Compare the shapes that it gets; report.error has the traceback.")
+
+
+def _is_explained(error: Exception, kinds: set[str]) -> bool:
+    """Whether an exception only follows from a finding, and so would be a second word for the same mistake."""
+    if isinstance(error, NoGradient):
+        return not kinds.isdisjoint({"foreign-optimizer", "no-gradient"})
+    # torch's errors have no kinds, only words.
+    symptoms = {
+        "leak": ("through the graph a second time",),
+        "broadcast": ("size",),
+        "batch-dimension": ("shape", "size", "input", "imension"),
+    }
+    return type(error) is Diagnosed or any(word in str(error) for kind in kinds for word in symptoms.get(kind, ()))
+
+
+@contextlib.contextmanager
+def _eagerly() -> Iterator[None]:
+    """Run compiled modules as they were written. Asking for that would import the compiler, so only if it is there."""
+    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext():
+        yield

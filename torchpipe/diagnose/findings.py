@@ -1,0 +1,85 @@
+"""What a check can find, and the words for values, layers and lists that findings share."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from torchpipe.base.devices import named_roots
+from torchpipe.base.modules import plain_name, unwrap
+from torchpipe.core.place import SKIP
+
+_MOST_ITEMS = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """One mistake.
+
+    Attributes:
+        kind: A short, lasting name for the kind of mistake, such as ``"no-gradient"``.
+        part: The layer, parameter or operator at fault.
+        problem: What is wrong with it.
+        repair: What to do.
+    """
+
+    kind: str
+    part: str
+    problem: str
+    repair: str
+
+    def __str__(self) -> str:
+        return f"{self.part}: {self.problem} {self.repair}"
+
+
+class Diagnosed(Exception):
+    """Ends a dry run that cannot go on, for a reason that is among the findings."""
+
+
+def listing(names: Iterable[str], most: int = 4) -> str:
+    """The first few names, and how many more there are."""
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def _inside(module: Any) -> Iterable[tuple[str, nn.Module]]:
+    return ((f"{key}." if key else "", root) for key, root in named_roots(module).items())
+
+
+def layer_names(module: Any) -> dict[nn.Module, str]:
+    """A name for each layer of what an Epoch was given, such as ``layer 'head.0' (Linear)``."""
+    names: dict[nn.Module, str] = {}
+    for prefix, root in _inside(module):
+        for name, layer in root.named_modules():
+            path, kind = (prefix + plain_name(root, name)).rstrip("."), type(unwrap(layer)).__name__
+            names.setdefault(layer, f"layer {path!r} ({kind})" if path else f"the model ({kind})")
+    return names
+
+
+def parameter_names(module: Any) -> dict[Tensor, str]:
+    """A name for each parameter of what an Epoch was given."""
+    return {
+        p: prefix + plain_name(root, name) for prefix, root in _inside(module) for name, p in root.named_parameters()
+    }
+
+
+def shape_of(value: Any, depth: int = 0) -> str:
+    """A value's types and shapes on one line, such as ``(float32[64, 10], int64[64])``."""
+    if isinstance(value, (Tensor, np.ndarray)):
+        where = "" if isinstance(value, np.ndarray) or value.is_cpu else f" on {value.device}"
+        shape = "[nested]" if getattr(value, "is_nested", False) else list(value.shape)
+        return f"{'ndarray ' * isinstance(value, np.ndarray)}{str(value.dtype).removeprefix('torch.')}{shape}{where}"
+    if value is None or value is SKIP:
+        return repr(value)
+    if depth > 2 or not isinstance(value, (tuple, list, Mapping)):
+        return type(value).__name__
+    if isinstance(value, Mapping):
+        brackets, items = "{}", [(f"{key}: ", item) for key, item in value.items()]
+    else:
+        labels = [f"{field}=" for field in getattr(value, "_fields", ())] or [""] * len(value)
+        brackets, items = "[]" if isinstance(value, list) else "()", list(zip(labels, value))
+    shown = [label + shape_of(item, depth + 1) for label, item in items[:_MOST_ITEMS]]
+    more = [f"{len(items) - _MOST_ITEMS} more"] if len(items) > _MOST_ITEMS else []
+    return brackets[0] + ", ".join(shown + more) + brackets[1]

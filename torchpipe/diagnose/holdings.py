@@ -1,0 +1,126 @@
+"""Mistakes in who holds what: layers that their model does not know, parameters left out, and graphs kept."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchpipe.base.errors import PipelineError
+from torchpipe.base.modules import graph_of, parameters_of
+from torchpipe.base.nested import leaves
+from torchpipe.core.place import Place
+from torchpipe.diagnose import reach
+from torchpipe.diagnose.findings import Finding, listing
+
+
+def unregistered(names: dict[nn.Module, str]) -> Iterator[Finding]:
+    """Layers and parameters that sit in a plain container of one of the layers in ``names``."""
+    known = {id(part) for layer in names for part in (layer, *layer._parameters.values())}
+    for layer, part in names.items():
+        for attribute, value in vars(layer).items():
+            if type(value) not in (list, tuple, dict, set):
+                continue
+            if hidden := [item for item in _contents(value) if _is_missed(item, known)]:
+                kind = "Parameter" if isinstance(hidden[0], Tensor) else "Module"
+                yield Finding(
+                    "unregistered",
+                    part,
+                    f"Its attribute {attribute!r} keeps {listing(type(item).__name__ for item in hidden)} in a plain "
+                    f"{type(value).__name__}, where they are never trained, moved, saved or put in eval mode.",
+                    f"Write self.{attribute} = torch.nn.{kind}{'Dict' if type(value) is dict else 'List'}(...).",
+                )
+
+
+def _contents(container: Any) -> list[Any]:
+    try:
+        return leaves(list(container) if type(container) is set else container)
+    except PipelineError:  # it contains itself
+        return []
+
+
+def _is_missed(item: Any, known: set[int]) -> bool:
+    """A frozen layer is hidden on purpose, and one with no state or mode loses nothing by it."""
+    if id(item) in known or not isinstance(item, (nn.Module, nn.Parameter)):
+        return False
+    if parameters := [item] if isinstance(item, Tensor) else list(item.parameters()):
+        return any(parameter.requires_grad and id(parameter) not in known for parameter in parameters)
+    parts = [part for part in item.modules() if id(part) not in known]  # type: ignore[union-attr]
+    return any(isinstance(part, nn.modules.dropout._DropoutNd) or part._buffers for part in parts)
+
+
+def untrained(
+    names: dict[Tensor, str], optimizers: dict[Any, Place[Any]], with_gradient: set[Tensor], left_out: set[Tensor]
+) -> Iterator[Finding]:
+    """Optimizers whose parameters get no gradient, and parameters that no optimizer steps.
+
+    Args:
+        names: The models' parameters.
+        optimizers: Those whose Backward has run, each with the place of its Optimize.
+        with_gradient: The parameters that got a gradient.
+        left_out: Those on which a loss depends, and which nothing changes.
+    """
+    astray = False
+    for optimizer, place in optimizers.items():
+        held = parameters_of(optimizer)
+        idle = [p for p in held if p.requires_grad and p not in with_gradient]
+        if not any(p in names or p in with_gradient for p in held):
+            astray = True
+            yield Finding(
+                "foreign-optimizer",
+                str(place),
+                f"Its {type(optimizer).__name__} was built for another model: none of its parameters is in this one.",
+                "Build the optimizer from this model's parameters(), after any copying or making anew of the model.",
+            )
+            continue
+        if strangers := [p for p in idle if p not in names]:
+            yield Finding(
+                "foreign-optimizer",
+                str(place),
+                f"Its {type(optimizer).__name__} holds parameters that are not in this model and get no gradient, of "
+                f"shape {listing(str(list(p.shape)) for p in strangers)}.",
+                "Build the optimizer after replacing any layer.",
+            )
+        if own := [names[p] for p in idle if p in names]:
+            yield Finding(
+                "no-gradient",
+                f"parameter{'s' * (len(own) > 1)} {listing(map(repr, own))}",
+                f"No gradient arrives there, so {type(optimizer).__name__} never moves them.",
+                "Use their layers in forward, with no detach(), no_grad or NumPy on the way to the loss. "
+                "If that is on purpose, remove them, or freeze them with requires_grad_(False).",
+            )
+    if (forgotten := [name for p, name in names.items() if p in left_out]) and not astray:
+        yield Finding(
+            "no-optimizer",
+            f"parameter{'s' * (len(forgotten) > 1)} {listing(map(repr, forgotten))}",
+            "The loss depends on them, but they are in no optimizer, so they never learn.",
+            "Give them to the optimizer of a tp.Optimize, or freeze them with requires_grad_(False).",
+        )
+
+
+class Hoard:
+    """Finds who holds on to an earlier batch's graph. Holding only the latest one is no leak, as it does not grow."""
+
+    def __init__(self, owners: Iterable[tuple[str, Any]], spared: Iterable[Any]) -> None:
+        self._owners, self._spared = list(owners), set(map(id, spared))
+        self._from_before = set(graph_of(tensor for *_, tensor in self._held()))
+        self._earlier: set[Any] = set()
+
+    def _held(self) -> Iterator[tuple[str, str, Tensor]]:
+        seen = set(self._spared)
+        for part, owner in self._owners:
+            for path, found in reach.reachable([("", owner)], seen):
+                if isinstance(found, Tensor) and found.grad_fn is not None:
+                    yield part, path, found
+
+    def after_batch(self) -> Iterator[Finding]:
+        held = list(self._held())
+        for part, path, tensor in held:
+            if self._earlier and not self._earlier.isdisjoint(graph_of([tensor])):
+                where = f" in {name!r}" if (name := path.removeprefix(".fn").lstrip(".")) else ""
+                yield Finding(
+                    "leak",
+                    part,
+                    f"It keeps tensors with their graph{where} from batch to batch, so memory grows without end.",
+                    "Keep tensor.detach() instead, put tp.Detach() before it, or gather with a tp.Accumulator.",
+                )
+        self._earlier = {tensor.grad_fn for *_, tensor in held} - self._from_before

@@ -1,0 +1,95 @@
+"""Tracing a NaN or an infinity back to the call that made it. Harmless ones, as in attention masks, lead nowhere."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from torchpipe.base.modules import graph_of
+from torchpipe.diagnose.findings import Finding
+
+_SITE = "torchpipe site"
+_GUARD = "Keep log, sqrt, pow and division away from 0 and negative numbers, and exp from large ones"
+
+
+class Origin(NamedTuple):
+    """Where a value that is not finite came from."""
+
+    part: str
+    how: str
+    repair: str
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Whether no element is NaN or infinite, as far as can be told."""
+    try:
+        values = tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
+        return not (values.is_floating_point() or values.is_complex()) or bool(values.isfinite().all())
+    except (RuntimeError, NotImplementedError, ValueError):  # it has no values to read, as on the meta device
+        return True
+
+
+class Tracer:
+    """Knows the origin of each tensor that is not finite, and the site of each node of the graph."""
+
+    def __init__(self) -> None:
+        self._origins: Any = WeakIdKeyDictionary()
+        self._culprit: tuple[str, str] | None = None
+
+    def suspect(self, tensor: Tensor, origin: Origin) -> None:
+        """Take note of a tensor that no watched call has made."""
+        if tensor not in self._origins and not is_finite(tensor):
+            self._origins[tensor] = origin
+
+    def follow(self, part: str, name: str, given: list[Tensor], made: list[Tensor]) -> None:
+        """Take note of a call in ``part``."""
+        for tensor in made:
+            if is_finite(tensor):
+                self._origins.pop(tensor, None)
+            else:
+                sources = [source for source in given if source in self._origins and not is_finite(source)]
+                # Beside a NaN, an infinity is most often a mask.
+                sources.sort(key=lambda source: source.is_sparse or not source.isnan().any())
+                repair = f"{_GUARD}, with clamp or an epsilon. If the values are just large, scale the inputs down."
+                own = Origin(part, f"Its call of {name} is the first to give NaN or infinity", repair)
+                self._origins[tensor] = self._origins[sources[0]] if sources else own
+            nodes: list[Any] = [tensor.grad_fn]
+            for node in nodes:
+                if node is not None and _SITE not in node.metadata:
+                    node.metadata[_SITE] = (part, name)
+                    nodes += [earlier for earlier, _ in node.next_functions]
+
+    def blame_value(self, loss: Tensor, fallback: str) -> Finding:
+        """The finding for a loss that is not finite."""
+        origin = self._origins.get(loss) or Origin(fallback, "It gives NaN or infinity", f"{_GUARD}.")
+        return Finding("non-finite", origin.part, f"{origin.how}, and so the loss is not finite.", origin.repair)
+
+    def watch_backward(self, loss: Tensor) -> list[Any]:
+        """Look at each node as the gradient passes. Returns the hooks' handles."""
+        self._culprit = None
+
+        def hook(site: tuple[str, str]) -> Any:
+            def look(made: Any, given: Any) -> None:
+                if self._culprit is None and _all_finite(given) and not _all_finite(made):
+                    self._culprit = site
+
+            return look
+
+        sites = ((node, node.metadata.get(_SITE, ("the Step", node.name()))) for node in graph_of([loss]))
+        return [node.register_hook(hook(site)) for node, site in sites if not hasattr(node, "variable")]
+
+    def blame_gradient(self, parameters: str) -> Finding:
+        """The finding for gradients that are not finite although their loss is."""
+        part, name = self._culprit or ("the backward pass", "loss")
+        return Finding(
+            "non-finite",
+            part,
+            f"The loss is finite, but the gradient through its call of {name} is not, and that reaches {parameters}.",
+            "sqrt, pow, log, norm and std have no finite slope at 0, even in the branch that torch.where drops. "
+            "Clamp the input, or add an epsilon inside, as in (x + 1e-8).sqrt().",
+        )
+
+
+def _all_finite(gradients: Iterable[Tensor | None]) -> bool:
+    return all(gradient is None or is_finite(gradient) for gradient in gradients)

@@ -1,0 +1,288 @@
+"""``tp.profile``: try an Epoch out, and say where its time and memory go."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+import textwrap
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from torchpipe.base.errors import PipelineError, whole_number
+from torchpipe.base.files import PathLike, atomic
+from torchpipe.base.nested import batch_size
+from torchpipe.base.spelling import spell
+from torchpipe.base.text import html_table, html_text, text_table
+from torchpipe.core.context import Scope
+from torchpipe.core.outline import label_of
+from torchpipe.core.place import Place, StepPlace
+from torchpipe.core.plan import Probe
+from torchpipe.core.seams import Batch, Call, Data
+from torchpipe.core.update import Member, Role
+from torchpipe.diagnose.dry_run import DryRun, FewBatches, is_one_shot
+from torchpipe.run.epoch import Epoch
+
+TRACED_BATCHES = 3
+_DATA, _REST = "waiting for data", "everything else"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Profile:
+    """What :func:`profile` gives. Print it to read it. Times are mean seconds for one batch.
+
+    Attributes:
+        operators: Pairs of an operator and its time, without that of its branches, in running order.
+        waiting: The time spent waiting for data.
+        seconds: The whole time, which also holds the copy to the device and torchpipe's own work.
+        batches: How many batches were timed.
+        samples_per_second: The throughput.
+        end_of_pass: The seconds, once, that accumulators and the operators on their right took.
+        peak_ram: The most main memory that this process held, in bytes, or None where the system does not say.
+        peak_gpu: The most GPU memory that tensors took, in bytes, or None on the CPU.
+        bottleneck: A line on what takes the most time, and what to try.
+    """
+
+    operators: list[tuple[str, float]]
+    waiting: float
+    seconds: float
+    batches: int
+    samples_per_second: float
+    end_of_pass: float
+    peak_ram: int | None
+    peak_gpu: int | None
+    bottleneck: str
+
+    def _table(self) -> tuple[list[str], list[list[str]]]:
+        rest = max(self.seconds - self.waiting - sum(seconds for _, seconds in self.operators), 0)
+        rows = [(_DATA, self.waiting), *self.operators, (_REST, rest)]
+        return ["", "ms/batch", "share"], [[name, f"{1e3 * s:.3f}", f"{s / self.seconds:.0%}"] for name, s in rows]
+
+    def _totals(self) -> str:
+        memory = {"RAM": self.peak_ram, "GPU memory": self.peak_gpu}
+        parts = [
+            f"{self.samples_per_second:,.0f} samples/s",
+            f"{1e3 * self.seconds:.3g} ms/batch over {self.batches} batches",
+            f"{1e3 * self.end_of_pass:.3g} ms at the end of the pass",
+            *(f"peak {name} {size / 2**20:,.0f} MiB" for name, size in memory.items() if size is not None),
+        ]
+        return ", ".join(parts)
+
+    def __repr__(self) -> str:
+        return "\n\n".join([self._totals(), text_table(*self._table()), textwrap.fill(self.bottleneck, 99)])
+
+    def _repr_html_(self) -> str:
+        table = html_table(*self._table())
+        return f"<div><div>{self._totals()}</div>{table}<div><b>{html_text(self.bottleneck)}</b></div></div>"
+
+
+def profile(epoch: Epoch, *, batches: int = 30, warmup: int = 3, trace: PathLike | None = None) -> Profile:
+    """Time some batches of an Epoch, and put everything back as it was, as :func:`check` does.
+
+    Args:
+        epoch: The Epoch.
+        batches: How many batches are timed. It is rounded up to whole windows of ``accumulate``, as is ``warmup``.
+        warmup: How many batches run before the clock starts.
+        trace: A ``.json`` file for a ``torch.profiler`` trace of a few more batches, with each operator named in it.
+    """
+    batches, warmup = whole_number("batches", batches), whole_number("warmup", warmup, least=0)
+    if not isinstance(epoch, Epoch):
+        raise PipelineError(f"profile times one Epoch, not {spell(epoch)}. Write tp.profile(train), for each in turn.")
+    if is_one_shot(epoch.data):
+        raise PipelineError(
+            f"The data of {epoch.name!r} is an iterator, and the batches that profile reads could not be put back. "
+            "Give a Feed the generator function itself, or any object whose __iter__ starts afresh."
+        )
+    result = _Stopwatch(epoch, warmup, batches).measure()
+    if trace is not None:
+        # In a run of its own, since tracing slows small operators down several times.
+        _Tracer(epoch, warmup, TRACED_BATCHES).trace(trace)
+    return result
+
+
+class _TimedBatches(FewBatches):
+    def __init__(self, data: Any, stopwatch: "_Stopwatch") -> None:
+        super().__init__(data, 0)
+        self.stopwatch = stopwatch
+
+    def open(self) -> Iterator[Batch]:
+        stopwatch = self.stopwatch
+        self.count = stopwatch.warmup + stopwatch.batches
+        source = super().open()
+        fetch = stopwatch.clocked(_DATA, lambda _: next(source, None))
+        for number in range(self.count):
+            if number == stopwatch.warmup:
+                stopwatch.begin()
+            if (batch := fetch(None)) is None:
+                return
+            yield batch
+            stopwatch.end_batch(batch_size(batch[0]) if batch[1] is None else batch[1])
+
+
+class _Stopwatch(Probe):
+    """One dry run of an Epoch, with a clock around each place and around the data."""
+
+    def __init__(self, epoch: Epoch, warmup: int, batches: int) -> None:
+        self.dry_run = DryRun([epoch], self, epochs=warmup + batches)
+        self.plan = self.dry_run.epochs[0].plan
+        self.is_compiled = epoch.compile
+        window = max((update.window.length for update in self.plan.updates), default=1)
+        self.warmup, self.batches = (-(-count // window) * window for count in (warmup, batches))
+        self.spent: defaultdict[Any, float] = defaultdict(float)
+        self.samples = self.timed = 0
+        self.began = self.ended = self.end_of_pass = 0.0
+        self._nested = 0.0
+        self._sampled_ram = 0
+
+    def data(self, scope: Scope, source: Any) -> Data:
+        return _TimedBatches(source, self)
+
+    def wrap(self, place: Place[Any], call: Call) -> Call:
+        return self._until_the_end(call) if place.is_stage else self.clocked(place, call)
+
+    def _until_the_end(self, run_pass: Call) -> Call:
+        def timed(data: Any) -> Any:
+            summary = run_pass(data)
+            self.end_of_pass = self._now() - self.ended
+            return summary
+
+        return timed
+
+    def _now(self) -> float:
+        device = self.plan.scope.device
+        if device.type not in ("cpu", "meta"):
+            torch.accelerator.synchronize(device)  # kernels run after the call that launched them has returned
+        return time.perf_counter()
+
+    def clocked(self, key: Any, call: Call) -> Call:
+        """``call``, with its time booked to ``key``, less that of the clocked calls inside it."""
+
+        def clocked(data: Any) -> Any:
+            outer = self._nested
+            self._nested = 0.0
+            began = self._now()
+            result = call(data)
+            spent = self._now() - began
+            if not self.began:
+                self._sampled_ram = max(self._sampled_ram, _resident_bytes())  # only here, where it costs nothing
+            elif self.plan.scope.in_batch or key is _DATA:
+                self.spent[key] += spent - self._nested
+            self._nested = outer + spent
+            return result
+
+        return clocked
+
+    def begin(self) -> None:
+        """The warm-up is over."""
+        if self.plan.scope.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.plan.scope.device)
+        self.began = self._now()
+
+    def end_batch(self, samples: int) -> None:
+        if self.began:
+            self.samples += samples
+            self.timed += 1
+            self.ended = self._now()
+
+    def _go(self) -> None:
+        self.dry_run.prepare()
+        self.dry_run.go()
+        if not self.timed:
+            raise PipelineError(
+                f"The run stopped before a batch was timed ({self.plan.scope.run.stop_reason}).",
+                "Call tp.check to see why, or pass warmup=0.",
+            )
+
+    def measure(self) -> Profile:
+        scope, highest = self.plan.scope, _highest_resident_bytes()
+        with self.dry_run.undone() as rollback:
+            self._go()
+            peak_gpu = torch.cuda.max_memory_allocated(scope.device) if scope.device.type == "cuda" else None
+            # The system's own mark is exact, but says nothing of this run unless this run has raised it.
+            sampled, mark = max(self._sampled_ram, _resident_bytes()), _highest_resident_bytes()
+            peak = max(mark, sampled) if mark > highest or not sampled else sampled
+        seconds = (self.ended - self.began) / self.timed
+        waiting = self.spent[_DATA] / self.timed
+        # A branching operator of the user's own does work of its own too.
+        places = [p for p in self.plan.places if p in self.spent and (not p.branches or p.runs_users_code)]
+        spent = {place: self.spent[place] / self.timed for place in places}
+        return Profile(
+            operators=[(label_of(place), own) for place, own in spent.items()],
+            waiting=waiting,
+            seconds=seconds,
+            batches=self.timed,
+            samples_per_second=self.samples / (self.ended - self.began),
+            end_of_pass=self.end_of_pass,
+            peak_ram=max(peak - rollback.copied_bytes, 0) if peak else None,
+            peak_gpu=peak_gpu,
+            bottleneck=_bottleneck(spent, waiting, seconds, self.is_compiled),
+        )
+
+
+class _Tracer(_Stopwatch):
+    """The same under ``torch.profiler``, with each operator named."""
+
+    def wrap(self, place: Place[Any], call: Call) -> Call:
+        return call if place.is_stage else _named(label_of(place), call)
+
+    def begin(self) -> None:
+        self._stack.enter_context(self._profiler)
+        super().begin()
+
+    def trace(self, path: PathLike) -> None:
+        self._profiler = torch.profiler.profile(record_shapes=True)
+        with self.dry_run.undone(), contextlib.ExitStack() as self._stack:
+            self._go()
+        with atomic(path) as temporary:
+            self._profiler.export_chrome_trace(os.fspath(temporary))
+
+
+def _named(name: str, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    # The profiler writes names into its JSON as they are.
+    name = name.replace('"', "'").replace("\\", "/")
+
+    def named(data: Any) -> Any:
+        with torch.profiler.record_function(name):
+            return call(data)
+
+    return named
+
+
+def _runs_the_model(place: Place[Any]) -> bool:
+    return isinstance(place, StepPlace) or (isinstance(place, Member) and place.role is Role.BACKWARD)
+
+
+def _bottleneck(spent: dict[Place[Any], float], waiting: float, seconds: float, compiled: bool) -> str:
+    first = "" if compiled else "Epoch(compile=True), or "
+    in_model = sum(time for place, time in spent.items() if _runs_the_model(place))
+    suspects = [
+        (waiting, _DATA, "Give the Feed workers= or threads=, or preload= or cache= if its transform is not random."),
+        (in_model, "the model", f"Try {first}a larger batch, or on a GPU Step(precision='bf16')."),
+        (seconds - waiting - sum(spent.values()), _REST, "Use larger batches, and on a GPU Feed(device=...)."),
+    ]
+    for place, own in spent.items():
+        if isinstance(place, Member) and place.role is Role.OPTIMIZE:
+            suspects.append((own, label_of(place), f"Try {first}fewer updates: a larger batch, or accumulate=."))
+        elif not _runs_the_model(place):
+            suspects.append((own, label_of(place), "Run it less often: inside tp.Every, or after an accumulator."))
+    most, name, advice = max(suspects)
+    return f"The bottleneck is {name}, with {most / seconds:.0%} of the time. {advice}"
+
+
+def _resident_bytes() -> int:
+    try:
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:
+        return 0
+
+
+def _highest_resident_bytes() -> int:
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

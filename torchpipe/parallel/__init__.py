@@ -1,0 +1,1 @@
+"""What several processes add to a run."""

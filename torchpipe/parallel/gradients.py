@@ -1,0 +1,119 @@
+"""Averaging one update's gradients over the ranks, through DistributedDataParallel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchpipe.base import ranks
+from torchpipe.base.modules import talks_in_forward
+from torchpipe.base.state import is_sharded
+from torchpipe.core.plan import Plan
+from torchpipe.core.seams import Averager
+
+
+class _Reach(torch.autograd.Function):
+    """Passes the loss on, and leads backward to every parameter with no gradient, so that DDP waits for none.
+
+    DDP's own ``find_unused_parameters`` would cost a second all-reduce for each update.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, at_end: Callable[[], None], *parameters: Tensor) -> Tensor:
+        ctx.at_end, ctx.count = at_end, len(parameters)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        # This is the first node to run, so its callback comes before the one in which DDP fills in all gradients.
+        torch.autograd.Variable._execution_engine.queue_callback(ctx.at_end)
+        return gradients[0], None, *[None] * ctx.count
+
+
+class _Gate(nn.Module):
+    """What DistributedDataParallel wraps: the parameters of one update, and a forward that passes the loss on.
+
+    So the user's module stays unwrapped, any of its methods may be called, and a GAN's updates have their own buckets.
+    """
+
+    def __init__(self, parameters: list[Tensor], sparse_layers: list[Any]) -> None:
+        super().__init__()
+        self.sparse_layers = nn.ModuleList(sparse_layers)  # DDP expects a sparse gradient by the layer's type
+        self.sparse = [layer.weight for layer in sparse_layers]
+        self.dense = [parameter for parameter in parameters if not any(parameter is each for each in self.sparse)]
+        for index, parameter in enumerate(self.dense):
+            self._parameters[f"parameter{index}"] = parameter  # type: ignore[assignment]
+        self.unused: list[int] = []
+
+    def forward(self, loss: Tensor) -> Any:
+        for weight in self.sparse:  # DDP insists on a gradient for each, if only an empty one
+            no_rows = torch.zeros(0, dtype=torch.long, device=weight.device)
+            loss = loss + nn.functional.embedding(no_rows, weight, sparse=True).sum().to(loss.device)
+        return _Reach.apply(loss, self._note_unused, *self.dense)
+
+    def _note_unused(self) -> None:
+        self.unused = [index for index, parameter in enumerate(self.dense) if parameter.grad is None]
+
+
+class GradientAverager(Averager):
+    """Averages once per window, while the window's last backward runs."""
+
+    def __init__(self, parameters: Callable[[], list[Tensor]], plan: Plan, place: int) -> None:
+        self.needs_every_backward = talks_in_forward(plan.scope.module)
+        self._parameters = parameters
+        self._plan = plan
+        self._place = place
+        self._ddp: Any = None
+        self._watched: list[int] = []
+        self._averaged = False
+
+    def _current(self) -> Any:
+        # fully_shard reduces its own parameters' gradients.
+        parameters = [p for p in self._parameters() if p.requires_grad and not is_sharded(p)]
+        if (watched := list(map(id, parameters))) != self._watched:
+            self._watched, self._ddp = watched, None
+            if parameters:
+                layers: list[Any] = [layer for module in self._plan.modules() for layer in module.modules()]
+                sparse = [m for m in layers if getattr(m, "sparse", False) is True and id(m.weight) in watched]
+                gate = _Gate(parameters, list(dict.fromkeys(sparse)))
+                self._ddp = nn.parallel.DistributedDataParallel(gate, init_sync=False)
+                self._settle_buckets(parameters)
+        return self._ddp
+
+    def _settle_buckets(self, parameters: list[Tensor]) -> None:
+        """DDP lays its buckets out anew after its first backward, which changes how sums round.
+
+        A resumed run must round as an unbroken one, so that first backward is an empty one, from last layer to first.
+        """
+        kept = [parameter.grad for parameter in parameters]
+        for parameter in parameters:
+            parameter.grad = None
+        nothing = torch.zeros((), device=parameters[0].device)
+        with torch.enable_grad():
+            self._ddp(sum((p.sum().to(nothing) * 0 for p in self._ddp.module.dense), nothing)).backward()
+        for parameter, gradient in zip(parameters, kept):
+            parameter.grad = gradient
+
+    def watch(self, loss: Tensor, closing: bool) -> Tensor:
+        """On a closing loss, backward averages the gradients."""
+        if not closing or (ddp := self._current()) is None:
+            return loss
+        self._averaged = True
+        watched: Tensor = ddp(loss)
+        return watched
+
+    def finish(self) -> None:
+        """Average now, if no backward on this rank did, and leave no gradient where no rank had one."""
+        averaged, self._averaged = self._averaged, False
+        if (ddp := self._ddp if averaged else self._current()) is None:
+            return
+        gate = ddp.module
+        if not averaged:
+            with torch.enable_grad():
+                ddp(torch.zeros((), device=next(gate.parameters()).device)).backward()
+        # DDP has given those zeros, which an optimizer would take for a step.
+        team = self._plan.scope.team
+        if team.total(self._place, bool(gate.unused)) == [team.size]:
+            for index in set(gate.unused).intersection(*ranks.gather(gate.unused)):
+                gate.dense[index].grad = None

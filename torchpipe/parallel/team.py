@@ -1,0 +1,204 @@
+"""Several processes walking one chain in step.
+
+Wherever a collective follows, the ranks first meet and compare places. A rank that skipped the place is already at a
+later one, so those at the earlier place skip it too, and no collective is ever out of step.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from torchpipe.base import generators, ranks
+from torchpipe.base.errors import warn
+from torchpipe.base.modules import talks_in_forward
+from torchpipe.base.nested import rebuild, to_device
+from torchpipe.base.state import is_sharded
+from torchpipe.core.plan import Plan
+from torchpipe.core.seams import Averager, Batch, Data, Solo, Team, Totals
+from torchpipe.parallel.gradients import GradientAverager
+from torchpipe.parallel.wire import wire
+
+T = TypeVar("T")
+
+_BETWEEN_BATCHES = math.inf
+_UNKNOWN = -1
+
+
+def team_for(plan: Plan) -> Team:
+    """The processes that run this script."""
+    return Ranks(plan) if ranks.world_size() > 1 else Solo()
+
+
+class Ranks:
+    """The Team of several processes. Its messages stay on the host, so they never wait for a GPU."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.size = ranks.world_size()
+        self._plan = plan
+        self._scope = scope = plan.scope
+        self._wire = wire()
+        scope.module = _unwrapped(scope.module)
+        # Plain evaluation needs no message per batch: each rank works through its share alone.
+        self._in_step = scope.training or talks_in_forward(scope.module) or any(place.meets for place in plan.places)
+        self._has_data: list[float] = []
+        self._loaded_buffers: list[Tensor] | None = None
+        self._warned = False
+        if scope.training and not plan.trains:
+            warn(
+                f"The chain of {scope.name!r} holds no Backward, so no gradients are averaged between the processes. "
+                "Train through tp.Backward and tp.Optimize."
+            )
+
+    def _exchange(self, position: float, *values: float) -> list[list[float]] | None:
+        """Every rank's ``values`` if all are at ``position``; None if some rank has gone past it."""
+        while True:
+            rows = self._wire.rows((position, *values))
+            positions = [row[0] for row in rows]
+            if position == min(positions):
+                return [list(row[1 : 1 + len(values)]) for row in rows] if position == max(positions) else None
+
+    def _between_batches(self, *values: float) -> list[list[float]]:
+        """Every rank's ``values``. No rank can be past this point, and those before it are waited for."""
+        return self._exchange(_BETWEEN_BATCHES, *values) or []
+
+    def total(self, place: int, *values: float) -> list[float] | None:
+        scope, places = self._scope, self._plan.places
+        # The batch counts too, for ranks that work through an evaluation pass alone.
+        rows = self._exchange(scope.batch * len(places) + place, *values)
+        if rows is not None:
+            return [sum(column) for column in zip(*rows)]
+        if self._in_step and not self._warned:
+            self._warned = True
+            warn(f"Only some ranks reached {places[place]} in batch {scope.batch}, so all of them skip it.")
+        return None
+
+    def gather(self, value: T) -> list[T]:
+        return ranks.gather(value)
+
+    def on_main(self, fn: Callable[[], T]) -> T:
+        return ranks.on_main(fn)
+
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if not is_sharded(tensor):
+                dense = tensor.detach().contiguous()
+                dist.broadcast(dense, 0, group=None if dense.is_cuda else ranks.connect())
+                if dense.data_ptr() != tensor.data_ptr():
+                    tensor.detach().copy_(dense)
+
+    @contextlib.contextmanager
+    def same_draws(self) -> Iterator[None]:
+        """Rank 0's generators move on as a single process's would. The others get their own back."""
+        own = generators.get_state()
+        device = self._scope.device
+        on_card = own["cuda"][device.index] if device.type == "cuda" and "cuda" in own else None
+        first, first_on_card = ranks.share((own, on_card))
+        if ranks.rank() == 0:
+            yield
+            return
+        with generators.preserved():
+            generators.set_state({name: state for name, state in first.items() if name != "cuda"})
+            if first_on_card is not None:
+                torch.cuda.set_rng_state(first_on_card, device)
+            yield
+
+    def averager(self, parameters: Callable[[], list[Tensor]], place: int) -> Averager:
+        return GradientAverager(parameters, self._plan, place)
+
+    def agree(self, data: Data, signal: int, timer_is_due: bool) -> tuple[int, bool]:
+        if not self._in_step:
+            return 0, False  # no rank acts on its own signal or clock
+        if self._loaded_buffers is not None:
+            for buffer, loaded in zip(self._buffers(), self._loaded_buffers):
+                buffer.detach().copy_(loaded)
+            self._loaded_buffers = None
+        self._scope.padding = False
+        has_next = data.has_next()
+        stopping = self._scope.run.stopping
+        rows = self._between_batches(_UNKNOWN if has_next is None else has_next, stopping, signal, timer_is_due)
+        self._has_data, stops, signals, timers = map(list, zip(*rows))
+        if any(stops):
+            self._agree_on_stop()
+        return int(max(signals)), bool(timers[0])
+
+    def _agree_on_stop(self) -> None:
+        """Give all ranks the first one's reason. Divergence comes before any other."""
+        run = self._scope.run
+        reports = ranks.gather((run.stop_reason, run.diverged, run.stopping))
+        run.diverged = any(diverged for _, diverged, _ in reports)
+        run.stopping = any(stopping for _, _, stopping in reports)
+        reasons = [reason for reason, diverged, _ in reports if reason is not None and diverged == run.diverged]
+        run.stop_reason = reasons[0] if reasons else None
+
+    def is_out_of_data(self, data: Data) -> bool:
+        return not any(self._has_data)
+
+    def batches(self, data: Data) -> Iterator[Batch]:
+        own = data.open()
+        return iter(lambda: self._filled(next(own, None)), None) if self._in_step else own
+
+    def _filled(self, batch: Batch | None) -> Batch | None:
+        """This rank's batch; or another's, to count for nothing, while only others have data; or None at the end."""
+        if _UNKNOWN in self._has_data:
+            self._has_data = [row[0] for row in self._between_batches(batch is not None)]
+        if all(self._has_data) or not any(self._has_data):
+            return batch
+        source = self._has_data.index(1)
+        offered = to_device(batch[0], torch.device("cpu")) if batch and ranks.rank() == source else None
+        padding = ranks.share(offered, source)
+        if batch is not None:
+            return batch
+        self._scope.padding = True
+        return padding, 0
+
+    def end_batches(self, samples: int, batches: int) -> Totals:
+        # A rank that skipped a place in the last batch lets the others pass it here.
+        rows = self._between_batches(samples, batches, self._scope.run.stopping)
+        all_samples, all_batches, stops = map(sum, zip(*rows))
+        if stops:
+            self._agree_on_stop()
+        if self._scope.training:
+            self.broadcast(self._buffers())  # each rank's running statistics have followed its own batches
+        return Totals(int(all_samples), int(all_batches))
+
+    def share_summary(self, summary: dict[str, Any]) -> None:
+        """Values logged per batch differ between ranks, and decisions are taken on the summary."""
+        scope = self._scope
+        numbers = ranks.share({name: value for name, value in summary.items() if isinstance(value, float)})
+        summary.update(numbers)
+        scope.run.logbook.round.update({f"{scope.name}/{name}": value for name, value in numbers.items()})
+
+    def end_stage(self, signal: int) -> int:
+        self._agree_on_stop()
+        return max(ranks.gather(signal))
+
+    def _buffers(self) -> list[Tensor]:
+        # Buffers outside the state dict are caches and masks, whose shapes may differ between ranks.
+        stored = (value for module in self._plan.modules() for value in module.state_dict(keep_vars=True).values())
+        return list(dict.fromkeys(v for v in stored if isinstance(v, Tensor) and not isinstance(v, nn.Parameter)))
+
+    def state_dict(self) -> list[Tensor] | None:
+        """This rank's buffers while they differ from the others', within a training pass."""
+        if self._loaded_buffers:
+            return self._loaded_buffers
+        return self._buffers() if self._scope.training and self._scope.batch else None
+
+    def load_state_dict(self, state: list[Tensor] | None) -> None:
+        self._loaded_buffers = state  # the modules are loaded later, with rank 0's
+
+
+def _unwrapped(module: Any) -> Any:
+    """``module`` without a user's own DistributedDataParallel, which would reduce each gradient a second time."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        warn("torchpipe averages gradients itself, so it passes over this DistributedDataParallel. Leave it out.")
+        return module.module
+    if isinstance(module, (Mapping, tuple, list)):
+        items = list(module.values() if isinstance(module, Mapping) else module)
+        if any(isinstance(item, nn.parallel.DistributedDataParallel) for item in items):
+            return rebuild(module, [_unwrapped(item) for item in items])
+    return module

@@ -1,0 +1,98 @@
+"""The closure of ``optimizer.step``: the chain's own way from the Step to the gradients, run again."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchpipe.base.errors import PipelineError
+from torchpipe.core.place import Place, StepPlace
+from torchpipe.core.seams import Call
+from torchpipe.core.update import Member, Role
+from torchpipe.pytorch.gradients import BackwardPlace
+from torchpipe.stateful import StatefulPlace
+
+
+class Closures:
+    """Makes a closure for each batch.
+
+    Args:
+        optimize: The place of the Optimize.
+        reuses_first: The closure's first call gives the loss at hand, whose gradients are there already.
+    """
+
+    def __init__(self, optimize: Member[Any], reuses_first: bool) -> None:
+        self.optimize = optimize
+        self.update = optimize.updates[0]
+        self.reuses_first = reuses_first
+        self.backwards = [member for member in self.update.members if isinstance(member, BackwardPlace)]
+        self.paths = [self._path(backward) for backward in self.backwards]
+        self.inputs: dict[Place[Any], Any] = {}
+
+    def _path(self, backward: BackwardPlace) -> list[Place[Any]]:
+        """The places that lead from the first Step to a Backward."""
+        path = list(backward.upstream())[::-1]
+        while path and not any(isinstance(inner, StepPlace) for inner in (path[0], *path[0].inside())):
+            del path[0]
+        if not path:
+            raise PipelineError(
+                f"{self.optimize} needs a closure, and this chain has no Step to run again.", "Add one."
+            )
+        for place in (inner for outer in path for inner in (outer, *outer.inside())):
+            if isinstance(place, StatefulPlace) and not place.passes_input:
+                raise PipelineError(
+                    f"The closure of {self.optimize} would run {place} several times for one batch, and change its "
+                    "state each time.",
+                    "Move it after Optimize or into a branch of a tp.Split of its own.",
+                )
+        return path
+
+    def start(self) -> None:
+        for place in dict.fromkeys([*(path[0] for path in self.paths), *self.backwards]):
+            place.call = functools.partial(self._remember_input, place, place.call)
+
+    def _remember_input(self, place: Place[Any], call: Call, data: Any) -> Any:
+        self.inputs[place] = data
+        return call(data)
+
+    def for_this_batch(self) -> Callable[[], Any]:
+        inputs = self.inputs
+        self.inputs = {}
+        at_hand = [[inputs.pop(backward) for backward in self.backwards]] if self.reuses_first else []
+        return lambda: self._total(at_hand.pop() if at_hand else self._run(inputs))
+
+    def _run(self, inputs: dict[Place[Any], Any]) -> list[Any]:
+        scope = self.update.scope
+        outputs: dict[Place[Any], Any] = {}
+        scope.replaying = True
+        try:
+            with torch.enable_grad():
+                for zero in self.update.zeros:
+                    zero.act_without_value()
+                for backward, path in zip(self.backwards, self.paths):
+                    value = inputs[path[0]]
+                    for place in path:
+                        if place not in outputs:
+                            scope.place = place
+                            outputs[place] = place.call(value)
+                        value = outputs[place]
+                    backward.differentiate(value)
+            for member in self.update.members:
+                if member.role is Role.GRADIENTS and not member.only_looks and member.number < self.optimize.number:
+                    member.act_without_value()
+        finally:
+            scope.replaying = False
+            self.inputs = {}
+        return [outputs[path[-1]] for path in self.paths]
+
+    def _total(self, losses: list[Any]) -> Any:
+        scope = self.update.scope
+        if scope.team.size == 1:
+            return sum(losses[1:], losses[0]).detach()
+        # A line search must see the same loss in every process.
+        share = 0.0
+        if scope.size:
+            for backward, loss in zip(self.backwards, losses):
+                share += float(loss.detach()) / self.update.divisor(backward) / scope.team.size
+        return torch.tensor(scope.team.total(self.optimize.number, share), dtype=losses[0].dtype).squeeze()

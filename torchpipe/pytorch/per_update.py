@@ -1,0 +1,107 @@
+"""Acting once per update."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from torchpipe.base.modules import parameters_of
+from torchpipe.base.user_code import is_built_in
+from torchpipe.core.operation import Operand, as_operator
+from torchpipe.core.pace import Pace
+from torchpipe.core.place import Place
+from torchpipe.core.update import Member, Role
+from torchpipe.stateful import Stateful, StatefulPlace
+
+
+class PerUpdate(Stateful):
+    """Give ``op`` a list of parameters once per update, under ``no_grad``, and pass the input on.
+
+    Between Backward and Optimize they are those of the optimizers ahead, with finished and unscaled gradients. After
+    Optimize they are those just stepped, on real steps only. Both include a short last window. Counters inside count
+    updates, and all processes draw the same random numbers there.
+
+    A subclass may write ``op(self, parameters)`` as a method instead, and has the state of any :class:`Stateful`.
+
+    Example::
+
+        def clamp(parameters):
+            for parameter in parameters:
+                parameter.clamp_(-0.01, 0.01)
+
+        learn = tp.ZeroGrad(opt) ** tp.Backward() ** tp.Optimize(opt, accumulate=4) ** tp.PerUpdate(clamp)
+    """
+
+    __place__: "PerUpdatePlace[Any]"
+    op: Callable[..., Any]
+
+    def __init__(self, op: Operand | None = None) -> None:
+        if op is not None or not hasattr(self, "op"):
+            self.op = as_operator(op)
+
+    def forward(self, data: Any) -> Any:
+        self.__place__.act()
+        return data
+
+    def __make_place__(self) -> Place[Any]:
+        return PerUpdatePlace(self)
+
+
+P = TypeVar("P", bound=PerUpdate)
+
+
+class PerUpdatePlace(StatefulPlace[P], Member[P]):
+    """A built-in operator passes a ``role``, since it is wrong on the other side of Optimize."""
+
+    conditional = False
+    gathers_branches = True
+
+    def __init__(self, op: P, role: Role | None = None) -> None:
+        super().__init__(op)
+        self.role = role or Role.FOLLOW
+        self.by_position = self.saves_all = self.keeps_state = role is None
+        # Sharing the generators costs a message, and no built-in operator draws.
+        self._may_draw = not is_built_in(getattr(type(op), "op", None))
+
+    def check(self) -> None:
+        self.meets = self._may_draw and not self.gathered
+
+    def expect(self, pace: Pace) -> Pace:
+        leaving = super().expect(pace)
+        if self._has_own_gate and not pace.sometimes:
+            self.pace = Pace(pace.unit, n=math.lcm(pace.n, self.updates[0].window.length))
+        elif self._has_own_gate:
+            self.pace = self.pace.conditional()
+        return leaving
+
+    @property
+    def _has_own_gate(self) -> bool:
+        """As in ``Every(100, GradNorm())``, where it acts only if the branch runs on a batch that ends a window."""
+        return bool(self.updates) and self.gate is not self.updates[0].gate
+
+    def parameters(self) -> list[Tensor] | None:
+        """What ``op`` gets now. None if this batch makes no step."""
+        if not self.updates:
+            return parameters_of(self.subject)
+        update = self.updates[0]
+        if self.role is Role.GRADIENTS:
+            return update.true_gradients(after=self.number) if update.due else None
+        stepped = [optimize.subject for optimize in self.follows if optimize in update.stepped]
+        return parameters_of(*stepped) if stepped else None
+
+    def act(self) -> None:
+        scope = self.scope
+        parameters = self.parameters()
+        if parameters is None or (self.meets and scope.in_batch and not self.all_here()):
+            return
+        had_diverged = scope.run.diverged
+        with torch.no_grad(), scope.team.same_draws() if self._may_draw else contextlib.nullcontext():
+            scope.on_result(self.live.op, parameters)
+        if scope.run.diverged and not had_diverged and self.updates:
+            self.updates[0].due = False  # keep these gradients away from the weights
+
+    def mean_over_ranks(self, number: float) -> float | None:
+        return number

@@ -1,0 +1,157 @@
+"""Progress in a notebook: one display, updated in place, with a bar, the latest values and the curves."""
+
+import base64
+import importlib.util
+import sys
+import time
+import warnings
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from torchpipe.base.errors import warn
+from torchpipe.base.text import html_table, html_text, printable
+from torchpipe.core.context import Context, Run
+from torchpipe.core.logbook import Record
+from torchpipe.report import plots
+from torchpipe.report.history import History
+from torchpipe.report.progress import Progress, numbers_line
+
+UPDATE_SECONDS = 0.4
+DRAWING_SHARE = 0.04  # of the run's time, at most
+FIRST_DRAWING_SECONDS = 1.0
+MOST_PANELS = 6
+MOST_ROWS = 20
+_INK = "#868686"  # legible on white and on black
+_DOTS_PER_INCH, _PIXELS_PER_INCH = 135, 90
+
+
+def in_notebook() -> bool:
+    """Whether this process is a Jupyter kernel."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and getattr(ipython.get_ipython(), "kernel", None) is not None
+
+
+class Live(Progress):
+    """Plain HTML with a picture in it, so that it needs no extension and stays in the saved file."""
+
+    def __init__(self, run: Run, history: History) -> None:
+        super().__init__(run)
+        self._history = history
+        self.latest = {name: values[-1] for name, values in history.items()}
+        self._handle: Any = None
+        self._picture = ""
+        self._can_draw = importlib.util.find_spec("matplotlib") is not None
+        self._drawn = True
+        self._began, self._first_round = time.monotonic(), run.epoch
+        self._round = run.epoch - 1  # the latest that has begun
+        self._seconds_a_round: float | None = None
+        self._round_began = self._began
+        self._next_update, self._next_drawing = 0.0, self._began + FIRST_DRAWING_SECONDS
+
+    def record(self, record: Record) -> None:
+        super().record(record)
+        self._drawn = False
+
+    def begin_pass(self, where: Context, total: int | None) -> None:
+        super().begin_pass(where, total)
+        self._round = where.epoch
+        self.show()
+
+    def end_round(self, epoch: int, summaries: Mapping[str, Any]) -> None:
+        self._round_began = time.monotonic()
+        self._seconds_a_round = (self._round_began - self._began) / (epoch + 1 - self._first_round)
+
+    def show(self) -> None:
+        now = time.monotonic()
+        if self.where is None or now < self._next_update:
+            return
+        if now >= self._next_drawing and not self._drawn:
+            self._draw()
+        batches = f"{self.where.batch}" + ("" if self.total is None else f"/{self.total}")
+        self._publish(f"{self.where.name} batch {batches}", self._time_left(now))
+
+    def close(self, outcome: str | None) -> None:
+        self._draw()
+        self._publish(outcome or "done", None)
+
+    def _time_left(self, now: float) -> float | None:
+        if self.epochs is None or self._seconds_a_round is None or self.is_at_end:
+            return None
+        this_round = max(self._seconds_a_round - (now - self._round_began), 0)
+        return this_round + self._seconds_a_round * (self.epochs - self.run.epoch - 1)
+
+    def _share_done(self) -> float | None:
+        """Of the run, or of the pass where the run has no planned end. Evaluation is taken to end its round."""
+        if self.run.update_limit:
+            by_rounds = self.run.epoch / self.epochs if self.epochs else 0
+            return min(max(max(self.run.updates.values(), default=0) / self.run.update_limit, by_rounds), 1.0)
+        where, within = self.where, 0.0
+        if where is not None and where.batch and self.total:
+            within = where.batch / self.total if where.training or not self.run.trains else 1.0
+        if not self.epochs:
+            return within if self.total else None
+        return min((self.run.epoch + within) / self.epochs, 1.0)
+
+    def _draw(self) -> None:
+        if not self._can_draw or not self._history:
+            return
+        quantities = list(dict.fromkeys(plots.split_name(name)[1] for name in self._history))[:MOST_PANELS]
+        try:
+            importlib.import_module("matplotlib.figure")  # paid once, so it does not count as the cost of drawing
+            started = time.monotonic()
+            self._picture = _picture(plots.figure_of({"": self._history}, quantities))
+        except Exception as error:
+            self._can_draw = False
+            warn(f"The live curves could not be drawn, and the run goes on: {error!r}")
+            return
+        self._drawn, self._next_drawing = True, started + (time.monotonic() - started) / DRAWING_SHARE
+
+    def _publish(self, state: str, seconds_left: float | None) -> None:
+        from IPython.display import display
+
+        clock = _clock(self.run.seconds) + ("" if seconds_left is None else f", about {_clock(seconds_left)} left")
+        title, rest = self.title(self._round), printable(f" · {state} · {clock}")
+        parts = [f"<div><b>{title}</b>{html_text(rest)}</div>", _bar(self._share_done()), self._table(), self._picture]
+        bundle = {
+            "text/html": f"<div>{''.join(parts)}</div>",
+            "text/plain": f"{title}{rest}\n{numbers_line(self.latest)}",
+        }
+        if self._handle is None:
+            self._handle = display(bundle, raw=True, display_id=True)
+        else:
+            self._handle.update(bundle, raw=True)
+        self._next_update = time.monotonic() + UPDATE_SECONDS
+
+    def _table(self) -> str:
+        cells = {plots.split_name(name): f"{value:.4g}" for name, value in self.latest.items()}
+        prefixes, quantities = (list(dict.fromkeys(key[part] for key in cells)) for part in (0, 1))
+        rows = [[name, *(cells.get((prefix, name), "") for prefix in prefixes)] for name in quantities[:MOST_ROWS]]
+        if len(quantities) > MOST_ROWS:
+            rows.append([f"and {len(quantities) - MOST_ROWS} more", *[""] * len(prefixes)])
+        return html_table(["", *prefixes], rows) if rows else ""
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds))).removeprefix("0:")
+
+
+def _bar(share: float | None) -> str:
+    if share is None:
+        return ""
+    return (
+        '<div style="max-width:610px;margin:4px 0;border-radius:3px;background:rgba(128,128,128,.25)">'
+        f'<div style="width:{share:.1%};height:6px;border-radius:3px;background:#3b82f6"></div></div>'
+    )
+
+
+def _picture(figure: Any) -> str:
+    for axes in figure.axes:
+        axes.tick_params(colors=_INK, which="both")
+        legend = [] if axes.get_legend() is None else axes.get_legend().get_texts()
+        for part in (axes.title, axes.xaxis.label, axes.yaxis.offsetText, *axes.spines.values(), *legend):
+            part.set_color(_INK)
+    with warnings.catch_warnings(action="ignore"):  # a glyph that the font lacks would be reported at every drawing
+        encoded = base64.b64encode(plots.png(figure, dpi=_DOTS_PER_INCH, transparent=True)).decode()
+    width = round(figure.get_figwidth() * _PIXELS_PER_INCH)
+    return f'<img alt="Curves of the logged values" width="{width}" src="data:image/png;base64,{encoded}">'

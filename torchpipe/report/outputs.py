@@ -1,0 +1,121 @@
+"""Where a run's values go while it runs: the loggers, the display and the text log."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torchpipe.core.context import Run, Scope
+from torchpipe.core.logbook import Record
+from torchpipe.core.plan import Plan
+from torchpipe.loggers.base import Guarded
+from torchpipe.report.history import History
+from torchpipe.report.notebook import Live, in_notebook
+from torchpipe.report.progress import Bar, Lines, Progress, numbers_line
+
+REFRESH_SECONDS = 0.5
+FLUSH_SECONDS = 5.0
+
+
+def display_for(run: Run, history: History) -> Progress:
+    """The display that suits where this process runs."""
+    if in_notebook():
+        return Live(run, history)
+    in_terminal = getattr(sys.stderr, "isatty", bool)()
+    return Bar(run) if in_terminal else Lines(run)
+
+
+class Outputs:
+    """Shows and records nothing, except within ``opened``.
+
+    Attributes:
+        next_refresh: When logged values are next read, on the monotonic clock.
+        outcome: Why the run ended, unless it stopped by itself.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.progress = Progress(run)
+        self.outcome: str | None = None
+        self._loggers: list[Guarded] = []
+        self._note: Callable[[str], None] | None = None
+        self.next_refresh = self._next_flush = 0.0
+
+    @contextlib.contextmanager
+    def opened(
+        self, loggers: list[Guarded], display: Progress | None, note: Callable[[str], None] | None
+    ) -> Iterator[None]:
+        """Use these for one call of ``run``. ``note`` takes the lines of the text log."""
+        run = self._run
+        self._loggers = loggers
+        self._note = note
+        self.progress = display or Progress(run)
+        self.outcome = None
+        self.next_refresh = time.monotonic() + REFRESH_SECONDS
+        self._next_flush = time.monotonic() + FLUSH_SECONDS
+        try:
+            self.tell_loggers("open", run.axis)
+            yield
+        except BaseException as error:
+            self.outcome = f"failed at step {run.step}: {type(error).__name__}"
+            raise
+        finally:
+            self._close(self.outcome or run.stop_reason)
+
+    def _close(self, outcome: str | None) -> None:
+        try:
+            if self._note is not None:
+                self._note(outcome or "the planned end is reached")
+            self.progress.close(outcome)
+        finally:
+            self.tell_loggers("close")
+            self._loggers = []
+            self._note = None
+            self.progress = Progress(self._run)
+
+    def record(self, record: Record) -> None:
+        self.progress.record(record)
+        for logger in self._loggers:
+            logger.record(record)
+
+    def refresh(self) -> None:
+        self._run.logbook.flush()
+        self.progress.show()
+        if time.monotonic() >= self._next_flush:
+            self.tell_loggers("flush")
+            self._next_flush = time.monotonic() + FLUSH_SECONDS
+        self.next_refresh = time.monotonic() + REFRESH_SECONDS
+
+    def flush(self) -> None:
+        self._run.logbook.flush()
+        self.tell_loggers("flush")
+
+    def tell_loggers(self, method: str, *args: Any) -> None:
+        for logger in self._loggers:
+            logger.call(method, *args)
+
+    def log_learning_rates(self, plan: Plan) -> None:
+        optimizers = dict.fromkeys(optimizer for update in plan.updates for optimizer in update.optimizers())
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        for index, group in enumerate(groups):
+            if group.get("lr") is not None:
+                self._log_unasked(plan.scope, "lr" if len(groups) == 1 else f"lr/{index}", group["lr"])
+
+    def end_pass(self, scope: Scope, samples: int, seconds: float) -> None:
+        self._log_unasked(scope, "samples_per_second", samples / max(seconds, 1e-9))
+        if self._run.skipped and scope.training:
+            self._log_unasked(scope, "skipped_updates", self._run.skipped)
+
+    def _log_unasked(self, scope: Scope, name: str, value: Any) -> None:
+        """Send a number to the loggers only."""
+        for logger in self._loggers:
+            logger.record(Record(f"{scope.name}/{name}", value, "scalar", self._run.axis, self._run.epoch))
+
+    def end_round(self, summaries: Mapping[str, Any]) -> None:
+        """The round that the run is in, or AtEnd, is over."""
+        run = self._run
+        self.progress.end_round(run.epoch, summaries)
+        if self._note is not None:
+            what = "AtEnd" if self.progress.is_at_end else f"epoch {run.epoch + 1}"
+            self._note(f"{what} is over, at step {run.step}: {numbers_line(summaries)}")

@@ -1,0 +1,139 @@
+"""Curves of one History or of several. Figures are made without pyplot, so none is left open or shown twice."""
+
+import functools
+import io
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torchpipe.base.errors import PipelineError, require, whole_number
+from torchpipe.base.spelling import spell
+from torchpipe.base.text import printable
+
+__all__ = ["compare"]
+
+COLUMNS = 3
+PANEL_INCHES = (3.4, 2.4)
+_COLOURS = ("#3b82f6", "#ea7c14", "#16a36e", "#d946a0", "#8b5cf6", "#0eaec4", "#dc4444", "#9a9a2a")
+_DASHES = ("-", "--", ":", "-.")
+_MOST_MARKERS = 30
+
+
+class Curves(Protocol):
+    """Named series of numbers, as a History has them."""
+
+    def __iter__(self) -> Iterator[str]: ...
+
+    def __getitem__(self, name: str, /) -> list[float]: ...
+
+    def epochs(self, name: str) -> list[int]: ...
+
+    def steps(self, name: str) -> list[int]: ...
+
+
+class _Curve(NamedTuple):
+    run: str
+    prefix: str
+    epochs: list[int]
+    steps: list[int]
+    values: list[float]
+
+
+def compare(histories: Mapping[str, Curves], *names: str, skip: int = 0, log: bool = False) -> Any:
+    """Overlay several runs, one colour each, and return the matplotlib figure.
+
+    Args:
+        histories: Each run's History, by the name that the legend shows.
+        names: What to draw, as in :meth:`History.plot`.
+        skip: How many first epochs to leave out.
+        log: Use a logarithmic scale for the values.
+    """
+    if not isinstance(histories, Mapping) or not all(hasattr(each, "steps") for each in histories.values()):
+        raise PipelineError(
+            f'compare takes Histories by name, not {spell(histories)}. Write tp.compare({{"a": first, "b": second}}).'
+        )
+    return figure_of({str(run): history for run, history in histories.items()}, names, skip, log)
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """``"valid/loss"`` as the Epoch's name and the quantity."""
+    prefix, slash, quantity = name.partition("/")
+    return (prefix, quantity) if slash else ("", name)
+
+
+def figure_of(histories: Mapping[str, Curves], names: Sequence[str], skip: int = 0, log: bool = False) -> Any:
+    """One panel for each quantity, which all Epochs and runs share."""
+    panels = _panels(histories, names, whole_number("skip", skip, least=0))
+    columns = 2 if len(panels) == 4 else min(len(panels), COLUMNS)
+    rows = math.ceil(len(panels) / columns)
+    size = (PANEL_INCHES[0] * max(columns, 1.4), PANEL_INCHES[1] * rows)
+    figure = require("matplotlib.figure", "plot", "Plotting").Figure(figsize=size, layout="constrained")
+    curves = [curve for panel in panels.values() for curve in panel]
+    runs, prefixes = list(histories), list(dict.fromkeys(curve.prefix for curve in curves))
+    by_step = any(len(set(curve.epochs)) < len(curve.epochs) for curve in curves)
+    for index, (quantity, panel) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, index)
+        own_prefixes = [prefix for prefix in prefixes if any(curve.prefix == prefix for curve in panel)]
+        for curve in panel:
+            colour, dash = prefixes.index(curve.prefix), 0
+            if len(runs) > 1:
+                colour, dash = runs.index(curve.run), own_prefixes.index(curve.prefix)
+            axes.plot(
+                curve.steps if by_step else [epoch + 1 for epoch in curve.epochs],
+                curve.values,
+                label=printable(f"{curve.run} {curve.prefix}".strip()),
+                color=_COLOURS[colour % len(_COLOURS)],
+                linestyle=_DASHES[dash % len(_DASHES)],
+                linewidth=1.5 if len(curve.values) < 200 else 0.8,
+                marker="." if len(curve.values) <= _MOST_MARKERS else "",
+            )
+        _dress(axes, quantity, "step" if by_step else "epoch", log)
+    # Jupyter can show a figure only after pyplot was used, unless the figure brings its own picture.
+    figure._repr_png_ = functools.partial(png, figure)
+    return figure
+
+
+def _panels(histories: Mapping[str, Curves], names: Sequence[str], skip: int) -> dict[str, list[_Curve]]:
+    logged = list(dict.fromkeys(name for history in histories.values() for name in history))
+    chosen = [] if names else logged
+    for wanted in names:
+        found = [name for name in logged if wanted in (name, split_name(name)[1])]
+        if not found:
+            raise KeyError(f"No number was logged as {wanted!r}. There are: {', '.join(map(repr, logged)) or 'none'}.")
+        chosen += found
+    panels: dict[str, list[_Curve]] = {}
+    for run, history in histories.items():
+        for name in dict.fromkeys(name for name in chosen if name in history):
+            prefix, quantity = split_name(name)
+            epochs = history.epochs(name)
+            first = sum(epoch < skip for epoch in epochs)
+            if first < len(epochs):
+                curve = _Curve(run, prefix, epochs[first:], history.steps(name)[first:], history[name][first:])
+                panels.setdefault(quantity, []).append(curve)
+    if not panels:
+        cause = f"skip={skip} leaves out every epoch" if logged else "no number was logged. Add a tp.Log to the chain"
+        raise PipelineError(f"There is nothing to plot: {cause}.")
+    return panels
+
+
+def _dress(axes: Any, title: str, along: str, log: bool) -> None:
+    # Users' names are not formulas, whatever dollar signs they hold.
+    axes.set_title(printable(title), fontsize=10, parse_math=False)
+    axes.set_xlabel(along, fontsize=9)
+    axes.xaxis.get_major_locator().set_params(integer=True, nbins=6, min_n_ticks=1)
+    if log:
+        axes.set_yscale("log")
+    axes.tick_params(labelsize=8, which="both")
+    axes.grid(color="#808080", alpha=0.2)
+    axes.spines[["top", "right"]].set_visible(False)
+    if named := [line for line in axes.lines if not line.get_label().startswith("_child")]:
+        legend = axes.legend(named, ["-"] * len(named), fontsize=8, frameon=False)
+        for text, line in zip(legend.get_texts(), named):
+            text.set(text=line.get_label(), parse_math=False)  # given to `legend`, one like "_best" may be dropped
+
+
+def png(figure: Any, **options: Any) -> bytes:
+    """A figure's picture."""
+    encoded = io.BytesIO()
+    figure.savefig(encoded, format="png", **options)
+    return encoded.getvalue()

@@ -1,0 +1,131 @@
+"""Progress: one bar in a terminal, plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from tqdm import tqdm
+
+from torchpipe.base.text import printable
+from torchpipe.core.context import Context, Run
+from torchpipe.core.logbook import Record
+
+LINE_SECONDS = 30.0
+
+
+def numbers_line(values: Mapping[str, Any]) -> str:
+    """The numbers among ``values``, as ``name=value`` pairs."""
+    return "  ".join(f"{printable(name)}={value:.4g}" for name, value in values.items() if isinstance(value, float))
+
+
+class Progress:
+    """Follows a run and shows nothing. Subclasses show it."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.epochs = run.epoch_limit
+        self.is_at_end = False
+        self.latest: dict[str, float] = {}
+        self.where: Context | None = None
+        self.total: int | None = None
+
+    def record(self, record: Record) -> None:
+        if record.kind == "scalar":
+            self.latest[record.name] = record.value
+
+    def begin_pass(self, where: Context, total: int | None) -> None:
+        self.where, self.total = where, total
+
+    def show(self) -> None:
+        """Called about twice a second within a pass, right after logged values were read."""
+
+    def end_round(self, epoch: int, summaries: Mapping[str, Any]) -> None:
+        """Round ``epoch``, counted from 0, is over."""
+
+    def begin_end(self) -> None:
+        """The rounds are over, and AtEnd is about to run."""
+        self.is_at_end = True
+
+    def close(self, outcome: str | None) -> None:
+        """The run is over. ``outcome`` says why, unless it came to its planned end."""
+
+    def title(self, epoch: int) -> str:
+        if self.is_at_end:
+            return "at the end"
+        title = f"epoch {epoch + 1}" + ("" if self.epochs is None else f"/{self.epochs}")
+        if self.run.update_limit is not None:
+            title += f", update {max(self.run.updates.values(), default=0)}/{self.run.update_limit}"
+        return title
+
+
+class Lines(Progress):
+    """For log files: a line per round, and one now and then in a long pass."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._round_began = self._last_line = time.monotonic()
+
+    def show(self) -> None:
+        if self.where is not None and time.monotonic() - self._last_line >= LINE_SECONDS:
+            batches = f"{self.where.batch}" + ("" if self.total is None else f"/{self.total}")
+            self._print(
+                f"{self.title(self.where.epoch)}  {self.where.name} batch {batches}  {numbers_line(self.latest)}"
+            )
+
+    def end_round(self, epoch: int, summaries: Mapping[str, Any]) -> None:
+        self._print(f"{self.title(epoch)}  {time.monotonic() - self._round_began:.1f}s  {numbers_line(summaries)}")
+        self._round_began = self._last_line
+
+    def close(self, outcome: str | None) -> None:
+        if outcome is not None:
+            self._print(outcome)
+
+    def _print(self, line: str) -> None:
+        self._last_line = time.monotonic()
+        print(printable(line).rstrip(), file=sys.stderr, flush=True)
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # tqdm's monitor thread would outlive the run
+
+
+class Bar(Progress):
+    """For terminals: one bar, which each pass takes over, with the latest values."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._bar: Any = None
+
+    def begin_pass(self, where: Context, total: int | None) -> None:
+        super().begin_pass(where, total)
+        title = printable(f"{self.title(where.epoch)} {where.name}")
+        if self._bar is None:
+            # The short layout leaves room for values on a line of 80 columns.
+            layout = "{desc} {n_fmt}/{total_fmt} |{bar:10}| {elapsed}<{remaining}{postfix}"
+            self._bar = _Bar(
+                desc=title, total=total, file=sys.stderr, dynamic_ncols=True, bar_format=layout, miniters=0
+            )
+        self._bar.set_description_str(title, refresh=False)
+        self._bar.set_postfix_str(numbers_line(self.latest), refresh=False)
+        self._bar.total = total
+        self._bar.reset()
+
+    def show(self) -> None:
+        if self.where is not None:
+            self._bar.set_description_str(printable(f"{self.title(self.where.epoch)} {self.where.name}"), refresh=False)
+            self._draw(self.where.batch)
+
+    def end_round(self, epoch: int, summaries: Mapping[str, Any]) -> None:
+        if self._bar is not None:
+            self._draw(self.total or self._bar.n)
+
+    def _draw(self, batches: int) -> None:
+        self._bar.set_postfix_str(numbers_line(self.latest), refresh=False)
+        self._bar.update(batches - self._bar.n)
+
+    def close(self, outcome: str | None) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        if outcome is not None:
+            print(printable(outcome), file=sys.stderr, flush=True)

@@ -1,0 +1,129 @@
+"""One pass: the loop over batches."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torchpipe.base.errors import PipelineError, note_origin
+from torchpipe.base.nested import batch_size
+from torchpipe.base.spelling import spell
+from torchpipe.core.place import SKIP
+from torchpipe.core.plan import Plan
+from torchpipe.core.seams import Batch, Data
+from torchpipe.run.boundary import Boundary
+from torchpipe.run.modes import Mode
+
+LEARNING_RATE_INTERVAL = 100
+
+
+class Pass:
+    """Takes an Epoch's batches through its plan.
+
+    Args:
+        plan: The chain.
+        data: The position in the data.
+        boundary: What is asked between two batches.
+        limit: The number of batches. Training wraps round the data to get them.
+        size: Gives a batch's weight.
+        counts_updates: It ends early once the run has all its updates.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        data: Data,
+        boundary: Boundary,
+        limit: int | None,
+        size: Callable[[Any], Any] | None,
+        counts_updates: bool,
+    ) -> None:
+        self.plan = plan
+        self.scope = plan.scope
+        self.data = data
+        self.boundary = boundary
+        self.limit = limit
+        self.size = size
+        self.counts_updates = counts_updates
+        self.wraps = limit is not None and self.scope.training
+        self.is_cut = False
+
+    def run(self, mode: Mode) -> Any:
+        """Run the rest of the pass. Returns its summary, or SKIP if it has none."""
+        scope, run, plan = self.scope, self.scope.run, self.plan
+        if self.counts_updates and not scope.batch and (run.has_all_updates or run.cut_stage is not None):
+            self._cut()
+            return SKIP
+        samples = 0
+        started = time.monotonic()
+        with mode.entered():
+            for batch, count in self._batches():
+                if count is None:
+                    count = batch_size(batch)
+                samples += count
+                if scope.training and (scope.batch == 0 or run.step % LEARNING_RATE_INTERVAL == 0):
+                    self.boundary.outputs.log_learning_rates(plan)
+                plan.run_batch(batch, count if self.size is None or not count else _weight(self.size(batch)))
+            if not (self.wraps or self.is_cut):
+                self.data.advance()
+            totals = scope.team.end_batches(samples, scope.batch)
+            if not totals.batches and not run.stopping:
+                raise self._empty()
+            finished = scope.batch
+            summary = plan.end_pass()
+        scope.team.share_summary(summary)
+        if self.is_cut:  # it goes on from here if the run does
+            scope.batch = finished
+            scope.summary = dict(summary)
+        self.boundary.outputs.end_pass(scope, totals.samples, time.monotonic() - started)
+        return SKIP if run.diverged else summary
+
+    def _batches(self) -> Iterator[Batch]:
+        scope, data, limit = self.scope, self.data, self.limit
+        batches = None
+        just_wrapped = False
+        while limit is None or scope.batch < limit:
+            if self.boundary.reached(self.plan, data):
+                return
+            if (
+                self.counts_updates
+                and scope.run.has_all_updates
+                and (self.wraps or not scope.team.is_out_of_data(data))
+            ):
+                self._cut()
+                return
+            try:
+                batches = batches or scope.team.batches(data)
+                batch = next(batches, None)
+            except Exception as error:
+                self.boundary.data_failed(scope)
+                note_origin(error, f"the data of {scope.name!r}, epoch {scope.epoch}, batch {scope.batch}")
+                raise
+            if batch is not None:
+                just_wrapped = False
+                yield batch
+            elif not self.wraps:
+                return
+            else:
+                data.advance()
+                if just_wrapped:
+                    raise self._empty()
+                batches = None
+                just_wrapped = True
+
+    def _cut(self) -> None:
+        self.is_cut = True
+        run = self.scope.run
+        if run.cut_stage is None:
+            run.cut_stage = run.stage
+
+    def _empty(self) -> PipelineError:
+        return PipelineError(f"The Epoch {self.scope.name!r} got no batch.", self.data.why_empty())
+
+
+def _weight(size: Any) -> float:
+    """What ``size=`` gave, as a plain number. It sees the batch before that moves, so no device is waited for."""
+    number = size.item() if hasattr(size, "item") else size
+    if not isinstance(number, (int, float)) or not 0 <= number < math.inf:
+        raise PipelineError(f"Epoch's size= must give one number that is not negative, and gave {spell(number)}.")
+    return number

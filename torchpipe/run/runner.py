@@ -1,0 +1,325 @@
+"""Puts a run together from its stages, and runs them round after round."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torchpipe.base import generators, ranks
+from torchpipe.base.devices import named_roots
+from torchpipe.base.errors import PipelineError, warn
+from torchpipe.checkpoint.checkpointer import Checkpointer, WriteFailed
+from torchpipe.checkpoint.snapshot import Snapshot
+from torchpipe.core.context import Run, Scope
+from torchpipe.core.place import SKIP, Operator, Place
+from torchpipe.core.plan import Plan, Probe
+from torchpipe.parallel.team import team_for
+from torchpipe.report.history import Recorder
+from torchpipe.report.outputs import Outputs
+from torchpipe.run.boundary import Boundary
+from torchpipe.run.ending import Ending
+from torchpipe.run.forecast import Forecast
+from torchpipe.run.signals import Interrupted
+from torchpipe.run.stage import EpochPlace
+from torchpipe.stages import OncePlace
+
+
+class Runner:
+    """The engine behind a Loop, ``epoch.run()`` and the checking tools.
+
+    Attributes:
+        output: What the latest stage gave.
+    """
+
+    def __init__(self, stages: Sequence[Operator], probe: Probe | None = None, trial: bool = False) -> None:
+        self.plans: list[Plan] = []
+        self.run = run = Run(trial)
+        self.probe = probe or Probe()
+        self.recorder = Recorder()
+        self.outputs = Outputs(run)
+        run.logbook.listeners += [self.recorder.record, self.outputs.record]
+        self.stages = [Plan(stage, Scope(run), is_stage=True) for stage in stages]
+        self.epochs = _epochs_of(self.stages)
+        self.plans = [*self.stages, *(epoch.plan for epoch in self.epochs.values())]
+        run.trains = any(epoch.op.train for epoch in self.epochs.values())
+        self.ending = Ending(run, self.plans, self.recorder)
+        self._at = {when: [s for s in self.stages if _when(s) == when] for when in ("start", "round", "end")}
+        self.snapshot = Snapshot(self.stages, run, self.recorder, self.ending, keeps_ending=bool(self._at["end"]))
+        self.checkpointer = Checkpointer(self.snapshot, self.outputs.flush)
+        self.boundary = Boundary(self.outputs, self.checkpointer)
+        for epoch in self.epochs.values():
+            epoch.connect(self.boundary, self.probe)
+        self.output: Any = SKIP
+        self._processes = 0
+        self._started = False
+        self._under_way: Plan | None = None  # the stage that runs, or that broke off at no clean point
+        # Where the generators stood at an interruption or a load, so that draws made in a pause change nothing.
+        self._generators: dict[str, Any] | None = None
+
+    def __del__(self) -> None:
+        for plan in self.plans:
+            plan.close()
+
+    def ready(self) -> None:
+        """Choose the teams and backends, move the modules, and give each place its state."""
+        is_regrouped = self._processes != ranks.world_size()
+        for plan in self.plans:
+            if is_regrouped:
+                plan.join(team_for(plan))
+        self._processes = ranks.world_size()
+        for epoch in self.epochs.values():
+            epoch.move()
+        for stage in self.stages:
+            if stage not in self.epochs:
+                stage.move()
+        self._forecast()
+        if not self._started:
+            self._start()
+        if is_regrouped:
+            self._start_ranks_alike()
+
+    def _start(self) -> None:
+        self._find_modules()
+        if any(place.keeps_state and place.runs_users_code for plan in self.plans for place in plan.places):
+            self._start_ranks_alike()  # a reset() may copy the weights
+        for plan in self.plans:
+            with plan.scope.entered():
+                plan.start(self.probe)
+        self._find_modules()
+        self._started = True
+
+    def _find_modules(self) -> None:
+        run_by_epochs = (root for e in self.epochs.values() for root in named_roots(e.plan.scope.module).values())
+        held = (
+            module for plan in self.plans for place in plan.places if place.body is None for module in place.modules()
+        )
+        self.run.modules = list(dict.fromkeys([*run_by_epochs, *held]))
+        self.snapshot.find()
+
+    def _start_ranks_alike(self) -> None:
+        self.stages[0].scope.team.broadcast(self.snapshot.objects.tensors(self.run.modules))
+
+    def _forecast(self) -> None:
+        Forecast(self.run, self.stages, list(self.epochs.values())).make()
+
+    def _bind(self) -> None:
+        for plan in self.plans:
+            plan.bind()
+
+    def set_limits(self, epochs: int | None, updates: int | None) -> None:
+        self.run.epoch_limit = epochs
+        self.run.update_limit = updates
+
+    def prepare(self, epochs: int | None, updates: int | None) -> None:
+        """Get ready to run until there are so many rounds or updates."""
+        if updates is not None and not any(e.steps_optimizers and e.once is None for e in self.epochs.values()):
+            raise PipelineError(f"updates={updates} is never reached: no Epoch holds an Optimize.", "Write epochs=.")
+        self._mend()
+        self.set_limits(epochs, updates)
+        self.ready()
+        self._bind()
+        self.ending.undo()
+        if self._generators is not None:
+            generators.set_state(self._generators)
+            self._generators = None
+
+    def _mend(self) -> None:
+        """Deal with a stage that broke off at no clean point. Evaluation can simply start over."""
+        broken, self._under_way = self._under_way, None
+        if broken in self.epochs and not self.epochs[broken].op.train:
+            self.epochs[broken].abandon()
+        elif broken is not None:
+            warn("The last run() broke off in the middle of its work, so this one may not match an unbroken run.")
+
+    def start_over(self) -> None:
+        """Drop any pass in progress, and any reason to stop."""
+        for stage, epoch in self.epochs.items():
+            if stage is self._under_way or epoch.plan.scope.batch:
+                epoch.abandon()
+        self.run.forget_stop()
+        self._under_way = self._generators = None
+
+    def forget_ending(self) -> bool:
+        """If the run carries on past an end at which AtEnd ran, forget that. Says whether it did."""
+        if self.ending.lengths is None or not self._wants_round():
+            return False
+        self.ending.forget_stages()
+        for stage in self._at["end"]:
+            _once(stage).done = False
+            if stage in self.epochs:
+                self.epochs[stage].abandon()
+        return True
+
+    def go(self, one_round: bool = False) -> None:
+        """Run to the end. On a signal, checkpoint and return."""
+        with self._running():
+            try:
+                for stage in self._at["start"]:
+                    self._run_once(stage)
+                if one_round or self._is_in_round():
+                    self._finish_round()
+                while not one_round and self._wants_round():
+                    self._finish_round()
+                self.checkpointer.save()
+                self._end()
+            except Interrupted:
+                self._generators = generators.get_state()
+                self.checkpointer.save()
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """Hold the clock and the data's workers."""
+        run = self.run
+        with contextlib.ExitStack() as stack:
+            for epoch in self.epochs.values():
+                stack.callback(epoch.data.release)
+            self.checkpointer.plan_next()
+            run.started = time.monotonic()
+            try:
+                yield
+            finally:
+                run.earlier_seconds = run.seconds
+                run.started = None
+                run.logbook.flush()
+
+    def _is_in_round(self) -> bool:
+        if self.run.stage:
+            return True
+        epochs = [epoch for epoch in self.epochs.values() if epoch.once is None]
+        return self.run.cut_stage is None and any(epoch.plan.scope.batch for epoch in epochs)
+
+    def _wants_round(self) -> bool:
+        run = self.run
+        has_all_epochs = run.epoch_limit is not None and run.epoch >= run.epoch_limit
+        return run.stop_reason is None and not has_all_epochs and not run.has_all_updates and bool(self._at["round"])
+
+    def _finish_round(self) -> None:
+        run, stages = self.run, self._at["round"]
+        if run.stage == 0 and run.cut_stage is not None:
+            run.stage = run.cut_stage
+            run.cut_stage = None
+        is_over = not stages
+        while not is_over:
+            signal = self._run_stage(stages[run.stage])
+            run.stage += 1
+            is_over = run.stage == len(stages) or run.stopping
+            if is_over:
+                self._end_round()
+            if signal:
+                self.boundary.interrupt(signal)
+
+    def _run_stage(self, stage: Plan) -> int:
+        """Returns the signal to stop for, or 0."""
+        self._under_way = stage
+        try:
+            with stage.scope.entered():
+                self.output = stage.root.run(dict(self.run.logbook.round))
+        except (Interrupted, WriteFailed):
+            self._under_way = None
+            raise
+        self._under_way = None
+        signal = self.boundary.end_stage(stage.scope)
+        self.recorder.history.stop_reason = self.run.stop_reason
+        return signal
+
+    def _end_round(self) -> None:
+        run = self.run
+        self.ending.summaries = dict(run.logbook.round)
+        self.outputs.end_round(self.ending.summaries)
+        run.stage = 0
+        if run.cut_stage is None:
+            run.epoch += 1
+            run.logbook.round = {}
+        self.checkpointer.save(again=run.cut_stage is not None)
+
+    def _run_once(self, stage: Plan) -> None:
+        if _once(stage).done or self.run.diverged:
+            return
+        signal = self._run_stage(stage)
+        with stage.scope.entered():
+            stage.end_pass()
+        _once(stage).done = True
+        self.checkpointer.save(again=True)
+        if signal:
+            self.boundary.interrupt(signal)
+
+    def _end(self) -> None:
+        """Accumulators among the stages emit, operators end the run, and AtEnd runs."""
+        has_ended_before = self.ending.lengths is not None
+        if not has_ended_before:
+            for stage in self._at["round"]:
+                with stage.scope.entered():
+                    stage.end_pass()
+        self.ending.apply()
+        waiting = [stage for stage in self._at["end"] if not _once(stage).done]
+        if not waiting or self.run.diverged:
+            return
+        if not has_ended_before:
+            self.ending.begin_stages()
+            self.checkpointer.mark_logs()
+        self.outputs.progress.begin_end()
+        for stage in waiting:
+            self.run.stopping = False  # a stop ends the rounds, and not these passes
+            self._run_once(stage)
+        self.outputs.end_round({k: v for k, v in self.run.logbook.round.items() if k not in self.ending.summaries})
+
+    def state_dict(self) -> dict[str, Any]:
+        self.ready()
+        self.run.logbook.flush()
+        with generators.preserved():
+            generators.set_state(self._generators or generators.get_state())
+            with self.snapshot.taken(copy=True) as state:
+                return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.ready()
+        self.run.logbook.flush()
+        self.snapshot.restore(state, verify=self.ending.undo, copy=True)
+        self.checkpointer.forget_saved()
+        self._under_way = None
+        self._generators = generators.get_state()
+
+    def resume(self, state: Mapping[str, Any]) -> None:
+        """Carry on from a checkpoint, after ``prepare``. One whose schedules were made for another total is refused."""
+        self.snapshot.restore(state, verify=self._bind)
+        self.checkpointer.note_saved()
+
+
+def _epochs_of(stages: list[Plan]) -> dict[Plan, EpochPlace]:
+    """The Epoch of each stage that has one. Such a stage logs under its name."""
+    epochs: dict[Plan, EpochPlace] = {}
+    for stage in stages:
+        for place in stage.places:
+            if not isinstance(place, EpochPlace):
+                continue
+            if stage in epochs or not _starts_stage(place):
+                raise PipelineError(f"{place} must start its stage.", "Give each Epoch to the Loop as its own stage.")
+            name = place.plan.scope.name
+            if any(other.plan.scope.name == name for other in epochs.values()):
+                raise PipelineError(
+                    f"Two Epochs of this Loop are named {name!r}.", 'Give one Epoch(..., name="other").'
+                )
+            epochs[stage] = place
+            stage.scope.name = name
+    if not epochs:
+        raise PipelineError("A Loop needs an Epoch among its stages: tp.Loop(tp.Epoch(chain, module, data), ...).")
+    for stage in stages:
+        if stage.steps:
+            raise PipelineError(f"{stage.steps[0]} needs batches.", "Wrap its chain: tp.Epoch(chain, module, data).")
+    return epochs
+
+
+def _starts_stage(place: Place[Any]) -> bool:
+    owner = place.chain.owner
+    if place.index or owner is None:
+        return not place.index
+    return (owner.conditional or len(owner.branches) == 1) and _starts_stage(owner)
+
+
+def _when(stage: Plan) -> str:
+    return stage.places[0].when if stage.places and isinstance(stage.places[0], OncePlace) else "round"
+
+
+def _once(stage: Plan) -> OncePlace:
+    assert isinstance(stage.places[0], OncePlace)
+    return stage.places[0]
