@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -27,3 +28,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_works():
+    """A test runner started in the background inherits an ignored SIGINT."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)

@@ -165,12 +165,16 @@ class RunningStep(StepPlace[Step]):
 
     def bind(self) -> None:
         self._run = self.scope.backend.forward(self.number, self.run_eagerly)
+        self._is_plain = self.autocast is None and self._run == self.run_eagerly
 
     def forward(self) -> Call:
         return self._forward
 
     def _forward(self, data: Any) -> Any:
-        self.scope.sample = data
+        scope = self.scope
+        scope.sample = data
+        if self._is_plain and torch.is_grad_enabled() == self.wants_graph:
+            return self.op.forward(scope.module, data)  # nearly every call, which is spared one more
         return self._run(data)
 
     def run_eagerly(self, data: Any) -> Any:

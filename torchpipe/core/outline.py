@@ -1,5 +1,6 @@
 """What a chain looks like: its operators, their branches, and how often each one runs."""
 
+import contextlib
 from typing import Any
 
 from torchpipe.base.diagram import Node
@@ -18,17 +19,19 @@ def outline(op: Operator, is_stage: bool = False) -> list[Node]:
     """The nodes of a chain. One that could not run as it is, or could stand anywhere, shows no pace."""
     places: list[Place[Any]] = []
     chain = Chain(op, Scope(Run()), places, is_stage)
-    if not is_stage and any(place.body is not None for place in places):
-        return outline(op, is_stage=True)
     try:
-        updates = link(places)
-    except PipelineError:
+        if not is_stage and any(place.body is not None for place in places):
+            return outline(op, is_stage=True)
+        with contextlib.suppress(PipelineError):
+            updates = link(places)
+            if is_stage:
+                chain.expect(Pace("pass"))
+            elif updates or any(isinstance(place, StepPlace) or place.gathers for place in places):
+                chain.expect(Pace("batch"))
         return _nodes(chain)
-    if is_stage:
-        chain.expect(Pace("pass"))
-    elif updates or any(isinstance(place, StepPlace) or place.gathers for place in places):
-        chain.expect(Pace("batch"))
-    return _nodes(chain)
+    finally:
+        for place in places:
+            place.close()
 
 
 def _nodes(chain: Branch) -> list[Node]:

@@ -171,6 +171,10 @@ class Place(Generic[Op]):
     def end_run(self) -> Any:
         """The run has come to an end. May return a function that undoes what this did."""
 
+    def close(self) -> None:
+        """Let go of the user's objects. Places refer to each other, so only the garbage collector would free them."""
+        vars(self).clear()
+
     def modules(self) -> list[torch.nn.Module]:
         """The modules that the operator holds. Evaluation puts them in eval mode, and ranks start them alike."""
         held = [self.live, *self.objects().values(), *objects_in(vars(self.live)).values()]

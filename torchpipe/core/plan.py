@@ -222,14 +222,14 @@ class Plan:
         return [undo for undo in undos if callable(undo)]
 
     def close(self) -> None:
-        """Let go of the user's objects. Places refer to each other, so only the garbage collector would free them."""
+        """Let go of the user's objects, so that they are freed as soon as the user drops them."""
         self.scope.module = self.scope.sample = None
         self.scope.team = Solo()
         self.scope.backend = Backend()
         self.scope.run.modules = []
         self.scope.run.updates.clear()
-        for part in (*self.places, *self.updates):
-            vars(part).clear()
+        for place in self.places:
+            place.close()
 
     def _each_place(self) -> Iterator[Place[Any]]:
         """For calls outside a pass, in which an operator may ask for its context too."""

@@ -32,7 +32,7 @@ class Runner:
     """
 
     def __init__(self, stages: Sequence[Operator], probe: Probe | None = None, trial: bool = False) -> None:
-        self.plans: list[Plan] = []
+        self.stages: list[Plan] = []
         self.run = run = Run(trial)
         self.probe = probe or Probe()
         self.recorder = Recorder()
@@ -57,8 +57,8 @@ class Runner:
         self._generators: dict[str, Any] | None = None
 
     def __del__(self) -> None:
-        for plan in self.plans:
-            plan.close()
+        for stage in self.stages:
+            stage.close()
 
     def ready(self) -> None:
         """Choose the teams and backends, move the modules, and give each place its state."""

@@ -123,6 +123,10 @@ class EpochPlace(Place[EpochSettings]):
         self.plan.abandon_pass()
         self.mode.generators = None
 
+    def close(self) -> None:
+        self.plan.close()
+        super().close()
+
     def objects(self) -> dict[str, Any]:
         return {f"module/{key}" if key else "module": root for key, root in named_roots(self.op.module).items()}
 
