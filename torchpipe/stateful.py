@@ -52,7 +52,7 @@ class Stateful(Operation):
         """Assign blank state. It is called once for each place, when the modules are on their device."""
 
     def end_pass(self) -> Any:
-        """Return a value for the operators on the right, or ``tp.SKIP``. The pass of a stage is the whole run."""
+        """Return a value for the operators on the right, or ``tp.SKIP`` or None. A stage's pass is the whole run."""
         return SKIP
 
     def end_run(self) -> Callable[[], Any] | None:
@@ -114,7 +114,7 @@ class StatefulPlace(CopiedPlace[S]):
     def end_pass(self) -> Any:
         emitted = self.live.end_pass()  # first, since it may give its branches a last value
         super().end_pass()
-        return emitted
+        return SKIP if emitted is None else emitted
 
     def end_run(self) -> Any:
         return self.live.end_run()

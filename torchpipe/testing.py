@@ -16,6 +16,7 @@ from torchpipe.base import generators, ranks
 from torchpipe.base.devices import named_roots
 from torchpipe.base.errors import PipelineError
 from torchpipe.base.nested import batch_size, leaves, map_leaves, snapshot
+from torchpipe.base.user_code import is_built_in
 from torchpipe.core.accumulator import Accumulator, AccumulatorPlace
 from torchpipe.core.context import Run, Scope
 from torchpipe.core.operation import Operand, Operation, as_operator
@@ -42,7 +43,8 @@ def check_operator(op: Operand, samples: Iterable[Any], *, module: Any = None) -
       pass, and its ``merge``, if it has one, gives the result of the whole. Accumulators and Stateful operators keep
       their places apart.
     - Pickling: a pickled copy behaves as the original.
-    - Resume: a fresh copy that loads a checkpoint, taken after any sample, carries on exactly.
+    - Resume: a fresh copy that loads a checkpoint, taken after any sample, carries on exactly. So does a run that
+      has come to an end.
 
     Args:
         op: A freshly made operator, or a chain. Give a PerUpdate in a whole chain, from the Step to Optimize.
@@ -64,6 +66,7 @@ def check_operator(op: Operand, samples: Iterable[Any], *, module: Any = None) -
         if isinstance(op, (Accumulator, Stateful)):
             subject.check_places()
         subject.check_resume()
+        subject.check_carrying_on()
 
 
 class _Recording:
@@ -85,8 +88,8 @@ class _Recording:
         if saves:
             self._runner.checkpointer.use(self, every=1)
 
-    def run(self, state: dict[str, Any] | None = None) -> None:
-        self._runner.prepare(_PASSES, updates=None)
+    def run(self, state: dict[str, Any] | None = None, passes: int = _PASSES) -> None:
+        self._runner.prepare(passes, updates=None)
         if state is not None:
             self._runner.resume(state)
         self._runner.go()
@@ -192,12 +195,20 @@ class _Subject:
                 plan.run_batch(sample, batch_size(sample))
         return next(place.own for place in plan.places if isinstance(place, AccumulatorPlace))
 
+    def check_carrying_on(self) -> None:
+        repair = "Let end_run return a function that undoes its change, from a copy of what it overwrote."
+        generators.set_state(self.start)
+        in_two = _Recording(*self._fresh(), self.samples)
+        with self._failing("differs when its run ends and then carries on", repair):
+            in_two.run(passes=1)
+            in_two.run()
+            _compare(in_two.outcome(), self.expected)
+
     def check_resume(self) -> None:
-        repair = (
-            "Assign all its state in reset(), as tensors, arrays, numbers, strings and containers of them."
-            if isinstance(self.op, (Accumulator, Stateful))
-            else "Give it state_dict() and load_state_dict(state), and let them hold all that forward changes."
-        )
+        repair = "Give it state_dict() and load_state_dict(state), and let them hold all that forward changes."
+        own = [op for op in Operation.find(self.op, Operation) if not is_built_in(type(op))]
+        if own and all(isinstance(op, (Accumulator, Stateful)) for op in own):
+            repair = "Assign all its state in reset(), as tensors, arrays, numbers, strings and containers of them."
         with self._failing("cannot be checkpointed", repair):
             saved = self._ran(*self._fresh(), saves=True).saved
         for file, outputs, logged in saved:

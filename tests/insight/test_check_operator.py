@@ -169,6 +169,16 @@ class DropsOthers(Median):
         pass
 
 
+class NeverUndoes(tp.Stateful):
+    scale = 1
+
+    def forward(self, data):
+        return data * self.scale
+
+    def end_run(self):
+        self.scale = 2
+
+
 def test_sound_operators_pass_and_are_left_as_they_were():
     counting = Counting()
     check_operator(counting, NUMBERS)
@@ -187,6 +197,7 @@ def test_sound_operators_pass_and_are_left_as_they_were():
         (Shared, "second instance.*not in its class"),
         (NeverResets, "reset"),
         (Clears, "two places in one chain"),
+        (NeverUndoes, "carries on.*end_run"),
         (DropsOthers, "several processes.*merge"),
     ],
 )

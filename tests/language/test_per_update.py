@@ -108,6 +108,11 @@ def test_divergence_found_in_the_gradients_stays_away_from_the_weights():
     assert_same_weights(net, plain_net())
 
 
+class Noise(tp.PerUpdate):
+    works_on = "gradients"
+    op = staticmethod(add_noise)
+
+
 NET = plain_net()
 OPT, LBFGS = sgd(NET), torch.optim.LBFGS(NET.parameters(), max_iter=2)
 REFUSED = {
@@ -117,6 +122,8 @@ REFUSED = {
     "ClipGrad.*inside PerUpdate": lambda: step() ** learn(OPT) ** tp.PerUpdate(tp.ClipGrad(1.0)),
     "EMA.*inside PerUpdate": lambda: step() ** learn(OPT) ** tp.PerUpdate(tp.Every(2, tp.EMA(NET, 0.5))),
     "closure.*makes anew": lambda: step() ** learn(LBFGS)[:3] ** tp.PerUpdate(add_noise) ** tp.Optimize(LBFGS),
+    "Noise.*between Backward and Optimize": lambda: step() ** learn(OPT) ** Noise(),
+    "nothing to give the parameters to": lambda: step() ** learn(OPT) ** tp.PerUpdate(),
     "rate=.*optimizer=": lambda: tp.Schedule(rate=abs),
 }
 

@@ -60,7 +60,7 @@ def _role_by_position(member: Member[Any], members: list[Member[Any]]) -> Role:
         raise PipelineError(
             f"{member} is in no update.",
             "Put it between Backward and Optimize, or after Optimize, in their own If or Every branch. "
-            "To act on every nth update, write tp.PerUpdate(tp.Every(n, op)).",
+            "To act on every nth update, write tp.PerUpdate(tp.Every(n, op)), or in a subclass count the calls of op.",
         )
     if before[-1] is Role.BACKWARD or (after and after[0].role is Role.OPTIMIZE):
         return Role.GRADIENTS

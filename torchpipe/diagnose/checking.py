@@ -233,7 +233,7 @@ class _Inspection(Probe):
         if not causes and "Double" in str(error) and any(t.dtype == torch.float64 for t in tensors(sample)):
             causes = [calls.float64(part, f"It works on the batch {shape_of(sample)}")]
         if not causes and not _is_explained(error, {kind for kind, _ in self.findings}):
-            causes = [_unexplained(part, error)]
+            causes = [_unexplained(part, error, in_torch=self.watch.failed is not None)]
         self._add_all(causes)
 
     def _shapes(self, places: list[Place[Any]]) -> list[tuple[str, str]]:
@@ -258,12 +258,13 @@ def _name(place: Place[Any]) -> str:
     return f"{label_of(place)} in {place.scope.name!r}" if place.scope.name else label_of(place)
 
 
-def _unexplained(part: str, error: Exception) -> Finding:
+def _unexplained(part: str, error: Exception, in_torch: bool) -> Finding:
     if isinstance(error, PipelineError):
         return Finding("error", part, error.problem, error.repair or "Change that; report.error has the traceback.")
     message = " ".join(str(error).split())
     problem = f"It raises {type(error).__name__}: {message.rstrip('.')}."
-    return Finding("error", part, problem, "Compare the shapes that it gets; report.error has the traceback.")
+    repair = "Compare the shapes that it gets" if in_torch else "Look at where it is raised"
+    return Finding("error", part, problem, f"{repair}; report.error has the traceback.")
 
 
 def _is_explained(error: Exception, kinds: set[str]) -> bool:

@@ -3,11 +3,12 @@
 import contextlib
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
+from torchpipe.base.errors import PipelineError
 from torchpipe.base.modules import parameters_of
 from torchpipe.base.user_code import is_built_in
 from torchpipe.core.operation import Operand, as_operator
@@ -25,6 +26,7 @@ class PerUpdate(Stateful):
     updates, and all processes draw the same random numbers there.
 
     A subclass may write ``op(self, parameters)`` as a method instead, and has the state of any :class:`Stateful`.
+    It may set ``works_on`` to ``"gradients"`` or ``"weights"``, and is then refused on the other side of Optimize.
 
     Example::
 
@@ -37,9 +39,10 @@ class PerUpdate(Stateful):
 
     __place__: "PerUpdatePlace[Any]"
     op: Callable[..., Any]
+    works_on: Literal["gradients", "weights"] | None = None
 
     def __init__(self, op: Operand | None = None) -> None:
-        if op is not None or not hasattr(self, "op"):
+        if op is not None:
             self.op = as_operator(op)
 
     def forward(self, data: Any) -> Any:
@@ -67,6 +70,15 @@ class PerUpdatePlace(StatefulPlace[P], Member[P]):
         self._may_draw = not is_built_in(getattr(type(op), "op", None))
 
     def check(self) -> None:
+        if not hasattr(self.op, "op"):
+            raise PipelineError(
+                f"{self} has nothing to give the parameters to.",
+                "Write tp.PerUpdate(op), or in a subclass a method op(self, parameters).",
+            )
+        if self.op.works_on == "gradients" and self.role is Role.FOLLOW:
+            raise PipelineError(f"{self} works on finished gradients.", "Move it between Backward and Optimize.")
+        if self.op.works_on == "weights" and self.role is Role.GRADIENTS:
+            raise PipelineError(f"{self} follows an optimizer's step, but stands before it.", "Move it after Optimize.")
         self.meets = self._may_draw and not self.gathered
 
     def expect(self, pace: Pace) -> Pace:

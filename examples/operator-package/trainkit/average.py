@@ -4,7 +4,9 @@ import torchpipe as tp
 
 
 class Average(tp.PerUpdate):
-    """Keep a moving average of a model's weights in ``module``, and end the run on it. It stands after Optimize."""
+    """Keep a moving average of a model's weights in ``module``, and end the run on it."""
+
+    works_on = "weights"
 
     def __init__(self, model, decay=0.999):
         self.model = model

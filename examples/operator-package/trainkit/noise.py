@@ -4,7 +4,9 @@ import torchpipe as tp
 
 
 class GradientNoise(tp.PerUpdate):
-    """Add noise of variance ``eta / (1 + updates) ** gamma``. It stands between Backward and Optimize."""
+    """Add noise of variance ``eta / (1 + updates) ** gamma``."""
+
+    works_on = "gradients"
 
     def __init__(self, eta=0.01, gamma=0.55):
         self.eta = eta

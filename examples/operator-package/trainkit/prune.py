@@ -4,10 +4,12 @@ import torchpipe as tp
 
 
 class Prune(tp.PerUpdate):
-    """Zero a share of each weight matrix that rises to ``sparsity`` over the run. It stands after Optimize.
+    """Zero a share of each weight matrix that rises to ``sparsity`` over the run.
 
     The smallest weights are chosen every so many updates, and at the last one.
     """
+
+    works_on = "weights"
 
     def __init__(self, sparsity, every=100):
         self.sparsity = sparsity
@@ -25,7 +27,7 @@ class Prune(tp.PerUpdate):
         self.apply_masks(weights)  # the step has moved the pruned weights too
         self.seen += 1
         if self.seen % self.every == 0 or self.seen == planned:
-            share = self.sparsity * self.seen / planned
+            share = self.sparsity * min(self.seen, planned) / planned
             self.masks = [smallest(weight, share) for weight in weights]
             self.apply_masks(weights)
 
