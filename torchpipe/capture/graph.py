@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from torchpipe.capture import torch_internals
+from torchpipe.capture.assignments import defer_assignments
 from torchpipe.capture.bounds import check_indices
 from torchpipe.capture.cuda_graph import Replayed, can_replay
 from torchpipe.capture.gradients import Computed
@@ -34,6 +35,7 @@ class Graph:
         loss: Which of its outputs is the loss, if the gradients are worked out along with it.
         facts: The shapes and Python values that it holds for, by where they were read.
         name: A digest of those facts.
+        assigned: The inputs whose ``data`` it assigns to. Their new values are its last outputs.
         compiled: What runs in its place.
     """
 
@@ -46,6 +48,7 @@ class Graph:
             if isinstance(value, Tensor):
                 kind = f"{tuple(value.shape)} {value.dtype}{' with a gradient' * value.requires_grad}"
                 self.facts[f"the tensor {node.name.strip('_').removeprefix('l_')}"] = kind
+        self.assigned = defer_assignments(nodes, inputs)
         outputs = nodes.find_nodes(op="output")[0].args[0]
         # Only a separate backward pass saves the memory that activation checkpointing is there to save.
         recomputes = any("checkpoint" in str(node.target) for node in nodes.nodes if node.op == "call_function")
@@ -96,10 +99,10 @@ class Graph:
             compiled, shortfall = _generated(self.module, inputs), None
         else:
             compiled, shortfall = _fastest(eager, trial, resident)
-        results = trial.run(compiled)
-        if not trial.accepts(results):
+        outcome = trial.run(compiled)
+        if not trial.accepts(outcome):
             raise Unfit("its compiled form gave other results than an eager step")
-        self.compiled, self._shared = compiled, self._shared_gradients(results, inputs)
+        self.compiled, self._shared = compiled, self._shared_gradients(outcome.results, inputs)
         return shortfall
 
     def run_with_gradients(self, inputs: Sequence[Any], seed: Tensor) -> tuple[Sequence[Any], Computed]:
@@ -115,8 +118,15 @@ class Graph:
         """For each output, the inputs that its gradient would reach."""
         inputs = [v.detach().requires_grad_(v.requires_grad) if isinstance(v, Tensor) else v for v in given]
         numbers = {id(value): number for number, value in enumerate(inputs)}
+        before = _memory(inputs)
+        outputs = self.module(*inputs)
+        if _memory(inputs) != before:
+            raise Unfit(
+                "it gives a parameter or an input other memory or another shape, as `weight.data = ...` does. "
+                "Write `weight.data.copy_(...)`"
+            )
         reaches = []
-        for output in self.module(*inputs):
+        for output in outputs:
             seen, waiting = set(), [getattr(output, "grad_fn", None)]
             while waiting:
                 if (node := waiting.pop()) is not None and node not in seen:
@@ -193,6 +203,11 @@ def first_line(error: Exception) -> str:
 
 def _detached(values: Sequence[Any]) -> list[Any]:
     return [value.detach() if isinstance(value, Tensor) else value for value in values]
+
+
+def _memory(values: Sequence[Any]) -> list[Any]:
+    dense = [value for value in values if isinstance(value, Tensor) and value.layout is torch.strided]
+    return [(tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in dense]
 
 
 def _laid_out(gradient: Tensor, leaf: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from torchpipe.base.devices import named_roots
 from torchpipe.base.errors import warn
 from torchpipe.base.modules import talks_in_forward
 from torchpipe.capture import torch_internals
+from torchpipe.capture.assignments import assign
 from torchpipe.capture.gradients import Computed, even_share
 from torchpipe.capture.graph import Graph, Unfit, first_line, mark_loss
 from torchpipe.core.accumulator import AccumulatorPlace
@@ -239,6 +240,8 @@ class CapturedStep:
 
 def _entry(step: CapturedStep, graph: Graph) -> Callable[..., Any]:
     weak = weakref.proxy(graph)
+    if graph.assigned:
+        return lambda *inputs: assign(weak.assigned, inputs, step._run_graph(weak, inputs))
     return lambda *inputs: step._run_graph(weak, inputs)
 
 

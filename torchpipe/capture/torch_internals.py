@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -56,8 +57,24 @@ def _known(config: Any, settings: dict[str, Any]) -> dict[str, Any]:
 def strict_tracing(most_traces: int) -> Iterator[None]:
     """Have ``torch.compile`` guard everything that it reads."""
     config = find("torch._dynamo.config")
-    with config.patch(_known(config, {**_TRACER_SETTINGS, "recompile_limit": most_traces})):
+    with config.patch(_known(config, {**_TRACER_SETTINGS, "recompile_limit": most_traces})), _keeping_side_effects():
         yield
+
+
+def _replaced(owner: Any, name: str, value: Any) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if owner is None else mock.patch.object(owner, name, value, create=True)
+
+
+def _keeping_side_effects() -> contextlib.AbstractContextManager[Any]:
+    """Mend a fault of the tracer, which loses what is assigned to attributes after a tensor hook or a ``torch.cond``.
+
+    It goes on with a copy of its table of side effects there, while the objects that it has met keep the old table.
+    """
+    current_table = property(
+        lambda attributes: attributes.trace().side_effects,
+        lambda attributes, table: setattr(attributes, "trace", table.output_graph_weakref),
+    )
+    return _replaced(find("torch._dynamo.variables.dicts", "SideEffectsProxyDict"), "side_effects", current_table)
 
 
 def without_tracing(function: FunctionType) -> Callable[..., Any] | None:
@@ -141,6 +158,7 @@ def note_step(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
+assign_data = find("torch", "ops", "aten", "shallow_copy_data_")
 onednn_linear = find("torch", "ops", "mkldnn", "_linear_pointwise", "default")
 cpu_attention = find("torch", "ops", "aten", "_scaled_dot_product_flash_attention_for_cpu", "default")
 cpu_attention_backward = find("torch", "ops", "aten", "_scaled_dot_product_flash_attention_for_cpu_backward", "default")

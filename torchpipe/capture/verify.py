@@ -1,7 +1,8 @@
 """Trying a compiled function out, beside the eager one, without leaving a trace."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,34 +12,65 @@ from torchpipe.base.nested import detach
 
 Kernel = Callable[..., Any]
 TOLERANCE = 0.1  # of a tensor's norm: it is there to catch gross faults, also in half precision
+ROUNDING = 1e-5
 
 
 def dry_run(function: Kernel, inputs: Sequence[Any]) -> Any:
     """Call ``function``, then undo its random draws and what it wrote to its inputs, such as running statistics."""
-    before = [(value, value.detach().clone()) for value in inputs if isinstance(value, Tensor)]
+    with _undone(inputs):
+        return function(*inputs)
+
+
+@contextlib.contextmanager
+def _undone(inputs: Sequence[Any]) -> Iterator[dict[int, Tensor]]:
+    """After the block, the dict holds the changes that were undone."""
+    before = {
+        number: value.detach().clone()
+        for number, value in enumerate(inputs)
+        if isinstance(value, Tensor) and value.layout is torch.strided
+    }
+    changes: dict[int, Tensor] = {}
     try:
         with generators.preserved():
-            return function(*inputs)
+            yield changes
     finally:
-        for value, earlier in before:
-            if value.layout is torch.strided and not torch.equal(value, earlier):
-                value.data.copy_(earlier)
+        for number, earlier in before.items():
+            value = inputs[number].data
+            if not torch.equal(value, earlier):
+                dtype = torch.promote_types(value.dtype, torch.float64)
+                changes[number] = (value.to(dtype) - earlier.to(dtype)).nan_to_num(0, 0, 0)
+                value.copy_(earlier)
+
+
+class Outcome(NamedTuple):
+    """All that a function did: its results, and how much each input that it wrote to has changed."""
+
+    results: list[Any]
+    changes: dict[int, Tensor]
 
 
 class Trial:
-    """What an eager step gives for one batch: first ``outputs`` outputs, then gradients."""
+    """What an eager step does with one batch. Its results are ``outputs`` outputs, and then gradients."""
 
     def __init__(self, eager: Kernel, inputs: Sequence[Any], outputs: int) -> None:
         self.inputs, self.outputs = inputs, outputs
         self.expected = self.run(eager)
 
-    def run(self, kernel: Kernel) -> list[Any]:
-        results: list[Any] = dry_run(lambda *given: detach(list(kernel(*given))), self.inputs)
-        return results
+    def run(self, kernel: Kernel) -> Outcome:
+        with _undone(self.inputs) as changes:
+            results = detach(list(kernel(*self.inputs)))
+        return Outcome(results, changes)
 
-    def accepts(self, results: Sequence[Any]) -> bool:
-        pairs = list(zip(results, self.expected, strict=True))
-        return _alike(pairs[: self.outputs]) and _alike(pairs[self.outputs :])
+    def accepts(self, outcome: Outcome) -> bool:
+        pairs = list(zip(outcome.results, self.expected.results, strict=True))
+        if not _alike(pairs[: self.outputs]) or not _alike(pairs[self.outputs :]):
+            return False
+        got, wanted = outcome.changes, self.expected.changes
+        # A write that only one of them makes is a fault, however small it is beside the other writes.
+        for number in got.keys() ^ wanted.keys():
+            if (got | wanted)[number].abs().max() > ROUNDING:
+                return False
+        return _alike([(got[number], wanted[number]) for number in got.keys() & wanted.keys()])
 
 
 def _alike(pairs: list[tuple[Any, Any]]) -> bool:
