@@ -9,9 +9,11 @@ import functools
 import statistics
 import tempfile
 import time
+import tracemalloc
 import warnings
 from pathlib import Path
 
+import datasets
 import numpy as np
 import psutil
 import torch
@@ -27,7 +29,7 @@ BATCH = 64
 
 
 def drain(batches):
-    return sum(len(targets) for _, targets in batches)
+    return sum(len(batch["labels"] if isinstance(batch, dict) else batch[1]) for batch in batches)
 
 
 def generator_pass(generator):
@@ -58,16 +60,23 @@ def report(title, rates, targets):
         print(f"  best Feed / best {kind}: {best['Feed'] / best[kind]:.2f}x{f' (target {target}x)' if target else ''}")
 
 
+def bare_pass(x, y):
+    for rows in torch.randperm(len(y)).split(BATCH):
+        yield x.index_select(0, rows), y.index_select(0, rows)
+
+
 def in_memory(x, y):
     with contextlib.ExitStack() as stack:
         contenders = {
             "Feed": tp.Feed((x, y), BATCH, shuffle=True).__iter__,
             "DataLoader": DataLoader(TensorDataset(x, y), BATCH, shuffle=True).__iter__,
         }
+        contenders["index_select"] = functools.partial(bare_pass, x, y)
         for prefetch in (False, True):
             generator = stack.enter_context(BatchGenerator(x.numpy(), y.numpy(), BATCH, prefetch=prefetch))
             contenders[f"BatchGenerator(prefetch={prefetch})"] = functools.partial(generator_pass, generator)
-        report("Fashion-MNIST in memory, batch 64", race(contenders, 15), {"DataLoader": 8, "BatchGenerator": 1})
+        targets = {"DataLoader": None, "BatchGenerator": 1, "index_select": 0.87}
+        report("Fashion-MNIST in memory, batch 64", race(contenders, 15), targets)
 
 
 class Rows(Dataset):
@@ -81,10 +90,93 @@ class Rows(Dataset):
         return self.x[index], self.y[index]
 
 
+def at_every_setting(data, stack):
+    """A Feed and a DataLoader over ``data``, without workers and with two."""
+    contenders = {}
+    for workers in (0, 2):
+        feed = stack.enter_context(tp.Feed(data, BATCH, shuffle=True, workers=workers))
+        loader = DataLoader(data, BATCH, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
+        contenders[f"Feed(workers={workers})"] = feed.__iter__
+        contenders[f"DataLoader(num_workers={workers})"] = loader.__iter__
+    return contenders
+
+
 def cheap_dataset(x, y):
-    """The worst case for a Feed: seeding is most of the work."""
-    contenders = {kind.__name__: kind(Rows(x, y), BATCH, shuffle=True).__iter__ for kind in (tp.Feed, DataLoader)}
-    report("The same through a Dataset that only indexes", race(contenders, 5), {"DataLoader": None})
+    """The worst case for a Feed: a sample costs less than seeding it would."""
+    with contextlib.ExitStack() as stack:
+        rates = race(at_every_setting(Rows(x, y), stack), 7)
+    report("The same through a Dataset that only indexes", rates, {"DataLoader": 0.95})
+
+
+def hugging_face(x, y, count=20_000, length=128):
+    tokens = np.random.default_rng(0).integers(30_000, size=(count, length))
+    columns = {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "labels": y[:count].numpy()}
+    with contextlib.ExitStack() as stack:
+        rates = race(at_every_setting(datasets.Dataset.from_dict(columns).with_format("torch"), stack), 5)
+    report(f"A Hugging Face dataset of {length} tokens a row, in torch format", rates, {"DataLoader": 1})
+
+
+def sentences(count, longest=256):
+    """Token sequences whose lengths are log-normal, with a median of 40. Token 0 is for padding."""
+    generator = np.random.default_rng(0)
+    lengths = generator.lognormal(np.log(40), 0.7, count).clip(4, longest).astype(int)
+    return list(torch.from_numpy(generator.integers(1, 1000, lengths.sum())).split(lengths.tolist()))
+
+
+def text(x, y, count=1000, size=16):
+    """One pass of a small causal transformer for each way to batch the same text."""
+    rows = sentences(count)
+    lengths = [len(row) for row in rows]
+    padded = functools.partial(tp.Feed, rows, collate=tp.data.pad_collate, seed=0)
+    feeds = {
+        "plain padding": padded(size, shuffle=True),
+        "by_length(batch_size=16)": padded(batch_sampler=tp.data.by_length(lengths, batch_size=size)),
+        "by_length(tokens=1024)": padded(batch_sampler=tp.data.by_length(lengths, tokens=1024)),
+        "pack(64)": tp.Feed(tp.data.pack(rows, 64), size, shuffle=True, buffer=256, seed=0),
+    }
+    embedding, head = torch.nn.Embedding(1000, 64), torch.nn.Linear(64, 1000)
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, batch_first=True)
+    optimizer = torch.optim.AdamW(torch.nn.ModuleList([embedding, layer, head]).parameters())
+
+    def train(feed):
+        for batch in feed:
+            mask = torch.nn.Transformer.generate_square_subsequent_mask(batch.shape[1] - 1)
+            scores = head(layer(embedding(batch[:, :-1]), mask, is_causal=True))
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(scores.flatten(0, 1), batch[:, 1:].flatten(), ignore_index=0).backward()
+            optimizer.step()
+            yield batch, batch.nonzero()  # so that the race counts real tokens
+
+    rates = race({name: functools.partial(train, feed) for name, feed in feeds.items()}, 3)
+    print("\nTraining on text")
+    for name, feed in feeds.items():
+        tokens = torch.cat([batch.flatten() for batch in feed])
+        share, ratio = tokens.count_nonzero() / len(tokens), rates[name] / rates["plain padding"]
+        print(f"  {name:<28}{share:>5.0%} real tokens{rates[name]:>10,.0f} of them a second  {ratio:.2f}x")
+
+
+def text_growth():
+    builders = {
+        "by_length": lambda rows: tp.Feed(
+            rows, batch_sampler=tp.data.by_length(map(len, rows), tokens=1024), collate=tp.data.pad_collate
+        ),
+        "pack with a buffer": lambda rows: tp.Feed(tp.data.pack(rows, 64), BATCH, shuffle=True, buffer=256),
+    }
+    corpora = [sentences(count) for count in (3_000, 30_000)]
+    for name, build in builders.items():
+        times, peaks = [[], []], []
+        for _ in range(3):
+            for rows, found in zip(corpora, times):
+                began = time.perf_counter()
+                sum(1 for _ in build(rows))
+                found.append(time.perf_counter() - began)
+        for rows in corpora:
+            tracemalloc.start()
+            sum(1 for _ in build(rows))
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+        small, large = map(statistics.median, times)
+        print(f"  ten times the text, {name}: {large / small:.1f}x the time, {peaks[1] / peaks[0]:.1f}x Python's peak")
 
 
 def decode(path):
@@ -140,7 +232,7 @@ def jpegs(x, y, count=4096):
             feed = stack.enter_context(tp.Feed(data, BATCH, shuffle=True, **{option: 2}))
             contenders[f"Feed({name}, {option}=2)"] = feed.__iter__
         rates = race(contenders, 5, pause=0.1)
-        report("224x224 JPEGs to uint8 (64, 3, 224, 224)", rates, {"DataLoader": 1.4, "BatchGenerator": 1})
+        report("224x224 JPEGs to uint8 (64, 3, 224, 224)", rates, {"DataLoader": 1.7, "BatchGenerator": 1})
 
 
 def growth(x, y):
@@ -150,6 +242,7 @@ def growth(x, y):
     feeds = {len(table[0]): tp.Feed(table, BATCH, shuffle=True) for table in tables}
     small, large = race({rows: feed.__iter__ for rows, feed in feeds.items()}, 5).values()
     print(f"  time for ten times the rows: {10 * small / large:.1f}x")
+    text_growth()
     me = psutil.Process()
     for name, options, rows in (
         ("tensors", {}, len(x)),
@@ -172,7 +265,8 @@ def growth(x, y):
 
 
 def main():
-    parts = {"memory": in_memory, "dataset": cheap_dataset, "jpegs": jpegs, "growth": growth}
+    parts = {"memory": in_memory, "dataset": cheap_dataset, "hugging-face": hugging_face, "jpegs": jpegs}
+    parts |= {"text": text, "growth": growth}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--root", default=fashion.ROOT, help="the folder of Fashion-MNIST's IDX files")
     parser.add_argument("--only", choices=parts)

@@ -73,13 +73,17 @@ def as_rank(rank, world, mailbox):
     received = iter(list(mailbox))
 
     def share(value, source=0):
+        if ranks.world_size() == 1:
+            return value
         if rank == 0:
             mailbox.append(value)
             return value
         return next(received)
 
     real = ranks.rank, ranks.world_size, ranks.share
-    ranks.rank, ranks.world_size, ranks.share = lambda: rank, lambda: world, share
+    ranks.rank = lambda: 0 if ranks._alone else rank
+    ranks.world_size = lambda: 1 if ranks._alone else world
+    ranks.share = share
     try:
         yield
     finally:

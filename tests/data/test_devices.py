@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 import torchpipe as tp
 from tests import simulated_device
 from tests.data.helpers import Noisy, take
+from tests.data.test_resume import Counter
 from torchpipe.base import nested
 from torchpipe.data import transfer
 
@@ -86,6 +87,33 @@ def a_source_that_fits_lives_on_the_device():
         assert take(batches) == take(oracle) + take(oracle)
 
 
+def a_source_on_the_device_follows_edits():
+    sim = streamed()
+    columns = torch.zeros(4), np.zeros(4)
+    feed = tp.Feed(columns, 4, device=sim.device)
+    take(feed)
+    columns[0].add_(1)
+    assert take(feed) == [([1] * 4, [0] * 4)]
+    columns[1][:] = 2
+    assert take(feed) == [([1] * 4, [2] * 4)]
+
+
+def state_in_the_data_is_saved_at_the_position_and_not_ahead():
+    sim = streamed()
+    feed, fresh = (tp.Feed(Counter(20), 2, device=sim.device, prefetch=3) for _ in range(2))
+    next(batches := iter(feed))
+    fresh.load_state_dict(feed.state_dict())
+    assert take(fresh) == take(batches) == take(tp.Feed(Counter(20), 2))[1:]
+
+
+def a_packed_sequence_keeps_its_batch_sizes_on_the_cpu():
+    sim = streamed()
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2), torch.ones(3)], enforce_sorted=False)
+    for device in (sim.device, torch.device("meta")):
+        ((moved,),) = tp.Feed([(packed,)], device=device)
+        assert moved.data.device == moved.sorted_indices.device == device and moved.batch_sizes.is_cpu
+
+
 def a_source_that_is_on_the_device_needs_no_copy_per_batch():
     sim = streamed()
     source = torch.arange(64).to(sim.device)
@@ -135,6 +163,9 @@ def test_on_a_simulated_device():
         copies_are_ordered_against_the_consumer,
         every_kind_of_batch_arrives,
         a_source_that_fits_lives_on_the_device,
+        a_source_on_the_device_follows_edits,
+        state_in_the_data_is_saved_at_the_position_and_not_ahead,
+        a_packed_sequence_keeps_its_batch_sizes_on_the_cpu,
         a_source_that_is_on_the_device_needs_no_copy_per_batch,
         reading_ahead_changes_neither_batches_nor_position,
         batch_operators_run_on_the_device_and_a_model_trains,

@@ -133,3 +133,64 @@ def test_targets_are_taken_by_position(tmp_path):
     assert Images(frame["path"], ["cat", "dog"])[1][1] == "dog"
     with pytest.raises(ValueError, match="2 paths and 1 targets"):
         Images(frame["path"], [0])
+
+
+def folder_of(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (4, 4)).save(root / name)
+    return root
+
+
+def test_classes_fix_the_numbering_and_a_run_reports_folders_that_disagree(tmp_path):
+    train = tp.data.ImageFolder(folder_of(tmp_path / "train", "cat/1.png", "dog/1.png", "fox/1.png"))
+    root = folder_of(tmp_path / "valid", "cat/1.png", "fox/1.png")
+    valid = tp.data.ImageFolder(root, classes=train.classes)
+    assert valid.targets == [0, 2] and valid.classes == train.classes
+
+    def run(other):
+        data = {"train": tp.Feed(tp.data.split(train, [2, 1])[0], 2), "valid": torch.utils.data.DataLoader(other)}
+        epochs = [tp.Epoch(len, torch.nn.Linear(1, 1), each, name=name) for name, each in data.items()]
+        tp.Loop(*epochs, epochs=1, progress=False).run()
+
+    run(valid)
+    with pytest.warns(tp.TorchpipeWarning, match=r"'fox' is number 2.*number 1.*classes="):
+        run(tp.data.ImageFolder(root))
+    for classes, message in ((["cat"], "under 'fox'"), (["cat", "cat"], "different"), ("cat", "list")):
+        with pytest.raises(tp.PipelineError, match=message):
+            tp.data.ImageFolder(root, classes=classes)
+
+
+def test_float32_keeps_all_bits_and_uint8_warns_where_it_loses_most(tmp_path):
+    scan = np.linspace(300, 4000, 64).astype(np.uint16).reshape(8, 8)
+    for name, values in (("scan", scan), ("full", scan * 16), ("flat", scan * 0), ("bytes", (scan >> 4).astype("u1"))):
+        Image.fromarray(values).save(tmp_path / f"{name}.png")
+    paths = [tmp_path / f"{name}.png" for name in ("scan", "bytes")]
+    (batch,) = tp.Feed(images := tp.data.Images(paths, dtype=torch.float32), 2)
+    assert batch.dtype == torch.float32 and torch.equal(batch[0], images[0])
+    assert (batch[0] * 65535).round().tolist() == [scan.tolist()] * 3
+    assert torch.equal(batch[1], tp.data.Images(paths)[1] / 255)
+    assert len(tp.data.Images(paths, size=6, dtype=torch.float32)[0].unique()) == 36
+    with pytest.warns(tp.TorchpipeWarning, match="dtype=torch.float32"):
+        tp.data.Images(paths)[0]
+    list(tp.Feed(tp.data.Images([tmp_path / "full.png", tmp_path / "flat.png"]), 2))
+    with pytest.raises(tp.PipelineError, match="dtype"):
+        tp.data.Images(paths, dtype=torch.int16)
+
+
+def test_all_of_pillows_formats_count_and_other_images_are_counted_in_one_warning(tmp_path):
+    root = folder_of(tmp_path, "cat/1.mpo", "cat/2.j2k", "cat/3.PCX", "cat/4.sgi", "cat/notes.pdf")
+    assert len(list(tp.Feed(tp.data.ImageFolder(root), 1))) == 4
+    for name in ("a.heic", "b.HEIC", "c.cr3", "labels.h5", "notes.txt"):
+        (root / "cat" / name).write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.warns(tp.TorchpipeWarning, match=r"3 image files.*1 \.cr3, 2 \.heic") as caught:
+        assert len(tp.data.ImageFolder(root)) == 4
+    assert len(caught) == 1
+
+
+def test_a_format_that_pillow_lacks_is_not_called_damaged(tmp_path):
+    for name, content, kind in (("renamed.jpg", b"\0\0\0\x18ftypheic", "HEIF"), ("drawing.svg", b"<svg/>", "SVG")):
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(OSError, match=f"format {kind}") as caught:
+            tp.data.Images([tmp_path / name])[0]
+        assert "is damaged" not in str(caught.value)

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 import torchpipe as tp
 from tests.data.helpers import Noisy, as_rank, read, take, through_disk, whole_pass
 from tests.data.test_streams import Shuffled, Stateful
+from torchpipe.base import ranks
 from torchpipe.data.cursor import Cursor
 
 
@@ -149,7 +150,7 @@ def test_a_source_with_state_resumes_on_other_ranks_but_a_sharded_one_does_not()
 
 def test_a_distributed_sampler_is_left_alone_but_told_the_epoch():
     def work():
-        sampler = DistributedSampler(range(12), 2, tp.core.ranks.rank())
+        sampler = DistributedSampler(range(12), 2, ranks.rank())
         cursor = Cursor(DataLoader(range(12), 6, sampler=sampler), training=True)
         return [(whole_pass(cursor), [list(sampler)]) for _ in range(2)]
 

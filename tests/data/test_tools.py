@@ -117,3 +117,11 @@ def test_idx_files(tmp_path):
         (tmp_path / "b").write_bytes(damaged)
         with pytest.raises(ValueError, match=r"b is (damaged|not an IDX)"):
             read_idx(tmp_path / "b")
+
+
+def test_an_idx_file_is_unpacked_no_further_than_its_header_and_the_limit_allow(tmp_path):
+    zeros = gzip.compress(bytes(1 << 24)) * 256  # 4 GiB
+    for rows, message in ((4, "does not fit its shape"), (2**32 - 1, "limit is 1 GiB")):
+        (tmp_path / "bomb.gz").write_bytes(gzip.compress(b"\0\0\x08\x01" + rows.to_bytes(4)) + zeros)
+        with pytest.raises(ValueError, match=message):
+            read_idx(tmp_path / "bomb")

@@ -1,10 +1,12 @@
 import gc
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import psutil
@@ -14,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import torchpipe as tp
 from tests.data.helpers import Noisy, read, resources, take
+from torchpipe.data import torch_internals
 from torchpipe.data.cursor import Cursor
 
 PARALLEL = [{}, {"threads": 2}, {"workers": 2}]
@@ -183,3 +186,124 @@ def test_spawned_workers_run_importable_code_and_explain_the_rest(tmp_path):
     lambda_, cell, batches = result.stdout.splitlines()
     assert "<lambda>" in lambda_ and "from_a_cell" in cell and "threads=" in cell
     assert batches == "[[1.0, 2.0], [3.0]]", result.stderr
+
+
+def test_torch_still_has_the_private_parts_that_are_used():
+    loader = DataLoader(range(2), num_workers=1, persistent_workers=True)
+    iterator = torch_internals.start(loader)
+    try:
+        assert loader._iterator is iterator and hasattr(iter(DataLoader(range(2))), "_sampler_iter")
+        names = "_workers _index_queues _worker_result_queue _workers_done_event _worker_pids_set _shutdown"
+        assert set(names.split()) <= vars(iterator).keys()
+        assert {"_thread", "_reader", "_writer"} <= vars(iterator._worker_result_queue).keys()
+        # These exist only with a GPU.
+        assert {"_pin_memory_thread", "_pin_memory_thread_done_event"} <= set(type(iterator).__init__.__code__.co_names)
+        assert hasattr(torch._C, "_remove_worker_pids") and hasattr(torch_internals.worker, "_worker_info")
+    finally:
+        torch_internals.stop_kept_workers(loader)
+    package = Path(torch_internals.__file__).parent
+    pattern = r"(loader|source|items)\._(iterator|workers|sampler_iter)|torch\._C|data\._utils"
+    assert [path.name for path in package.rglob("*.py") if re.search(pattern, path.read_text())] == [
+        "torch_internals.py"
+    ]
+
+
+def test_a_feed_whose_transform_is_its_owners_method_is_freed(nothing_left):
+    class Owner:
+        def __init__(self, **options):
+            self.rows = torch.zeros(8)
+            self.feed = tp.Feed(self.rows, 2, transform=self.double, **options)
+            take(self.feed)
+
+        def double(self, row):
+            return 2 * row
+
+    rows = [weakref.ref(Owner(**options).rows) for options in PARALLEL]
+    gc.collect()
+    assert [each() for each in rows] == [None] * 3 and nothing_left()
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize("kind", ["feed", "loader"])
+def test_a_failure_to_start_a_worker_is_an_error_and_ends_the_others(kind, monkeypatch, nothing_left):
+    fork, forked = os.fork, []
+
+    def fails_the_third_time():
+        if len(forked) == 2:
+            raise BlockingIOError("no more processes")
+        forked.append(pid := fork())
+        return pid
+
+    monkeypatch.setattr(os, "fork", fails_the_third_time)
+    data = tp.Feed(range(8), 2, workers=3) if kind == "feed" else DataLoader(range(8), num_workers=3)
+    with pytest.raises(BlockingIOError) as caught:
+        read(Cursor(data, training=True))
+    assert caught.traceback and not any(map(psutil.pid_exists, forked))
+
+
+KILLED = """
+import multiprocessing, os, signal, sys, time, psutil, torchpipe as tp
+
+multiprocessing.set_start_method(sys.argv[1])
+batches = iter(tp.Feed([0, 0, 100, 100], 1, transform=time.sleep, workers=2))
+next(batches), next(batches)
+print(*(child.pid for child in psutil.Process().children(recursive=True)), flush=True)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_busy_workers_end_with_a_killed_main_process(method):
+    command = [sys.executable, "-c", KILLED, method]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) as main:
+        pids = list(map(int, main.stdout.readline().split()))
+        try:
+            main.communicate(timeout=20)  # the pipe ends once no worker holds it
+        except subprocess.TimeoutExpired:
+            for pid in filter(psutil.pid_exists, pids):
+                os.kill(pid, signal.SIGKILL)
+            raise
+    assert len(pids) >= 2
+
+
+HUNG = """
+import json, signal, sys, time, torch, torchpipe as tp
+from torchpipe.data.cursor import Cursor
+
+class Interrupt(BaseException):
+    pass
+
+def interrupt(*_):
+    raise Interrupt
+
+def hang(index):
+    time.sleep(600 if index == 2 else 0)
+    return index
+
+def stream():
+    yield from map(hang, range(8))
+
+signal.signal(signal.SIGALRM, interrupt)
+for data in (
+    tp.Feed(range(8), 1, transform=hang, threads=2),
+    tp.Feed(range(8), 1, transform=hang, workers=1),
+    tp.Feed(stream, 1, workers=1),
+    torch.utils.data.DataLoader(range(8), num_workers=1, collate_fn=lambda s: hang(*s), persistent_workers=True),
+    tp.Feed(range(40), 1, transform=hang, workers=1, cache=sys.argv[1]),
+):
+    cursor, taken = Cursor(data, training=True), 0
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.7)
+        for _ in cursor.open():
+            taken += 1
+    except Interrupt:
+        began = time.monotonic()
+        cursor.release()
+        print(cursor.state_dict()["offset"] == taken, time.monotonic() - began < 5)
+"""
+
+
+def test_a_signal_handler_can_interrupt_the_wait_for_a_hung_worker_or_thread(tmp_path):
+    result = run_script(str(tmp_path), "-c", HUNG)
+    assert (result.returncode, result.stdout.split()) == (0, ["True"] * 10), result.stderr
+    assert not list(tmp_path.iterdir())

@@ -22,19 +22,11 @@ def test_a_position_resumes(kind, positions):
     feeds.assert_resumes(kind, positions)
 
 
-# A cache is meant to go stale with the version of a package that it names, and with the bytecode of a user's function.
-STILL_VALID = {
-    "list": True,
-    "tensors": tp.__version__ == "0.1.0",
-    "chain": tp.__version__ == "0.1.0",
-    "function": sys.version_info[:2] == (3, 11),
-}
-
-
 @pytest.mark.parametrize("kind", feeds.CACHED)
-def test_a_cache_is_served_and_not_built_again(kind, tmp_path):
-    if not STILL_VALID[kind]:
-        pytest.skip("this cache's key holds another version of torchpipe or Python")
+def test_a_cache_is_served_and_not_built_again(kind, tmp_path, monkeypatch):
+    if kind == "function" and sys.version_info[:2] != (3, 11):
+        pytest.skip("this cache's key holds the bytecode of another Python")
+    monkeypatch.setattr(tp, "__version__", "99")
     folder = shutil.copytree(STORED / "caches" / kind, tmp_path / "cache")
     (file,) = folder.iterdir()
     os.utime(file, (0, 0))

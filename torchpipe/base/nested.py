@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from torchpipe.base.errors import PipelineError
 
@@ -29,6 +30,8 @@ def map_leaves(fn: Callable[[Any], Any], value: Any, _depth: int = 0) -> Any:
             f"This batch is nested more than {MAX_DEPTH} deep, or contains itself. "
             "Flatten it, or drop the back reference, in the dataset or its collate function."
         )
+    if kind is PackedSequence and hasattr(fn, "is_for_moving"):
+        return fn(value)
     items: Any
     if isinstance(value, (tuple, list)):
         items = value
@@ -120,11 +123,18 @@ def snapshot(value: Any) -> Any:
     return map_tensors(lambda tensor: tensor.detach().clone(), value)
 
 
+def for_moving(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Have ``map_leaves`` give ``fn`` a PackedSequence whole, since its ``batch_sizes`` must stay on the CPU."""
+    vars(fn)["is_for_moving"] = True
+    return fn
+
+
 def mover(device: torch.device) -> Callable[[Any], Any]:
     """The function that takes one leaf to ``device``. An object with a ``to`` method moves itself."""
     # A non-blocking copy to the host could be read before it has arrived.
     non_blocking = device.type == "cuda"
 
+    @for_moving
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return leaf if leaf.device == device else leaf.to(device, non_blocking=non_blocking)

@@ -10,7 +10,8 @@ Checkpoints hold:
 A Feed cache's file name is a digest of the class name and the attributes of ``data/table.py``'s ``Table``. Its key is
 a digest of the transform: for an operator, of its module path, class name and attributes.
 
-A pickled chain holds the module path, class name and attributes of each operator.
+A pickled chain holds the module path, class name and attributes of each operator. A pickled Feed holds those of
+``Settings``, ``Passes``, ``Transfer`` and ``Table``, and the fields of ``Settings`` in their order.
 
 The tests open files of each kind. Where a name has to change, add it to a table below.
 """

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import struct
+import sys
 import zlib
 from collections.abc import Callable, Generator
 from pathlib import Path
@@ -27,7 +29,14 @@ def load(
     # Several Feeds can share a folder, while a new version of the same data replaces the old one.
     role = getattr(transform, "__qualname__", type(transform).__qualname__)
     path = folder / f"{fingerprint([source, role], files=False, code=False)[:16]}.feed"
-    key = fingerprint([source, transform])
+    unseen: set[str] = set()
+    key = fingerprint([source, transform], unseen=unseen)
+    if unseen:
+        warn(
+            f"The cache in {folder} cannot see a change in {' or in '.join(sorted(unseen))}, which its source or "
+            "transform holds. Delete the folder after such a change, or use preload=True."
+        )
+    _remove_abandoned(folder)
     if path.exists():
         try:
             return _open(path, key, verify=True)
@@ -41,13 +50,34 @@ def load(
     return _open(path, key)
 
 
+def _lock(path: Path, until: contextlib.ExitStack) -> None:
+    """Raises OSError if another process is writing the file. Windows needs no lock: it deletes no open file."""
+    if sys.platform != "win32":
+        import fcntl
+
+        descriptor = os.open(path, os.O_RDWR)
+        until.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Remove what killed builds left behind."""
+    for partial in folder.glob(".partial-*.feed"):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as locks:
+            if partial.stat().st_size:  # an empty one may be about to be locked
+                _lock(partial, locks)
+                partial.unlink()
+
+
 class _Stale(RuntimeError):
     pass
 
 
 def _write(path: Path, records: Any, keys: Callable[[], list[str]]) -> None:
     checksum = 0
-    with files.atomic(path) as temporary, open(temporary, "wb") as file:
+    with contextlib.ExitStack() as locks, files.atomic(path) as temporary, open(temporary, "wb") as file:
+        with contextlib.suppress(OSError):  # some mounts have no locks
+            _lock(temporary, locks)
 
         def out(content: bytes) -> None:
             nonlocal checksum
@@ -55,6 +85,7 @@ def _write(path: Path, records: Any, keys: Callable[[], list[str]]) -> None:
             file.write(content)
 
         out(_MAGIC)
+        file.flush()
         index, layouts, _ = store.write(records, out)
         out(index.tobytes())
         header = json.dumps({"format": FORMAT, "keys": keys(), "samples": len(index), "layouts": layouts}).encode()

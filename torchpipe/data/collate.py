@@ -45,6 +45,17 @@ def collate(samples: Sequence[Any]) -> Any:
     return _join(samples, _stack)
 
 
+def collate_columns(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """What ``collate`` makes of the rows of these columns. One that is stacked already stays as it is."""
+
+    def joined(name: str, column: Any) -> Any:
+        if isinstance(column, np.ndarray) and fits_tensor(column.dtype):
+            return to_tensor(column)
+        return column if isinstance(column, Tensor) else _join(list(column), _stack, name, 1)
+
+    return {name: joined(name, column) for name, column in columns.items()}
+
+
 def pad_collate(samples: Sequence[Any], value: float | Mapping[str, float] = 0, *, lengths: bool = False) -> Any:
     """Join samples of different lengths, padding each field at the end to the batch's longest.
 
@@ -84,14 +95,16 @@ def _join(values: Sequence[Any], stack: Callable[[list[Tensor], Any], Tensor], k
     kinds = set(map(type, values))
     if kinds == {Tensor}:
         return stack(list(values), key)
-    if all(issubclass(kind, (numbers.Number, np.bool_)) for kind in kinds):
-        return to_tensor(np.array(values))
-    if _is_numeric(first) and all(map(_is_numeric, values)):
-        return stack([value if isinstance(value, Tensor) else _from_numbers(value) for value in values], key)
+    if kinds == {int} and (array := np.array(values)).dtype == np.int64:  # the usual label
+        return torch.from_numpy(array)
     if depth >= nested.MAX_DEPTH:
         nested.leaves(first)  # raises the usual error
     if kinds == {tuple} and len(set(map(len, values))) == 1:  # the usual sample, without the cost of the general case
         return tuple([_join(column, stack, key, depth + 1) for column in zip(*values)])
+    if all(issubclass(kind, (numbers.Number, np.bool_)) for kind in kinds):
+        return to_tensor(np.array(values))
+    if _is_numeric(first) and all(map(_is_numeric, values)):
+        return stack([value if isinstance(value, Tensor) else _from_numbers(value) for value in values], key)
     fields = [_fields(value) for value in values]
     if not fields[0]:
         return list(values)
@@ -110,7 +123,7 @@ def _is_numeric(value: Any) -> bool:
     if isinstance(value, list):
         while isinstance(value, list) and value and isinstance(value[0], list) and value[0] is not value:
             value = value[0]
-        return all(isinstance(item, (numbers.Number, np.bool_)) for item in value)
+        return all(issubclass(kind, (numbers.Number, np.bool_)) for kind in set(map(type, value)))
     return fits_tensor(value.dtype) if isinstance(value, np.ndarray) else isinstance(value, (Tensor, numbers.Number))
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from torchpipe.base import ranks
 from torchpipe.data.feed import Feed
-from torchpipe.data.streams import length_of
+from torchpipe.data.readers.position import Purpose
+from torchpipe.data.table import length_of
 
 
 class Cursor:
@@ -17,7 +18,7 @@ class Cursor:
 
     def __init__(self, data: Any, *, training: bool) -> None:
         self._feed = data if isinstance(data, Feed) else Feed(data)
-        self._reader = self._feed._reader(training=training)
+        self._reader = self._feed._reader(Purpose.TRAINING if training else Purpose.EVALUATION, in_loop=training)
         self._longest: list[int | None] = []
 
     def planned(self) -> int | None:
@@ -33,6 +34,7 @@ class Cursor:
         """The rest of the pass in progress, or else the next pass: each batch, with its samples if a Feed counted.
 
         A batch is consumed once it is yielded. A pass that has given its last batch is in progress until ``advance``.
+        After any exception from ``next``, a signal handler's too, the position is the one before that batch.
         """
         return self._reader.rest()
 
@@ -46,7 +48,7 @@ class Cursor:
 
     def why_empty(self) -> str:
         """Why a pass gave no batch, and the repair."""
-        return self._reader.why_empty()
+        return self._reader.source.why_empty()
 
     def state_dict(self) -> dict[str, Any]:
         """The position, in plain types and tensors. It fetches nothing and needs no live worker."""
@@ -55,6 +57,10 @@ class Cursor:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to a saved position. With another number of processes, every rank must be given rank 0's."""
         self._reader.load_state_dict(state)
+
+    def start_over_from(self, state: Mapping[str, Any]) -> None:
+        """Keep the seed and the count of passes of a position in other data, and begin its pass again."""
+        self._reader.start_over_from(state)
 
     def release(self) -> None:
         """Stop the workers and threads that reading started, and keep the position.

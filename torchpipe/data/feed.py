@@ -1,33 +1,38 @@
 """Feed: the public face of a source, its settings and its readers."""
 
 import contextlib
-import functools
+import copy
 import html
 import inspect
 import operator
 import os
+import sys
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
-from torchpipe.base import ranks
+from torchpipe.base import generators, ranks
 from torchpipe.base.devices import Device, resolve_device
-from torchpipe.base.errors import PipelineError, whole_number
+from torchpipe.base.errors import PipelineError, one_of, whole_number
 from torchpipe.base.files import PathLike
-from torchpipe.data.indexed import IndexReader, ListReader
-from torchpipe.data.loaders import DealtLoaderReader, LoaderReader, can_deal_indices
 from torchpipe.data.maker import Batch
-from torchpipe.data.reader import Reader
-from torchpipe.data.samples import SampleReader, WorkerSampleReader
-from torchpipe.data.settings import Settings
+from torchpipe.data.readers.in_workers import InWorkers
+from torchpipe.data.readers.indexed import Indexed, Listed
+from torchpipe.data.readers.loaders import Loaded
+from torchpipe.data.readers.origins import Iterated
+from torchpipe.data.readers.position import Deal, Position, Purpose
+from torchpipe.data.readers.reader import Reader
+from torchpipe.data.readers.source import Source
+from torchpipe.data.readers.streamed import Streamed
+from torchpipe.data.readers.zipped import Zipped
+from torchpipe.data.seeding import tell_epoch
+from torchpipe.data.settings import Passes, Settings
 from torchpipe.data.sources import as_batches, as_samples, check_options, name_of
-from torchpipe.data.streams import StreamReader, length_of
-from torchpipe.data.table import is_indexed
+from torchpipe.data.table import Table, is_indexed, length_of, with_iterators_read
 from torchpipe.data.transfer import Transfer
-from torchpipe.data.zipped import ZipReader
 
 
 class Feed:
@@ -41,7 +46,7 @@ class Feed:
             paths, a map or iterable Dataset, or any iterable. With ``batch_size=None``, ready batches: a DataLoader,
             any iterable, a function that returns one batch per call, or a mapping of Feeds.
         batch_size: Samples in a batch, per process.
-        shuffle: Take a new random order in each pass.
+        shuffle: Take a new random order in each pass. A stream also needs ``buffer``.
         drop_last: Leave out a short last batch.
         seed: Fixes the order and all randomness in transforms. None draws one from torch's generator at the first
             pass that needs it.
@@ -57,6 +62,12 @@ class Feed:
         preload: Transform every sample once and keep the results in memory.
         cache: A folder in which to keep them on disk.
         sharded: The source already holds only this process's part of the data.
+        batch_sampler: Gives the list of indices for each batch, in place of ``batch_size``, ``shuffle``, ``sampler``
+            and ``drop_last``.
+        buffer: How many samples of a stream are held to shuffle it.
+        seek: How a resume reaches its place in a stream. ``"auto"`` uses the source's own state if it has one.
+            ``"replay"`` always reads up to the place. ``"stateless"`` reads nothing again, for a function whose
+            batches depend only on the random generators.
     """
 
     def __init__(
@@ -78,13 +89,18 @@ class Feed:
         preload: bool = False,
         cache: PathLike | None = None,
         sharded: bool = False,
+        batch_sampler: Iterable[Iterable[int]] | None = None,
+        buffer: int | None = None,
+        seek: Literal["auto", "replay", "stateless"] = "auto",
     ) -> None:
         if cache is not None and (not isinstance(cache, (str, os.PathLike)) or os.path.isfile(cache)):
             raise PipelineError(f"cache= must name a folder, not {cache!r}. To keep samples in memory, preload=True.")
-        if isinstance(source, Feed) and batch_size is not None:
+        holds_samples = batch_size is not None or batch_sampler is not None
+        if isinstance(source, Feed) and holds_samples:
             raise PipelineError("A Feed gives whole batches already. Leave out the outer Feed's batch_size.")
         prefetch = whole_number("prefetch", prefetch, 0)
-        source = as_batches(source) if batch_size is None else as_samples(source)
+        given = with_iterators_read(source) if holds_samples else source
+        source = as_samples(given) if holds_samples else as_batches(given)
         if isinstance(source, Mapping):
             source = {name: part if isinstance(part, Feed) else Feed(part) for name, part in source.items()}
         self._settings = Settings(
@@ -104,6 +120,10 @@ class Feed:
             preload=bool(preload),
             cache=None if cache is None else Path(cache).expanduser().absolute(),
             sharded=bool(sharded) or isinstance(source, Feed),
+            batch_sampler=batch_sampler,
+            buffer=None if buffer is None else whole_number("buffer", buffer),
+            seek=one_of("seek", seek, "auto", "replay", "stateless"),
+            columns=given if isinstance(source, Table) else None,
         )
         check_options(self._settings)
         self._attach()
@@ -113,7 +133,17 @@ class Feed:
         self._current: Reader | None = None
         self._iterator: Callable[[], Any] = lambda: None
         self._resuming = False
-        weakref.finalize(self, _release, self._settings, self._readers, os.getpid())
+        self._in_loops: weakref.WeakSet[Reader] = weakref.WeakSet()  # the readers that Loops train on
+        self._process = os.getpid()
+
+    def __del__(self) -> None:
+        # weakref.finalize would hold the settings, and through a transform that is a method, perhaps this Feed.
+        if sys.is_finalizing() or getattr(self, "_process", None) != os.getpid():
+            return
+        for reader in list(self._readers):
+            with contextlib.suppress(ValueError):  # "generator already executing", if a transform dropped the Feed
+                reader.release()
+        self._settings.close()
 
     def __getstate__(self) -> Settings:
         return self._settings
@@ -124,7 +154,7 @@ class Feed:
 
     @property
     def batch_size(self) -> int | None:
-        """Samples in a full batch, or None for a source of ready batches."""
+        """Samples in a full batch, or None for ready batches and with a ``batch_sampler``."""
         return self._settings.batch_size
 
     def __len__(self) -> int:
@@ -132,10 +162,15 @@ class Feed:
         return len(self._position())
 
     def __iter__(self) -> Iterator[Any]:
-        if (earlier := self._iterator()) is not None and inspect.getgeneratorstate(earlier) != inspect.GEN_CLOSED:
-            self._current = None  # that iterator keeps its reader
+        earlier = self._position()
+        if not self._resuming and self._loop_reader() is not None:
+            self._current = self._reader(Purpose.OUTSIDE)
+            _count_on(self._current, earlier)
+        elif self._is_iterating() or (earlier.at.aside and not self._resuming):
+            self._current = self._reader(Purpose.TRAINING)  # an open iterator keeps its reader
+            _count_on(self._current, earlier)
         reader = self._position()
-        if reader.done or not self._resuming:
+        if reader.at.done or not self._resuming:
             reader.advance()
         self._resuming = False
         batches = self._batches(reader, reader.rest())
@@ -148,6 +183,49 @@ class Feed:
             yield from map(operator.itemgetter(0), rest)
         finally:
             reader.pause()
+            if reader.at.aside:
+                reader.source.release(closing=False)
+                self._put_epochs_back()
+
+    def peek(self) -> Any:
+        """The next batch, with nothing moved: no position and no random generator.
+
+        That is the next one of an open ``iter(feed)`` or of the Loop that trains on this Feed, or else the first of
+        the next pass. It waits for no other process.
+        """
+        is_under_way = self._resuming or self._is_iterating()
+        in_loop = None if is_under_way else self._loop_reader()
+        live = self._position() if in_loop is None else in_loop
+        twin = self._reader(Purpose.PEEK)
+        try:
+            with generators.preserved():
+                twin.load_state_dict(live.state_dict())
+                twin.source.follow(live.source)
+                item = next(twin.open(), None) if is_under_way or in_loop is not None else None
+                if item is None:
+                    twin.advance()
+                    item = next(twin.open(), None)
+        finally:
+            twin.release()
+            self._put_epochs_back()
+        if item is None:
+            raise PipelineError("This Feed has no batch to peek at.", twin.source.why_empty())
+        return item[0]
+
+    def _is_iterating(self) -> bool:
+        iterator = self._iterator()
+        return iterator is not None and inspect.getgeneratorstate(iterator) != inspect.GEN_CLOSED
+
+    def _loop_reader(self) -> Reader | None:
+        """The reader of a Loop that has begun to train on this Feed."""
+        begun = [reader for reader in self._in_loops if reader.at.has_begun]
+        return max(begun, key=lambda reader: reader.at.number is not None, default=None)
+
+    def _put_epochs_back(self) -> None:
+        for outer in list(self._readers):
+            for reader in _with_members(outer):
+                if reader.at.training and reader.at.told is not None and reader.at.told == reader.at.passes.count - 1:
+                    tell_epoch(reader.source.listeners(), reader.at.told)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that ``iter(feed)`` gave, in types that ``weights_only=True`` loads."""
@@ -155,17 +233,19 @@ class Feed:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next ``iter(feed)`` carry on from a saved position, even in the middle of a pass."""
+        if self._position().at.aside:
+            self._current = None
         self._position().load_state_dict(state)
         if (earlier := self._iterator()) is not None:
             earlier.close()
         self._resuming = True
 
     def close(self) -> None:
-        """Stop all workers and threads, and close the cache. Reading again starts them again."""
+        """Stop all workers and threads, and let go of the cache and of copies on the device. Reading carries on."""
         for reader in list(self._readers):
-            reader.close()
+            reader.release(closing=True)
         self._settings.close()
-        if self._settings.cache is not None and not self._settings.preload:
+        if not self._settings.preload:
             self._settings.forget()
 
     def __enter__(self) -> Self:
@@ -176,40 +256,55 @@ class Feed:
 
     def _position(self) -> Reader:
         if self._current is None:
-            self._current = self._reader(training=True)
+            self._current = self._reader(Purpose.TRAINING)
         return self._current
 
-    def _reader(self, *, training: bool) -> Reader:
+    def _reader(self, purpose: Purpose, *, in_loop: bool = False) -> Reader:
         """A new position in this Feed. A training one takes its passes from the Feed's own count."""
-        settings, source = self._settings, self._settings.source
-        kind: Callable[..., Reader]
-        if settings.batch_size is not None:
-            kind = IndexReader if is_indexed(source) else WorkerSampleReader if settings.workers else SampleReader
-        elif isinstance(source, Mapping):
-            members = {name: feed._reader(training=training) for name, feed in source.items()}
-            kind = functools.partial(ZipReader, members=members)
-        elif isinstance(source, DataLoader):
-            kind = DealtLoaderReader if can_deal_indices(settings) else LoaderReader
+        settings, data = self._settings, self._settings.source
+        # Evaluation counts its own passes and draws its own seed, so that training cannot notice it.
+        passes = Passes() if purpose is Purpose.EVALUATION else settings.passes
+        batch_sampler = data.batch_sampler if isinstance(data, DataLoader) else settings.batch_sampler
+        deal = Deal(
+            sharded=settings.sharded or any(isinstance(sampler, DistributedSampler) for sampler in settings.samplers),
+            drop_last=settings.drop_last or bool(getattr(batch_sampler, "drop_last", False)),
+            talks=purpose is not Purpose.PEEK,
+        )
+        at = Position(purpose, deal, passes if purpose is Purpose.TRAINING else copy.copy(passes))
+        source: Source
+        if settings.holds_samples and is_indexed(data):
+            source = Indexed(settings, at)
+        elif isinstance(data, Mapping):
+            source = Zipped(settings, at, {name: feed._reader(purpose, in_loop=in_loop) for name, feed in data.items()})
+        elif isinstance(data, DataLoader):
+            source = Loaded(settings, at)
+        elif isinstance(data, Sequence) and not hasattr(data, "set_epoch"):
+            source = Listed(settings, at)
         else:
-            kind = ListReader if isinstance(source, Sequence) and not hasattr(source, "set_epoch") else StreamReader
-        self._readers.add(reader := kind(settings, training=training))
+            origin = InWorkers(settings, at) if settings.workers else Iterated(settings, at)
+            source = Streamed(settings, at, origin, settings.batch_size or 1)
+        reader = Reader(source)
+        self._readers.add(reader)
+        if in_loop:
+            self._in_loops.add(reader)
         return reader
 
     def _describe(self) -> dict[str, str]:
         settings = self._settings
-        samples = None if settings.batch_size is None else length_of(settings.source)
+        samples = length_of(settings.source) if settings.holds_samples else None
         facts = {
             "source": name_of(settings.source),
             "samples": samples is not None and str(samples),
             "batch size": settings.batch_size,
             "batches": (batches := length_of(self)) is not None and str(batches),
             "shuffle": settings.shuffle,
+            "buffer": settings.buffer,
             "drop last": settings.drop_last,
             "seed": settings.seed is not None and str(settings.seed),
             "device": settings.transfer and settings.transfer.device,
             **{
                 name.replace("_", " "): name_of(given)
-                for name in ("sampler", "transform", "collate", "batch_transform")
+                for name in ("sampler", "batch_sampler", "transform", "collate", "batch_transform")
                 if (given := getattr(settings, name)) is not None
             },
             "workers": settings.workers,
@@ -217,6 +312,7 @@ class Feed:
             "preload": settings.preload,
             "cache": settings.cache,
             "sharded": settings.sharded,
+            "seek": settings.seek != "auto" and settings.seek,
             "processes": ranks.world_size() > 1 and ranks.world_size(),
         }
         return {name: str(fact) for name, fact in facts.items() if fact}
@@ -229,13 +325,18 @@ class Feed:
     def _repr_html_(self) -> str:
         row = '<tr><th style="text-align:left">{}</th><td style="text-align:left">{}</td></tr>'
         rows = "".join(row.format(html.escape(name), html.escape(fact)) for name, fact in self._describe().items())
+        rows = rows.replace("$", "<span>$</span>")  # or a notebook typesets what stands between two of them
         return f'<table><caption style="text-align:left"><b>Feed</b></caption>{rows}</table>'
 
 
-def _release(settings: Settings, readers: Iterable[Reader], owner: int) -> None:
-    if os.getpid() != owner:
-        return
-    for reader in list(readers):
-        with contextlib.suppress(ValueError):  # "generator already executing", if a transform dropped the Feed
-            reader.release()
-    settings.close()
+def _with_members(reader: Reader) -> Iterator[Reader]:
+    yield reader
+    if isinstance(reader.source, Zipped):
+        for member in reader.source.members.values():
+            yield from _with_members(member)
+
+
+def _count_on(reader: Reader, earlier: Reader) -> None:
+    """Have a new reader's first pass come after those that ``earlier`` began."""
+    for own, other in zip(_with_members(reader), _with_members(earlier)):
+        own.at.passes.count = max(own.at.passes.count, other.at.passes.count)

@@ -1,41 +1,58 @@
 """A digest of data and code that is the same in every process, to tell when a cache is stale."""
 
+import collections
 import contextlib
+import contextvars
 import enum
 import functools
 import hashlib
+import io
+import logging
 import os
 import re
 import stat
 import sys
-import sysconfig
+import threading
 import types
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
 import numpy as np
 import torch
 
+from torchpipe.base.generators import is_generator
 from torchpipe.base.stored import as_digested
+from torchpipe.base.user_code import is_users_module
 
 _PLAIN = (type(None), bool, int, float, complex, range, slice, torch.dtype, torch.device, np.dtype, enum.Enum)
+# These are written in C, and hold nothing beyond their attributes that could change a sample.
+_WITHOUT_DATA = (
+    *(type(threading.Lock()), type(threading.RLock()), threading.local, contextvars.ContextVar, weakref.ref),
+    *(types.SimpleNamespace, types.GetSetDescriptorType, types.MemberDescriptorType, types.EllipsisType),
+    type(collections.namedtuple("Any", "field").field),  # type: ignore[attr-defined]
+)
+# It stands for torchpipe's version. It changes only when something of ours gives other samples than it did.
+_OWN_VERSION = "0.1.0"
 _MAX_DEPTH = 32
 _CHUNK_BYTES = 1 << 24
 
 
-def fingerprint(value: Any, *, files: bool = True, code: bool = True) -> str:
+def fingerprint(value: Any, *, files: bool = True, code: bool = True, unseen: set[str] | None = None) -> str:
     """Digest ``value`` and all that it holds.
 
     With ``files``, a path counts with its file's size and time. With ``code``, the user's own functions and classes
     count with their code and the values that it refers to; those of installed packages count by name and version.
+    ``unseen`` is given a few words for each thing whose contents could not be read.
     """
-    walk = _Walk(files, code)
+    walk = _Walk(files, code, set() if unseen is None else unseen)
     walk.add(value, 0)
     return walk.digest.hexdigest()
 
 
 class _Walk:
-    def __init__(self, files: bool, code: bool) -> None:
+    def __init__(self, files: bool, code: bool, unseen: set[str]) -> None:
+        self._unseen = unseen
         self.digest = hashlib.blake2b(digest_size=20)
         self._files, self._code = files, code
         self._seen: dict[int, tuple[int, Any]] = {}  # holds each value, so that no id is used twice
@@ -59,6 +76,8 @@ class _Walk:
             if depth < _MAX_DEPTH:
                 for part in self._parts(value):
                     self.add(part, depth + 1)
+            elif not callable(value):
+                self._unseen.add(f"values that are nested more than {_MAX_DEPTH} deep")
             self._text("end")
         else:
             self._text("seen", self._seen[id(value)][0])
@@ -103,19 +122,44 @@ class _Walk:
         elif isinstance(value, re.Pattern):
             yield from (value.pattern, value.flags)
         elif isinstance(value, (set, frozenset)):
-            yield from sorted(fingerprint(item, files=self._files, code=False) for item in value)
+            yield from sorted(fingerprint(item, files=self._files, code=False, unseen=self._unseen) for item in value)
         elif isinstance(value, (list, tuple)):
             yield from value
+            yield from getattr(value, "__dict__", {}).items()
         elif isinstance(value, dict) or (isinstance(value, Mapping) and not hasattr(value, "__dict__")):
             yield from value.items()
+            yield from getattr(value, "__dict__", {}).items()
+        elif isinstance(value, logging.Logger):
+            yield value.name
+        elif isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+            yield from _image_parts(value)
         elif type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy"):
             yield from (value.to_numpy(), list(getattr(value, "columns", ())))
+            if hasattr(value, "index") and not np.array_equal(value.index, np.arange(len(value))):
+                yield value.index.to_numpy()
         elif isinstance(getattr(value, "__dict__", {}).get("_fingerprint"), str):
             yield value._fingerprint  # Hugging Face's data sets keep their own
         else:
-            slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()))
-            yield from ((name, getattr(value, name, None)) for name in slots if not name.startswith("__"))
-            yield from as_digested(getattr(value, "__dict__", {}))
+            yield from as_digested(attributes_of(value))
+            if _has_state_in_c(value):
+                yield from self._state_in_c(value)
+
+    def _state_in_c(self, value: Any) -> Iterator[Any]:
+        """What pickle would store of a date, a decimal, a fast tokenizer and the like."""
+        if isinstance(value, io.IOBase) and hasattr(value, "name"):
+            yield value.name if value.readable() else None  # a log grows, and is no data
+        elif isinstance(value, (memoryview, KeysView, ValuesView, ItemsView)):
+            yield list(value)
+        else:
+            try:
+                reduced = value.__reduce_ex__(4)
+            except Exception:  # each library has its own way to refuse
+                self._unseen.add(f"a {type(value).__module__}.{type(value).__qualname__}")
+                return
+            if isinstance(reduced, str):
+                yield reduced
+            else:
+                yield from (list(part) if isinstance(part, Iterator) else part for part in reduced[1:])
 
     def _definition(self, value: Any) -> Iterator[Any]:
         module = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None) or ""
@@ -130,10 +174,11 @@ class _Walk:
                     yield cell.cell_contents
         if _is_installed(module):
             package = sys.modules.get(module.partition(".")[0])
-            self._text(module, str(getattr(package, "__dict__", {}).get("__version__")))
+            version = getattr(package, "__dict__", {}).get("__version__")
+            self._text(module, _OWN_VERSION if module.partition(".")[0] == "torchpipe" else str(version))
         elif is_function:
             yield value.__code__
-            yield from _referred(value)
+            yield from named_globals(value)
         elif isinstance(value, type):
             yield from value.__bases__
             for name, member in vars(value).items():
@@ -141,7 +186,31 @@ class _Walk:
                     yield name, getattr(member, "__func__", member)
 
 
-def _referred(function: types.FunctionType) -> Iterator[Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Those in slots, and then those in ``__dict__``."""
+    slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()))
+    in_slots = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
+    return {**in_slots, **getattr(value, "__dict__", {})}
+
+
+def _has_state_in_c(value: Any) -> bool:
+    # A random transform is frozen whatever its seed, and a wrapped function counts among the attributes.
+    if isinstance(value, _WITHOUT_DATA) or is_generator(value) or hasattr(value, "__wrapped__"):
+        return False
+    kinds = type(value).__mro__[:-1]
+    if any(isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType) for kind in kinds):
+        return True
+    return bool(kinds) and not hasattr(value, "__dict__") and not hasattr(value, "__slots__")
+
+
+def _image_parts(image: Any) -> Iterator[Any]:
+    if getattr(image, "filename", None) and getattr(image, "tile", None):
+        yield from (image.filename, image.tell())  # not decoded yet, and so it should stay
+    else:
+        yield from (image.mode, image.size, image.tobytes(), image.getpalette(), image.info)
+
+
+def named_globals(function: types.FunctionType) -> Iterator[Any]:
     """The global values that a function names, and what it names in the user's own modules."""
     names = sorted(_names(function.__code__))
     for name in names:
@@ -159,5 +228,4 @@ def _names(code: types.CodeType) -> set[str]:
 def _is_installed(module: str) -> bool:
     if module.partition(".")[0] in ("torchpipe", *sys.builtin_module_names):
         return True
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return module != "__main__" and ("-packages" in file or file.startswith(sysconfig.get_path("stdlib")))
+    return bool(getattr(sys.modules.get(module), "__file__", None)) and not is_users_module(module)

@@ -1,6 +1,7 @@
 """Reading IDX, the file format of MNIST and Fashion-MNIST."""
 
 import gzip
+import io
 import math
 import struct
 import zlib
@@ -12,6 +13,7 @@ import torch
 from torchpipe.base.files import PathLike
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_MOST_BYTES = 1 << 30
 
 
 def read_idx(path: PathLike) -> torch.Tensor:
@@ -19,16 +21,29 @@ def read_idx(path: PathLike) -> torch.Tensor:
     file = Path(path)
     if not file.exists() and Path(f"{file}.gz").exists():
         file = Path(f"{file}.gz")
-    content = file.read_bytes()
-    if content.startswith(b"\x1f\x8b"):
+    with file.open("rb") as raw:
+        is_packed = raw.peek(2).startswith(b"\x1f\x8b")
         try:
-            content = gzip.decompress(content)
+            return _read(gzip.GzipFile(fileobj=raw) if is_packed else raw, file)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"{file} is damaged ({error}). Download it again.") from error
-    if len(content) < 4 or content[:2] != b"\0\0" or content[2] not in _DTYPES or len(content) < 4 + 4 * content[3]:
+
+
+def _read(stream: io.BufferedIOBase, file: Path) -> torch.Tensor:
+    """The header comes first, so that no more is unpacked than it promises."""
+    head = stream.read(4)
+    is_idx = len(head) == 4 and head[:2] == b"\0\0" and head[2] in _DTYPES
+    if not is_idx or len(sizes := stream.read(4 * head[3])) < 4 * head[3]:
         raise ValueError(f"{file} is not an IDX file.")
-    dtype, start = np.dtype(_DTYPES[content[2]]), 4 + 4 * content[3]
-    shape = struct.unpack(f">{content[3]}I", content[4:start])
-    if len(content) - start != math.prod(shape) * dtype.itemsize:
+    dtype = np.dtype(_DTYPES[head[2]])
+    shape = struct.unpack(f">{head[3]}I", sizes)
+    size = math.prod(shape) * dtype.itemsize
+    if size > _MOST_BYTES:
+        raise ValueError(
+            f"{file} has the shape {shape}, which takes {size:,} bytes, and the limit is 1 GiB. "
+            "If it is not damaged, unpack it and open it with numpy.memmap."
+        )
+    content = stream.read(size + 1)
+    if len(content) != size:
         raise ValueError(f"{file} is damaged: its size does not fit its shape, {shape}. Download it again.")
-    return torch.from_numpy(np.frombuffer(content, dtype, offset=start).reshape(shape).astype(dtype.newbyteorder("=")))
+    return torch.from_numpy(np.frombuffer(content, dtype).reshape(shape).astype(dtype.newbyteorder("=")))

@@ -1,5 +1,6 @@
 """Image files as data sets. They need Pillow."""
 
+import collections
 import io
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -11,22 +12,22 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from torchpipe.base.errors import PipelineError, require, whole_number
+from torchpipe.base.errors import PipelineError, one_of, warn, whole_number
 from torchpipe.base.files import PathLike
 from torchpipe.data.collate import UnevenSamples, collate, to_tensor
+from torchpipe.data.image_formats import is_other_image, lacking_format, pillow, readable_suffixes, suffix_of
 from torchpipe.data.table import Rows, is_array
 
-_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm",
-             ".tga", ".tif", ".tiff", ".webp")  # fmt: skip
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 _BILINEAR = 2
+_FEW_LEVELS = 32
 _ORIENTATION = 0x0112
 # From EXIF's number for how a picture is stored to Pillow's number for the transposition that sets it upright.
 _UPRIGHT = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
 
 
 class Images(Dataset[Any]):
-    """Image files as uint8 RGB tensors, channels first and upright.
+    """Image files as RGB tensors, channels first and upright.
 
     A sample is ``(image, target)``, or the image alone where there are no targets.
 
@@ -35,12 +36,23 @@ class Images(Dataset[Any]):
         targets: One for each file: labels of any kind, or masks. A mask is the path of an image file, which is read
             as int64 class numbers, or an array whose last two sizes are its image's.
         size: Resize to this square or ``(height, width)``: images bilinearly, and masks to the nearest pixel.
+        dtype: ``torch.uint8``, or ``torch.float32`` for values from 0 to 1 that keep all the bits of deep images.
     """
 
+    dtype = torch.uint8
+
     def __init__(
-        self, paths: Iterable[PathLike], targets: Any = None, size: int | tuple[int, int] | None = None
+        self,
+        paths: Iterable[PathLike],
+        targets: Any = None,
+        size: int | tuple[int, int] | None = None,
+        *,
+        dtype: torch.dtype = torch.uint8,
     ) -> None:
-        _pillow()
+        pillow()
+        # The default stays on the class, since a cache's key is a digest of the attributes.
+        if one_of("dtype", dtype, torch.uint8, torch.float32) != self.dtype:
+            self.dtype = dtype
         if isinstance(paths, (str, os.PathLike)):
             raise PipelineError("Images needs a list of paths. For a folder with a subfolder per class, ImageFolder.")
         self.paths = [os.fspath(path) for path in paths]
@@ -57,9 +69,12 @@ class Images(Dataset[Any]):
 
     def __getitem__(self, index: int) -> Any:
         image, target = self._read(index)
-        pixels = np.empty((3, image.height, image.width), np.uint8)
+        pixels = self._empty(3, image.height, image.width)
         _write_planes(image, pixels)
         return torch.from_numpy(pixels) if self.targets is None else (torch.from_numpy(pixels), target)
+
+    def _empty(self, *shape: int) -> NDArray[Any]:
+        return np.empty(shape, np.uint8 if self.dtype == torch.uint8 else np.float32)
 
     def _gatherer(self) -> Callable[[Rows], Any]:
         return self._batch
@@ -74,7 +89,7 @@ class Images(Dataset[Any]):
                 error.add_note(f"While loading sample {index} of {type(self).__name__}.")
                 raise
             if not place:
-                batch = np.empty((len(indices), 3, image.height, image.width), np.uint8)
+                batch = self._empty(len(indices), 3, image.height, image.width)
             elif batch.shape[2:] != (image.height, image.width):
                 raise UnevenSamples(
                     f"{self.paths[indices[0]]} is {batch.shape[2]} high and {batch.shape[3]} wide, but "
@@ -90,7 +105,10 @@ class Images(Dataset[Any]):
         image, shape, turn = _load(path, self.size)
         if is_mask_file:
             target = _load_mask(str(target), shape, turn, resized=self.size is not None)
-        image = _as_rgb(image, path)
+        if _is_deep(image):
+            image = _as_bytes(image, path) if self.dtype == torch.uint8 else _as_floats(image)
+        elif image.mode != "RGB":
+            image = (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
         if self.size is not None:
             image = image if image.size == self.size[::-1] else image.resize(self.size[::-1], _BILINEAR)
             if is_mask_file or (is_array(target) and tuple(np.shape(target)[-2:]) == shape):  # type: ignore[arg-type]
@@ -103,22 +121,64 @@ class ImageFolder(Images):
 
     Subfolders are searched to any depth. Hidden files and folders, and files of other kinds, are passed over.
 
+    Args:
+        root: The folder.
+        size: As for :class:`Images`.
+        classes: The names in the order of their numbers, such as those of the training folder. One may have no
+            subfolder here. The default is the subfolders' names, sorted.
+        dtype: As for :class:`Images`.
+
     Attributes:
-        classes: The subfolders' names, sorted. A class's number is its place here.
+        classes: The names. A class's number is its place here.
         paths: The files, sorted within each class.
         targets: Their class numbers.
     """
 
-    def __init__(self, root: PathLike, size: int | tuple[int, int] | None = None) -> None:
+    def __init__(
+        self,
+        root: PathLike,
+        size: int | tuple[int, int] | None = None,
+        *,
+        classes: Iterable[str] | None = None,
+        dtype: torch.dtype = torch.uint8,
+    ) -> None:
         folder = Path(root).expanduser()
-        self.classes = sorted(entry.name for entry in folder.iterdir() if entry.is_dir() and _is_content(entry.name))
-        found = [(path, number) for number, name in enumerate(self.classes) for path in _find(folder / name, set())]
+        present = sorted(entry.name for entry in folder.iterdir() if entry.is_dir() and _is_content(entry.name))
+        self.classes = present if classes is None else _class_names(classes)
+        readable = readable_suffixes()
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        files = [(path, name) for name in present for path in _find(folder / name, set())]
+        found = [(path, name) for path, name in files if suffix_of(path) in readable]
+        if unknown := sorted({name for _, name in found} - numbers.keys()):
+            raise PipelineError(
+                f"{folder} has images under {unknown[0]!r}, which is not among classes=.",
+                "Add it to the classes of all your folders, or move it away.",
+            )
+        others = [path for path, _ in files if is_other_image(path) and suffix_of(path) not in readable]
+        if others:
+            counts = collections.Counter(map(suffix_of, others))
+            warn(
+                f"{folder} has {len(others)} image files that Pillow cannot read, which are left out: "
+                f"{', '.join(f'{count} {suffix}' for suffix, count in sorted(counts.items()))}. "
+                "Convert them, or first register a plugin for their format, such as pillow-heif."
+            )
         if not found:
             raise PipelineError(
-                f"{folder} has no subfolder with images in it. ImageFolder needs one for each class, "
-                "such as cats/1.jpg. For images without classes, write Images(paths)."
+                f"{folder} has no subfolder with images in it.",
+                "ImageFolder needs one for each class, such as cats/1.jpg. For images without classes, "
+                "write Images(paths).",
             )
-        super().__init__([path for path, _ in found], [number for _, number in found], size)
+        super().__init__([path for path, _ in found], [numbers[name] for _, name in found], size, dtype=dtype)
+
+
+def _class_names(classes: Any) -> list[str]:
+    names = list(classes) if isinstance(classes, Iterable) and not isinstance(classes, (str, set)) else [None]
+    if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise PipelineError(
+            f"classes= must be a list of different names, not {classes!r:.200}.",
+            "Write classes=train.classes, or list the subfolders in the order of their numbers.",
+        )
+    return [str(name) for name in names]
 
 
 def _is_content(name: str) -> bool:
@@ -126,7 +186,7 @@ def _is_content(name: str) -> bool:
 
 
 def _is_image_name(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
+    return "." in name and suffix_of(name) in readable_suffixes()
 
 
 def _find(folder: PathLike, above: set[str]) -> Iterable[str]:
@@ -137,25 +197,21 @@ def _find(folder: PathLike, above: set[str]) -> Iterable[str]:
     for entry in listed:
         if entry.is_dir():
             yield from _find(entry.path, above | {real})
-        elif _is_image_name(entry.name):
+        else:
             yield entry.path
-
-
-def _pillow() -> Any:
-    return require("PIL.Image", "images", "Reading images")
 
 
 def _load(path: str, size: tuple[int, int] | None) -> tuple[Any, tuple[int, int], int | None]:
     """The upright image, its full height and width, and the transposition that set it upright."""
-    pillow = _pillow()
+    module = pillow()
     # In one read, because a thread queues for the GIL again after each call to the system.
     with open(path, "rb", buffering=0) as file:
         content = io.BytesIO(file.read())
     try:
-        image = pillow.open(content)
+        image = module.open(content)
         stored = image.size
-        if pillow.MAX_IMAGE_PIXELS is not None and stored[0] * stored[1] > pillow.MAX_IMAGE_PIXELS:
-            raise pillow.DecompressionBombError
+        if module.MAX_IMAGE_PIXELS is not None and stored[0] * stored[1] > module.MAX_IMAGE_PIXELS:
+            raise module.DecompressionBombError
         # A large JPEG decodes several times faster at a reduced scale. Twice the final size loses nothing visible.
         reduced = size is not None and image.draft(None, (2 * max(size),) * 2) is not None
         image.load()
@@ -163,11 +219,15 @@ def _load(path: str, size: tuple[int, int] | None) -> tuple[Any, tuple[int, int]
         turn = None if untagged else _UPRIGHT.get(image.getexif().get(_ORIENTATION))
     except MemoryError:
         raise
-    except pillow.UnidentifiedImageError:
+    except module.UnidentifiedImageError:
+        if (name := lacking_format(path, content.getvalue())) is not None:
+            raise OSError(
+                f"{path} is in the format {name}, which this Pillow cannot read. Convert it, or install a plugin."
+            ) from None
         raise OSError(f"{path} is damaged or is not an image. Replace it or leave it out.") from None
-    except (pillow.DecompressionBombError, pillow.DecompressionBombWarning):
+    except (module.DecompressionBombError, module.DecompressionBombWarning):
         raise OSError(
-            f"{path} has more pixels than Pillow's limit of {pillow.MAX_IMAGE_PIXELS}. "
+            f"{path} has more pixels than Pillow's limit of {module.MAX_IMAGE_PIXELS}. "
             "If you trust the file, raise PIL.Image.MAX_IMAGE_PIXELS."
         ) from None
     except Exception as error:
@@ -177,23 +237,43 @@ def _load(path: str, size: tuple[int, int] | None) -> tuple[Any, tuple[int, int]
     return image if turn is None else image.transpose(turn), shape, turn
 
 
-def _as_rgb(image: Any, path: str) -> Any:
-    if image.mode == "RGB":
-        return image
-    if image.mode == "F" or image.mode.startswith("I"):
-        # Pillow's own conversion would clip these at 255.
-        values, top = np.asarray(image), 1.0 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= top:
-            raise OSError(f"{path} has values outside 0 to {top}, so its scale is unknown. Read it in a transform.")
-        image = _pillow().fromarray((np.rint(values * 255) if image.mode == "F" else values >> 8).astype(np.uint8))
-    elif "transparency" in image.info:
-        image = image.convert("RGBA")
-    return image.convert("RGB")
+def _is_deep(image: Any) -> bool:
+    return bool(image.mode == "F" or image.mode.startswith("I"))
 
 
-def _write_planes(image: Any, out: NDArray[np.uint8]) -> None:
+def _as_floats(image: Any) -> Any:
+    values = np.asarray(image).astype(np.float32)
+    return image if image.mode == "F" else pillow().fromarray(values / 65535)
+
+
+def _as_bytes(image: Any, path: str) -> Any:
+    """Pillow's own conversion would clip at 255."""
+    values = np.asarray(image)
+    top = 1.0 if image.mode == "F" else 65535
+    if not 0 <= values.min() <= values.max() <= top:
+        raise OSError(
+            f"{path} has values outside 0 to {top}, so its scale is unknown. "
+            "Give dtype=torch.float32, and scale it in a transform."
+        )
+    scaled = (np.rint(values * 255) if image.mode == "F" else values >> 8).astype(np.uint8)
+    levels = int(scaled.max()) - int(scaled.min()) + 1
+    if levels <= _FEW_LEVELS and len(np.unique(values)) > levels:
+        # The words are the same for each file, so Python shows them once.
+        warn(
+            f"An image of 16 bits or more uses so little of its range that as uint8 it keeps at most {_FEW_LEVELS} "
+            "grey levels. Give Images or ImageFolder dtype=torch.float32 to keep them all."
+        )
+    return pillow().fromarray(scaled).convert("RGB")
+
+
+def _write_planes(image: Any, out: NDArray[Any]) -> None:
+    if image.mode == "F":
+        out[:] = np.asarray(image)
+        return
     for plane, band in zip(out, "RGB"):
         plane.reshape(-1)[:] = np.frombuffer(image.tobytes("raw", band), np.uint8)
+    if out.dtype != np.uint8:
+        out /= 255
 
 
 def _load_mask(path: str, shape: tuple[int, int], turn: int | None, *, resized: bool) -> torch.Tensor:

@@ -1,24 +1,16 @@
 """Making one batch out of samples. This is all that runs in a Feed's workers and threads."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from torchpipe.data.collate import collate, copied
-from torchpipe.data.seeding import (
-    COLLATE_KEYS,
-    GLOBALS,
-    NONE,
-    OTHERS,
-    TORCH,
-    Generators,
-    mix,
-    seeding,
-    tell_epoch,
-    with_inner,
-)
-from torchpipe.data.table import gatherer
+from torch.utils.data import Subset
+
+from torchpipe.data import held, hugging_face
+from torchpipe.data.collate import collate, collate_columns, copied
+from torchpipe.data.seeding import COLLATE_KEYS, GLOBALS, NONE, Watch, mix, seeding, tell_epoch, with_inner
+from torchpipe.data.table import gatherer, owner_of
 
 Batch = tuple[Any, int | None]
 _PROBED_SAMPLES = 32
@@ -33,23 +25,42 @@ class Job(NamedTuple):
     epoch: int
 
 
-@dataclasses.dataclass
 class Maker:
-    """Loads, transforms and collates. ``source`` is None for a stream."""
+    """Loads, transforms and collates. ``source`` is None for a stream.
 
-    source: Any
-    transform: Callable[[Any], Any] | None
-    collate: Callable[[list[Any]], Any] | None
-    threads: int
+    The result is always that of seeding the generators for each sample. But seeding costs several times as much as a
+    cheap sample, so work that has drawn nothing so far runs without it. If it draws after all, it is done again.
+    """
 
-    def __post_init__(self) -> None:
-        plain = self.source is not None and self.transform is None and self.collate is None
-        self.gather = gatherer(self.source) if plain else None
-        holds_values = type(self.source) in (list, tuple, range)
+    def __init__(
+        self,
+        source: Any,
+        transform: Callable[[Any], Any] | None,
+        collate: Callable[[list[Any]], Any] | None,
+        threads: int,
+    ) -> None:
+        self.transform = transform
+        self.collate = collate
+        self.threads = threads
+        self._epoch: int | None = None
+        self._draws = False
+        self._quiet_samples = 0
+        self._bulk_failed = False
+        self.follow(source)
+
+    def follow(self, source: Any) -> None:
+        """Find the shortcuts that the source offers as it is now."""
+        self.source = source
+        plain = source is not None and self.transform is None and self.collate is None
+        self.gather = gatherer(source) if plain else None
+        holds_values = type(source) in (list, tuple, range)
         self._lends_samples = holds_values and self.transform is not None
         self.may_draw = self.gather is None and not (plain and holds_values)
-        self._epoch: int | None = None
-        self._draws, self._quiet_samples = False, 0
+        self._columns = _column_fetcher(source) if plain else None
+        # Loading twice would move their state twice.
+        has_state = bool(held.rewindable(held.parts(source=source, transform=self.transform)).members)
+        self._draws |= has_state
+        self._fetches_in_bulk = not has_state and source is not None and _has_bulk_fetch(source)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Maker, (self.source, self.transform, self.collate, self.threads)
@@ -57,56 +68,88 @@ class Maker:
     def __call__(self, job: Job, *, threaded: bool = False) -> Batch:
         if self.gather is not None:
             return self.gather(job.items), len(job.items)
-        return self._collated(job, self._samples(job, range(len(job.items)), threaded), threaded)
+        if self._columns is not None:
+            return collate_columns(self._columns(job.items.tolist())), len(job.items)
+        return self._collated(job, self._samples(job, threaded), threaded)
 
     def in_worker(self, job: Job) -> Batch:
         """The same in a worker process, which has its own copy of the source to tell the epoch."""
         if job.epoch != self._epoch and job.epoch >= 0:
             self._epoch = job.epoch
-            tell_epoch(with_inner(self.source), job.epoch)
+            if tell_epoch(with_inner(self.source), job.epoch):
+                self.follow(self.source)
         if not self.threads:
             return self(job)
-        count, share = len(job.items), -(-len(job.items) // self.threads)
+        share = -(-len(job.items) // self.threads)
+        starts = range(0, len(job.items), share)
+        jobs = [job._replace(items=job.items[at : at + share], position=job.position + at) for at in starts]
         with ThreadPoolExecutor(self.threads) as pool:
-            spans = [range(start, min(start + share, count)) for start in range(0, count, share)]
-            parts = pool.map(lambda span: self._samples(job, span, True), spans)
+            parts = pool.map(functools.partial(self._samples, threaded=True), jobs)
             return self._collated(job, [sample for part in parts for sample in part], False)
 
-    def _samples(self, job: Job, places: Sequence[int], threaded: bool) -> list[Any]:
-        if threaded or not self.may_draw or (self.source is None and self.transform is None):
-            return self._load(job, places, NONE)
-        if self._draws or self.source is None:
-            return self._load(job, places, GLOBALS)
-        if self._quiet_samples < _PROBED_SAMPLES:
-            return self._load(job, places, GLOBALS, probing=True)
-        # Seeding Python and NumPy costs several times as much as a cheap sample, and most data sets use neither.
-        # If this one does after all, the batch is loaded again, so the result is that of seeding every time.
-        before = OTHERS.get()
-        try:
-            samples = self._load(job, places, TORCH)
-        finally:
-            if drew := not OTHERS.are_at(before):
-                OTHERS.set(before)
-                self._draws = True
-        return self._load(job, places, GLOBALS) if drew else samples
+    def _samples(self, job: Job, threaded: bool) -> list[Any]:
+        rows = None if self.source is None else job.items.tolist()
+        fetched = job.items if rows is None else self._in_bulk(rows, threaded)
+        if fetched is not None and self.transform is None:
+            return list(fetched)
+        if threaded or self._draws or rows is None:
+            return self._seeded(job, rows, fetched, threaded)
+        if self.may_draw and self._quiet_samples < _PROBED_SAMPLES:
+            return self._seeded(job, rows, fetched, threaded, probing=True)
+        samples = self._unseeded(rows, fetched)
+        # The samples are fetched again too, since the transform may have changed them in place.
+        return self._seeded(job, rows, None, threaded) if samples is None else samples
 
-    def _load(self, job: Job, places: Sequence[int], chosen: Generators, *, probing: bool = False) -> list[Any]:
-        source, transform, samples = self.source, self.transform, []
-        items, key, position = job.items if source is None else job.items.tolist(), job.key, job.position
-        with seeding(chosen) as seed:
-            for place in places:
-                seed(key, position + place)
-                before = OTHERS.get() if probing else []
-                try:
-                    sample = items[place] if source is None else source[items[place]]
+    def _in_bulk(self, rows: list[int], threaded: bool) -> list[Any] | None:
+        """What ``__getitems__`` gives, if that is the samples and it has drawn nothing."""
+        if not self._fetches_in_bulk or self._bulk_failed:
+            return None
+        with Watch(of_globals=not threaded) as watch:
+            try:
+                samples = self.source.__getitems__(rows)
+            except Exception as error:
+                error.add_note(f"While loading the samples {rows!r:.200} of the Feed's source.")
+                raise
+        self._bulk_failed = watch.drew or not isinstance(samples, list) or len(samples) != len(rows)
+        return None if self._bulk_failed else samples
+
+    def _unseeded(self, rows: list[int], fetched: list[Any] | None) -> list[Any] | None:
+        """The samples, or None if they drew random numbers."""
+        source, transform = self.source, self.transform
+        samples: list[Any] = []
+        watch = Watch(of_globals=self.may_draw)
+        try:
+            with watch:
+                for place, row in enumerate(rows):
+                    sample = source[row] if fetched is None else fetched[place]
                     if transform is not None:
                         sample = transform(copied(sample) if self._lends_samples else sample)
+                    samples.append(sample)
+        except Exception as error:
+            if not watch.drew:
+                error.add_note(self._blame(rows[len(samples)]))
+                raise
+        self._draws = watch.drew
+        return None if watch.drew else samples
+
+    def _seeded(
+        self, job: Job, rows: list[int] | None, fetched: list[Any] | None, threaded: bool, *, probing: bool = False
+    ) -> list[Any]:
+        samples = []
+        with seeding(NONE if threaded else GLOBALS) as seed:
+            for place in range(len(job.items)):
+                seed(job.key, job.position + place)
+                watch = Watch() if probing else None
+                try:
+                    sample = self.source[job.items[place].item()] if fetched is None else fetched[place]
+                    if self.transform is not None:
+                        sample = self.transform(copied(sample) if self._lends_samples else sample)
                 except Exception as error:
-                    error.add_note(self._blame(position + place if source is None else items[place]))
+                    error.add_note(self._blame(job.position + place if rows is None else rows[place]))
                     raise
                 samples.append(sample)
-                if probing:
-                    self._draws = not OTHERS.are_at(before)
+                if watch is not None:
+                    self._draws = watch.has_seen_a_draw()
                     self._quiet_samples += not self._draws
                     probing = not self._draws and self._quiet_samples < _PROBED_SAMPLES
         return samples
@@ -122,3 +165,22 @@ class Maker:
         with seeding(NONE if threaded else GLOBALS) as seed:
             seed(mix(job.key, COLLATE_KEYS), job.position)
             return self.collate(samples), len(job.items)
+
+
+def _has_bulk_fetch(source: Any) -> bool:
+    """Whether ``__getitems__`` stands for ``__getitem__``. That of a parent class does not."""
+    owner = owner_of(source, "__getitems__")
+    if owner is None or not issubclass(owner, owner_of(source, "__getitem__") or object):
+        return False
+    if owner is Subset:
+        return _has_bulk_fetch(source.dataset)
+    if hugging_face.is_dataset(source):
+        return hugging_face.gives_columns(source)
+    return callable(source.__getitems__)
+
+
+def _column_fetcher(source: Any) -> Callable[[list[int]], Any] | None:
+    """The function from row numbers to a mapping of whole columns, where the source has one."""
+    if owner_of(source, "__getitem__") is Subset and (inner := _column_fetcher(source.dataset)) is not None:
+        return lambda rows: inner([int(source.indices[row]) for row in rows])
+    return source.__getitem__ if hugging_face.is_dataset(source) and hugging_face.gives_columns(source) else None

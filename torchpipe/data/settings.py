@@ -3,21 +3,25 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader, Subset
 from tqdm import tqdm
 
 from torchpipe.base import ranks
-from torchpipe.base.errors import warn
-from torchpipe.data import cache, store
-from torchpipe.data.maker import Batch, Job, Maker
-from torchpipe.data.parallel import Workers, in_threads
-from torchpipe.data.seeding import GLOBALS
+from torchpipe.data import cache, held, store
+from torchpipe.data.ahead import Ahead, Threads
+from torchpipe.data.maker import Job, Maker
+from torchpipe.data.seeding import with_inner
+from torchpipe.data.stamp import Stamp
+from torchpipe.data.table import Table, as_table, is_indexed
+from torchpipe.data.tap import Tap
 from torchpipe.data.transfer import Transfer
+from torchpipe.data.workers import Workers
 
 _STORING_CHUNK = 32
 
@@ -29,15 +33,10 @@ class Passes:
     count: int = 0
     seed: int | None = None
 
-    def settle_seed(self, given: int | None, *, shared: bool) -> None:
-        if self.seed is None:
-            own = int(torch.randint(2**62, (), device="cpu")) if given is None else given
-            self.seed = ranks.share(own) if shared else own
-
 
 @dataclasses.dataclass(eq=False)
 class Settings:
-    """A Feed's arguments, checked, and what is built from them on first use."""
+    """A Feed's arguments, checked, and what is built from them on first use. A pickle holds the fields in order."""
 
     source: Any
     batch_size: int | None
@@ -56,63 +55,125 @@ class Settings:
     cache: Path | None
     sharded: bool
     passes: Passes = dataclasses.field(default_factory=Passes)
+    batch_sampler: Any = None
+    buffer: int | None = None
+    seek: str = "auto"
+    columns: Any = None  # what the user gave, where the source is a Table of it
 
     def __post_init__(self) -> None:
-        self.pool: Workers | None = None
-        self.resident: Any = None  # the source on the device, or False once it is known not to go there
-        self._threads_checked = False
+        self.ahead = Ahead()
+        if self.workers:
+            self.ahead = Workers(self.workers, self.prefetch)
+        elif self.threads:
+            self.ahead = Threads(self.threads, self.prefetch)
+        self.tap: Tap | None = None
+        self.resident: Table | None = None  # the source on the device
+        self._resident_of: Stamp | None = None
+        self._maker: Maker | None = None
+        self._stored_rows: object = None
+        self._have_met = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Settings, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
-    @functools.cached_property
-    def maker(self) -> Maker:
-        """For a source with indices. The first use preloads it, or opens or builds its cache."""
-        if not self.preload and self.cache is None:
-            return Maker(self.source, self.transform, self.collate, self.threads)
-        if self.cache is None:
-            samples = store.in_memory(self._records(store.encode_or_keep))
-        else:
-            with contextlib.nullcontext() if self.sharded else ranks.main_first():
-                samples = cache.load(self.cache, self.source, self.transform, lambda: self._records(store.encode))
-            samples = samples.preloaded() if self.preload else samples
-        return Maker(samples, None, self.collate, self.threads)
+    @property
+    def holds_samples(self) -> bool:
+        return self.batch_size is not None or self.batch_sampler is not None
 
-    def make(self, maker: Maker, jobs: Iterable[Job]) -> Generator[Batch, None, None]:
-        """The jobs' batches in order, from the workers, the threads or this thread."""
-        if self.workers:
-            self.pool = self.pool or Workers(maker.in_worker, self.workers, self.prefetch)
-            yield from self.pool.map(jobs)
-        elif self.threads:
-            waiting = iter(jobs)
-            if maker.may_draw and not self._threads_checked and (first := next(waiting, None)) is not None:
-                yield self._checked_for_threads(maker, first)
-            run = functools.partial(maker, threaded=True)
-            yield from in_threads(run, waiting, self.threads, self.threads * max(1, self.prefetch))
-        else:
-            for job in jobs:  # with map(), a StopIteration in a transform would end the pass
-                yield maker(job)
+    @property
+    def stores(self) -> bool:
+        return self.preload or self.cache is not None
+
+    @property
+    def samplers(self) -> list[Any]:
+        """Those of the Feed, or of the DataLoader that is its source."""
+        owner = self.source if isinstance(self.source, DataLoader) else self
+        found = [owner.batch_sampler, getattr(owner.batch_sampler, "sampler", None), owner.sampler]
+        return [sampler for sampler in found if sampler is not None]
+
+    def draw_seed(self) -> int:
+        return int(torch.randint(2**62, (), device="cpu")) if self.seed is None else self.seed
+
+    def loading_parts(self) -> dict[str, Any]:
+        """The generators and objects with state that making a batch of samples may change."""
+        if self.stores:
+            return held.parts(collate=self.collate)
+        source = self.source if self.holds_samples and is_indexed(self.source) else None
+        return held.parts(source=source, transform=self.transform, collate=self.collate)
+
+    @property
+    def maker(self) -> Maker:
+        """With ``preload`` or ``cache``, ``prepare`` comes first."""
+        if self._maker is None:
+            source = self.source if is_indexed(self.source) else None
+            self._maker = Maker(source, self.transform, self.collate, self.threads)
+        return self._maker
+
+    def prepare(self, *, together: bool) -> None:
+        """Preload the samples, or open or build their cache: ``together`` with the other processes, rank 0 first."""
+        meets = together and self.cache is not None and not (self.sharded or self._have_met)
+        if not self.stores or (self._maker is not None and not meets):
+            return
+        with ranks.main_first() if meets else contextlib.nullcontext():
+            if self._maker is None:
+                self._maker = Maker(self._stored(), None, self.collate, self.threads)
+                self._stored_rows = self._rows()
+        self._have_met |= meets
+        self._follow_on_device()
+
+    def _stored(self) -> store.Store:
+        if self.cache is None:
+            return store.in_memory(self._records(store.encode_or_keep))
+        samples = cache.load(self.cache, self.source, self.transform, lambda: self._records(store.encode))
+        return samples.preloaded() if self.preload else samples
+
+    def _rows(self) -> object:
+        """Which samples the source holds."""
+        subsets = [part.indices for part in with_inner(self.source) if isinstance(part, Subset)]
+        return Stamp([len(self.source), *map(np.asarray, subsets)]).checksum
+
+    def follow_columns(self) -> None:
+        """A Table holds its columns as they were when it was made."""
+        if self.columns is not None and not self.stores:
+            self.source = as_table(self.columns)
+
+    def follow_data(self, tell_epoch: Callable[[], bool]) -> None:
+        """Tell the data its epoch, and drop every copy of it that is no longer true."""
+        data = self.source if self.columns is None else self.columns
+        self.ahead.follow([self.collate] if self.stores else [data, self.transform, self.collate], tell_epoch)
+        if self.stores:
+            if self._rows() != self._stored_rows:
+                self.forget()
+        elif self.holds_samples:
+            self.follow_columns()
+            self.maker.follow(self.source if is_indexed(self.source) else None)
+            self._follow_on_device()
+
+    def _follow_on_device(self) -> None:
+        maker, transfer = self.maker, self.transfer
+        table = maker.source.table if isinstance(maker.source, store.Store) else maker.source
+        if maker.gather is None or not isinstance(table, Table):
+            self.resident = None
+        elif table.device.type != "cpu" and (transfer is None or transfer.device == table.device):
+            self.resident = table
+        elif transfer is not None and transfer.streamed:
+            if self._resident_of is not None and self.resident is None:
+                return  # it had no room
+            stamp = Stamp(table.flat)
+            if self._resident_of is None or stamp.checksum != self._resident_of.checksum:
+                self.resident = None  # first, so that the old copy does not take the room
+                self.resident = table.to(transfer.device) if transfer.has_room_for(table) else None
+                self._resident_of = stamp
 
     def close(self) -> None:
         """Stop the workers that no pass is using."""
-        if self.pool is not None:
-            self.pool.close()
+        self.ahead.close()
 
     def forget(self) -> None:
-        """Let go of the stored samples. The next pass opens them again."""
-        vars(self).pop("maker", None)
-        self.pool = self.resident = None
-
-    def _checked_for_threads(self, maker: Maker, job: Job) -> Batch:
-        before = GLOBALS.get()
-        batch = maker(job, threaded=True)
-        self._threads_checked = True
-        if not GLOBALS.are_at(before):
-            warn(
-                "This Feed's samples draw from the global random generators, which threads cannot share: its batches "
-                "will differ from run to run and after a resume. Draw from tp.rng(), or use workers= instead."
-            )
-        return batch
+        """Let go of the stored samples, and of the copy on the device. The next pass opens them again."""
+        self.close()
+        self._maker = self.resident = self._resident_of = None
+        self._have_met = False
 
     def _records(self, encode: Callable[[Any], store.Record]) -> Generator[store.Record, None, None]:
         count = len(self.source)
@@ -121,10 +182,11 @@ class Settings:
         starts = range(0, count, _STORING_CHUNK)
         jobs = (Job(np.arange(start, min(start + _STORING_CHUNK, count)), start, 0, -1) for start in starts)
         label = "preloading" if self.cache is None else "caching"
+        self.close()  # these workers have another maker
         try:
             # disable=None is silent unless the output is a terminal.
             with (
-                contextlib.closing(self.make(maker, jobs)) as chunks,
+                contextlib.closing(self.ahead.map(maker, jobs)) as chunks,
                 _Bar(total=count, desc=label, unit="sample", leave=False, disable=ranks.rank() > 0 or None) as bar,
             ):
                 for records, _ in chunks:
@@ -132,7 +194,6 @@ class Settings:
                     bar.update(len(records))
         finally:
             self.close()
-            self.pool = None
 
 
 def _each(encode: Callable[[Any], store.Record], samples: list[Any]) -> list[store.Record]:

@@ -2,16 +2,20 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchpipe.base.errors import PipelineError
 from torchpipe.data.settings import Settings
-from torchpipe.data.streams import length_of
-from torchpipe.data.table import Table, is_array, is_indexed, is_table
+from torchpipe.data.streams import Calls, Derived, is_one_shot
+from torchpipe.data.table import Table, as_table, is_array, is_indexed, is_table, length_of
+
+_Calls = Calls  # the name that pickled Feeds hold
+# The largest values that can be meant. Beyond them a Feed would fill the machine before it gave a batch.
+_LIMITS = {"prefetch": 10_000, "workers": 1024, "threads": 1024}
 
 
 def name_of(value: Any) -> str:
@@ -24,16 +28,6 @@ def name_of(value: Any) -> str:
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{name!r}: {feed!r}" for name, feed in value.items()) + "}"
     return str(getattr(value, "__name__", type(value).__name__))
-
-
-class _Calls:
-    """A generator function as an iterable: each pass calls it afresh."""
-
-    def __init__(self, function: Callable[[], Iterator[Any]]) -> None:
-        self.function, self.__name__ = function, name_of(function)
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.function()
 
 
 def _refuse_non_data(source: Any) -> None:
@@ -55,13 +49,11 @@ def as_samples(source: Any) -> Any:
     """The source of a Feed that has a batch size."""
     _refuse_non_data(source)
     if inspect.isgeneratorfunction(source):
-        return _Calls(source)
+        return Calls(source)
     if isinstance(source, DataLoader) or not (isinstance(source, Iterable) or is_indexed(source)):
         raise PipelineError(f"{name_of(source)} gives whole batches already. Leave out the Feed's batch_size.")
-    if type(source) is TensorDataset:
-        return Table(tuple(source.tensors))
-    if is_table(source):
-        return Table(source)
+    if (table := as_table(source)) is not None:
+        return table
     if isinstance(source, Mapping):
         raise PipelineError(
             "With a batch_size, a mapping must hold columns of one length, such as tensors, arrays or lists. "
@@ -76,7 +68,8 @@ def as_batches(source: Any) -> Any:
     """The source of a Feed that has none."""
     _refuse_non_data(source)
     if inspect.isgeneratorfunction(source):
-        return _Calls(source)
+        return Calls(source)
+    is_table(source)  # refuses a nesting that is too deep
     parts = list(source.values()) if isinstance(source, Mapping) else source if isinstance(source, tuple) else [source]
     has_arrays = bool(parts) and is_table(tuple(parts)) and any(map(is_array, parts))
     is_map_dataset = is_indexed(source) and (isinstance(source, Dataset) or not isinstance(source, Iterable))
@@ -102,21 +95,44 @@ def check_options(settings: Settings) -> None:
     for name in ("transform", "batch_transform", "collate"):
         if getattr(settings, name) is not None and not callable(getattr(settings, name)):
             refuse([name], f"must be a function, not a {type(getattr(settings, name)).__name__}.")
-    by_index = ("shuffle", "sampler", "preload", "cache")
-    if settings.batch_size is None:
+    for name, limit in _LIMITS.items():
+        if getattr(settings, name) > limit:
+            refuse([name], f"may be at most {limit:,}, not {getattr(settings, name):,}. A few are nearly always best.")
+    source = settings.source
+    by_index = ("sampler", "batch_sampler", "preload", "cache")
+    if not settings.holds_samples:
         refuse(["transform"], "is for single samples, and these are ready batches. Use batch_transform=.")
         refuse(
-            [*by_index, "drop_last", "collate", "workers", "threads"],
+            ["shuffle", "buffer", *by_index, "drop_last", "collate", "workers", "threads"],
             "needs single samples and a batch_size. Without one, the source must give ready batches, "
             "which pass through as they come.",
         )
-    elif not is_indexed(settings.source):
+    elif not is_indexed(source):
         refuse(by_index, "needs a source with a length and indices. If the stream fits in memory, give list(source).")
-        if isinstance(settings.source, Iterator) and not isinstance(settings.source, IterableDataset):
+        if settings.buffer is None:
+            refuse(["shuffle"], "needs buffer= for a stream, which has no length and indices: the samples to hold.")
+        if not settings.shuffle:
+            refuse(["buffer"], "is for shuffling. Add shuffle=True.")
+        is_own_dataset = isinstance(source, IterableDataset) and not isinstance(source, Derived)
+        if is_one_shot(source) and not is_own_dataset:
             refuse(
                 ["workers"], "cannot share a one-shot iterator. Use threads=, or give the generator function itself."
             )
-    elif settings.sampler is not None:
-        refuse(["shuffle"], "cannot go with sampler=, which sets the order itself. Leave out one of them.")
-        if length_of(settings.sampler) is None:
-            refuse(["sampler"], "needs a length. For endless training give the Epoch batches=, which wraps round.")
+    else:
+        refuse(["buffer"], "is for a stream. A source with indices is shuffled whole, so leave it out.")
+        if settings.batch_sampler is not None:
+            refuse(
+                ["batch_size", "shuffle", "sampler", "drop_last"],
+                "cannot go with batch_sampler=, which makes the batches itself. Leave out one of them.",
+            )
+            if not isinstance(settings.batch_sampler, Iterable) or isinstance(settings.batch_sampler, Iterator):
+                refuse(["batch_sampler"], "is read in each pass. Give a list of lists of indices, or a Sampler.")
+        elif settings.sampler is not None:
+            refuse(["shuffle"], "cannot go with sampler=, which sets the order itself. Leave out one of them.")
+            if length_of(settings.sampler) is None:
+                refuse(["sampler"], "needs a length. For endless training give the Epoch batches=, which wraps round.")
+    has_indices = is_indexed(source) if settings.holds_samples else isinstance(source, (Sequence, Mapping))
+    if settings.seek != "auto" and has_indices:
+        refuse(["seek"], "is for a stream or a function. Leave it out, or in a mapping give it to that member's Feed.")
+    if settings.seek == "stateless" and (settings.holds_samples or isinstance(source, DataLoader)):
+        refuse(["seek"], '"stateless" is for a function that makes ready batches. Use "auto" or "replay".')

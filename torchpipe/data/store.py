@@ -64,7 +64,8 @@ def _layout(value: Any, parts: list[bytes], depth: int) -> list[Any]:
         )
     if isinstance(value, (str, bytes, Path)):
         kind = "bytes" if isinstance(value, bytes) else "str" if isinstance(value, str) else "path"
-        content = value if isinstance(value, bytes) else str(value).encode(errors="surrogatepass")
+        text = str(value) if isinstance(value, Path) else value  # str() of an enum would give its name
+        content = bytes(text) if isinstance(text, bytes) else text.encode(errors="surrogatepass")
         return leaf(kind, "|u1", [len(content)], content)
     is_numbers = type(value) is list and {type(item) for item in value} in ({int}, {float}, {bool})
     if isinstance(value, (np.ndarray, np.generic, int, float)) or is_numbers:

@@ -1,295 +1,353 @@
-"""Reading a source that can only be iterated: its position is its own state, or is reached by replay."""
+"""Streams that are made from others: packed, mixed and shuffled. Each has a state if its sources have a position."""
 
+import abc
+import bisect
 import collections
-import contextlib
 import copy
+import inspect
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import Any
+import math
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
-from torchpipe.base import generators, ranks
-from torchpipe.base.errors import CheckpointError, warn
-from torchpipe.data.collate import copied
-from torchpipe.data.maker import Batch
-from torchpipe.data.reader import Reader
-from torchpipe.data.seeding import GLOBALS, NONE, SOURCE_KEYS, Generators, mix, seeding, tell_epoch, with_inner
-from torchpipe.data.settings import Settings
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset
 
-
-class Stream:
-    """An open iterator over a source. With a ``key``, the global generators are seeded around each read."""
-
-    def __init__(self, opener: Callable[[], Iterator[Any]], key: int | None, position: int = 0) -> None:
-        self.key, self.position = key, position
-        with seeding(NONE if key is None else GLOBALS) as seed:
-            if key is not None:
-                seed(key, SOURCE_KEYS)
-            self.items = opener()
-
-    def take(self, count: int) -> list[Any]:
-        """The next ``count`` items, or as many as are left."""
-        taken = []
-        if self.key is None:
-            taken = list(itertools.islice(self.items, count))
-        else:
-            with seeding(GLOBALS) as seed, contextlib.suppress(StopIteration):
-                for position in range(self.position, self.position + count):
-                    seed(self.key, position)
-                    taken.append(next(self.items))
-        self.position += len(taken)
-        return taken
+from torchpipe.base import ranks
+from torchpipe.base.errors import PipelineError, whole_number
+from torchpipe.data import hugging_face, seeding
+from torchpipe.data.collate import copied, to_tensor
+from torchpipe.data.seeding import Generators, with_inner
+from torchpipe.data.table import as_table, is_feed, is_indexed
 
 
-def length_of(source: Any) -> int | None:
-    try:
-        return len(source)
-    except (TypeError, NotImplementedError):
-        return None
+def pack(source: Any, length: int) -> IterableDataset[Any]:
+    """A stream that joins token sequences end to end, and cuts them into rows of ``length``.
+
+    No separator is added, and the tokens that do not fill a last row are left out.
+
+    Args:
+        source: Lists, arrays or tensors of tokens; or tuples or mappings of them, such as ``input_ids`` and
+            ``labels``, which are cut alike. A sequence, a Dataset, a generator function or any iterable.
+        length: The tokens in a row.
+    """
+    # Here a tuple holds sequences, as a list does, and not columns.
+    sequences = list(source) if type(source) is tuple else source
+    return Packed(_as_source("pack", sequences), whole_number("length", length))
 
 
-class StreamReader(Reader):
-    """Any iterable of ready batches, or a function that returns one per call."""
+def mix(sources: Sequence[Any], weights: Sequence[float]) -> IterableDataset[Any]:
+    """An endless stream that takes each item from one of ``sources``, chosen at random by its weight.
 
-    def __init__(self, settings: Settings, *, training: bool) -> None:
-        super().__init__(settings, training=training)
-        self.source = settings.source
-        self._stream: Stream | None = None
-        # Read but not consumed, each with the source's state after it. A one-shot source cannot give them again.
-        self._ahead: collections.deque[tuple[Any, Any]] = collections.deque()
-        self._mark: Any = None  # the source's state at `offset`, while the source itself may be somewhere else
-        self._touched = False
-        self._last_step = 0  # by how much a saved offset can lie past the end of the data
-        self._hidden: list[Any] = []  # evaluation's own states of the generators that the source keeps
+    Each source is read in its own order, and starts again when it ends.
 
-    @property
-    def _stateful(self) -> bool:
-        return hasattr(self.source, "state_dict") and hasattr(self.source, "load_state_dict")
-
-    @property
-    def _one_shot(self) -> bool:
-        return isinstance(self.source, Iterator) or not isinstance(self.source, Iterable)
-
-    @property
-    def _reads_ahead(self) -> bool:
-        return bool(self.settings.threads or (self.settings.transfer and self.settings.transfer.streamed))
-
-    @property
-    def _dealers(self) -> int:
-        """How many processes' batches come out of this process's stream."""
-        return self.world
-
-    @property
-    def _seeded(self) -> bool:
-        """Whether each read is seeded. If not, the source draws in turn with the model, as in a plain loop."""
-        return self.settings.seed is not None or self._dealers > 1 or self._reads_ahead
-
-    def total(self) -> int | None:
-        return length_of(self.source)
-
-    def has_next(self) -> bool | None:
-        # A stream's length is not trusted with this: one that is too short would lose batches without a word.
-        return False if self.done else True if self._ahead else None
-
-    def _identity(self) -> dict[str, Any]:
-        return {"kind": "stream of batches", "length": self.total()}
-
-    def _needs_seed(self) -> bool:
-        return self._seeded or super()._needs_seed()
-
-    def _listeners(self) -> list[Any]:
-        return with_inner(self.source)
-
-    def _stored(self) -> Generators:
-        return NONE if self._stateful else Generators.stored_on(*self._listeners())
-
-    # Finding the place.
-
-    def _connect(self, *, fresh: bool) -> None:
-        if self._stream is not None:
-            return
-        self._touched = True
-        restored = self._mark is not None
-        if restored:
-            with generators.preserved():
-                self.source.load_state_dict(copy.deepcopy(self._mark))
-                if fresh:
-                    self.source.state_dict()  # makes a lazy source, as torchdata's loader is, catch up and draw now
-        tell_epoch(self._listeners(), self.number or 0)
-        if not (fresh and self._one_shot):
-            self._ahead.clear()
-        try:
-            self._open(fresh=fresh, restored=restored)
-        except BaseException:
-            self._disconnect()
-            raise
-        if not self._reads_ahead:
-            self._mark = None
-        elif self._stateful and not restored:
-            self._mark = copy.deepcopy(self.source.state_dict())
-
-    def _open(self, *, fresh: bool, restored: bool) -> None:
-        """Open the source as it was opened when the pass began, and take it to ``offset``."""
-        stored = self._stored()
-        every = Generators([*GLOBALS.members, *stored.members])
-        if fresh:
-            self.start = [*GLOBALS.get(), *(ranks.share(stored.get()) if self._dealers > 1 else stored.get())]
-        with contextlib.ExitStack() as stack:
-            if not fresh:
-                stack.enter_context(generators.preserved())
-            # With reading ahead, the saved states of the source's generators lie past the position.
-            if not self.training or not (fresh or self._reads_ahead):
-                stack.enter_context(stored.borrowed())
-            every.set(self.start)
-            self._stream = Stream(self._iterate, self._source_key())
-            if restored:
-                self._stream.position = self._items_in(self.offset)
-            elif self.offset:
-                self._skip(self._stream, self._items_in(self.offset))
-            self._hidden = [] if self.training else stored.get()
-
-    def _source_key(self) -> int | None:
-        return mix(self.key, SOURCE_KEYS) if self._seeded else None
-
-    def _items_in(self, offset: int) -> int:
-        return offset // self.unit
-
-    def _iterate(self) -> Iterator[Any]:
-        if isinstance(self.source, Iterable):
-            return iter(self.source)
-        return itertools.starmap(self.source, itertools.repeat(()))
-
-    def _skip(self, stream: Stream, count: int) -> None:
-        warn(
-            f"Resuming reads and discards {self.offset // self.unit} batches, as this source has no indices and no "
-            "state of its own. To skip that, give it state_dict and load_state_dict, or use a source with a length."
+    Args:
+        sources: Whatever a Feed can batch. Feeds and DataLoaders make it a stream of ready batches.
+        weights: One for each source. They need not add up to 1.
+    """
+    if not isinstance(sources, (list, tuple)) or not sources:
+        raise PipelineError("mix needs a list of sources.", "Write mix([books, code], [3, 1]).")
+    shares = list(weights.tolist() if hasattr(weights, "tolist") else weights) if isinstance(weights, Iterable) else []
+    are_numbers = all(isinstance(share, numbers.Real) and 0 <= float(share) < math.inf for share in shares)
+    if len(shares) != len(sources) or not are_numbers or not sum(shares):
+        raise PipelineError(
+            f"mix got {len(sources)} sources and the weights {weights!r}.",
+            "Give each source one number that is not negative, and some source more than 0.",
         )
-        self._replay(stream, count)
+    return Mixed([_as_source("mix", source) for source in sources], shares)
 
-    def _replay(self, stream: Stream, count: int) -> None:
-        width = self._items_in(self.unit)
-        while stream.position < count and stream.take(min(width, count - stream.position)):
-            pass
-        if stream.position <= count - self._items_in(max(self._last_step, self.unit * self.world)):
-            raise CheckpointError(
-                "The data ended before the saved position. Resume with the same data, "
-                "and with a new iterator if it is a one-shot one."
-            )
 
-    # Reading.
+class Calls:
+    """A generator function as an iterable: each pass calls it afresh."""
 
-    def _load(self) -> Generator[Batch, None, None]:
-        return ((batch, None) for batch in self._read())
+    def __init__(self, function: Callable[[], Iterator[Any]]) -> None:
+        self.function = function
+        self.__name__ = getattr(function, "__name__", type(function).__name__)
 
-    def _read(self) -> Generator[Any, None, None]:
-        """This process's items. Every process reads each round to its end, so that their sources' states agree."""
-        yield from [item for item, _ in self._ahead]
-        stream, marks, stored = self._stream, self._reads_ahead and self._stateful, self._stored()
-        assert stream is not None
-        take = self._round_taker(stream)
-        while True:
+    def __iter__(self) -> Iterator[Any]:
+        return self.function()
+
+
+def _as_source(caller: str, source: Any) -> Any:
+    if inspect.isgeneratorfunction(source):
+        return Calls(source)
+    if (table := as_table(source)) is not None:
+        return table
+    if isinstance(source, (str, bytes, Mapping)) or not (isinstance(source, Iterable) or is_indexed(source)):
+        raise PipelineError(f"{caller} cannot read a {type(source).__name__}.", "Give a list, a Dataset or a stream.")
+    return source
+
+
+def has_own_state(source: Any) -> bool:
+    """Whether the source's ``state_dict`` tells exactly where its iterator is."""
+    if isinstance(source, Derived):
+        return all(is_indexed(part) or has_own_state(part) for part in source.sources)
+    if hugging_face.is_shuffled_stream(source):
+        return False  # its state leaves out the samples in its buffer
+    return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+
+
+def is_one_shot(source: Any) -> bool:
+    """Whether reading uses the source up: an iterator, a stream made from one, or a function."""
+    if isinstance(source, Derived):
+        return any(isinstance(part, Iterator) for part in with_inner(source))
+    return isinstance(source, Iterator) or not isinstance(source, Iterable)
+
+
+def own_copy(source: Any, *, borrowed: bool) -> Any:
+    """The source for one reader. A ``borrowed`` one also has shallow copies of the user's streams with state."""
+    if isinstance(source, Derived):
+        return source.over([own_copy(part, borrowed=borrowed) for part in source.sources])
+    if borrowed and hugging_face.is_stream(source):
+        return copy.deepcopy(source)  # a shallow copy shares all its attributes
+    return copy.copy(source) if borrowed and has_own_state(source) and not is_indexed(source) else source
+
+
+class _Tape:
+    """One read through a source, from its start or from a place that ``place`` gave.
+
+    The outer Feed deals the stream among processes, so a Feed in here is read as if there were only one.
+    """
+
+    def __init__(self, source: Any, place: Mapping[str, Any] | None) -> None:
+        self._source = source
+        self._has_state = not is_indexed(source) and has_own_state(source)
+        self._loaded = None if place is None else place["source"]  # until the source has moved on from it
+        self.taken: int = 0 if place is None else place["taken"]
+        self._items: Iterator[Any] | None = None
+        with ranks.alone():
+            if self._loaded is not None:
+                self._load(copy.deepcopy(self._loaded))
+            # The state of one of ours is that of its last read until it is opened. Others may draw when they are.
+            if self.taken or isinstance(source, Derived):
+                self._items = self._open()
+
+    def _load(self, state: Any) -> None:
+        source = self._source
+        # Before the first item the state is that of an earlier read, which this one must not carry on.
+        if not self.taken and is_feed(source):
+            state["done"] = True
+        if self.taken or isinstance(source, Derived) or not Generators([source]).are_at([state]):
+            source.load_state_dict(state)
+
+    def _open(self) -> Iterator[Any]:
+        source = self._source
+        return (copied(source[row]) for row in range(self.taken, len(source))) if is_indexed(source) else iter(source)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        loaded, self._loaded = self._loaded, None
+        with ranks.alone():
+            if self._items is None:
+                self._items = self._open()
             try:
-                if self._hidden:
-                    with stored.borrowed(self._hidden):
-                        taken, self._hidden = take(), stored.get()
-                else:
-                    taken = take()
-            except BaseException:
-                if not self._one_shot:
-                    self._suspend()  # its iterator is now dead, or has lost a batch
-                raise
-            if not taken:
-                return
-            self._ahead.append((taken[0], copy.deepcopy(self.source.state_dict()) if marks else None))
-            yield taken[0]
+                item = next(self._items)
+            except StopIteration:
+                if loaded is None or self.taken:
+                    raise
+                self._items = self._open()  # that was only the empty rest of an earlier read
+                item = next(self._items)
+        self.taken += 1
+        return item
 
-    def _round_taker(self, stream: Stream) -> Callable[[], list[Any]]:
-        """A function that reads one round and returns a list of this process's item, or an empty one at the end."""
-        world = self._dealers
-        if world == 1 and not self._reads_ahead:
-            return lambda: stream.take(1)
-        rank, whole = self.rank % world, self.drop_last or self.whole_rounds
+    def place(self) -> dict[str, Any]:
+        if not self._has_state or self._loaded is not None:
+            return {"taken": self.taken, "source": self._loaded}
+        with ranks.alone():
+            return {"taken": self.taken, "source": copy.deepcopy(self._source.state_dict())}
 
-        def take() -> list[Any]:
-            own = [self._kept(item) for item in stream.take(rank + 1)[rank:]]
-            later = stream.take(world - rank - 1) if own and rank + 1 < world else []
-            return [] if whole and len(later) < world - rank - 1 else own
 
-        return take
+class Derived(IterableDataset[Any], abc.ABC):
+    """A stream over ``sources``. Iterating starts afresh, or from the state that was just loaded."""
 
-    def _kept(self, batch: Any) -> Any:
-        return copied(batch)  # the source may fill the same tensor again for its next batch
+    def __init__(self, sources: list[Any]) -> None:
+        self.sources = sources
+        self._loaded: Any = None
+        self._state: Callable[[], Any] | None = None
 
-    def _delivered(self) -> None:
-        self._mark = self._ahead.popleft()[1]
+    @abc.abstractmethod
+    def _open(self, state: Any) -> tuple[Iterator[Any], Callable[[], Any]]:
+        """The items from ``state`` on, and the function that gives the state after the latest of them."""
 
-    # Leaving the place.
+    def over(self, sources: list[Any]) -> Self:
+        twin = copy.copy(self)
+        twin.sources = sources
+        return twin
 
-    def _suspend(self) -> None:
-        """Close the source's iterator in the middle of a pass. The next ``open`` finds the place again."""
-        self._mark = self._source_state()
-        self._disconnect()
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_state": None}
 
-    def _disconnect(self) -> None:
-        self._stream = None
-
-    def advance(self) -> None:
-        if self.number is None:
-            return
-        # A state that was loaded and never used is where the next pass goes on from.
-        if self._stream is not None or not self.training:
-            self._mark = None
-        super().advance()
-        self._disconnect()
-        if not self._one_shot:
-            self._ahead.clear()
-
-    def why_empty(self) -> str:
-        if isinstance(self.source, Iterator) and self.passes.count > 1:
-            return (
-                "The data is a one-shot iterator, such as a generator, and an earlier pass used it up. "
-                "Give a list, a DataLoader, a Feed over the samples, or an object whose __iter__ starts afresh."
-            )
-        if self.drop_last:
-            each = " for each process" if self.world > 1 else ""
-            return f"The data does not fill one batch of {self.unit}{each}. Lower batch_size, or set drop_last=False."
-        if self.passes.count > 1:
-            return "The data gave no batch on a later pass. Its __iter__ must start afresh, not reuse one iterator."
-        if isinstance(self.source, Iterator):
-            return "The data is a one-shot iterator that is empty, or was used up before. Give a list or a Feed."
-        return super().why_empty()
-
-    def _source_state(self) -> Any:
-        # Some sources start their workers when asked too early. Evaluation starts over in any case.
-        unused = not self._touched or (self.number is None and not self.training)
-        if self._mark is not None or unused or not self._stateful:
-            return self._mark
-        return copy.deepcopy(self.source.state_dict())
+    def __iter__(self) -> Iterator[Any]:
+        loaded, self._loaded = self._loaded, None
+        items, self._state = self._open(loaded["place"] if loaded else None)
+        return items
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "step": self.unit * self.world, "source": self._source_state()}
+        return self._loaded or {"place": None if self._state is None else self._state()}
 
-    def check(self, state: Any) -> None:
-        super().check(state)
-        if state["source"] is not None:
-            if not self._stateful:
-                raise CheckpointError(
-                    "The saved position holds a state of the source's own, which this Feed cannot load. "
-                    "Resume with the same kind of source, and with the same workers."
-                )
-        elif isinstance(self.source, Iterator) and self._touched and not self._is_at(state):
-            raise CheckpointError("A one-shot iterator that has been read cannot go back. Make a new one to resume.")
-        elif self._items_in(state["offset"]) == self._items_in(state["offset"] - 1) and not state["done"]:
-            raise CheckpointError(
-                f"The saved position is after {state['offset']} samples, which is inside a batch of {self.unit}. "
-                "Resume with the earlier batch size. A Feed over a source with indices can change it anywhere."
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._loaded = dict(state)
+
+
+class Packed(Derived):
+    """What :func:`pack` gives."""
+
+    def __init__(self, source: Any, length: int) -> None:
+        super().__init__([source])
+        self.length = length
+
+    def _open(self, state: Any) -> tuple[Iterator[Any], Callable[[], Any]]:
+        length = self.length
+        tape = _Tape(self.sources[0], state and state["tape"])
+        # By field. The key of a bare sequence is None, and those of a tuple are numbers.
+        left: dict[Any, Tensor] = dict(state["left"]) if state else {}
+
+        def rows() -> Iterator[Any]:
+            while True:
+                pieces = [dict(left)] if left else []
+                count = sum(map(_length, pieces))
+                while count < length and (sample := next(tape, None)) is not None:
+                    fields = _token_fields(sample, pieces[0] if pieces else None)
+                    count += _length(fields)
+                    pieces += [fields] * bool(_length(fields))
+                if count < length:
+                    left.clear()
+                    tape.taken = 0
+                    return
+                joined = pieces[0] if len(pieces) == 1 else {k: torch.cat([p[k] for p in pieces]) for k in pieces[0]}
+                left.update({key: tokens[length:] for key, tokens in joined.items()})
+                row = {key: tokens[:length].clone() for key, tokens in joined.items()}
+                yield row[None] if None in row else tuple(row.values()) if 0 in row else row
+
+        return rows(), lambda: {"tape": tape.place(), "left": {key: tokens.clone() for key, tokens in left.items()}}
+
+
+def _length(fields: Mapping[Any, Tensor]) -> int:
+    return len(next(iter(fields.values())))
+
+
+def _token_fields(sample: Any, earlier: Mapping[Any, Tensor] | None) -> dict[Any, Tensor]:
+    given: dict[Any, Any] = {None: sample}
+    if isinstance(sample, Mapping) and sample:
+        given = dict(sample)
+    elif isinstance(sample, tuple) and sample and not isinstance(sample[0], numbers.Number):
+        given = dict(enumerate(sample))
+    fields = {}
+    for key, value in given.items():
+        tokens = value if isinstance(value, Tensor) else np.asarray(value)
+        if not tokens.ndim or (isinstance(tokens, np.ndarray) and tokens.dtype.kind not in "biuf"):
+            where = "" if key is None else f" under {key!r}"
+            raise PipelineError(
+                f"pack needs sequences of tokens, and got {value!r:.40}{where}.",
+                "Tokenize the text first, and leave out the other fields.",
+            )
+        fields[key] = tokens if isinstance(tokens, Tensor) else to_tensor(tokens)
+    if len(set(map(len, fields.values()))) > 1 or (earlier is not None and earlier.keys() != fields.keys()):
+        raise PipelineError(
+            f"pack got a sample with the lengths { {key: len(tokens) for key, tokens in fields.items()} }.",
+            "Give all samples the same fields, each with one value for each token.",
+        )
+    return fields
+
+
+class Mixed(Derived):
+    """What :func:`mix` gives."""
+
+    def __init__(self, sources: list[Any], weights: list[float]) -> None:
+        super().__init__(sources)
+        self.weights = weights
+
+    def _open(self, state: Any) -> tuple[Iterator[Any], Callable[[], Any]]:
+        sources = self.sources
+        bounds = list(itertools.accumulate(self.weights))
+        restarts: list[int] = list(state["restarts"]) if state else [0] * len(sources)
+
+        def begin(number: int, place: Any) -> _Tape:
+            for part in with_inner(sources[number]):
+                if hasattr(part, "set_epoch"):
+                    part.set_epoch(restarts[number])
+            return _Tape(sources[number], place)
+
+        tapes = [begin(number, state and state["tapes"][number]) for number in range(len(sources))]
+
+        def next_of(number: int) -> Any:
+            for item in tapes[number]:
+                return item
+            restarts[number] += 1
+            tapes[number] = begin(number, None)
+            for item in tapes[number]:
+                return item
+            raise PipelineError(
+                f"Source {number} of a mix is empty, or is a one-shot iterator that has been used up.",
+                "Give a source that can start again, such as the generator function itself.",
             )
 
-    def _is_at(self, state: Mapping[str, Any]) -> bool:
-        return (self.number, self.offset) == (state["pass"], state["offset"])
+        def items() -> Iterator[Any]:
+            while True:
+                draw = torch.rand((), dtype=torch.float64, device="cpu").item() * bounds[-1]
+                yield next_of(bisect.bisect_right(bounds, draw))
 
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        if not (self._one_shot and self._stream is not None and self._is_at(state)):
-            self._disconnect()
-            self._ahead.clear()
-            self._mark, self._last_step = state["source"], state["step"]
-        super()._restore(state)
+        return items(), lambda: {"tapes": [tape.place() for tape in tapes], "restarts": list(restarts)}
+
+
+class Shuffled(Derived):
+    """Each item that is read takes the place of a random one in a buffer, which is given instead.
+
+    The places depend only on the key. So the state need not hold the buffer: it holds the source's state from before
+    the oldest item in it, and a resume reads from there. It must be read where the generators are seeded.
+    """
+
+    def __init__(self, source: Any, size: int, own_key: Callable[[int], int] = lambda key: key) -> None:
+        super().__init__([source])
+        self.size = size
+        self._own_key = own_key
+
+    def _open(self, state: Any) -> tuple[Iterator[Any], Callable[[], Any]]:
+        size = self.size
+        key = int(seeding.rng().integers(2**63))
+        tape = _Tape(self.sources[0], state and state["tape"])
+        given: int = state["given"] if state else 0
+        # By block of `size` reads: the place at its start, and how many of its items are in the buffer.
+        places = {tape.taken // size: tape.place()}
+        waiting: collections.Counter[int] = collections.Counter()
+
+        def shuffled() -> Iterator[tuple[int, Any]]:
+            buffer: list[tuple[int, Any]] = [(-1, None)] * min(size, tape.taken)
+            while True:
+                position = tape.taken
+                if not position % size:
+                    places.setdefault(position // size, tape.place())
+                seeding.reseed(self._own_key(key), position)
+                try:
+                    entry = position // size, copied(next(tape))
+                except StopIteration:
+                    break
+                waiting[entry[0]] += 1
+                if position < size:
+                    buffer.append(entry)
+                    continue
+                slot = seeding.mix(seeding.mix(key, -1), position) % size
+                (block, item), buffer[slot] = buffer[slot], entry
+                waiting[block] -= 1
+                while not waiting[oldest := next(iter(places))] and position - size >= given:
+                    del places[oldest], waiting[oldest]
+                yield position - size, item
+            order = np.random.default_rng(key).permutation(len(buffer))
+            yield from enumerate((buffer[slot][1] for slot in order), tape.taken - len(buffer))
+
+        def items() -> Iterator[Any]:
+            nonlocal given
+            for number, item in shuffled():
+                if number >= given:
+                    given += 1
+                    yield item
+            given = tape.taken = 0
+            places.clear()
+            places[0] = tape.place()
+
+        return items(), lambda: {"tape": next(iter(places.values())), "given": given}

@@ -12,7 +12,7 @@ from torch.utils.data import Subset
 
 from torchpipe.base.errors import PipelineError, whole_number
 from torchpipe.data.seeding import mix
-from torchpipe.data.table import Table, is_array, is_indexed, is_table, map_columns
+from torchpipe.data.table import Table, is_array, is_indexed, is_sparse_matrix, is_table, map_columns
 
 
 def split(source: Any, sizes: Sequence[float], *, seed: int = 0) -> tuple[Any, ...]:
@@ -50,6 +50,8 @@ def _counts(sizes: Any, total: int) -> list[int]:
 
 
 def _rows(column: Any, rows: Any) -> Any:
+    if is_sparse_matrix(column):
+        return column.tocsr()[rows]
     if is_array(column):
         return getattr(column, "iloc", column)[rows]
     return [column[row] for row in rows] if isinstance(column, (list, tuple, range)) else Subset(column, rows.tolist())

@@ -1,14 +1,15 @@
 """Tensors and arrays as a source: one gather per column per batch."""
 
+import itertools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from torchpipe.base import nested
 from torchpipe.base.errors import PipelineError
@@ -18,10 +19,31 @@ Rows = NDArray[np.int64]
 
 
 def is_array(value: Any) -> bool:
-    """Whether ``value`` is a tensor, an array, or a pandas Series, Index or DataFrame."""
+    """Whether ``value`` is a tensor, an array, a SciPy sparse matrix, or a pandas Series, Index or DataFrame."""
     if isinstance(value, (Tensor, np.ndarray)):
         return value.ndim > 0
-    return hasattr(value, "to_numpy") and hasattr(value, "shape")
+    return is_sparse_matrix(value) or (hasattr(value, "to_numpy") and hasattr(value, "shape"))
+
+
+def is_sparse_matrix(value: Any) -> bool:
+    return hasattr(type(value), "tocsr")
+
+
+def is_feed(value: Any) -> bool:
+    """For the files that feed.py imports, and that so cannot import it."""
+    return any(kind.__module__ == "torchpipe.data.feed" for kind in type(value).__mro__)
+
+
+def length_of(source: Any) -> int | None:
+    try:
+        return len(source)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def owner_of(value: Any, method: str) -> type | None:
+    """The class whose ``method`` the value has."""
+    return next((kind for kind in type(value).__mro__ if method in vars(kind)), None)
 
 
 def is_indexed(value: Any) -> bool:
@@ -38,19 +60,76 @@ def is_table(value: Any) -> bool:
 
 
 def _holds_columns(value: Any) -> bool:
-    if isinstance(value, (tuple, Mapping)):
-        return len(value) > 0 and all(map(_holds_columns, value.values() if isinstance(value, Mapping) else value))
-    return is_indexed(value)
+    return all(is_indexed(part) or is_sparse_matrix(part) for part in _parts(value))
+
+
+def _parts(value: Any, depth: int = 0) -> Iterator[Any]:
+    """What a nesting of tuples and mappings holds. An empty one gives None, which is no column."""
+    if depth > nested.MAX_DEPTH:
+        raise PipelineError(
+            f"This source's columns are nested more than {nested.MAX_DEPTH} deep, or contain themselves.",
+            "Give them as one flat tuple or mapping.",
+        )
+    if is_sparse_matrix(value) or not isinstance(value, (tuple, Mapping)):
+        yield value
+    elif not value:
+        yield None
+    else:
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _parts(part, depth + 1)
+
+
+def with_iterators_read(source: Any) -> Any:
+    """Columns as lists where they were given as iterators, as in ``(generator, labels)``. Other sources stay."""
+    if not isinstance(source, (tuple, Mapping)):
+        return source
+    lazy = (Iterator, KeysView, ValuesView)
+    sized = []
+    has_iterators = False
+    for part in _parts(source):
+        if isinstance(part, lazy):
+            has_iterators = True
+        elif is_indexed(part) or is_sparse_matrix(part):
+            sized.append(part)
+        else:
+            return source
+    if not has_iterators:
+        return source
+    if not sized:
+        raise PipelineError("All of this source's columns are iterators.", "Give their samples as zip(*columns).")
+    # One item more than the others have shows a mismatch, and an endless iterator is not read for ever.
+    most = len(_as_column(sized[0])) + 1
+    return map_columns(lambda part: list(itertools.islice(part, most)) if isinstance(part, lazy) else part, source)
+
+
+def as_table(source: Any) -> "Table | None":
+    """The Table of a source that holds columns."""
+    if type(source) is TensorDataset:
+        return Table(tuple(source.tensors))
+    return Table(source) if is_table(source) else None
 
 
 def map_columns(fn: Callable[[Any], Any], columns: Any) -> Any:
     """Apply ``fn`` to each column. Unlike in a batch, a list here is one column and not a container."""
     if type(columns) is tuple:
         return tuple([map_columns(fn, part) for part in columns])
-    if isinstance(columns, (tuple, Mapping)):
+    if isinstance(columns, (tuple, Mapping)) and not is_sparse_matrix(columns):  # a DOK matrix is a dict
         parts = columns.values() if isinstance(columns, Mapping) else columns
         return nested.rebuild(columns, [map_columns(fn, part) for part in parts])
     return fn(columns)
+
+
+class SparseRows:
+    """A SciPy sparse matrix as a column. Only the rows that are read become dense."""
+
+    def __init__(self, matrix: Any) -> None:
+        self.matrix = matrix.tocsr()
+
+    def __len__(self) -> int:
+        return int(self.matrix.shape[0])
+
+    def __getitem__(self, rows: Any) -> Any:
+        return self.matrix[[rows]].toarray()[0] if isinstance(rows, (int, np.integer)) else self.matrix[rows].toarray()
 
 
 class Table:
@@ -106,17 +185,19 @@ class Table:
 def gatherer(source: Any) -> Callable[[Any], Any] | None:
     """The function from row numbers to a whole batch, for sources that have such a shortcut and are not random."""
     # A subclass with its own __getitem__ must not inherit its parent's shortcut.
-    owner = next(kind for kind in type(source).__mro__ if "__getitem__" in vars(kind))
+    owner = owner_of(source, "__getitem__")
     if owner is Subset and (inner := gatherer(source.dataset)) is not None:
-        indices = np.asarray(source.indices, np.int64)
+        indices = np.array(source.indices, np.int64)
         indices = np.where(indices < 0, indices + len(source.dataset), indices)
         return lambda rows: inner(indices[rows])
-    if owner is torch.utils.data.TensorDataset:
+    if owner is TensorDataset:
         return Table(tuple(source.tensors))._gatherer()
-    return source._gatherer() if "_gatherer" in vars(owner) else None
+    return source._gatherer() if owner is not None and "_gatherer" in vars(owner) else None
 
 
 def _as_column(column: Any) -> Any:
+    if is_sparse_matrix(column):
+        return SparseRows(column)
     if is_array(column) and not isinstance(column, (Tensor, np.ndarray)):
         array = column.to_numpy()
         if array.ndim > 1 and array.dtype.kind == "O":
@@ -125,13 +206,14 @@ def _as_column(column: Any) -> Any:
                 "or write dict(frame) for batches that map each name to its column."
             )
         return array
-    if isinstance(column, (list, range)) and all(isinstance(item, (int, float, np.number)) for item in column):
-        return np.asarray(column)
+    if isinstance(column, (list, range)):
+        are_numbers = all(issubclass(kind, (int, float, np.number)) for kind in set(map(type, column)))
+        return np.asarray(column) if are_numbers else column
     return column
 
 
 def _is_regular(column: Any) -> bool:
-    return isinstance(column, np.ndarray) and column.dtype.kind != "O"
+    return isinstance(column, SparseRows) or (isinstance(column, np.ndarray) and column.dtype.kind != "O")
 
 
 def _own_row(column: Any, row: int | slice) -> Any:

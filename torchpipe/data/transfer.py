@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from torchpipe.base import nested
+from torchpipe.data.ahead import in_threads
 from torchpipe.data.maker import Batch
-from torchpipe.data.parallel import in_threads
 from torchpipe.data.table import Table
 
 STREAMED = {"cuda"}  # the kinds of device that get a copy stream; others get plain copies
@@ -55,7 +55,10 @@ class Transfer:
     def _begin_copy(self, item: Batch) -> tuple[Any, int | None, list[Tensor], Any]:
         runtime, copies = torch.get_device_module(self.device), []
 
-        def send(tensor: Tensor) -> Tensor:
+        @nested.for_moving
+        def send(tensor: Any) -> Any:
+            if not isinstance(tensor, Tensor):
+                return tensor
             if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.requires_grad:
                 return tensor
             # Pinning fails for an expanded view. torch keeps pinned memory until its copy is over.
@@ -64,5 +67,5 @@ class Transfer:
             return copies[-1]
 
         with runtime.device(self.device), runtime.stream(self._stream):
-            batch = nested.map_tensors(send, item[0])
+            batch = nested.map_leaves(send, item[0])
             return batch, item[1], copies, self._stream.record_event()

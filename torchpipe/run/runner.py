@@ -13,6 +13,7 @@ from torchpipe.checkpoint.snapshot import Snapshot
 from torchpipe.core.context import Run, Scope
 from torchpipe.core.place import SKIP, Operator, Place
 from torchpipe.core.plan import Plan, Probe
+from torchpipe.data.classes import warn_of_other_numbers
 from torchpipe.parallel.team import team_for
 from torchpipe.report.history import Recorder
 from torchpipe.report.outputs import Outputs
@@ -41,6 +42,7 @@ class Runner:
         self.stages = [Plan(stage, Scope(run), is_stage=True) for stage in stages]
         self.epochs = _epochs_of(self.stages)
         self.plans = [*self.stages, *(epoch.plan for epoch in self.epochs.values())]
+        warn_of_other_numbers({epoch.plan.scope.name: epoch.op.data for epoch in self.epochs.values()})
         run.trains = any(epoch.op.train for epoch in self.epochs.values())
         self.ending = Ending(run, self.plans, self.recorder)
         self._at = {when: [s for s in self.stages if _when(s) == when] for when in ("start", "round", "end")}

@@ -1,11 +1,14 @@
 """Starting and stopping the workers of a DataLoader. All that touches torch's private parts is here."""
 
 import contextlib
+import copy
 import functools
 import multiprocessing.util
 import os
 import signal
+import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import worker
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
 
 _GRACE_SECONDS = 0.5
 _running: dict[int, weakref.WeakSet[Any]] = {}  # by process, because a forked child inherits its parent's
@@ -31,6 +35,12 @@ def start(loader: DataLoader[Any]) -> Iterator[Any]:
     loader.worker_init_fn = functools.partial(_shield, own)
     try:
         iterator = iter(loader)
+    except BaseException as error:
+        # The workers that did start belong to an iterator that only the traceback still knows.
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if isinstance(unfinished := frame.f_locals.get("self"), _MultiProcessingDataLoaderIter):
+                stop(unfinished)
+        raise
     finally:
         loader.worker_init_fn = own
     if os.getpid() not in _running:
@@ -45,8 +55,19 @@ def start(loader: DataLoader[Any]) -> Iterator[Any]:
 def _shield(initialize: Callable[[int], None] | None, number: int) -> None:
     for name in (signal.SIGINT, signal.SIGTERM):
         signal.signal(name, lambda *_: None)  # not SIG_IGN, which programs that the worker runs would inherit
+    threading.Thread(target=_end_with_parent, name="torchpipe-watch", daemon=True).start()
     if initialize is not None:
         initialize(number)
+
+
+def _end_with_parent() -> None:
+    """torch's own watch is not asked by a worker that is busy or stuck on a full pipe, and misses a forkserver's."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    started_by = os.getppid()
+    while parent.is_alive() and os.getppid() == started_by:
+        parent.join(1)
+    os._exit(1)
 
 
 def _stop_all() -> None:
@@ -54,7 +75,33 @@ def _stop_all() -> None:
         stop(iterator)
 
 
-def healthy(iterator: Any) -> bool:
+def twin(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A loader like this one, with workers of its own."""
+    other = copy.copy(loader)
+    other._iterator = None
+    return other
+
+
+def replace_indices(loader: DataLoader[Any], indices: list[Any]) -> None:
+    """Have a loader read ``indices`` instead of what its samplers give. It refuses a plain assignment."""
+    vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = indices
+
+
+def has_kept_workers(loader: DataLoader[Any]) -> bool:
+    return loader._iterator is not None
+
+
+def kept_workers_run(loader: DataLoader[Any]) -> bool:
+    """Whether none of a loader's persistent workers has ended."""
+    return _is_healthy(loader._iterator)
+
+
+def stop_kept_workers(loader: DataLoader[Any]) -> None:
+    stop(loader._iterator)
+    loader._iterator = None
+
+
+def _is_healthy(iterator: Any) -> bool:
     """Whether all workers of a DataLoader's iterator still run."""
     return not getattr(iterator, "_shutdown", False) and all(w.is_alive() for w in getattr(iterator, "_workers", ()))
 
@@ -69,7 +116,7 @@ def stop(iterator: Any) -> None:
     if getattr(iterator, "_worker_pids_set", False):
         iterator._worker_pids_set = False
         torch._C._remove_worker_pids(id(iterator))
-    polite, iterator._shutdown = healthy(iterator), True
+    polite, iterator._shutdown = _is_healthy(iterator), True
     workers, iterator._workers = iterator._workers, []
     if not workers:
         return
@@ -81,7 +128,8 @@ def stop(iterator: Any) -> None:
     if polite:
         iterator._workers_done_event.set()
         for queue in iterator._index_queues:
-            queue.put(None)
+            with contextlib.suppress(RuntimeError):  # no thread can be started to send it
+                queue.put(None)
     deadline = time.monotonic() + (_GRACE_SECONDS if polite else 0)
     for process in workers:
         process.join(max(0, deadline - time.monotonic()))
@@ -109,7 +157,7 @@ def _close(queue: Any) -> None:
 
 def skip_indices(iterator: Any, count: int) -> bool:
     """Move the iterator of a DataLoader without workers on, without loading. False where that cannot be done."""
-    if type(iterator).__name__ != "_SingleProcessDataLoaderIter":
+    if type(iterator) is not _SingleProcessDataLoaderIter:
         return False
     for _ in range(count):
         next(iterator._sampler_iter, None)

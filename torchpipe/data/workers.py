@@ -1,6 +1,5 @@
-"""Running jobs ahead of their consumer, in threads or in worker processes, with results in order."""
+"""Making batches ahead in worker processes, with results in order."""
 
-import collections
 import contextlib
 import io
 import multiprocessing
@@ -9,7 +8,6 @@ import sys
 import traceback
 import types
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -18,73 +16,64 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from torchpipe.base.errors import PipelineError
-from torchpipe.data import processes
+from torchpipe.data import torch_internals
+from torchpipe.data.ahead import Ahead
+from torchpipe.data.stamp import Stamp
 
 _SMALL_BYTES = 1 << 18
 
 
-def in_threads(fn: Callable[[Any], Any], jobs: Iterable[Any], threads: int, ahead: int) -> Generator[Any, None, None]:
-    """``map(fn, jobs)`` with up to ``ahead`` jobs begun early. ``jobs`` itself is read in the caller's thread."""
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="torchpipe-feed")
-    begun: collections.deque[Future[Any]] = collections.deque()
-    waiting = iter(jobs)
-    try:
-        while True:
-            try:
-                begun.append(pool.submit(fn, next(waiting)))
-            except StopIteration:
-                break
-            except Exception as error:
-                # The batches before the bad one still come first, as they would without reading ahead.
-                begun.append(Future())
-                begun[-1].set_exception(error)
-                break
-            if len(begun) > ahead:
-                yield begun.popleft().result()
-        while begun:
-            yield begun.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+class Workers(Ahead):
+    """Processes that are kept between passes for as long as the data stays as it is. Job k goes to ``k % count``."""
 
-
-class Workers:
-    """Processes that run one function and are kept between calls of ``map``. Job k goes to worker ``k % count``."""
-
-    def __init__(self, fn: Callable[[Any], Any], count: int, prefetch: int) -> None:
-        self._fn, self._count, self._prefetch = fn, count, prefetch
+    def __init__(self, count: int, prefetch: int) -> None:
+        self._count = count
+        self._prefetch = prefetch
         self._idle: list[DataLoader[Any]] = []
+        self._stamp: Stamp | None = None
+        self._generation = 0
 
-    def map(self, jobs: Iterable[Any]) -> Generator[Any, None, None]:
+    def map(self, maker: Any, jobs: Iterable[Any]) -> Generator[Any, None, None]:
         """Calls that overlap, such as an evaluation in the middle of a training pass, each get their own workers."""
-        loader = self._idle.pop() if self._idle else self._hire()
+        loader = self._idle.pop() if self._idle else self._hire(maker.in_worker)
+        generation = self._generation
         sampler: Any = loader.sampler
         sampler.jobs = iter(jobs)
+        is_sound = False
         try:
-            if not processes.healthy(loader._iterator):
-                _dismiss(loader)
-            for result in processes.start(loader):
+            if not torch_internals.kept_workers_run(loader):
+                torch_internals.stop_kept_workers(loader)
+            for result in torch_internals.start(loader):
                 if isinstance(result, _Failure):
                     raise result.error()
                 yield result
+            is_sound = True
         except GeneratorExit:
-            self._idle.append(loader)
+            is_sound = True
             raise
-        except BaseException:
-            _dismiss(loader)
-            raise
-        else:
-            self._idle.append(loader)
         finally:
             sampler.jobs = iter(())
+            if is_sound and generation == self._generation:
+                self._idle.append(loader)
+            else:
+                torch_internals.stop_kept_workers(loader)
+
+    def follow(self, data: Any, tell_epoch: Callable[[], bool]) -> None:
+        stamp = Stamp(data)
+        if self._stamp is not None and stamp.checksum != self._stamp.checksum:
+            self._generation += 1
+            self.close()
+        # Workers tell their own copies the epoch, so what that changes is no reason for new ones.
+        self._stamp = Stamp(data) if tell_epoch() else stamp
 
     def close(self) -> None:
         while self._idle:
-            _dismiss(self._idle.pop())
+            torch_internals.stop_kept_workers(self._idle.pop())
 
-    def _hire(self) -> DataLoader[Any]:
-        _check_sendable(self._fn)
+    def _hire(self, fn: Callable[[Any], Any]) -> DataLoader[Any]:
+        _check_sendable(fn)
         return DataLoader(
-            _Task(self._fn),
+            _Task(fn),
             batch_size=None,
             sampler=_Jobs(),
             collate_fn=_unchanged,
@@ -93,11 +82,6 @@ class Workers:
             persistent_workers=True,
             generator=torch.Generator(),  # or starting would draw from the global one
         )
-
-
-def _dismiss(loader: DataLoader[Any]) -> None:
-    processes.stop(loader._iterator)
-    loader._iterator = None
 
 
 def _unchanged(result: Any) -> Any:

@@ -1,0 +1,110 @@
+"""State that datasets and transforms hold: their ``state_dict``, and the random generators among their attributes."""
+
+import collections
+import contextlib
+import functools
+import inspect
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+
+from torchpipe.base import codec
+from torchpipe.base.errors import CheckpointError, warn
+from torchpipe.base.generators import is_generator
+from torchpipe.base.state import has_state
+from torchpipe.data.seeding import Generators
+
+T = TypeVar("T")
+
+# Where torch, torchvision and most others keep the datasets and transforms that one of them wraps.
+_WRAPPED = ("dataset", "datasets", "transform", "transforms", "target_transform")
+
+
+def parts(**owners: Any) -> dict[str, Any]:
+    """The generators and objects with state in ``owners``, under names that are the same in each run."""
+    found: dict[str, Any] = {}
+    seen: set[int] = set()
+
+    def visit(name: str, value: Any, *, may_have_state: bool = True) -> None:
+        if value is None or id(value) in seen:
+            return
+        seen.add(id(value))
+        if is_generator(value):
+            found[name] = value
+        elif inspect.ismethod(value):
+            # The owner's own state_dict may well hold this Feed's.
+            visit(name, value.__self__, may_have_state=False)
+        elif isinstance(value, functools.partial):
+            visit(name, value.func)
+            for key, item in [*enumerate(value.args), *value.keywords.items()]:
+                if is_generator(item):
+                    visit(f"{name}.{key}", item)
+        else:
+            if may_have_state and has_state(value) and (not isinstance(value, torch.nn.Module) or value.state_dict()):
+                found[name] = value
+            for key, item in getattr(value, "__dict__", {}).items():
+                if key in _WRAPPED and isinstance(item, (list, tuple)) and key.endswith("s"):
+                    for number, member in enumerate(item):
+                        visit(f"{name}.{key}.{number}", member)
+                elif key in _WRAPPED or is_generator(item):
+                    visit(f"{name}.{key}", item)
+
+    for name, owner in owners.items():
+        visit(name, owner)
+    return found
+
+
+def is_rewindable(part: Any) -> bool:
+    """A module's state can be too large to copy for each batch."""
+    return not isinstance(part, torch.nn.Module)
+
+
+def rewindable(found: Mapping[str, Any]) -> Generators:
+    return Generators(filter(is_rewindable, found.values()))
+
+
+def generators_among(found: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: part for name, part in found.items() if is_generator(part)}
+
+
+def storable(state: T, owner: str) -> T | None:
+    """``state``, or None with a warning if no checkpoint could hold it."""
+    try:
+        codec.encode(state, owner.lower())
+    except CheckpointError as error:
+        warn(f"{error.problem} A resume will not restore it. {error.repair}")
+        return None
+    return state
+
+
+def states(found: Mapping[str, Any]) -> dict[str, Any]:
+    every = zip(found, Generators(found.values()).get())
+    return {name: state for name, state in every if storable(state, f"The data's {name}") is not None}
+
+
+def load(found: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    names = [name for name in found if name in saved]
+    Generators(found[name] for name in names).set([saved[name] for name in names])
+
+
+def marked(items: Iterator[T], members: Generators, marks: collections.deque[list[Any]]) -> Generator[T, None, None]:
+    """``items``, with the members' states from before each appended to ``marks``."""
+    marks.append(members.get())
+    for item in items:
+        yield item
+        marks.append(members.get())
+    marks.pop()
+
+
+def unseen(items: Generator[T, None, None], members: Generators) -> Generator[T, None, None]:
+    """``items``, for which the members' states move on. Between two items they are as they were."""
+    own = None
+    with contextlib.closing(items):
+        while True:
+            with members.borrowed(own):
+                item = next(items, None)
+                own = members.get()
+            if item is None:
+                return
+            yield item

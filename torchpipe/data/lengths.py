@@ -1,0 +1,70 @@
+"""Batches of samples that are about as long as each other."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Sampler
+
+from torchpipe.base.errors import PipelineError, whole_number
+
+# Lengths within this ratio count as equal, so that a sample meets other samples in each pass.
+_ALIKE = 1.05
+
+
+def by_length(
+    lengths: Iterable[int], *, batch_size: int | None = None, tokens: int | None = None
+) -> Sampler[list[int]]:
+    """A batch sampler that groups samples of like length, in a new order each pass.
+
+    Every pass has the same number of batches. Give it to a Feed or a DataLoader as ``batch_sampler=``.
+
+    Args:
+        lengths: The length of each sample.
+        batch_size: The most samples in a batch.
+        tokens: The most tokens in a batch, padding included.
+    """
+    if batch_size is None and tokens is None:
+        raise PipelineError("by_length needs a limit for its batches.", "Give batch_size=, tokens= or both.")
+    given: Any = lengths
+    listed = given.tolist() if hasattr(given, "tolist") else given
+    values: list[Any] = list(listed) if isinstance(listed, Iterable) else [None]
+    if not all(isinstance(value, (int, np.integer)) and value >= 0 for value in values):
+        raise PipelineError(
+            "by_length needs one whole number for each sample.", "Write by_length([len(row) for row in rows], ...)."
+        )
+    if tokens is not None and max(values, default=0) > whole_number("tokens", tokens):
+        raise PipelineError(
+            f"Sample {np.argmax(values)} has the length {max(values)}, which is more than tokens={tokens}.",
+            "Raise tokens=, or cut the long samples.",
+        )
+    most = len(values) if batch_size is None else whole_number("batch_size", batch_size)
+    return ByLength(np.maximum(np.array(values, np.int64), 1), most, tokens)
+
+
+class ByLength(Sampler[list[int]]):
+    """Sorts the samples by their class of length, at random within a class, and cuts them at fixed places."""
+
+    def __init__(self, lengths: Any, most: int, tokens: int | None) -> None:
+        self._classes = (np.log(lengths) / np.log(_ALIKE)).astype(np.int16)
+        longest = np.zeros(self._classes.max(initial=0) + 1, np.int64)
+        np.maximum.at(longest, self._classes, lengths)
+        # The longest come first, so a batch is never wider than the class of its first sample.
+        widths = longest[np.sort(self._classes)[::-1]]
+        self._bounds = [0]
+        while (start := self._bounds[-1]) < len(lengths):
+            size = most if tokens is None else min(most, tokens // int(widths[start]))
+            self._bounds.append(min(start + size, len(lengths)))
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __iter__(self) -> Iterator[list[int]]:
+        # All is drawn at once, from the global generator, as a RandomSampler's seed is.
+        generator = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
+        order = generator.permutation(len(self._classes))
+        order = order[np.argsort(-self._classes[order], kind="stable")]
+        spans = list(itertools.pairwise(self._bounds))
+        return (order[slice(*spans[number])].tolist() for number in generator.permutation(len(spans)))
