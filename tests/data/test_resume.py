@@ -365,6 +365,13 @@ def test_state_that_cannot_be_restored_is_named():
         feed.load_state_dict(feed.state_dict())
 
 
+def test_a_module_that_transforms_batches_is_saved():
+    feed, fresh = (tp.Feed(torch.rand(8, 1), 4, batch_transform=torch.nn.BatchNorm1d(1)) for _ in range(2))
+    take(feed)
+    fresh.load_state_dict(through_disk(feed.state_dict()))
+    assert fresh._settings.batch_transform.num_batches_tracked == 2
+
+
 def test_the_owner_of_a_transform_may_save_its_feed():
     class Module:
         def __init__(self):

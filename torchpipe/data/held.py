@@ -79,8 +79,13 @@ def storable(state: T, owner: str) -> T | None:
 
 
 def states(found: Mapping[str, Any]) -> dict[str, Any]:
-    every = zip(found, Generators(found.values()).get())
-    return {name: state for name, state in every if storable(state, f"The data's {name}") is not None}
+    """A module's state is not copied, as in torch."""
+    saved = {}
+    for name, part in found.items():
+        state = Generators([part]).get()[0] if is_rewindable(part) else part.state_dict()
+        if storable(state, f"The data's {name}") is not None:
+            saved[name] = state
+    return saved
 
 
 def load(found: Mapping[str, Any], saved: Mapping[str, Any]) -> None:

@@ -30,7 +30,7 @@ class Stamp:
         try:
             walk.dump(value)
             self.checksum = self._sum
-        except (RecursionError, pickle.PicklingError):
+        except Exception:
             self.checksum = object()  # what cannot be walked may have changed
 
     def write(self, content: Any) -> None:
