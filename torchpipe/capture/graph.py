@@ -96,6 +96,8 @@ class Graph:
             )
         trial = Trial(eager, inputs, self._outputs)
         if self.loss is None and any(reaches):
+            if self.module.graph.find_nodes(op="call_method", target="requires_grad_"):
+                raise Unfit("it differentiates by its inputs, and one of your operators stands before its Backward")
             compiled, shortfall = _generated(self.module, inputs), None
         else:
             compiled, shortfall = _fastest(eager, trial, resident)

@@ -18,6 +18,7 @@ from torch.fx import GraphModule
 from torchpipe.base.devices import named_roots
 from torchpipe.base.errors import warn
 from torchpipe.base.modules import talks_in_forward
+from torchpipe.base.nested import snapshot
 from torchpipe.capture import torch_internals
 from torchpipe.capture.assignments import assign
 from torchpipe.capture.gradients import Computed, even_share
@@ -41,16 +42,21 @@ def _forward(step: RunningStep, scope: Scope, selects: tuple[Select, ...] | None
     """What is traced. Its own code runs only when no trace's guards hold."""
     if not torch.compiler.is_compiling():
         return _UNTRACED
-    logged: list[Any] = []
-    traced.scope, traced.logged = scope, logged
+    calls: list[Any] = []
+    traced.scope, traced.calls = scope, calls
     output = loss = step.run_eagerly(data)
-    traced.scope, traced.logged = None, []
+    traced.scope, traced.calls = None, []
     if selects is not None:
         for select in selects:
             loss = select.forward(loss)
         if isinstance(loss, Tensor):
             mark_loss(loss, held)
-    return output, logged
+    return output, calls
+
+
+def _call_later(owner: Any, method: str, /, *arguments: Any, **options: Any) -> None:
+    """What is traced in place of a call to a logger or to ``warnings.warn``."""
+    traced.calls.append((owner, method, snapshot(arguments), options))
 
 
 class CapturedStep:
@@ -151,14 +157,14 @@ class CapturedStep:
         arguments = self.place, self.scope, self.selects, held, data
         result: Any = self._run_traced(*arguments)
         if result is _UNTRACED:
-            with torch_internals.strict_tracing(2 * MOST_GRAPHS):
+            with torch_internals.strict_tracing(2 * MOST_GRAPHS, _call_later):
                 result = self._tracer(*arguments)
         if result is _UNTRACED:
             raise Unfit("torch.compile is switched off")
         self._entered = True
-        output, logged = result
-        for name, value, kind in logged:
-            self.scope.log(name, value, kind=kind)
+        output, calls = result
+        for owner, method, given, options in calls:
+            getattr(owner, method)(*given, **options)
         return output
 
     def _wanted(self) -> list[Tensor] | None:

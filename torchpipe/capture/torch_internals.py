@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import inspect
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
@@ -25,6 +26,7 @@ _TRACER_SETTINGS = {
     "specialize_float": True,
     "specialize_int": True,
     "trace_numpy": False,
+    "trace_autograd_ops": True,
     "suppress_errors": False,
 }
 _COMPILER_SETTINGS = {
@@ -35,6 +37,7 @@ _COMPILER_SETTINGS = {
     "alignment_asserts": False,
     "triton.cudagraphs": False,
 }
+_LOGGING_METHODS = ("debug", "info", "warn", "error", "critical", "log")  # with the likes of `warning_once`
 
 
 def find(module: str, *names: str) -> Any:
@@ -54,10 +57,74 @@ def _known(config: Any, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def strict_tracing(most_traces: int) -> Iterator[None]:
-    """Have ``torch.compile`` guard everything that it reads."""
+def strict_tracing(most_traces: int, later: Callable[..., None]) -> Iterator[None]:
+    """Have ``torch.compile`` guard everything that it reads, and take in more than it does by default.
+
+    Args:
+        most_traces: How many traces one function may have.
+        later: Traced as ``later(logger, "info", ...)`` or ``later(warnings, "warn", ...)`` in place of such a call.
+    """
     config = find("torch._dynamo.config")
-    with config.patch(_known(config, {**_TRACER_SETTINGS, "recompile_limit": most_traces})), _keeping_side_effects():
+    # The tracer refuses a loss that comes from `x.requires_grad_()`, for a part of torch that such a trace never meets.
+    trace = find("torch._dynamo.output_graph", "OutputGraph")
+    with (
+        config.patch(_known(config, {**_TRACER_SETTINGS, "recompile_limit": most_traces})),
+        _replaced(trace, "_check_requires_grad_intermediate_outputs", lambda *_: None),
+        _refusing_backward(),
+        _keeping_side_effects(),
+        _deferring_messages(later),
+    ):
+        yield
+
+
+def _refusing_backward() -> contextlib.AbstractContextManager[Any]:
+    """``backward()`` would be traced along with ``autograd.grad``, and gradient hooks would not hear of it."""
+    tensors = find("torch._dynamo.variables.tensor", "TensorVariable")
+    call_method = tensors.call_method
+
+    def call(tensor: Any, tracer: Any, name: str, *arguments: Any, **options: Any) -> Any:
+        if name == "backward":
+            raise NotImplementedError("it calls backward in forward")
+        return call_method(tensor, tracer, name, *arguments, **options)
+
+    return _replaced(tensors, "call_method", call)
+
+
+def _trace_call(tracer: Any, function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    """Have the tracer follow a call to a function at the top of one of our modules."""
+    return _variable(tracer, function.__module__, function.__name__).call_function(tracer, list(arguments), options)
+
+
+def _variable(tracer: Any, module: str, name: str | None = None) -> Any:
+    """A module, or something in it, as the tracer sees it."""
+    value, source = sys.modules[module], tracer.import_source(module)
+    if name is not None:
+        value, source = getattr(value, name), find("torch._dynamo.source", "AttrSource")(source, name)
+    return find("torch._dynamo.variables", "VariableTracker").build(tracer, value, source)
+
+
+@contextlib.contextmanager
+def _deferring_messages(later: Callable[..., None]) -> Iterator[None]:
+    """The tracer's own settings for this drop the messages."""
+    loggers = find("torch._dynamo.variables.misc", "LoggingLoggerVariable")
+    skipped = find("torch._dynamo.variables.functions", "SkipFunctionVariable")
+    call_method, call_function = getattr(loggers, "call_method", None), getattr(skipped, "call_function", None)
+    if call_method is None or call_function is None:
+        yield
+        return
+    constant = find("torch._dynamo.variables", "ConstantVariable").create
+
+    def log(logger: Any, tracer: Any, name: str, arguments: Any, options: Any) -> Any:
+        if not name.startswith(_LOGGING_METHODS):
+            return call_method(logger, tracer, name, arguments, options)
+        return _trace_call(tracer, later, [logger, constant(name), *arguments], options)
+
+    def warn(function: Any, tracer: Any, arguments: Any, options: Any) -> Any:
+        if function.value is not warnings.warn:
+            return call_function(function, tracer, arguments, options)
+        return _trace_call(tracer, later, [_variable(tracer, "warnings"), constant("warn"), *arguments], options)
+
+    with _replaced(loggers, "call_method", log), _replaced(skipped, "call_function", warn):
         yield
 
 

@@ -153,7 +153,7 @@ class Context:
         if traced.scope is None:
             self._scope.record(name, value, kind)
         else:
-            traced.logged.append((name, snapshot(value), kind))
+            traced.calls.append((traced.scope, "record", (name, snapshot(value), kind), {}))
 
     def stop(self, reason: str, checkpoint: bool = True) -> None:
         """End the run at the next safe point: a batch's end with no window open, or a stage's end.
@@ -229,7 +229,7 @@ class Traced:
     """Set only as the tracer of ``compile=True`` sees it, which cannot read a ContextVar or keep a logbook."""
 
     scope: Scope | None = None
-    logged: list[tuple[str, Any, Kind | None]]
+    calls: list[tuple[Any, str, tuple[Any, ...], dict[str, Any]]]  # methods to call once the graph has run
 
 
 traced = Traced()
