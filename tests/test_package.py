@@ -16,11 +16,11 @@ import torchpipe as tp
 
 PACKAGE = Path(tp.__file__).parent
 PINNED = Path(__file__).with_name("public_api.txt")
+INNER = {"stateful", "stages", "conditions", "weighing", "joining"}
 LAYERS = [
     {"base"},
     {"core"},
-    {"stateful", "stages", "conditions"}
-    | {"steps", "flow", "pytorch", "accumulators", "metrics", "callbacks", "data", "loggers"},
+    INNER | {"steps", "flow", "pytorch", "accumulators", "metrics", "callbacks", "data", "loggers"},
     {"parallel", "report", "capture", "distributed"},
     {"checkpoint"},
     {"run"},
@@ -28,7 +28,7 @@ LAYERS = [
     {"recipes", "losses", "layers", "models", "export", "detection", "testing", "demo"},
 ]
 OF_EVERY_OPERATOR = ("finish", "forward", "find", "replace", "without")
-PUBLIC_MODULES = sorted({*LAYERS[2], "distributed", *LAYERS[-1]} - {"stateful", "stages", "conditions", "demo"})
+PUBLIC_MODULES = sorted({*LAYERS[2], "distributed", *LAYERS[-1]} - INNER - {"demo"})
 
 
 def layer_of(name):

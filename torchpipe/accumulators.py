@@ -2,27 +2,32 @@
 
 import itertools
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchpipe.base.batches import targets_of, why_no_targets
+from torchpipe.base.devices import widest_float
 from torchpipe.base.errors import PipelineError, whole_number
-from torchpipe.base.nested import map_tensors, rebuild, snapshot, tensors
+from torchpipe.base.nested import map_tensors, snapshot, tensors
 from torchpipe.base.spelling import spell
 from torchpipe.core.accumulator import Accumulator, AccumulatorPlace
-from torchpipe.core.context import context
+from torchpipe.core.context import context, current
+from torchpipe.core.linking import steps_before
 from torchpipe.core.logbook import MAX_WAITING_BYTES
 from torchpipe.core.place import SKIP, Doubt, Place, StepPlace
+from torchpipe.core.seams import Call
+from torchpipe.core.window import Weight
+from torchpipe.joining import Padding, joined
 
 __all__ = ["Collect", "Max", "Mean", "Min", "Std", "Sum"]
 
 
 def _wide(tensor: Tensor) -> Tensor:
-    """In float64, so that the result does not depend on how the pass was cut. Apple's GPUs have none."""
-    return tensor.to(torch.float32 if tensor.is_mps else torch.float64)
+    return tensor.to(widest_float(tensor.device))
 
 
 class _Statistic(Accumulator):
@@ -49,7 +54,14 @@ class _Statistic(Accumulator):
         hint = "Give the Step a criterion and labelled batches" if value is None else "Pick one with tp.Select"
         got = "a tuple" if isinstance(value, tuple) else spell(value)
         raise PipelineError(
-            f"{type(self).__name__} takes a number, a tensor or a mapping of them, not {got}.", f"{hint}."
+            f"{type(self).__name__} takes a number, a tensor or a mapping of them, not {got}.",
+            f"{hint}.",
+            in_recipe=f"The loss is {got}, and not a number. "
+            + (
+                why_no_targets(context().sample)
+                if targets_of(context().sample) is None
+                else "Check criterion= or step=."
+            ),
         )
 
     def _add(self, key: Any, value: Tensor, size: float) -> None:
@@ -80,9 +92,12 @@ class _Statistic(Accumulator):
 class Mean(_Statistic):
     """The mean of a scalar, or of each scalar in a mapping, with each batch weighted by its size.
 
+    A default Step's loss is weighted by what it is a mean over, such as the targets that count.
+
     ``Mean(every=n)`` emits the mean of each n batches instead, and of those left over when the pass ends.
     """
 
+    __place__: "_MeanPlace | None" = None
     _every: int | None = None
 
     def __init__(self, every: int | None = None) -> None:
@@ -93,11 +108,24 @@ class Mean(_Statistic):
 
     def forward(self, data: Any) -> None:
         summary = self.summaries.get(None)
-        if summary is None or (data.ndim if type(data) is Tensor else type(data) is not float):
+        weight = None if self.__place__ is None else self.__place__.weight
+        if weight is not None and context().size and self._is_one_number(data):
+            self._add_loss(self._number(data), weight)
+        elif summary is None or (data.ndim if type(data) is Tensor else type(data) is not float):
             super().forward(data)
         elif size := context().size:  # nearly every call: one kernel, and nothing allocated
             summary[0].add_(data, alpha=size)
             summary[1] += size
+
+    def _is_one_number(self, data: Any) -> bool:
+        return isinstance(data, numbers.Real) or (isinstance(data, Tensor) and not data.ndim)
+
+    def _add_loss(self, loss: Tensor, weight: Weight) -> None:
+        if weight.counted is None:
+            self._include(None, [_wide(loss) * weight.terms, weight.terms])
+        else:  # a mean over nothing is NaN
+            counted = weight.counted.to(loss.device)
+            self._include(None, [(loss * counted).where(counted > 0, 0), counted.clone()])
 
     def _add(self, key: Any, value: Tensor, size: float) -> None:
         if value.numel() != 1 and value.shape[:1] != (size,):
@@ -105,6 +133,8 @@ class Mean(_Statistic):
                 f"Mean takes one number for each batch or each sample, and got shape {tuple(value.shape)} for a batch "
                 f"of {size}.",
                 "Reduce it first, as in ... ** torch.mean ** tp.Mean().",
+                in_recipe=f"The loss has shape {tuple(value.shape)}, and not one number for each batch or sample. "
+                'Give criterion= reduction="mean".',
             )
         self._include(key, [_wide(value).mean() * size, size])
 
@@ -116,14 +146,36 @@ class Mean(_Statistic):
 
 
 class _MeanPlace(AccumulatorPlace[Mean]):
+    """``weight`` is that of the value at hand, if that is a Step's loss."""
+
+    weight: Weight | None = None
+    _step: StepPlace[Any] | None = None
+
+    def check(self) -> None:
+        super().check()
+        steps = steps_before(self)
+        if len(steps) == 1 and not self.gathered and steps[0] in self.upstream():
+            self._gets_loss = steps[0].is_loss_at(self)
+            after_step = list(itertools.takewhile(lambda place: place is not steps[0], self.upstream()))
+            if self._gets_loss or not (after_step and after_step[-1].selects):
+                self._step = steps[0]
+                self._step.is_weighed = True
+
+    def forward(self) -> Call:
+        return self._add if self._step is None else self._add_weighed
+
+    def _add_weighed(self, data: Any) -> Any:
+        assert self._step is not None
+        self.weight = self._step.weight_of(data, self._gets_loss)
+        return self._add(data)
+
     def doubts(self) -> Iterator[Doubt]:
-        match list(itertools.islice(self.upstream(), 2)):
-            case [select, StepPlace(criterion=criterion)] if getattr(select.op, "keys", None) in ((0,), ("loss",)):
-                if getattr(criterion, "reduction", None) == "sum":
-                    yield Doubt(
-                        f"{self} averages losses that are sums over their batches, so it grows with the batch size.",
-                        "Use tp.Sum(), or divide first: ... ** (lambda loss: loss / tp.context().size) ** tp.Mean().",
-                    )
+        yield from super().doubts()
+        if self._step is not None and self._step.adds and self._gets_loss and self.source and self.source.selects:
+            yield Doubt(
+                f"{self} averages losses that are sums over their batches, so it grows with the batch size.",
+                "Use tp.Sum(), or divide first: ... ** (lambda loss: loss / tp.context().size) ** tp.Mean().",
+            )
 
 
 class Sum(_Statistic):
@@ -178,61 +230,50 @@ class Std(_Statistic):
 
 
 class Collect(Accumulator):
-    """Join the batches of a pass, on the CPU and in the data's order. Tuples and mappings are joined part by part."""
+    """Join the batches of a pass, on the CPU and in the data's order. Tuples and mappings are joined part by part.
+
+    Args:
+        pad: The value with which to fill batches up to one shape. Without it, ragged batches are an error.
+    """
+
+    __place__: Place[Any] | None = None
+    pad: float | None = None
+
+    def __init__(self, pad: float | None = None) -> None:
+        if pad is not None and not isinstance(pad, numbers.Real):
+            raise PipelineError(f"Collect's pad is the number to fill in, such as 0 or -100, not {spell(pad)}.")
+        self.pad = pad
 
     def reset(self) -> None:
-        self.batches: list[tuple[int, int, Any]] = []
+        # Each is (batch, rank, samples, data). Checkpoints of format 1 have no samples.
+        self.batches: list[tuple[Any, ...]] = []
         self.on_cpu = 0
         self.device_bytes = 0
 
     def forward(self, data: Any) -> None:
-        where = context()
-        if type(data) is list and self._holds_fields(data, where.size):
-            data = tuple(data)
-        self.batches.append((where.batch, where.rank, snapshot(data)))
+        here = context()
+        gets_batches = self.__place__ is None or not self.__place__.gathered
+        samples = getattr(current.get(), "samples", None) if gets_batches else None
+        self.batches.append((here.batch, here.rank, samples, snapshot(data)))
         self.device_bytes += sum(tensor.nbytes for tensor in tensors(data) if not tensor.is_cpu)
         if self.device_bytes >= MAX_WAITING_BYTES:
             self._to_cpu()
 
-    def _holds_fields(self, data: list[Any], size: float) -> bool:
-        """Tell DataLoader's ``[inputs, targets]`` from a list with one entry per sample."""
-        if self.batches:
-            return isinstance(self.batches[0][2], tuple)
-        if not data or not all(isinstance(item, Tensor) and item.shape[:1] == (size,) for item in data):
-            return False
-        return len(data) != size or len({(item.shape, item.dtype) for item in data}) > 1
-
     def _to_cpu(self) -> None:
         """Copying waits for the device, so it is done for many batches at once."""
         self.batches[self.on_cpu :] = map_tensors(lambda tensor: tensor.cpu(), self.batches[self.on_cpu :])
-        self.on_cpu, self.device_bytes = len(self.batches), 0
+        self.on_cpu = len(self.batches)
+        self.device_bytes = 0
 
     def merge(self, other: Any) -> None:
         self.batches += other.batches
 
     def calculate(self) -> Any:
+        pad = self.pad
+        return self._joined(lambda data: data, None if pad is None else lambda _: pad)
+
+    def _joined(self, pick: Callable[[Any], Any], padding: Padding | None) -> Any:
         self._to_cpu()
-        return _joined([data for *_, data in sorted(self.batches, key=lambda entry: entry[:2])])
-
-
-def _joined(parts: list[Any]) -> Any:
-    first = parts[-1]  # batches from before a restart may have lost their class
-    if first is None:
-        return None
-    if isinstance(first, (Tensor, np.ndarray)):
-        shapes = {tuple(part.shape[1:]) for part in parts}
-        if len(shapes) > 1:
-            raise PipelineError(
-                f"Collect cannot join batches whose samples differ in shape: {sorted(shapes)[:3]}.",
-                "Pad them, or collect a list of samples: ... ** list ** tp.Collect().",
-            )
-        if isinstance(first, Tensor):
-            return torch.cat([torch.atleast_1d(part) for part in parts])
-        return np.concatenate([np.atleast_1d(part) for part in parts])
-    if isinstance(first, Mapping):
-        return rebuild(first, [_joined([part[key] for part in parts]) for key in first])
-    if isinstance(first, list) or (isinstance(first, tuple) and first and all(type(item) is str for item in first)):
-        return [sample for part in parts for sample in part]
-    if isinstance(first, tuple):
-        return rebuild(first, [_joined(list(column)) for column in zip(*parts, strict=True)])
-    return torch.tensor(np.array(parts)) if isinstance(first, numbers.Real) else parts
+        entries = sorted(self.batches, key=lambda entry: entry[:2])
+        sizes = [entry[2] if len(entry) == 4 else None for entry in entries]
+        return joined([pick(entry[-1]) for entry in entries], sizes, padding)

@@ -46,7 +46,7 @@ class _CallbackPlace(StatefulPlace[Stateful]):
 
     def __init__(self, op: Stateful, *, watches: bool, needs_all_ranks: bool) -> None:
         super().__init__(op)
-        self.watches = watches
+        self.watches = self.follows_series = watches
         self.needs_all_ranks = needs_all_ranks
         self.passes_input = is_built_in(type(op).forward)
 
@@ -111,7 +111,11 @@ def _beats(value: float, best: float | None, mode: Mode, delta: float = 0.0) -> 
 def _delta(owner: str, delta: float) -> float:
     if not delta >= 0:
         repair = "Write 0 to count any gain." if math.isnan(delta) else f"Write {-delta}."
-        raise PipelineError(f"{owner}'s delta is the least gain that counts, in either mode.", repair)
+        raise PipelineError(
+            f"{owner}'s delta is the least gain that counts, in either mode.",
+            repair,
+            in_recipe=f"delta is the least gain that counts, in either mode. {repair}",
+        )
     return delta
 
 
@@ -193,7 +197,8 @@ class EarlyStop(Stateful):
         if self._misses == self.patience > 1 and self._only_worse:
             other = "max" if self.mode == "min" else "min"
             warn(
-                f"The first value of {self!r} was its best, and each later one was worse. Did you mean mode={other!r}?"
+                f"The first value that early stopping saw was its best, and each later one was worse. "
+                f"Did you mean mode={other!r}?"
             )
         return data
 
@@ -245,7 +250,7 @@ class Save(Stateful):
         self.keep = whole_number("keep", keep)
         if self.path.is_dir():
             raise PipelineError(
-                f"Save needs a file name, and {self.path} is a folder.", f"Write {str(self.path / 'best.pt')!r}."
+                f"{self.path} is a folder, and the weights need a file name.", f"Write {str(self.path / 'best.pt')!r}."
             )
 
     def forward(self, data: Any) -> Any:
@@ -298,7 +303,9 @@ def _whole_on_cpu(tensor: Any) -> Any:
 
 class _Stop(Operation):
     def __make_place__(self) -> Place[Any]:
-        return StatelessPlace(self, passes_input=True)
+        place = StatelessPlace(self, passes_input=True)
+        place.follows_series = True
+        return place
 
 
 class StopAfter(_Stop):

@@ -10,6 +10,7 @@ import torch
 from torchpipe.base import generators
 from torchpipe.base.errors import PipelineError
 from torchpipe.base.modules import evaluating
+from torchpipe.base.optimizer_modes import in_eval_mode
 from torchpipe.core.operation import Operand, Operation, as_operator
 from torchpipe.core.pace import Pace
 from torchpipe.core.place import SKIP, CopiedPlace, Place
@@ -112,7 +113,12 @@ class _EvaluatingPlace(CopiedPlace[Evaluating]):
         training, sample = scope.training, scope.sample
         scope.training = False
         try:
-            with torch.no_grad(), generators.preserved(), evaluating(scope.run.modules):
+            with (
+                torch.no_grad(),
+                generators.preserved(),
+                evaluating(scope.run.modules),
+                in_eval_mode(scope.run.switched_optimizers),
+            ):
                 yield
         finally:
             scope.training, scope.sample = training, sample

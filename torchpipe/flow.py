@@ -13,6 +13,7 @@ from torchpipe.base.devices import Device, resolve_device
 from torchpipe.base.errors import PipelineError, whole_number
 from torchpipe.base.nested import MAX_DEPTH, map_tensors, rebuild, to_device
 from torchpipe.base.spelling import spell, spell_call
+from torchpipe.base.user_code import is_built_in
 from torchpipe.core.accumulator import AccumulatorPlace
 from torchpipe.core.operation import Lambda, Operand, Operation, as_operator
 from torchpipe.core.pace import Pace
@@ -20,13 +21,15 @@ from torchpipe.core.place import SKIP, CopiedPlace, Op, Place, StatelessPlace
 
 __all__ = ["Every", "Flatten", "If", "Lambda", "Select", "Split", "To", "ToAll"]
 
+_NOT_A_TRIPLE = "step= must give (loss, predictions, targets)."
+
 
 class _Stateless(Operation):
     def __make_place__(self) -> Place[Any]:
         return StatelessPlace(self)
 
 
-class Select(_Stateless):
+class Select(Operation):
     """Pick by index, key or attribute. One key gives the value, several a tuple.
 
     ``Select(loss=0)`` is index 0 with a label. Where all of several keys have labels, the tuple is a named one.
@@ -45,6 +48,11 @@ class Select(_Stateless):
         picked = tuple([_pick(data, key) for key in keys])
         return named_tuple("Selected", self._labels)(*picked) if self._labels else picked
 
+    def __make_place__(self) -> Place[Any]:
+        place = StatelessPlace(self)
+        place.selects = self.keys if is_built_in(type(self).forward) else ()
+        return place
+
 
 def _pick(data: Any, key: Any) -> Any:
     try:
@@ -55,7 +63,8 @@ def _pick(data: Any, key: Any) -> Any:
         return data[key]
     except (LookupError, TypeError, ValueError):
         got, repair = _offers(data)
-        raise PipelineError(f"Select found no {key!r} in its input, {got}.", repair) from None
+        in_recipe = f"monitor={key!r} is not logged. {repair}" if isinstance(data, dict) else _NOT_A_TRIPLE
+        raise PipelineError(f"Select found no {key!r} in its input, {got}.", repair, in_recipe=in_recipe) from None
 
 
 def _offers(data: Any) -> tuple[str, str]:

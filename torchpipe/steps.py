@@ -2,25 +2,31 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import torch
 
+from torchpipe.base.batches import targets_of
 from torchpipe.base.devices import Device, resolve_device
-from torchpipe.base.errors import PipelineError, one_of
+from torchpipe.base.errors import PipelineError, one_of, warn
 from torchpipe.base.modules import unwrap
 from torchpipe.base.state import objects_in
+from torchpipe.base.user_code import is_built_in
 from torchpipe.core.context import running_scope
 from torchpipe.core.operation import Operation
-from torchpipe.core.place import Place, StepPlace
+from torchpipe.core.place import SKIP, Place, StepPlace
 from torchpipe.core.seams import Call
+from torchpipe.core.window import Weight
+from torchpipe.weighing import Criterion, OwnLoss, Unsure, has_class_indices, labels_that_count
 
 __all__ = ["Eval", "Step", "StepOutput", "Train"]
 
 Precision = Literal["bf16", "fp16"]
 
 _AUTOCAST = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_PASS_A_STEP = "Say how to use it: step=lambda module, sample: (loss, predictions, targets)."
 _NAMES_OF_MODULES = {("module",), ("model",), ("net",), ("network",)}
 
 
@@ -97,6 +103,7 @@ class Step(Operation):
             raise PipelineError(
                 f"The default Step calls one module, and got a {type(module).__name__}.",
                 "Say how to use it: tp.Step(forward=lambda modules, sample: ...).",
+                in_recipe=f"The model is a {type(module).__name__}, and not one module. {_PASS_A_STEP}",
             )
         loss = None
         if isinstance(sample, (tuple, list)):
@@ -104,12 +111,14 @@ class Step(Operation):
                 raise PipelineError(
                     f"The default Step takes a batch (inputs, targets), and this one has {len(sample)} parts.",
                     "Say how to use them: tp.Step(forward=lambda module, sample: ...).",
+                    in_recipe=f"A batch is (inputs, targets), and this one has {len(sample)} parts. {_PASS_A_STEP}",
                 )
             output, targets = module(sample[0]), sample[1] if len(sample) == 2 else None
         elif isinstance(sample, Mapping):
             targets = sample.get("labels")
-            if "labels" in sample and not _takes_labels(module):
-                sample = {key: value for key, value in sample.items() if key != "labels"}
+            # A column "label" is passed over too, so that the missing targets are what gets reported.
+            if unwanted := [key for key in ("labels", "label") if key in sample and not _takes(module, key)]:
+                sample = {key: value for key, value in sample.items() if key not in unwanted}
             output = module(**sample)
             loss = field_of(output, "loss", None)
         else:
@@ -118,11 +127,12 @@ class Step(Operation):
         if loss is None and targets is not None and self.criterion is not None:
             # A criterion of the user's own may want all of an output, such as Inception's auxiliary heads.
             whole = predictions is not output and isinstance(sample, (tuple, list)) and not _is_torchs(self.criterion)
+            check_predictions(self.criterion, predictions)
             loss = self.criterion(output if whole else predictions, targets)
         return StepOutput(loss, predictions, targets)
 
     def __make_place__(self) -> Place[Any]:
-        return RunningStep(self, self.__device)
+        return RunningStep(self, self.__device, self.__forward is None and is_built_in(type(self).forward))
 
 
 class _FixedGradient(Step):
@@ -150,15 +160,28 @@ class Eval(_FixedGradient):
 
 
 class RunningStep(StepPlace[Step]):
-    """A Step at one place: sets autograd and autocast around the user's own object."""
+    """A Step at one place: sets autograd and autocast around the user's own object, and weighs its loss.
 
-    def __init__(self, step: Step, device: Device | None) -> None:
+    Args:
+        step: The Step.
+        device: The device that it names.
+        is_default: Its forward is ours, so its output is known to be ``(loss, predictions, targets)``.
+    """
+
+    def __init__(self, step: Step, device: Device | None, is_default: bool) -> None:
         super().__init__(step)
         self.criterion = step.criterion
         self.gradient = step.gradient
         self.device = device
         self.precision = one_of("precision", step.precision, *_AUTOCAST)
         self.autocast = _AUTOCAST[step.precision]
+        self.is_default = is_default
+        self._criterion = Criterion(step.criterion)
+        self.adds = self._criterion.option("reduction", None) == "sum"
+        self._own_loss: OwnLoss | None = None
+        self._unsure = Unsure()
+        self._loss: Callable[[], Any] | None = None
+        self._weight: Weight | None = None
 
     def objects(self) -> dict[str, Any]:
         return objects_in({"criterion": self.criterion}) | super().objects()
@@ -173,9 +196,77 @@ class RunningStep(StepPlace[Step]):
     def _forward(self, data: Any) -> Any:
         scope = self.scope
         scope.sample = data
-        if self._is_plain and torch.is_grad_enabled() == self.wants_graph:
-            return self.op.forward(scope.module, data)  # nearly every call, which is spared one more
-        return self._run(data)
+        try:
+            if self._is_plain and torch.is_grad_enabled() == self.wants_graph:
+                output = self.op.forward(scope.module, data)  # nearly every call, which is spared one more
+            else:
+                output = self._run(data)
+        except ValueError as error:
+            if scope.samples == 1 and "more than 1 value per channel" in str(error):
+                error.add_note(
+                    "BatchNorm cannot train on a batch of one sample. If it is the last, pass drop_last=True."
+                )
+            raise
+        if self.is_default and self.is_weighed and not scope.replaying:
+            self._weigh(data, *output[:3])
+        return output
+
+    def _weigh(self, batch: Any, loss: Any, predictions: Any, targets: Any) -> None:
+        self._loss = self._weight = None
+        if not isinstance(loss, torch.Tensor) or loss.ndim:
+            return
+        self._loss = weakref.ref(loss)
+        if self._has_own_loss(batch):
+            self._weight = self._model().weight(loss, predictions, targets, batch)
+        elif self.scope.weighs_losses:
+            self._weight = self._criterion.weight(predictions, targets)
+
+    def _model(self) -> OwnLoss:
+        if self._own_loss is None or self._own_loss.module() is not self.scope.module:
+            self._own_loss = OwnLoss(self.scope.module)
+        return self._own_loss
+
+    def _has_own_loss(self, batch: Any) -> bool:
+        """Step's own forward prefers the model's loss, and that of a recipe the criterion's."""
+        if self.criterion is None:
+            return True
+        return type(self.op).forward is Step.forward and isinstance(batch, Mapping) and self._model().is_known
+
+    def weight_of(self, value: Any, is_loss: bool) -> Weight | None:
+        scope = self.scope
+        if not scope.weighs_losses:
+            return None
+        if self._weight is not None and self._loss is not None and (is_loss or value is self._loss()):
+            return self._weight
+        if self._unsure.is_watching and not self.adds:
+            targets = targets_of(scope.sample)
+            weight = self._weight
+            if weight is None and has_class_indices(targets) and targets.ndim > 1:
+                weight = labels_that_count(targets, self._criterion.ignore_index)
+            self._unsure.note(scope.batch, weight, scope.size)
+        return None
+
+    @property
+    def has_classes_second(self) -> bool:
+        """Whether its predictions went into one of torch's criteria, which take ``(N, C, ...)``."""
+        return self.is_default and self._criterion.is_by_target and not self._has_own_loss(self.scope.sample)
+
+    def labels(self) -> tuple[int, bool]:
+        """The label that its loss ignores, and whether that compares each position with the next one's label."""
+        if self._has_own_loss(self.scope.sample):
+            model = self._model()
+            return model.ignore_index, model.is_causal if model.shifts is None else model.shifts
+        # A causal model with a criterion of the user's own leaves the shifting to that.
+        return self._criterion.ignore_index, not self._criterion.is_by_target and self._model().is_causal
+
+    def end_pass(self) -> Any:
+        if self._unsure.end_pass():
+            warn(
+                f"The batches of {self.scope.name!r} differ in how many of their labels count, and it cannot be seen "
+                "what their loss is a mean over, so each is weighted by its samples. Say which is right with size=, "
+                "such as size=lambda batch: (batch[1] != -100).sum() or size=lambda batch: len(batch[1])."
+            )
+        return SKIP
 
     def run_eagerly(self, data: Any) -> Any:
         scope = self.scope
@@ -193,17 +284,28 @@ def field_of(output: Any, name: str, default: Any) -> Any:
     return output.get(name, default) if isinstance(output, Mapping) else getattr(output, name, default)
 
 
+def check_predictions(criterion: Any, predictions: Any) -> None:
+    """torch's criteria take one tensor, and torchvision's segmentation models give ``{"out": ...}``."""
+    if isinstance(predictions, Mapping) and _is_torchs(criterion):
+        key = "out" if "out" in predictions else next(iter(predictions), "")
+        raise PipelineError(
+            f"The model gives a mapping with the keys {list(predictions)}, and the criterion takes one tensor.",
+            f"Pick it in the criterion, as lambda output, targets: criterion(output[{key!r}], targets), or train all "
+            "heads with tp.losses.Auxiliary(criterion).",
+        )
+
+
 def _is_torchs(criterion: Any) -> bool:
     return str(getattr(criterion, "__module__", "")).startswith("torch.")
 
 
-def _takes_labels(module: Any) -> bool:
+def _takes(module: Any, name: str) -> bool:
     # The tracer of compile=True warns of any cache that it meets.
-    names_labels = _names_labels.__wrapped__ if torch.compiler.is_compiling() else _names_labels
-    return not isinstance(module, torch.nn.Module) or names_labels(type(unwrap(module)).forward)
+    names = _names.__wrapped__ if torch.compiler.is_compiling() else _names
+    return not isinstance(module, torch.nn.Module) or names(type(unwrap(module)).forward, name)
 
 
 @functools.lru_cache(maxsize=64)
-def _names_labels(forward: Callable[..., Any]) -> bool:
+def _names(forward: Callable[..., Any], name: str) -> bool:
     parameters = inspect.signature(forward).parameters.values()
-    return any(p.name == "labels" or p.kind is inspect.Parameter.VAR_KEYWORD for p in parameters)
+    return any(p.name == name or p.kind is inspect.Parameter.VAR_KEYWORD for p in parameters)

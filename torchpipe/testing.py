@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from torchpipe.base import generators, ranks
+from torchpipe.base.batches import samples_in
 from torchpipe.base.devices import named_roots
 from torchpipe.base.errors import PipelineError
-from torchpipe.base.nested import batch_size, leaves, map_leaves, snapshot
+from torchpipe.base.nested import leaves, snapshot
 from torchpipe.base.user_code import is_built_in
 from torchpipe.core.accumulator import Accumulator, AccumulatorPlace
 from torchpipe.core.context import Run, Scope
@@ -88,11 +89,11 @@ class _Recording:
         if saves:
             self._runner.checkpointer.use(self, every=1)
 
-    def run(self, state: dict[str, Any] | None = None, passes: int = _PASSES) -> None:
-        self._runner.prepare(passes, updates=None)
+    def run(self, state: dict[str, Any] | None = None, one_round: bool = False) -> None:
+        self._runner.prepare(_PASSES, updates=None)
         if state is not None:
             self._runner.resume(state)
-        self._runner.go()
+        self._runner.go(one_round)
 
     def save(self, state: dict[str, Any]) -> None:
         file = io.BytesIO()
@@ -192,7 +193,7 @@ class _Subject:
         with plan.scope.entered():
             plan.start(Probe())
             for plan.scope.batch, sample in list(enumerate(_copied(self.samples)))[part]:
-                plan.run_batch(sample, batch_size(sample))
+                plan.run_batch(sample, samples_in(sample))
         return next(place.own for place in plan.places if isinstance(place, AccumulatorPlace))
 
     def check_carrying_on(self) -> None:
@@ -200,7 +201,7 @@ class _Subject:
         generators.set_state(self.start)
         in_two = _Recording(*self._fresh(), self.samples)
         with self._failing("differs when its run ends and then carries on", repair):
-            in_two.run(passes=1)
+            in_two.run(one_round=True)
             in_two.run()
             _compare(in_two.outcome(), self.expected)
 
@@ -230,7 +231,7 @@ def _copied(value: Any) -> Any:
         return type(value)(map(_copied, value))
     if type(value) is dict:
         return {key: _copied(item) for key, item in value.items()}
-    return map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else snapshot(leaf), value)
+    return snapshot(value)
 
 
 def _compare(got: Mapping[str, Any], expected: Mapping[str, Any], close: bool = False) -> None:

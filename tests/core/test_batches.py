@@ -10,7 +10,7 @@ from torch import nn
 
 import torchpipe as tp
 from tests.helpers import Spy, batches, learn, plain_net, run, samples, sgd, step
-from torchpipe.base.nested import batch_size
+from torchpipe.base.batches import samples_in
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -87,7 +87,7 @@ def z(*shape):
     ],
 )
 def test_batch_size(batch):
-    assert batch_size(batch) == 5
+    assert samples_in(batch) == 5
 
 
 class HuggingFaceStyle(nn.Module):

@@ -52,7 +52,7 @@ def newest(folder):
 def test_a_checkpoint_is_one_file_that_the_safe_loader_opens(finished):
     assert [path.name for path in sorted(finished.glob("checkpoints/*"))] == ["000001-step-5.pt", "000002-step-10.pt"]
     state = torch.load(newest(finished), weights_only=True)
-    assert (state["format"], state["version"]) == ("torchpipe-checkpoint", 1)
+    assert (state["format"], state["version"]) == ("torchpipe-checkpoint", 2)
     plain_net().load_state_dict(state["objects"]["train/module"]["weights"])
 
 
@@ -149,8 +149,8 @@ def test_a_changed_total_is_refused_before_anything_changes(tmp_path):
 
 
 def test_a_newer_format_is_refused_and_not_passed_over(finished):
-    torch.save({**torch.load(newest(finished)), "version": 2}, newest(finished))
-    with pytest.raises(tp.CheckpointError, match="version 2, which is newer"):
+    torch.save({**torch.load(newest(finished)), "version": 3}, newest(finished))
+    with pytest.raises(tp.CheckpointError, match="version 3, which is newer"):
         loop_in(finished).run()
 
 

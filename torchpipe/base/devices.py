@@ -54,3 +54,8 @@ def device_of(module: Any) -> torch.device | None:
         for tensor in itertools.chain(root.parameters(), root.buffers()):
             return tensor.device
     return None
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64, in which a sum does not depend on how a pass was cut. Apple's GPUs have none."""
+    return torch.float32 if device.type == "mps" else torch.float64

@@ -1,10 +1,12 @@
 """The library's errors and warnings, and the checks that several modules share."""
 
+import contextlib
 import importlib
 import operator
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -16,10 +18,12 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 class PipelineError(ValueError):
     """A chain, Epoch or Loop that cannot be right. The message names the repair."""
 
-    def __init__(self, problem: object = "", repair: object = "") -> None:
+    def __init__(self, problem: object = "", repair: object = "", *, in_recipe: str | None = None) -> None:
+        # `in_recipe` is the whole message for someone who called fit, evaluate or predict, and wrote no operator.
         super().__init__(f"{problem} {repair}" if repair else problem)
         self.problem = str(problem)
         self.repair = str(repair)
+        self.in_recipe = in_recipe
 
 
 class CheckpointError(PipelineError):
@@ -39,16 +43,34 @@ def warn(message: str) -> None:
     warnings.warn(message, TorchpipeWarning, stacklevel=level)
 
 
-def note_origin(error: BaseException, origin: str) -> None:
-    """Tell an exception where in a run it came from, unless something further in has."""
+def note_origin(error: BaseException, where: str, when: str, is_ours: bool = False) -> None:
+    """Tell an exception where in a run it came from, unless something further in has.
+
+    ``is_ours`` says that ``where`` is a built-in operator, which the caller of a recipe never wrote.
+    """
     if origin_of(error) is None:
-        vars(error)["__origin__"] = origin
-        error.add_note(f"torchpipe: in {origin}")
+        vars(error)["__origin__"] = f"{where}, {when}"
+        vars(error)["__origin_in_recipe__"] = when if is_ours else f"{where}, {when}"
+        error.add_note(f"torchpipe: in {where}, {when}")
 
 
 def origin_of(error: BaseException) -> str | None:
     """What ``note_origin`` was told."""
     return vars(error).get("__origin__")
+
+
+@contextlib.contextmanager
+def in_recipe_terms() -> Iterator[None]:
+    """Have errors speak of the arguments of fit, evaluate and predict, and not of the operators behind them."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, PipelineError) and error.in_recipe is not None:
+            error.args = (error.in_recipe,)
+        if (origin := origin_of(error)) is not None:
+            reworded = {f"torchpipe: in {origin}": f"torchpipe: in {vars(error)['__origin_in_recipe__']}"}
+            error.__notes__ = [reworded.get(note, note) for note in error.__notes__]
+        raise
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:

@@ -1,6 +1,7 @@
 """A module's parameters and graph, its weights without the names that wrappers add, and its train/eval flags."""
 
 import contextlib
+import copy
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -22,6 +23,22 @@ def parameters_of(*holders: Any) -> list[Tensor]:
         else:
             found += holder.parameters()
     return found if len(holders) == 1 else list(dict.fromkeys(found))
+
+
+def scale_gradients(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None:
+            gradient.mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
+
+
+def deep_copy(module: nn.Module, copies: dict[int, Any] | None = None) -> nn.Module:
+    """``copy.deepcopy``, which refuses the computed weights that pruning and weight_norm keep."""
+    copies = dict(copies or {})
+    for layer in module.modules():
+        for value in vars(layer).values():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                copies.setdefault(id(value), value.detach().clone())
+    return copy.deepcopy(module, copies)
 
 
 def overlap(first: Any, second: Any) -> bool:

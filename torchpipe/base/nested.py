@@ -118,9 +118,15 @@ def detach(value: Any) -> Any:
     return map_leaves(_detach_leaf, value)
 
 
+def _copy_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.detach().clone()
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
 def snapshot(value: Any) -> Any:
-    """``value`` with detached copies of its tensors, which later in-place changes do not reach."""
-    return map_tensors(lambda tensor: tensor.detach().clone(), value)
+    """``value`` with detached copies of its tensors and arrays, which later in-place changes do not reach."""
+    return map_leaves(_copy_leaf, value)
 
 
 def for_moving(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -149,45 +155,3 @@ def mover(device: torch.device) -> Callable[[Any], Any]:
 def to_device(value: Any, device: torch.device) -> Any:
     """``value`` with all its tensors on ``device``."""
     return map_leaves(mover(device), value)
-
-
-def batch_size(batch: Any) -> int:
-    """How many samples a batch holds: ``num_graphs``, a list of samples' length, or its first tensor's length."""
-    if type(batch) is tuple and batch and type(batch[0]) is Tensor and (shape := batch[0].shape):
-        return shape[0]
-    if hasattr(batch, "num_graphs"):
-        return int(batch.num_graphs)
-    if isinstance(batch, list) and _holds_samples(batch):
-        return len(batch)
-    parts = list(batch.values()) if isinstance(batch, Mapping) else batch if isinstance(batch, (tuple, list)) else []
-    for part in parts:
-        if hasattr(part, "num_graphs"):
-            return int(part.num_graphs)
-        if _is_array(part):
-            return len(part)
-    lengths = [len(leaf) for leaf in leaves(batch) if _is_array(leaf)]
-    columns = [part for part in parts if isinstance(part, (tuple, list))]
-    if columns and (len(set(lengths)) != 1 or any(part and isinstance(part[0], (Mapping, str)) for part in columns)):
-        return len(columns[0])  # such as (images, targets), each a list with one entry per image
-    return lengths[0] if lengths else 1
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, (Tensor, np.ndarray)) and value.ndim > 0
-
-
-def _holds_samples(batch: list[Any]) -> bool:
-    """Tell a list of samples from a list of fields, which is how DataLoader spells ``(inputs, targets)``."""
-    if not batch:
-        return True
-    first = batch[0]
-    if any(type(item) is not type(first) for item in batch):
-        return False
-    if isinstance(first, Mapping):
-        return all(item.keys() == first.keys() for item in batch)
-    if isinstance(first, (tuple, list)):
-        is_pair = len({type(part) for part in first}) > 1
-        return is_pair or len({len(leaf) if _is_array(leaf) else None for leaf in leaves(batch)}) > 1
-    if all(map(_is_array, batch)):
-        return len({len(item) for item in batch}) > 1
-    return not any(map(_is_array, batch))

@@ -31,6 +31,9 @@ class Computed:
             if not leaf.is_leaf or torch_internals.has_gradient_hooks(leaf):
                 return False
         factor = even_share(backward) / backward.updates[0].divisor(backward)
+        if (share := backward.updates[0].share) is not None:
+            for gradient in self.gradients:
+                gradient.mul_(share.to(gradient.device))
         totals, parts = [], []
         for leaf, gradient in zip(self.leaves, self.gradients):
             if leaf.grad is None:

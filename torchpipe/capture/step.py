@@ -19,6 +19,7 @@ from torchpipe.base.devices import named_roots
 from torchpipe.base.errors import warn
 from torchpipe.base.modules import talks_in_forward
 from torchpipe.base.nested import snapshot
+from torchpipe.base.user_code import is_built_in
 from torchpipe.capture import torch_internals
 from torchpipe.capture.assignments import assign
 from torchpipe.capture.gradients import Computed, even_share
@@ -257,7 +258,7 @@ def _selects_between(step: Place[Any], backward: Member[Any]) -> tuple[Select, .
     if step not in path or backward.gate is not step.gate or backward.op.gradient is not None:
         return None
     selects = tuple(place.op for place in reversed(path[: path.index(step)]))
-    return selects if all(type(op) is Select for op in selects) else None
+    return selects if all(isinstance(op, Select) and is_built_in(type(op)) for op in selects) else None
 
 
 def _may_use_graph(place: Place[Any]) -> bool:

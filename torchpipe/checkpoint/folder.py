@@ -39,6 +39,7 @@ class RunDir:
         every: Also checkpoint every so many training batches, or after each ``timedelta``.
         keep: How many checkpoints to keep.
         source: Copy your own ``.py`` files that the run has imported.
+        allow_changes: When resuming, let what was edited in the script since the checkpoint win.
     """
 
     def __init__(
@@ -49,7 +50,9 @@ class RunDir:
         every: int | timedelta | None = None,
         keep: int = 2,
         source: bool = True,
+        allow_changes: bool = False,
     ) -> None:
+        self.allow_changes = allow_changes
         self.path = Path(path).expanduser()
         self.resume, self.keep, self.source = resume, whole_number("keep", keep), source
         self.every = every if every is None or isinstance(every, timedelta) else whole_number("every", every)

@@ -27,7 +27,7 @@ from torchpipe.flow import EveryPlace
 from torchpipe.report.history import Recorder
 
 FORMAT = "torchpipe-checkpoint"
-VERSION = 1
+VERSION = 2
 _COUNTERS = ("stage", "epoch", "step", "evaluated", "skipped", "stop_reason", "diverged")
 
 
@@ -70,7 +70,12 @@ def check_format(state: Any) -> None:
 
 
 class Snapshot:
-    """The state of one run. Call ``find`` once its places have started."""
+    """The state of one run. Call ``find`` once its places have started.
+
+    Attributes:
+        hparams: The Loop's.
+        extras: Further parts of the run, by their key in a checkpoint. One that a checkpoint lacks loads None.
+    """
 
     def __init__(self, stages: list[Plan], run: Run, recorder: Recorder, ending: Undoable, keeps_ending: bool) -> None:
         self.run = run
@@ -78,6 +83,8 @@ class Snapshot:
         self._recorder = recorder
         self._ending = ending
         self._keeps_ending = keeps_ending
+        self.hparams: Mapping[str, Any] = {}
+        self.extras: dict[str, HasState] = {}
         self.entries = [entry for place in self._places for entry in _entries(place)]
 
     def find(self) -> None:
@@ -116,14 +123,17 @@ class Snapshot:
             "round": writer.store(storable_part(run.logbook.round), "the round's summaries"),
             "history": self._recorder.state_dict(),
         }
+        state |= {key: writer.store(extra.state_dict(), key) for key, extra in self.extras.items()}
         if self._keeps_ending:
             state["ending"] = writer.store(self._ending.state_dict(), "the end of the run")
         if writer.shards:
             state["shards"] = writer.shards
         return state
 
-    def restore(self, state: Mapping[str, Any], verify: Callable[[], Any], copy: bool = False) -> None:
-        """Load a checkpoint whole, or raise and change nothing.
+    def restore(
+        self, state: Mapping[str, Any], verify: Callable[[], Any], copy: bool = False, allow_changes: bool = False
+    ) -> list[str]:
+        """Load a checkpoint whole, or raise and change nothing. Returns the script's edits that were let in.
 
         ``verify`` runs once the operators are loaded and before the modules are, and may still refuse.
         """
@@ -146,7 +156,10 @@ class Snapshot:
         self._recorder.history.stop_reason = self.run.stop_reason
         if "ending" in state:
             self._ending.load_state_dict(reader.read(state["ending"]))
+        for key, extra in self.extras.items():
+            extra.load_state_dict(reader.read(state.get(key), self.objects.device))
         generators.set_state(state["ranks"][ranks.rank() % len(state["ranks"])]["generators"])
+        return []
 
     @contextlib.contextmanager
     def _undone_on_error(self, parameters: list[Tensor]) -> Iterator[None]:

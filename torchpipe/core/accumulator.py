@@ -1,16 +1,18 @@
 """Operators that take many values and emit one."""
 
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from torch import Tensor
 
+from torchpipe.base import stored
 from torchpipe.base.errors import PipelineError
 from torchpipe.base.nested import detach, map_tensors
 from torchpipe.base.state import has_state
 from torchpipe.core.context import current
 from torchpipe.core.operation import Operation
 from torchpipe.core.pace import Pace
-from torchpipe.core.place import SKIP, Place, assigned_since, shallow_copy
+from torchpipe.core.place import SKIP, Doubt, Place, assigned_since, shallow_copy
 from torchpipe.core.seams import Call
 
 
@@ -67,6 +69,10 @@ class AccumulatorPlace(Place[A]):
         if type(self.op).reset is Accumulator.reset:
             self.op.reset()
 
+    def doubts(self) -> Iterator[Doubt]:
+        if self.every is None and not self.runs_users_code and not _goes_on(self):
+            yield Doubt(f"Nothing gets the result of {self}, so it is dropped.", 'Add ** tp.Log("name") after it.')
+
     def expect(self, pace: Pace) -> Pace:
         self.pace = pace
         if self.is_stage and pace.total is not None:
@@ -119,6 +125,7 @@ class AccumulatorPlace(Place[A]):
 
     def _blank(self) -> A:
         twin = shallow_copy(self.op)
+        vars(twin)[stored.PLACE] = self
         twin.reset()
         return twin
 
@@ -130,7 +137,11 @@ class AccumulatorPlace(Place[A]):
 
     def gathered_state(self) -> Any:
         """What the copy has gathered."""
-        return self.own.state_dict() if has_state(self.own) else assigned_since(self.own, vars(self.op))
+        return (
+            self.own.state_dict()
+            if has_state(self.own)
+            else assigned_since(self.own, {**vars(self.op), stored.PLACE: self})
+        )
 
     def restored(self, state: Any) -> A:
         """A copy that has what ``gathered_state`` gave."""
@@ -156,3 +167,11 @@ class AccumulatorPlace(Place[A]):
             whole = self._joined(states) if rank == 0 else None
             self.own = self._blank() if whole is None else whole
             self.filled = whole is not None
+
+
+def _goes_on(place: Place[Any]) -> bool:
+    """Whether any operator gets what a place emits when its pass ends."""
+    if place is not place.chain.places[-1]:
+        return True
+    owner = place.chain.owner
+    return owner is not None and owner.gives_branch_output and _goes_on(owner)

@@ -23,6 +23,7 @@ class Run:
     Attributes:
         stage: The number of the round's stage that runs, or is next.
         cut_stage: The stage whose pass ``update_limit`` cut short. Its round is not over until that pass is.
+        switched_optimizers: Those that have a train mode and are in it, so that evaluation has to switch them.
         stopping: Whether passes end at their next safe point.
     """
 
@@ -30,6 +31,7 @@ class Run:
         self.trial = trial
         self.trains = False
         self.modules: list[torch.nn.Module] = []
+        self.switched_optimizers: list[torch.optim.Optimizer] = []
         self.logbook = Logbook(warns=not trial)
         self.epoch_limit: int | None = None
         self.update_limit: int | None = None
@@ -175,6 +177,8 @@ class Scope(Context):
 
     Attributes:
         place: The place that runs.
+        samples: How many the batch holds.
+        weighs_losses: A loss counts by what it is a mean over, and not by the batch's size.
         replaying: A closure runs the Step again, so nothing is logged or accumulated.
         padding: This process is out of data, and runs another's batch to stay in step. The same holds.
     """
@@ -190,6 +194,8 @@ class Scope(Context):
         self.team: Team = Solo()
         self.backend = Backend()
         self.summary: dict[str, Any] = {}
+        self.samples = 0
+        self.weighs_losses = True
         self.in_batch = self.replaying = self.padding = False
 
     def record(self, name: str, value: Any, kind: Kind | None, writer: Listener | None = None) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from torchpipe.base.batches import samples_in
 from torchpipe.base.errors import PipelineError, warn
-from torchpipe.base.nested import batch_size
 from torchpipe.core.context import Run, Scope, current
 from torchpipe.core.lint import warn_of_doubts
 from torchpipe.core.pace import Pace
@@ -49,7 +49,7 @@ class DirectCalls:
             for step in plan.steps:  # called by another Step or operator, whose loss may need the graph
                 step.wants_graph = torch.is_grad_enabled() if step.gradient is None else step.gradient
         with self.scope.entered():
-            result = plan.run_batch(args[-1], batch_size(args[-1]))
+            result = plan.run_batch(args[-1], samples_in(args[-1]))
         if self.run.logbook.writers_wait:
             self.run.logbook.flush()  # no later call is promised, and the caller may close the writer
         return result

@@ -160,11 +160,12 @@ def _settle(update: Update, updates: list[Update], members: list[Member[Any]]) -
             raise PipelineError(f"{member} works on finished gradients.", "Move it between Backward and Optimize.")
     update.window = Window(_agreed(update, "accumulate", 1))
     update.alone = len(updates) == 1
+    update.steps_on_nothing = any(hasattr(optimizer, "noise_multiplier") for optimizer in update.optimizers())
     in_fp16 = False
     for backward in update.backwards:
         steps = steps_before(backward)
         in_fp16 = in_fp16 or any(step.precision == "fp16" for step in steps)
-        backward.adds = any(getattr(step.criterion, "reduction", None) == "sum" for step in steps)
+        backward.adds = any(step.adds for step in steps)
         later = [other for other in members if other.role is Role.BACKWARD and other.number > backward.number]
         is_shared = any(not set(steps).isdisjoint(steps_before(other)) for other in later)
         backward.keeps_graph = is_shared or any(owner.repeats for owner in backward.owners())

@@ -18,6 +18,7 @@ def doubts(plan: Plan) -> Iterator[Doubt]:
     for place in plan.places:
         yield from _stray_follower(place, plan)
         yield from _hidden_state(place)
+        yield from _too_late(place)
         yield from place.doubts()
 
 
@@ -73,6 +74,15 @@ def _stray_follower(place: Place[Any], plan: Plan) -> Iterator[Doubt]:
                 "per step.",
                 "Put it after that Optimize, in the same branch.",
             )
+
+
+def _too_late(place: Place[Any]) -> Iterator[Doubt]:
+    gatherer = next((each for each in place.upstream() if each.gathers), None)
+    if place.follows_series and gatherer is not None and place.pace.unit == "run":
+        yield Doubt(
+            f"{gatherer} gathers all the rounds, so {place} gets its first value when the run is over.",
+            "Take that accumulator out: an Epoch's summary already holds what its chain logs for each pass.",
+        )
 
 
 def _hidden_state(place: Place[Any]) -> Iterator[Doubt]:

@@ -58,8 +58,6 @@ class Logbook:
             for key, item in value.items():
                 self.add(Record(f"{name}/{key}", item, kind, step, epoch), prefix, summary, writer)
             return
-        elif isinstance(value, np.ndarray):
-            value = value.copy()
         else:
             value = snapshot(value)
         kind = _kind_of(value) if kind is None else one_of("kind", kind, *KINDS)
@@ -120,7 +118,9 @@ def one_number(owner: str, value: Any) -> float:
     except (TypeError, ValueError, RuntimeError):
         keys = f", one of {', '.join(map(repr, value))}" if isinstance(value, Mapping) and value else ""
         raise PipelineError(
-            f"{owner} watches one number, and got a {type(value).__name__}.", f"Pick it with tp.Select{keys}."
+            f"{owner} watches one number, and got a {type(value).__name__}.",
+            f"Pick it with tp.Select{keys}.",
+            in_recipe=f"monitor= must name one number, and names a {type(value).__name__}.",
         ) from None
 
 

@@ -9,6 +9,7 @@ from torchpipe.base import stored
 from torchpipe.base.diagram import diagram, text_tree
 from torchpipe.base.errors import PipelineError
 from torchpipe.base.spelling import Spelled, spell, spell_call
+from torchpipe.base.user_code import is_built_in
 from torchpipe.core.direct import DirectCalls
 from torchpipe.core.editing import Editor
 from torchpipe.core.outline import outline
@@ -167,7 +168,7 @@ class Lambda(Operation):
 class _LambdaPlace(StatelessPlace[Lambda]):
     @property
     def runs_users_code(self) -> bool:
-        return True
+        return isinstance(self.op.fn, Operation) or not is_built_in(self.op.fn) or not is_built_in(type(self.op))
 
     def label(self) -> str:
         return spell(self.op.fn) if type(self.op) is Lambda else repr(self.op)

@@ -4,6 +4,7 @@ An operator is a description. Wherever it stands in a chain it makes a Place, an
 """
 
 import enum
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, Protocol, TypeGuard, TypeVar
 
@@ -20,6 +21,7 @@ from torchpipe.base.user_code import is_built_in
 from torchpipe.core.context import Scope
 from torchpipe.core.pace import Pace
 from torchpipe.core.seams import Call
+from torchpipe.core.window import Weight
 
 
 class Skip(enum.Enum):
@@ -90,6 +92,7 @@ class Place(Generic[Op]):
     """
 
     branch_names: tuple[str, ...] = ()  # the operator's attributes that hold its branches
+    selects: tuple[Any, ...] = ()  # the keys that it picks from its input
     body: Branch | None = None  # the chain that an Epoch runs
     passes_input = False  # its output is its input, so a closure need not run it again
     gives_branch_output = False  # its output is what its branches give
@@ -100,6 +103,7 @@ class Place(Generic[Op]):
     gathers_branches = False  # its branches get results
     cuts_graph = False  # no gradient flows back through it
     keeps_state = False  # it is wrong to run where no plan ends and saves it
+    follows_series = False  # it is pointless on a single value
     wants_total = False  # it cannot run unless its pace has counts
     meets = False  # it may wait for the other processes
     needs_all_ranks = False  # it is wrong to run on one process of several
@@ -269,7 +273,7 @@ class Place(Generic[Op]):
         scope = self.scope
         when = f"batch {scope.batch}" if scope.in_batch else "at the end of the pass"
         name = f" of {scope.name!r}" if scope.name else ""
-        note_origin(error, f"{self}, epoch {scope.epoch}, {when}{name}")
+        note_origin(error, str(self), f"epoch {scope.epoch}, {when}{name}", is_ours=not self.runs_users_code)
 
 
 class StatelessPlace(Place[Op]):
@@ -330,6 +334,20 @@ class StepPlace(Place[Op]):
     device: Device | None
     precision: str | None
     wants_graph = False
+    adds = False  # its loss is a sum, not a mean
+    is_weighed = False  # something asks for the weight of its loss
+
+    def weight_of(self, value: Any, is_loss: bool) -> Weight | None:
+        """What this batch's loss is a mean over, if ``value`` is that loss and that can be seen.
+
+        ``is_loss`` says that the chain has made ``value`` from the loss alone.
+        """
+        raise NotImplementedError
+
+    def is_loss_at(self, place: "Place[Any]") -> bool:
+        """Whether what ``place`` gets was made from this Step's loss alone."""
+        path = list(itertools.takewhile(lambda each: each is not self, place.upstream()))
+        return self in place.upstream() and bool(path) and path[-1].selects in (("loss",), (0,))
 
 
 def is_operator(value: object) -> TypeGuard[Operator]:

@@ -172,10 +172,11 @@ class Plan:
         for place in self.places:
             place.bind()
 
-    def run_batch(self, batch: Any, size: float) -> Any:
-        """Take one batch to the device and through the chain."""
+    def run_batch(self, batch: Any, samples: int, size: float | None = None) -> Any:
+        """Take one batch to the device and through the chain. ``size`` is its weight, if that is not its samples."""
         scope = self.scope
-        scope.size = size
+        scope.samples = samples
+        scope.size = samples if size is None else size
         scope.in_batch = True
         scope.sample = batch = map_leaves(self._move, batch)
         try:
@@ -227,6 +228,7 @@ class Plan:
         self.scope.team = Solo()
         self.scope.backend = Backend()
         self.scope.run.modules = []
+        self.scope.run.switched_optimizers = []
         self.scope.run.updates.clear()
         for place in self.places:
             place.close()

@@ -60,6 +60,9 @@ class Team(Protocol):
     def total(self, place: int, *values: float) -> list[float] | None:
         """Meet at the place of this number, and add up ``values``. None if one skipped it; then all must."""
 
+    def add_up(self, place: int, number: Tensor) -> Tensor:
+        """The sum of a number that stays on its device. All are at the place of this number."""
+
     def gather(self, value: T) -> list[T]:
         """Each process's ``value``."""
 
@@ -106,6 +109,9 @@ class Solo:
 
     def total(self, place: int, *values: float) -> list[float] | None:
         return list(values)
+
+    def add_up(self, place: int, number: Tensor) -> Tensor:
+        return number
 
     def gather(self, value: T) -> list[T]:
         return [value]

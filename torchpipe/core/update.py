@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchpipe.base.devices import named_roots
-from torchpipe.base.modules import parameters_of
+from torchpipe.base.devices import named_roots, widest_float
+from torchpipe.base.modules import parameters_of, scale_gradients
 from torchpipe.base.state import is_sharded
 from torchpipe.base.user_code import is_built_in
 from torchpipe.core.context import Scope
@@ -16,7 +16,7 @@ from torchpipe.core.pace import Pace
 from torchpipe.core.place import Branch, CopiedPlace, Op
 from torchpipe.core.scaling import Scaling
 from torchpipe.core.seams import Averager
-from torchpipe.core.window import Window
+from torchpipe.core.window import Weight, Window
 
 
 class Role(enum.Enum):
@@ -78,7 +78,10 @@ class Update:
     Attributes:
         alone: It is the only update of its chain.
         leads: No other update steps more often, so ``Loop(updates=...)`` counts its steps.
+        steps_on_nothing: An empty batch makes a step too, as differential privacy requires.
         adapts_scaler: Its last Optimize lets the scaler adapt.
+        size: This batch's size in this process.
+        share: How much of that size its loss counts, if that is only known on the device.
         due: The optimizers step in this batch.
         stepped: The Optimizes that really have.
     """
@@ -93,7 +96,9 @@ class Update:
         self.scaling = Scaling()
         self.averager = Averager()
         self.alone = self.adapts_scaler = True
-        self.leads = self.due = False
+        self.leads = self.due = self.steps_on_nothing = False
+        self.size: float = 0
+        self.share: Tensor | None = None
         self.stepped: list[Member[Any]] = []
         self._counted = self._finished = False
 
@@ -133,16 +138,27 @@ class Update:
             counts = [self.scope.run.update_limit]
         return Pace(batches.unit and "update", counts)
 
-    def enter(self, place: int) -> bool:
+    def enter(self, place: int, weight: Weight | None = None) -> bool:
         """Count this batch in the window, by its size in all processes. False if one of them skipped ``place``."""
-        sizes = self.scope.team.total(place, self.scope.size)
-        if sizes is None:
+        scope = self.scope
+        size, counted = weight if weight is not None and scope.size else (scope.size, None)
+        if self.steps_on_nothing and not scope.padding:
+            size = size or 1
+        sums = scope.team.total(place, size, counted is not None)
+        if sums is None:
             return False
         if not self._counted:
             if self.due:
                 self.end_batch()  # a branch that is repeated has come round again
             self._counted = True
-            self.due = self.window.add(sizes[0])
+            self.size = size
+            self.share = shortfall = None
+            if counted is not None and size:
+                self.share = counted / size
+                shortfall = size - counted
+            elif sums[1]:  # all processes must add theirs up together
+                shortfall = torch.zeros((), dtype=widest_float(scope.device), device=scope.device)
+            self.due = self.window.add(sums[0], shortfall)
         return True
 
     def leave(self) -> None:
@@ -156,7 +172,7 @@ class Update:
         processes = self.scope.team.size
         if backward.adds:
             return 1 / processes
-        return self.window.assumed / (self.scope.size * processes)
+        return self.window.assumed / (self.size * processes)
 
     def finish_gradients(self, again: bool = False) -> None:
         """Make the gradients those of the one joined batch. A later Backward may still add to them."""
@@ -164,11 +180,13 @@ class Update:
             return
         self._finished = True
         self.averager.finish()
-        factor = self.window.correction()
-        if factor != 1 and self.backwards and not self.backwards[0].adds:
-            for parameter in self.parameters():
-                if parameter.grad is not None:
-                    parameter.grad.mul_(factor)
+        window = self.window
+        shortfall = None if window.shortfall is None else self.scope.team.add_up(self.last, window.shortfall)
+        if shortfall is not None and self.share is not None:
+            self.share = self.share * (window.weight / (window.weight - shortfall)).nan_to_num(0, 0, 0)
+        factor = window.correction(shortfall)
+        if (isinstance(factor, Tensor) or factor != 1) and self.backwards and not self.backwards[0].adds:
+            scale_gradients(self.parameters(), factor)
 
     def true_gradients(self, after: int) -> list[Tensor]:
         """Finish and unscale the gradients of the optimizers after place ``after``. Returns their parameters."""
@@ -215,12 +233,14 @@ class Update:
             "seen": window.seen,
             "unit": window.unit,
             "weight": window.weight,
+            "shortfall": window.shortfall if window.open else None,
             "gradients": [parameter.grad for parameter in self.parameters()] if keeps_gradients else None,
             "scaler": scaler.state_dict() if scaler is not None and self.scaling.owned else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.window.set(state["seen"], state["unit"], state["weight"])
+        self.window.shortfall = state.get("shortfall")
         parameters = self.parameters()
         for parameter, gradient in zip(parameters, state["gradients"] or [None] * len(parameters)):
             if gradient is None:
@@ -237,7 +257,10 @@ class Update:
         gradients = None
         if states[0]["gradients"] is not None:
             gradients = [_mean(shares) for shares in zip(*(state["gradients"] for state in states))]
-        self.load_state_dict({**states[0], "gradients": gradients})
+        shortfall = states[0].get("shortfall")
+        if shortfall is not None:  # the first process takes that of all
+            shortfall = sum(state["shortfall"] for state in states) * (rank == 0)
+        self.load_state_dict({**states[0], "gradients": gradients, "shortfall": shortfall})
 
 
 def _mean(shares: tuple[Tensor | None, ...]) -> Tensor | None:

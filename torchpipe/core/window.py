@@ -1,5 +1,21 @@
 """The micro-batches that make one optimizer step."""
 
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Weight(NamedTuple):
+    """What a loss is a mean over.
+
+    Attributes:
+        terms: How many there are, going by shapes.
+        counted: How much they count together, where some are ignored or weighted. It stays on its device.
+    """
+
+    terms: float
+    counted: Tensor | None = None
+
 
 class Window:
     """Weighs micro-batches as they come, without knowing the sizes of the later ones.
@@ -9,12 +25,14 @@ class Window:
 
     Attributes:
         seen: The micro-batches so far.
-        weight: The sum of their sizes.
+        weight: The sum of their sizes, in all processes.
         assumed: The total by which the gradients are divided as they stand.
+        shortfall: How much less than their sizes this process's losses count, if that is only known on the device.
     """
 
     def __init__(self, length: int = 1) -> None:
         self.length = length
+        self.shortfall: Tensor | None = None
         self.set(0, 0, 0)
 
     def set(self, seen: int, unit: float, weight: float) -> None:
@@ -28,16 +46,25 @@ class Window:
         """Whether gradients are waiting for more micro-batches."""
         return 0 < self.seen < self.length
 
-    def add(self, size: float) -> bool:
+    def add(self, size: float, shortfall: Tensor | None) -> bool:
         """Count a micro-batch, and say whether it is time to step."""
-        if self.seen == self.length:
-            self.set(1, size, size)
-        else:
-            self.set(self.seen + 1, self.unit or size, self.weight + size)
+        if not self.open:
+            self.set(0, 0, 0)
+            self.shortfall = None
+        self.set(self.seen + 1, self.unit or size, self.weight + size)
+        if shortfall is not None:
+            self.shortfall = shortfall if self.shortfall is None else self.shortfall + shortfall
         return self.seen == self.length and self.weight > 0
 
-    def correction(self) -> float:
-        """The factor that turns the gradients into those of the one joined batch. The caller applies it."""
-        factor = self.assumed / self.weight
+    def correction(self, shortfall: Tensor | None) -> float | Tensor:
+        """The factor that turns the gradients into those of the one joined batch. The caller applies it.
+
+        ``shortfall`` is that of all processes.
+        """
+        assumed = self.assumed
         self.assumed = self.weight
-        return factor
+        self.shortfall = None
+        if shortfall is None:
+            return assumed / self.weight
+        counted = self.weight - shortfall
+        return (assumed / counted).where(counted > 0, 0)

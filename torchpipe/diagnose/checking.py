@@ -24,7 +24,7 @@ from torchpipe.core.plan import Probe
 from torchpipe.core.seams import Batch, Call, Data
 from torchpipe.core.update import Member, Role, Update
 from torchpipe.diagnose import calls, holdings
-from torchpipe.diagnose.dry_run import DryRun, FewBatches, is_one_shot
+from torchpipe.diagnose.dry_run import DryRun, FewBatches, is_one_shot, last_batch_size
 from torchpipe.diagnose.findings import Diagnosed, Finding, layer_names, listing, parameter_names, shape_of
 from torchpipe.diagnose.nonfinite import is_finite
 from torchpipe.diagnose.report import Report
@@ -94,8 +94,9 @@ class _Inspection(Probe):
         self.optimizers: dict[Any, Place[Any]] = {}
 
     def _add(self, finding: Finding) -> None:
-        # All later values that are not finite follow from the first.
-        self.findings.setdefault((finding.kind, "" if finding.kind == "non-finite" else finding.part), finding)
+        # All later values that are not finite follow from the first, and a chain may have several mistakes.
+        which = {"non-finite": "", "chain": finding.part + finding.problem}.get(finding.kind, finding.part)
+        self.findings.setdefault((finding.kind, which), finding)
 
     def _add_all(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
@@ -108,8 +109,7 @@ class _Inspection(Probe):
         for epoch in epochs:
             part = f"the chain of {epoch.plan.scope.name!r}"
             self._add_all(Finding("chain", part, *doubt) for doubt in doubts(epoch.plan))
-        for number, stage in enumerate(dry_run.runner.stages, 1):
-            self._add_all(Finding("chain", f"stage {number}", *doubt) for doubt in doubts(stage))
+        self._add_all(Finding("chain", f"stage {number}", *doubt) for number, doubt in dry_run.runner.doubts())
         if fleeting := [epoch.plan.scope.name for epoch in epochs if is_one_shot(epoch.op.data)]:
             note = (
                 f"No batch was run: the data of {listing(map(repr, fleeting))} is an iterator, which cannot be put "
@@ -121,6 +121,8 @@ class _Inspection(Probe):
             self._judge_parameters(dry_run.places, rollback)
         if error is not None:
             self._explain(error)
+        else:
+            self._add_all(self._batches_of_one(epochs))
         idle = [epoch.plan.scope.name for epoch in epochs if epoch.plan.scope not in self.batches]
         notes = [f"The Epoch {name!r} ran no batch, and was not checked." for name in idle]
         shapes = self._shapes(dry_run.places)
@@ -139,6 +141,7 @@ class _Inspection(Probe):
         roots = [root for epoch in dry_run.epochs for root in named_roots(epoch.op.module).values()]
         try:
             dry_run.prepare()
+            self._add_all(Finding("foreign-model", _name(place), *doubt) for place, doubt in dry_run.runner.strays())
             self.hoard = holdings.Hoard(
                 [*((self.layers[root], root) for root in roots), *_operators_that_may_hoard(dry_run.places)],
                 spared=[*(epoch.op.data for epoch in dry_run.epochs), *dry_run.places],
@@ -223,6 +226,14 @@ class _Inspection(Probe):
         held = set(parameters_of(*named, *(each for each in others if any(map(changed, parameters_of(each))))))
         left_out = {p for p in self.in_graph | self.with_gradient if p not in held and not changed(p)}
         self._add_all(holdings.untrained(self.parameters, self.optimizers, self.with_gradient, left_out))
+
+    def _batches_of_one(self, epochs: list[EpochPlace]) -> Iterator[Finding]:
+        for epoch in epochs:
+            name = epoch.plan.scope.name
+            layer = self.watch.needs_two_samples.get(name)
+            if layer is not None and last_batch_size(epoch.op.data) == 1:
+                problem = f"It cannot train on one sample, and the last batch of {name!r} has only one."
+                yield Finding("batch-of-one", layer, problem, "Pass drop_last=True, or choose another batch size.")
 
     def _explain(self, error: Exception) -> None:
         part = origin_of(error) or "the run"

@@ -18,7 +18,7 @@ from torchpipe.core.seams import Batch
 from torchpipe.data.cursor import Cursor
 from torchpipe.data.feed import Feed
 from torchpipe.data.seeding import with_inner
-from torchpipe.data.table import is_indexed
+from torchpipe.data.table import is_indexed, length_of
 from torchpipe.diagnose.rollback import Rollback
 from torchpipe.run.runner import Runner
 
@@ -116,6 +116,20 @@ def _is_stream(part: Any) -> bool:
 def is_one_shot(data: Any) -> bool:
     """Whether a batch that is read from ``data`` would be lost to the real run."""
     return any(isinstance(part, Iterator) and not has_state(part) for part in _data_parts(data))
+
+
+def last_batch_size(data: Any) -> int | None:
+    """How many samples the short last batch of a pass has, where that can be told without reading it."""
+    if isinstance(data, Feed):
+        settings = data._settings
+        order, drop_last = settings.source if settings.sampler is None else settings.sampler, settings.drop_last
+    elif isinstance(data, DataLoader):
+        order, drop_last = data.sampler if is_indexed(data.dataset) else data.dataset, data.drop_last
+    else:
+        return None
+    if drop_last or data.batch_size is None or (samples := length_of(order)) is None:
+        return None
+    return samples % data.batch_size or None
 
 
 def _mute(writer: Any, until: contextlib.ExitStack) -> None:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torchpipe.base.errors import PipelineError
 from torchpipe.base.modules import graph_of, parameters_of
 from torchpipe.base.nested import leaves
+from torchpipe.checkpoint import reach
 from torchpipe.core.place import Place
-from torchpipe.diagnose import reach
 from torchpipe.diagnose.findings import Finding, listing
 
 

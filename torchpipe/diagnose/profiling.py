@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
+from torchpipe.base.batches import samples_in
 from torchpipe.base.errors import PipelineError, whole_number
 from torchpipe.base.files import PathLike, atomic
-from torchpipe.base.nested import batch_size
 from torchpipe.base.spelling import spell
 from torchpipe.base.text import html_table, html_text, text_table
 from torchpipe.core.context import Scope
@@ -119,7 +119,7 @@ class _TimedBatches(FewBatches):
             if (batch := fetch(None)) is None:
                 return
             yield batch
-            stopwatch.end_batch(batch_size(batch[0]) if batch[1] is None else batch[1])
+            stopwatch.end_batch(samples_in(*batch))
 
 
 class _Stopwatch(Probe):

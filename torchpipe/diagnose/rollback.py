@@ -19,9 +19,9 @@ from torch.nn.parameter import is_lazy
 from torchpipe.base.generators import is_generator
 from torchpipe.base.state import has_state
 from torchpipe.base.user_code import is_built_in, is_users
+from torchpipe.checkpoint import reach
 from torchpipe.core.operation import Operation
 from torchpipe.data.seeding import Generators
-from torchpipe.diagnose import reach
 
 # A larger tensor that is no part of a model or an optimizer is taken to be data, which a run only reads.
 LARGEST_COPY = 256 << 20

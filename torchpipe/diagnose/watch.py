@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from torchpipe.base.nested import tensors
+from torchpipe.core.context import current
 from torchpipe.diagnose import calls
 from torchpipe.diagnose.findings import Diagnosed, Finding, shape_of
 from torchpipe.diagnose.nonfinite import Origin, Tracer
@@ -24,12 +25,14 @@ class Watch(TorchFunctionMode):
 
     Attributes:
         failed: The last exception that a call raised, the layer it was in, and the findings that would explain it.
+        needs_two_samples: For an Epoch's name, a layer whose statistics have only one value from each sample.
     """
 
     def __init__(self, report: Callable[[Finding], None], names: dict[nn.Module, str]) -> None:
         super().__init__()
         self.tracer = Tracer()
         self.failed: tuple[Exception, str, list[Finding]] | None = None
+        self.needs_two_samples: dict[str, str] = {}
         self._report, self._names = report, names
         self._parts: list[str] = []
         self._batch: list[Tensor] = []
@@ -103,6 +106,10 @@ class Watch(TorchFunctionMode):
                     self._report_all(calls.broadcast(f"the subtraction in {part}", output, target))
         elif name in _SQUASHES:
             self._squashed = part
+        elif name == "batch_norm" and kwargs.get("training") and (scope := current.get()) is not None:
+            has_one_value_each = given[0].numel() == scope.samples * given[0].shape[1]
+            if has_one_value_each:
+                self.needs_two_samples.setdefault(scope.name, part)
         try:
             result = func(*args, **kwargs)
         except Exception as error:

@@ -83,6 +83,10 @@ class Auxiliary(nn.Module):
         super().__init__()
         self.criterion, self.weight, self.reduction = checked(criterion), weight, reduction_of(criterion)
 
+    @property
+    def __weighs_like__(self) -> Criterion:
+        return self.criterion
+
     def forward(self, predictions: Any, targets: Any) -> Tensor:
         main, *others = tensors(predictions)
         if main.requires_grad and not others:

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchpipe.base.batches import IGNORED
 from torchpipe.core.context import running_scope
 from torchpipe.losses.combined import Criterion, added, checked, reduction_of
 from torchpipe.losses.focal import at_least_float32
-from torchpipe.metrics import IGNORED
 from torchpipe.models.calling import arguments, batch_arguments, logits_of
 
 

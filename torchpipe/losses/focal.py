@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchpipe.base.batches import IGNORED
 from torchpipe.base.errors import one_of
-from torchpipe.metrics import IGNORED
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -71,6 +71,7 @@ class MulticlassFocal(_Focal):
     """
 
     weight: Tensor | None
+    __weighs_like__ = nn.CrossEntropyLoss
 
     def __init__(
         self,

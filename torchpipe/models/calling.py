@@ -1,13 +1,12 @@
 """Calling a model on inputs whose form is not known in advance."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchpipe.base.modules import unwrap
+from torchpipe.base.modules import deep_copy, unwrap
 from torchpipe.steps import field_of
 
 
@@ -36,11 +35,10 @@ def copy_to(module: nn.Module, device: torch.device) -> nn.Module:
         for parameter in layer.parameters(recurse=False):
             if parameter.device != device and id(parameter) not in copies:
                 copies[id(parameter)] = nn.Parameter(parameter.detach().to(device), parameter.requires_grad)
-        # Pruning and weight_norm keep a computed weight, which deepcopy refuses.
         for value in vars(layer).values():
             if isinstance(value, Tensor) and not value.is_leaf:
                 copies[id(value)] = value.detach().to(device, copy=True)
-    twin = copy.deepcopy(module, copies).to(device)
+    twin = deep_copy(module, copies).to(device)
     for layer in list(twin.modules()):
         for name, child in list(layer._modules.items()):
             if child is not None and unwrap(child) is not child:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchpipe.base import generators, nested
+from torchpipe.base.batches import samples_in
 from torchpipe.base.devices import Device, device_of, resolve_device
 from torchpipe.base.errors import one_of, whole_number
 from torchpipe.base.modules import evaluating
@@ -114,7 +115,7 @@ def benchmark(
                 outputs = module(*args, **kwargs)
                 left = clock()
             nested.to_device(outputs, cpu)
-            rows.append((left - entered, clock() - began, nested.batch_size(batch)))
+            rows.append((left - entered, clock() - began, samples_in(batch)))
     if not rows:
         raise ValueError("batches is empty.")
     model, end_to_end, sizes = map(list, zip(*rows[warmup:]))

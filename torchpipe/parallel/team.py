@@ -77,6 +77,13 @@ class Ranks:
             warn(f"Only some ranks reached {places[place]} in batch {scope.batch}, so all of them skip it.")
         return None
 
+    def add_up(self, place: int, number: Tensor) -> Tensor:
+        if number.is_cpu:  # reading it waits for nothing, and the wire is much faster than gloo
+            return number.new_tensor(self.total(place, number.item())).squeeze()
+        total = number.clone()
+        dist.all_reduce(total)
+        return total
+
     def gather(self, value: T) -> list[T]:
         return ranks.gather(value)
 

@@ -1,6 +1,5 @@
 """The exponential moving average of a module's weights."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 
 from torchpipe.base.devices import device_of
 from torchpipe.base.errors import PipelineError
-from torchpipe.base.modules import unwrap
+from torchpipe.base.modules import deep_copy, unwrap
 from torchpipe.base.spelling import spell
 from torchpipe.core.place import Place
 from torchpipe.core.update import Role
@@ -36,7 +35,9 @@ class EMA(PerUpdate):
             raise PipelineError("EMA cannot copy a lazy module yet.", "Run one batch through it first.")
         self.decay = decay
         self._subject = unwrap(module)
-        self.module = copy.deepcopy(self._subject).eval().requires_grad_(False)
+        self.module = deep_copy(self._subject)
+        self.module.eval()  # an override of train() may return nothing
+        self.module.requires_grad_(False)
         # This belongs to the average, which all places share. `wide` has float32 averages of 16-bit parameters, in
         # which a small step would round to nothing.
         self._shared: dict[str, Any] = {"count": 0, "wide": {}}

@@ -91,8 +91,9 @@ class Closures:
         if scope.team.size == 1:
             return sum(losses[1:], losses[0]).detach()
         # A line search must see the same loss in every process.
-        share = 0.0
-        if scope.size:
+        own = 0.0
+        share = 1.0 if self.update.share is None else float(self.update.share)
+        if self.update.size and share:
             for backward, loss in zip(self.backwards, losses):
-                share += float(loss.detach()) / self.update.divisor(backward) / scope.team.size
-        return torch.tensor(scope.team.total(self.optimize.number, share), dtype=losses[0].dtype).squeeze()
+                own += float(loss.detach()) * share / self.update.divisor(backward) / scope.team.size
+        return torch.tensor(scope.team.total(self.optimize.number, own), dtype=losses[0].dtype).squeeze()

@@ -7,15 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchpipe.base.batches import targets_of, why_no_targets
 from torchpipe.base.errors import PipelineError, whole_number
 from torchpipe.base.modules import graph_of, parameters_of
 from torchpipe.base.nested import detach
 from torchpipe.base.spelling import spell
 from torchpipe.base.state import is_sharded
 from torchpipe.core.context import context
+from torchpipe.core.linking import steps_before
 from torchpipe.core.operation import Operation
-from torchpipe.core.place import SKIP, Place, StatelessPlace
+from torchpipe.core.place import SKIP, Place, StatelessPlace, StepPlace
 from torchpipe.core.update import Member, Role
+from torchpipe.core.window import Weight
 from torchpipe.pytorch.per_update import PerUpdate, PerUpdatePlace
 
 _OWN_STEP = "Give each update a Step of its own: tp.Split(first_step ** ..., second_step ** ...)."
@@ -99,7 +102,7 @@ class Backward(Operation):
 
     def forward(self, data: Any) -> Any:
         place = self.__place__
-        if not place.updates[0].enter(place.number):
+        if not place.updates[0].enter(place.number, place.weight_of(data)):
             return SKIP
         place.differentiate(data)
         return data if self.accumulate == 1 else data / self.accumulate
@@ -119,12 +122,30 @@ class BackwardPlace(Member[Backward]):
         self.passes_input = op.accumulate == 1
         self.keeps_state = op.accumulate > 1
         self._is_reentrant: bool | None = None
+        self._step: StepPlace[Any] | None = None
+
+    def bind(self) -> None:
+        update = self.updates[0]
+        steps = steps_before(self)
+        # Alone in its window, a loss is right as it is.
+        if len(steps) != 1 or self.adds or (update.window.length == 1 and self.scope.team.size == 1):
+            self._step = None
+            return
+        self._step = steps[0]
+        self._step.is_weighed = True
+        self._gets_loss = all(steps[0].is_loss_at(backward) for backward in update.backwards)
+
+    def weight_of(self, loss: Any) -> Weight | None:
+        if self._step is None:
+            return None
+        # One correction serves the whole update, so its Backwards must all weigh alike.
+        return self._step.weight_of(loss if len(self.updates[0].backwards) == 1 else None, self._gets_loss)
 
     def differentiate(self, value: Any) -> None:
         """Add one loss's share to the gradients."""
         update = self.updates[0]
         closing = update.due and self is update.backwards[-1]
-        if self.scope.size > 0 or update.averager.needs_every_backward:
+        if update.size > 0 or update.averager.needs_every_backward:
             loss = self.scope.backend.loss_to_differentiate(self.number, value)
             if loss is not None or value is None:
                 self._backward(self._weighted(loss), closing)
@@ -133,12 +154,14 @@ class BackwardPlace(Member[Backward]):
 
     def _weighted(self, loss: Any) -> Tensor:
         if not isinstance(loss, Tensor) or not loss.requires_grad:
-            raise _not_a_loss(loss, self.source)
+            raise _not_a_loss(loss, self.source, self.scope.sample)
         update = self.updates[0]
-        if self.scope.size == 0:
+        if update.size == 0:
             loss = loss * 0
         elif (divisor := update.divisor(self)) != 1:
             loss = loss / divisor
+        if update.share is not None:
+            loss = loss * update.share.to(loss.device, torch.promote_types(loss.dtype, torch.float32))
         return update.scaling.scale(loss)
 
     def _backward(self, loss: Tensor, closing: bool) -> None:
@@ -187,23 +210,32 @@ def _gradients_kept(parameters: set[Tensor]) -> Iterator[None]:
             parameter.grad = gradient
 
 
-def _not_a_loss(value: Any, source: Place[Any] | None) -> PipelineError:
+def _not_a_loss(value: Any, source: Place[Any] | None, batch: Any) -> PipelineError:
+    if value is None and targets_of(batch) is None:
+        repair = why_no_targets(batch)
+        problem = "There is no loss, since the batch has no targets."
+        return PipelineError(
+            problem, f"{repair} Or compute the loss yourself: tp.Step(forward=...).", in_recipe=f"{problem} {repair}"
+        )
     if value is None:
         return PipelineError(
             f"Backward got None as the loss{f', from {source}' if source else ''}.",
             "Give the Step a criterion and the batch its targets, and see that each of your own operators returns its "
             "value.",
+            in_recipe="There is no loss: the model gives none. Pass criterion=.",
         )
     if isinstance(value, Tensor):
         return PipelineError(
             "Backward got a loss that has no graph.",
             "Check that it was not detached or computed under no_grad, and that some parameter is not frozen. "
             "A Step outside this chain needs gradient=True.",
+            in_recipe="The loss has no graph. Check that some parameter is not frozen, and that nothing detaches it.",
         )
     kind = "a tuple" if isinstance(value, tuple) else spell(value)
     return PipelineError(
         f"Backward needs a loss tensor, and got {kind}.",
         'Pick the loss first: ... ** tp.Select("loss") ** tp.Backward().',
+        in_recipe=f"The loss must be a tensor, and is {kind}. Check what criterion= or step= returns.",
     )
 
 
@@ -213,7 +245,10 @@ class ClipGrad(PerUpdate):
     def __init__(self, norm: float | None = None, value: float | None = None) -> None:
         limits = [limit for limit in (norm, value) if limit is not None]
         if not limits or not all(isinstance(limit, (int, float)) and limit > 0 for limit in limits):
-            raise PipelineError("ClipGrad needs a positive norm or value, such as ClipGrad(norm=1.0).")
+            raise PipelineError(
+                "ClipGrad needs a positive norm or value, such as ClipGrad(norm=1.0).",
+                in_recipe="clip must be a positive number, such as 1.0.",
+            )
         self.norm = norm
         self.value = value
 

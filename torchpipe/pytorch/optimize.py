@@ -1,5 +1,7 @@
 """The optimizer's step, with its scaler or its closure."""
 
+import difflib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from torchpipe.base.errors import PipelineError, whole_number
-from torchpipe.base.modules import parameters_of
+from torchpipe.base.modules import overlap, parameters_of
 from torchpipe.base.spelling import spell
 from torchpipe.core.operation import Operation
 from torchpipe.core.place import SKIP, Place
@@ -50,6 +52,7 @@ class Optimize(Operation):
         self.accumulate = whole_number("accumulate", accumulate)
         self.closure = closure
         self.scaler = checked_scaler("Optimize", scaler)
+        _check_step_arguments(optimizer, bool(closure), args, kwargs)
         self.args = args
         self.kwargs = kwargs
 
@@ -64,6 +67,22 @@ class Optimize(Operation):
 
     def __make_place__(self) -> Place[Any]:
         return OptimizePlace(self)
+
+
+def _check_step_arguments(optimizer: Any, has_closure: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    step = getattr(type(optimizer), "step", None)
+    if step is None or not (args or kwargs):
+        return
+    try:
+        inspect.signature(step).bind_partial(optimizer, *[None] * has_closure, *args, **kwargs)
+    except TypeError as error:
+        meant = [
+            near for name in kwargs for near in difflib.get_close_matches(name, ["accumulate", "closure", "scaler"])
+        ]
+        raise PipelineError(
+            f"Optimize passes further arguments on to {type(optimizer).__name__}.step, which refuses them: {error}.",
+            f"Did you mean {meant[0]}=?" if meant else "Leave them out.",
+        ) from None
 
 
 class OptimizePlace(Member[Optimize]):
@@ -111,6 +130,10 @@ class OptimizePlace(Member[Optimize]):
         super().start()
         if self._closures is not None:
             self._closures.start()
+        if not any(overlap(self.subject, module) for module in self.scope.run.modules):
+            # If it is another model's, gradients left from then would pass for this run's, and damage that model.
+            for parameter in parameters_of(self.subject):
+                parameter.grad = None
 
     def bind(self) -> None:
         if self.brings_gradients and self.scope.team.size > 1:
@@ -147,6 +170,8 @@ class OptimizePlace(Member[Optimize]):
                 f"None of the parameters of {self.op!r} got a gradient.",
                 "The optimizer usually holds another model's parameters: build it from the module that this chain "
                 "runs, after any copying or replacing of layers.",
+                in_recipe="None of the parameters of optimizer= got a gradient. Build it from the module that is "
+                "trained, after any copying or replacing of layers.",
             )
         self._has_had_gradients = True
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
@@ -66,6 +67,7 @@ class PerUpdatePlace(StatefulPlace[P], Member[P]):
         super().__init__(op)
         self.role = role or Role.FOLLOW
         self.by_position = self.saves_all = self.keeps_state = role is None
+        self._ordered: tuple[list[Tensor], list[Tensor]] = [], []
         # Sharing the generators costs a message, and no built-in operator draws.
         self._may_draw = not is_built_in(getattr(type(op), "op", None))
 
@@ -100,9 +102,18 @@ class PerUpdatePlace(StatefulPlace[P], Member[P]):
             return parameters_of(self.subject)
         update = self.updates[0]
         if self.role is Role.GRADIENTS:
-            return update.true_gradients(after=self.number) if update.due else None
+            return self._in_model_order(update.true_gradients(after=self.number)) if update.due else None
         stepped = [optimize.subject for optimize in self.follows if optimize in update.stepped]
-        return parameters_of(*stepped) if stepped else None
+        return self._in_model_order(parameters_of(*stepped)) if stepped else None
+
+    def _in_model_order(self, parameters: list[Tensor]) -> list[Tensor]:
+        """As a hand-written loop has them. In the order of the groups, a sum of norms would round differently."""
+        given, ordered = self._ordered
+        if len(given) != len(parameters) or not all(map(operator.is_, given, parameters)):
+            ranks = {parameter: rank for rank, parameter in enumerate(parameters_of(*self.scope.run.modules))}
+            ordered = sorted(parameters, key=lambda parameter: ranks.get(parameter, len(ranks)))
+            self._ordered = parameters, ordered
+        return list(ordered)
 
     def act(self) -> None:
         scope = self.scope

@@ -8,13 +8,15 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from torchpipe.base.errors import PipelineError
+from torchpipe.base.errors import PipelineError, warn
 from torchpipe.base.spelling import spell
 from torchpipe.base.state import has_state
 from torchpipe.core.logbook import one_number
 from torchpipe.core.operation import Operation
 from torchpipe.core.place import SKIP, Place
 from torchpipe.core.update import Member
+
+_NOT_A_SCHEDULER = "scheduler= needs a scheduler, or `lambda total: scheduler`."
 
 
 class _Left(NamedTuple):
@@ -88,7 +90,10 @@ class Schedule(Operation):
             self.rate = rate
             self.optimizer = optimizer
         elif isinstance(scheduler, (type, Optimizer)) or not (hasattr(scheduler, "step") or callable(scheduler)):
-            raise PipelineError(f"Schedule needs a scheduler or `lambda total: scheduler`, not {spell(scheduler)}.")
+            raise PipelineError(
+                f"Schedule needs a scheduler or `lambda total: scheduler`, not {spell(scheduler)}.",
+                in_recipe=_NOT_A_SCHEDULER,
+            )
         self.scheduler = scheduler
         self.use_data = use_data
 
@@ -104,12 +109,20 @@ class Schedule(Operation):
     def state_dict(self) -> dict[str, Any]:
         place = self.__place__
         made = place.scheduler.state_dict() if place.total is not None and has_state(place.scheduler) else None
-        return {"total": place.total, "made": made, "latest": place.latest, "ticks": place.ticks}
+        return {
+            "total": place.total,
+            "made": made,
+            "latest": place.latest,
+            "ticks": place.ticks,
+            "keeps_total": place.keeps_total,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         place = self.__place__
         place.latest = state["latest"]
         place.ticks = state.get("ticks", 0)
+        # In format 1, fit(validate_every=...) planned whole rounds where it now plans updates.
+        place.keeps_total = state.get("keeps_total", place.scope.run.update_limit is not None)
         if not place.wants_total:
             return
         if state["total"] is None:
@@ -129,7 +142,10 @@ class SchedulePlace(Member[Schedule]):
     Attributes:
         total: The number of ticks from which a factory has made ``scheduler``.
         latest: The last value that it got, which a short last window still needs.
+        keeps_total: That total holds whatever is planned.
     """
+
+    follows_series = True
 
     def __init__(self, op: Schedule) -> None:
         super().__init__(op)
@@ -140,6 +156,12 @@ class SchedulePlace(Member[Schedule]):
         self.total: int | None = None
         self.latest: float | None = None
         self.ticks = 0
+        self.keeps_total = self._has_warned = False
+
+    @property
+    def optimizer(self) -> Any:
+        """The one whose rate it sets, once a factory has been called."""
+        return self.subject or getattr(self.scheduler, "optimizer", None)
 
     def check(self) -> None:
         self.meets = self.op.use_data and not self.gathered
@@ -150,6 +172,7 @@ class SchedulePlace(Member[Schedule]):
             raise PipelineError(
                 f"{self.op!r} holds a {type(scheduler).__name__}, which needs a value to watch.",
                 'Write valid ** tp.Select("loss") ** tp.Schedule(scheduler, use_data=True).',
+                in_recipe=f'A {type(scheduler).__name__} needs a value to watch. Write schedule_on="metric".',
             )
 
     def start(self) -> None:
@@ -165,13 +188,17 @@ class SchedulePlace(Member[Schedule]):
                 f"{self} needs the number of ticks, which is not known here.",
                 "Run it in a Loop with epochs=, over data with a length or with Epoch(batches=), and outside any If; "
                 "or pass a ready scheduler.",
+                in_recipe="scheduler= needs the number of ticks, and the data has no length. Pass validate_every=, "
+                "which fixes the length of a round, or a ready scheduler.",
             )
         if self.total is None:
             self.make(self.planned)
-        elif self.planned != self.total:
+        elif self.planned != self.total and not self.keeps_total:
             raise PipelineError(
                 f"{self} was made for {self.total} ticks, and the Loop now plans {self.planned}.",
                 "Keep the epochs and the batches as they were, or start a new Loop from these weights.",
+                in_recipe=f"scheduler= was made for {self.total} ticks, and the run now plans {self.planned}. Keep the "
+                "epochs and the batches as they were, or start a new run from these weights.",
             )
 
     def make(self, total: int) -> None:
@@ -179,7 +206,10 @@ class SchedulePlace(Member[Schedule]):
         rates = {optimizer: _rates(optimizer) for optimizer in _left_by}
         made = self.op.scheduler(total)
         if not hasattr(made, "step"):
-            raise PipelineError(f"The function in {self.op!r} must return a scheduler, and gave {spell(made)}.")
+            raise PipelineError(
+                f"The function in {self.op!r} must return a scheduler, and gave {spell(made)}.",
+                in_recipe=_NOT_A_SCHEDULER,
+            )
         self._check_scheduler(made)
         optimizer: Any = getattr(made, "optimizer", None)
         if optimizer in rates and _left_by[optimizer].run() is not self.scope.run:
@@ -205,12 +235,25 @@ class SchedulePlace(Member[Schedule]):
     def act(self) -> None:
         if self.updates and self.follows[0] not in self.updates[0].stepped:
             return
+        if self.total is not None and self.ticks >= self.total and not self.scope.trial:
+            self._hold()
+            return
         self.ticks += 1
         if self.live.rate is not None:
             self._set_rates(self.live.rate(self.ticks))
         else:
             self._step(self.scheduler)
             self._note_rates()
+
+    def _hold(self) -> None:
+        """Past its total, a cosine would climb back and a OneCycleLR raise."""
+        # Under updates=, steps that a scaler drops make the run longer than planned.
+        if not self._has_warned and not self.scope.skipped:
+            self._has_warned = True
+            warn(
+                f"The scheduler was made for {self.total} ticks, and gets more, so it keeps its last rate. The data "
+                "has more batches than its length said: plan the run in updates, or fix the length of a pass."
+            )
 
     def _step(self, scheduler: Any) -> None:
         is_timms = _is_timms(scheduler)

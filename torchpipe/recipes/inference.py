@@ -11,18 +11,30 @@ from torch.utils.data import RandomSampler
 from torchpipe.accumulators import Collect
 from torchpipe.base import generators, ranks
 from torchpipe.base.devices import Device
-from torchpipe.base.errors import warn
+from torchpipe.base.errors import in_recipe_terms, warn
 from torchpipe.base.modules import evaluating
 from torchpipe.core.operation import Operation
 from torchpipe.data import Feed
 from torchpipe.data.cursor import Cursor
 from torchpipe.flow import If, Split, To
-from torchpipe.recipes.parts import AnyStep, Criteria, Metrics, batched, built_step, predictions_of, reports
+from torchpipe.recipes.parts import (
+    AnyStep,
+    Collate,
+    Criteria,
+    Metrics,
+    Size,
+    batched,
+    built_step,
+    check_used,
+    predictions_of,
+    reports,
+)
 from torchpipe.recipes.steps import Supervised
 from torchpipe.run.epoch import Epoch
 from torchpipe.steps import Precision
 
 
+@in_recipe_terms()
 def evaluate(
     module: nn.Module,
     data: Any,
@@ -34,6 +46,9 @@ def evaluate(
     precision: Precision | None = None,
     device: Device | None = None,
     compile: bool = False,
+    collate: Collate = None,
+    workers: int = 0,
+    size: Size = None,
 ) -> dict[str, Any]:
     """Return the loss and the metrics over ``data``, by name. The arguments are those of :func:`recipe`.
 
@@ -43,13 +58,21 @@ def evaluate(
     forward = built_step(step, criterion, device, precision)
     loss, *others = reports(forward, metrics)
     report = Split(If(_has_loss, loss) if metrics else loss, *others)
-    return Epoch(forward**report, module, batched(data, batch_size), train=False, compile=compile).run()
+    batches = _batched(data, batch_size, collate=collate, workers=workers)
+    return Epoch(forward**report, module, batches, train=False, size=size, compile=compile).run()
+
+
+def _batched(data: Any, batch_size: int | None, **options: Any) -> Any:
+    batches = batched(data, batch_size, **options)
+    check_used(batches is not data, **options)
+    return batches
 
 
 def _has_loss(output: Any) -> bool:
-    return output[0] is not None
+    return not isinstance(output, (tuple, list)) or output[0] is not None
 
 
+@in_recipe_terms()
 def predict(
     module: nn.Module,
     data: Any,
@@ -59,6 +82,8 @@ def predict(
     step: AnyStep = Supervised,
     precision: Precision | None = None,
     device: Device | None = None,
+    collate: Collate = None,
+    workers: int = 0,
 ) -> Any:
     """Return the module's outputs for ``data``, on the CPU and in the data's order. Targets are passed over.
 
@@ -69,7 +94,7 @@ def predict(
     processes must read it equally far.
     """
     forward = built_step(step, None, device, precision)
-    batches = batched(data, batch_size)
+    batches = _batched(data, batch_size, collate=collate, workers=workers)
     _warn_of_lost_rows(batches)
     chain = forward ** predictions_of(forward)
     if stream:
@@ -106,7 +131,7 @@ def _undisturbed(outputs: Generator[Any, None, None], module: nn.Module) -> Iter
     state = generators.get_state()
     with contextlib.closing(outputs):
         while True:
-            with generators.preserved(), evaluating([module]):
+            with in_recipe_terms(), generators.preserved(), evaluating([module]):
                 generators.set_state(state)
                 taken = list(itertools.islice(outputs, 1))
                 state = generators.get_state()

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from torchpipe import flow
 from torchpipe.accumulators import Mean
 from torchpipe.base.devices import Device
 from torchpipe.base.errors import PipelineError
+from torchpipe.base.spelling import spell
 from torchpipe.callbacks import Log
 from torchpipe.core.accumulator import Accumulator
 from torchpipe.core.operation import Operation
 from torchpipe.data import Feed
-from torchpipe.flow import Select
 from torchpipe.losses import Weighted
 from torchpipe.metrics import Metric
 from torchpipe.recipes.steps import Scored, SelfScoring, Supervised
@@ -21,20 +23,37 @@ from torchpipe.steps import Precision, Step
 Criteria = Callable[..., Any] | Mapping[str, Callable[..., Any]] | None
 Metrics = Mapping[str, Callable[..., Any]] | None
 AnyStep = Step | type[Step] | Callable[[Any, Any], Any]
+Collate = Callable[[list[Any]], Any] | None
+Size = Callable[[Any], Any] | None
 
 DEFAULT_BATCH_SIZE = 32
 
 
-def batched(data: Any, batch_size: int | None, shuffle: bool = False) -> Any:
-    """``data`` as batches. Whatever gives batches already is left alone."""
+def batched(data: Any, batch_size: int | None, shuffle: bool = False, **options: Any) -> Any:
+    """``data`` as batches, with those ``options`` of a Feed that are set. Whatever gives batches is left alone."""
+    options = {name: value for name, value in options.items() if value}
+    if not _needs_batching(data, batch_size, "collate" in options):
+        return data
+    shuffle = shuffle and not isinstance(data, IterableDataset)
+    return Feed(data, DEFAULT_BATCH_SIZE if batch_size is None else batch_size, shuffle=shuffle, **options)
+
+
+def _needs_batching(data: Any, batch_size: int | None, has_collate: bool) -> bool:
     parts = list(data.values()) if isinstance(data, Mapping) else list(data) if type(data) is tuple else [data]
     if all(isinstance(part, (Feed, DataLoader)) for part in parts):
-        return data
-    is_stream = isinstance(data, IterableDataset)
-    holds_samples = (isinstance(data, Dataset) and not is_stream) or all(hasattr(part, "shape") for part in parts)
-    if batch_size is None and not holds_samples:
-        return data
-    return Feed(data, DEFAULT_BATCH_SIZE if batch_size is None else batch_size, shuffle=shuffle and not is_stream)
+        return False
+    is_indexed = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
+    return batch_size is not None or has_collate or is_indexed or all(hasattr(part, "shape") for part in parts)
+
+
+def check_used(has_samples: bool, **options: Any) -> None:
+    """Refuse options for making batches where all the data is in batches already."""
+    unused = [f"{name}=" for name, value in options.items() if value]
+    if unused and not has_samples:
+        raise PipelineError(
+            f"The data is in batches already, so {' and '.join(unused)} would do nothing.",
+            "Set that on your Feed or DataLoader, or give the samples with batch_size=.",
+        )
 
 
 def built_step(step: AnyStep, criterion: Criteria, device: Device | None, precision: Precision | None) -> Step:
@@ -58,17 +77,30 @@ def built_step(step: AnyStep, criterion: Criteria, device: Device | None, precis
     return Step(device=device, forward=step, precision=precision)
 
 
-def _select(step: Step, *fields: str) -> Select:
+class Select(flow.Select):
+    """Picks from what a user's own step gives. A tensor has entries too, and they would pass for the fields."""
+
+    def forward(self, data: Any) -> Any:
+        first = data[0] if isinstance(data, (tuple, list)) and data else None
+        if hasattr(data, "shape") or (isinstance(first, Tensor) and first.ndim > 1 and self.keys == (1,)):
+            raise PipelineError(
+                f"step= must give (loss, predictions, targets), and gave {spell(data)}.",
+                "With only predictions to give, return (None, predictions, None).",
+            )
+        return super().forward(data)
+
+
+def _select(step: Step, *fields: str) -> flow.Select:
     """By name where the Step is known to give names. A user's own may give a plain tuple."""
     named = isinstance(step, (Supervised, SelfScoring))
-    return Select(*fields) if named else Select(**{field: Scored._fields.index(field) for field in fields})
+    return flow.Select(*fields) if named else Select(**{field: Scored._fields.index(field) for field in fields})
 
 
-def loss_of(step: Step) -> Select:
+def loss_of(step: Step) -> flow.Select:
     return _select(step, "loss")
 
 
-def predictions_of(step: Step) -> Select:
+def predictions_of(step: Step) -> flow.Select:
     return _select(step, "predictions")
 
 
@@ -76,9 +108,9 @@ def reports(step: Step, metrics: Metrics) -> list[Operation]:
     """The branches that log a pass: its loss first, then the loss's parts and the metrics."""
     branches: list[Operation] = [loss_of(step) ** Mean() ** Log("loss")]
     if _may_have_parts(step):
-        branches.append(Select("losses") ** Mean() ** Log("loss"))
+        branches.append(flow.Select("losses") ** Mean() ** Log("loss"))
     if isinstance(step, SelfScoring):
-        branches.append(Select("metrics") ** Mean() ** Log("metrics"))
+        branches.append(flow.Select("metrics") ** Mean() ** Log("metrics"))
     if metrics is not None and not hasattr(metrics, "items"):
         raise PipelineError('metrics maps names to metrics. Write metrics={"accuracy": tp.Accuracy()}.')
     for name, metric in (metrics or {}).items():

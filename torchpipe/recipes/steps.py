@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from torchpipe.base.batches import why_no_targets
 from torchpipe.base.errors import PipelineError
 from torchpipe.base.nested import tensors
 from torchpipe.losses import Auxiliary, Distillation, Weighted
 from torchpipe.losses.combined import added
 from torchpipe.models.calling import batch_arguments, logits_of
-from torchpipe.steps import Step
+from torchpipe.steps import Step, check_predictions
 
 
 class Scored(NamedTuple):
@@ -47,6 +48,7 @@ class Supervised(Step):
         if isinstance(criterion, (Weighted, Distillation)):
             parts = criterion.parts(predictions, targets)
             return Scored(criterion.total(parts), predictions, targets, parts, {})
+        check_predictions(criterion, predictions)
         return _scored(criterion(predictions, targets), predictions, targets)
 
     def _targets(self, sample: Any) -> Any:
@@ -57,10 +59,11 @@ class Supervised(Step):
             return sample["labels"]
         if isinstance(self.criterion, Distillation) and not (is_sequence and len(sample) > 2):
             return None
-        keys = f" with the keys {list(sample)}" if isinstance(sample, Mapping) else ""
+        if isinstance(sample, Mapping):
+            raise PipelineError("The criterion needs targets.", why_no_targets(sample))
         raise PipelineError(
             'The criterion needs a batch (inputs, targets) or a mapping with "labels", and this one is a '
-            f"{type(sample).__name__}{f' of {len(sample)}' if is_sequence else keys}. Give tensors as one "
+            f"{type(sample).__name__}{f' of {len(sample)}' if is_sequence else ''}. Give tensors as one "
             "tuple, as in tp.fit(module, (x, y)). To reconstruct the inputs, pass step=tp.recipes.Autoencoder; "
             "for anything else, step=lambda module, sample: (loss, predictions, targets)."
         )

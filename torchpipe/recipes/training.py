@@ -8,16 +8,29 @@ from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
 from torchpipe.base.devices import Device
-from torchpipe.base.errors import PipelineError, one_of, whole_number
+from torchpipe.base.errors import PipelineError, in_recipe_terms, one_of, whole_number
 from torchpipe.base.files import PathLike
+from torchpipe.base.spelling import spell
 from torchpipe.callbacks import EarlyStop, Mode, Save
 from torchpipe.checkpoint.folder import RunDir
 from torchpipe.core.operation import Operation, Pipeline
+from torchpipe.data.cursor import Cursor
 from torchpipe.flow import Every, Select, Split
 from torchpipe.metrics import Accuracy
 from torchpipe.pytorch import Backward, ClipGrad, Optimize, Schedule, ZeroGrad
 from torchpipe.pytorch.schedule import watches_a_value
-from torchpipe.recipes.parts import AnyStep, Criteria, Metrics, batched, built_step, loss_of, reports
+from torchpipe.recipes.parts import (
+    AnyStep,
+    Collate,
+    Criteria,
+    Metrics,
+    Size,
+    batched,
+    built_step,
+    check_used,
+    loss_of,
+    reports,
+)
 from torchpipe.recipes.steps import Supervised
 from torchpipe.report.history import History
 from torchpipe.run.epoch import Epoch
@@ -50,8 +63,13 @@ class Options(TypedDict, total=False):
     loggers: Iterable[Any]
     hparams: Mapping[str, Any] | None
     progress: bool
+    collate: Collate
+    workers: int
+    size: Size
+    drop_last: bool
 
 
+@in_recipe_terms()
 def recipe(
     module: nn.Module,
     train: Any,
@@ -80,6 +98,10 @@ def recipe(
     loggers: Iterable[Any] = (),
     hparams: Mapping[str, Any] | None = None,
     progress: bool = True,
+    collate: Collate = None,
+    workers: int = 0,
+    size: Size = None,
+    drop_last: bool = False,
 ) -> Loop:
     """Build the Loop that :func:`fit` runs. Print it to see its operators.
 
@@ -104,7 +126,7 @@ def recipe(
         device: Where to train. None is where the module is.
         compile: As for an Epoch.
         validate_every: Validate after this many batches, not once an epoch. The Loop's rounds are then that long, and
-            the last one is filled up. For data without a length, ``epochs`` counts these rounds.
+            the last one ends with the epochs. For data without a length, ``epochs`` counts these rounds.
         monitor: What early stopping, saving and ``schedule_on="metric"`` watch: ``"loss"`` or another logged name. It
             is the value on ``valid`` if there is one.
         mode: ``"min"`` or ``"max"``. It may be left out for a loss, an Accuracy and most torchmetrics objects.
@@ -115,12 +137,24 @@ def recipe(
         loggers: As for a Loop.
         hparams: As for a Loop.
         progress: As for a Loop.
+        collate: Makes a batch from a list of samples. With it, a list is a list of samples.
+        workers: How many processes load the samples.
+        size: As for an Epoch: a function of the batch that gives its weight, such as its number of tokens.
+        drop_last: Leave out a short last batch in training.
     """
+    if not hasattr(optimizer, "param_groups"):
+        raise PipelineError(
+            f"optimizer= needs one such as torch.optim.AdamW(module.parameters()), not {spell(optimizer)}."
+        )
     forward = built_step(step, criterion, device, precision)
     report = reports(forward, metrics)
-    batches = batched(train, batch_size, shuffle=True)
+    batches = batched(train, batch_size, shuffle=True, collate=collate, workers=workers, drop_last=drop_last)
+    held_out = None if valid is None else batched(valid, batch_size, collate=collate, workers=workers)
+    check_used(batches is not train, drop_last=drop_last)
+    check_used(batches is not train or held_out is not valid, collate=collate, workers=workers)
     schedule_on = _schedule_on(scheduler, schedule_on)
-    rounds, rounds_per_epoch = _rounds(batches, whole_number("epochs", epochs), validate_every)
+    rounds, rounds_per_epoch, cut_at = _rounds(batches, whole_number("epochs", epochs), validate_every)
+    updates = None if cut_at is None else -(-cut_at // whole_number("accumulate", accumulate))
 
     learn = loss_of(forward) ** ZeroGrad(optimizer) ** Backward()
     if clip is not None:
@@ -129,7 +163,7 @@ def recipe(
     if schedule_on == "update":
         learn **= Schedule(scheduler)
 
-    options: dict[str, Any] = {"compile": compile} if compile else {}
+    options: dict[str, Any] = {name: value for name, value in (("size", size), ("compile", compile)) if value}
     length: dict[str, Any] = {} if validate_every is None else {"batches": validate_every}
     stages: list[Operation] = [Epoch(forward ** Split(learn, *report), module, batches, **length, **options)]
     if schedule_on == "epoch":
@@ -140,7 +174,9 @@ def recipe(
             )
         stages[0] **= Schedule(scheduler) if rounds_per_epoch == 1 else Every(rounds_per_epoch, Schedule(scheduler))
     if valid is not None:
-        stages.append(Epoch(forward ** Split(*report), module, batched(valid, batch_size), **options))
+        if forward.gradient:
+            options["train"] = False
+        stages.append(Epoch(forward ** Split(*report), module, held_out, **options))
 
     monitor = monitor.removeprefix("train/" if valid is None else "valid/")
     names = ["loss", *(metrics or {})]
@@ -159,9 +195,12 @@ def recipe(
         watchers.append(EarlyStop(patience, mode=_mode(monitor, mode, metrics), delta=delta, restore=module))
     if watchers:
         stages[-1] = Pipeline(stages[-1], Select(monitor), *watchers)
-    return Loop(*stages, epochs=rounds, run_dir=run_dir, loggers=loggers, hparams=hparams, progress=progress)
+    return Loop(
+        *stages, epochs=rounds, updates=updates, run_dir=run_dir, loggers=loggers, hparams=hparams, progress=progress
+    )
 
 
+@in_recipe_terms()
 def fit(
     module: nn.Module,
     train: Any,
@@ -195,16 +234,16 @@ def _schedule_on(scheduler: Any, given: ScheduleOn | None) -> ScheduleOn | None:
     )
 
 
-def _rounds(batches: Any, epochs: int, validate_every: int | None) -> tuple[int, int | None]:
-    """How many rounds the Loop has, and how many of them make an epoch if that is a whole number."""
+def _rounds(batches: Any, epochs: int, validate_every: int | None) -> tuple[int, int | None, int | None]:
+    """The number of rounds, how many make an epoch if that is whole, and the batch that ends a short last round."""
     if validate_every is None:
-        return epochs, 1
+        return epochs, 1, None
     every = whole_number("validate_every", validate_every)
-    try:
-        length = max(map(len, batches.values())) if isinstance(batches, Mapping) else len(batches)
-    except TypeError:
-        return epochs, 1
-    return -(-epochs * length // every), None if length % every else length // every
+    length = Cursor(batches, training=True).planned()
+    if length is None:
+        return epochs, 1, None
+    total = epochs * length
+    return -(-total // every), None if length % every else length // every, total if total % every else None
 
 
 def _known_mode(monitor: str, metrics: Metrics) -> Mode | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torchpipe.base.codec import storable_part
 from torchpipe.base.modules import copy_of_weights, load_plain_weights
+from torchpipe.base.optimizer_modes import switch_without_moving
 from torchpipe.core.context import Run
 from torchpipe.core.plan import Plan
 from torchpipe.report.history import Recorder
@@ -33,9 +34,24 @@ class Ending:
         for plan in self.plans:
             with plan.scope.entered():
                 self._undos += plan.end_run()
+        if self._undos and self.run.switched_optimizers:
+            self._undos.append(self._leave_optimizers_in_eval_mode())
         weights, self._weights = self._weights, None
         for module, own in zip(self.run.modules, weights or ()):
             load_plain_weights(module, own)
+
+    def _leave_optimizers_in_eval_mode(self) -> Callable[[], None]:
+        """Restored weights are those that were evaluated, and a later ``optimizer.eval()`` must not move them."""
+        training = self.run.switched_optimizers
+        optimizers = list(training)
+        switch_without_moving(optimizers, "eval")
+        training.clear()
+
+        def undo() -> None:
+            switch_without_moving(optimizers, "train")
+            training[:] = optimizers
+
+        return undo
 
     def undo(self) -> bool:
         """Take ``apply`` back, and say whether that changed anything."""

@@ -33,6 +33,7 @@ class Epoch(Operation):
         batches: The length of a pass. Training carries on where it left off and wraps round the data; evaluation
             starts over, and ends early if the data does.
         size: A function of the batch that gives its weight in windows and means, such as its number of tokens.
+            Without it, a default Step's loss counts by what it is a mean over, and all else by the batch's samples.
         compile: Run forward and backward as one compiled graph, and SGD, Adam and AdamW as fused kernels. What cannot
             be captured runs eagerly, with one warning.
     """
@@ -55,10 +56,14 @@ class Epoch(Operation):
         if isinstance(pipeline, nn.Module) and isinstance(module, Operation):
             raise PipelineError("The chain comes first: write tp.Epoch(chain, module, data).")
         if not named_roots(module):
-            raise PipelineError(f"Epoch needs a torch.nn.Module, or a tuple or mapping of them, not {spell(module)}.")
+            raise PipelineError(
+                f"Epoch needs a torch.nn.Module, or a tuple or mapping of them, not {spell(module)}.",
+                in_recipe=f"The model must be a torch.nn.Module, not {spell(module)}.",
+            )
         if isinstance(data, (tuple, list)) and data and isinstance(data[0], (Feed, DataLoader)):
             raise PipelineError(
-                'To read several Feeds together, name them: Epoch(chain, module, {"a": feed, "b": other}).'
+                'To read several Feeds together, name them: Epoch(chain, module, {"a": feed, "b": other}).',
+                in_recipe='To read several Feeds together, name them: {"a": feed, "b": other}.',
             )
         if size is not None and not callable(size):
             raise PipelineError(f"size= is a function of the batch, such as its number of tokens, not {spell(size)}.")
@@ -126,4 +131,5 @@ def _check_plan(plan: Plan, train: bool | None, batches: int | None) -> None:
             raise PipelineError(
                 f"batches={batches} would cut a window of accumulate={length} short in every pass.",
                 f"Make it a multiple of {length}.",
+                in_recipe=f"validate_every={batches} must be a multiple of accumulate={length}.",
             )

@@ -7,13 +7,12 @@ from typing import Any, Self, TypeVar, overload
 
 from torchpipe.base import ranks
 from torchpipe.base.diagram import Node, diagram, text_tree
-from torchpipe.base.errors import PipelineError, whole_number
+from torchpipe.base.errors import PipelineError, warn, whole_number
 from torchpipe.base.files import PathLike
 from torchpipe.base.spelling import spell_call
 from torchpipe.checkpoint import manifest
 from torchpipe.checkpoint.folder import RunDir, RunFolder
 from torchpipe.core.editing import Editor
-from torchpipe.core.lint import warn_of_doubts
 from torchpipe.core.operation import Operand, Operation, Pipeline, as_operator
 from torchpipe.core.outline import outline
 from torchpipe.loggers.base import Guarded, flat_hparams
@@ -67,9 +66,10 @@ class Loop:
     def _build(self, stages: Iterable[Operand]) -> None:
         self._stages = tuple(map(as_operator, stages))
         self._runner = Runner(self._stages)
+        self._runner.snapshot.hparams = self.hparams
         self._folder: RunFolder | None = None
-        for stage in self._runner.stages:
-            warn_of_doubts(stage)
+        for _, doubt in self._runner.doubts():
+            warn(" ".join(doubt))
         self.history = self._runner.recorder.history
 
     @property
@@ -118,7 +118,7 @@ class Loop:
         if not folder.claimed:
             found = folder.newest(runner.snapshot.objects.tensors())
             if found is not None:
-                runner.resume(found.state)
+                runner.resume(found.state, self.run_dir.allow_changes)
             folder.claim(found)
         stack.enter_context(folder.text_log("running" if found is None else f"resumed from {found.path.name}"))
         modules, source = runner.snapshot.objects.modules(), self.run_dir.source

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from torchpipe.base import generators
 from torchpipe.base.devices import named_roots
 from torchpipe.base.errors import warn
 from torchpipe.base.modules import evaluating
+from torchpipe.base.optimizer_modes import has_modes
 from torchpipe.core.plan import Plan
 from torchpipe.run.signals import Interrupted
 
@@ -57,14 +58,55 @@ class Mode:
         plan = self.plan
         optimized = {parameter for update in plan.updates for parameter in update.parameters()}
         for root in [*named_roots(plan.scope.module).values(), *plan.criteria()]:
-            if not any(p in optimized if plan.trains else p.requires_grad for p in root.parameters()):
+            trained: set[Tensor] = {
+                p for p in root.parameters() if (p in optimized if plan.trains else p.requires_grad)
+            }
+            if not trained:
                 continue
-            if not root.training:
-                root.train()
-            asleep = [n for n, m in root.named_modules() if isinstance(m, _DROPOUTS) and m.p and not m.training]
-            if asleep and not self._warned:
+            left_asleep = _wake(root)
+            if not self._warned and (doubt := next(_doubts(root, left_asleep, trained, plan.scope.name), None)):
                 self._warned = True
-                warn(
-                    f"The Dropout {asleep[0]!r} is in eval mode inside a module that {plan.scope.name!r} trains, and "
-                    "stays so. If you did not freeze it on purpose, call module.train() before the run."
-                )
+                warn(f"{doubt} If you did not freeze it on purpose, call module.train() before the run.")
+        switched = plan.scope.run.switched_optimizers
+        for optimizer in filter(has_modes, (each for update in plan.updates for each in update.optimizers())):
+            optimizer.train()  # type: ignore[attr-defined]
+            if not any(optimizer is known for known in switched):
+                switched.append(optimizer)
+
+
+def _wake(root: nn.Module) -> set[nn.Module]:
+    """Put a module in train mode. Returns the parts that stay in eval mode only because the user left them so."""
+    if not root.training:
+        root.train()
+        return set()
+    asleep = [part for part in root.modules() if not part.training]
+    overriding = {part for part in root.modules() if type(part).train is not nn.Module.train}
+    if not overriding:
+        return set(asleep)
+    # A new module is in train mode although its train() has never run, and that may be what freezes its BatchNorm.
+    root.train()
+    woken = {part for part in asleep if part.training}
+    flags = {part: part.training and part not in woken for part in root.modules()}
+    for part in asleep:
+        if part in woken and part in overriding:
+            part.train(False)  # it may have work to undo
+    for part, training in flags.items():
+        part.training = training
+    return woken
+
+
+def _doubts(root: nn.Module, asleep: set[nn.Module], trained: set[Tensor], epoch: str) -> Iterator[str]:
+    frozen: set[nn.Module] = set()
+    for name, part in root.named_modules():
+        if part not in asleep or part in frozen:
+            continue
+        layers = [layer for layer in part.modules() if "norm" not in type(layer).__name__.lower()]
+        if any(p.requires_grad and p in trained for layer in layers for p in layer.parameters(recurse=False)):
+            yield (
+                f"The part {name!r} ({type(part).__name__}) is in eval mode although {epoch!r} trains parameters in "
+                "it, and stays so. Its dropout is off, and so is any activation checkpointing, which costs memory."
+            )
+        elif isinstance(part, _DROPOUTS) and part.p:
+            yield f"The Dropout {name!r} is in eval mode inside a module that {epoch!r} trains, and stays so."
+        elif next(part.parameters(), None) is not None:
+            frozen.update(part.modules())

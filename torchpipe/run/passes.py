@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torchpipe.base.batches import samples_in
 from torchpipe.base.errors import PipelineError, note_origin
-from torchpipe.base.nested import batch_size
 from torchpipe.base.spelling import spell
 from torchpipe.core.place import SKIP
 from torchpipe.core.plan import Plan
@@ -58,12 +58,11 @@ class Pass:
         started = time.monotonic()
         with mode.entered():
             for batch, count in self._batches():
-                if count is None:
-                    count = batch_size(batch)
+                count = samples_in(batch, count)
                 samples += count
                 if scope.training and (scope.batch == 0 or run.step % LEARNING_RATE_INTERVAL == 0):
                     self.boundary.outputs.log_learning_rates(plan)
-                plan.run_batch(batch, count if self.size is None or not count else _weight(self.size(batch)))
+                plan.run_batch(batch, count, None if self.size is None or not count else _weight(self.size(batch)))
             if not (self.wraps or self.is_cut):
                 self.data.advance()
             totals = scope.team.end_batches(samples, scope.batch)
@@ -97,7 +96,7 @@ class Pass:
                 batch = next(batches, None)
             except Exception as error:
                 self.boundary.data_failed(scope)
-                note_origin(error, f"the data of {scope.name!r}, epoch {scope.epoch}, batch {scope.batch}")
+                note_origin(error, f"the data of {scope.name!r}", f"epoch {scope.epoch}, batch {scope.batch}")
                 raise
             if batch is not None:
                 just_wrapped = False
@@ -118,12 +117,13 @@ class Pass:
             run.cut_stage = run.stage
 
     def _empty(self) -> PipelineError:
-        return PipelineError(f"The Epoch {self.scope.name!r} got no batch.", self.data.why_empty())
+        name, repair = self.scope.name, self.data.why_empty()
+        return PipelineError(f"The Epoch {name!r} got no batch.", repair, in_recipe=f"The data gave no batch. {repair}")
 
 
 def _weight(size: Any) -> float:
     """What ``size=`` gave, as a plain number. It sees the batch before that moves, so no device is waited for."""
     number = size.item() if hasattr(size, "item") else size
     if not isinstance(number, (int, float)) or not 0 <= number < math.inf:
-        raise PipelineError(f"Epoch's size= must give one number that is not negative, and gave {spell(number)}.")
+        raise PipelineError(f"size= must give one number that is not negative, and gave {spell(number)}.")
     return number

@@ -8,10 +8,13 @@ from typing import Any
 from torchpipe.base import generators, ranks
 from torchpipe.base.devices import named_roots
 from torchpipe.base.errors import PipelineError, warn
+from torchpipe.base.optimizer_modes import has_modes, in_eval_mode
 from torchpipe.checkpoint.checkpointer import Checkpointer, WriteFailed
 from torchpipe.checkpoint.snapshot import Snapshot
+from torchpipe.core import lint
 from torchpipe.core.context import Run, Scope
-from torchpipe.core.place import SKIP, Operator, Place
+from torchpipe.core.pace import Pace
+from torchpipe.core.place import SKIP, Doubt, Operator, Place
 from torchpipe.core.plan import Plan, Probe
 from torchpipe.data.classes import warn_of_other_numbers
 from torchpipe.parallel.team import team_for
@@ -22,6 +25,7 @@ from torchpipe.run.ending import Ending
 from torchpipe.run.forecast import Forecast
 from torchpipe.run.signals import Interrupted
 from torchpipe.run.stage import EpochPlace
+from torchpipe.run.strays import Strays
 from torchpipe.stages import OncePlace
 
 
@@ -54,6 +58,7 @@ class Runner:
         self.output: Any = SKIP
         self._processes = 0
         self._started = False
+        self._has_looked_for_strays = trial
         self._under_way: Plan | None = None  # the stage that runs, or that broke off at no clean point
         # Where the generators stood at an interruption or a load, so that draws made in a pause change nothing.
         self._generators: dict[str, Any] | None = None
@@ -61,6 +66,17 @@ class Runner:
     def __del__(self) -> None:
         for stage in self.stages:
             stage.close()
+
+    def doubts(self) -> Iterator[tuple[int, Doubt]]:
+        """What is most likely a mistake in the stages, each with its stage's number."""
+        for number, stage in enumerate(self.stages, 1):
+            if not self._started:
+                stage.root.expect(Pace("pass"))
+            yield from ((number, doubt) for doubt in lint.doubts(stage))
+
+    def strays(self) -> Iterator[tuple[Place[Any], Doubt]]:
+        """The parts that hold a model or an optimizer which this run does not train."""
+        return Strays(self.plans, list(self.epochs.values())).doubts()
 
     def ready(self) -> None:
         """Choose the teams and backends, move the modules, and give each place its state."""
@@ -120,6 +136,10 @@ class Runner:
         self.set_limits(epochs, updates)
         self.ready()
         self._bind()
+        if not self._has_looked_for_strays:
+            for _, doubt in self.strays():
+                warn(" ".join(doubt))
+            self._has_looked_for_strays = True
         self.ending.undo()
         if self._generators is not None:
             generators.set_state(self._generators)
@@ -176,6 +196,7 @@ class Runner:
             for epoch in self.epochs.values():
                 stack.callback(epoch.data.release)
             self.checkpointer.plan_next()
+            self._find_switched_optimizers()
             run.started = time.monotonic()
             try:
                 yield
@@ -183,6 +204,13 @@ class Runner:
                 run.earlier_seconds = run.seconds
                 run.started = None
                 run.logbook.flush()
+
+    def _find_switched_optimizers(self) -> None:
+        """Those that have stepped are in train mode at every clean point, whatever a pause or a restart did."""
+        stepped: list[Any] = [each for each in self.run.updates if has_modes(each)]
+        for optimizer in stepped:
+            optimizer.train()
+        self.run.switched_optimizers[:] = stepped
 
     def _is_in_round(self) -> bool:
         if self.run.stage:
@@ -213,8 +241,9 @@ class Runner:
     def _run_stage(self, stage: Plan) -> int:
         """Returns the signal to stop for, or 0."""
         self._under_way = stage
+        trains = stage in self.epochs and self.epochs[stage].op.train
         try:
-            with stage.scope.entered():
+            with stage.scope.entered(), in_eval_mode([] if trains else self.run.switched_optimizers):
                 self.output = stage.root.run(dict(self.run.logbook.round))
         except (Interrupted, WriteFailed):
             self._under_way = None
@@ -281,10 +310,12 @@ class Runner:
         self._under_way = None
         self._generators = generators.get_state()
 
-    def resume(self, state: Mapping[str, Any]) -> None:
-        """Carry on from a checkpoint, after ``prepare``. One whose schedules were made for another total is refused."""
-        self.snapshot.restore(state, verify=self._bind)
-        self.checkpointer.note_saved()
+    def resume(self, state: Mapping[str, Any], allow_changes: bool = False) -> list[str]:
+        """Carry on from a checkpoint, after ``prepare``. Returns the script's edits that were let in."""
+        differences = self.snapshot.restore(state, verify=self._bind, allow_changes=allow_changes)
+        if not differences:
+            self.checkpointer.note_saved()
+        return differences
 
 
 def _epochs_of(stages: list[Plan]) -> dict[Plan, EpochPlace]:

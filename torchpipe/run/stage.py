@@ -49,6 +49,7 @@ class EpochPlace(Place[EpochSettings]):
         super().__init__(op)
         self._is_named = is_named
         self.length: int | None = None
+        self._weighs_by_size = False  # the pass in progress does, as all did in checkpoints of format 1
 
     def attach(self, chain: Branch, scope: Scope, number: int, is_stage: bool) -> None:
         super().attach(chain, scope, number, is_stage)
@@ -102,6 +103,7 @@ class EpochPlace(Place[EpochSettings]):
 
     def expect(self, pace: Pace) -> Pace:
         self.pace = pace
+        self._planned_length = self.length
         is_known = self.length is not None and pace.total is not None
         self.plan.root.expect(Pace("batch", [self.length or 0] * (pace.total or 0) if is_known else None))
         return pace
@@ -112,10 +114,28 @@ class EpochPlace(Place[EpochSettings]):
     def _run_pass(self, summaries: Any) -> Any:
         self.move()  # an earlier stage may have moved a module that this one follows
         self.measure()
+        self._check_length()
+        scope = self.plan.scope
+        scope.weighs_losses = self.op.size is None and not (self._weighs_by_size and scope.batch)
+        self._weighs_by_size = not scope.weighs_losses
         self._boundary.outputs.progress.begin_pass(self.plan.scope, self.length)
         limit = self.op.batches if self.data is self.cursor else None
         counts_updates = self.scope.run.update_limit is not None and self.steps_optimizers and self.once is None
         return Pass(self.plan, self.data, self._boundary, limit, self.op.size, counts_updates).run(self.mode)
+
+    def _check_length(self) -> None:
+        """A schedule that was made from the planned length would be over too soon, or never."""
+        if self.length == self._planned_length or self.scope.run.update_limit is not None or self.scope.trial:
+            return
+        for place in self.plan.places:
+            if place.wants_total:
+                change = f"passes of {self._planned_length} batches, and they now have {self.length}"
+                raise PipelineError(
+                    f"{place} was made for {change}.",
+                    "Plan the run in updates, with Loop(updates=...), or fix the length with Epoch(batches=...).",
+                    in_recipe=f"scheduler= was made for {change}. Fix the length of a round with validate_every=, or "
+                    "pass a ready scheduler.",
+                )
 
     def abandon(self) -> None:
         """Drop the pass in progress, with its open windows and all that it has gathered."""
@@ -134,6 +154,7 @@ class EpochPlace(Place[EpochSettings]):
         scope = self.plan.scope
         return {
             "batch": scope.batch,
+            "weighs_by_size": self._weighs_by_size,
             "summary": storable_part(scope.summary),
             "generators": self.mode.generators,
             "data": self.cursor.state_dict(),
@@ -145,6 +166,7 @@ class EpochPlace(Place[EpochSettings]):
         scope = self.plan.scope
         self.cursor.load_state_dict(state["data"])
         scope.batch = state["batch"]
+        self._weighs_by_size = state.get("weighs_by_size", True)
         scope.summary = dict(state["summary"])
         self.mode.generators = state["generators"]
         scope.team.load_state_dict(state["buffers"])

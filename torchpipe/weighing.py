@@ -1,0 +1,186 @@
+"""What a Step's loss is a mean over, and which of its labels count."""
+
+import functools
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from torchpipe.base.batches import IGNORED
+from torchpipe.base.devices import named_roots, widest_float
+from torchpipe.core.window import Weight
+
+_BY_TARGET = (nn.CrossEntropyLoss, nn.NLLLoss, functional.cross_entropy, functional.nll_loss)
+_BY_ELEMENT = (
+    *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss, nn.PoissonNLLLoss),
+    *(functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss),
+    *(functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits, functional.poisson_nll_loss),
+)
+# Of Hugging Face's causal models, these take labels that are shifted already, as do the decoders of BART's family.
+_NOT_SHIFTING = ("XLNetLMHeadModel", "XLMWithLMHeadModel", "FlaubertWithLMHeadModel", "TrOCRForCausalLM")
+
+
+class Criterion:
+    """What can be seen of a criterion: a module, a function, or a ``functools.partial`` of one."""
+
+    def __init__(self, criterion: Any) -> None:
+        # One of ours may say that it is a mean over the same things as another.
+        while (inner := getattr(criterion, "__weighs_like__", None)) is not None and not isinstance(inner, type):
+            criterion = inner
+        self._given = criterion
+        kind = criterion.func if isinstance(criterion, functools.partial) else criterion
+        if isinstance(kind, nn.Module):
+            # A subclass that only changes the defaults is its base.
+            kind = inner or next(base for base in type(kind).__mro__ if "forward" in vars(base))
+        self.is_by_target = any(kind is known for known in _BY_TARGET)
+        self.is_by_element = any(kind is known for known in _BY_ELEMENT)
+
+    def option(self, name: str, default: Any) -> Any:
+        if isinstance(self._given, functools.partial):
+            return self._given.keywords.get(name, default)
+        return getattr(self._given, name, default)
+
+    @property
+    def ignore_index(self) -> int:
+        index = self.option("ignore_index", IGNORED)
+        return index if isinstance(index, int) else IGNORED
+
+    def weight(self, predictions: Any, targets: Any) -> Weight | None:
+        """None unless it is a mean whose terms can be counted."""
+        if self.option("reduction", "mean") != "mean" or not isinstance(targets, Tensor):
+            return None
+        if self.is_by_element and isinstance(predictions, Tensor):
+            return Weight(max(predictions.numel(), targets.numel()))
+        if not self.is_by_target:
+            return None
+        if targets.is_floating_point():  # class probabilities
+            return Weight(targets.numel() // targets.shape[targets.ndim > 1])
+        class_weights = self.option("weight", None)
+        if class_weights is None:
+            return labels_that_count(targets, self.ignore_index)
+        counts = is_counted(targets, self.ignore_index)
+        counted = (class_weights[(targets * counts).long()] * counts).sum(dtype=widest_float(targets.device))
+        if isinstance(predictions, Tensor) and predictions.grad_fn is not None:
+            # Targets that all have weight 0 give the gradient 0 / 0, which would spoil the whole window.
+            predictions.register_hook(lambda gradient: gradient if gradient is None else gradient.where(counted > 0, 0))
+        return Weight(targets.numel(), counted)
+
+
+class OwnLoss:
+    """What can be seen of a model that takes ``labels`` and gives its own loss.
+
+    Attributes:
+        shifts: Whether it compares each position's logits with the next position's label. None until that is known.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self.module = weakref.ref(module) if isinstance(module, nn.Module) else lambda: module
+        parts = (part for root in named_roots(module).values() for part in root.modules())
+        model = next(filter(_is_hugging_faces, parts), None)
+        self.is_known = model is not None
+        self.shifts: bool | None = None
+        self._config = getattr(model, "config", None)
+        self._names = [] if model is None else [base.__name__ for base in type(model).__mro__]
+
+    @property
+    def ignore_index(self) -> int:
+        return int(getattr(self._config, "semantic_loss_ignore_index", IGNORED))
+
+    @property
+    def is_causal(self) -> bool:
+        """Going by its class. That is all there is to go by where its own loss is not at hand."""
+        has_head = any(
+            name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) for name in self._names
+        )
+        is_decoder_half = hasattr(self._config, "decoder_layers") or getattr(self._config, "is_encoder_decoder", False)
+        return has_head and not is_decoder_half and set(self._names).isdisjoint(_NOT_SHIFTING)
+
+    def weight(self, loss: Tensor, logits: Any, labels: Any, batch: Any) -> Weight | None:
+        """None unless it is a mean over labels that can be counted."""
+        if not (isinstance(logits, Tensor) and has_class_indices(labels)):
+            return None
+        if self.is_known and isinstance(batch, Mapping) and batch.get("shift_labels") is not None:
+            return labels_that_count(batch["shift_labels"], IGNORED)
+        if logits.shape[:-1] == labels.shape:
+            self.look_at(loss, logits, labels)
+            return labels_that_count(labels[..., 1:] if self.shifts else labels, IGNORED) if self.is_known else None
+        # Logits at a lower resolution than their masks, or for prompt tuning's virtual tokens too.
+        counts_each = self.ignore_index != IGNORED or self.is_causal
+        return labels_that_count(labels, self.ignore_index) if counts_each else None
+
+    def look_at(self, loss: Any, logits: Tensor, labels: Tensor) -> None:
+        """Find out whether it shifts, from the first loss: one host sync in a run."""
+        if self.shifts is not None:
+            return
+        self.shifts = labels.ndim > 1 and self.is_causal
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or loss.is_meta or logits.shape[-1] == 1:
+            return
+        with torch.no_grad():
+            plain = _is_cross_entropy(loss, logits, labels)
+            shifted = labels.ndim > 1 and _is_cross_entropy(loss, logits[..., :-1, :], labels[..., 1:])
+        if plain != shifted:
+            self.shifts = shifted
+            self.is_known = True
+
+
+def _is_cross_entropy(loss: Tensor, logits: Tensor, labels: Tensor) -> bool:
+    labels = labels.long().to(logits.device)
+    labels = labels.where((labels >= 0) & (labels < logits.shape[-1]), IGNORED)
+    if labels.ndim == 1:
+        logits, labels = logits[None], labels[None]
+    # Row by row, since a language model's logits may be its largest tensor.
+    sums = (
+        functional.cross_entropy(row.flatten(0, -2).float(), wanted.flatten(), reduction="sum")
+        for row, wanted in zip(logits, labels)
+    )
+    mean = sum(sums) / (labels != IGNORED).sum()
+    return bool((mean - loss).abs() <= 1e-5 * loss.abs())
+
+
+def _is_hugging_faces(module: nn.Module) -> bool:
+    return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+
+
+def has_class_indices(targets: Any) -> bool:
+    return isinstance(targets, Tensor) and not (targets.is_floating_point() or targets.dtype is torch.bool)
+
+
+def is_counted(labels: Tensor, ignore_index: int) -> Tensor:
+    """Where labels are not ``ignore_index``. An unsigned type would wrap a negative one round."""
+    return (labels if labels.is_signed() else labels.long()) != ignore_index
+
+
+def labels_that_count(labels: Tensor, ignore_index: int) -> Weight:
+    return Weight(labels.numel(), is_counted(labels, ignore_index).sum(dtype=widest_float(labels.device)))
+
+
+class Unsure:
+    """Watches the first batches of a pass for a loss that is weighted by samples, and might be a mean over labels."""
+
+    BATCHES = 64
+
+    def __init__(self) -> None:
+        self.has_warned = False
+        self._seen: dict[int, tuple[Weight, float]] = {}
+
+    @property
+    def is_watching(self) -> bool:
+        return not self.has_warned and len(self._seen) < self.BATCHES
+
+    def note(self, batch: int, weight: Weight | None, size: float) -> None:
+        if weight is not None and weight.counted is not None and not weight.counted.is_meta and size:
+            self._seen[batch] = weight, size
+
+    def end_pass(self) -> bool:
+        """Whether some labels counted less, and the two readings differed. It is True only once."""
+        seen, self._seen = list(self._seen.values()), {}
+        if len(seen) < 2:
+            return False
+        counted = torch.stack([weight.counted for weight, _ in seen if weight.counted is not None]).tolist()
+        per_sample = [count / size for count, (_, size) in zip(counted, seen)]
+        is_partial = any(count != weight.terms for count, (weight, _) in zip(counted, seen))
+        self.has_warned = is_partial and max(per_sample) > 1.001 * min(per_sample)
+        return self.has_warned
