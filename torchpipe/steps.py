@@ -263,8 +263,9 @@ class RunningStep(StepPlace[Step]):
         if self._unsure.end_pass():
             warn(
                 f"The batches of {self.scope.name!r} differ in how many of their labels count, and it cannot be seen "
-                "what their loss is a mean over, so each is weighted by its samples. Say which is right with size=, "
-                "such as size=lambda batch: (batch[1] != -100).sum() or size=lambda batch: len(batch[1])."
+                "what the averaged value is a mean over, so each is weighted by its samples. Say which is right "
+                "with size=, such as size=lambda batch: (batch[1] != -100).sum() or "
+                "size=lambda batch: len(batch[1])."
             )
         return SKIP
 

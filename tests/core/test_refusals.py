@@ -119,7 +119,9 @@ DOUBTFUL_CHAINS = {
     "still scaled": lambda: loss**zero ** tp.Backward(scaler) ** tp.Lambda(abs) ** optimize,
     "acts on every batch": lambda: step() ** tp.Every(5, learn(opt)) ** tp.Schedule(scheduler),
     "changes no weight": lambda: loss**zero**backward,
-    "grows with the batch size": lambda: tp.Step(nn.MSELoss(reduction="sum")) ** learn(opt) ** tp.Mean(),
+    "grows with the batch size": lambda: (
+        tp.Step(nn.MSELoss(reduction="sum")) ** learn(opt) ** tp.Mean() ** tp.Log("loss")
+    ),
 }
 
 

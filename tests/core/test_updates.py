@@ -242,7 +242,8 @@ def test_no_host_sync_per_batch():
         net = plain_net()
         opt = sgd(net, momentum=0.9)
         update = learn(opt)[:3] ** tp.GradNorm() ** tp.ClipGrad(1.0) ** tp.Optimize(opt, 3) ** tp.EMA(net, 0.9)
-        more = tp.Select(0) ** tp.Split(tp.Log("now"), tp.Mean(5) ** tp.Log("recent"), tp.Std(), tp.Max())
+        more = tp.Select(0) ** tp.Split(tp.Log("now"), tp.Mean(5) ** tp.Log("recent"), tp.Std() ** tp.Log("spread"))
+        more = tp.Split(more, tp.Select(0) ** tp.Max() ** tp.Log("worst"))
         epoch = tp.Epoch(step() ** tp.Split(update, report(), more), net, batches(count))
         with Syncs() as mode:
             epoch.run()

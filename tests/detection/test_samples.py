@@ -12,6 +12,7 @@ from torchvision.transforms import v2
 from tests.detection import test_ssd, test_yolo
 from tests.detection.scenes import entry, total
 from torchpipe.base import nested
+from torchpipe.base.batches import samples_in
 from torchpipe.detection import SSDCrop, SSDLoss, YoloLoss, collate, draw_boxes
 
 IMAGE, BOX = torch.zeros(3, 48, 64), (8, 8, 24, 32)
@@ -33,7 +34,7 @@ def test_collate_stacks_images_and_keeps_targets_apart():
 def test_collate_leaves_images_of_different_sizes_in_a_list():
     batch = collate([(IMAGE, entry([BOX])), (IMAGE.mT, entry())])
     assert [image.shape for image in batch[0]] == [IMAGE.shape, IMAGE.mT.shape]
-    assert nested.batch_size(batch) == 2
+    assert samples_in(batch) == 2
 
 
 @pytest.mark.parametrize(

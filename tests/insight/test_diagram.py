@@ -78,7 +78,7 @@ def test_the_pace_shown_is_how_often_each_operator_really_runs():
         tp.Every(2, Count(2) ** tp.Every(3, Count(3))),
         tp.Select("loss") ** tp.Mean(every=4) ** Count(4) ** tp.Max() ** Count(5),
         tp.Select("loss") ** tp.Split(tp.Min(), tp.Max(), return_modified=True) ** Count(6),
-        tp.Select("loss") ** tp.Split(tp.Min()) ** Count(7),
+        tp.Select("loss") ** tp.Split(tp.Min() ** tp.Log("least")) ** Count(7),
     )
     stage = tp.Epoch(chain, net, tp.Feed(points(), 4)) ** Count(8) ** tp.Every(2, Count(9))
     tp.Loop(stage, epochs=2, progress=False).run()

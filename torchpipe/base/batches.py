@@ -42,8 +42,8 @@ def samples_in(batch: Any, counted: int | None = None) -> int:
             return first[0]  # nearly every batch
     if counted is None:
         return _shown_by(batch)
-    if isinstance(batch, list) and len(batch) == counted:
-        return counted
+    if not counted or (isinstance(batch, list) and len(batch) == counted):
+        return counted  # 0 marks another process's batch, which only keeps this one in step
     targets = targets_of(batch)
     if targets is None and (is_array(batch) or (isinstance(batch, (tuple, list)) and len(batch) == 1)):
         targets = batch if is_array(batch) else batch[0]

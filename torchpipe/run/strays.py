@@ -40,7 +40,7 @@ class Strays:
             elif isinstance(place, SchedulePlace) and self._is_never_stepped(place.optimizer):
                 problem = f"{place} sets the rate of an optimizer that nothing in this Loop steps."
                 yield place, Doubt(problem, _REPAIR.format("optimizer"))
-        evaluations = [epoch for epoch in self.epochs if not epoch.op.train]
+        evaluations = [epoch for epoch in self.epochs if not epoch.op.train and epoch.plan.steps]
         strays = [epoch for epoch in evaluations if self._is_stray(list(named_roots(epoch.op.module).values()))]
         # Beside an evaluation of the trained model, that of another is a baseline.
         if len(strays) == len(evaluations):
