@@ -9,8 +9,8 @@ from torchpipe.base import stored as _stored
 from torchpipe.base.errors import CheckpointError, PipelineError, TorchpipeWarning
 from torchpipe.base.version import __version__
 from torchpipe.callbacks import EarlyStop, Log, OnBest, Save, StopAfter, StopOnNan, Unfreeze
-from torchpipe.checkpoint.files import load_checkpoint
 from torchpipe.checkpoint.folder import RunDir
+from torchpipe.checkpoint.reading import load_checkpoint
 from torchpipe.conditions import Evaluating, OnMain
 from torchpipe.core.accumulator import Accumulator
 from torchpipe.core.context import Context, context

@@ -3,8 +3,6 @@
 import copy
 import functools
 import math
-import os
-import shutil
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -13,10 +11,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from torchpipe.base import weight_files
 from torchpipe.base.errors import PipelineError, one_of, warn, whole_number
-from torchpipe.base.files import PathLike, atomic, remove
+from torchpipe.base.files import PathLike
+from torchpipe.base.kept_weights import KeptWeights
 from torchpipe.base.modules import copy_of_weights, load_plain_weights, plain_weights
 from torchpipe.base.nested import leaves, map_tensors
+from torchpipe.base.remote import mirror_of, url_of
 from torchpipe.base.spelling import spell
 from torchpipe.base.state import is_sharded
 from torchpipe.base.user_code import is_built_in
@@ -188,7 +189,7 @@ class EarlyStop(Stateful):
         if _beats(value, self._best, self.mode, self.delta):
             self._best, self._misses = value, 0
             if self.restore is not None:
-                self._best_weights = copy_of_weights(self.restore)
+                self._best_weights = weight_files.tie(copy_of_weights(self.restore), self.restore)
             return data
         self._misses += 1
         if self._misses >= self.patience:
@@ -232,69 +233,154 @@ class EarlyStop(Stateful):
 class Save(Stateful):
     """Write a module's plain state dict to ``path`` on each new best value, atomically.
 
+    A file there that this run did not write is first renamed, to ``earlier-1-best.pt`` for ``best.pt``.
+
     Args:
         module: The module. Its keys carry no DDP or compile prefixes.
-        path: The file, which always holds the latest weights written.
+        path: The file, or its URL. A name that ends in ``.safetensors`` gets that format.
         mode: ``"min"`` or ``"max"``, whichever is better. None writes on every value.
-        keep: How many files to keep. The earlier ones lie beside ``path``, as ``best-0003.pt`` for the third value.
+        keep: Keep the last so many files written. The earlier ones lie beside ``path``, as ``best-0003.pt`` for the
+            third value.
+        top: Keep the files of the best so many values instead, named alike. The very best is at ``path``.
+        save_frozen: With False, a checksum stands for each parameter that is frozen and unchanged since the launch.
+            ``tp.models.load_weights`` reads such a file. In a run folder, ``RunDir(save_frozen=False)`` does the same.
     """
 
+    __place__: "SavePlace"
+
+    top: int | None = None
+    save_frozen = True
+    _url: str | None = None
     _best: float | None = None
     _seen = 0
-    _written_at: tuple[int, ...] = ()
+    _written_at: tuple[int, ...] = ()  # the numbers of the values that have a file; the last is at `path`
+    _values: tuple[float | None, ...] = ()
 
-    def __init__(self, module: nn.Module, path: PathLike, mode: Mode | None = "min", keep: int = 1) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        path: PathLike,
+        mode: Mode | None = "min",
+        keep: int = 1,
+        *,
+        top: int | None = None,
+        save_frozen: bool = True,
+    ) -> None:
         self.module = _module("Save", module)
-        self.path = Path(path)
+        self._url = url_of(path)
+        self.path = Path(path).expanduser() if self._url is None else _mirrored_file(self._url)
         self.mode = one_of("mode", mode, "min", "max", None)
         self.keep = whole_number("keep", keep)
-        if self.path.is_dir():
+        self.top = None if top is None else whole_number("top", top)
+        self.save_frozen = save_frozen
+        if top is not None and keep != 1:
             raise PipelineError(
-                f"{self.path} is a folder, and the weights need a file name.", f"Write {str(self.path / 'best.pt')!r}."
+                "Save takes top= or keep=, not both.", "top=k keeps the k best files, and keep=k the last k written."
             )
+        if top is not None and mode is None:
+            raise PipelineError("Save(top=...) has to know which values are best.", 'Write mode="min" or mode="max".')
+        if self.path.is_dir():
+            example = f"{self._url}/best.pt" if self._url else str(self.path / "best.pt")
+            raise PipelineError(
+                f"{self._url or self.path} is a folder, and the weights need a file name.", f"Write {example!r}."
+            )
+        if weight_files.is_safetensors(self.path):
+            weight_files.safetensors()  # a missing package is reported now, and not an epoch later
 
     def forward(self, data: Any) -> Any:
-        here = context()
         value = None
         if self.mode is not None:
-            value = here.mean_over_ranks(one_number("Save", data))
-            if value is None or not _beats(value, self._best, self.mode):
+            value = context().mean_over_ranks(one_number("Save", data))
+            if value is None:
                 self._seen += 1
-                return SKIP if value is None else data
-        # Joining a sharded tensor takes all ranks, although only one writes.
-        weights = map_tensors(_whole_on_cpu, plain_weights(self.module))
-        if here.rank == 0 and not here.trial:
-            self._write(weights)
-        self._best = value
+                return SKIP
+        kept = self._kept_with(self._seen + 1, value)
+        if self._seen + 1 in kept:
+            self.__place__.write(self._written_at, tuple(kept))
+            self._written_at = tuple(kept)
+            self._values = tuple(kept.values())
+            self._best = self._values[-1]
         self._seen += 1
-        self._written_at = (*self._written_at, self._seen)[-self.keep :]
         return data
 
+    def _kept_with(self, number: int, value: float | None) -> dict[int, float | None]:
+        """The values that have a file once this one has come, by their numbers, with the one for ``path`` last."""
+        kept = list(zip(self._written_at, self._values))
+        if self.mode is None or value is None or _beats(value, self._best, self.mode):
+            kept.append((number, value))
+        elif self.top is not None and not math.isnan(value):
+            worse = sum(other is None or _beats(value, other, self.mode) for _, other in kept)
+            kept.insert(worse, (number, value))
+        return dict(kept[-(self.top or self.keep) :])
+
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best, "seen": self._seen, "written_at": self._written_at}
+        return {"best": self._best, "seen": self._seen, "written_at": self._written_at, "values": self._values}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._best = state["best"]
         self._seen = state["seen"]
         self._written_at = state["written_at"]
+        self._values = state.get("values") or (*[None] * (len(self._written_at) - 1), self._best)
 
     def __make_place__(self) -> Place[Any]:
-        is_spread = any(map(is_sharded, self.module.parameters()))
-        return _CallbackPlace(self, watches=self.mode is not None, needs_all_ranks=is_spread)
+        return SavePlace(self)
 
-    def _numbered(self, seen: int) -> Path:
-        return self.path.with_name(f"{self.path.stem}-{seen:04d}{self.path.suffix}")
 
-    def _write(self, weights: dict[str, Any]) -> None:
-        # After a restart the earlier file may be there already, and `path` newer than it.
-        earlier = self._numbered(self._written_at[-1]) if self.keep > 1 and self._written_at else None
-        if earlier is not None and self.path.exists() and not earlier.exists():
-            with atomic(earlier) as temporary:
-                shutil.copyfile(self.path, temporary)
-        with atomic(self.path) as temporary:
-            torch.save(weights, os.fspath(temporary))
-        if self.keep > 1 and len(self._written_at) == self.keep:
-            remove(self._numbered(self._written_at[0]))
+class SavePlace(_CallbackPlace):
+    live: Save
+
+    def __init__(self, op: Save) -> None:
+        is_spread = any(map(is_sharded, op.module.parameters()))
+        super().__init__(op, watches=op.mode is not None, needs_all_ranks=is_spread)
+        self.url = op._url
+
+    def start(self) -> None:
+        super().start()
+        save, run = self.live, self.scope.run
+        self._files = KeptWeights(save.path, save._url, run.files)
+        if not save.save_frozen and self._writes():
+            run.files.frozen.note([save.module])
+
+    def _writes(self) -> bool:
+        return self.scope.rank == 0 and not self.scope.trial
+
+    def write(self, before: tuple[int, ...], after: tuple[int, ...]) -> None:
+        save, shared = self.live, self.scope.run.files
+        weights = plain_weights(save.module)
+        saves_frozen = save.save_frozen and (shared.saves_frozen or not shared.in_folder(save.path))
+        frozen = {} if saves_frozen else shared.frozen.unchanged(save.module, weights)
+        # Joining a sharded tensor takes all ranks, although only one writes.
+        weights = map_tensors(_whole_on_cpu, {key: value for key, value in weights.items() if key not in frozen})
+        if self._writes() and not context().trial:
+            self._files.write(weight_files.tie(weights, save.module), frozen, before, after)
+            shared.uploads.report()
+
+    def open(self) -> None:
+        """A Loop is about to run, on rank 0."""
+        self._files.open(self.live._written_at)
+
+    def warn_if_missing(self) -> None:
+        """The run has resumed, on rank 0."""
+        save = self.live
+        if save.mode is not None and save._written_at and not self._files.holds(save._written_at):
+            warn(
+                f"{save._url or save.path} should hold this run's best weights so far, for the value {save._best:.6g}, "
+                "but is missing or holds others. It is written again only for a better value. If you have the file "
+                "elsewhere, copy it there."
+            )
+
+    def forget(self) -> None:
+        """The run branches from another, whose files are not this one's."""
+        save = self.live
+        save._best = None
+        save._written_at = save._values = ()
+
+
+def _mirrored_file(url: str) -> Path:
+    folder, _, name = url.rpartition("/")
+    if "://" not in folder:
+        raise PipelineError(f"{url} is a folder, and the weights need a file name.", f"Write {url + '/best.pt'!r}.")
+    return mirror_of(folder) / name
 
 
 def _whole_on_cpu(tensor: Any) -> Any:

@@ -301,14 +301,14 @@ def test_a_sharded_module_trains_clips_saves_and_resumes(tmp_path):
         opt = torch.optim.AdamW(net.parameters(), 0.02, eps=1e-3)
         update = learn(opt)[:3] ** tp.GradNorm() ** tp.ClipGrad(0.3) ** tp.Optimize(opt, 2)
         train = tp.Epoch(step() ** tp.Split(update, report(), probe or tp.Pipeline()), net, feed(shuffle=True, seed=0))
-        best = tp.Save(net, tmp_path / f"best-{world_size()}.pt") ** tp.EarlyStop(9, restore=net)
+        best = tp.Save(net, tmp_path / ("best.pt" if world_size() > 1 else "alone.pt")) ** tp.EarlyStop(9, restore=net)
         valid = tp.Epoch(step() ** report(), net, feed(13)) ** tp.Select("loss") ** best
         return tp.Loop(train, valid, epochs=3, progress=False, **options), net
 
     launch(lambda: interrupt(tmp_path / "run", 8, make), 2)
     history = launch(lambda: dict(make(seed=9, run_dir=tp.RunDir(tmp_path / "run", resume=True))[0].run()), 3)
     expected = outcome(*make(run_dir=tmp_path / "alone"))
-    assert_close((torch.load(tmp_path / "best-3.pt", weights_only=True), history), expected)
+    assert_close((torch.load(tmp_path / "best.pt", weights_only=True), history), expected)
     last = [tp.load_checkpoint(tmp_path / name, plain_net(1)) for name in ("run", "alone")]
     assert_same_weights(*last, 1e-5)
     assert len(list(tmp_path.glob("run/checkpoints/*.shards"))) == 2

@@ -192,7 +192,7 @@ def test_two_runs_cannot_write_one_folder_and_a_dead_one_does_not_block(tmp_path
         with pytest.raises(tp.CheckpointError, match="Another run is writing"):
             loop_in(tmp_path).run()
 
-    hold = "import fcntl, sys; fcntl.lockf(file := open(sys.argv[1], 'a'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+    hold = "import fcntl, sys; fcntl.flock(file := open(sys.argv[1], 'a'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
     hold += "; print(flush=True); input()"
     command = [sys.executable, "-c", hold, tmp_path / ".lock"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
@@ -302,7 +302,7 @@ def test_the_folder_records_how_to_repeat_the_run(finished):
 
 
 def test_the_text_log_and_the_source_copy_are_capped(tmp_path, monkeypatch):
-    monkeypatch.setattr("torchpipe.checkpoint.folder.TEXT_LOG_BYTES", 200)
+    monkeypatch.setattr("torchpipe.checkpoint.logs.TEXT_LOG_BYTES", 200)
     monkeypatch.setattr(manifest, "SOURCE_BYTES", 5000)
     loop_in(tmp_path, epochs=12).run()
     assert [path.stat().st_size <= 200 for path in tmp_path.glob("log.txt*")] == [True] * 3

@@ -38,7 +38,7 @@ def warn(message: str) -> None:
     """Warn, pointing at the user's line and not at ours."""
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, TorchpipeWarning, stacklevel=level)
 

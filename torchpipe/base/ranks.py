@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import copy
+import io
 import os
 import pickle
 import secrets
@@ -17,6 +18,8 @@ import torch.distributed as dist
 from torchpipe.base.devices import resolve_device
 
 T = TypeVar("T")
+
+_SMALL_BYTES = 1 << 12  # a message of its own would cost more than a copy
 
 _host_groups: dict[Any, Any] = {}
 _in_main_first = False
@@ -138,6 +141,57 @@ def on_main(fn: Callable[[], T]) -> T:
     if failure is not None:
         raise failure
     return cast(T, result)
+
+
+def share_tensors(value: T) -> T:
+    """Like ``share`` from rank 0, for a value with large CPU tensors. They arrive in place, and are never pickled."""
+    if world_size() == 1:
+        return value
+    outline = io.BytesIO()
+    pickler = _WithoutTensors(outline)
+    if rank() == 0:
+        pickler.dump(value)
+    buffers = [torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage) for storage in pickler.storages]
+    content, sizes = share((outline.getvalue(), [len(buffer) for buffer in buffers]))
+    if rank() != 0:
+        buffers = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in sizes]
+    for buffer in buffers:
+        dist.broadcast(buffer, src=0, group=connect())
+    return value if rank() == 0 else cast(T, _WithTensors(content, buffers).load())
+
+
+class _WithoutTensors(pickle.Pickler):
+    """Sets the storages of large tensors aside, each once."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.storages: list[torch.UntypedStorage] = []
+        self._numbers: dict[int, int] = {}
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) is not torch.Tensor or value.layout != torch.strided or not value.is_cpu:
+            return None
+        if value.is_quantized or value.is_nested or value.is_conj() or value.is_neg():
+            return None
+        storage = value.untyped_storage()
+        if storage.nbytes() < _SMALL_BYTES:
+            return None
+        if storage.data_ptr() not in self._numbers:
+            self._numbers[storage.data_ptr()] = len(self.storages)
+            self.storages.append(storage)
+        return self._numbers[storage.data_ptr()], value.dtype, value.storage_offset(), value.shape, value.stride()
+
+
+class _WithTensors(pickle.Unpickler):
+    """Its bytes come from rank 0 of this job."""
+
+    def __init__(self, content: bytes, buffers: list[torch.Tensor]) -> None:
+        super().__init__(io.BytesIO(content))
+        self._buffers = buffers
+
+    def persistent_load(self, reference: Any) -> torch.Tensor:
+        number, dtype, *layout = reference
+        return torch.empty(0, dtype=dtype, device="cpu").set_(self._buffers[number].untyped_storage(), *layout)
 
 
 def _sendable(error: Exception) -> Exception:

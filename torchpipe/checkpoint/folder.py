@@ -1,46 +1,56 @@
-"""The run folder: its logs, its checkpoints, and who may write to it."""
+"""The run folder: its checkpoints, and who may write to it."""
 
 import contextlib
 import itertools
-import logging.handlers
 import os
+import secrets
 import threading
 import time
-import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from torch import Tensor
 
 from torchpipe.base import ranks
-from torchpipe.base.errors import CheckpointError, PipelineError, whole_number
-from torchpipe.base.files import PathLike, atomic, partial_beside, remove, remove_partials, sync
-from torchpipe.checkpoint import files, manifest, shards
+from torchpipe.base.errors import CheckpointError, PipelineError, warn, whole_number
+from torchpipe.base.files import PathLike, names_in, partial_beside, remove, remove_partials, set_aside
+from torchpipe.base.remote import Located, mirror_of, url_of
+from torchpipe.base.run_files import RunFiles, new_mark
+from torchpipe.checkpoint import files, manifest, reading, shards
 from torchpipe.checkpoint.checkpointer import WriteFailed
+from torchpipe.checkpoint.files import Found
 from torchpipe.checkpoint.lock import locked
-from torchpipe.loggers import CSV, TensorBoard
-from torchpipe.loggers.base import Guarded
-from torchpipe.loggers.tensorboard import FILE_MARK
+from torchpipe.checkpoint.logs import TABLE, Logs
+from torchpipe.checkpoint.mirror import FolderMirror
 
-TEXT_LOG_BYTES = 1 << 20
+State = dict[str, Any]
 
 
-class RunDir:
+class RunDir(Located):
     """A folder for one run: TensorBoard events, ``metrics.csv``, ``checkpoints/``, and what is needed to repeat it.
 
     A checkpoint is written at each round's end and on interruption. A RunDir can be used wherever a path can.
 
     Args:
-        path: The folder.
+        path: The folder, or its URL, such as ``"s3://bucket/run"``. The attribute ``path`` is then a local mirror,
+            whose files are uploaded in the background after each checkpoint.
         resume: Carry on from the newest good checkpoint, or start afresh where there is none. Without it, a folder
             that holds a run is refused.
         every: Also checkpoint every so many training batches, or after each ``timedelta``.
         keep: How many checkpoints to keep.
         source: Copy your own ``.py`` files that the run has imported.
         allow_changes: When resuming, let what was edited in the script since the checkpoint win.
+        start_from: A checkpoint or run folder to branch from while this folder has no checkpoint. It is only read.
+        save_frozen: With False, a checksum stands for each parameter that is frozen and unchanged since the launch.
+            The script has to give it the same values again.
     """
+
+    # For pickles from before these options.
+    allow_changes = False
+    start_from: PathLike | None = None
+    save_frozen = True
 
     def __init__(
         self,
@@ -51,29 +61,43 @@ class RunDir:
         keep: int = 2,
         source: bool = True,
         allow_changes: bool = False,
+        start_from: PathLike | None = None,
+        save_frozen: bool = True,
     ) -> None:
-        self.allow_changes = allow_changes
-        self.path = Path(path).expanduser()
-        self.resume, self.keep, self.source = resume, whole_number("keep", keep), source
+        self._url = url_of(path)
+        self.path = Path(path).expanduser() if self._url is None else mirror_of(self._url)
+        self.resume = resume
         self.every = every if every is None or isinstance(every, timedelta) else whole_number("every", every)
+        self.keep = whole_number("keep", keep)
+        self.source = source
+        self.allow_changes = allow_changes
+        if not isinstance(start_from, (str, os.PathLike, type(None))):
+            raise PipelineError(f"start_from takes the path of a checkpoint or a run folder, not {start_from!r}.")
+        self.start_from = None if start_from is None else url_of(start_from) or Path(start_from).expanduser()
+        self.save_frozen = save_frozen
 
     @classmethod
     def new(
-        cls, root: PathLike = "runs", *, every: int | timedelta | None = None, keep: int = 2, source: bool = True
+        cls,
+        root: PathLike = "runs",
+        *,
+        every: int | timedelta | None = None,
+        keep: int = 2,
+        source: bool = True,
+        allow_changes: bool = False,
+        start_from: PathLike | None = None,
+        save_frozen: bool = True,
     ) -> Self:
         """A fresh subfolder of ``root``, named for the date and time."""
-
-        def make() -> Path:
-            stamp, parent = time.strftime("%Y%m%d-%H%M%S"), Path(root).expanduser()
-            parent.mkdir(parents=True, exist_ok=True)
-            for number in itertools.count(1):
-                path = parent / (stamp if number == 1 else f"{stamp}-{number}")
-                with contextlib.suppress(FileExistsError):
-                    path.mkdir()
-                    break
-            return path
-
-        return cls(ranks.on_main(make), every=every, keep=keep, source=source)
+        return cls(
+            ranks.on_main(lambda: _fresh_folder(root)),
+            every=every,
+            keep=keep,
+            source=source,
+            allow_changes=allow_changes,
+            start_from=start_from,
+            save_frozen=save_frozen,
+        )
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
@@ -82,32 +106,53 @@ class RunDir:
         return self.path / name
 
     def __str__(self) -> str:
-        return str(self.path)
+        return self._url or str(self.path)
 
     def __repr__(self) -> str:
-        return f"RunDir({str(self.path)!r}{', resume=True' * self.resume})"
+        return f"RunDir({str(self)!r}{', resume=True' * self.resume})"
 
 
-class Found(NamedTuple):
-    """A folder's newest sound checkpoint, and the damaged ones that are newer."""
-
-    path: Path
-    state: dict[str, Any]
-    damaged: list[Path]
+def _fresh_folder(root: PathLike) -> PathLike:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    if (url := url_of(root)) is not None:
+        return f"{url}/{stamp}-{secrets.token_hex(3)}"  # a store cannot reserve a name
+    parent = Path(root).expanduser()
+    parent.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        path = parent / (stamp if number == 1 else f"{stamp}-{number}")
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            break
+    return path
 
 
 class RunFolder:
-    """One Loop's use of its RunDir. Only rank 0 touches the disk, apart from a sharded model's parts."""
+    """One Loop's use of its RunDir. Only rank 0 touches the disk, apart from a sharded model's parts.
 
-    def __init__(self, settings: RunDir) -> None:
-        self.settings, self.path = settings, settings.path.absolute()
-        self.checkpoints = self.path / "checkpoints"
-        self.loggers = [Guarded(TensorBoard(self.path)), Guarded(CSV(self.path / "metrics.csv"))]
+    Args:
+        settings: The RunDir.
+        shared: The run's.
+        to_disk: Gives what is written for a state, on rank 0.
+
+    Attributes:
+        claimed: The folder is as this Loop left it.
+        may_resume: A run that the folder holds is this Loop's to carry on.
+    """
+
+    def __init__(self, settings: RunDir, shared: RunFiles, to_disk: Callable[[State], State]) -> None:
+        self.settings = settings
+        self.path = settings.path.absolute()
+        self.checkpoints = self.path / files.FOLDER
+        self.logs = Logs(self.path)
+        url = url_of(settings)
+        self.mirror = None if url is None else FolderMirror(url, settings.keep, shared.uploads)
         self.claimed = False
+        self.may_resume = settings.resume
+        self._shared = shared
+        self._to_disk = to_disk
         self._serial = 0
         self._marked_sizes: dict[str, int] | None = None
         self._pruning: threading.Thread | None = None
-        self._text_log: logging.Handler | None = None
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -119,117 +164,105 @@ class RunFolder:
 
     def newest(self, parameters: list[Tensor]) -> Found | None:
         """The checkpoint to carry on from. A sharded one is read in the layout of ``parameters``."""
-        found = ranks.on_main(lambda: files.newest_good(self.checkpoints))
-        if found is None:
-            return None
-        path, state, damaged = found
-        parts = shards.read(path, state, parameters) if "shard_files" in state else {}
-        return Found(path, {**state, "shards": parts}, damaged)
+
+        def find() -> Found | None:
+            paths = files.listed(self.checkpoints, self._elsewhere())
+            return files.newest_good(paths, None if self.mirror is None else self.mirror.fetch)
+
+        return reading.on_all_ranks(find, parameters)
 
     def claim(self, found: Found | None) -> None:
         """Make the folder this Loop's, as it was at the checkpoint that the Loop has loaded."""
-        state, damaged = ({}, []) if found is None else (found.state, found.damaged)
-        self._serial = ranks.on_main(lambda: self._tidy(state, damaged))
-        self._marked_sizes = state.get("logs before AtEnd")
+        self._serial = ranks.on_main(lambda: self._tidy(found))
+        self._marked_sizes = None if found is None else found.state.get("logs before AtEnd")
+        if found is not None:
+            self._shared.mark = found.state.get("mark")
         self.claimed = True
 
-    @contextlib.contextmanager
-    def text_log(self, first_line: str) -> Iterator[None]:
-        """Keep ``log.txt`` open for the block."""
-        if ranks.rank() != 0:
-            yield
-            return
-        self._text_log = logging.handlers.RotatingFileHandler(
-            self.path / "log.txt", maxBytes=TEXT_LOG_BYTES, backupCount=2, encoding="utf-8"
-        )
-        self._text_log.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-        with contextlib.closing(self._text_log):
-            self.note(first_line)
-            yield
+    def _elsewhere(self) -> list[str]:
+        return [] if self.mirror is None else self.mirror.stored_checkpoints()
 
-    def _holds_run(self) -> bool:
-        names = (manifest.MANIFEST, "metrics.csv")
-        return any((self.path / name).exists() for name in names) or bool(files.listed(self.checkpoints))
+    def _refuse_a_run(self) -> None:
+        if self.mirror is None:
+            names = [*names_in(self.path), *names_in(self.checkpoints)]
+        else:
+            names = [*self.mirror.look(), *self._elsewhere()]
+        holds_run = manifest.MANIFEST in names or TABLE in names or files.named_by_us(names, ".pt")
+        if holds_run and not self.may_resume:
+            raise CheckpointError(
+                f"{self.settings} already holds a run, and was left as it is. Carry on with "
+                f"tp.RunDir({str(self.settings)!r}, resume=True), or start a new one with tp.RunDir.new(folder)."
+            )
 
     def _lock(self, stack: contextlib.ExitStack) -> None:
         if self.path.is_file():
             raise PipelineError(f"run_dir={str(self.settings)!r} is a file. Name a folder.")
-        refusal = CheckpointError(
-            f"{self.settings} already holds a run, and was left as it is. Carry on with "
-            f"tp.RunDir({str(self.settings)!r}, resume=True), or start a new one with tp.RunDir.new(folder)."
-        )
-        is_fresh = not self.claimed and not self.settings.resume
-        if is_fresh and self._holds_run():
-            raise refusal
+        if not self.claimed and self.mirror is None:
+            self._refuse_a_run()  # before the lock adds its file
         self.path.mkdir(parents=True, exist_ok=True)
         stack.enter_context(locked(self.path))
-        if is_fresh and self._holds_run():  # another run came and went before the lock was ours
-            raise refusal
-        if self.claimed and self._newest_serial() > self._serial:
+        if self.claimed:
+            self._carry_on()
+        else:
+            self._refuse_a_run()
+            if self.mirror is not None:
+                self.mirror.pull()
+        manifest.check_version(self.path)
+
+    def _carry_on(self) -> None:
+        if self._newest_serial() > self._serial or (self.mirror is not None and not self.mirror.is_writer()):
             raise CheckpointError(
                 f"Another run has written to {self.settings} since this Loop last did. "
                 "Build a new Loop with resume=True to carry on from there."
             )
-        manifest.check_version(self.path)
+        if self.mirror is not None:
+            self.mirror.claim()
+        self.logs.drop_half_row()
 
     def _newest_serial(self) -> int:
-        return max(map(files.serial_of, self.checkpoints.glob("[0-9]*-step-*.pt*")), default=0)
+        names = files.named_by_us([*names_in(self.checkpoints), *self._elsewhere()], ".pt", files.DAMAGED)
+        return files.serial_of(names[-1]) if names else 0
 
-    def _logs(self) -> list[Path]:
-        return [path for path in (self.path / "metrics.csv", *self.path.glob(f"events.*{FILE_MARK}*")) if path.exists()]
-
-    def _tidy(self, state: dict[str, Any], damaged: list[Path]) -> int:
+    def _tidy(self, found: Found | None) -> int:
         """Take the folder back to the moment of the checkpoint, so that each point is logged once."""
+        if self.mirror is not None:
+            self.mirror.claim()
         self.checkpoints.mkdir(exist_ok=True)
         for folder in (self.path, self.checkpoints):
             remove_partials(folder)
-        for path in damaged:
-            path.rename(path.with_suffix(".pt.damaged"))
-        # A state that the user saved says nothing of the logs, and a folder with no manifest is not ours.
-        if (self.path / manifest.MANIFEST).exists() and (not state or "logs" in state):
-            if not state:
-                self._archive_logs()
-            self._cut_logs(state.get("logs", {}))
-        if not state:
-            (self.path / manifest.MANIFEST).unlink(missing_ok=True)  # this launch is described anew
+        if found is None:
+            self._clear()
+            return self._newest_serial()
+        for path in found.damaged:
+            path.rename(path.with_suffix(files.DAMAGED))
+        # A state that the user saved says nothing of the logs, and those of a folder with no manifest are not ours.
+        if "logs" in found.state and (self.path / manifest.MANIFEST).exists():
+            self.logs.cut(found.state["logs"])
+        self.logs.drop_half_row()
         return self._newest_serial()
 
-    def _log_sizes(self) -> dict[str, int]:
-        return {log.name: log.stat().st_size for log in self._logs()}
-
-    def _cut_logs(self, sizes: dict[str, int]) -> None:
-        for path in self._logs():
-            if path.name not in sizes:
-                path.unlink()
-            elif path.stat().st_size > sizes[path.name]:
-                os.truncate(path, sizes[path.name])
+    def _clear(self) -> None:
+        """Make room for a run that starts afresh."""
+        self._shared.mark = self._shared.mark or new_mark()
+        if manifest.read(self.path) is not None:
+            self.logs.archive(self.path / name for name in manifest.DESCRIPTIONS)
+            self.logs.cut({})
+            return
+        in_the_way = [self.path / name for name in (manifest.MANIFEST, TABLE) if (self.path / name).exists()]
+        for path, moved in zip(in_the_way, set_aside(in_the_way)):
+            warn(f"{path} is not this run's, which needs that name. It is now {moved.name}.")
 
     def mark_logs(self) -> None:
         if ranks.rank() == 0:
-            self._marked_sizes = self._log_sizes()
+            self._marked_sizes = self.logs.sizes()
 
     def cut_logs_to_mark(self) -> None:
         """Drop what AtEnd logged."""
         if ranks.rank() == 0 and self._marked_sizes is not None:
-            self._cut_logs(self._marked_sizes)
+            self.logs.cut(self._marked_sizes)
         self._marked_sizes = None
 
-    def _archive_logs(self) -> None:
-        """With no checkpoint the run starts afresh. The logs may be a whole run's, whose checkpoints were deleted."""
-        if logs := [path for path in (*self._logs(), self.path / manifest.MANIFEST) if path.stat().st_size]:
-            with (
-                atomic(self.path / f"abandoned-{time.time_ns()}.zip") as temporary,
-                zipfile.ZipFile(temporary, "w") as archive,
-            ):
-                for path in logs:
-                    archive.write(path, path.name)
-
-    def note(self, text: str) -> None:
-        """Add a line to the text log."""
-        if self._text_log is not None:
-            self._text_log.handle(logging.makeLogRecord({"msg": text}))
-
-    def save(self, state: dict[str, Any]) -> None:
+    def save(self, state: State) -> None:
         """Write a checkpoint, and only then drop old ones. The loggers have been flushed."""
         self._finish_pruning()  # the room may be needed
         path = self.checkpoints / files.file_name(self._serial + 1, state["position"]["step"])
@@ -238,25 +271,35 @@ class RunFolder:
             state["shard_files"] = shards.write(path, state.pop("shards"))
         ranks.on_main(lambda: self._write(state, path))
         self._serial += 1
+        if self.mirror is not None:
+            ranks.on_main(self._shared.uploads.report)
 
-    def _write(self, state: dict[str, Any], path: Path) -> None:
+    def _write(self, state: State, path: Path) -> None:
         try:
-            if (self.path / "metrics.csv").exists():
-                sync(self.path / "metrics.csv")
-            marked = {} if self._marked_sizes is None else {"logs before AtEnd": self._marked_sizes}
-            files.write({**state, "logs": self._log_sizes(), **marked}, path)
+            self.logs.sync()
+            files.write({**self._to_disk(state), **self._records()}, path)
         except (OSError, RuntimeError) as error:
             raise WriteFailed(
                 f"The checkpoint {path} could not be written, most likely for lack of disk space: {error}. "
                 "The earlier ones are intact. Make room, then call run() again or restart with resume=True."
             ) from error
+        if self.mirror is not None:
+            self.mirror.send()
         self._prune()
+
+    def _records(self) -> Mapping[str, Any]:
+        """What a checkpoint notes of the files around it."""
+        records = {"logs": self.logs.sizes(), "logs before AtEnd": self._marked_sizes, "mark": self._shared.mark}
+        return {key: value for key, value in records.items() if value is not None}
 
     def _prune(self) -> None:
         """Freeing a large file's blocks takes a third as long as writing it, so training does not wait for that."""
-        dropped = [old.rename(partial_beside(old)) for old in files.listed(self.checkpoints)[: -self.settings.keep]]
-        for parts in list(self.checkpoints.glob("[0-9]*.shards")):
-            if not any(parts.with_suffix(suffix).exists() for suffix in (".pt", ".pt.damaged")):
+        in_use = [] if self.mirror is None else self.mirror.in_use()
+        old = [path for path in files.listed(self.checkpoints)[: -self.settings.keep] if path.name not in in_use]
+        dropped = [path.rename(partial_beside(path)) for path in old]
+        for name in files.named_by_us(names_in(self.checkpoints), ".shards"):
+            parts = self.checkpoints / name
+            if not any(parts.with_suffix(suffix).exists() for suffix in (".pt", files.DAMAGED)):
                 dropped.append(parts.rename(partial_beside(parts)))
         self._pruning = threading.Thread(target=lambda: list(map(remove, dropped)), name="torchpipe-prune")
         self._pruning.start()

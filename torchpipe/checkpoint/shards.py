@@ -2,7 +2,6 @@
 
 import pickle
 import warnings
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,8 @@ from torch import Tensor
 
 from torchpipe.base import ranks
 from torchpipe.base.codec import TAG
+from torchpipe.base.errors import CheckpointError
+from torchpipe.base.files import crc32, names_in
 from torchpipe.base.state import is_sharded
 
 _METADATA_NAMES = {("torch", "Size"), ("torch.serialization", "_get_layout"), ("collections", "OrderedDict")}
@@ -23,11 +24,8 @@ def folder_of(checkpoint: Path) -> Path:
 
 
 def _checksum(path: Path) -> int:
-    checksum = 0
     with path.open("rb") as file:
-        while block := file.read(1 << 24):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
+        return crc32(file, path.stat().st_size)
 
 
 def write(checkpoint: Path, tensors: dict[str, Tensor]) -> dict[str, int]:
@@ -36,7 +34,13 @@ def write(checkpoint: Path, tensors: dict[str, Tensor]) -> dict[str, int]:
 
     folder = folder_of(checkpoint)
     dcp.save(tensors, checkpoint_id=folder, process_group=ranks.connect())  # type: ignore[attr-defined]
-    own = ranks.share(sorted(path.name for path in folder.iterdir()))[ranks.rank() :: ranks.world_size()]
+    seen = ranks.gather([name for name in names_in(folder) if name.endswith(".distcp")])
+    if not set().union(*seen) <= set(seen[0]):
+        raise CheckpointError(
+            f"The ranks do not see the same {folder.parent}, and each holds a part of a sharded model. Put the run "
+            "folder on a file system that all machines share; for a URL, point XDG_CACHE_HOME at one."
+        )
+    own = ranks.share(names_in(folder))[ranks.rank() :: ranks.world_size()]
     return {
         name: crc
         for part in ranks.gather({name: _checksum(folder / name) for name in own})

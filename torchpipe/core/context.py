@@ -13,6 +13,7 @@ import torch
 from torchpipe.base import ranks
 from torchpipe.base.errors import PipelineError
 from torchpipe.base.nested import snapshot
+from torchpipe.base.run_files import RunFiles
 from torchpipe.core.logbook import Kind, Listener, Logbook, Record, one_number
 from torchpipe.core.seams import Backend, Call, Solo, Team
 
@@ -33,6 +34,7 @@ class Run:
         self.modules: list[torch.nn.Module] = []
         self.switched_optimizers: list[torch.optim.Optimizer] = []
         self.logbook = Logbook(warns=not trial)
+        self.files = RunFiles()
         self.epoch_limit: int | None = None
         self.update_limit: int | None = None
         self.epoch = self.stage = self.step = self.evaluated = self.skipped = 0

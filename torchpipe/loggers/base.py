@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import types
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from torchpipe.base.errors import PipelineError, warn
+from torchpipe.base.files import PathLike
+from torchpipe.base.remote import url_of
 from torchpipe.base.spelling import spell
 from torchpipe.core.logbook import Record
 from torchpipe.loggers import media
@@ -88,6 +91,16 @@ class Guarded:
         if method not in self._warned:
             self._warned.add(method)
             warn(f"The logger {type(self.logger).__name__} failed in {what}, and the run goes on: {error!r}")
+
+
+def local_path(logger: str, path: PathLike) -> Path:
+    """Where a logger appends."""
+    if (url := url_of(os.fspath(path))) is not None:  # a RunDir stands for its mirror
+        raise PipelineError(
+            f"{logger} writes to this machine's disk, and {url!r} is a URL.",
+            "Give the Loop a run_dir at that URL: it gets TensorBoard events and metrics.csv.",
+        )
+    return Path(path).expanduser()
 
 
 def _settings(value: Any) -> Mapping[Any, Any] | None:

@@ -1,11 +1,12 @@
 """Scalars as rows of a CSV file."""
 
 import csv
+import os
 from pathlib import Path
 from typing import Any, TextIO
 
 from torchpipe.base.files import PathLike, csv_text
-from torchpipe.loggers.base import Logger
+from torchpipe.loggers.base import Logger, local_path
 
 COLUMNS = ("name", "epoch", "step", "value")
 
@@ -14,7 +15,7 @@ class CSV(Logger):
     """Append each scalar to a file, as a row ``name,epoch,step,value``."""
 
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path)
+        self.path = local_path("CSV", path)
         self._file: TextIO | None = None
         self._rows: Any = None
 
@@ -24,6 +25,8 @@ class CSV(Logger):
         self._rows = csv.writer(self._file)
         if self._file.tell() == 0:
             self._rows.writerow(COLUMNS)
+        elif not _ends_a_line(self.path):
+            self._rows.writerow(())  # a killed run's half row would swallow the next
 
     def scalar(self, name: str, value: float, step: int, epoch: int) -> None:
         self._rows.writerow((csv_text(name), epoch, step, value))
@@ -36,3 +39,9 @@ class CSV(Logger):
         file, self._file = self._file, None
         if file is not None:
             file.close()
+
+
+def _ends_a_line(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(-1, os.SEEK_END)
+        return file.read() in b"\r\n"

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from torchpipe.base.errors import require
-from torchpipe.base.files import PathLike
+from torchpipe.base.files import PathLike, encodable
 from torchpipe.loggers import media
-from torchpipe.loggers.base import Logger
+from torchpipe.loggers.base import Logger, local_path
 
 FILE_MARK = ".torchpipe-"
 
@@ -19,7 +19,8 @@ class TensorBoard(Logger):
     """Write TensorBoard events to a folder, or to a tensorboardX or torch SummaryWriter, which is left open."""
 
     def __init__(self, target: PathLike | Any) -> None:
-        self._folder = os.path.abspath(target) if isinstance(target, (str, os.PathLike)) else None
+        is_folder = isinstance(target, (str, os.PathLike))
+        self._folder = os.path.abspath(local_path("TensorBoard", target)) if is_folder else None
         self._writer: Any = target if self._folder is None else None
 
     def open(self, step: int) -> None:
@@ -27,6 +28,7 @@ class TensorBoard(Logger):
             self._writer = _direct_writer(self._folder, step)
 
     def hparams(self, values: Mapping[str, Any]) -> None:
+        values = {encodable(name): encodable(it) if isinstance(it, str) else it for name, it in values.items()}
         if self._folder is None:
             self._writer.add_hparams(dict(values), {})
             return
@@ -37,20 +39,21 @@ class TensorBoard(Logger):
         self._writer.file_writer.add_summary(hparams(dict(values), {})[1])
 
     def scalar(self, name: str, value: float, step: int, epoch: int) -> None:
-        self._writer.add_scalar(name, value, step)
+        self._writer.add_scalar(encodable(name), value, step)
 
     def text(self, name: str, value: str, step: int, epoch: int) -> None:
-        self._writer.add_text(name, value, step)
+        self._writer.add_text(encodable(name), encodable(value), step)
 
     def histogram(self, name: str, value: Tensor, step: int, epoch: int) -> None:
-        self._writer.add_histogram(name, value.numpy(), step)
+        self._writer.add_histogram(encodable(name), value.numpy(), step)
 
     def image(self, name: str, value: Tensor, step: int, epoch: int) -> None:
         require("PIL", "images", "Logging an image to TensorBoard")
-        self._writer.add_image(name, value.numpy(), step)
+        self._writer.add_image(encodable(name), value.numpy(), step)
 
     def audio(self, name: str, value: tuple[Tensor, int], step: int, epoch: int) -> None:
         samples, rate = value
+        name = encodable(name)
         if not any(base.__module__.startswith("tensorboardX") for base in type(self._writer).__mro__):
             self._writer.add_audio(name, samples, step, rate)
             return

@@ -7,7 +7,7 @@ from torchpipe.models.sizes import Memory, Summary, format_size, memory, parse_s
 from torchpipe.models.surgery import find_layers, find_parameters, freeze, replace, unfreeze
 from torchpipe.models.tensors import density, mask_difference, sample, sparsity
 from torchpipe.models.timing import Benchmark, Timing, benchmark
-from torchpipe.models.weights import LoadReport, load_weights, save_weights
+from torchpipe.models.weights import LoadReport, average_weights, load_weights, save_weights
 
 __all__ = [
     "Benchmark",
@@ -15,6 +15,7 @@ __all__ = [
     "Memory",
     "Summary",
     "Timing",
+    "average_weights",
     "benchmark",
     "class_names",
     "decay_groups",

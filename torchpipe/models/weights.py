@@ -11,10 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchpipe.base import nested
-from torchpipe.base.errors import CheckpointError, require
-from torchpipe.base.files import PathLike, atomic
+from torchpipe.base import nested, weight_files
+from torchpipe.base.errors import CheckpointError, PipelineError
+from torchpipe.base.files import PathLike, is_passing
+from torchpipe.base.frozen import checksum, is_plain
 from torchpipe.base.modules import load_plain_weights, plain_name, plain_weights
+from torchpipe.base.remote import readable, writable
+from torchpipe.base.spelling import spell
 from torchpipe.models.surgery import Pattern, as_patterns, covers
 
 _ENVELOPES = ("state_dict", "model", "model_state_dict")
@@ -60,18 +63,14 @@ def save_weights(module: nn.Module, path: PathLike) -> Path:
     """Write a plain state dict, on the CPU and without the prefixes of wrappers. Return the path.
 
     A path that ends in ``.safetensors`` gets that format (extra ``safetensors``), and any other gets ``torch.save``'s.
+    It may be a URL.
     """
-    target = Path(path)
     weights = nested.map_tensors(Tensor.cpu, plain_weights(module))
-    with atomic(target) as temporary:
-        if target.suffix.lower() == ".safetensors":
-            # The format refuses tied and strided tensors.
-            separate = nested.map_tensors(lambda tensor: tensor.clone(memory_format=torch.contiguous_format), weights)
-            _safetensors().save_file(separate, temporary, metadata={"format": "pt"})
-        else:
-            with open(temporary, "wb") as file:  # given a path, torch refuses one without a suffix
-                torch.save(weights, file)
-    return target
+    with writable(path) as temporary:
+        # Each key of a tied weight is in a safetensors file, so that load_state_dict takes it as it is.
+        is_tied = not weight_files.is_safetensors(temporary)
+        weight_files.write(weight_files.tie(weights, module) if is_tied else weights, temporary)
+    return Path(path).expanduser()
 
 
 def load_weights(
@@ -90,7 +89,8 @@ def load_weights(
 
     Args:
         module: The model. Its devices and dtypes stay.
-        path: The file. It is read with ``weights_only=True``.
+        path: The file, or its URL. It is read with ``weights_only=True``. If it was written with
+            ``save_frozen=False``, the module must already hold the frozen values.
         strict: Whether a missing, unexpected or differently shaped tensor is an error. Otherwise it is passed over.
         ignore: Patterns, as in :func:`find_parameters`, for tensors that are neither loaded nor missed.
         resize: Give layers the shapes that the file has, as for a model whose channels were pruned away.
@@ -101,7 +101,7 @@ def load_weights(
     """
     own = {plain_name(module, key): value for key, value in module.state_dict(keep_vars=True).items()}
     start = prefix.removesuffix(".") + "." if prefix else ""
-    stored = _without_wrappers(_read(Path(path)), {start + key for key in own})
+    stored = _without_wrappers(_read(path), {start + key for key in own})
     found = {key.removeprefix(start): value for key, value in stored.items() if key.startswith(start)}
 
     patterns = as_patterns(ignore)
@@ -109,6 +109,7 @@ def load_weights(
     for key in ignored:
         own.pop(key, None)
         found.pop(key, None)
+    _fill_left_out(found, own, path)
     layers = {plain_name(module, name): layer for name, layer in module.named_modules(remove_duplicate=False)}
     owners = {key: layers.get(key.rpartition(".")[0]) for key in own}
     differing = [key for key in own if key in found and _shapes_differ(found[key], own[key], owners[key])]
@@ -135,35 +136,97 @@ def load_weights(
     return report
 
 
-def _safetensors() -> Any:
-    return require("safetensors.torch", "safetensors", "A .safetensors file")
+def average_weights(paths: Iterable[PathLike]) -> dict[str, Any]:
+    """The mean of several weight files, as a state dict. They are read one by one, as :func:`load_weights` reads.
+
+    What has no mean, such as BatchNorm's count of batches, is the first file's. What ``save_frozen=False`` left out of
+    the files is left out of the mean, so load that with ``strict=False``.
+    """
+    files = [] if isinstance(paths, (str, os.PathLike)) else list(paths)
+    if not files:
+        raise PipelineError(
+            f"average_weights needs a list of one or more files, and got {spell(paths)}.",
+            'For those of Save(top=...), write average_weights(Path(folder).glob("best*.pt")).',
+        )
+    first = _without_wrappers(_read(files[0]), ())
+    averaged = [key for key, value in first.items() if is_plain(value) and not _is_whole(value)]
+    totals = {key: first[key].to(torch.promote_types(first[key].dtype, torch.float64), copy=True) for key in averaged}
+    for path in files[1:]:
+        weights = _without_wrappers(_read(path), first)
+        if differing := [key for key in {**first, **weights} if _outline(first, key) != _outline(weights, key)]:
+            raise CheckpointError(
+                f"{path} and {files[0]} are not of one model: they differ in {', '.join(differing[:3])}. "
+                "Average files of the same model only."
+            )
+        for key, total in totals.items():
+            total += weights[key]
+    means = {key: (total / len(files)).to(first[key].dtype) for key, total in totals.items()}
+    return {key: means.get(key, value) for key, value in first.items() if not isinstance(value, _LeftOut)}
 
 
-def _read(path: Path) -> Mapping[str, Any]:
-    with open(path, "rb") as file:
+def _is_whole(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _outline(weights: Mapping[str, Any], key: str) -> Any:
+    """What two files must agree on to be averaged."""
+    value = weights.get(key)
+    return value if isinstance(value, _LeftOut) else (key in weights, getattr(value, "shape", None))
+
+
+@dataclasses.dataclass(frozen=True)
+class _LeftOut:
+    """Stands for a frozen parameter that a file has only the checksum of."""
+
+    checksum: str
+
+
+def _fill_left_out(found: dict[str, Any], own: Mapping[str, Any], path: PathLike) -> None:
+    for key, value in found.items():
+        if isinstance(value, _LeftOut) and key in own:
+            if not is_plain(own[key]) or checksum(own[key]) != value.checksum:
+                raise CheckpointError(
+                    f"{path} was written with save_frozen=False, and its frozen parameter {key} had other values than "
+                    "this module's. Nothing was loaded. Start from the same base weights, in the same dtype, or pass "
+                    "ignore=[names or patterns] to keep the module's own."
+                )
+            found[key] = own[key].detach()
+
+
+def _read(path: PathLike) -> Mapping[str, Any]:
+    with readable(path) as local:
+        return _read_local(local, path)
+
+
+def _read_local(local: Path, path: PathLike) -> Mapping[str, Any]:
+    with open(local, "rb") as file:
         start = file.read(9)
     if start.startswith(b"version h"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     # Such a file starts with the length of its JSON header.
-    safetensors = _safetensors() if start[8:] == b"{" and not start.startswith(b"PK\3\4") else None
+    safetensors = weight_files.safetensors() if start[8:] == b"{" and not start.startswith(b"PK\3\4") else None
     try:
         if safetensors:
-            content = safetensors.load_file(os.fspath(path))
+            content = safetensors.load_file(os.fspath(local))
+            frozen = weight_files.left_out_of_safetensors(local)
         else:
-            _check_sums(path)
-            content = torch.load(path, map_location="cpu", weights_only=True)
+            _check_sums(local)
+            content = torch.load(local, map_location="cpu", weights_only=True)
+            frozen = getattr(content, weight_files.FROZEN, {})
     except pickle.UnpicklingError as error:
         raise CheckpointError(
             f"{path} is not a file of tensors alone, and unpickling other objects could run code. If you trust it, "
             "read it with torch.load(path, weights_only=False) and save only its state dict."
         ) from error
     except Exception as error:  # a cut file raises almost anything
+        if is_passing(error):
+            raise
         raise CheckpointError(f"{path} is damaged, or is not a weights file: {error}") from error
     while isinstance(content, Mapping) and (keys := [k for k in _ENVELOPES if isinstance(content.get(k), Mapping)]):
         content = content[keys[0]]
     if not isinstance(content, Mapping) or not all(isinstance(key, str) for key in content):
         raise CheckpointError(f"{path} holds a {type(content).__name__}, not a state dict. Save module.state_dict().")
-    return content
+    return {**content, **{key: _LeftOut(text) for key, text in frozen.items()}}
 
 
 def _check_sums(path: Path) -> None:

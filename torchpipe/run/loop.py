@@ -19,6 +19,7 @@ from torchpipe.loggers.base import Guarded, flat_hparams
 from torchpipe.loggers.plain import as_logger
 from torchpipe.report.history import History
 from torchpipe.report.outputs import display_for
+from torchpipe.run.on_disk import OnDisk
 from torchpipe.run.runner import Runner
 
 T = TypeVar("T")
@@ -67,7 +68,7 @@ class Loop:
         self._stages = tuple(map(as_operator, stages))
         self._runner = Runner(self._stages)
         self._runner.snapshot.hparams = self.hparams
-        self._folder: RunFolder | None = None
+        self._disk = OnDisk(self._runner)
         for _, doubt in self._runner.doubts():
             warn(" ".join(doubt))
         self.history = self._runner.recorder.history
@@ -89,8 +90,9 @@ class Loop:
         runner.prepare(epochs, updates)
         self.epochs = epochs
         self.updates = updates
+        self.run_dir = _as_run_dir(self.run_dir)
         with runner.boundary.signals.deferred(), contextlib.ExitStack() as stack:
-            folder = self._open_folder(stack)
+            folder = stack.enter_context(self._disk.opened(self.run_dir, str(self), self.hparams))
             if runner.forget_ending() and folder is not None:
                 folder.cut_logs_to_mark()
                 runner.checkpointer.save(again=True)
@@ -100,38 +102,23 @@ class Loop:
                 runner.outputs.outcome = f"interrupted at step {runner.run.step}"
         return self.history
 
-    def _open_folder(self, stack: contextlib.ExitStack) -> RunFolder | None:
-        """Hold the run folder. The first time, carry on from its newest checkpoint."""
-        runner = self._runner
+    def load_checkpoint(self) -> None:
+        """Load the run folder's newest checkpoint, and train nothing. A later ``run()`` carries on from it.
+
+        The folder is only read, so another process may be training in it. With several processes, all must call this.
+        """
         self.run_dir = _as_run_dir(self.run_dir)
         if self.run_dir is None:
-            runner.checkpointer.use(None)
-            return None
-        if self._folder is None or self._folder.settings is not self.run_dir:
-            runner.snapshot.check_storable()  # now, and not an epoch later
-            self._folder = RunFolder(self.run_dir)
-            runner.checkpointer.forget_saved()
-        folder = self._folder
-        runner.checkpointer.use(folder, self.run_dir.every)
-        stack.enter_context(folder.locked())
-        found = None
-        if not folder.claimed:
-            found = folder.newest(runner.snapshot.objects.tensors())
-            if found is not None:
-                runner.resume(found.state, self.run_dir.allow_changes)
-            folder.claim(found)
-        stack.enter_context(folder.text_log("running" if found is None else f"resumed from {found.path.name}"))
-        modules, source = runner.snapshot.objects.modules(), self.run_dir.source
-        ranks.on_main(lambda: manifest.describe(folder.path, str(self), modules, self.hparams, source))
-        return folder
+            raise PipelineError("This Loop has no run folder to load from.", "Give it one: tp.Loop(..., run_dir=path).")
+        self._disk.load(self.run_dir, self.epochs, self.updates)
 
     def _open_outputs(self, stack: contextlib.ExitStack, folder: RunFolder | None) -> None:
         runner = self._runner
         if ranks.rank() != 0:
             return
         display = display_for(runner.run, self.history) if self.progress else None
-        loggers = self._loggers if folder is None else [*folder.loggers, *self._loggers]
-        stack.enter_context(runner.outputs.opened(loggers, display, None if folder is None else folder.note))
+        loggers = self._loggers if folder is None else [*folder.logs.loggers, *self._loggers]
+        stack.enter_context(runner.outputs.opened(loggers, display, None if folder is None else folder.logs.note))
         if self.hparams:
             runner.outputs.tell_loggers("hparams", self.hparams)
         if folder is not None:

@@ -1,0 +1,127 @@
+"""``save_frozen=False``: on a state's way to the disk, checksums take the place of frozen parameters."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from torchpipe.base.codec import TAG
+from torchpipe.base.errors import CheckpointError, warn
+from torchpipe.base.frozen import Frozen, checksum, is_plain
+from torchpipe.base.modules import plain_weights
+from torchpipe.checkpoint.shards import outline
+
+LARGE_BYTES = 100_000_000
+MOST = 0.75  # more than the share of an EMA's copy, or of two
+
+_LEAVES_OUT = "leaves out frozen"
+_MAY_HOLD_COPIES = ("ranks", "ending")  # of weights, such as EarlyStop's
+_REPAIR = (
+    "It was written with save_frozen=False, so it holds only a checksum of that parameter. Build the model from the "
+    "same base weights, in the same dtype, and seed whatever is both random and frozen."
+)
+
+
+def hint(modules: Iterable[nn.Module]) -> None:
+    """Name the option if it would save much room."""
+    parameters = {parameter for module in modules for parameter in module.parameters() if not is_lazy(parameter)}
+    frozen = sum(parameter.nbytes for parameter in parameters if not parameter.requires_grad and is_plain(parameter))
+    total = sum(parameter.numel() * parameter.element_size() for parameter in parameters)
+    if frozen >= LARGE_BYTES and frozen > MOST * total:
+        warn(
+            f"{frozen / 1e6:,.0f} MB of this run's {total / 1e6:,.0f} MB of parameters are frozen, and each checkpoint "
+            "holds them again. With tp.RunDir(..., save_frozen=False), a checksum stands for them."
+        )
+
+
+def leave_out(state: dict[str, Any], modules: Mapping[str, nn.Module], frozen: Frozen) -> dict[str, Any]:
+    """``state`` without the frozen values. A module's own are known by their keys, and copies by their checksums."""
+    objects = dict(state["objects"])
+    for name, module in modules.items():
+        weights = objects[name]["weights"]
+        left_out = {key: _stand_in(weights[key], text) for key, text in frozen.unchanged(module, weights).items()}
+        objects[name] = {**objects[name], "weights": {**weights, **left_out}}
+    known = frozen.checksums_by_shape()
+
+    def without(value: Any) -> Any:
+        if is_plain(value) and value.shape in known and (text := checksum(value)) in known[value.shape]:
+            return _stand_in(value, text)
+        return value
+
+    copies = {key: _mapped(without, state[key]) for key in _MAY_HOLD_COPIES if key in state}
+    return {**state, **copies, "objects": objects, _LEAVES_OUT: True}
+
+
+def put_back(state: dict[str, Any], modules: Mapping[str, nn.Module]) -> dict[str, Any]:
+    """The inverse of ``leave_out``, from the values that the script has given the modules. Others are refused."""
+    if not state.get(_LEAVES_OUT):
+        return state
+    objects = dict(state["objects"])
+    sources: dict[str, Tensor] = {}
+    for name, saved in state["objects"].items():
+        if name in modules and "weights" in saved:
+            weights = filled(saved["weights"], modules[name], name)
+            objects[name] = {**saved, "weights": weights}
+            sources |= {it["checksum"]: weights[key] for key, it in saved["weights"].items() if _is_stand_in(it)}
+        elif "weights" in saved:
+            objects[name] = {**saved, "weights": outlined(saved["weights"])}
+
+    @functools.cache
+    def source_of(text: str, shape: tuple[int, ...]) -> Tensor:
+        if text in sources:
+            return sources[text]
+        # The parameter has been trained since the copy was made. The script still gives it its first values.
+        for module in modules.values():
+            for parameter in module.parameters():
+                if is_plain(parameter) and parameter.shape == shape and checksum(parameter) == text:
+                    return parameter
+        raise CheckpointError(f"No parameter of shape {shape} has the values that this checkpoint left out. {_REPAIR}")
+
+    def with_copy(value: Any) -> Any:
+        if _is_stand_in(value):
+            return source_of(value["checksum"], value["shape"]).detach().to("cpu", copy=True)
+        return value
+
+    copies = {key: _mapped(with_copy, state[key]) for key in _MAY_HOLD_COPIES if key in state}
+    return {**state, **copies, "objects": objects}
+
+
+def filled(weights: Mapping[str, Any], module: nn.Module, name: str) -> dict[str, Any]:
+    """``weights`` with the module's own tensors for those left out."""
+    own = plain_weights(module)
+    result = dict(weights)
+    for key, value in weights.items():
+        if not _is_stand_in(value):
+            continue
+        if not is_plain(own.get(key)) or own[key].shape != value["shape"]:
+            raise CheckpointError(
+                f"This checkpoint is from a different model: {name} has no {key} of shape {value['shape']}. {_REPAIR}"
+            )
+        if checksum(own[key]) != value["checksum"]:
+            raise CheckpointError(f"In {name}, {key} has other values than in the run of this checkpoint. {_REPAIR}")
+        result[key] = own[key]
+    return result
+
+
+def outlined(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """``weights`` with a tensor that has only a shape for each one left out."""
+    return {key: outline(value) if _is_stand_in(value) else value for key, value in weights.items()}
+
+
+def _stand_in(tensor: Tensor, text: str) -> dict[str, Any]:
+    return {TAG: "frozen", "checksum": text, "shape": tuple(tensor.shape), "dtype": tensor.dtype}
+
+
+def _is_stand_in(value: Any) -> bool:
+    return type(value) is dict and value.get(TAG) == "frozen"
+
+
+def _mapped(fn: Callable[[Any], Any], value: Any) -> Any:
+    """Like ``map_leaves`` for an encoded state, in which a stand-in is one leaf."""
+    if isinstance(value, dict) and not _is_stand_in(value):
+        return type(value)({key: _mapped(fn, item) for key, item in value.items()})
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(fn, item) for item in value)
+    return fn(value)

@@ -1,0 +1,201 @@
+"""A Loop's dealings with the disk: what it carries on from, its folder, and its uploads."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torchpipe.base import generators, ranks
+from torchpipe.base.errors import CheckpointError, warn
+from torchpipe.base.modules import overlap
+from torchpipe.base.uploads import Refused
+from torchpipe.base.weight_files import tie
+from torchpipe.callbacks import SavePlace, Unfreeze
+from torchpipe.checkpoint import frozen, manifest, reading
+from torchpipe.checkpoint.files import Found
+from torchpipe.checkpoint.folder import RunDir, RunFolder, State
+from torchpipe.checkpoint.snapshot import Snapshot
+from torchpipe.run.runner import Runner
+
+
+class _Loaded(NamedTuple):
+    """What ``load`` left for the next run: the checkpoint's name, the edits that it let in, and the generators."""
+
+    name: str
+    changes: list[str]
+    generators: dict[str, Any]
+
+
+class OnDisk:
+    """All ranks call each method."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._shared = runner.run.files
+        self._folder: RunFolder | None = None
+        self._loaded: _Loaded | None = None
+
+    @contextlib.contextmanager
+    def opened(self, run_dir: RunDir | None, pipeline: str, hparams: Mapping[str, Any]) -> Iterator[RunFolder | None]:
+        """Hold the run folder for the block, and wait for the uploads at its end. The first time, resume."""
+        folder = self._use(run_dir)
+        with contextlib.ExitStack() as stack:
+            if folder is not None:
+                stack.enter_context(folder.locked())
+            stack.enter_context(self._shared.uploads.in_background())
+            if folder is not None:
+                self._open(folder, stack, pipeline, hparams)
+            if any(place.url for place in self._saves()):
+                ranks.on_main(self._open_saves)
+            try:
+                yield folder
+            except Exception:
+                # The other ranks may be gone, and the run's own error is the one to raise.
+                try:
+                    self._finish_uploads(folder)
+                except Refused:
+                    pass  # the run has failed for that very reason, or will when it carries on
+                except CheckpointError as error:
+                    warn(str(error))
+                raise
+            if (folder is not None and folder.mirror is not None) or any(place.url for place in self._saves()):
+                ranks.on_main(lambda: self._finish_uploads(folder))
+
+    def load(self, run_dir: RunDir, epochs: int | None, updates: int | None) -> None:
+        """Load the newest checkpoint. The folder is only read, so another process may be training in it."""
+        runner = self._runner
+        runner.set_limits(epochs, updates)
+        runner.ready()
+        folder = self._use(run_dir)
+        assert folder is not None
+        try:
+            found = reading.read_on_all_ranks(run_dir, runner.snapshot.objects.tensors())
+        except FileNotFoundError as error:
+            raise CheckpointError(f"{run_dir} holds no checkpoint: there is no such folder. Run first.") from error
+        state = frozen.put_back(found.state, runner.snapshot.objects.modules())
+        runner.start_over()
+        runner.prepare(epochs, updates)
+        changes = runner.resume(state, run_dir.allow_changes)
+        self._loaded = _Loaded(found.path.name, changes, generators.get_state())
+        folder.claimed = False
+        folder.may_resume = True
+
+    def _use(self, run_dir: RunDir | None) -> RunFolder | None:
+        runner, shared = self._runner, self._shared
+        if run_dir is None:
+            shared.folder = None
+            runner.checkpointer.use(None)
+            return None
+        if self._folder is None or self._folder.settings is not run_dir:
+            runner.snapshot.check_storable()  # now, and not an epoch later
+            # Not a method, or the Runner would refer to itself, and hold the models until the collector came.
+            self._folder = RunFolder(run_dir, shared, functools.partial(_to_disk, runner.snapshot))
+            self._loaded = None
+            runner.checkpointer.forget_saved()
+            if not run_dir.save_frozen and ranks.rank() == 0:
+                shared.frozen.note(runner.snapshot.objects.modules().values())
+        shared.folder = self._folder.path
+        shared.is_mirrored = self._folder.mirror is not None
+        shared.saves_frozen = run_dir.save_frozen
+        runner.checkpointer.use(self._folder, run_dir.every)
+        return self._folder
+
+    def _open(self, folder: RunFolder, stack: contextlib.ExitStack, pipeline: str, hparams: Mapping[str, Any]) -> None:
+        settings = folder.settings
+        line = "running"
+        changes: list[str] = []
+        is_first = not folder.claimed
+        found = folder.newest(self._runner.snapshot.objects.tensors()) if is_first else None
+        is_fresh = is_first and found is None
+        if found is not None:
+            changes = self._resume(found, settings)
+            line = f"resumed from {found.path.name}"
+        elif is_fresh and settings.start_from is not None:
+            name, changes = self._branch(settings)
+            line = f"started from {name} of {settings.start_from}"
+        if is_first:
+            folder.claim(found)
+
+        def describe() -> None:
+            stack.enter_context(folder.logs.text_open())
+            for text in (line, *(f"changed: {change}" for change in changes)):
+                folder.logs.note(text)
+            modules = self._runner.snapshot.objects.modules()
+            description = manifest.Description(pipeline, modules, hparams, settings.source, settings.start_from)
+            if is_fresh:
+                manifest.describe(folder.path, description, None if settings.save_frozen else self._shared.frozen)
+            else:
+                manifest.mend(folder.path, description)
+            if changes:
+                manifest.add_changes(folder.path, self._runner.run.step, changes, hparams)
+            if is_fresh and settings.save_frozen and not self._unfreezes():
+                frozen.hint(modules.values())
+            if is_first and not is_fresh:
+                for place in self._saves():
+                    place.warn_if_missing()
+
+        ranks.on_main(describe)
+
+    def _resume(self, found: Found, settings: RunDir) -> list[str]:
+        loaded = self._loaded
+        self._loaded = None
+        if loaded is not None and loaded.name == found.path.name:
+            generators.set_state(loaded.generators)
+            return loaded.changes
+        state = frozen.put_back(found.state, self._runner.snapshot.objects.modules())
+        return self._runner.resume(state, settings.allow_changes)
+
+    def _branch(self, settings: RunDir) -> tuple[str, list[str]]:
+        """Take another run's state, but not its reason to stop, nor its files. Returns its name and the edits."""
+        assert settings.start_from is not None
+        runner = self._runner
+        try:
+            found = reading.read_on_all_ranks(settings.start_from, runner.snapshot.objects.tensors())
+        except FileNotFoundError as error:
+            raise CheckpointError(
+                f"start_from={str(settings.start_from)!r} does not exist. Name a checkpoint or a run folder."
+            ) from error
+        state = frozen.put_back(found.state, runner.snapshot.objects.modules())
+        position = {**state["position"], "stop_reason": None}
+        changes = runner.resume({**state, "position": position}, settings.allow_changes)
+        for place in self._saves():
+            place.forget()
+        runner.checkpointer.forget_saved()
+        return found.path.name, changes
+
+    def _saves(self) -> list[SavePlace]:
+        return [place for plan in self._runner.plans for place in plan.places if isinstance(place, SavePlace)]
+
+    def _unfreezes(self) -> bool:
+        return any(isinstance(place.op, Unfreeze) for plan in self._runner.plans for place in plan.places)
+
+    def _open_saves(self) -> None:
+        for place in self._saves():
+            place.open()
+
+    def _finish_uploads(self, folder: RunFolder | None) -> None:
+        if ranks.rank() != 0:
+            return
+        mirror = None if folder is None else folder.mirror
+        if mirror is not None:
+            mirror.send()
+        self._shared.uploads.finish()
+        if mirror is not None:
+            mirror.close()
+
+
+def _to_disk(snapshot: Snapshot, state: State) -> State:
+    """``state`` with tied weights once, and without frozen ones if the folder says so."""
+    modules = snapshot.objects.modules()
+    objects = dict(state["objects"])
+    for name, module in modules.items():
+        objects[name] = {**objects[name], "weights": tie(objects[name]["weights"], module)}
+    # Two models of one shape have optimizers of one shape, which load_checkpoint has to tell apart.
+    trains = {
+        name: [other for other, module in modules.items() if overlap(value, module)]
+        for name, value in snapshot.objects.named.items()
+        if "shapes" in objects[name]
+    }
+    state = {**state, "objects": objects, "trains": trains}
+    shared = snapshot.run.files
+    return state if shared.saves_frozen else frozen.leave_out(state, modules, shared.frozen)
