@@ -1,4 +1,4 @@
-"""Generated kernels, the check on them, replay, and the ways back when one of them fails."""
+"""Generated kernels, the check on them, and the ways back when one of them fails."""
 
 import os
 import subprocess
@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import torchpipe as tp
 from tests.capture.runs import assert_as_eager, batches, learn, network, sgd, training
-from torchpipe.capture import cuda_graph, torch_internals
+from torchpipe.capture import torch_internals
 
 
 class Mixed(nn.Module):
@@ -87,57 +87,3 @@ def test_a_torch_without_the_private_parts(monkeypatch):
     monkeypatch.setattr(torch_internals, "fused_sgd", None)
     monkeypatch.setattr(torch_internals, "lower", None)
     assert_as_eager(trained, warns="runs eagerly", tolerance=0)
-
-
-class Recording:
-    """Stands in for a CUDA graph: it reads the memory that it was recorded on, and overwrites one set of results."""
-
-    def __init__(self, faithful=True):
-        self.faithful, self.replays = faithful, 0
-
-    def __call__(self, kernel, inputs):
-        inputs = [tensor.detach() for tensor in inputs]
-        results = [result.clone().zero_() for result in kernel(*inputs)]
-
-        def again():
-            self.replays += 1
-            for result, value in zip(results, kernel(*inputs) if self.faithful else ()):
-                result.copy_(value)
-
-        return again, results
-
-
-def test_replay_keeps_gradients_and_outputs_and_notices_a_moved_parameter(monkeypatch):
-    monkeypatch.setitem(cuda_graph.RECORDERS, "cpu", recording := Recording())
-    assert_as_eager(trained)
-    assert recording.replays == 2 + 4  # the checks, and the pass before the weight moved
-
-
-def test_replay_writes_back_what_the_step_changes_in_place(monkeypatch):
-    def run(compile):
-        total = torch.zeros(4)
-        step = tp.Step(forward=lambda net, sample: (net(sample[0] + total.add_(sample[0][0])).square().mean(),))
-        return training(network(), compile, step=step).run(), total
-
-    monkeypatch.setitem(cuda_graph.RECORDERS, "cpu", recording := Recording())
-    assert_as_eager(run)
-    assert recording.replays == 2 + 4
-
-
-def test_a_first_replay_that_is_wrong_falls_back(monkeypatch):
-    monkeypatch.setitem(cuda_graph.RECORDERS, "cpu", recording := Recording(faithful=False))
-    assert_as_eager(trained, warns="without a CUDA graph: its first replay")
-    assert recording.replays == 1
-
-
-@pytest.mark.cuda
-def test_a_real_cuda_graph_is_replayed(monkeypatch):
-    replays, original = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(original(graph)))
-
-    def run(compile):
-        net = network(nn.BatchNorm1d(8)).cuda()
-        return training(net, compile, accumulate=2).run(), net.state_dict()
-
-    assert_as_eager(run, tolerance=1e-4)
-    assert len(replays) == 2 + 4

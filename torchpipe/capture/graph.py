@@ -76,7 +76,7 @@ class Graph:
             seed: The gradient of the loss itself, if there is a loss.
             wanted: The parameters to differentiate, or None for all.
             others_follow: Whether the chain goes on to a Backward that this graph does not feed.
-            resident: The ``id`` of each parameter and buffer.
+            resident: The ``id`` of each input that is not the batch's, such as a parameter.
         """
         reaches = dry_run(self._reaches, inputs)
         eager: Kernel = self.module

@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from torchpipe.base.devices import named_roots
 from torchpipe.base.errors import warn
 from torchpipe.base.modules import talks_in_forward
-from torchpipe.base.nested import snapshot
+from torchpipe.base.nested import snapshot, tensors
 from torchpipe.base.user_code import is_built_in
 from torchpipe.capture import torch_internals
 from torchpipe.capture.assignments import assign
@@ -199,8 +198,7 @@ class CapturedStep:
         seed = None if graph.loss is None else self._next_seed()
         if graph.compiled is None:
             wanted = None if (own := self._wanted()) is None else set(own)
-            roots = [*named_roots(self.scope.module).values(), *self.plan.criteria()]
-            resident = {id(tensor) for root in roots for tensor in (*root.parameters(), *root.buffers())}
+            resident = set(map(id, inputs)) - set(map(id, tensors(self.scope.sample)))
             self._shortfall = graph.compile(inputs, seed, wanted, self._others_follow, resident)
         self._entered = True
         if seed is None:

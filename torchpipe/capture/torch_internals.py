@@ -199,6 +199,27 @@ def version(tensor: Tensor) -> object:
     return getattr(tensor, "_version", object())
 
 
+def is_known_to_sync(graph: GraphModule) -> bool:
+    """Whether Inductor would keep this graph from a CUDA graph. Without its check, the warm-up finds the sync."""
+    first_unfit_node = find("torch._inductor.utils", "get_first_incompatible_cudagraph_node")
+    return first_unfit_node is not None and first_unfit_node(graph) is not None
+
+
+def own_cublas_workspace() -> contextlib.AbstractContextManager[Any]:
+    """Around a capture. Inductor frees cuBLAS's usual workspaces whenever it records a graph of its own."""
+    manager: Callable[[], contextlib.AbstractContextManager[Any]]
+    manager = find("torch._inductor.cudagraph_trees", "clear_cublas_manager") or contextlib.nullcontext
+    return manager()
+
+
+def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
+    """After a failed capture. While the allocator takes one to be under way, it holds back memory that was freed."""
+    stop = find("torch._C", "_cuda_endAllocateToPool")
+    if stop is not None:
+        with contextlib.suppress(RuntimeError):  # torch has seen to it
+            stop(device.index, pool)
+
+
 def has_global_module_hooks() -> bool:
     """Whether a hook is registered for all modules. The tracer sets no guard on that."""
     return any(_GLOBAL_MODULE_HOOKS)
