@@ -69,6 +69,8 @@ class Runtime(
     def __init__(self):
         self.numbers = itertools.count()
         self.free_bytes = 1 << 30
+        self.has_float64 = True
+        self.pinned_bytes = 0
         self.local = threading.local()
         self.default_stream = None
         self.calls = []
@@ -115,8 +117,14 @@ class Simulation:
         """How often the host has waited for a value: ``item``, ``tolist``, ``cpu`` and the like."""
         return sum(call[0] == "read" for call in self.calls)
 
+    @property
+    def blocking_copies(self):
+        """How often the host has waited for a copy to the device."""
+        return sum(call[0] == "copy" and not (call[3] and call[4]) for call in self.calls)
+
     def reset(self):
         self.calls.clear()
+        runtime.pinned_bytes = 0
 
 
 class SimTensor(torch.Tensor):
@@ -126,6 +134,8 @@ class SimTensor(torch.Tensor):
 
     @staticmethod
     def __new__(cls, host):
+        if host.dtype is torch.float64 and not runtime.has_float64:
+            raise TypeError("This device does not support float64.")
         wrapper = torch.Tensor._make_wrapper_subclass(
             cls, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype, device=torch.device(NAME, 0)
         )
@@ -176,8 +186,10 @@ def _to_host(leaf):
 
 
 def _pin(tensor):
+    """As torch's, it keeps the strides."""
     runtime.note("pin")
-    pinned = tensor.clone()
+    pinned = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
+    runtime.pinned_bytes += pinned.untyped_storage().nbytes()
     pinned.pinned = True
     return pinned
 
@@ -187,6 +199,12 @@ def _factory(operation):
         return SimTensor(operation(*args, **{**kwargs, "device": torch.device("cpu"), "pin_memory": False}))
 
     return make
+
+
+def _copy_from(source, to, non_blocking=False):
+    runtime.note("copy", runtime.current_stream(), False, non_blocking)
+    _to_host(to).copy_(_to_host(source))
+    return to
 
 
 _libraries = []
@@ -200,7 +218,7 @@ def install():
         for name, operation in {"empty.memory_format": aten.empty, "empty_strided": aten.empty_strided}.items():
             library.impl(name, _factory(operation), "PrivateUse1")
         # torch.tensor(..., device=...) copies with the wrapper's dispatch switched off.
-        library.impl("_copy_from", lambda source, to, *_: (_to_host(to).copy_(_to_host(source)), to)[1], "PrivateUse1")
+        library.impl("_copy_from", _copy_from, "PrivateUse1")
         torch.Tensor.pin_memory = _pin
         runtime.default_stream = Stream()
     simulation = Simulation()

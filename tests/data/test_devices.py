@@ -1,18 +1,19 @@
 import collections
 import dataclasses
+import functools
 import types
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import torchpipe as tp
 from tests import simulated_device
 from tests.data.helpers import Noisy, take
 from tests.data.test_resume import Counter
-from torchpipe.base import nested
-from torchpipe.data import transfer
+from tests.helpers import learn, plain_net, report, run, samples, sgd
+from torchpipe.base import devices, nested
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -31,7 +32,7 @@ class Movable:
 
 
 def streamed():
-    transfer.STREAMED.add(simulated_device.NAME)
+    devices.STREAMED.add(simulated_device.NAME)
     sim = simulated_device.install()
     sim.runtime.free_bytes = 1 << 30
     return sim
@@ -114,6 +115,90 @@ def a_packed_sequence_keeps_its_batch_sizes_on_the_cpu():
         assert moved.data.device == moved.sorted_indices.device == device and moved.batch_sizes.is_cpu
 
 
+def check_lengths_stay_on_the_cpu(device):
+    rows, seen = [torch.ones(length, 2) for length in (3, 1, 2, 2)], []
+    collate = functools.partial(tp.data.pad_collate, lengths=True)
+
+    def note(_, batch):
+        seen.append((batch[0].device.type, batch[1].device.type, batch[1].tolist()))
+
+    for data in (
+        tp.Feed(rows, 4, collate=collate, device=device, workers=1, batch_transform=lambda batch: batch),
+        DataLoader(rows, 4, collate_fn=collate),
+    ):
+        run(tp.Epoch(tp.Step(forward=note, device=device), torch.nn.Linear(1, 1), data))
+    assert seen == [(device.type, "cpu", [3, 1, 2, 2])] * 2
+
+
+def lengths_stay_on_the_cpu():
+    check_lengths_stay_on_the_cpu(streamed().device)
+
+
+def only_a_views_own_bytes_are_pinned():
+    corpus = torch.arange(64 * 4096).view(64, 4096)
+    images = torch.rand(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    for view in (corpus[:, 7:42], corpus[3:5], corpus[0, :9].expand(4, 9), corpus[0, :20].unfold(0, 5, 1), images):
+        sim = streamed()
+        (arrived,) = tp.Feed([view], device=sim.device)
+        assert sim.runtime.pinned_bytes == view.nbytes and sim.blocking_copies == 0
+        assert torch.equal(arrived.cpu(), view)
+    assert arrived.stride() == images.stride()
+
+
+def indirect_sources(device):
+    x, y = torch.arange(80.0).view(40, 2).to(device), torch.arange(40).to(device)
+    return [
+        Subset(Subset(TensorDataset(x, y), range(39, 3, -1)), range(0, 36, 2)),
+        tp.data.Windows((x, y), 4, 2),
+        Subset(tp.data.Windows((x, y), 4), range(5, 30)),
+        (x, y, np.arange(40)),
+    ]
+
+
+def device_tensors_behind_a_subset_or_windows_make_no_blocking_upload():
+    sim = streamed()
+    for source, on_cpu in zip(indirect_sources(sim.device), indirect_sources("cpu")):
+        sim.reset()
+        batches = list(tp.Feed(source, 4, shuffle=True, seed=0))
+        assert sim.blocking_copies == sim.host_reads == 0
+        assert sum(call[0] == "copy" for call in sim.calls) == len(batches)  # the indices, once for all columns
+        assert take(batches) == take(tp.Feed(on_cpu, 4, shuffle=True, seed=0))
+
+
+def fit_pins_and_copies_ahead():
+    def fitted(net, **options):
+        data = list(zip(*samples(32)))
+        criterion = torch.nn.CrossEntropyLoss()
+        sim.reset()
+        options |= {"optimizer": sgd(net), "criterion": criterion, "epochs": 1, "batch_size": 8, "progress": False}
+        return dict(tp.fit(net, data, data, **options))
+
+    sim = streamed()
+    expected = fitted(plain_net(), device="cpu")
+    for device in (sim.device, None):
+        torch.testing.assert_close(fitted(plain_net().to(sim.device), device=device), expected)
+        assert [call[1] for call in sim.calls if call[0] == "pin"] == [False] * 16  # in the background
+        assert sim.blocking_copies == 0
+    places = set()
+    fitted(plain_net(), device=sim.device, size=lambda batch: places.add(batch[1].device.type) or 8)
+    assert places == {"cpu"}
+
+
+def python_floats_arrive_as_float32_where_there_is_no_float64():
+    sim = simulated_device.install()
+    devices.WITHOUT_FLOAT64.add(simulated_device.NAME)
+    sim.runtime.has_float64 = False
+    rows = [([0.5] * 6, number % 3, 0.25) for number in range(8)]
+    (batch,) = tp.Feed(rows, 8, device=sim.device)
+    assert [part.dtype for part in batch] == [torch.float32, torch.int64, torch.float32]
+    assert next(iter(tp.Feed(rows, 8, device="cpu")))[2].dtype == torch.float64
+    net, step = plain_net(), tp.Step(torch.nn.CrossEntropyLoss(), device=sim.device)
+    chain = step ** tp.Split(learn(sgd(net), accumulate=2), report())
+    assert run(tp.Epoch(chain, net, tp.Feed([row[:2] for row in rows], 3)))["train/loss"][0] > 0
+    sim.runtime.has_float64 = True
+    devices.WITHOUT_FLOAT64.remove(simulated_device.NAME)
+
+
 def a_source_that_is_on_the_device_needs_no_copy_per_batch():
     sim = streamed()
     source = torch.arange(64).to(sim.device)
@@ -160,12 +245,17 @@ def batch_operators_run_on_the_device_and_a_model_trains():
 def test_on_a_simulated_device():
     simulated_device.run(
         other_accelerators_get_plain_copies,
+        python_floats_arrive_as_float32_where_there_is_no_float64,
         copies_are_ordered_against_the_consumer,
         every_kind_of_batch_arrives,
         a_source_that_fits_lives_on_the_device,
         a_source_on_the_device_follows_edits,
         state_in_the_data_is_saved_at_the_position_and_not_ahead,
         a_packed_sequence_keeps_its_batch_sizes_on_the_cpu,
+        lengths_stay_on_the_cpu,
+        only_a_views_own_bytes_are_pinned,
+        device_tensors_behind_a_subset_or_windows_make_no_blocking_upload,
+        fit_pins_and_copies_ahead,
         a_source_that_is_on_the_device_needs_no_copy_per_batch,
         reading_ahead_changes_neither_batches_nor_position,
         batch_operators_run_on_the_device_and_a_model_trains,
@@ -198,3 +288,22 @@ def test_a_batch_transform_is_seeded_on_the_gpu():
     feeds = [tp.Feed(torch.zeros(8), 4, seed=0, device="cuda", batch_transform=torch.rand_like) for _ in range(2)]
     before = torch.cuda.get_rng_state()
     assert take(feeds[0]) == take(feeds[1]) and torch.equal(torch.cuda.get_rng_state(), before)
+
+
+@pytest.mark.cuda
+def test_lengths_stay_on_the_cpu_beside_a_gpu():
+    check_lengths_stay_on_the_cpu(torch.device("cuda"))
+
+
+@pytest.mark.cuda
+def test_views_and_indirect_sources_reach_the_gpu_without_a_host_sync():
+    corpus = torch.arange(64 * 4096).view(64, 4096)
+    views = [corpus[:, 7:42], corpus[0, :9].expand(4, 9)]
+    feeds = [tp.Feed(views, device="cuda"), *(tp.Feed(source, 4) for source in indirect_sources("cuda"))]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        passes = [list(feed) for feed in feeds]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    expected = [views, *(tp.Feed(source, 4) for source in indirect_sources("cpu"))]
+    assert list(map(take, passes)) == list(map(take, expected))

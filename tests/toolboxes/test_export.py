@@ -1,6 +1,8 @@
 import copy
 import json
+import runpy
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -171,6 +173,15 @@ def test_a_quantization_aware_model_gives_qdq(tmp_path, backend):
     models.load_weights(again, folder / "weights.pt")
     assert torch.equal(again.eval().apply(quantization.disable_observer)(x), expected)
     assert "QuantizeLinear" in operators(export.onnx(quantization.convert(model), x, tmp_path / "converted.onnx"))
+
+
+def test_export_needs_no_torch_ao(net, tmp_path, monkeypatch):
+    for name in [name for name in sys.modules if f"{name}.".startswith("torch.ao.")]:
+        monkeypatch.setitem(sys.modules, name, None)
+    for path in Path(export.__file__).parent.glob("*.py"):
+        runpy.run_path(path)
+    loaded = torch.jit.load(export.torchscript(net, x := images(2), tmp_path / "net.pt"))
+    torch.testing.assert_close(loaded(x), net.eval()(x))
 
 
 def test_a_pruned_model_exports_its_zeros_and_keeps_its_masks(tmp_path):

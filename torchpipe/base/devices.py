@@ -1,4 +1,4 @@
-"""Choosing a device."""
+"""Choosing a device, and what each kind can do."""
 
 import itertools
 import os
@@ -10,6 +10,9 @@ import torch
 from torchpipe.base.errors import PipelineError
 
 Device = str | int | torch.device
+
+STREAMED = {"cuda"}  # the kinds of device that copy from pinned memory while the host goes on
+WITHOUT_FLOAT64 = {"mps"}
 
 
 def resolve_device(device: Device) -> torch.device:
@@ -58,4 +61,17 @@ def device_of(module: Any) -> torch.device | None:
 
 def widest_float(device: torch.device) -> torch.dtype:
     """float64, in which a sum does not depend on how a pass was cut. Apple's GPUs have none."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    return torch.float32 if device.type in WITHOUT_FLOAT64 else torch.float64
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy of a CPU tensor on ``device``, for which the host does not wait if the device has streams."""
+    if device.type not in STREAMED:
+        return tensor.to(device)
+    # Pinning keeps strides: it allocates all that a view spans, and fails for one that is expanded.
+    compact = tensor if _fills_its_span(tensor) else tensor.clone()
+    return compact.pin_memory().to(device, non_blocking=True)  # torch keeps pinned memory until its copy is over
+
+
+def _fills_its_span(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() or tensor.stride() == torch.empty_like(tensor, device="meta").stride()

@@ -4,17 +4,30 @@ import copy
 import dataclasses
 import operator
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from torchpipe.base.devices import STREAMED, WITHOUT_FLOAT64
 from torchpipe.base.errors import PipelineError
 
 MAX_DEPTH = 64
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None), np.ndarray})
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+
+
+class Padded(NamedTuple):
+    """A padded batch, and the length of each of its samples."""
+
+    batch: Any
+    lengths: Tensor
+
+
+# torch's recurrent layers and packing read these fields on the host, and refuse them on a device.
+_STAYS_ON_HOST = {PackedSequence: "batch_sizes", Padded: "lengths"}
 
 
 def map_leaves(fn: Callable[[Any], Any], value: Any, _depth: int = 0) -> Any:
@@ -30,8 +43,10 @@ def map_leaves(fn: Callable[[Any], Any], value: Any, _depth: int = 0) -> Any:
             f"This batch is nested more than {MAX_DEPTH} deep, or contains itself. "
             "Flatten it, or drop the back reference, in the dataset or its collate function."
         )
-    if kind is PackedSequence and hasattr(fn, "is_for_moving"):
-        return fn(value)
+    if kind in _STAYS_ON_HOST and hasattr(fn, "is_for_moving"):
+        moving = {name: item for name, item in value._asdict().items() if name != _STAYS_ON_HOST[kind]}
+        moved = map_leaves(fn, moving, _depth)
+        return value if moved is moving else value._replace(**moved)
     items: Any
     if isinstance(value, (tuple, list)):
         items = value
@@ -130,7 +145,7 @@ def snapshot(value: Any) -> Any:
 
 
 def for_moving(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Have ``map_leaves`` give ``fn`` a PackedSequence whole, since its ``batch_sizes`` must stay on the CPU."""
+    """Have ``map_leaves`` keep from ``fn`` the fields that must stay on the CPU."""
     vars(fn)["is_for_moving"] = True
     return fn
 
@@ -138,12 +153,17 @@ def for_moving(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def mover(device: torch.device) -> Callable[[Any], Any]:
     """The function that takes one leaf to ``device``. An object with a ``to`` method moves itself."""
     # A non-blocking copy to the host could be read before it has arrived.
-    non_blocking = device.type == "cuda"
+    non_blocking = device.type in STREAMED
+    dtypes = _NARROWER if device.type in WITHOUT_FLOAT64 else {}  # Python's and NumPy's floats are float64
 
     @for_moving
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return leaf if leaf.device == device else leaf.to(device, non_blocking=non_blocking)
+            if leaf.device == device:
+                return leaf
+            if leaf.dtype in dtypes:
+                leaf = leaf.to(dtypes[leaf.dtype])
+            return leaf.to(device, non_blocking=non_blocking)
         if type(leaf) not in _ATOMS and callable(getattr(leaf, "to", None)):
             moved = leaf.to(device)
             return leaf if moved is None else moved

@@ -64,7 +64,8 @@ def pad_collate(samples: Sequence[Any], value: float | Mapping[str, float] = 0, 
     Args:
         samples: Tensors, arrays or lists of numbers, or tuples or mappings of them.
         value: What to pad with. A mapping gives it by key, such as ``{"labels": -100}``; other keys get 0.
-        lengths: Return ``(batch, lengths)``, with each sample's length in its first padded field.
+        lengths: Return ``(batch, lengths)``, with each sample's length in its first padded field. The lengths stay
+            on the CPU when the batch moves, since ``pack_padded_sequence`` takes them there.
     """
     found: list[list[int]] = []
 
@@ -87,7 +88,7 @@ def pad_collate(samples: Sequence[Any], value: float | Mapping[str, float] = 0, 
         return batch
     if not found:
         raise ValueError("pad_collate(lengths=True) found no sequence in these samples.")
-    return batch, torch.tensor(found[0])
+    return nested.Padded(batch, torch.tensor(found[0], device="cpu"))
 
 
 def _join(values: Sequence[Any], stack: Callable[[list[Tensor], Any], Tensor], key: Any = None, depth: int = 0) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from torchpipe.base import nested
+from torchpipe.base.devices import upload
 from torchpipe.base.errors import PipelineError
 from torchpipe.data.collate import collate, copied, fits_tensor, to_tensor
 
@@ -164,7 +165,13 @@ class Table:
                 return tuple([column.index_select(0, index) for column in columns])
 
             return gather
-        return lambda rows: map_columns(lambda column: _take(column, rows), columns)
+        devices = {column.device for column in self.flat if isinstance(column, Tensor)}
+
+        def gather_anywhere(rows: Rows | Tensor) -> Any:
+            indices = {device: _index_on(device, rows) for device in devices}
+            return map_columns(lambda column: _take(column, rows, indices), columns)
+
+        return gather_anywhere
 
     @property
     def device(self) -> torch.device:
@@ -223,8 +230,13 @@ def _own_row(column: Any, row: int | slice) -> Any:
     return copied(item)
 
 
-def _take(column: Any, rows: Any) -> Any:
+def _index_on(device: torch.device, rows: Rows | Tensor) -> Tensor:
+    """Row numbers that are a tensor lie with the columns already."""
+    return rows if isinstance(rows, Tensor) else upload(torch.from_numpy(rows), device)
+
+
+def _take(column: Any, rows: Any, indices: Mapping[torch.device, Tensor]) -> Any:
     if isinstance(column, Tensor):
-        return column.index_select(0, torch.as_tensor(rows, device=column.device))
+        return column.index_select(0, indices[column.device])
     taken = column[rows]
     return to_tensor(taken) if fits_tensor(taken.dtype) else collate(list(taken))

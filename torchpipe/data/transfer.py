@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from torchpipe.base import nested
+from torchpipe.base.devices import STREAMED, upload
 from torchpipe.data.ahead import in_threads
 from torchpipe.data.maker import Batch
 from torchpipe.data.table import Table
 
-STREAMED = {"cuda"}  # the kinds of device that get a copy stream; others get plain copies
 _SHARE_OF_FREE_MEMORY = 0.25  # the model's activations and optimizer state are still to come
 
 
@@ -61,9 +61,7 @@ class Transfer:
                 return tensor
             if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.requires_grad:
                 return tensor
-            # Pinning fails for an expanded view. torch keeps pinned memory until its copy is over.
-            dense = tensor.contiguous() if 0 in tensor.stride() else tensor
-            copies.append(dense.pin_memory().to(self.device, non_blocking=True))
+            copies.append(upload(tensor, self.device))
             return copies[-1]
 
         with runtime.device(self.device), runtime.stream(self._stream):

@@ -1,16 +1,27 @@
 """Models from torch.ao's eager quantization, in the form that exports to QuantizeLinear and DequantizeLinear."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.ao.nn.intrinsic import qat
-from torch.ao.quantization.fake_quantize import FakeQuantizeBase
 from torch.nn.utils import parametrize
 
 from torchpipe.models.calling import copy_to
 
-_WITH_BATCH_NORM = (qat.ConvBn1d, qat.ConvBn2d, qat.ConvBn3d, qat.LinearBn1d)
+
+def _loaded(module: str, *names: str) -> tuple[type, ...]:
+    """Classes of torch.ao, which torch means to remove. No model can hold one whose module was never imported."""
+    found = sys.modules.get(module)
+    return () if found is None else tuple(getattr(found, name) for name in names)
+
+
+def _is_quantizer(layer: nn.Module) -> bool:
+    return isinstance(layer, _loaded("torch.ao.quantization.fake_quantize", "FakeQuantizeBase"))
+
+
+def _has_batch_norm(layer: nn.Module) -> bool:
+    return isinstance(layer, _loaded("torch.ao.nn.intrinsic.qat", "ConvBn1d", "ConvBn2d", "ConvBn3d", "LinearBn1d"))
 
 
 class _Rounding(nn.Module):
@@ -38,27 +49,24 @@ class _Rounding(nn.Module):
 
 def is_quantized(module: nn.Module) -> bool:
     converted = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized")
-    return any(
-        isinstance(layer, FakeQuantizeBase) or type(layer).__module__.startswith(converted)
-        for layer in module.modules()
-    )
+    return any(_is_quantizer(layer) or type(layer).__module__.startswith(converted) for layer in module.modules())
 
 
 def settled(module: nn.Module) -> nn.Module:
     """Stop a quantization-aware model's observers, and give a copy with fixed scales. Other models pass through."""
-    quantizers = [layer for layer in module.modules() if isinstance(layer, FakeQuantizeBase)]
+    quantizers: list[Any] = [layer for layer in module.modules() if _is_quantizer(layer)]
     for quantizer in quantizers:
         quantizer.disable_observer()
     return _settle(copy_to(module, torch.device("cpu"))) if quantizers else module
 
 
 def _settle(module: nn.Module) -> nn.Module:
-    if isinstance(module, FakeQuantizeBase):
+    if _is_quantizer(module):
         return _fixed(module)
     for name, child in list(module._modules.items()):
         if child is not None:
             module.add_module(name, _settle(child))
-    return _folded(module) if isinstance(module, _WITH_BATCH_NORM) else module
+    return _folded(module) if _has_batch_norm(module) else module
 
 
 def _fixed(trained: Any) -> nn.Module:

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchpipe import flow
 from torchpipe.accumulators import Mean
-from torchpipe.base.devices import Device
+from torchpipe.base.devices import STREAMED, Device, device_of
 from torchpipe.base.errors import PipelineError
 from torchpipe.base.spelling import spell
 from torchpipe.callbacks import Log
@@ -36,6 +36,12 @@ def batched(data: Any, batch_size: int | None, shuffle: bool = False, **options:
         return data
     shuffle = shuffle and not isinstance(data, IterableDataset)
     return Feed(data, DEFAULT_BATCH_SIZE if batch_size is None else batch_size, shuffle=shuffle, **options)
+
+
+def device_to_copy_to(step: Step, module: Any, size: Size) -> Device | None:
+    """Where a Feed should copy batches ahead to. ``size`` must get them on the host, or it would wait for each."""
+    device = step.device or device_of(module)
+    return device if device is not None and device.type in STREAMED and size is None else None
 
 
 def _needs_batching(data: Any, batch_size: int | None, has_collate: bool) -> bool:

@@ -28,6 +28,7 @@ from torchpipe.recipes.parts import (
     batched,
     built_step,
     check_used,
+    device_to_copy_to,
     loss_of,
     reports,
 )
@@ -148,8 +149,10 @@ def recipe(
         )
     forward = built_step(step, criterion, device, precision)
     report = reports(forward, metrics)
-    batches = batched(train, batch_size, shuffle=True, collate=collate, workers=workers, drop_last=drop_last)
-    held_out = None if valid is None else batched(valid, batch_size, collate=collate, workers=workers)
+    loading: dict[str, Any] = {"collate": collate, "workers": workers}
+    loading["device"] = device_to_copy_to(forward, module, size)
+    batches = batched(train, batch_size, shuffle=True, drop_last=drop_last, **loading)
+    held_out = None if valid is None else batched(valid, batch_size, **loading)
     check_used(batches is not train, drop_last=drop_last)
     check_used(batches is not train or held_out is not valid, collate=collate, workers=workers)
     schedule_on = _schedule_on(scheduler, schedule_on)
