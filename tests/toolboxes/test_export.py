@@ -35,7 +35,9 @@ def images(count):
 
 
 def run(path, **inputs):
-    session = onnxruntime.InferenceSession(path)
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # without VNNI, full-range int8 sums saturate
+    session = onnxruntime.InferenceSession(path, options)
     arrays = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
     return {output.name: torch.tensor(array) for output, array in zip(session.get_outputs(), arrays)}
 
