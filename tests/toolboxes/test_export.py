@@ -34,9 +34,7 @@ def images(count):
     return torch.randn(count, 3, 6, 6)
 
 
-def run(path, **inputs):
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")  # without VNNI, full-range int8 sums saturate
+def run(path, options=None, **inputs):
     session = onnxruntime.InferenceSession(path, options)
     arrays = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
     return {output.name: torch.tensor(array) for output, array in zip(session.get_outputs(), arrays)}
@@ -152,7 +150,8 @@ class Quantizable(nn.Sequential):
 
 @pytest.mark.filterwarnings("ignore:.*(reduce_range|quantized tensor creation)")
 @pytest.mark.parametrize("backend", ["x86", "qnnpack"])
-def test_a_quantization_aware_model_gives_qdq(tmp_path, backend):
+def test_a_quantization_aware_model_gives_qdq(tmp_path, backend, monkeypatch):
+    monkeypatch.setattr(torch.backends.quantized, "engine", backend)
     model = Quantizable(backend)
     with pytest.raises(ValueError, match="seen no data"):
         export.onnx(model, images(2), tmp_path / "m.onnx")
@@ -170,7 +169,11 @@ def test_a_quantization_aware_model_gives_qdq(tmp_path, backend):
 
     x, step = images(9), float(model[5].activation_post_process.scale)
     expected = model.eval().apply(quantization.disable_observer)(x)
-    torch.testing.assert_close(run(folder / "model.onnx", input=x)["output"], expected, rtol=0, atol=2.1 * step)
+    options = onnxruntime.SessionOptions()
+    if backend == "qnnpack":  # it uses all eight bits, at which x86's integer kernels saturate on CPUs without VNNI
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    output = run(folder / "model.onnx", options, input=x)["output"]
+    torch.testing.assert_close(output, expected, rtol=0, atol=2.1 * step)
     again = Quantizable(backend)
     models.load_weights(again, folder / "weights.pt")
     assert torch.equal(again.eval().apply(quantization.disable_observer)(x), expected)
