@@ -277,6 +277,8 @@ def test_a_url_that_cannot_be_used_names_the_repair(monkeypatch):
     for logger in (tp.loggers.CSV, tp.loggers.TensorBoard):
         with pytest.raises(tp.PipelineError, match=r"is a URL.*run_dir"):
             logger("memory://bucket/log")
+    with pytest.raises(tp.PipelineError, match="Give a local path"):
+        loop_at(None).history.to_csv("memory://bucket/all.csv")
     with pytest.raises(tp.PipelineError, match="need a file name"):
         tp.Save(plain_net(), "memory://bucket")
 

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from torchpipe.base.errors import warn
+from torchpipe.base.errors import PipelineError, warn
 
 PathLike = str | os.PathLike[str]
 UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
@@ -37,6 +37,8 @@ def atomic(path: PathLike) -> Iterator[Path]:
 
     On an error the temporary is removed and ``path`` stays as it was. A folder replaces only a missing or empty one.
     """
+    if "://" in os.fspath(path):
+        raise PipelineError(f"{os.fspath(path)!r} is a URL, and this file is written to a disk. Give a local path.")
     target = Path(path).expanduser()
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = partial_beside(target)

@@ -1,5 +1,6 @@
 """``save_frozen=False``: on a state's way to the disk, checksums take the place of frozen parameters."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -61,12 +62,13 @@ def put_back(state: dict[str, Any], modules: Mapping[str, nn.Module]) -> dict[st
     objects = dict(state["objects"])
     sources: dict[str, Tensor] = {}
     for name, saved in state["objects"].items():
-        if name in modules and "weights" in saved:
-            weights = filled(saved["weights"], modules[name], name)
-            objects[name] = {**saved, "weights": weights}
-            sources |= {it["checksum"]: weights[key] for key, it in saved["weights"].items() if _is_stand_in(it)}
-        elif "weights" in saved:
-            objects[name] = {**saved, "weights": outlined(saved["weights"])}
+        if "weights" not in saved:
+            continue
+        stored = saved["weights"]
+        weights = filled(stored, modules[name], name) if name in modules else _filled_from_any(stored, modules)
+        objects[name] = {**saved, "weights": weights}
+        left_out = (key for key, value in stored.items() if _is_stand_in(value) and not weights[key].is_meta)
+        sources |= {stored[key]["checksum"]: weights[key] for key in left_out}
 
     @functools.cache
     def source_of(text: str, shape: tuple[int, ...]) -> Tensor:
@@ -95,14 +97,24 @@ def filled(weights: Mapping[str, Any], module: nn.Module, name: str) -> dict[str
     for key, value in weights.items():
         if not _is_stand_in(value):
             continue
-        if not is_plain(own.get(key)) or own[key].shape != value["shape"]:
+        # Pruning renames a parameter, and the script's module may not be pruned yet, or no longer.
+        tensor: Any = next((own[it] for it in (key, key.removesuffix("_orig"), f"{key}_orig") if it in own), None)
+        if not is_plain(tensor) or tensor.shape != value["shape"]:
             raise CheckpointError(
                 f"This checkpoint is from a different model: {name} has no {key} of shape {value['shape']}. {_REPAIR}"
             )
-        if checksum(own[key]) != value["checksum"]:
+        if checksum(tensor) != value["checksum"]:
             raise CheckpointError(f"In {name}, {key} has other values than in the run of this checkpoint. {_REPAIR}")
-        result[key] = own[key]
+        result[key] = tensor
     return result
+
+
+def _filled_from_any(weights: Mapping[str, Any], modules: Mapping[str, nn.Module]) -> dict[str, Any]:
+    """An edit to the script has renamed the module that had these weights, or removed it."""
+    for name, module in modules.items():
+        with contextlib.suppress(CheckpointError):
+            return filled(weights, module, name)
+    return outlined(weights)
 
 
 def outlined(weights: Mapping[str, Any]) -> dict[str, Any]:

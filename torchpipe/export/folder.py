@@ -48,7 +48,7 @@ def samples(module: nn.Module, sample: Any, path: PathLike, *, labels: Any = Non
     arrays: Any = {f"{group}/{name}": _array(tensor) for group, named in groups.items() for name, tensor in named}
     with atomic(path) as temporary, open(temporary, "wb") as file:
         np.savez(file, **arrays)
-    return Path(path)
+    return Path(path).expanduser()
 
 
 def _array(tensor: Tensor) -> Any:
@@ -77,7 +77,7 @@ def bundle(
             (``torchscript.pt``), or a mapping from those to their functions' options.
         dynamic: As in :func:`onnx`.
     """
-    target = Path(path).resolve()
+    target = Path(path).expanduser().resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise FileExistsError(f"{path} exists and is not an empty folder. Remove it, or choose another path.")
     formats = [formats] if isinstance(formats, str) else formats
@@ -99,4 +99,4 @@ def bundle(
                 error.add_note(f"No bundle was written. To go without {name!r}, leave it out of formats=.")
                 raise
         (folder / "manifest.json").write_text(json.dumps(manifest, indent=2, ensure_ascii=False), encoding="utf-8")
-    return Path(path)
+    return Path(path).expanduser()

@@ -38,7 +38,7 @@ def program(
             file.seek(0)
             loaded = torch.export.load(file).module()
             check(subject, lambda inputs: subject.call(inputs, loaded), axes, tolerance)
-    return Path(path)
+    return Path(path).expanduser()
 
 
 def torchscript(
@@ -75,4 +75,4 @@ def torchscript(
             file.seek(0)
             loaded = torch.jit.load(file)
             check(subject, lambda inputs: subject.call(inputs, loaded), axes, tolerance)
-    return Path(path)
+    return Path(path).expanduser()

@@ -54,7 +54,7 @@ def onnx(
     """
     for package in ("onnx", "onnxscript", "onnxruntime"):
         require(package, "onnx", "Exporting to ONNX")
-    opset, target = whole_number("opset", opset), Path(path)
+    opset, target = whole_number("opset", opset), Path(path).expanduser()
     with exporting():
         subject = Subject(module, sample)
         subject.input_names = _names("input_names", input_names, subject.input_names, [])
