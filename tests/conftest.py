@@ -3,12 +3,14 @@ import signal
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
-settings.load_profile("seeded")
+# Shrinking a failing run takes minutes, so it has to be asked for: --hypothesis-profile=seeded.
+settings.register_profile("quick", settings.get_profile("seeded"), phases=[Phase.explicit, Phase.generate])
+settings.load_profile("quick")
 
 # The models are tiny and the test processes share the cores.
 torch.set_num_threads(1)

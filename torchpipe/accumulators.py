@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from torchpipe.base.batches import targets_of, why_no_targets
+from torchpipe.base.blocks import Blocks
 from torchpipe.base.devices import widest_float
 from torchpipe.base.errors import PipelineError, whole_number
 from torchpipe.base.nested import map_tensors, snapshot, tensors
 from torchpipe.base.spelling import spell
-from torchpipe.core.accumulator import Accumulator, AccumulatorPlace
+from torchpipe.core.accumulator import A, Accumulator, AccumulatorPlace
 from torchpipe.core.context import context, current
 from torchpipe.core.linking import steps_before
 from torchpipe.core.logbook import MAX_WAITING_BYTES
@@ -246,7 +247,7 @@ class Collect(Accumulator):
 
     def reset(self) -> None:
         # Each is (batch, rank, samples, data). Checkpoints of format 1 have no samples.
-        self.batches: list[tuple[Any, ...]] = []
+        self.batches = Blocks()
         self.on_cpu = 0
         self.device_bytes = 0
 
@@ -268,6 +269,9 @@ class Collect(Accumulator):
     def merge(self, other: Any) -> None:
         self.batches += other.batches
 
+    def __make_place__(self) -> Place[Any]:
+        return CollectingPlace(self)
+
     def calculate(self) -> Any:
         pad = self.pad
         return self._joined(lambda data: data, None if pad is None else lambda _: pad)
@@ -277,3 +281,38 @@ class Collect(Accumulator):
         entries = sorted(self.batches, key=lambda entry: entry[:2])
         sizes = [entry[2] if len(entry) == 4 else None for entry in entries]
         return joined([pick(entry[-1]) for entry in entries], sizes, padding)
+
+
+class CollectingPlace(AccumulatorPlace[A]):
+    """Stores the ``batches`` of a Collect in blocks, so that a checkpoint does no work for each of them again."""
+
+    _is_emitting = False
+
+    def end_pass(self) -> Any:
+        self._is_emitting = True  # other processes get the batches as they are, with their classes
+        try:
+            return super().end_pass()
+        finally:
+            self._is_emitting = False
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        batches = state["own"].get("batches") if isinstance(state["own"], dict) else None
+        if not isinstance(batches, Blocks) or self._is_emitting:
+            return state
+        blocks, rest = batches.packed(str(self))
+        return {**state, "own": {**state["own"], "batches": rest, "blocks": blocks}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(_unpacked(state))
+
+    def load_regrouped(self, states: list[Any], rank: int) -> None:
+        super().load_regrouped(list(map(_unpacked, states)), rank)
+
+
+def _unpacked(state: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(state["own"], dict) or not isinstance(state["own"].get("batches"), list):
+        return state
+    own = dict(state["own"])
+    own["batches"] = Blocks.unpacked(own.pop("blocks", []), own["batches"])
+    return {**state, "own": own}

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import math
 import multiprocessing
 import os
 import pickle
 import signal
 import socket
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -19,18 +21,25 @@ import torch
 from torchpipe.base import ranks
 from torchpipe.base.errors import PipelineError, require, whole_number
 from torchpipe.base.ranks import main_first, rank, world_size
+from torchpipe.base.signals import Signals
 
 __all__ = ["launch", "main_first", "rank", "world_size"]
 
 T = TypeVar("T")
 
+_GRACE_SECONDS = 30.0  # as torchrun gives
+_STOPPED = 128 + signal.SIGTERM
+
 
 def launch(fn: Callable[[], T], processes: int) -> T:
     """Run ``fn()`` in several processes on this machine, as ``torchrun`` would a script. Returns rank 0's result.
 
-    The first exception of any rank is raised here, and ends the others. Ctrl-C is passed on to them. The processes are
-    forked where that is safe. Elsewhere, as on any machine with a GPU, they start afresh: a script then needs
-    ``if __name__ == "__main__":``, and a lambda or a function from a notebook cell needs the extra ``launch``.
+    The first exception of any rank is raised here, and ends the others. Ctrl-C and SIGTERM are passed on to them, and
+    they get SIGTERM if this process dies. After SIGTERM they have 30 seconds to checkpoint.
+
+    The processes are forked where that is safe. Elsewhere, as on any machine with a GPU, they start afresh: a script
+    then needs ``if __name__ == "__main__":``, and a lambda or a function from a notebook cell needs the extra
+    ``launch``.
     """
     processes = whole_number("processes", processes)
     if world_size() > 1:
@@ -45,17 +54,28 @@ def launch(fn: Callable[[], T], processes: int) -> T:
     try:
         for number in range(processes):
             receiver, sender = starter.Pipe(duplex=False)
-            child = starter.Process(target=_run_rank, args=(task, number, processes, port, sender), name=str(number))
+            arguments = task, number, processes, port, sender
+            child = starter.Process(target=_run_rank, args=arguments, name=str(number))
             child.start()
             sender.close()
             children[receiver] = child
-        result: T = _results(children)
+        signals = Signals()
+        with signals.deferred():
+            result: T = _results(children, signals)
         return result
     finally:
         for receiver, child in children.items():
+            _kill_group(child.pid)
             child.kill()
             child.join()
             receiver.close()
+
+
+def _kill_group(leader: int) -> None:
+    """A rank's group holds its loaders' workers too."""
+    if hasattr(os, "killpg"):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(leader, signal.SIGKILL)
 
 
 def _can_fork() -> bool:
@@ -90,44 +110,68 @@ def _call_pickled(content: bytes) -> Any:
     return pickle.loads(content)()  # the bytes come from the parent process
 
 
-def _results(children: dict[Any, Any]) -> Any:
-    waiting, outcomes, interrupted = dict(children), {}, False
-    while waiting:
-        try:
-            ready = wait([*waiting, *(child.sentinel for child in waiting.values())], timeout=1)
-        except KeyboardInterrupt:
-            if interrupted:
-                raise
-            interrupted = True
+def _results(children: dict[Any, Any], signals: Signals) -> Any:
+    """Rank 0's result, unless it leaves a signal in ``signals``."""
+    waiting, outcomes = dict(children), {}
+    passed_on, deadline = 0, math.inf
+    while waiting and time.monotonic() < deadline:
+        if signals.caught != passed_on:
+            passed_on = signals.caught
+            deadline = time.monotonic() + _GRACE_SECONDS if passed_on == signal.SIGTERM else math.inf
             for child in waiting.values():
-                os.kill(child.pid, signal.SIGINT)
-            continue
+                os.kill(child.pid, passed_on)
+        ready = wait([*waiting, *(child.sentinel for child in waiting.values())], timeout=0.1)
         failures = []
         for receiver, child in list(waiting.items()):
             if receiver in ready or not child.is_alive():
                 del waiting[receiver]
-                try:
-                    when, outcomes[child.name], error = pickle.loads(receiver.recv_bytes() if receiver.poll() else b"")
-                except EOFError:
-                    child.join()
-                    when, error = 0.0, RuntimeError(f"Rank {child.name} died with exit code {child.exitcode}.")
-                if isinstance(error, KeyboardInterrupt):
-                    interrupted = True
+                when, outcomes[child.name], error = _outcome(receiver, child)
+                if stopped_by := _signal_behind(error):
+                    signals.caught = passed_on = max(signals.caught, stopped_by)
                 elif error is not None:
                     failures.append((when, error))
         if failures:
             raise min(failures, key=lambda failure: failure[0])[1]
-    if interrupted:
-        raise KeyboardInterrupt
-    for child in children.values():
-        child.join(10)  # it may still be flushing what it printed
-    return outcomes["0"]
+    if not waiting:
+        for child in children.values():
+            child.join(10)  # it may still be flushing what it printed
+    return outcomes.get("0")
+
+
+def _outcome(receiver: Any, child: Any) -> tuple[float, Any, BaseException | None]:
+    """When a rank failed, its result, and its error."""
+    try:
+        when, result, error = pickle.loads(receiver.recv_bytes() if receiver.poll() else b"")
+    except EOFError:
+        child.join()
+        if child.exitcode == -signal.SIGTERM:  # outside a run
+            return 0.0, None, SystemExit(_STOPPED)
+        return 0.0, None, RuntimeError(f"Rank {child.name} died with exit code {child.exitcode}.")
+    return when, result, error
+
+
+def _signal_behind(error: BaseException | None) -> int:
+    if isinstance(error, KeyboardInterrupt):
+        return signal.SIGINT
+    return signal.SIGTERM if isinstance(error, SystemExit) and error.code == _STOPPED else 0
+
+
+def _end_with_parent() -> None:
+    parent: Any = multiprocessing.parent_process()
+    while os.getppid() == parent.pid and parent.is_alive():
+        time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_GRACE_SECONDS)
+    _kill_group(os.getpid())
+    os._exit(_STOPPED)
 
 
 def _run_rank(fn: Callable[[], Any], number: int, processes: int, port: int, sender: Any) -> None:
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)  # a terminal's Ctrl-C would otherwise arrive twice, and the second one aborts
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": processes, "LOCAL_WORLD_SIZE": processes}
     os.environ.update(
         {name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
@@ -147,4 +191,5 @@ def _run_rank(fn: Callable[[], Any], number: int, processes: int, port: int, sen
             pickle.loads(whole := pickle.dumps((when, None, error)))
             message = whole
     sys.stdout.flush()
-    sender.send_bytes(message)
+    with contextlib.suppress(BrokenPipeError):  # the parent has died
+        sender.send_bytes(message)

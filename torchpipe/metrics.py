@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipe.accumulators import Collect
+from torchpipe.accumulators import Collect, CollectingPlace
 from torchpipe.base.batches import IGNORED, why_no_targets
+from torchpipe.base.blocks import Blocks
+from torchpipe.base.codec import storable_part
 from torchpipe.base.errors import PipelineError, one_of, warn, whole_number
 from torchpipe.base.nested import snapshot, tensors, to_device
 from torchpipe.base.spelling import spell
 from torchpipe.core.accumulator import A, Accumulator, AccumulatorPlace
 from torchpipe.core.context import context
 from torchpipe.core.operation import is_torchmetric
-from torchpipe.core.place import Place
+from torchpipe.core.place import Place, assigned_since
 from torchpipe.pytorch.gradients import Detach
 from torchpipe.steps import RunningStep
 from torchpipe.weighing import is_counted
@@ -248,12 +250,16 @@ class Metric(Accumulator):
         return _MetricPlace(self)
 
 
-class _MetricPlace(_MetricOfStep[Metric]):
+class _MetricPlace(_MetricOfStep[Metric], CollectingPlace[Metric]):
     """Stores the gatherer's state, and beside it whatever a subclass assigns."""
 
     def objects(self) -> dict[str, Any]:
         # The user's metric is never updated.
         return {name: value for name, value in super().objects().items() if name != "metric"}
+
+    def attributes(self) -> dict[str, Any]:
+        own = super().attributes()
+        return {name: value for name, value in own.items() if name != "metric" or not is_torchmetric(value)}
 
     def gathered_state(self) -> Any:
         extra = {name: value for name, value in super().gathered_state().items() if name != "_gatherer"}
@@ -327,6 +333,7 @@ class _Streamed(Accumulator):
             clone.reset()
         for part in self._parts():
             part.sync_on_compute = part._to_sync = False  # `merge` has done that
+        self._blank = [dict(vars(part)) for part in self._parts()]
         self.others: list[list[dict[str, Any]]] = []
         self.device: torch.device | None = None
 
@@ -345,7 +352,7 @@ class _Streamed(Accumulator):
             clone.update(*arguments)
 
     def merge(self, other: Any) -> None:
-        self.others += [other.state_dict()["own"], *other.others]
+        self.others += [[dict(part.metric_state) for part in other._parts()], *other.others]
 
     def calculate(self) -> Any:
         for index, part in enumerate(self._parts()):
@@ -367,10 +374,46 @@ class _Streamed(Accumulator):
         return collection.compute()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"own": [dict(part.metric_state) for part in self._parts()], "others": self.others}
+        packed = list(map(_packed, self._parts()))
+        blocks = [each for each, _ in packed]
+        own = [each for _, each in packed]
+        learned = list(map(_learned, self._parts(), self._blank))
+        return {"own": own, "blocks": blocks, "others": self.others, "learned": learned}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for part, values in zip(self._parts(), state["own"], strict=True):
             for name, value in snapshot(values).items():
+                if name not in part._defaults:
+                    part.add_state(name, [] if isinstance(value, list) else torch.zeros_like(value))
                 setattr(part, name, value)
+        for part, packed in zip(self._parts(), state.get("blocks", ())):
+            for name, blocks in packed.items():
+                setattr(part, name, Blocks.unpacked(blocks, getattr(part, name)))
+        for part, learned in zip(self._parts(), state.get("learned", ())):
+            for name, reduction in learned["reductions"].items():
+                value = getattr(part, name)
+                part.add_state(name, part._defaults[name], reduction)
+                setattr(part, name, value)
+            vars(part).update(snapshot(learned["attributes"]))
         self.others = list(state["others"])
+
+
+def _packed(metric: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The blocks of a metric's lists, which grow with each batch, and the rest of its state."""
+    blocks, rest = {}, dict(metric.metric_state)
+    for name, value in rest.items():
+        if isinstance(value, list):
+            growing = value if isinstance(value, Blocks) else Blocks(value)
+            setattr(metric, name, growing)
+            blocks[name], rest[name] = growing.packed(type(metric).__name__)
+    return blocks, rest
+
+
+def _learned(metric: Any, blank: dict[str, Any]) -> dict[str, Any]:
+    """What a metric has set up since it was ``blank``, such as the number of classes that its first batch showed."""
+    known = {*metric._defaults, "_device"}
+    assigned = {name: value for name, value in assigned_since(metric, blank).items() if name not in known}
+    # torchmetrics turns the name of a reduction, such as "sum", into its function `dim_zero_sum`.
+    names = {name: getattr(reduce, "__name__", "") for name, reduce in metric._reductions.items() if name not in blank}
+    reductions = {name: own.removeprefix("dim_zero_") for name, own in names.items() if own.startswith("dim_zero_")}
+    return {"attributes": storable_part(assigned), "reductions": reductions}

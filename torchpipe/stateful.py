@@ -92,6 +92,16 @@ class StatefulPlace(CopiedPlace[S]):
 
         for name in self.branch_names:
             vars(self.live)[name] = self.given[name] = map_containers(as_call, self.given[name])
+        self._reset()
+        if any(owner.gathers_branches for owner in (self, *self.owners())):
+            self.per_rank = False
+
+    def join_late(self) -> None:
+        self.scope.place = self
+        with self.scope.entered(), self.scope.team.same_draws():
+            self._reset()  # it may copy the weights
+
+    def _reset(self) -> None:
         self.live.reset()
         for name, value in assigned_since(self.live, self.given).items():
             if operators_in(value):
@@ -101,8 +111,6 @@ class StatefulPlace(CopiedPlace[S]):
                 )
             if objects_in({name: value}):
                 self.given[name] = value  # a checkpoint loads into it, and does not replace it
-        if any(owner.gathers_branches for owner in (self, *self.owners())):
-            self.per_rank = False
 
     def forward(self) -> Call:
         return self._when_all_are_here if any(place.meets for place in self.inside()) else self.live.forward

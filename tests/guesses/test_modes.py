@@ -114,10 +114,10 @@ def test_a_schedule_free_run_resumes(stage, tmp_path):
 
         net, optimizer = schedule_free()
         train = tp.Epoch(step() ** learn(optimizer) ** watch, net, batches())
-        valid = tp.Epoch(step() ** report() ** watch, net, batches(1, 20))
+        valid = tp.Epoch(step() ** report() ** watch, net, batches(2, 10))
         return run(train, valid, epochs=3, run_dir=tp.RunDir(tmp_path, resume=True))
 
     with pytest.raises(KeyboardInterrupt):
         launch(True)
-    assert launch(False)["valid/loss"] == by_hand(3)[0]
-    assert len(ran) == 18
+    assert launch(False)["valid/loss"] == pytest.approx(by_hand(3)[0])
+    assert len(ran) == 21

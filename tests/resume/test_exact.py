@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 import torchmetrics
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -76,6 +76,7 @@ settings = st.fixed_dictionaries(
 )
 
 
+@example({"data": "feed", "accumulate": 1, "batches": None}, [(6, ctrl_c), (2, crash)])  # both in one evaluation
 @given(settings, st.lists(st.tuples(st.integers(1, 12), st.sampled_from([ctrl_c, crash])), min_size=1, max_size=3))
 def test_a_new_loop_carries_on_from_the_folder(options, breaks):
     with tempfile.TemporaryDirectory() as folder:
@@ -120,7 +121,8 @@ def test_real_processes_and_signals(tmp_path, data):
     assert max(tmp_path.glob("checkpoints/*.pt")).name.endswith("step-3.pt")
     # Each relaunch has another seed, so that only the checkpoints can lead to the unbroken result.
     interrupted = launch(tmp_path, name="SIGINT", at=3, group=True, seed=1, **options)  # in validation
-    assert interrupted.returncode == -signal.SIGINT and interrupted.stderr.rstrip().endswith("KeyboardInterrupt")
+    # Python 3.11 ends by the signal only if no exit handler imports anything, and one of torch's may.
+    assert interrupted.returncode in (1, -signal.SIGINT) and interrupted.stderr.rstrip().endswith("KeyboardInterrupt")
     kill = {"at": 6} if data == "feed" else {"in_write": 3}
     assert launch(tmp_path, name="SIGKILL", group=True, seed=2, **kill, **options).returncode == -signal.SIGKILL
     if "in_write" in kill:
@@ -282,6 +284,7 @@ def test_a_pass_that_is_now_shorter_than_its_position_ends():
     first, second = loop(9, Spy(at_calls({7}, ctrl_c))), loop(3, spy := Spy())
     with pytest.raises(KeyboardInterrupt):
         first.run()
-    second.load_state_dict(first.state_dict())
+    with pytest.warns(tp.TorchpipeWarning, match=r"batches=3 \(was 9\)"):
+        second.load_state_dict(first.state_dict())
     second.run()
     assert len(spy.seen) == 3

@@ -329,5 +329,5 @@ def test_starting_afresh_keeps_the_earlier_logs(finished):
 
 
 def test_a_changed_learning_rate_warns_that_it_is_overridden(finished):
-    with pytest.warns(tp.TorchpipeWarning, match="lr=0.5, but the checkpoint's settings win"):
+    with pytest.warns(tp.TorchpipeWarning, match="settings win.*lr=0.5.*allow_changes=True"):
         loop_in(finished, optimizer=lambda parameters, _: torch.optim.Adam(parameters, 0.5)).run()

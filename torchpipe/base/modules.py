@@ -3,10 +3,13 @@
 import contextlib
 import copy
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils import prune
 
 from torchpipe.base.devices import named_roots
 from torchpipe.base.nested import map_tensors
@@ -100,13 +103,91 @@ def copy_of_weights(module: nn.Module) -> dict[str, Any]:
 
 
 def load_plain_weights(module: nn.Module, weights: Mapping[str, Any], strict: bool = True) -> Any:
-    """Load what ``plain_weights`` gave into a module that may be wrapped differently."""
+    """Load what ``plain_weights`` gave into a module that may be wrapped or pruned differently."""
+    reshape_like(module, weights, is_whole=strict)
     own = module.state_dict()
     keys = {plain_name(module, key): key for key in own}
     renamed: Any = OrderedDict((keys.get(key, key), value) for key, value in weights.items())
     # Without the layers' version numbers, torch takes the weights for ones in a layout of long ago.
     renamed._metadata = getattr(own, "_metadata", None)
-    return module.load_state_dict(renamed, strict=strict)
+    result = module.load_state_dict(renamed, strict=strict)
+    for layer in module.modules():
+        for name, method in pruned_in(layer).items():
+            setattr(layer, name, method.apply_mask(layer))
+    return result
+
+
+def layers_of(module: nn.Module) -> dict[str, nn.Module]:
+    """Each layer, under the prefix that its keys have in ``plain_weights``."""
+    named = module.named_modules(remove_duplicate=False)
+    return {f"{plain_name(module, name)}.".lstrip("."): layer for name, layer in named}
+
+
+def pruned_in(layer: nn.Module) -> dict[str, prune.BasePruningMethod]:
+    """The tensors that ``torch.nn.utils.prune`` computes for this very layer, each with its method."""
+    hooks = layer._forward_pre_hooks.values()
+    return {hook._tensor_name: hook for hook in hooks if isinstance(hook, prune.BasePruningMethod)}
+
+
+def as_unpruned(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """``weights`` without pruning's masks, and under the keys that they had before it."""
+    pruned = {key.removesuffix("_orig") for key in weights if key.endswith("_orig") and f"{key[:-5]}_mask" in weights}
+    renamed = {f"{key}_orig": key for key in pruned}
+    masks = {f"{key}_mask" for key in pruned}
+    return {renamed.get(key, key): value for key, value in weights.items() if key not in masks}
+
+
+def reshape_like(
+    module: nn.Module, weights: Mapping[str, Any], is_whole: bool = True, added: Collection[str] = ()
+) -> None:
+    """Prune a module and size its buffers as they were when it had ``weights``. No tensor is written to.
+
+    Args:
+        module: The module.
+        weights: What ``plain_weights`` gave.
+        is_whole: A buffer that they lack was None.
+        added: Keys that are buffers, whether the module knows them or not.
+    """
+    own = plain_weights(module)
+    positions = {key: position for position, key in enumerate(weights)}
+    layers = layers_of(module)
+    for key in added:
+        prefix, dot, name = key.rpartition(".")
+        if key in weights and not hasattr(layers[prefix + dot], name):
+            layers[prefix + dot].register_buffer(name, None)
+    for prefix, layer in layers.items():
+        _prune_like(layer, prefix, weights)
+        for name, buffer in list(layer._buffers.items()):
+            saved = weights.get(prefix + name)
+            if saved is None and is_whole and prefix + name in own and prefix + name not in weights:
+                setattr(layer, name, None)
+            elif isinstance(saved, Tensor) and (buffer is None or not (is_lazy(buffer) or buffer.shape == saved.shape)):
+                beside = next(module.parameters(), saved) if buffer is None else buffer
+                setattr(layer, name, torch.empty_like(saved, device=beside.device))
+        if is_whole:
+            _order_like(layer._parameters, prefix, positions)
+            _order_like(layer._buffers, prefix, positions)
+
+
+def _prune_like(layer: nn.Module, prefix: str, weights: Mapping[str, Any]) -> None:
+    for name in pruned_in(layer):
+        if prefix + name in weights:
+            parameter = layer.get_parameter(f"{name}_orig")
+            unmasked = parameter.data
+            prune.remove(layer, name)
+            parameter.data = unmasked
+    for name, _ in list(layer._parameters.items()):
+        if f"{prefix}{name}_orig" in weights and f"{prefix}{name}_mask" in weights:
+            prune.identity(layer, name)
+
+
+def _order_like(members: Any, prefix: str, positions: Mapping[str, int]) -> None:
+    """Pruning moves a parameter to the end of its layer, and a sum over the parameters rounds by their order."""
+    if isinstance(members, dict):  # a scripted module's are fixed
+        names = [name for name in members if prefix + name in positions]
+        ordered = sorted(names, key=lambda name: positions[prefix + name])
+        if ordered != names:
+            members.update({name: members.pop(name) for name in ordered})
 
 
 @contextlib.contextmanager

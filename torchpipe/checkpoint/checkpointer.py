@@ -55,8 +55,8 @@ class Checkpointer:
         elif self._every is not None:
             self.next_step = (self._run.step // self._every + 1) * self._every
 
-    def save(self, again: bool = False) -> None:
-        """``again`` says that the run has changed although no counter has."""
+    def save(self, again: bool = False) -> bool:
+        """``again`` says that the run has changed although no counter has. Returns whether it is saved as it stands."""
         if again:
             self.forget_saved()
         if self._store is not None and not self._run.diverged and self._position() != self._saved_at:
@@ -65,6 +65,7 @@ class Checkpointer:
                 self._store.save(state)
             self.note_saved()
         self.plan_next()
+        return self._store is not None and not self._run.diverged
 
     def note_saved(self) -> None:
         self._saved_at = self._position()

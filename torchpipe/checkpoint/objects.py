@@ -1,184 +1,203 @@
-"""The objects that a Loop's operators hold: modules, optimizers, schedulers, scalers and generators."""
+"""The objects that a Loop's operators hold or reach: modules, optimizers, schedulers, scalers and generators."""
 
+import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
-from torchpipe.base.errors import CheckpointError, warn
-from torchpipe.base.generators import is_generator, set_state_of, state_of
-from torchpipe.base.modules import load_plain_weights, parameters_of, plain_name, plain_weights, unwrap
-from torchpipe.base.state import objects_in
+from torchpipe.base.errors import CheckpointError
+from torchpipe.base.modules import parameters_of, unwrap
+from torchpipe.base.state import is_sharded, objects_in
+from torchpipe.checkpoint.edits import Edits
+from torchpipe.checkpoint.modules import TrackedModule, weights_difference
+from torchpipe.checkpoint.optimizers import Name, TrackedOptimizer
+from torchpipe.checkpoint.search import search
+from torchpipe.checkpoint.tracked import WEIGHTS_ONLY, Saved, Tracked, TrackedScheduler
 from torchpipe.core.place import Place
+from torchpipe.pytorch.states import is_optimizer, is_scheduler
 
-_REPAIR = "Build the same objects as the run that wrote it, or take just its weights with tp.load_checkpoint."
+__all__ = ["Objects", "weights_difference"]
+
+T = TypeVar("T", bound=Tracked)
 
 
 class Objects:
-    """Each object once, named for the Epoch and the role in which it first appears, as in ``train/optimizer``."""
+    """Each object once, named for the Epoch and the role in which it first appears, as in ``train/optimizer``.
 
-    def __init__(self, places: Iterable[Place[Any]]) -> None:
-        self.named: dict[str, Any] = {}
+    One that no operator names has the path to it for a role, as in ``train/Lambda.fn.critic``.
+    """
+
+    def __init__(self) -> None:
+        self.named: dict[str, Tracked] = {}
         self.device = torch.device("cpu")
-        self._known: set[int] = set()
+        self._by_id: dict[int, Tracked] = {}
+        self._inside: set[int] = set()  # the layers of known modules
+        self._strays: dict[Tensor, Name] = {}  # the parameters that were in no module when they were first seen
+        self._names: dict[Tensor, Name] = {}
+        self._called: dict[Name, Tensor] = {}
+        self._in_modules: set[Tensor] = set()
+        self._renamed: dict[str, str] = {}  # the own name of each object in the checkpoint that is being loaded
+
+    def find(self, places: Sequence[Place[Any]]) -> None:
+        """Look again. What was noted of an object that is known already stays."""
+        earlier, self._by_id = self._by_id, {}
+        self.named = {}
+        self._inside = set()
         # Epochs first, so that a module is named for the Epoch that runs it.
-        for place in sorted(places, key=lambda place: place.body is None):
+        places = sorted(places, key=lambda place: place.body is None)
+        for place in places:
             scope = place.scope
             if self.device.type == "cpu":
                 self.device = scope.device
             for role, value in place.objects().items():
-                self._add(f"{scope.name}/{role}" if scope.name else role, value)
-        self._in_modules = {id(tensor) for module in self.modules().values() for tensor in module.parameters()}
+                self._add(f"{scope.name}/{role}" if scope.name else role, value, earlier, is_found=False)
+        if all(place.has_started for place in places):
+            self._add_found(list(search(places)), earlier)
+            self._note_trained(places)
 
-    def _add(self, name: str, value: Any) -> None:
-        if isinstance(value, nn.Module):
-            value = unwrap(value)
-            if not value.state_dict():
-                return  # most criteria
-        if id(value) in self._known:
+    def _add_found(self, found: list[tuple[str, Any]], earlier: dict[int, Tracked]) -> None:
+        for name, value in found:
+            if not isinstance(value, Tensor) and id(value) not in self._by_id:
+                self._add(name, value, earlier, is_found=True)
+        self.name_parameters()
+        for optimizer in self.of_kind(TrackedOptimizer):
+            strays = (parameter for parameter in parameters_of(optimizer.value) if parameter not in self._names)
+            for number, parameter in enumerate(strays):
+                self._strays.setdefault(parameter, (optimizer.name, str(number)))
+        taken = set(self._strays.values())
+        for name, value in found:
+            if isinstance(value, Tensor) and value not in self._names and value not in self._strays:
+                free = next((name, str(number)) for number in itertools.count() if (name, str(number)) not in taken)
+                self._strays[value] = free
+                taken.add(free)
+        self.name_parameters()
+        for optimizer in self.of_kind(TrackedOptimizer):
+            optimizer.note_members()
+
+    def _add(self, name: str, value: Any, earlier: dict[int, Tracked], is_found: bool) -> None:
+        value = unwrap(value) if isinstance(value, nn.Module) else value
+        if id(value) in self._by_id:
+            self._by_id[id(value)].roles.append(name)
             return
-        self._known.update(map(id, value.modules() if isinstance(value, nn.Module) else [value]))
+        if isinstance(value, nn.Module):
+            if id(value) in self._inside or not value.state_dict():  # as most criteria have none
+                return
+            self._inside.update(map(id, value.modules()))
+        tracked = self._by_id[id(value)] = earlier.get(id(value)) or self._tracked(value)
         names = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
-        name = next(free for free in names if free not in self.named)
-        self.named[name] = value
-        if _is_optimizer(value):
+        tracked.name = next(free for free in names if free not in self.named)
+        tracked.roles = [name]
+        tracked.is_found = is_found
+        self.named[tracked.name] = tracked
+        if is_optimizer(value):
             # A wrapper such as SAM often leaves its inner optimizer out of its own state.
             for role, inner in objects_in(vars(value)).items():
-                self._add(f"{name}/{role}", inner)
+                self._add(f"{tracked.name}/{role}", inner, earlier, is_found)
+
+    def _tracked(self, value: Any) -> Tracked:
+        if isinstance(value, nn.Module):
+            return TrackedModule(value)
+        if is_optimizer(value):
+            return TrackedOptimizer(value, self)
+        return TrackedScheduler(value) if is_scheduler(value) else Tracked(value)
+
+    def _note_trained(self, places: Sequence[Place[Any]]) -> None:
+        stepped = set(parameters_of(*(each.value for each in self.of_kind(TrackedOptimizer))))
+        run = {id(unwrap(root)) for place in places if place.body is not None for root in place.objects().values()}
+        for module in self.of_kind(TrackedModule):
+            is_stepped = not stepped.isdisjoint(module.value.parameters())
+            module.is_trained = is_stepped and id(module.value) in run
+
+    def of_kind(self, kind: type[T]) -> list[T]:
+        return [tracked for tracked in self.named.values() if isinstance(tracked, kind)]
+
+    def tracked(self, value: Any) -> Tracked | None:
+        return self._by_id.get(id(value))
 
     def modules(self) -> dict[str, nn.Module]:
-        return {name: value for name, value in self.named.items() if isinstance(value, nn.Module)}
+        return {each.name: each.value for each in self.of_kind(TrackedModule) if not each.is_left_out}
 
-    def _optimizers(self) -> list[Any]:
-        return [value for value in self.named.values() if _is_optimizer(value)]
-
-    def _loose(self, optimizer: Any) -> list[Tensor]:
-        """An optimizer's parameters that are in no known module, such as a learned temperature."""
-        return [parameter for parameter in parameters_of(optimizer) if id(parameter) not in self._in_modules]
+    def _named_by_operators(self, kind: type[T]) -> list[Any]:
+        return [tracked.value for tracked in self.of_kind(kind) if not tracked.is_found]
 
     def parameters(self) -> list[Tensor]:
-        """Those of all modules and optimizers, each once."""
-        return list(dict.fromkeys(parameters_of(*self.modules().values(), *self._optimizers())))
+        """Those of all modules and optimizers, each once, in the order in which a checkpoint numbers them."""
+        holders = [*self._named_by_operators(TrackedModule), *self._named_by_operators(TrackedOptimizer)]
+        found = [each.value for each in self.named.values() if isinstance(each, (TrackedModule, TrackedOptimizer))]
+        return list(dict.fromkeys(parameters_of(*holders, *found)))
 
     def tensors(self, more: Iterable[nn.Module] = ()) -> list[Tensor]:
-        """All weights and buffers, and those of ``more`` modules."""
-        modules = dict.fromkeys([*self.modules().values(), *more])
+        """The weights and buffers that all processes have, and those of ``more`` modules."""
+        modules = dict.fromkeys([*self._named_by_operators(TrackedModule), *more])
         stored = [value for module in modules for value in module.state_dict(keep_vars=True).values()]
-        loose = [parameter for optimizer in self._optimizers() for parameter in self._loose(optimizer)]
-        return list(dict.fromkeys(value for value in (*stored, *loose) if isinstance(value, Tensor)))
+        in_modules = set(parameters_of(*self._named_by_operators(TrackedModule)))
+        loose = [p for p in parameters_of(*self._named_by_operators(TrackedOptimizer)) if p not in in_modules]
+        sharded = filter(is_sharded, self.parameters())
+        return list(dict.fromkeys(value for value in (*stored, *loose, *sharded) if isinstance(value, Tensor)))
 
-    def states(self) -> Iterator[tuple[str, dict[str, Any], bool]]:
-        """Each object's name and state, and whether loading has to put its tensors back on their device."""
-        for name, value in self.named.items():
-            state: dict[str, Any] = {"type": type(value).__name__}
-            if isinstance(value, nn.Module):
-                state["weights"] = {key: None if is_lazy(item) else item for key, item in plain_weights(value).items()}
-                state["eval"] = [plain_name(value, key) for key, part in value.named_modules() if not part.training]
-                state["frozen"] = [plain_name(value, key) for key, p in value.named_parameters() if not p.requires_grad]
+    def name_parameters(self) -> None:
+        """Call this before ``name_of``, ``called`` and ``is_loose``, since a run may have replaced some."""
+        modules = self.of_kind(TrackedModule)
+        self._called = {(each.name, key): value for each in modules for key, value in each.parameters().items()}
+        self._called |= {name: parameter for parameter, name in self._strays.items()}
+        self._names = {parameter: name for name, parameter in reversed(self._called.items())}
+        self._in_modules = set(parameters_of(*self._named_by_operators(TrackedModule)))
+
+    def name_of(self, parameter: Tensor) -> Name | None:
+        return self._names.get(parameter)
+
+    def called(self, name: Name | None) -> Tensor | None:
+        return None if name is None else self._called.get((self._renamed.get(name[0], name[0]), name[1]))
+
+    def is_loose(self, parameter: Tensor) -> bool:
+        return parameter not in self._in_modules
+
+    def match(self, saved: Mapping[str, Saved], edits: Edits, knows_found: bool) -> dict[Tracked, Saved]:
+        """The saved state that each object is to load. It raises if the run cannot carry on, and changes nothing.
+
+        ``knows_found`` says that the checkpoint is from a release that saves the objects that are found.
+        """
+        self._renamed = self._partners(saved)
+        self.name_parameters()
+        sources = {self.named[own]: saved[theirs] for theirs, own in self._renamed.items()}
+        for tracked in self.named.values():
+            if tracked not in sources and (knows_found or not tracked.is_found):
+                self._report_new(tracked, edits)
+        for name in (name for name in saved if name not in self._renamed):
+            difference = f"{name} is gone"
+            if saved[name].get("found"):
+                edits.note(f"{difference}, or is only made during the run")
             else:
-                state["state"] = state_of(value) if is_generator(value) else value.state_dict()
-            if _is_optimizer(value):
-                state |= {"shapes": _shapes(value), "loose": self._loose(value), "built with": _built_with(value)}
-            yield name, state, not (isinstance(value, nn.Module) or _is_optimizer(value))
+                edits.require(difference, f"This checkpoint has {name}, and this Loop does not.")
+        return {each: state for each, state in sources.items() if "left out" not in state and each.fits(state, edits)}
 
-    def check(self, saved: Mapping[str, Any]) -> None:
-        """Raise unless ``saved`` fits these objects."""
-        for name in [*self.named, *saved]:
-            if name not in saved or name not in self.named:
-                has, lacks = ("checkpoint", "Loop") if name in saved else ("Loop", "checkpoint")
-                raise CheckpointError(f"This {has} has {name}, and this {lacks} does not. {_REPAIR}")
-        for name, value in self.named.items():
-            state = saved[name]
-            if isinstance(value, nn.Module) and "weights" in state:
-                if difference := weights_difference(state["weights"], value):
-                    raise CheckpointError(
-                        f"This checkpoint is from a different model. In {name}, {difference}. {_REPAIR}"
-                    )
-            elif state["type"] != type(value).__name__:
-                raise CheckpointError(
-                    f"{name} is {type(value).__name__} here, and {state['type']} in the checkpoint. {_REPAIR}"
-                )
-            elif _is_optimizer(value) and not _same_shapes(state["shapes"], _shapes(value)):
-                raise CheckpointError(f"{name} holds other parameters or groups than in the checkpoint. {_REPAIR}")
+    def _partners(self, saved: Mapping[str, Saved]) -> dict[str, str]:
+        """An object has the name of its first role, which changes when an edit puts another role before that."""
+        partners = {name: name for name in self.named if name in saved}
+        for tracked in (each for each in self.named.values() if each.name not in saved):
+            free = (name for name in saved if name not in partners and saved[name]["type"] == tracked.kind)
+            alike = [name for name in free if not {*saved[name].get("roles", [name])}.isdisjoint(tracked.roles)]
+            if len(alike) == 1:
+                partners[alike[0]] = tracked.name
+        return dict(sorted(partners.items(), key=lambda pair: list(self.named).index(pair[1])))
 
-    def group_settings(self) -> list[dict[str, Any]]:
-        return [dict(group) for optimizer in self._optimizers() for group in optimizer.param_groups]
+    def _report_new(self, tracked: Tracked, edits: Edits) -> None:
+        problem = f"This Loop has {tracked.name}, and this checkpoint does not."
+        if isinstance(tracked, TrackedModule) and tracked.is_trained:
+            raise CheckpointError(problem, WEIGHTS_ONLY)
+        if tracked.is_found:
+            edits.note(f"{tracked.name} is new")
+        else:
+            edits.require(f"{tracked.name} is new", problem)
+        if isinstance(tracked, TrackedOptimizer):
+            tracked.check_can_start_afresh()
 
-    def reset_group_settings(self, settings: list[dict[str, Any]]) -> None:
-        _refill([group for optimizer in self._optimizers() for group in optimizer.param_groups], settings)
-
-    def load(self, saved: Mapping[str, Any]) -> None:
-        groups = {id(optimizer): optimizer.param_groups for optimizer in self._optimizers()}
-        for name, value in self.named.items():
-            state = saved[name]
-            if isinstance(value, nn.Module):
-                _load_module(value, state)
-                continue
-            if is_generator(value):
-                set_state_of(value, state["state"])
-                continue
-            if _is_optimizer(value):
-                _warn_of_overridden(name, _built_with(value), state["built with"])
-            value.load_state_dict(state["state"])
-            if _is_optimizer(value):
-                # Loading replaces the groups, which a wrapper shares with its inner optimizer.
-                _refill(groups[id(value)], [dict(group) for group in value.param_groups])
-                value.param_groups = groups[id(value)]
-                for parameter, loaded in zip(self._loose(value), state["loose"]):
-                    parameter.detach().copy_(loaded)
-
-
-def weights_difference(weights: Mapping[str, Any], module: nn.Module) -> str:
-    """The first ways in which ``weights`` do not fit ``module``, or nothing if they do."""
-    own = plain_weights(module)
-    found = [f"{key} is only in the checkpoint" for key in weights if key not in own]
-    for key, value in own.items():
-        if key not in weights:
-            found.append(f"{key} is missing from the checkpoint")
-        elif isinstance(value, Tensor) and not is_lazy(value) and value.shape != getattr(weights[key], "shape", None):
-            saved = tuple(getattr(weights[key], "shape", ()))
-            found.append(f"{key} has shape {tuple(value.shape)}, and {saved} in the checkpoint")
-    return "; ".join(found[:3]) + (f"; and {len(found) - 3} more differences" if len(found) > 3 else "")
-
-
-def _load_module(module: nn.Module, state: Mapping[str, Any]) -> None:
-    load_plain_weights(module, state["weights"])
-    asleep, frozen = set(state["eval"]), set(state["frozen"])
-    for key, part in module.named_modules():
-        part.training = plain_name(module, key) not in asleep
-    for key, parameter in module.named_parameters():
-        parameter.requires_grad_(plain_name(module, key) not in frozen)
-
-
-def _is_optimizer(value: Any) -> bool:
-    return hasattr(value, "param_groups")
-
-
-def _built_with(optimizer: Any) -> dict[str, float]:
-    return {key: value for key, value in getattr(optimizer, "defaults", {}).items() if type(value) is float}
-
-
-def _warn_of_overridden(name: str, given: dict[str, float], saved: dict[str, float]) -> None:
-    if changed := [f"{key}={value}" for key, value in given.items() if value != saved.get(key, value)]:
-        warn(
-            f"{name} is built with {', '.join(changed)}, but the checkpoint's settings win. To change them, take just "
-            "the weights with tp.load_checkpoint and start a new run folder."
-        )
-
-
-def _shapes(optimizer: Any) -> list[list[Any]]:
-    return [[None if is_lazy(p) else tuple(p.shape) for p in group["params"]] for group in optimizer.param_groups]
-
-
-def _same_shapes(saved: list[list[Any]], own: list[list[Any]]) -> bool:
-    pairs = zip(itertools.chain(*saved), itertools.chain(*own))
-    return list(map(len, saved)) == list(map(len, own)) and all(ours in (theirs, None) for theirs, ours in pairs)
-
-
-def _refill(groups: list[dict[str, Any]], contents: list[dict[str, Any]]) -> None:
-    for group, content in zip(groups, contents):
-        group.clear()
-        group.update(content)
+    @contextlib.contextmanager
+    def groups_kept(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for optimizer in self.of_kind(TrackedOptimizer):
+                stack.enter_context(optimizer.groups_kept())
+            yield

@@ -6,7 +6,7 @@ import dataclasses
 import dis
 import functools
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,28 +18,39 @@ from torchpipe.core.place import Place
 from torchpipe.stateful import BranchCall
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
+COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
 _WITHOUT_STATE = ("builtins", "abc", "typing", "collections.abc")
 # With the classes of `torchpipe.core`, these hold the state of a chain that is called by hand.
 _DIRECT_CALL_STATE = (Place, BranchCall)
 
 
-def reachable(roots: Iterable[tuple[str, Any]], seen: set[int]) -> Iterator[tuple[str, Any]]:
-    """Each object once, with a path to it. Those whose ``id`` is in ``seen`` are passed over, and the rest added."""
+def reachable(
+    roots: Iterable[tuple[str, Any]], seen: set[int], members: Callable[[Any], Iterable[tuple[str, Any]]] | None = None
+) -> Iterator[tuple[str, Any]]:
+    """Each object once, nearest first, with a path to it such as ``.fn.optimizers['critic']``.
+
+    Args:
+        roots: Where to begin, each with its path.
+        seen: The ``id`` of each object that is passed over. Those that are found are added.
+        members: Gives those of an object's ``parts`` that are followed. By default all are.
+    """
     waiting = collections.deque(roots)
     while waiting:
         path, value = waiting.popleft()
         if id(value) not in seen:
             seen.add(id(value))
             yield path, value
-            waiting.extend((path + step, part) for step, part in _parts(value) if type(part) not in _ATOMS)
+            inner = (members or parts)(value)
+            waiting.extend((path + step, part) for step, part in inner if type(part) not in _ATOMS)
 
 
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+def parts(value: Any) -> Iterator[tuple[str, Any]]:
+    """What an object refers to, each with its step of a path."""
     if isinstance(value, dict):
-        yield from (("", part) for part in list(value.values()))
-    elif isinstance(value, _COLLECTIONS):
-        yield from (("", part) for part in list(value))
+        for index, (key, part) in enumerate(list(value.items())):
+            yield f"[{key if type(key) in (str, int) else index!r}]", part
+    elif isinstance(value, COLLECTIONS):
+        yield from ((f"[{index}]", part) for index, part in enumerate(list(value)))
     elif isinstance(value, Tensor):
         yield "", value.grad if value.is_leaf else None
     elif isinstance(value, types.MethodType):
@@ -47,10 +58,10 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, types.BuiltinMethodType):
         yield "", value.__self__
     elif isinstance(value, functools.partial):
-        yield from (("", value.func), ("", value.args), ("", value.keywords))
+        yield from (("", value.func), (".args", value.args), (".keywords", value.keywords))
     elif isinstance(value, types.FunctionType) and is_users(value):
         yield from ((f".{name}", part) for name, part in variables(value).items())
-        yield from (("", value.__defaults__), ("", value.__kwdefaults__))
+        yield from ((".defaults", value.__defaults__), (".defaults", value.__kwdefaults__))
     elif isinstance(value, type) and is_users(value):
         for name, part in vars(value).items():
             yield "" if callable(part) else f".{name}", None if name == "__annotations__" else part
@@ -94,12 +105,17 @@ def slots(kind: type) -> dict[str, Any]:
 
 def global_names(function: types.FunctionType) -> set[str]:
     """The global variables that a function, or one defined inside it, may use."""
+    return function.__globals__.keys() & _names_in(function.__code__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(outer: types.CodeType) -> frozenset[str]:
     names: set[str] = set()
-    codes = [function.__code__]
+    codes = [outer]
     for code in codes:
         names.update(step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
         codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return names & function.__globals__.keys()
+    return frozenset(names)
 
 
 def variables(function: types.FunctionType) -> dict[str, Any]:

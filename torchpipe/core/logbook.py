@@ -1,5 +1,6 @@
 """Logged values wait here, on their device, and are read in bulk."""
 
+import collections
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -37,12 +38,14 @@ class Logbook:
     Attributes:
         round: The last value of each full name in this round.
         writers_wait: Whether a value waits that has a writer of its own.
+        repeats: For each full name, how many of the next values the listeners have had already.
     """
 
     def __init__(self, warns: bool = True) -> None:
         self.listeners: list[Listener] = []
         self.round: dict[str, Any] = {}
         self.writers_wait = False
+        self.repeats: collections.Counter[str] = collections.Counter()
         self._waiting: list[tuple[Record, str, dict[str, Any], Listener | None]] = []
         self._waiting_bytes = 0
         self._warns = warns
@@ -80,6 +83,9 @@ class Logbook:
                 value = next(numbers)
             record = Record(f"{prefix}/{name}" if prefix else name, value, kind, step, epoch)
             summary[name] = self.round[record.name] = value
+            if self.repeats and self.repeats[record.name]:
+                self.repeats[record.name] -= 1
+                continue
             for listener in self.listeners:
                 listener(record)
             if writer is not None:

@@ -156,6 +156,13 @@ class Place(Generic[Op]):
     def start(self) -> None:
         """Make the blank running state. The modules are on their device."""
 
+    @property
+    def has_started(self) -> bool:
+        return hasattr(self, "call")
+
+    def join_late(self) -> None:
+        """It was added to a run that is resumed, and the modules now have their trained weights."""
+
     def bind(self) -> None:
         """A run, or a direct call, is about to begin."""
 
@@ -196,6 +203,10 @@ class Place(Generic[Op]):
                     inner = {type(part).__name__: part} if is_whole else objects_in(vars(part))
                     found |= {f"{name}.{role}": held for role, held in inner.items()}
         return found
+
+    def attributes(self) -> dict[str, Any]:
+        """Those of the operator's attributes in which further objects with state may lie, at any depth."""
+        return dict(vars(self.live))
 
     def state_dict(self) -> Any:
         return self.live.state_dict() if has_state(self.live) else None
@@ -303,6 +314,9 @@ class CopiedPlace(Place[Op]):
 
     def modules(self) -> list[torch.nn.Module]:
         return [value for value in self.objects().values() if isinstance(value, torch.nn.Module)]
+
+    def attributes(self) -> dict[str, Any]:
+        return self.given  # loading replaces the others
 
     def _saves_attributes(self) -> bool:
         """Whether the user's code may assign state that no ``state_dict`` of theirs covers."""

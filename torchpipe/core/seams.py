@@ -46,22 +46,27 @@ class Averager:
 
 
 class Totals(NamedTuple):
-    """What all processes together have run in a pass."""
+    """What all processes together have run in a pass, and the signal for which one left it early, or 0."""
 
     samples: int
     batches: int
+    signal: int = 0
 
 
 class Team(Protocol):
     """The processes that run one chain. All of them call each method, in the same order."""
 
     size: int
+    in_step: bool  # between two batches, all are at the same one
 
     def total(self, place: int, *values: float) -> list[float] | None:
         """Meet at the place of this number, and add up ``values``. None if one skipped it; then all must."""
 
     def add_up(self, place: int, number: Tensor) -> Tensor:
         """The sum of a number that stays on its device. All are at the place of this number."""
+
+    def mean_on_main(self, tensors: list[Tensor | None]) -> list[Tensor | None] | None:
+        """The mean of each, in the first process. The others get None."""
 
     def gather(self, value: T) -> list[T]:
         """Each process's ``value``."""
@@ -84,8 +89,8 @@ class Team(Protocol):
     def is_out_of_data(self, data: Data) -> bool:
         """Whether it is known, right after ``agree``, that none has another batch."""
 
-    def batches(self, data: Data) -> Iterator[Batch]:
-        """The rest of the pass over ``data``."""
+    def batches(self, own: Iterator[Batch]) -> Iterator[Batch]:
+        """What this process runs, given the rest of its ``own`` share of a pass."""
 
     def end_batches(self, samples: int, batches: int) -> Totals:
         """Leave all with the same decisions and the same model."""
@@ -106,12 +111,16 @@ class Solo:
     """The Team of one process."""
 
     size = 1
+    in_step = True
 
     def total(self, place: int, *values: float) -> list[float] | None:
         return list(values)
 
     def add_up(self, place: int, number: Tensor) -> Tensor:
         return number
+
+    def mean_on_main(self, tensors: list[Tensor | None]) -> list[Tensor | None] | None:
+        return tensors
 
     def gather(self, value: T) -> list[T]:
         return [value]
@@ -134,8 +143,8 @@ class Solo:
     def is_out_of_data(self, data: Data) -> bool:
         return data.has_next() is False
 
-    def batches(self, data: Data) -> Iterator[Batch]:
-        return data.open()
+    def batches(self, own: Iterator[Batch]) -> Iterator[Batch]:
+        return own
 
     def end_batches(self, samples: int, batches: int) -> Totals:
         return Totals(samples, batches)

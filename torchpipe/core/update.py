@@ -226,15 +226,23 @@ class Update:
         if self.due:
             self.finish_gradients()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any] | None:
+        """None where the first process speaks for all."""
         window, scaler = self.window, self.scaling.scaler
-        keeps_gradients = window.open or not self.zeros
+        shortfall = window.shortfall if window.open else None
+        gradients = [parameter.grad for parameter in self.parameters()] if window.open or not self.zeros else None
+        if gradients is not None and window.open and not any(map(is_sharded, gradients)):
+            # They are averaged before the next step anyway, so that changes only how their sum rounds.
+            means = self.scope.team.mean_on_main([shortfall, *gradients])
+            if means is None:
+                return None
+            shortfall, *gradients = means
         return {
             "seen": window.seen,
             "unit": window.unit,
             "weight": window.weight,
-            "shortfall": window.shortfall if window.open else None,
-            "gradients": [parameter.grad for parameter in self.parameters()] if keeps_gradients else None,
+            "shortfall": shortfall,
+            "gradients": gradients,
             "scaler": scaler.state_dict() if scaler is not None and self.scaling.owned else None,
         }
 

@@ -3,9 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from torchpipe.base import ranks
+from torchpipe.data import held
 from torchpipe.data.feed import Feed
 from torchpipe.data.readers.position import Purpose
+from torchpipe.data.seeding import with_inner
 from torchpipe.data.table import length_of
 
 
@@ -50,6 +54,16 @@ class Cursor:
         """Why a pass gave no batch, and the repair."""
         return self._reader.source.why_empty()
 
+    def batch_size(self) -> int | None:
+        """That of a Feed or a DataLoader."""
+        settings = self._feed._settings
+        return settings.source.batch_size if isinstance(settings.source, DataLoader) else settings.batch_size
+
+    def covered(self) -> list[Any]:
+        """The objects whose state is a matter of the position, and which nothing else may restore."""
+        parts = list(data_parts(self._feed))
+        return [*parts, *(found for part in parts for found in held.parts(part=part).values())]
+
     def state_dict(self) -> dict[str, Any]:
         """The position, in plain types and tensors. It fetches nothing and needs no live worker."""
         return self._reader.state_dict()
@@ -68,3 +82,18 @@ class Cursor:
         A DataLoader's own persistent workers stay if they are between two training passes, as in a plain loop.
         """
         self._reader.release()
+
+
+def data_parts(data: Any) -> Iterator[Any]:
+    """An Epoch's data, and the user's objects that reading it calls."""
+    if data is not None:
+        yield data
+    if isinstance(data, Feed):
+        for name in ("source", "sampler", "batch_sampler", "transform", "batch_transform", "collate"):
+            yield from data_parts(getattr(data._settings, name))
+    elif isinstance(data, DataLoader):
+        for part in (*with_inner(data.dataset), data.sampler, data.batch_sampler, data.collate_fn):
+            yield from data_parts(part)
+    elif isinstance(data, Mapping):
+        for part in data.values():
+            yield from data_parts(part)

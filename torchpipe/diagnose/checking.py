@@ -25,10 +25,11 @@ from torchpipe.core.seams import Batch, Call, Data
 from torchpipe.core.update import Member, Role, Update
 from torchpipe.diagnose import calls, holdings
 from torchpipe.diagnose.dry_run import DryRun, FewBatches, is_one_shot, last_batch_size
-from torchpipe.diagnose.findings import Diagnosed, Finding, layer_names, listing, parameter_names, shape_of
+from torchpipe.diagnose.findings import Diagnosed, Finding, layer_names, listing, name_of, parameter_names, shape_of
 from torchpipe.diagnose.nonfinite import is_finite
 from torchpipe.diagnose.report import Report
 from torchpipe.diagnose.rollback import Rollback
+from torchpipe.diagnose.unsaved import Unsaved
 from torchpipe.diagnose.watch import Watch
 from torchpipe.flow import EveryPlace
 from torchpipe.pytorch.optimize import NoGradient
@@ -51,7 +52,7 @@ def check(run: Operation | Loop, *, batches: int = 2) -> Report:
         raise PipelineError(
             f"check needs an Epoch or a Loop, not {spell(run)}: tp.check(tp.Epoch(chain, module, data))."
         )
-    inspection = _Inspection(batches)
+    inspection = _Inspection(batches, resumes=isinstance(run, Loop) and run.run_dir is not None)
     if isinstance(run, Loop):
         dry_run = DryRun(run.stages, inspection, run.epochs, run.updates)
     else:
@@ -80,8 +81,9 @@ class _Inspection(Probe):
 
     wants_eager = True
 
-    def __init__(self, batches: int) -> None:
+    def __init__(self, batches: int, resumes: bool) -> None:
         self.count = batches
+        self.resumes = resumes
         self.findings: dict[tuple[str, str], Finding] = {}
         self.layers: dict[nn.Module, str] = {}
         self.parameters: dict[Tensor, str] = {}
@@ -119,12 +121,18 @@ class _Inspection(Probe):
         error = self._run(dry_run)
         if any(epoch.op.train for epoch in epochs):  # else it only looks at gradients, as for saliency
             self._judge_parameters(dry_run.places, rollback)
+        unsaved = []
         if error is not None:
             self._explain(error)
         else:
             self._add_all(self._batches_of_one(epochs))
+            unsaved = list(self.unsaved.findings())
         idle = [epoch.plan.scope.name for epoch in epochs if epoch.plan.scope not in self.batches]
         notes = [f"The Epoch {name!r} ran no batch, and was not checked." for name in idle]
+        if self.resumes:
+            self._add_all(unsaved)
+        else:  # no mistake in a run that writes no checkpoints
+            notes += map(str, unsaved)
         shapes = self._shapes(dry_run.places)
         return Report(list(self.findings.values()), shapes, notes, None if type(error) is Diagnosed else error)
 
@@ -141,11 +149,12 @@ class _Inspection(Probe):
         roots = [root for epoch in dry_run.epochs for root in named_roots(epoch.op.module).values()]
         try:
             dry_run.prepare()
-            self._add_all(Finding("foreign-model", _name(place), *doubt) for place, doubt in dry_run.runner.strays())
+            self._add_all(Finding("foreign-model", name_of(place), *doubt) for place, doubt in dry_run.runner.strays())
             self.hoard = holdings.Hoard(
                 [*((self.layers[root], root) for root in roots), *_operators_that_may_hoard(dry_run.places)],
                 spared=[*(epoch.op.data for epoch in dry_run.epochs), *dry_run.places],
             )
+            self.unsaved = Unsaved(dry_run.places, dry_run.runner.snapshot.objects)
             with self.watch.hooked(), _eagerly():
                 dry_run.go()
         except Exception as error:
@@ -171,7 +180,7 @@ class _Inspection(Probe):
                 self.watch.begin_batch(data, self.parameters)
             with contextlib.ExitStack() as stack:
                 if is_watched:
-                    stack.enter_context(self.watch.over(_name(place)))
+                    stack.enter_context(self.watch.over(name_of(place)))
                 elif role is Role.BACKWARD and isinstance(data, Tensor):
                     self._look_at_loss(data, place)
                     self.in_graph.update(node.variable for node in graph_of([data]) if hasattr(node, "variable"))
@@ -204,7 +213,7 @@ class _Inspection(Probe):
 
     def _look_at_loss(self, loss: Tensor, place: Place[Any]) -> None:
         if place.scope.size and not is_finite(loss):
-            self._add(self.watch.tracer.blame_value(loss, _name(place.source or place)))
+            self._add(self.watch.tracer.blame_value(loss, name_of(place.source or place)))
 
     def _look_at_gradients(self, update: Update) -> None:
         if update.scope.size:
@@ -262,11 +271,7 @@ def _operators_that_may_hoard(places: list[Place[Any]]) -> Iterator[tuple[str, A
     """Innermost first, so that what a branch keeps is not put down to the operator that holds the branch."""
     for place in sorted(places, key=lambda place: bool(place.branches)):
         if place.body is None:
-            yield _name(place), place.live
-
-
-def _name(place: Place[Any]) -> str:
-    return f"{label_of(place)} in {place.scope.name!r}" if place.scope.name else label_of(place)
+            yield name_of(place), place.live
 
 
 def _unexplained(part: str, error: Exception, in_torch: bool) -> Finding:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,13 +11,12 @@ from torch.utils.data import DataLoader
 
 from torchpipe.base import generators, ranks
 from torchpipe.base.state import has_state
-from torchpipe.checkpoint.snapshot import places_of
+from torchpipe.checkpoint.entries import places_of
 from torchpipe.core.operation import Operation
 from torchpipe.core.plan import Probe
 from torchpipe.core.seams import Batch
-from torchpipe.data.cursor import Cursor
+from torchpipe.data.cursor import Cursor, data_parts
 from torchpipe.data.feed import Feed
-from torchpipe.data.seeding import with_inner
 from torchpipe.data.table import is_indexed, length_of
 from torchpipe.diagnose.rollback import Rollback
 from torchpipe.run.runner import Runner
@@ -52,7 +51,7 @@ class DryRun:
     @contextlib.contextmanager
     def undone(self) -> Iterator[Rollback]:
         """Put back afterwards whatever the block changes, and keep the user's own operators from their writers."""
-        parts = [part for epoch in self.epochs for part in _data_parts(epoch.op.data)]
+        parts = [part for epoch in self.epochs for part in data_parts(epoch.op.data)]
         functions = [part for part in parts if isinstance(part, (types.FunctionType, types.MethodType))]
         objects = [part for part in parts if not any(part is function for function in functions)]
         with generators.preserved(), Rollback([*self._stages, *functions], spared=objects) as rollback:
@@ -94,28 +93,13 @@ class FewBatches(Cursor):
             self.advance()
 
 
-def _data_parts(data: Any) -> Iterator[Any]:
-    """An Epoch's data, and the user's objects that reading it calls."""
-    if data is not None:
-        yield data
-    if isinstance(data, Feed):
-        for name in ("source", "sampler", "transform", "batch_transform", "collate"):
-            yield from _data_parts(getattr(data._settings, name))
-    elif isinstance(data, DataLoader):
-        for part in (*with_inner(data.dataset), data.sampler, data.batch_sampler, data.collate_fn):
-            yield from _data_parts(part)
-    elif isinstance(data, Mapping):
-        for part in data.values():
-            yield from _data_parts(part)
-
-
 def _is_stream(part: Any) -> bool:
     return not isinstance(part, (Feed, DataLoader)) and not is_indexed(part) and hasattr(part, "__iter__")
 
 
 def is_one_shot(data: Any) -> bool:
     """Whether a batch that is read from ``data`` would be lost to the real run."""
-    return any(isinstance(part, Iterator) and not has_state(part) for part in _data_parts(data))
+    return any(isinstance(part, Iterator) and not has_state(part) for part in data_parts(data))
 
 
 def last_batch_size(data: Any) -> int | None:

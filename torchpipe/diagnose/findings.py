@@ -1,6 +1,7 @@
 """What a check can find, and the words for values, layers and lists that findings share."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 
 from torchpipe.base.devices import named_roots
 from torchpipe.base.modules import plain_name, unwrap
-from torchpipe.core.place import SKIP
+from torchpipe.core.outline import label_of
+from torchpipe.core.place import SKIP, Place
 
 _MOST_ITEMS = 6
 
@@ -42,6 +44,15 @@ def listing(names: Iterable[str], most: int = 4) -> str:
     """The first few names, and how many more there are."""
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def name_of(place: Place[Any]) -> str:
+    return f"{label_of(place)} in {place.scope.name!r}" if place.scope.name else label_of(place)
+
+
+def variable_in(path: str) -> str:
+    """The variable or attribute that a path from an operator leads to, without the index of any item in it."""
+    return re.sub(r"(\[\d+\])+$", "", path).removeprefix(".fn").lstrip(".")
 
 
 def _inside(module: Any) -> Iterable[tuple[str, nn.Module]]:

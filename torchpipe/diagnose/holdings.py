@@ -10,7 +10,7 @@ from torchpipe.base.modules import graph_of, parameters_of
 from torchpipe.base.nested import leaves
 from torchpipe.checkpoint import reach
 from torchpipe.core.place import Place
-from torchpipe.diagnose.findings import Finding, listing
+from torchpipe.diagnose.findings import Finding, listing, variable_in
 
 
 def unregistered(names: dict[nn.Module, str]) -> Iterator[Finding]:
@@ -116,7 +116,7 @@ class Hoard:
         held = list(self._held())
         for part, path, tensor in held:
             if self._earlier and not self._earlier.isdisjoint(graph_of([tensor])):
-                where = f" in {name!r}" if (name := path.removeprefix(".fn").lstrip(".")) else ""
+                where = f" in {name!r}" if (name := variable_in(path)) else ""
                 yield Finding(
                     "leak",
                     part,

@@ -44,10 +44,10 @@ class Ranks:
         self._wire = wire()
         scope.module = _unwrapped(scope.module)
         # Plain evaluation needs no message per batch: each rank works through its share alone.
-        self._in_step = scope.training or talks_in_forward(scope.module) or any(place.meets for place in plan.places)
+        self.in_step = scope.training or talks_in_forward(scope.module) or any(place.meets for place in plan.places)
         self._has_data: list[float] = []
         self._loaded_buffers: list[Tensor] | None = None
-        self._warned = False
+        self._warned = self._is_reading = False
         if scope.training and not plan.trains:
             warn(
                 f"The chain of {scope.name!r} holds no Backward, so no gradients are averaged between the processes. "
@@ -72,7 +72,7 @@ class Ranks:
         rows = self._exchange(scope.batch * len(places) + place, *values)
         if rows is not None:
             return [sum(column) for column in zip(*rows)]
-        if self._in_step and not self._warned:
+        if self.in_step and not self._warned:
             self._warned = True
             warn(f"Only some ranks reached {places[place]} in batch {scope.batch}, so all of them skip it.")
         return None
@@ -83,6 +83,15 @@ class Ranks:
         total = number.clone()
         dist.all_reduce(total)
         return total
+
+    def mean_on_main(self, tensors: list[Tensor | None]) -> list[Tensor | None] | None:
+        layouts = ranks.gather([None if t is None else (t.shape, t.dtype, t.is_sparse) for t in tensors])
+        means: list[Tensor | None] = []
+        for own, *of_ranks in zip(tensors, *layouts):
+            layout = next(filter(None, of_ranks), None)
+            total = None if layout is None else _sum_over_ranks(own, *layout)
+            means.append(total / self.size if total is not None and ranks.rank() == 0 else None)
+        return means if ranks.rank() == 0 else None
 
     def gather(self, value: T) -> list[T]:
         return ranks.gather(value)
@@ -118,8 +127,12 @@ class Ranks:
         return GradientAverager(parameters, self._plan, place)
 
     def agree(self, data: Data, signal: int, timer_is_due: bool) -> tuple[int, bool]:
-        if not self._in_step:
-            return 0, False  # no rank acts on its own signal or clock
+        if not self.in_step:
+            if not (signal and self._is_reading):
+                return 0, False
+            self._is_reading = False
+            self._between_batches(0, 0, 0, signal)  # the others come here too, or to the end of their share
+            return signal, False
         if self._loaded_buffers is not None:
             for buffer, loaded in zip(self._buffers(), self._loaded_buffers):
                 buffer.detach().copy_(loaded)
@@ -145,9 +158,9 @@ class Ranks:
     def is_out_of_data(self, data: Data) -> bool:
         return not any(self._has_data)
 
-    def batches(self, data: Data) -> Iterator[Batch]:
-        own = data.open()
-        return iter(lambda: self._filled(next(own, None)), None) if self._in_step else own
+    def batches(self, own: Iterator[Batch]) -> Iterator[Batch]:
+        self._is_reading = True
+        return iter(lambda: self._filled(next(own, None)), None) if self.in_step else own
 
     def _filled(self, batch: Batch | None) -> Batch | None:
         """This rank's batch; or another's, to count for nothing, while only others have data; or None at the end."""
@@ -164,9 +177,12 @@ class Ranks:
         return padding, 0
 
     def end_batches(self, samples: int, batches: int) -> Totals:
+        self._is_reading = False
         # A rank that skipped a place in the last batch lets the others pass it here.
-        rows = self._between_batches(samples, batches, self._scope.run.stopping)
-        all_samples, all_batches, stops = map(sum, zip(*rows))
+        rows = self._between_batches(samples, batches, self._scope.run.stopping, 0)
+        if signal := max(row[3] for row in rows):
+            return Totals(0, 0, int(signal))
+        all_samples, all_batches, stops, _ = map(sum, zip(*rows))
         if stops:
             self._agree_on_stop()
         if self._scope.training:
@@ -197,6 +213,17 @@ class Ranks:
 
     def load_state_dict(self, state: list[Tensor] | None) -> None:
         self._loaded_buffers = state  # the modules are loaded later, with rank 0's
+
+
+def _sum_over_ranks(own: Tensor | None, shape: torch.Size, dtype: torch.dtype, is_sparse: bool) -> Tensor:
+    if is_sparse:
+        shares = [share for share in ranks.gather(None if own is None else own.cpu()) if share is not None]
+        return sum(shares[1:], shares[0])
+    total = torch.zeros(shape, dtype=dtype, device="cpu")
+    if own is not None:
+        total.copy_(own)
+    dist.all_reduce(total, group=ranks.connect())
+    return total
 
 
 def _unwrapped(module: Any) -> Any:

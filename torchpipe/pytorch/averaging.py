@@ -1,18 +1,34 @@
 """The exponential moving average of a module's weights."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torchpipe.base.devices import device_of
 from torchpipe.base.errors import PipelineError
-from torchpipe.base.modules import deep_copy, unwrap
+from torchpipe.base.modules import deep_copy, load_plain_weights, plain_name, plain_weights, reshape_like, unwrap
 from torchpipe.base.spelling import spell
 from torchpipe.core.place import Place
 from torchpipe.core.update import Role
 from torchpipe.pytorch.per_update import PerUpdate, PerUpdatePlace
+
+_Pairs = list[tuple[Tensor, Tensor]]
+
+
+class _Tensors(NamedTuple):
+    parameters: dict[str, Tensor]
+    buffers: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "_Tensors":
+        return cls(dict(module.named_parameters()), dict(module.named_buffers()))
+
+    def fit(self, other: "_Tensors") -> bool:
+        if list(self.parameters) != list(other.parameters) or list(self.buffers) != list(other.buffers):
+            return False
+        return all(buffer.shape == other.buffers[name].shape for name, buffer in self.buffers.items())
 
 
 class EMA(PerUpdate):
@@ -46,7 +62,8 @@ class EMA(PerUpdate):
     def reset(self) -> None:
         # The source may have been loaded or trained since it was copied. An average that the user has set stays.
         if not self._shared["count"] and _glimpse(self.module) == self._copied != _glimpse(self._subject):
-            self.module.load_state_dict(self._subject.state_dict())
+            load_plain_weights(self.module, plain_weights(self._subject))
+            self._copied = _glimpse(self.module)
         self._follow_device()
 
     def _follow_device(self) -> None:
@@ -54,14 +71,33 @@ class EMA(PerUpdate):
         if device != device_of(self.module):
             self.module.to(device)
 
+    def _pairs(self) -> tuple[_Pairs, _Pairs]:
+        """The average's parameters and its buffers, each with its source. The source may be pruned or resized."""
+        own, theirs = _Tensors.of(self.module), _Tensors.of(self._subject)
+        if not own.fit(theirs):
+            before = list(own.parameters.values())
+            self._follow_shape()
+            own = _Tensors.of(self.module)
+            numbers = {parameter: number for number, parameter in enumerate(own.parameters.values())}
+            self._shared["wide"] = {numbers[before[number]]: wide for number, wide in self._shared["wide"].items()}
+        parameters = zip(own.parameters.values(), theirs.parameters.values(), strict=True)
+        buffers = zip(own.buffers.values(), theirs.buffers.values(), strict=True)
+        return list(parameters), list(buffers)
+
+    def _follow_shape(self) -> None:
+        # A buffer that is not persistent is among no weights, and is copied all the same.
+        buffers = {plain_name(self._subject, name): buffer for name, buffer in self._subject.named_buffers()}
+        weights = plain_weights(self._subject)
+        reshape_like(self.module, buffers | weights, added=weights.keys() & buffers.keys())
+
     def op(self, parameters: list[Tensor]) -> None:
         """Move the average of the whole module, whichever ``parameters`` were stepped."""
         self._follow_device()
         decay = self.decay(self._shared["count"]) if callable(self.decay) else self.decay
         self._shared["count"] += 1
+        pairs, buffers = self._pairs()
         wide = self._shared["wide"]
         averages, sources, narrow = [], [], []
-        pairs = zip(self.module.parameters(), self._subject.parameters(), strict=True)
         for index, (average, source) in enumerate(pairs):
             if average.dtype in (torch.float16, torch.bfloat16):
                 wide[index] = wide.get(index, average).to(average.device, torch.float32)
@@ -75,7 +111,7 @@ class EMA(PerUpdate):
                 average.copy_(source)
         if averages:
             torch.optim.swa_utils.get_ema_multi_avg_fn(decay)(averages, sources, None)
-        for copied, exact in [*narrow, *zip(self.module.buffers(), self._subject.buffers(), strict=True)]:
+        for copied, exact in [*narrow, *buffers]:
             copied.copy_(exact)
 
     def state_dict(self) -> dict[str, Any]:

@@ -83,6 +83,11 @@ class PerUpdatePlace(StatefulPlace[P], Member[P]):
             raise PipelineError(f"{self} follows an optimizer's step, but stands before it.", "Move it after Optimize.")
         self.meets = self._may_draw and not self.gathered
 
+    def start(self) -> None:
+        super().start()
+        # Pruning reorders a model's parameters. A run that was resumed after it must still have this order.
+        self._first_order = parameters_of(*self.scope.run.modules)
+
     def expect(self, pace: Pace) -> Pace:
         leaving = super().expect(pace)
         if self._has_own_gate and not pace.sometimes:
@@ -110,7 +115,8 @@ class PerUpdatePlace(StatefulPlace[P], Member[P]):
         """As a hand-written loop has them. In the order of the groups, a sum of norms would round differently."""
         given, ordered = self._ordered
         if len(given) != len(parameters) or not all(map(operator.is_, given, parameters)):
-            ranks = {parameter: rank for rank, parameter in enumerate(parameters_of(*self.scope.run.modules))}
+            known = dict.fromkeys([*self._first_order, *parameters_of(*self.scope.run.modules)])
+            ranks = {parameter: rank for rank, parameter in enumerate(known)}
             ordered = sorted(parameters, key=lambda parameter: ranks.get(parameter, len(ranks)))
             self._ordered = parameters, ordered
         return list(ordered)

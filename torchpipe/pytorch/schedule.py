@@ -1,12 +1,13 @@
 """Ticking a learning-rate scheduler."""
 
+import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import CosineAnnealingLR, ReduceLROnPlateau, SequentialLR
 
 from torchpipe.base.errors import PipelineError, warn
 from torchpipe.base.spelling import spell
@@ -15,6 +16,9 @@ from torchpipe.core.logbook import one_number
 from torchpipe.core.operation import Operation
 from torchpipe.core.place import SKIP, Place
 from torchpipe.core.update import Member
+from torchpipe.pytorch.progress import Progress
+from torchpipe.pytorch.settings import TYPE, Edit, Settings, arguments_in, scheduler_settings
+from torchpipe.pytorch.states import load_stored_state, storable_state
 
 _NOT_A_SCHEDULER = "scheduler= needs a scheduler, or `lambda total: scheduler`."
 
@@ -34,7 +38,7 @@ def _rates(optimizer: Any) -> list[float | None]:
     return [None if isinstance(group["lr"], torch.Tensor) else group["lr"] for group in optimizer.param_groups]
 
 
-def _set_rate(group: dict[str, Any], rate: Any) -> None:
+def set_rate(group: dict[str, Any], rate: Any) -> None:
     if isinstance(group["lr"], torch.Tensor):
         group["lr"].fill_(rate)
     else:
@@ -49,6 +53,14 @@ def _is_timms(scheduler: Any) -> bool:
 def _is_spent(scheduler: Any) -> bool:
     """A OneCycleLR refuses to tick past its end, where a finished run has left it."""
     return hasattr(scheduler, "total_steps") and scheduler.last_epoch >= scheduler.total_steps
+
+
+def _end_of_cosine(scheduler: Any) -> int | None:
+    """The tick after which the rate climbs again, if the schedule ends with a cosine."""
+    if isinstance(scheduler, SequentialLR):
+        end = _end_of_cosine(scheduler._schedulers[-1])
+        return None if end is None else end + max(scheduler._milestones, default=0)
+    return scheduler.T_max if isinstance(scheduler, CosineAnnealingLR) else None
 
 
 def watches_a_value(scheduler: Any) -> bool:
@@ -108,29 +120,29 @@ class Schedule(Operation):
 
     def state_dict(self) -> dict[str, Any]:
         place = self.__place__
-        made = place.scheduler.state_dict() if place.total is not None and has_state(place.scheduler) else None
+        made = storable_state(place.scheduler) if place.total is not None and has_state(place.scheduler) else None
         return {
             "total": place.total,
             "made": made,
             "latest": place.latest,
             "ticks": place.ticks,
             "keeps_total": place.keeps_total,
+            "built": None if place.settings is None else place.settings.constant(),
+            "progress": place.progress.state_dict(place.pace),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         place = self.__place__
         place.latest = state["latest"]
-        place.ticks = state.get("ticks", 0)
+        place.ticks = state.get("ticks", (state["made"] or {}).get("last_epoch", 0))
+        place.progress.load_state_dict(state.get("progress"))
         # In format 1, fit(validate_every=...) planned whole rounds where it now plans updates.
         place.keeps_total = state.get("keeps_total", place.scope.run.update_limit is not None)
-        if not place.wants_total:
-            return
-        if state["total"] is None:
-            place.scheduler = place.total = None
-        elif state["total"] != place.total:
+        if place.wants_total and state["total"] is None:
+            place.scheduler = place.total = place.settings = None
+        elif place.wants_total and state["total"] != place.total:
             place.make(state["total"])
-        if state["made"] is not None:
-            place.scheduler.load_state_dict(state["made"])
+        place.take_over(state["made"], state.get("built"))
 
     def __make_place__(self) -> Place[Any]:
         return SchedulePlace(self)
@@ -143,6 +155,8 @@ class SchedulePlace(Member[Schedule]):
         total: The number of ticks from which a factory has made ``scheduler``.
         latest: The last value that it got, which a short last window still needs.
         keeps_total: That total holds whatever is planned.
+        settings: Those of a rate function, or of the scheduler that a factory has made.
+        edits: How they differ from those of the state that was last loaded.
     """
 
     follows_series = True
@@ -157,6 +171,9 @@ class SchedulePlace(Member[Schedule]):
         self.latest: float | None = None
         self.ticks = 0
         self.keeps_total = self._has_warned = False
+        self.progress = Progress()
+        self.settings: Settings | None = None
+        self.edits: list[Edit] = []
 
     @property
     def optimizer(self) -> Any:
@@ -178,10 +195,12 @@ class SchedulePlace(Member[Schedule]):
     def start(self) -> None:
         super().start()
         if self.op.rate is not None:
+            self.settings = Settings(functools.partial(scheduler_settings, self.op.rate))
             self._set_rates(self.op.rate(0))
 
     def bind(self) -> None:
         if not self.wants_total:
+            self._check_end()
             return
         if self.planned is None:
             raise PipelineError(
@@ -192,14 +211,61 @@ class SchedulePlace(Member[Schedule]):
                 "which fixes the length of a round, or a ready scheduler.",
             )
         if self.total is None:
-            self.make(self.planned)
-        elif self.planned != self.total and not self.keeps_total:
-            raise PipelineError(
-                f"{self} was made for {self.total} ticks, and the Loop now plans {self.planned}.",
-                "Keep the epochs and the batches as they were, or start a new Loop from these weights.",
-                in_recipe=f"scheduler= was made for {self.total} ticks, and the run now plans {self.planned}. Keep the "
-                "epochs and the batches as they were, or start a new run from these weights.",
+            self.make(self.planned + self.progress.surplus)
+        elif self.wanted_total != self.total and not self.keeps_total:
+            change = f"was made for {self.total} ticks, and the run now plans {self.wanted_total}."
+            repair = (
+                "Keep the epochs and the batches as they were, or resume in a new Loop with "
+                "RunDir(..., allow_changes=True), which makes the scheduler anew."
             )
+            raise PipelineError(f"{self} {change}", repair, in_recipe=f"scheduler= {change} {repair}")
+
+    @property
+    def wanted_total(self) -> int | None:
+        """What a factory has to be given: the ticks that are planned, less any that an edit has made up."""
+        return None if self.planned is None else self.planned + self.progress.surplus
+
+    def _check_end(self) -> None:
+        """A run that is planned past its cosine's end from the start means it. One that is extended does not."""
+        earlier, end = self.progress.planned, _end_of_cosine(self.scheduler)
+        if earlier is not None and end is not None and earlier <= end + 1 < (self.planned or 0):
+            warn(
+                f"The cosine schedule ends after {end} ticks, and the run now plans {self.planned}, so the rate will "
+                "climb back to its peak. To stretch it, raise T_max and resume with RunDir(..., allow_changes=True)."
+            )
+        self.progress.planned = self.planned
+
+    def take_over(self, made: Any, built: dict[str, Any] | None) -> None:
+        """Load the state of a factory's scheduler, and note how the script differs from the one that saved it."""
+        self.edits = []
+        if self.settings is None:
+            return
+        built = arguments_in(made, self.scheduler) if built is None else built
+        self.edits = self.settings.edits(built)
+        if made is not None and self.wants_total and not any(edit.key == TYPE for edit in self.edits):
+            load_stored_state(self.scheduler, made)
+            self.settings.follow(built)
+
+    def replay(self) -> Iterator[None]:
+        """Go back to the first tick, and then forward to the present one. The optimizer is as the script built it."""
+        ticks, self.ticks = self.ticks, 0
+        if self.live.rate is not None:
+            self._set_rates(self.live.rate(0))
+        elif self.total is not None:
+            self.make(self.total)
+        return self._ticks_up_to(ticks)
+
+    def _ticks_up_to(self, ticks: int) -> Iterator[None]:
+        while self.ticks < ticks:
+            if _is_spent(self.scheduler) or (self.total is not None and self.ticks >= self.total):
+                self.ticks += 1
+            else:
+                self._tick()
+            yield
+
+    def end_pass(self) -> Any:
+        self.progress.end_pass(self.ticks)
+        return SKIP
 
     def make(self, total: int) -> None:
         """Call the factory."""
@@ -218,10 +284,11 @@ class SchedulePlace(Member[Schedule]):
             for index, (group, rate) in enumerate(zip(optimizer.param_groups, rates[optimizer])):
                 initial = group.pop("initial_lr", rate)
                 is_users = index >= len(left) or rate != left[index]
-                _set_rate(group, rate if is_users else initial)
+                set_rate(group, rate if is_users else initial)
             made = self.op.scheduler(total)
         self.scheduler = made
         self.total = total
+        self.settings = Settings(functools.partial(scheduler_settings, made))
         self._note_rates()
 
     def _note_rates(self) -> None:
@@ -237,7 +304,10 @@ class SchedulePlace(Member[Schedule]):
             return
         if self.total is not None and self.ticks >= self.total and not self.scope.trial:
             self._hold()
-            return
+        else:
+            self._tick()
+
+    def _tick(self) -> None:
         self.ticks += 1
         if self.live.rate is not None:
             self._set_rates(self.live.rate(self.ticks))
@@ -274,7 +344,7 @@ class SchedulePlace(Member[Schedule]):
         initial = [group["initial_lr"] for group in groups]
         reference = initial[0] or max(initial)
         for group, own in zip(groups, initial):
-            _set_rate(group, rate if own == reference else rate * own / reference)
+            set_rate(group, rate if own == reference else rate * own / reference)
 
     def objects(self) -> dict[str, Any]:
         found = {"optimizer": self.subject, "scheduler": self.op.scheduler}

@@ -1,13 +1,46 @@
 """The one clean point, between two batches: the display, signals, checkpoints and stops."""
 
+import enum
+import math
 import time
+from collections.abc import Iterator
+from types import FrameType
 
+from torchpipe.base.signals import Interrupted, Signals
 from torchpipe.checkpoint.checkpointer import Checkpointer
 from torchpipe.core.context import Scope
 from torchpipe.core.plan import Plan
-from torchpipe.core.seams import Data
+from torchpipe.core.seams import Batch, Data
 from torchpipe.report.outputs import Outputs
-from torchpipe.run.signals import Interrupted, Signals
+
+WINDOW_SECONDS = 15.0
+"""How long a signal waits for several processes to close a window. torchrun kills them after 30."""
+
+_COUNTS_BATCHES = ("torchpipe.run.", "torchpipe.data.readers.")
+
+
+class Phase(enum.Enum):
+    """What a pass is doing. Only while it is ``WORKING`` can it not carry on from where it is."""
+
+    RESTING = enum.auto()
+    WAITING = enum.auto()  # for data, in a way that may be broken off
+    WORKING = enum.auto()
+
+
+class PassSignals(Signals):
+    """Ends a long wait for data."""
+
+    phase = Phase.RESTING
+    _latest_wait: tuple[int, int] | None = None
+
+    def remind(self, frame: FrameType | None) -> None:
+        """Code that counts a batch as consumed is left to finish, unless it hangs."""
+        if self.phase is not Phase.WAITING or frame is None:
+            return
+        earlier, self._latest_wait = self._latest_wait, (id(frame), frame.f_lasti)
+        if earlier == self._latest_wait or not frame.f_globals.get("__name__", "").startswith(_COUNTS_BATCHES):
+            self.phase = Phase.RESTING
+            raise Interrupted
 
 
 class Boundary:
@@ -16,26 +49,48 @@ class Boundary:
     def __init__(self, outputs: Outputs, checkpointer: Checkpointer) -> None:
         self.outputs = outputs
         self.checkpointer = checkpointer
-        self.signals = Signals()
+        self.signals = PassSignals()
+        self._deadline = math.inf
 
     def reached(self, plan: Plan, data: Data) -> bool:
         """Do what is due before the next batch is fetched, and say whether the pass has to stop."""
         scope, checkpointer = plan.scope, self.checkpointer
         run = scope.run
+        self.signals.phase = Phase.RESTING
         now = time.monotonic()
         signal, timer_is_due = scope.team.agree(data, self.signals.caught, now >= checkpointer.next_time)
         if now >= self.outputs.next_refresh:
             self.outputs.refresh()
         if run.diverged:
             return True
-        if signal:
-            self.interrupt(signal)
-        if (timer_is_due or run.step >= checkpointer.next_step) and scope.training:
+        if signal and (not _gradients_differ(plan) or self._is_overdue(scope)):
+            self.interrupt(signal, scope)
+        if (timer_is_due or run.step >= checkpointer.next_step) and scope.training and not _gradients_differ(plan):
             checkpointer.save()
         return run.stopping and not plan.window_open
 
+    def _is_overdue(self, scope: Scope) -> bool:
+        self._deadline = min(self._deadline, time.monotonic() + WINDOW_SECONDS)
+        return scope.team.on_main(lambda: time.monotonic() >= self._deadline)
+
+    def open(self, scope: Scope, data: Data) -> Iterator[Batch]:
+        """The rest of the pass. Building a cache may take long, so a signal ends that in all processes."""
+        signal = 0
+        try:
+            self.signals.phase = Phase.WAITING
+            batches = data.open()
+            self.signals.phase = Phase.RESTING
+        except (Interrupted, Exception):
+            self.signals.phase = Phase.RESTING
+            if not (signal := self.signals.caught):
+                raise
+        if signal := max(scope.team.gather(signal)):
+            self.interrupt(signal)
+        return scope.team.batches(batches)
+
     def data_failed(self, scope: Scope) -> None:
         """A signal that went to the whole process group may have killed a loader's worker."""
+        self.signals.phase = Phase.RESTING
         if self.signals.caught and scope.team.size == 1:
             raise Interrupted from None
 
@@ -44,6 +99,15 @@ class Boundary:
         scope.run.logbook.flush()
         return scope.team.end_stage(self.signals.caught)
 
-    def interrupt(self, signal: int) -> None:
+    def interrupt(self, signal: int, scope: Scope | None = None) -> None:
+        """``scope`` is that of the pass, if the processes may have got to different batches in it."""
         self.signals.caught = signal  # it may have reached another process only
+        self._deadline = math.inf
+        if scope is not None and not scope.team.in_step:
+            self.signals.phase = Phase.WORKING
         raise Interrupted
+
+
+def _gradients_differ(plan: Plan) -> bool:
+    """Inside a window each process has its own, and a checkpoint could be exact only by holding them all."""
+    return plan.scope.team.size > 1 and plan.window_open

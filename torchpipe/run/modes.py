@@ -13,7 +13,6 @@ from torchpipe.base.errors import warn
 from torchpipe.base.modules import evaluating
 from torchpipe.base.optimizer_modes import has_modes
 from torchpipe.core.plan import Plan
-from torchpipe.run.signals import Interrupted
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
@@ -22,7 +21,7 @@ class Mode:
     """The mode of one Epoch's passes.
 
     Attributes:
-        generators: Where an evaluation pass had got with its random numbers when it was interrupted.
+        generators: Where an evaluation pass had got with its random numbers when it broke off.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -50,7 +49,7 @@ class Mode:
                 self.generators = None
             try:
                 yield
-            except Interrupted:
+            except BaseException:
                 self.generators = generators.get_state()
                 raise
 

@@ -192,8 +192,8 @@ def _to_disk(snapshot: Snapshot, state: State) -> State:
         objects[name] = {**objects[name], "weights": tie(objects[name]["weights"], module)}
     # Two models of one shape have optimizers of one shape, which load_checkpoint has to tell apart.
     trains = {
-        name: [other for other, module in modules.items() if overlap(value, module)]
-        for name, value in snapshot.objects.named.items()
+        name: [other for other, module in modules.items() if overlap(tracked.value, module)]
+        for name, tracked in snapshot.objects.named.items()
         if "shapes" in objects[name]
     }
     state = {**state, "objects": objects, "trains": trains}

@@ -11,7 +11,7 @@ from torchpipe.base.spelling import spell
 from torchpipe.core.place import SKIP
 from torchpipe.core.plan import Plan
 from torchpipe.core.seams import Batch, Data
-from torchpipe.run.boundary import Boundary
+from torchpipe.run.boundary import Boundary, Phase
 from torchpipe.run.modes import Mode
 
 LEARNING_RATE_INTERVAL = 100
@@ -63,13 +63,17 @@ class Pass:
                 if scope.training and (scope.batch == 0 or run.step % LEARNING_RATE_INTERVAL == 0):
                     self.boundary.outputs.log_learning_rates(plan)
                 plan.run_batch(batch, count, None if self.size is None or not count else _weight(self.size(batch)))
-            if not (self.wraps or self.is_cut):
-                self.data.advance()
             totals = scope.team.end_batches(samples, scope.batch)
+            if totals.signal:
+                self.boundary.interrupt(totals.signal, scope)
             if not totals.batches and not run.stopping:
+                self.data.advance()
                 raise self._empty()
+            self.boundary.signals.phase = Phase.WORKING
             finished = scope.batch
             summary = plan.end_pass()
+            if not (self.wraps or self.is_cut):
+                self.data.advance()  # only now, so that an error in ending the pass does not bring its batches again
         scope.team.share_summary(summary)
         if self.is_cut:  # it goes on from here if the run does
             scope.batch = finished
@@ -78,11 +82,13 @@ class Pass:
         return SKIP if run.diverged else summary
 
     def _batches(self) -> Iterator[Batch]:
-        scope, data, limit = self.scope, self.data, self.limit
+        scope, data, limit, boundary = self.scope, self.data, self.limit, self.boundary
+        # Of several that work together, one cannot leave alone.
+        fetching = Phase.WAITING if scope.team.size == 1 else Phase.RESTING
         batches = None
         just_wrapped = False
         while limit is None or scope.batch < limit:
-            if self.boundary.reached(self.plan, data):
+            if boundary.reached(self.plan, data):
                 return
             if (
                 self.counts_updates
@@ -92,10 +98,12 @@ class Pass:
                 self._cut()
                 return
             try:
-                batches = batches or scope.team.batches(data)
+                batches = batches or boundary.open(scope, data)
+                boundary.signals.phase = fetching
                 batch = next(batches, None)
+                boundary.signals.phase = Phase.WORKING
             except Exception as error:
-                self.boundary.data_failed(scope)
+                boundary.data_failed(scope)
                 note_origin(error, f"the data of {scope.name!r}", f"epoch {scope.epoch}, batch {scope.batch}")
                 raise
             if batch is not None:

@@ -9,6 +9,7 @@ from torchpipe.base import generators, ranks
 from torchpipe.base.devices import named_roots
 from torchpipe.base.errors import PipelineError, warn
 from torchpipe.base.optimizer_modes import has_modes, in_eval_mode
+from torchpipe.base.signals import Interrupted
 from torchpipe.checkpoint.checkpointer import Checkpointer, WriteFailed
 from torchpipe.checkpoint.snapshot import Snapshot
 from torchpipe.core import lint
@@ -23,7 +24,8 @@ from torchpipe.report.outputs import Outputs
 from torchpipe.run.boundary import Boundary
 from torchpipe.run.ending import Ending
 from torchpipe.run.forecast import Forecast
-from torchpipe.run.signals import Interrupted
+from torchpipe.run.journal import Journal
+from torchpipe.run.recovery import Recovery
 from torchpipe.run.stage import EpochPlace
 from torchpipe.run.strays import Strays
 from torchpipe.stages import OncePlace
@@ -53,13 +55,15 @@ class Runner:
         self.snapshot = Snapshot(self.stages, run, self.recorder, self.ending, keeps_ending=bool(self._at["end"]))
         self.checkpointer = Checkpointer(self.snapshot, self.outputs.flush)
         self.boundary = Boundary(self.outputs, self.checkpointer)
+        self.journal = Journal(self.stages)
+        self.recovery = Recovery(run, self.boundary.signals)
+        self.snapshot.extras |= {"journal": self.journal, "recovery": self.recovery}
         for epoch in self.epochs.values():
             epoch.connect(self.boundary, self.probe)
         self.output: Any = SKIP
         self._processes = 0
         self._started = False
         self._has_looked_for_strays = trial
-        self._under_way: Plan | None = None  # the stage that runs, or that broke off at no clean point
         # Where the generators stood at an interruption or a load, so that draws made in a pause change nothing.
         self._generators: dict[str, Any] | None = None
 
@@ -104,6 +108,9 @@ class Runner:
             with plan.scope.entered():
                 plan.start(self.probe)
         self._find_modules()
+        for epoch in self.epochs.values():
+            self.recovery.watch(epoch)
+        self.journal.watch()
         self._started = True
 
     def _find_modules(self) -> None:
@@ -132,7 +139,9 @@ class Runner:
         """Get ready to run until there are so many rounds or updates."""
         if updates is not None and not any(e.steps_optimizers and e.once is None for e in self.epochs.values()):
             raise PipelineError(f"updates={updates} is never reached: no Epoch holds an Optimize.", "Write epochs=.")
-        self._mend()
+        if self.recovery.broken is not None:
+            self.recovery.broken = None
+            warn("The last run() broke off in the middle of its work, so this one may not match an unbroken run.")
         self.set_limits(epochs, updates)
         self.ready()
         self._bind()
@@ -145,21 +154,15 @@ class Runner:
             generators.set_state(self._generators)
             self._generators = None
 
-    def _mend(self) -> None:
-        """Deal with a stage that broke off at no clean point. Evaluation can simply start over."""
-        broken, self._under_way = self._under_way, None
-        if broken in self.epochs and not self.epochs[broken].op.train:
-            self.epochs[broken].abandon()
-        elif broken is not None:
-            warn("The last run() broke off in the middle of its work, so this one may not match an unbroken run.")
-
     def start_over(self) -> None:
         """Drop any pass in progress, and any reason to stop."""
-        for stage, epoch in self.epochs.items():
-            if stage is self._under_way or epoch.plan.scope.batch:
+        for epoch in self.epochs.values():
+            if epoch is self.recovery.broken or epoch.plan.scope.batch:
                 epoch.abandon()
         self.run.forget_stop()
-        self._under_way = self._generators = None
+        self.journal.clear()
+        self.recovery.forget()
+        self._generators = None
 
     def forget_ending(self) -> bool:
         """If the run carries on past an end at which AtEnd ran, forget that. Says whether it did."""
@@ -173,7 +176,7 @@ class Runner:
         return True
 
     def go(self, one_round: bool = False) -> None:
-        """Run to the end. On a signal, checkpoint and return."""
+        """Run to the end. On a signal, checkpoint and return. On an error, checkpoint if that can be exact."""
         with self._running():
             try:
                 for stage in self._at["start"]:
@@ -187,6 +190,24 @@ class Runner:
             except Interrupted:
                 self._generators = generators.get_state()
                 self.checkpointer.save()
+            except Exception as error:
+                if self.recovery.broken is None:
+                    self._generators = generators.get_state()
+                    self._keep_work(error)
+                raise
+
+    def _keep_work(self, error: Exception) -> None:
+        """Several processes cannot: the others may be inside a collective."""
+        run = self.run
+        has_work = run.step if run.trains else run.evaluated
+        is_in_stage = self.journal.stage is not None and self.journal.is_storable
+        if not has_work or not is_in_stage or self._processes > 1 or isinstance(error, WriteFailed):
+            return
+        try:
+            if self.checkpointer.save(again=True):
+                error.add_note(f"torchpipe: the work up to step {run.step} is in a checkpoint.")
+        except Exception as failure:
+            error.add_note(f"torchpipe: no checkpoint could be written after this error. {failure}")
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -213,7 +234,7 @@ class Runner:
         self.run.switched_optimizers[:] = stepped
 
     def _is_in_round(self) -> bool:
-        if self.run.stage:
+        if self.run.stage or self.journal.is_within(self._at["round"]):
             return True
         epochs = [epoch for epoch in self.epochs.values() if epoch.once is None]
         return self.run.cut_stage is None and any(epoch.plan.scope.batch for epoch in epochs)
@@ -225,7 +246,7 @@ class Runner:
 
     def _finish_round(self) -> None:
         run, stages = self.run, self._at["round"]
-        if run.stage == 0 and run.cut_stage is not None:
+        if run.stage == 0 and run.cut_stage is not None and not self.journal.is_within(stages):
             run.stage = run.cut_stage
             run.cut_stage = None
         is_over = not stages
@@ -240,15 +261,9 @@ class Runner:
 
     def _run_stage(self, stage: Plan) -> int:
         """Returns the signal to stop for, or 0."""
-        self._under_way = stage
         trains = stage in self.epochs and self.epochs[stage].op.train
-        try:
-            with stage.scope.entered(), in_eval_mode([] if trains else self.run.switched_optimizers):
-                self.output = stage.root.run(dict(self.run.logbook.round))
-        except (Interrupted, WriteFailed):
-            self._under_way = None
-            raise
-        self._under_way = None
+        with stage.scope.entered(), in_eval_mode([] if trains else self.run.switched_optimizers):
+            self.output = self.journal.run(stage, dict(self.run.logbook.round))
         signal = self.boundary.end_stage(stage.scope)
         self.recorder.history.stop_reason = self.run.stop_reason
         return signal
@@ -307,7 +322,6 @@ class Runner:
         self.run.logbook.flush()
         self.snapshot.restore(state, verify=self.ending.undo, copy=True)
         self.checkpointer.forget_saved()
-        self._under_way = None
         self._generators = generators.get_state()
 
     def resume(self, state: Mapping[str, Any], allow_changes: bool = False) -> list[str]:

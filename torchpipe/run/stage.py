@@ -7,9 +7,10 @@ from torchpipe.base.codec import storable_part
 from torchpipe.base.devices import named_roots
 from torchpipe.base.errors import PipelineError
 from torchpipe.base.spelling import spell
+from torchpipe.checkpoint.passes import PassPlace
 from torchpipe.core.context import Scope
 from torchpipe.core.pace import Pace
-from torchpipe.core.place import Branch, Operator, Place
+from torchpipe.core.place import Branch, Operator
 from torchpipe.core.plan import Plan, Probe
 from torchpipe.core.seams import Call, Data
 from torchpipe.data.cursor import Cursor
@@ -34,7 +35,7 @@ class EpochSettings(Operator, Protocol):
     def pipeline(self) -> Operator: ...
 
 
-class EpochPlace(Place[EpochSettings]):
+class EpochPlace(PassPlace[EpochSettings]):
     """Holds the Epoch's own plan and its position in the data, and runs a pass for each value.
 
     Args:
@@ -140,6 +141,9 @@ class EpochPlace(Place[EpochSettings]):
     def abandon(self) -> None:
         """Drop the pass in progress, with its open windows and all that it has gathered."""
         self.data.advance()
+        self.drop_pass()
+
+    def drop_pass(self) -> None:
         self.plan.abandon_pass()
         self.mode.generators = None
 
@@ -163,8 +167,15 @@ class EpochPlace(Place[EpochSettings]):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        scope = self.plan.scope
         self.cursor.load_state_dict(state["data"])
+        self._load_pass(state)
+
+    def start_over_from(self, state: dict[str, Any]) -> None:
+        self.cursor.start_over_from(state["data"])
+        self._load_pass(state)
+
+    def _load_pass(self, state: dict[str, Any]) -> None:
+        scope = self.plan.scope
         scope.batch = state["batch"]
         self._weighs_by_size = state.get("weighs_by_size", True)
         scope.summary = dict(state["summary"])

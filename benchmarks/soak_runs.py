@@ -1,0 +1,142 @@
+"""The scripts that ``benchmarks.soak`` interrupts."""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.utils import prune
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+import torchpipe as tp
+
+SAMPLES, BATCH = 70, 4
+INPUTS = torch.randn(SAMPLES, 8, generator=torch.Generator().manual_seed(0))
+LABELS = INPUTS[:, :3].argmax(1)
+
+
+class Jittered(Dataset):
+    count = SAMPLES
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return INPUTS[index] + 0.1 * torch.randn(8), LABELS[index]
+
+
+class Growing(Jittered):
+    def set_epoch(self, epoch):
+        self.count = min(30 + 9 * epoch, SAMPLES)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return zip(INPUTS, LABELS)
+
+
+class Bookmarked(IterableDataset):
+    position = 0
+
+    def __iter__(self):
+        while self.position < SAMPLES:
+            self.position += 1
+            yield INPUTS[self.position - 1], LABELS[self.position - 1]
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+DATA = {
+    "tensors": lambda: tp.Feed((INPUTS, LABELS), BATCH, shuffle=True),
+    "random samples": lambda: tp.Feed(Jittered(), BATCH, shuffle=True),
+    "workers": lambda: tp.Feed(Jittered(), BATCH, shuffle=True, workers=1),
+    "growing": lambda: tp.Feed(Growing(), BATCH, shuffle=True),
+    "by length": lambda: tp.Feed((INPUTS, LABELS), batch_sampler=tp.data.by_length(LABELS + 1, tokens=9)),
+    "loader": lambda: DataLoader(Jittered(), BATCH, shuffle=True),
+    "loader with a worker": lambda: DataLoader(Jittered(), BATCH, shuffle=True, num_workers=1),
+    "shuffled stream": lambda: tp.Feed(Stream(), BATCH, shuffle=True, buffer=16),
+    "stream with state": lambda: tp.Feed(Bookmarked(), BATCH),
+}
+
+
+def add_group(net, optimizer):
+    if tp.context().epoch == 1:
+        net[0].requires_grad_(True)
+        optimizer.add_param_group({"params": list(net[0].parameters()), "lr": 0.003})
+
+
+def prune_more(net, optimizer):
+    prune.l1_unstructured(net[0], "weight", 0.05)
+
+
+CHANGES = {"none": lambda net, optimizer: None, "added group": add_group, "pruning": prune_more}
+
+
+class Config(NamedTuple):
+    data: str
+    change: str
+    accumulate: int
+    scaler: bool
+    ema: bool
+    two_updates: bool
+    ranks: int
+    every: int
+
+    @classmethod
+    def drawn(cls, chance):
+        kinds = chance.choice(list(DATA)), chance.choice(list(CHANGES)), chance.randint(1, 3)
+        switches = (chance.random() < 0.5 for _ in range(3))
+        return cls(*kinds, *switches, ranks=chance.choice([1, 1, 2, 3]), every=chance.randint(1, 5))
+
+    def update(self, optimizer):
+        scaler = torch.amp.GradScaler("cpu", growth_interval=3) if self.scaler else None
+        learn = tp.ZeroGrad(optimizer) ** tp.Backward(scaler) ** tp.ClipGrad(1.0)
+        return tp.Select("loss") ** learn ** tp.Optimize(optimizer, self.accumulate)
+
+    def train(self, folder, epochs, note):
+        """Run the script, which gives ``note`` each training batch, and leave its result in ``folder``."""
+        torch.manual_seed(tp.distributed.rank())
+        net = nn.Sequential(nn.Linear(8, 32), *_normalised(), nn.Dropout(0.2), nn.Linear(32, 3))
+        net[0].requires_grad_(self.change != "added group")
+        other = nn.Linear(8, 3)
+        optimizer = torch.optim.AdamW([each for each in net.parameters() if each.requires_grad], 0.01)
+        learn = self.update(optimizer) ** tp.Schedule(rate=lambda tick: 0.01 / (1 + tick / 20), optimizer=optimizer)
+        ema = tp.EMA(net, 0.9) if self.ema else None
+        branches = [_Step("net") ** learn ** (ema or tp.Pipeline()) ** tp.Log("loss")]
+        if self.two_updates:
+            second = self.update(torch.optim.SGD(other.parameters(), 0.1, 0.9))
+            branches.append(_Step("other") ** second ** tp.Mean() ** tp.Log("other"))
+        chain = note ** tp.Split(*branches)
+        judged = ema.module if ema else net
+        measure = _Step("net") ** tp.Select("loss") ** tp.Mean() ** tp.Log("loss")
+        history = tp.Loop(
+            tp.Epoch(chain, {"net": net, "other": other}, DATA[self.data]()),
+            tp.Epoch(measure, {"net": judged}, tp.Feed((INPUTS, LABELS), 10)),
+            lambda _: CHANGES[self.change](net, optimizer),
+            epochs=epochs,
+            run_dir=tp.RunDir(folder, resume=True, every=self.every, source=False),
+            progress=False,
+        ).run()
+        if tp.distributed.rank() == 0:
+            weights = [module.state_dict() for module in (net, other, judged)]
+            torch.save((weights, dict(history)), folder / "result.pt")
+
+
+def _normalised():
+    """Batch statistics that a batch of one sample has too."""
+    return nn.Unflatten(1, (8, 4)), nn.BatchNorm1d(8), nn.Flatten()
+
+
+class _Step(tp.Step):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+    def forward(self, modules, batch):
+        inputs, labels = batch
+        scores = modules[self.name](inputs)
+        return tp.steps.StepOutput(nn.functional.cross_entropy(scores, labels), scores, labels)

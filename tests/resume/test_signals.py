@@ -1,0 +1,156 @@
+"""Real signals to real processes that are busy or stuck."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import torchpipe as tp
+from tests.helpers import assert_same_weights, learn, noisy_net, report, samples, sgd, step
+
+ROOT = Path(__file__).parents[2]
+
+
+class Rows:
+    """Samples, of which one hangs while the folder has no file ``free``."""
+
+    def __init__(self, folder, hangs_at=None, count=40, pause=0.0):
+        self.folder, self.hangs_at, self.count, self.pause = folder, hangs_at, count, pause
+        self.inputs, self.targets = samples(40)
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        if index == self.hangs_at and not (self.folder / "free").exists():
+            (self.folder / "reached").touch()
+            time.sleep(0 if self.pause else 600)
+        time.sleep(self.pause)
+        return self.inputs[index % 40], self.targets[index % 40]
+
+
+def stages(folder, kind):
+    if kind == "cache":
+        return tp.Feed(Rows(folder), 4), tp.Feed(Rows(folder, 5, 10**5, 0.01), 4, cache=folder / "cache")
+    if kind == "evaluation":
+        return tp.Feed(Rows(folder), 4), tp.Feed(Rows(folder, 5, 10**5, 0.01), 4)
+    if kind == "endless":
+        return tp.Feed(Rows(folder, 20, 10**5, 0.01), 4), []
+    hanging = Rows(folder, 21)
+    options = {"workers": {"workers": 1}, "threads": {"threads": 1}}.get(kind, {})
+    training = DataLoader(hanging, 4, num_workers=1) if kind == "loader" else tp.Feed(hanging, 4, **options)
+    return training, tp.Feed(Rows(folder), 4)
+
+
+def train(folder, kind, seed=0):
+    net = noisy_net(seed)
+    training, held_out = stages(folder, kind)
+    epochs = tp.Epoch(step() ** learn(sgd(net)), net, training), tp.Epoch(step() ** report(), net, held_out)
+    tp.Loop(*epochs, epochs=1, run_dir=tp.RunDir(folder / "run", resume=True, source=False), progress=False).run()
+    return net
+
+
+def main(folder, kind, processes):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        if processes == "1":
+            train(Path(folder), kind)
+        else:
+            tp.distributed.launch(lambda: train(Path(folder), kind), int(processes))
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+@pytest.fixture(scope="module")
+def starter():
+    """One interpreter that has imported torch, and forks a script for each line that it reads."""
+    server = subprocess.Popen([sys.executable, "-m", __name__], cwd=ROOT, stdin=-1, stdout=-1, text=True)
+    with server:
+        yield server
+        server.kill()
+
+
+def serve():
+    sgd(noisy_net())
+    for line in sys.stdin:
+        if not (pid := os.fork()):
+            os.setsid()
+            return main(*line.split())
+        print(pid, flush=True)
+        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def signalled(starter, folder, kind, *numbers, processes=1):
+    """The exit code, once no process is left."""
+    print(folder, kind, processes, file=starter.stdin, flush=True)
+    script = psutil.Process(int(starter.stdout.readline()))
+    family = [script]
+    try:
+        until((folder / "reached").exists)
+        time.sleep(1)  # for the batches that were loaded ahead
+        family += script.children(recursive=True)
+        for number in numbers:
+            os.killpg(script.pid, number)
+            time.sleep(0.3)
+        until(lambda: all(map(has_ended, family)), 25)  # torchrun would wait 30
+    finally:
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        code = int(starter.stdout.readline())
+    return code
+
+
+def steps(folder):
+    return [torch.load(path)["position"]["step"] for path in sorted(folder.glob("run/checkpoints/*.pt"))]
+
+
+@pytest.mark.parametrize("kind", ["plain", "workers", "threads", "loader"])
+def test_sigterm_checkpoints_while_the_data_hangs(starter, kind, tmp_path):
+    assert signalled(starter, tmp_path, kind, signal.SIGTERM) == 143 and steps(tmp_path) == [5]
+    (tmp_path / "free").touch()
+    resumed = train(tmp_path, kind, seed=1)
+    (tmp_path / "run").rename(tmp_path / "resumed")
+    assert_same_weights(resumed, train(tmp_path, kind))
+
+
+@pytest.mark.parametrize("kind", ["workers", "threads"])
+def test_a_second_ctrl_c_aborts_while_the_data_hangs(starter, kind, tmp_path):
+    assert signalled(starter, tmp_path, kind, signal.SIGINT, signal.SIGINT) == 130 and not steps(tmp_path)
+
+
+@pytest.mark.parametrize("kind, processes", [("cache", 1), ("cache", 2), ("evaluation", 2)])
+def test_sigterm_keeps_the_training_while_validation_takes_long(starter, kind, processes, tmp_path):
+    assert signalled(starter, tmp_path, kind, signal.SIGTERM, processes=processes) == 143
+    assert steps(tmp_path) == [10 // processes] and not list(tmp_path.glob("cache/*"))
+
+
+@pytest.mark.parametrize("number, code", [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+def test_launch_leaves_no_rank_behind_and_they_checkpoint(starter, number, code, tmp_path):
+    assert signalled(starter, tmp_path, "endless", number, processes=2) == code and len(steps(tmp_path)) == 1
+
+
+if __name__ == "__main__":
+    serve()

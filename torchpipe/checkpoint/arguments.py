@@ -1,0 +1,91 @@
+"""The arguments of a Loop's operators, and its hyperparameters: settings that take effect whatever was saved."""
+
+import functools
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torchpipe.base import ranks
+from torchpipe.callbacks import LogPlace
+from torchpipe.checkpoint.edits import Edits
+from torchpipe.checkpoint.entries import prefix_of, report_of
+from torchpipe.checkpoint.passes import PassPlace
+from torchpipe.core.place import Place
+from torchpipe.flow import Select
+from torchpipe.pytorch.settings import Settings, argument_names, edits_between, plain_among
+
+# These say where or how fast a run goes, or are part of an entry's name.
+_NOT_COMPARED = ("device", "compile", "name", "accumulate", "args", "kwargs", "data", "module")
+
+Record = Mapping[str, list[dict[str, Any]]]
+
+
+class Arguments:
+    """The plain arguments of each place, noted before the run, by the class and in running order."""
+
+    def __init__(self, places: Sequence[Place[Any]]) -> None:
+        self._known: dict[str, list[tuple[Place[Any], Settings]]] = {}
+        for place in places:
+            if not isinstance(place, LogPlace) and not isinstance(place.op, Select):
+                report = report_of(place)
+                name = prefix_of(place) + type(place.op).__name__ + (f" of {report!r}" if report else "")
+                settings = Settings(functools.partial(_arguments, place, _names(place)))
+                self._known.setdefault(name, []).append((place, settings))
+
+    def record(self) -> Record:
+        return {name: [settings.constant() for _, settings in known] for name, known in self._known.items()}
+
+    def compare(self, saved: Record, edits: Edits) -> set[str]:
+        """Call it once the operators are loaded. Returns the classes of those that are edited or gone."""
+        changed = {name for name in saved if len(self._known.get(name, ())) < len(saved[name])}
+        for name, known in self._known.items():
+            if len(known) == len(saved.get(name, ())):
+                for (place, settings), earlier in zip(known, saved[name]):
+                    if _report(name, place, settings, earlier, edits):
+                        changed.add(name)
+        return {name.partition(" of ")[0].rpartition("/")[2] for name in changed}
+
+
+def _report(name: str, place: Place[Any], settings: Settings, saved: Mapping[str, Any], edits: Edits) -> bool:
+    """An operator's own ``state_dict`` may hold its arguments too, so that loading has overwritten the script's."""
+    found = settings.edits(saved)
+    overwritten = {edit.key for edit in edits_between(settings.built, settings.read())}
+    for edit in found:
+        (edits.offer if edit.key in overwritten else edits.note)(f"{name} has {edit}")
+        if edit.key in overwritten and edits.are_allowed:
+            setattr(place.live, edit.key, edit.new)
+    settings.follow(saved)
+    return bool(found)
+
+
+def _names(place: Place[Any]) -> set[str]:
+    """The attributes that keep an argument: under its name, or with a value that the call shows."""
+    op = place.op
+    names = argument_names(type(op))
+    if place.runs_users_code:
+        numbers = set(re.findall(r"(?<![\w.])-?\d[\d.e+-]*", repr(op)))
+        names |= {name for name, value in vars(op).items() if type(value) in (int, float) and repr(value) in numbers}
+    return names.difference(_NOT_COMPARED, ["n"] if place.counts_values else [])
+
+
+def _arguments(place: Place[Any], names: set[str]) -> dict[str, Any]:
+    values = plain_among({name: value for name, value in vars(place.live).items() if name in names})
+    if isinstance(place, PassPlace):
+        # On another number of processes another size may well be the same run, so the two are not compared.
+        key = "batch_size" if ranks.world_size() == 1 else f"batch_size on each of {ranks.world_size()} processes"
+        values[key] = place.cursor.batch_size()
+    # A path changes when a run moves.
+    return {name: value for name, value in values.items() if not (isinstance(value, str) and os.sep in value)}
+
+
+def recorded_hparams(hparams: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the addresses in the texts that stand for objects."""
+    return {key: re.sub(r" at 0x\w+", "", value) if isinstance(value, str) else value for key, value in hparams.items()}
+
+
+def compare_hparams(saved: Mapping[str, Any], own: Mapping[str, Any], edits: Edits) -> None:
+    for edit in edits_between(saved, own):
+        edits.note(f"the hyperparameters have {edit}")
+    edits.taken += [f"the hyperparameter {key}={own[key]!r} is new" for key in own if key not in saved]
+    edits.taken += [f"the hyperparameter {key} is gone" for key in saved if key not in own]

@@ -1,0 +1,81 @@
+"""Finding the objects with state that no operator names: in closures, partials, containers and modules."""
+
+import itertools
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchpipe.base.generators import is_generator
+from torchpipe.base.state import has_state
+from torchpipe.base.user_code import is_built_in, is_users
+from torchpipe.checkpoint import reach
+from torchpipe.checkpoint.entries import prefix_of
+from torchpipe.checkpoint.passes import PassPlace
+from torchpipe.core.operation import Operation
+from torchpipe.core.place import CopiedPlace, Place
+from torchpipe.data.feed import Feed
+from torchpipe.pytorch.states import is_optimizer, is_scheduler
+
+# A longer container is taken to hold data, and so is whatever lies beyond so many objects.
+LONGEST_CONTAINER = 1000
+MOST_OBJECTS = 200_000
+
+
+def search(places: Sequence[Place[Any]]) -> Iterator[tuple[str, Any]]:
+    """Each generator, parameter and object with a ``state_dict`` that the places reach, with a name for it."""
+    seen = set(map(id, spared(places)))
+    for place in places:
+        for path, value in itertools.islice(reach.reachable(roots_of(place), seen, _members), MOST_OBJECTS):
+            if _is_wanted(value):
+                yield f"{prefix_of(place)}{type(place.op).__name__}{path}", value
+
+
+def roots_of(place: Place[Any]) -> list[tuple[str, Any]]:
+    """An operator's attributes, and its classes for the global variables that their methods use."""
+    attributes = [(f".{name}", value) for name, value in place.attributes().items()]
+    return [*attributes, *(("", base) for base in type(place.op).__mro__ if is_users(base))]
+
+
+def spared(places: Sequence[Place[Any]]) -> list[Any]:
+    """What a checkpoint holds in other ways: the operators, the data and the global generators."""
+    operators = [op for place in places for op in (place.op, place.live)]
+    data = [part for place in places if isinstance(place, PassPlace) for part in place.cursor.covered()]
+    # `from random import random` leads to these.
+    shared = [getattr(function, "__self__", None) for function in (random.random, np.random.rand)]
+    return [*operators, *data, *shared, torch.default_generator]
+
+
+def is_engine(value: Any) -> bool:
+    """Whether it is one of torchpipe's own workings, such as a context or a Loop."""
+    return is_built_in(type(value)) and not isinstance(value, (Operation, nn.Module))
+
+
+def _members(value: Any) -> Iterable[tuple[str, Any]]:
+    return reach.parts(value) if opens(value) else ()
+
+
+def opens(value: Any) -> bool:
+    """Whether state may lie inside an object, beyond what its own ``state_dict`` gives."""
+    if isinstance(value, (dict, *reach.COLLECTIONS)):
+        # A set has no order by which its members could be named.
+        return 0 < len(value) <= (1 if isinstance(value, (set, frozenset)) else LONGEST_CONTAINER)
+    if isinstance(value, Tensor) or is_engine(value):
+        return False
+    if not has_state(value) or isinstance(value, (Operation, nn.Module)):
+        return True
+    # A library's state_dict is trusted to be whole, and those of schedulers and optimizers are looked into elsewhere.
+    return is_users(type(value)) and not (is_optimizer(value) or is_scheduler(value))
+
+
+def _is_wanted(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_leaf and (value.requires_grad or isinstance(value, nn.Parameter))
+    if isinstance(value, Operation):
+        return not isinstance(value.__make_place__(), CopiedPlace) and has_state(value)
+    if isinstance(value, nn.Module):
+        return not any(parameter.is_meta for parameter in value.parameters())  # torch.func's pattern, with no values
+    return is_generator(value) or (has_state(value) and (isinstance(value, Feed) or not is_engine(value)))
