@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-FEATURES := demo,images,plot,pandas,wandb,safetensors,detection,launch,onnx
+FEATURES := demo,images,plot,pandas,wandb,mlflow,safetensors,detection,launch,onnx
 
 .PHONY: demo test test-cuda lint docs bench bench-all
 
@@ -26,7 +26,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.training $(ARGS)
 
 bench-all: bench
-	for name in overhead feeds checkpoints soak processes detection; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in overhead feeds checkpoints soak processes detection lora; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

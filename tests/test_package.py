@@ -4,6 +4,7 @@ import ast
 import graphlib
 import importlib
 import inspect
+import operator
 import re
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import torchpipe as tp
+from torchpipe.base import other_names
 
 PACKAGE = Path(tp.__file__).parent
 PINNED = Path(__file__).with_name("public_api.txt")
@@ -130,6 +132,30 @@ def test_the_public_api_is_as_pinned():
 def test_an_unknown_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="no attribute 'Epochs'"):
         tp.Epochs  # noqa: B018
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("iterations", "tp.Epoch"),
+        ("epochs", "tp.Loop"),
+        ("IfElse", "tp.If"),
+        ("callbacks.EarlyStopping", 'tp.EarlyStop, with mode="max"'),
+        ("accumulators.List", "tp.Collect"),
+        ("metrics.classification", "tp.Metric"),
+    ],
+)
+def test_a_name_of_torchtrainings_is_an_attribute_error_that_names_ours(theirs, ours):
+    with pytest.raises(AttributeError, match=f"no attribute '{theirs.split('.')[-1]}'.*{ours}"):
+        operator.attrgetter(theirs)(tp)
+
+
+def test_what_is_offered_for_torchtrainings_names_exists():
+    for theirs in other_names.OURS:
+        with pytest.raises(AttributeError) as caught:
+            getattr(tp, theirs)
+        for ours in re.findall(r"tp\.(\w+(?:\.\w+)*)", str(caught.value)):
+            operator.attrgetter(ours)(tp)
 
 
 def test_importing_loads_no_optional_package_and_changes_nothing():

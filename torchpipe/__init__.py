@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchpipe import accumulators, callbacks, data, distributed, flow, loggers, metrics, pytorch, steps
 from torchpipe.accumulators import Collect, Max, Mean, Min, Std, Sum
+from torchpipe.base import other_names as _other_names
 from torchpipe.base import stored as _stored
 from torchpipe.base.errors import CheckpointError, PipelineError, TorchpipeWarning
 from torchpipe.base.version import __version__
@@ -149,7 +150,11 @@ if not TYPE_CHECKING:  # or type checkers would accept any misspelt name
             return importlib.import_module(f"{__name__}.{name}")
         if name in _LOADED_ON_FIRST_USE:
             return getattr(importlib.import_module(f"{__name__}.{_LOADED_ON_FIRST_USE[name]}"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        raise _other_names.missing(__name__, name)
+
+    # These modules have namesakes in torchtraining.
+    for _module in (accumulators, callbacks, metrics):
+        _module.__getattr__ = _other_names.refuser(_module.__name__)
 
 
 def __dir__() -> list[str]:

@@ -60,7 +60,8 @@ class Log(Operation):
     """Record a value as ``<epoch name>/<name>``, for the History and the Loop's loggers.
 
     Write ``Log(name)``, or ``Log(writer, name)`` to send it to a SummaryWriter too, under ``name`` exactly. A number is
-    a scalar, a larger tensor a histogram and a string text. A mapping logs each key under ``name/key``.
+    a scalar, a larger tensor a histogram, and a string or a list of them text. A mapping logs each key under
+    ``name/key``.
 
     Args:
         kind: ``"image"``, ``"figure"``, ``"audio"``, ``"histogram"``, ``"text"`` or ``"scalar"``, to say otherwise.
@@ -161,7 +162,7 @@ class EarlyStop(Stateful):
     """Stop at the ``patience``-th value in a row that does not beat the best by more than ``delta``.
 
     Args:
-        patience: How many such values end the run.
+        patience: How many such values end the run. With None it never stops, and only does what ``restore`` says.
         mode: ``"min"`` or ``"max"``, whichever is better. NaN is never best.
         delta: The least gain that counts.
         restore: A module that gets its best weights back at any normal end of the run.
@@ -173,8 +174,10 @@ class EarlyStop(Stateful):
     _only_worse = True
     _best_weights: dict[str, Any] | None = None
 
-    def __init__(self, patience: int, mode: Mode = "min", delta: float = 0.0, restore: nn.Module | None = None) -> None:
-        self.patience = whole_number("patience", patience)
+    def __init__(
+        self, patience: int | None, mode: Mode = "min", delta: float = 0.0, restore: nn.Module | None = None
+    ) -> None:
+        self.patience = None if patience is None and restore is not None else whole_number("patience", patience)
         self.mode = one_of("mode", mode, "min", "max")
         self.delta = _delta("EarlyStop", delta)
         self.restore = None if restore is None else _module("EarlyStop(restore=...)", restore)
@@ -192,6 +195,8 @@ class EarlyStop(Stateful):
                 self._best_weights = weight_files.tie(copy_of_weights(self.restore), self.restore)
             return data
         self._misses += 1
+        if self.patience is None:
+            return data
         if self._misses >= self.patience:
             best = "none was a number" if self._best is None else f"the best was {self._best:.6g}"
             context().stop(f"EarlyStop: no gain in {self._misses} values; {best}")

@@ -220,6 +220,8 @@ class RunningStep(StepPlace[Step]):
             self._weight = self._model().weight(loss, predictions, targets, batch)
         elif self.scope.weighs_losses:
             self._weight = self._criterion.weight(predictions, targets)
+        if self._weight is not None and self._weight.is_tokens and self.scope.weighs_losses and self.scope.samples:
+            self.scope.tokens = self._weight.counted
 
     def _model(self) -> OwnLoss:
         if self._own_loss is None or self._own_loss.module() is not self.scope.module:

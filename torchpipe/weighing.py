@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchpipe.base.batches import IGNORED
+from torchpipe.base.batches import IGNORED, are_tokens
 from torchpipe.base.devices import named_roots, widest_float
 from torchpipe.core.window import Weight
 
@@ -154,7 +154,8 @@ def is_counted(labels: Tensor, ignore_index: int) -> Tensor:
 
 
 def labels_that_count(labels: Tensor, ignore_index: int) -> Weight:
-    return Weight(labels.numel(), is_counted(labels, ignore_index).sum(dtype=widest_float(labels.device)))
+    counted = is_counted(labels, ignore_index).sum(dtype=widest_float(labels.device))
+    return Weight(labels.numel(), counted, are_tokens(labels) and not labels.is_meta)
 
 
 class Unsure:

@@ -1,5 +1,9 @@
 """Small runs that the tests of this folder share."""
 
+import contextlib
+import signal
+
+import pytest
 import torch
 from torch import nn
 
@@ -39,3 +43,23 @@ def validation(net):
 def looped(*more, epochs=3, **options):
     train = training(None, None, *more)
     return tp.Loop(train, validation(train.module), epochs=epochs, **{"progress": False, **options})
+
+
+def at_step(step, action):
+    return lambda _: action() if tp.context().step == step else None
+
+
+ENDINGS = {
+    "finished": (lambda: None, None),
+    "stopped": (lambda: tp.context().stop("enough"), None),
+    "diverged": (lambda: tp.context().stop("not finite", checkpoint=False), None),
+    "interrupted": (lambda: signal.raise_signal(signal.SIGINT), KeyboardInterrupt),
+    "failed": (lambda: 1 / 0, ZeroDivisionError),
+}
+
+
+def run_until(status, **options):
+    """Run a Loop that ends so in its fifth batch."""
+    action, error = ENDINGS[status]
+    with contextlib.nullcontext() if error is None else pytest.raises(error):
+        looped(at_step(4, action), **options).run()

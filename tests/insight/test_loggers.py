@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import torchpipe as tp
-from tests.insight.runs import learn, looped, mlp, points
+from tests.insight.runs import ENDINGS, learn, looped, mlp, points, run_until
 
 HPARAMS = {"lr": 0.01, "model": {"width": 8, "act": "relu"}, "amp": False}
 FLAT = {"lr": 0.01, "model/width": 8, "model/act": "relu", "amp": False}
@@ -198,7 +198,36 @@ def test_the_protocol_is_called_in_order_and_closed_on_an_error(tmp_path):
         looped(hparams=[1])
 
 
-@pytest.mark.parametrize("method", ["open", "hparams", "scalar", "image", "close"])
+def test_hparams_may_be_a_pydantic_model_whose_secrets_stay_hidden():
+    pydantic = pytest.importorskip("pydantic")
+
+    class Model(pydantic.BaseModel):
+        width: int = 8
+        act: str = "relu"
+
+    class Settings(pydantic.BaseModel):
+        lr: float = 0.01
+        model: Model = Model()
+        amp: bool = False
+        token: pydantic.SecretStr
+        private: str = pydantic.Field("left out", exclude=True)
+
+    assert looped(hparams=Settings(token="hidden")).hparams == {**FLAT, "token": "*" * 10}
+    assert looped(hparams={"model": Model()}).hparams == {"model/width": 8, "model/act": "relu"}
+    with pytest.raises(tp.PipelineError, match="hparams="):
+        looped(hparams=Settings)
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"), [(["a b", "c"], [b"a b\n\nc"]), (("a",), [b"a"]), (["a", 1], []), ([], [])]
+)
+def test_a_list_of_strings_is_text(value, shown, tmp_path):
+    looped(tp.Every(3, (lambda _: value) ** tp.Log("samples")), epochs=1, run_dir=tmp_path).run()
+    read = events(tmp_path)
+    assert [read.Tensors(tag)[0].tensor_proto.string_val[0] for tag in read.Tags()["tensors"]] == shown
+
+
+@pytest.mark.parametrize("method", ["identify", "open", "hparams", "scalar", "image", "ended", "close"])
 def test_a_failing_logger_warns_once_and_harms_nothing(method):
     def fail(*args):
         raise OSError("disk full")
@@ -291,3 +320,15 @@ def test_a_users_wandb_run_is_left_open_and_loses_no_value(wandb, tmp_path):
     logged = [wandb_items(record.history.item) for record in wandb_records(tmp_path) if record.HasField("history")]
     assert [row["train/each"] for row in logged if "train/each" in row] == history["train/each"]
     assert logged[-1]["later"] == 1
+
+
+def test_wandb_hears_how_each_run_ended(wandb, tmp_path):
+    for status in ENDINGS:
+        run_until(status, loggers=[tp.loggers.WandB(name=status)])
+    codes = {}
+    for record in wandb_records(tmp_path):
+        if record.HasField("run"):
+            name = record.run.display_name
+        elif record.HasField("exit"):
+            codes[name] = record.exit.exit_code
+    assert codes == {"finished": 0, "stopped": 0, "diverged": 1, "failed": 1, "interrupted": 255}

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from torchpipe.base.nested import leaves
@@ -22,6 +23,15 @@ def targets_of(batch: Any) -> Any:
     if isinstance(batch, (tuple, list)):
         return batch[-1] if len(batch) > 1 else None
     return batch.get("labels") if isinstance(batch, Mapping) else None
+
+
+def are_tokens(value: Any) -> bool:
+    """Whether it holds a row of ids for each sample."""
+    return isinstance(value, Tensor) and value.ndim == 2 and value.dtype in (torch.int64, torch.int32)
+
+
+def holds_tokens(batch: Any) -> bool:
+    return any(map(are_tokens, leaves(batch)))
 
 
 def why_no_targets(batch: Any) -> str:

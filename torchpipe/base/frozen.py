@@ -1,6 +1,7 @@
 """Parameters that a script makes anew at each launch, so that a checksum can stand for them in a file."""
 
 import hashlib
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -26,7 +27,8 @@ def checksum(tensor: Tensor) -> str:
     digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
     for chunk in tensor.detach().reshape(-1).split(_CHUNK):
         own = torch.empty(chunk.shape, dtype=chunk.dtype, device="cpu").copy_(chunk)
-        digest.update(own.view(torch.uint8).numpy().data)
+        # Each checkpoint reads all frozen weights, and SHA-256 would take seven times as long over them.
+        digest.update(zlib.crc32(own.view(torch.uint8).numpy().data).to_bytes(4, "little"))
     return digest.hexdigest()[:32]
 
 

@@ -4,6 +4,11 @@ from collections.abc import Sequence
 from html import escape
 
 
+def are_strings(value: object) -> bool:
+    """Whether it is a list or a tuple of strings, and not empty."""
+    return isinstance(value, (list, tuple)) and bool(value) and all(isinstance(item, str) for item in value)
+
+
 def printable(text: str) -> str:
     """``text`` on one line, with no control characters."""
     return "".join(character if character.isprintable() else " " for character in text)

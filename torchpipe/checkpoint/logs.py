@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from torchpipe.base.files import atomic, encodable, names_in, sync
+from torchpipe.checkpoint.status import StatusInManifest
 from torchpipe.loggers import CSV, TensorBoard
 from torchpipe.loggers.base import Guarded
 from torchpipe.loggers.tensorboard import FILE_MARK
@@ -32,7 +33,7 @@ class Logs:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.loggers = [Guarded(TensorBoard(folder)), Guarded(CSV(folder / TABLE))]
+        self.loggers = [Guarded(TensorBoard(folder)), Guarded(CSV(folder / TABLE)), Guarded(StatusInManifest(folder))]
         self._text: logging.Handler | None = None
 
     @contextlib.contextmanager

@@ -1,7 +1,9 @@
 """What a run folder keeps so that the run can be repeated."""
 
+import contextlib
 import csv
 import importlib.metadata
+import itertools
 import json
 import math
 import os
@@ -25,6 +27,7 @@ from torchpipe.base.modules import plain_name, plain_weights
 from torchpipe.base.state import is_sharded
 from torchpipe.base.version import __version__
 from torchpipe.base.weight_files import tie
+from torchpipe.checkpoint import git
 
 MANIFEST = "run.json"
 FORMAT = "torchpipe-run"
@@ -110,10 +113,18 @@ def add_changes(folder: Path, step: int, changes: list[str], hparams: Mapping[st
     """Record the edits that a launch let in."""
     manifest = read(folder)
     assert manifest is not None
-    entry = {"step": step, "differences": changes, "command": sys.argv, "hparams": dict(hparams)}
+    entry = {"step": step, "differences": changes, "command": sys.argv, "git": _git(), "hparams": dict(hparams)}
     earlier = manifest.get("changes", [])
     if earlier[-1:] != [_strict(entry)]:  # a launch that died before its first checkpoint has said the same
         _write(folder, {**manifest, "changes": [*earlier, entry]})
+
+
+def set_status(folder: Path, status: str, reason: str | None) -> None:
+    """Record how the latest launch is doing."""
+    # A disk that fails is reported by the checkpoint, with the repair.
+    with contextlib.suppress(OSError):
+        if (manifest := read(folder)) is not None:
+            _write(folder, {**manifest, "status": status, "reason": reason})
 
 
 def _is_free(path: Path) -> bool:
@@ -125,6 +136,7 @@ def _manifest(run: Description, names: list[str]) -> dict[str, Any]:
         "format": FORMAT,
         "version": VERSION,
         "command": sys.argv,
+        "git": _git(),
         "processes": ranks.world_size(),
         "hparams": dict(run.hparams),
         "start_from": None if run.start_from is None else str(run.start_from),
@@ -134,6 +146,13 @@ def _manifest(run: Description, names: list[str]) -> dict[str, Any]:
         "platform": platform.platform(),
         "packages": {**_versions(), "torchpipe": __version__},
     }
+
+
+def _git() -> dict[str, Any] | None:
+    """That of the script's folder. A notebook or an installed command has none, and goes by the working directory."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    is_own = script is not None and any(path == Path(script).resolve() for path, _ in itertools.islice(_own_files(), 1))
+    return git.state_of(Path(str(script)).resolve().parent if is_own else Path())
 
 
 def _write(folder: Path, manifest: dict[str, Any]) -> None:

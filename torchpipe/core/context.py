@@ -180,6 +180,7 @@ class Scope(Context):
     Attributes:
         place: The place that runs.
         samples: How many the batch holds.
+        tokens: The batch's weight, where that is its tokens. It may be a tensor on the device.
         weighs_losses: A loss counts by what it is a mean over, and not by the batch's size.
         replaying: A closure runs the Step again, so nothing is logged or accumulated.
         padding: This process is out of data, and runs another's batch to stay in step. The same holds.
@@ -197,6 +198,7 @@ class Scope(Context):
         self.backend = Backend()
         self.summary: dict[str, Any] = {}
         self.samples = 0
+        self.tokens: Any = None
         self.weighs_losses = True
         self.in_batch = self.replaying = self.padding = False
 

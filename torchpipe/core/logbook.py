@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchpipe.base.errors import PipelineError, one_of, warn
 from torchpipe.base.nested import snapshot
+from torchpipe.base.text import are_strings
 
 Kind = Literal["scalar", "histogram", "text", "image", "figure", "audio"]
 KINDS = (None, *get_args(Kind))
@@ -112,7 +113,7 @@ def _kind_of(value: Any) -> Kind | None:
         return "scalar" if value.size == 1 else "histogram"
     if isinstance(value, (numbers.Real, np.bool_)):
         return "scalar"
-    if isinstance(value, str):
+    if isinstance(value, str) or are_strings(value):
         return "text"
     return "figure" if hasattr(value, "savefig") else None
 

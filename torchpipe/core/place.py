@@ -361,6 +361,8 @@ class StepPlace(Place[Op]):
     def is_loss_at(self, place: "Place[Any]") -> bool:
         """Whether what ``place`` gets was made from this Step's loss alone."""
         path = list(itertools.takewhile(lambda each: each is not self, place.upstream()))
+        while path and len(path[-1].selects) > 1 and path[-1].selects[0] == "loss":
+            path.pop()  # it only drops some of the other fields
         return self in place.upstream() and bool(path) and path[-1].selects in (("loss",), (0,))
 
 

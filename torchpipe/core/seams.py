@@ -51,6 +51,7 @@ class Totals(NamedTuple):
     samples: int
     batches: int
     signal: int = 0
+    tokens: float = 0
 
 
 class Team(Protocol):
@@ -92,7 +93,7 @@ class Team(Protocol):
     def batches(self, own: Iterator[Batch]) -> Iterator[Batch]:
         """What this process runs, given the rest of its ``own`` share of a pass."""
 
-    def end_batches(self, samples: int, batches: int) -> Totals:
+    def end_batches(self, samples: int, batches: int, tokens: float) -> Totals:
         """Leave all with the same decisions and the same model."""
 
     def share_summary(self, summary: dict[str, Any]) -> None:
@@ -146,8 +147,8 @@ class Solo:
     def batches(self, own: Iterator[Batch]) -> Iterator[Batch]:
         return own
 
-    def end_batches(self, samples: int, batches: int) -> Totals:
-        return Totals(samples, batches)
+    def end_batches(self, samples: int, batches: int, tokens: float) -> Totals:
+        return Totals(samples, batches, tokens=tokens)
 
     def share_summary(self, summary: dict[str, Any]) -> None:
         pass

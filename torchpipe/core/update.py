@@ -141,7 +141,7 @@ class Update:
     def enter(self, place: int, weight: Weight | None = None) -> bool:
         """Count this batch in the window, by its size in all processes. False if one of them skipped ``place``."""
         scope = self.scope
-        size, counted = weight if weight is not None and scope.size else (scope.size, None)
+        size, counted = weight[:2] if weight is not None and scope.size else (scope.size, None)
         if self.steps_on_nothing and not scope.padding:
             size = size or 1
         sums = scope.team.total(place, size, counted is not None)

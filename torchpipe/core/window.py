@@ -11,10 +11,12 @@ class Weight(NamedTuple):
     Attributes:
         terms: How many there are, going by shapes.
         counted: How much they count together, where some are ignored or weighted. It stays on its device.
+        is_tokens: ``counted`` is a number of tokens.
     """
 
     terms: float
     counted: Tensor | None = None
+    is_tokens: bool = False
 
 
 class Window:

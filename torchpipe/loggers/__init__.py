@@ -5,8 +5,9 @@ function ``fn(name, value, step)``, which is called for each number.
 """
 
 from torchpipe.loggers.base import Logger
+from torchpipe.loggers.mlflow_tracking import MLflow
 from torchpipe.loggers.table import CSV
 from torchpipe.loggers.tensorboard import TensorBoard
 from torchpipe.loggers.weights_and_biases import WandB
 
-__all__ = ["CSV", "Logger", "TensorBoard", "WandB"]
+__all__ = ["CSV", "Logger", "MLflow", "TensorBoard", "WandB"]

@@ -6,7 +6,7 @@ import os
 import types
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -17,12 +17,17 @@ from torchpipe.base.spelling import spell
 from torchpipe.core.logbook import Record
 from torchpipe.loggers import media
 
+Status = Literal["finished", "stopped", "interrupted", "diverged", "failed"]
+
 
 class Logger:
     """The base of loggers. Override what yours can show; the rest is dropped.
 
     Only rank 0's loggers are called. ``step`` is the number of training batches finished when the value was logged.
     """
+
+    def identify(self, run_id: str) -> None:
+        """Before ``open``: a name that is the same whenever this run carries on, in another process too."""
 
     def open(self, step: int) -> None:
         """A run starts, or carries on, at ``step``."""
@@ -51,6 +56,9 @@ class Logger:
     def flush(self) -> None:
         """Write out what is buffered."""
 
+    def ended(self, status: Status, reason: str) -> None:
+        """Before ``close``: ``"finished"``, ``"stopped"``, ``"interrupted"``, ``"diverged"`` or ``"failed"``."""
+
     def close(self) -> None:
         """``run()`` is returning. ``open`` follows if it is called again."""
 
@@ -64,7 +72,7 @@ class Guarded:
         self._failed_to_open = False
 
     def call(self, method: str, *args: Any) -> None:
-        if self._failed_to_open and method != "open":
+        if self._failed_to_open and method not in ("identify", "open"):
             return
         self._failed_to_open = False
         try:
@@ -108,13 +116,17 @@ def _settings(value: Any) -> Mapping[Any, Any] | None:
         return vars(value)
     if dataclasses.is_dataclass(type(value)):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if hasattr(type(value), "model_dump"):  # pydantic's, which leaves out excluded fields and keeps secrets hidden
+        return dict(value.model_dump())
     return value if isinstance(value, Mapping) else None
 
 
 def flat_hparams(values: Any, prefix: str = "") -> dict[str, Any]:
     """Nested hyperparameters as ``outer/inner`` names with numbers, booleans and strings."""
     if (settings := _settings(values)) is None:
-        raise PipelineError(f"hparams= takes a mapping, a dataclass or an argparse.Namespace, not {spell(values)}.")
+        raise PipelineError(
+            f"hparams= takes a mapping, a dataclass, a pydantic model or an argparse.Namespace, not {spell(values)}."
+        )
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         if _settings(value) is not None:

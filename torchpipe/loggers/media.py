@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchpipe.base.errors import require
+from torchpipe.base.text import are_strings
 
 DEFAULT_SAMPLE_RATE = 44_100
 _CHANNELS = (1, 3, 4)
@@ -18,6 +19,11 @@ _CHANNELS = (1, 3, 4)
 
 def _on_cpu(value: Any) -> Tensor:
     return value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+
+
+def paragraphs(value: Any) -> str:
+    """Several strings are set apart by an empty line, which TensorBoard's Markdown keeps too."""
+    return "\n\n".join(value) if are_strings(value) else str(value)
 
 
 def finite_values(value: Any) -> Tensor | None:
@@ -90,7 +96,7 @@ def wav(samples: Tensor, rate: int) -> bytes:
 
 PREPARE: dict[str | None, Callable[[Any], Any]] = {
     "scalar": float,
-    "text": str,
+    "text": paragraphs,
     "histogram": finite_values,
     "image": picture,
     "figure": drawing,

@@ -12,11 +12,13 @@ from torch import Tensor
 from torchpipe.base.errors import PipelineError, require
 from torchpipe.base.spelling import spell
 from torchpipe.loggers import media
-from torchpipe.loggers.base import Logger
+from torchpipe.loggers.base import Logger, Status
 
 # wandb drops a value whose own step lies before the last one, as it may after a resume. So the step is a column.
 STEP = "global_step"
 _BINS = 64
+# Any other than 0 marks a run as failed. wandb itself gives 255 for Ctrl-C.
+_EXIT_CODES = {"finished": 0, "stopped": 0, "interrupted": 255, "diverged": 1, "failed": 1}
 
 
 class WandB(Logger):
@@ -24,7 +26,7 @@ class WandB(Logger):
 
     Args:
         run: A run from ``wandb.init``, which is left open. Without one, a run is started when the Loop runs, on rank 0
-            only, and finished when ``run()`` returns; a later ``run()`` resumes it.
+            only, and finished when ``run()`` returns, as failed if it did; a later ``run()`` resumes it.
         options: For ``wandb.init``, such as ``project="digits"`` or ``mode="offline"``.
     """
 
@@ -44,6 +46,7 @@ class WandB(Logger):
             self._options = {**self._options, "id": self._run.id, "resume": "allow"}
         self._run.define_metric(STEP, hidden=True)
         self._charted = {STEP}
+        self._exit_code = 0
 
     def hparams(self, values: Mapping[str, Any]) -> None:
         self._run.config.update(dict(values), allow_val_change=True)
@@ -87,10 +90,13 @@ class WandB(Logger):
         if row:
             self._run.log(row)
 
+    def ended(self, status: Status, reason: str) -> None:
+        self._exit_code = _EXIT_CODES[status]
+
     def close(self) -> None:
         try:
             self.flush()
         finally:
             if self._owns_run and self._run is not None:
                 run, self._run = self._run, None
-                run.finish()
+                run.finish(exit_code=self._exit_code)

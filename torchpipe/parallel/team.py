@@ -176,18 +176,18 @@ class Ranks:
         self._scope.padding = True
         return padding, 0
 
-    def end_batches(self, samples: int, batches: int) -> Totals:
+    def end_batches(self, samples: int, batches: int, tokens: float) -> Totals:
         self._is_reading = False
         # A rank that skipped a place in the last batch lets the others pass it here.
-        rows = self._between_batches(samples, batches, self._scope.run.stopping, 0)
+        rows = self._between_batches(samples, batches, self._scope.run.stopping, 0, tokens)
         if signal := max(row[3] for row in rows):
             return Totals(0, 0, int(signal))
-        all_samples, all_batches, stops, _ = map(sum, zip(*rows))
+        all_samples, all_batches, stops, _, all_tokens = map(sum, zip(*rows))
         if stops:
             self._agree_on_stop()
         if self._scope.training:
             self.broadcast(self._buffers())  # each rank's running statistics have followed its own batches
-        return Totals(int(all_samples), int(all_batches))
+        return Totals(int(all_samples), int(all_batches), tokens=all_tokens)
 
     def share_summary(self, summary: dict[str, Any]) -> None:
         """Values logged per batch differ between ranks, and decisions are taken on the summary."""

@@ -16,7 +16,7 @@ from torchpipe.base.modules import evaluating
 from torchpipe.core.operation import Operation
 from torchpipe.data import Feed
 from torchpipe.data.cursor import Cursor
-from torchpipe.flow import If, Split, To
+from torchpipe.flow import Split, To
 from torchpipe.recipes.parts import (
     AnyStep,
     Collate,
@@ -56,8 +56,7 @@ def evaluate(
     its device unless one is given.
     """
     forward = built_step(step, criterion, device, precision)
-    loss, *others = reports(forward, metrics)
-    report = Split(If(_has_loss, loss) if metrics else loss, *others)
+    report = Split(*reports(forward, metrics, needs_loss=False))
     batches = _batched(data, batch_size, collate=collate, workers=workers)
     return Epoch(forward**report, module, batches, train=False, size=size, compile=compile).run()
 
@@ -66,10 +65,6 @@ def _batched(data: Any, batch_size: int | None, **options: Any) -> Any:
     batches = batched(data, batch_size, **options)
     check_used(batches is not data, **options)
     return batches
-
-
-def _has_loss(output: Any) -> bool:
-    return not isinstance(output, (tuple, list)) or output[0] is not None
 
 
 @in_recipe_terms()

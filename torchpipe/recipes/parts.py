@@ -62,7 +62,25 @@ def check_used(has_samples: bool, **options: Any) -> None:
         )
 
 
-def built_step(step: AnyStep, criterion: Criteria, device: Device | None, precision: Precision | None) -> Step:
+def built_steps(
+    step: AnyStep, valid_step: AnyStep | None, criterion: Criteria, device: Device | None, precision: Precision | None
+) -> tuple[Step, Step]:
+    """The Steps of training and validation. An option is refused only if neither can take it."""
+    if valid_step is None:
+        return (built := built_step(step, criterion, device, precision)), built
+
+    def build(own: AnyStep, other: AnyStep, name: str) -> Step:
+        own_criterion = None if isinstance(other, type) and not isinstance(own, type) else criterion
+        if isinstance(own, Step) and not isinstance(other, Step):
+            return built_step(own, own_criterion, None, None, name)
+        return built_step(own, own_criterion, device, precision, name)
+
+    return build(step, valid_step, "step"), build(valid_step, step, "valid_step")
+
+
+def built_step(
+    step: AnyStep, criterion: Criteria, device: Device | None, precision: Precision | None, option: str = "step"
+) -> Step:
     if isinstance(criterion, Mapping):
         criterion = Weighted(criterion)
     if isinstance(step, type) and issubclass(step, Step):
@@ -73,11 +91,11 @@ def built_step(step: AnyStep, criterion: Criteria, device: Device | None, precis
         if criterion is not None or precision is not None or device not in (None, "auto"):
             raise PipelineError(
                 f"{step!r} is built already, so give the criterion, device and precision to it. "
-                f"Or pass its class: step={type(step).__name__}."
+                f"Or pass its class: {option}={type(step).__name__}."
             )
         return step
     if isinstance(step, Operation) or not callable(step):
-        raise PipelineError(f"step is a Step, its class, or a function of (module, sample), not {step!r}.")
+        raise PipelineError(f"{option} is a Step, its class, or a function of (module, sample), not {step!r}.")
     if criterion is not None:
         raise PipelineError("A step function computes its own loss. Call the criterion inside it.")
     return Step(device=device, forward=step, precision=precision)
@@ -110,16 +128,21 @@ def predictions_of(step: Step) -> flow.Select:
     return _select(step, "predictions")
 
 
-def reports(step: Step, metrics: Metrics) -> list[Operation]:
-    """The branches that log a pass: its loss first, then the loss's parts and the metrics."""
-    branches: list[Operation] = [loss_of(step) ** Mean() ** Log("loss")]
+def named_metrics(option: str, metrics: Metrics) -> dict[str, Callable[..., Any]]:
+    if metrics is not None and not hasattr(metrics, "items"):
+        raise PipelineError(f'{option} maps names to metrics. Write {option}={{"accuracy": tp.Accuracy()}}.')
+    return {} if metrics is None else dict(metrics.items())
+
+
+def reports(step: Step, metrics: Metrics, needs_loss: bool = True) -> list[Operation]:
+    """The branches that log a pass: its loss, the loss's parts and the metrics. Metrics may make the loss optional."""
+    loss = loss_of(step) ** Mean() ** Log("loss")
+    branches: list[Operation] = [loss if needs_loss or not metrics else flow.If(_has_loss, loss)]
     if _may_have_parts(step):
         branches.append(flow.Select("losses") ** Mean() ** Log("loss"))
     if isinstance(step, SelfScoring):
         branches.append(flow.Select("metrics") ** Mean() ** Log("metrics"))
-    if metrics is not None and not hasattr(metrics, "items"):
-        raise PipelineError('metrics maps names to metrics. Write metrics={"accuracy": tp.Accuracy()}.')
-    for name, metric in (metrics or {}).items():
+    for name, metric in named_metrics("metrics", metrics).items():
         if name == "loss":
             raise PipelineError('The name "loss" is taken by the loss. Give that metric another.')
         if isinstance(metric, Operation) and not isinstance(metric, Accumulator) and not hasattr(metric, "__iter__"):
@@ -127,6 +150,10 @@ def reports(step: Step, metrics: Metrics) -> list[Operation]:
         gathering = metric if isinstance(metric, Operation) else Metric(metric)
         branches.append(_select(step, "predictions", "targets") ** gathering ** Log(name))
     return branches
+
+
+def _has_loss(output: Any) -> bool:
+    return not isinstance(output, (tuple, list)) or output[0] is not None
 
 
 def _may_have_parts(step: Step) -> bool:

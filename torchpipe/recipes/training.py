@@ -1,8 +1,8 @@
 """The usual training loop, written out from a few options."""
 
-from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any, Literal, TypedDict, Unpack
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
 from torch import nn
 from torch.optim import Optimizer, lr_scheduler
@@ -13,7 +13,7 @@ from torchpipe.base.files import PathLike
 from torchpipe.base.spelling import spell
 from torchpipe.callbacks import EarlyStop, Mode, Save
 from torchpipe.checkpoint.folder import RunDir
-from torchpipe.core.operation import Operation, Pipeline
+from torchpipe.core.operation import Operand, Operation, Pipeline
 from torchpipe.data.cursor import Cursor
 from torchpipe.flow import Every, Select, Split
 from torchpipe.metrics import Accuracy
@@ -26,10 +26,11 @@ from torchpipe.recipes.parts import (
     Metrics,
     Size,
     batched,
-    built_step,
+    built_steps,
     check_used,
     device_to_copy_to,
     loss_of,
+    named_metrics,
     reports,
 )
 from torchpipe.recipes.steps import Supervised
@@ -44,9 +45,12 @@ ScheduleOn = Literal["update", "epoch", "metric"]
 class Options(TypedDict, total=False):
     """The optional arguments of :func:`recipe`, so that an editor completes them for :func:`fit`."""
 
+    updates: int | None
     batch_size: int | None
     metrics: Metrics
+    valid_metrics: Metrics
     step: AnyStep
+    valid_step: AnyStep | None
     scheduler: Any
     schedule_on: ScheduleOn | None
     accumulate: int
@@ -59,10 +63,12 @@ class Options(TypedDict, total=False):
     mode: Mode | None
     patience: int | None
     delta: float
+    restore: bool | None
     save: PathLike | None
+    after: Operand | Sequence[Operand] | None
     run_dir: RunDir | PathLike | None
     loggers: Iterable[Any]
-    hparams: Mapping[str, Any] | None
+    hparams: Any
     progress: bool
     collate: Collate
     workers: int
@@ -78,10 +84,13 @@ def recipe(
     *,
     optimizer: Optimizer,
     criterion: Criteria = None,
-    epochs: int,
+    epochs: int | None = None,
+    updates: int | None = None,
     batch_size: int | None = None,
     metrics: Metrics = None,
+    valid_metrics: Metrics = None,
     step: AnyStep = Supervised,
+    valid_step: AnyStep | None = None,
     scheduler: Any = None,
     schedule_on: ScheduleOn | None = None,
     accumulate: int = 1,
@@ -94,10 +103,12 @@ def recipe(
     mode: Mode | None = None,
     patience: int | None = None,
     delta: float = 0.0,
+    restore: bool | None = None,
     save: PathLike | None = None,
+    after: Operand | Sequence[Operand] | None = None,
     run_dir: RunDir | PathLike | None = None,
     loggers: Iterable[Any] = (),
-    hparams: Mapping[str, Any] | None = None,
+    hparams: Any = None,
     progress: bool = True,
     collate: Collate = None,
     workers: int = 0,
@@ -113,11 +124,14 @@ def recipe(
         optimizer: The optimizer.
         criterion: ``criterion(predictions, targets)``, or a mapping of them, which are summed and logged apart as
             ``loss/<name>``. With None the model gives its own loss, as Hugging Face models do.
-        epochs: The number of passes over ``train``.
+        epochs: The number of passes over ``train``. It may be left out with ``updates``.
+        updates: The number of optimizer steps. With ``epochs`` too, the run ends at whichever comes first.
         batch_size: For data that is not in batches yet; 32 by default. With it, a list is a list of samples.
         metrics: Maps names to accumulators such as ``Accuracy()``, torchmetrics objects, or functions
             ``f(predictions, targets)`` of a whole pass.
+        valid_metrics: More metrics, for validation only. One that has the name of one of ``metrics`` replaces it there.
         step: A Step's class, a Step, or a function ``f(module, sample)``. It gives ``(loss, predictions, targets)``.
+        valid_step: The same for validation, if that differs. With metrics, its loss may be None.
         scheduler: A scheduler, or ``lambda total: ...``, which makes one from the number of ticks.
         schedule_on: ``"update"``, ``"epoch"`` or ``"metric"``. It may be left out for ReduceLROnPlateau (metric), and
             for OneCycleLR, CyclicLR and a function (update).
@@ -131,9 +145,12 @@ def recipe(
         monitor: What early stopping, saving and ``schedule_on="metric"`` watch: ``"loss"`` or another logged name. It
             is the value on ``valid`` if there is one.
         mode: ``"min"`` or ``"max"``. It may be left out for a loss, an Accuracy and most torchmetrics objects.
-        patience: Stop after this many validations without a gain. The module ends with its best weights.
-        delta: The least gain that counts for ``patience``.
+        patience: Stop after this many validations without a gain.
+        delta: The least gain that counts for ``patience`` and ``restore``.
+        restore: Whether the module ends with its best weights. By default it does with ``patience``.
         save: A file for the best weights. With ``patience`` and ``run_dir`` the default is ``best.pt`` in that folder.
+        after: An operator or function, or a list of them. Each is a stage that follows validation, also where
+            ``patience`` ends the run, and gets the round's summaries, such as ``{"valid/loss": 0.3, ...}``.
         run_dir: As for a Loop.
         loggers: As for a Loop.
         hparams: As for a Loop.
@@ -147,8 +164,14 @@ def recipe(
         raise PipelineError(
             f"optimizer= needs one such as torch.optim.AdamW(module.parameters()), not {spell(optimizer)}."
         )
-    forward = built_step(step, criterion, device, precision)
+    if valid is None and (valid_metrics or valid_step is not None):
+        raise PipelineError(
+            f"{'valid_metrics' if valid_metrics else 'valid_step'}= is for validation, and there is no data for that.",
+            "Give it after the training data: tp.fit(module, train, valid, ...).",
+        )
+    forward, valid_forward = built_steps(step, valid_step, criterion, device, precision)
     report = reports(forward, metrics)
+    watched = named_metrics("metrics", metrics) | named_metrics("valid_metrics", valid_metrics)
     loading: dict[str, Any] = {"collate": collate, "workers": workers}
     loading["device"] = device_to_copy_to(forward, module, size)
     batches = batched(train, batch_size, shuffle=True, drop_last=drop_last, **loading)
@@ -156,8 +179,7 @@ def recipe(
     check_used(batches is not train, drop_last=drop_last)
     check_used(batches is not train or held_out is not valid, collate=collate, workers=workers)
     schedule_on = _schedule_on(scheduler, schedule_on)
-    rounds, rounds_per_epoch, cut_at = _rounds(batches, whole_number("epochs", epochs), validate_every)
-    updates = None if cut_at is None else -(-cut_at // whole_number("accumulate", accumulate))
+    length = _length(batches, epochs, updates, validate_every, accumulate)
 
     learn = loss_of(forward) ** ZeroGrad(optimizer) ** Backward()
     if clip is not None:
@@ -167,39 +189,57 @@ def recipe(
         learn **= Schedule(scheduler)
 
     options: dict[str, Any] = {name: value for name, value in (("size", size), ("compile", compile)) if value}
-    length: dict[str, Any] = {} if validate_every is None else {"batches": validate_every}
-    stages: list[Operation] = [Epoch(forward ** Split(learn, *report), module, batches, **length, **options)]
+    per_round: dict[str, Any] = {} if validate_every is None else {"batches": validate_every}
+    scored: Operation = forward
+    if step is Supervised and criterion is None and not metrics and not compile:
+        # A language model's logits are its largest tensor. Dropped here, they are freed before the backward pass.
+        scored **= Select(loss="loss", losses="losses")
+    stages: list[Operation] = [Epoch(scored ** Split(learn, *report), module, batches, **per_round, **options)]
     if schedule_on == "epoch":
-        if rounds_per_epoch is None:
-            raise PipelineError(
-                f'schedule_on="epoch" needs validate_every={validate_every} to divide the number of batches in an '
-                'epoch. Choose one that does, or write the schedule in updates, with schedule_on="update".'
-            )
-        stages[0] **= Schedule(scheduler) if rounds_per_epoch == 1 else Every(rounds_per_epoch, Schedule(scheduler))
+        stages[0] **= _each_epoch(Schedule(scheduler), length.rounds_per_epoch, validate_every)
     if valid is not None:
-        if forward.gradient:
+        if valid_forward.gradient:
             options["train"] = False
-        stages.append(Epoch(forward ** Split(*report), module, held_out, **options))
+        report = reports(valid_forward, watched, needs_loss=valid_step is None)
+        stages.append(Epoch(valid_forward ** Split(*report), module, held_out, **options))
 
-    monitor = monitor.removeprefix("train/" if valid is None else "valid/")
-    names = ["loss", *(metrics or {})]
+    prefix = "train/" if valid is None else "valid/"
+    monitor = monitor.removeprefix(prefix)
+    names = ["loss", *watched]
     # Another Step may log names of its own.
-    if step is Supervised and not any(f"{monitor}/".startswith(f"{name}/") for name in names):
+    if (valid_step or step) is Supervised and not any(f"{monitor}/".startswith(f"{name}/") for name in names):
         raise PipelineError(f"monitor={monitor!r} is not logged. Choose among {names}, or add it to metrics=.")
     if save is None and patience is not None and run_dir is not None:
-        save = Path(run_dir, "best.pt").expanduser()
+        save = (run_dir if isinstance(run_dir, RunDir) else RunDir(run_dir)) / "best.pt"
+    restores = patience is not None if one_of("restore", restore, None, True, False) is None else restore
+    later = _as_stages(after)
     watchers: list[Operation] = []
     if schedule_on == "metric":
-        _check_plateau(scheduler, monitor, mode or _known_mode(monitor, metrics))
+        _check_plateau(scheduler, monitor, mode or _known_mode(monitor, watched))
         watchers.append(Schedule(scheduler, use_data=True))
     if save is not None:
-        watchers.append(Save(module, save, mode=_mode(monitor, mode, metrics)))
-    if patience is not None:
-        watchers.append(EarlyStop(patience, mode=_mode(monitor, mode, metrics), delta=delta, restore=module))
+        watchers.append(Save(module, save, mode=_mode(monitor, mode, watched)))
+    if patience is not None or restores:
+        early_stop = functools.partial(EarlyStop, mode=_mode(monitor, mode, watched), delta=delta)
+        # A stop leaves out the round's later stages. So the best weights are kept first, and patience is judged last.
+        stops_last = patience is not None and bool(later)
+        if restores:
+            watchers.append(early_stop(None if stops_last else patience, restore=module))
+        elif not stops_last:
+            watchers.append(early_stop(patience))
+        if stops_last:
+            later.append(Select(prefix + monitor) ** early_stop(patience))
     if watchers:
         stages[-1] = Pipeline(stages[-1], Select(monitor), *watchers)
     return Loop(
-        *stages, epochs=rounds, updates=updates, run_dir=run_dir, loggers=loggers, hparams=hparams, progress=progress
+        *stages,
+        *later,
+        epochs=length.rounds,
+        updates=length.updates,
+        run_dir=run_dir,
+        loggers=loggers,
+        hparams=hparams,
+        progress=progress,
     )
 
 
@@ -211,7 +251,7 @@ def fit(
     *,
     optimizer: Optimizer,
     criterion: Criteria = None,
-    epochs: int,
+    epochs: int | None = None,
     **options: Unpack[Options],
 ) -> History:
     """Train ``module`` and return the History. It is ``recipe(...).run()``; see :func:`recipe` for the options."""
@@ -237,16 +277,53 @@ def _schedule_on(scheduler: Any, given: ScheduleOn | None) -> ScheduleOn | None:
     )
 
 
-def _rounds(batches: Any, epochs: int, validate_every: int | None) -> tuple[int, int | None, int | None]:
-    """The number of rounds, how many make an epoch if that is whole, and the batch that ends a short last round."""
-    if validate_every is None:
-        return epochs, 1, None
-    every = whole_number("validate_every", validate_every)
-    length = Cursor(batches, training=True).planned()
-    if length is None:
-        return epochs, 1, None
-    total = epochs * length
-    return -(-total // every), None if length % every else length // every, total if total % every else None
+class _Length(NamedTuple):
+    """The Loop's limits, and how many rounds make an epoch if that is whole."""
+
+    rounds: int | None
+    updates: int | None
+    rounds_per_epoch: int | None = 1
+
+
+def _length(batches: Any, epochs: int | None, updates: int | None, every: int | None, accumulate: int) -> _Length:
+    if epochs is None and updates is None:
+        raise PipelineError("Say how long to train, with epochs= or updates=.")
+    epochs = None if epochs is None else whole_number("epochs", epochs)
+    updates = None if updates is None else whole_number("updates", updates)
+    if every is None:
+        return _Length(epochs, updates)
+    every = whole_number("validate_every", every)
+    per_epoch = Cursor(batches, training=True).planned()
+    if per_epoch is None:
+        return _Length(epochs, updates)
+    rounds_per_epoch = None if per_epoch % every else per_epoch // every
+    if epochs is None:
+        return _Length(None, updates, rounds_per_epoch)
+    total = epochs * per_epoch
+    if total % every:  # the last round is short
+        in_epochs = -(-total // whole_number("accumulate", accumulate))
+        updates = min(in_epochs, updates or in_epochs)
+    return _Length(-(-total // every), updates, rounds_per_epoch)
+
+
+def _each_epoch(op: Operation, rounds_per_epoch: int | None, validate_every: int | None) -> Operation:
+    if rounds_per_epoch is None:
+        raise PipelineError(
+            f'schedule_on="epoch" needs validate_every={validate_every} to divide the number of batches in an '
+            'epoch. Choose one that does, or write the schedule in updates, with schedule_on="update".'
+        )
+    return op if rounds_per_epoch == 1 else Every(rounds_per_epoch, op)
+
+
+def _as_stages(after: Operand | Sequence[Operand] | None) -> list[Operand]:
+    given: list[Any] = [] if after is None else list(after) if isinstance(after, (list, tuple)) else [after]
+    for each in given:
+        if isinstance(each, type) or not callable(each):
+            raise PipelineError(
+                f"after= takes an operator, a function of the round's summaries, or a list of them, not {spell(each)}.",
+                f"Write {each.__name__}(...)." if isinstance(each, type) else "",
+            )
+    return given
 
 
 def _known_mode(monitor: str, metrics: Metrics) -> Mode | None:

@@ -3,13 +3,16 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from torchpipe.base.run_files import new_mark
 from torchpipe.core.context import Run, Scope
 from torchpipe.core.logbook import Record
 from torchpipe.core.plan import Plan
-from torchpipe.loggers.base import Guarded
+from torchpipe.core.seams import Totals
+from torchpipe.loggers.base import Guarded, Status
 from torchpipe.report.history import History
 from torchpipe.report.notebook import Live, in_notebook
 from torchpipe.report.progress import Bar, Lines, Progress, numbers_line
@@ -31,44 +34,67 @@ class Outputs:
 
     Attributes:
         next_refresh: When logged values are next read, on the monotonic clock.
-        outcome: Why the run ended, unless it stopped by itself.
+        is_interrupted: A signal has ended this call of ``run``.
     """
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self.progress = Progress(run)
-        self.outcome: str | None = None
+        self.is_interrupted = False
+        self._id = new_mark()  # for a run that has no folder to remember one
         self._loggers: list[Guarded] = []
         self._note: Callable[[str], None] | None = None
         self.next_refresh = self._next_flush = 0.0
 
     @contextlib.contextmanager
     def opened(
-        self, loggers: list[Guarded], display: Progress | None, note: Callable[[str], None] | None
+        self,
+        loggers: list[Guarded],
+        display: Progress | None,
+        note: Callable[[str], None] | None,
+        changing_files: Sequence[Path] = (),
     ) -> Iterator[None]:
-        """Use these for one call of ``run``. ``note`` takes the lines of the text log."""
+        """Use these for one call of ``run``.
+
+        ``note`` takes the lines of the text log. The loggers get ``changing_files`` again at the end.
+        """
         run = self._run
         self._loggers = loggers
         self._note = note
         self.progress = display or Progress(run)
-        self.outcome = None
+        self.is_interrupted = False
         self.next_refresh = time.monotonic() + REFRESH_SECONDS
         self._next_flush = time.monotonic() + FLUSH_SECONDS
         try:
+            self.tell_loggers("identify", (run.files.folder and run.files.mark) or self._id)
             self.tell_loggers("open", run.axis)
             yield
         except BaseException as error:
-            self.outcome = f"failed at step {run.step}: {type(error).__name__}"
+            self._close(*self._outcome(error), changing_files)
             raise
-        finally:
-            self._close(self.outcome or run.stop_reason)
+        self._close(*self._outcome(None), changing_files)
 
-    def _close(self, outcome: str | None) -> None:
+    def _outcome(self, error: BaseException | None) -> tuple[Status, str | None]:
+        """How the run ended, and why unless it came to its planned end."""
+        run = self._run
+        if isinstance(error, KeyboardInterrupt) or (error is None and self.is_interrupted):
+            return "interrupted", f"interrupted at step {run.step}"
+        if error is not None:
+            return "failed", f"failed at step {run.step}: {type(error).__name__}"
+        if run.stop_reason is None:
+            return "finished", None
+        return "diverged" if run.diverged else "stopped", run.stop_reason
+
+    def _close(self, status: Status, reason: str | None, changing_files: Sequence[Path]) -> None:
+        line = reason or "the planned end is reached"
         try:
             if self._note is not None:
-                self._note(outcome or "the planned end is reached")
-            self.progress.close(outcome)
+                self._note(line)
+            self.progress.close(reason)
         finally:
+            self.tell_loggers("ended", status, line)
+            for path in changing_files:
+                self.tell_loggers("file", path)
             self.tell_loggers("close")
             self._loggers = []
             self._note = None
@@ -102,8 +128,11 @@ class Outputs:
             if group.get("lr") is not None:
                 self._log_unasked(plan.scope, "lr" if len(groups) == 1 else f"lr/{index}", group["lr"])
 
-    def end_pass(self, scope: Scope, samples: int, seconds: float) -> None:
-        self._log_unasked(scope, "samples_per_second", samples / max(seconds, 1e-9))
+    def end_pass(self, scope: Scope, totals: Totals, seconds: float) -> None:
+        seconds = max(seconds, 1e-9)
+        self._log_unasked(scope, "samples_per_second", totals.samples / seconds)
+        if totals.tokens > totals.samples:  # or else size= counts the samples
+            self._log_unasked(scope, "tokens_per_second", totals.tokens / seconds)
         if self._run.skipped and scope.training:
             self._log_unasked(scope, "skipped_updates", self._run.skipped)
 

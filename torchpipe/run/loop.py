@@ -36,7 +36,8 @@ class Loop:
             pass is cut there, and the round's later stages still run.
         run_dir: A :class:`RunDir`, or a path for one.
         loggers: More places for logged values: see ``torchpipe.loggers``.
-        hparams: Hyperparameters, for the loggers and the run folder.
+        hparams: Hyperparameters, for the loggers and the run folder: a mapping, a dataclass, a pydantic model or an
+            ``argparse.Namespace``.
         progress: Whether to show progress.
 
     Attributes:
@@ -51,7 +52,7 @@ class Loop:
         updates: int | None = None,
         run_dir: RunDir | PathLike | None = None,
         loggers: Iterable[Any] = (),
-        hparams: Mapping[str, Any] | None = None,
+        hparams: Any = None,
         progress: bool = True,
     ) -> None:
         if any(isinstance(stage, (int, list, tuple)) for stage in stages):
@@ -98,8 +99,7 @@ class Loop:
                 runner.checkpointer.save(again=True)
             self._open_outputs(stack, folder)
             runner.go()
-            if runner.boundary.signals.caught:
-                runner.outputs.outcome = f"interrupted at step {runner.run.step}"
+            runner.outputs.is_interrupted = bool(runner.boundary.signals.caught)
         return self.history
 
     def load_checkpoint(self) -> None:
@@ -117,8 +117,12 @@ class Loop:
         if ranks.rank() != 0:
             return
         display = display_for(runner.run, self.history) if self.progress else None
-        loggers = self._loggers if folder is None else [*folder.logs.loggers, *self._loggers]
-        stack.enter_context(runner.outputs.opened(loggers, display, None if folder is None else folder.logs.note))
+        if folder is None:
+            stack.enter_context(runner.outputs.opened(self._loggers, display, None))
+        else:
+            loggers = [*folder.logs.loggers, *self._loggers]
+            changing = [folder.path / manifest.MANIFEST]
+            stack.enter_context(runner.outputs.opened(loggers, display, folder.logs.note, changing))
         if self.hparams:
             runner.outputs.tell_loggers("hparams", self.hparams)
         if folder is not None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchpipe.base.batches import samples_in
+from torchpipe.base.batches import holds_tokens, samples_in
 from torchpipe.base.errors import PipelineError, note_origin
 from torchpipe.base.spelling import spell
 from torchpipe.core.place import SKIP
@@ -55,6 +55,7 @@ class Pass:
             self._cut()
             return SKIP
         samples = 0
+        tokens: Any = 0
         started = time.monotonic()
         with mode.entered():
             for batch, count in self._batches():
@@ -62,8 +63,12 @@ class Pass:
                 samples += count
                 if scope.training and (scope.batch == 0 or run.step % LEARNING_RATE_INTERVAL == 0):
                     self.boundary.outputs.log_learning_rates(plan)
-                plan.run_batch(batch, count, None if self.size is None or not count else _weight(self.size(batch)))
-            totals = scope.team.end_batches(samples, scope.batch)
+                size = None if self.size is None or not count else _weight(self.size(batch))
+                scope.tokens = size if size and holds_tokens(batch) else None
+                plan.run_batch(batch, count, size)
+                if scope.tokens is not None:
+                    tokens = tokens + scope.tokens
+            totals = scope.team.end_batches(samples, scope.batch, float(tokens))
             if totals.signal:
                 self.boundary.interrupt(totals.signal, scope)
             if not totals.batches and not run.stopping:
@@ -78,7 +83,7 @@ class Pass:
         if self.is_cut:  # it goes on from here if the run does
             scope.batch = finished
             scope.summary = dict(summary)
-        self.boundary.outputs.end_pass(scope, totals.samples, time.monotonic() - started)
+        self.boundary.outputs.end_pass(scope, totals, time.monotonic() - started)
         return SKIP if run.diverged else summary
 
     def _batches(self) -> Iterator[Batch]:
