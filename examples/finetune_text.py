@@ -5,8 +5,6 @@ python examples/finetune_text.py reviews.csv --text review --label stars
 """
 
 import argparse
-import codecs
-import contextlib
 import csv
 import io
 import unicodedata
@@ -18,47 +16,77 @@ import transformers
 import torchpipe as tp
 
 
-def read_rows(path, text_column, label_column, encoding=None):
+def read_rows(path, text_column, label_column, encoding="utf-8-sig"):
     """The (text, label) pairs below the first row that names both columns."""
-    raw = path.read_bytes()
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        content = raw.decode(encoding or ("utf-16" if is_utf16 else "utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise SystemExit(f"{path} is not {error.encoding} text. Name its encoding, as in --encoding cp1252.") from None
-    content = unicodedata.normalize("NFKC", content)  # or one accented label could make two classes
-    wanted = [text_column.strip().casefold(), label_column.strip().casefold()]
-    for delimiter in ",;\t|":
-        rows = csv.reader(io.StringIO(content, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
-        with contextlib.suppress(csv.Error):  # quotes make no sense under the wrong delimiter
-            headers = ([cell.strip().casefold() for cell in row] for row in rows)
-            if header := next((names for names in headers if set(wanted) <= set(names)), None):
-                break
-    else:
-        raise SystemExit(f"{path} has no header with {text_column!r} and {label_column!r}. Use --text and --label.")
-    pairs, spellings, line = [], {}, rows.line_num + 1
-    try:
-        for row in rows:
-            cells = [cell.strip() for cell in row] + [""] * len(header)
-            text, label = (cells[header.index(name)] for name in wanted)
-            if any(cells) and [text.casefold(), label.casefold()] != wanted:
-                if not text or not label or any(cells[len(header) :]):
-                    raise csv.Error(f"{row} lacks a text or a label, or has more cells than the header")
-                if (first := spellings.setdefault(label.casefold().rstrip("."), label)) != label:
-                    raise SystemExit(f"{path}, line {line}: {label!r} was {first!r} before. Spell a class one way.")
-                pairs.append((text, label))
-            line = rows.line_num + 1
-    except csv.Error as error:
-        raise SystemExit(f"{path}, line {line}: {error}. Check its quotes, or remove it.") from None
+        lines = io.StringIO(path.read_text(encoding=encoding)).readlines()
+    except (UnicodeError, LookupError) as error:
+        raise SystemExit(f"{path}: {error}. Name its encoding, as in --encoding utf-16 or cp1252.") from None
+    csv.field_size_limit(2**31 - 1)
+    wanted = names([text_column, label_column])
+    start, separator, header = find_header(path, lines, wanted)
+    pairs, spellings = [], {}
+    for line, row in read_table(path, lines, start, separator):
+        cells = [cell.strip() for cell in row] + [""] * len(header)
+        text, label = (cells[header.index(name)] for name in wanted)
+        if not any(cells) or names([text, label]) == wanted:
+            continue
+        if any(cells[len(header) :]):
+            raise SystemExit(f"{path}, line {line} has more cells than the header. Quote a text with {separator!r}.")
+        if not text or not label:
+            raise SystemExit(f"{path}, line {line} has no {'label' if text else 'text'}. Fill it in, or remove it.")
+        label = " ".join(unicodedata.normalize("NFKC", label).split())  # or one accented label could make two classes
+        if (first := spellings.setdefault(label.casefold().rstrip("."), label)) != label:
+            raise SystemExit(f"{path}, line {line}: {label!r} was {first!r} before. Spell a class one way.")
+        pairs.append((text, label))
     return pairs
+
+
+def names(cells):
+    return [cell.strip().casefold() for cell in cells]
+
+
+def find_header(path, lines, wanted):
+    """The header's line number, separator and names."""
+    for number, line in enumerate(lines[:100], 1):
+        for separator in ",;\t|":
+            header = names(next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
+            if repeated := [name for name in wanted if header.count(name) > 1]:
+                raise SystemExit(f"{path}, line {number} has two columns called {repeated[0]!r}. Rename one.")
+            if set(wanted) <= set(header):
+                return number, separator, header
+    first = next((line.strip()[:80] for line in lines if line.strip()), "")
+    raise SystemExit(
+        f"{path} has no header with the columns {wanted[0]!r} and {wanted[1]!r}. It begins with {first!r}. "
+        "If its columns have no names, add a first line that names them. If they have others, give those with --text "
+        "and --label. Columns are separated by a comma, a semicolon, a tab or a bar."
+    )
+
+
+def read_table(path, lines, start, separator):
+    """The rows below line ``start``, each with its line number."""
+    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
+    rows, line = [], start + 1
+    try:
+        for row in reader:
+            if separator == "\t" and any("\t" in cell and "\n" in cell for cell in row):
+                raise csv.Error("a quote takes in the next rows")
+            rows.append((line, row))
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        if separator != "\t":
+            raise SystemExit(f"{path}, line {line}: {error}. Close its quotes, and double those in a text.") from None
+        # Spreadsheets quote the cells of a TSV file. Most programs do not, and then a quote is part of the text.
+        return enumerate(csv.reader(lines[start:], delimiter="\t", quoting=csv.QUOTE_NONE), start + 1)
+    return rows
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("csv", type=Path, help="a file with a header row")
+    parser.add_argument("csv", type=Path, help="a CSV or TSV file with a header row")
     parser.add_argument("--text", default="text", help="the column of texts")
     parser.add_argument("--label", default="label", help="the column of class names")
-    parser.add_argument("--encoding", help="if it is neither UTF-8 nor UTF-16")
+    parser.add_argument("--encoding", default="utf-8-sig", help="if it is not UTF-8")
     parser.add_argument("--model", default="distilbert/distilbert-base-uncased", help="a Hugging Face name or a folder")
     parser.add_argument("--out", default="runs", help="where each run gets a folder")
     parser.add_argument("--epochs", type=int, default=3)

@@ -23,7 +23,8 @@ pytest.importorskip("sklearn")
 
 PAGE = (Path(__file__).parents[1] / "docs" / "cookbook.rst").read_text()
 START, *BLOCKS = map(textwrap.dedent, re.findall(r"code-block:: python\n\n((?: {4}.*\n|\n)+)", PAGE))
-RECIPES = dict(zip(["language", "wgan", "vae", "sam", "teacher", "bptt", "folds"], BLOCKS, strict=True))
+NAMES = ["language", "wgan", "dcgan", "vae", "sam", "unfreezing", "swa", "teacher", "bptt", "folds"]
+RECIPES = dict(zip(NAMES, BLOCKS, strict=True))
 
 
 @pytest.fixture(autouse=True)
@@ -107,6 +108,20 @@ def test_wgan_gp():
         assert_same_weights(cooked.nets[name], hand.nets[name])
 
 
+def test_dcgan():
+    cooked = cook("dcgan")
+    fakes = cooked.nets["generator"].eval()(torch.randn(500, 16, 1, 1)).flatten(1)
+    assert (fakes.mean(0) - cooked.x.mean(0)).abs().mean() < 0.15  # 0.3 before training
+
+    hand = ingredients("dcgan")
+    feed = tp.Feed(hand.x.view(-1, 1, 8, 8), 64, shuffle=True)
+    for real in (real for _ in range(4) for real in feed):
+        fake = hand.nets["generator"](torch.randn(len(real), 16, 1, 1))
+        descend(hand.opts["discriminator"], hand.judged(real, 1) + hand.judged(fake.detach(), 0))
+        descend(hand.opts["generator"], hand.judged(fake, 1))
+    assert_same_weights(cooked.nets, hand.nets)
+
+
 def test_vae():
     cooked = cook("vae")
     without_a_code = F.binary_cross_entropy(cooked.x[:1500].mean(0).expand(297, -1), cooked.x[1500:]) * 64
@@ -135,6 +150,38 @@ def test_sam():
         gradient(*batch)
         hand.opt.step(functools.partial(gradient, *batch))
     assert_same_weights(cooked.net, hand.net)
+
+
+def test_gradual_unfreezing():
+    cooked = cook("unfreezing")
+    assert cooked.history["valid/accuracy"][-1] > 0.8
+
+    hand = ingredients("unfreezing")
+    feed = tp.Feed((hand.x[:1500], hand.y[:1500]), 64, shuffle=True)
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(hand.opt, 8 * len(feed))
+    for epoch in range(8):
+        hand.upper.requires_grad_(epoch >= 2)
+        hand.lower.requires_grad_(epoch >= 4)
+        for images, labels in feed:
+            descend(hand.opt, F.cross_entropy(hand.net(images), labels))
+            cosine.step()
+    assert_same_weights(cooked.net, hand.net)
+
+
+def test_stochastic_weight_averaging():
+    cooked = cook("swa")
+    assert cooked.history["end/accuracy"][0] > 0.9 and cooked.averaged.n_averaged == 4
+
+    hand = ingredients("swa")
+    feed = tp.Feed((hand.x[:1500], hand.y[:1500]), 64, shuffle=True)
+    for epoch in range(8):
+        for images, labels in feed:
+            descend(hand.opt, F.cross_entropy(hand.net(images), labels))
+        if epoch >= 4:
+            hand.averaged.update_parameters(hand.net)
+        (hand.late if epoch >= 4 else hand.early).step()
+    torch.optim.swa_utils.update_bn(hand.x[:1500].split(100), hand.averaged)
+    assert_same_weights(cooked.averaged, hand.averaged)
 
 
 def test_mean_teacher():
@@ -196,6 +243,9 @@ class Crash(Exception):
     ("name", "trained"),
     [
         ("wgan", lambda recipe: torch.nn.ModuleDict(recipe.nets)),
+        ("dcgan", lambda recipe: recipe.nets),
+        ("unfreezing", lambda recipe: recipe.net),
+        ("swa", lambda recipe: recipe.averaged),
         ("vae", lambda recipe: recipe.vae),
         ("sam", lambda recipe: recipe.net),
         ("teacher", lambda recipe: recipe.ema.module),
@@ -213,7 +263,7 @@ def test_a_recipe_resumes_from_the_middle_of_a_pass(name, trained):
 
     crash_at = None
     folder = "f'run{fold}'" if name == "folds" else "'run'"
-    resumable = RECIPES[name].replace(").run()", f", run_dir=tp.RunDir({folder}, resume=True, every=13)).run()")
+    resumable = RECIPES[name].replace(" epochs=", f" run_dir=tp.RunDir({folder}, resume=True, every=13), epochs=")
     with register_optimizer_step_post_hook(count):
         unbroken = cook(name)
         total = len(steps)

@@ -46,33 +46,65 @@ def test_text_is_learnt_and_exported(tmp_path):
     assert classify({name: batch[name] for name in ("input_ids", "attention_mask")}) == ["yes", "no", "yes"]
 
 
+def rows_of(folder, content, *encoding):
+    (folder / "a.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return example("text")["read_rows"](folder / "a.csv", "text", "label", *encoding)
+
+
 @pytest.mark.parametrize(
-    "content",
+    ("content", "encoding"),
     [
-        'label,text\nyes,"é, good"\nno,bad\n'.encode(),
-        "Reviews;;\r\n\r\n Text ;id;LABEL\r\né, good;1;yes\r\n;;\r\nbad;2;no\r\n".encode("utf-8-sig"),
-        "text\tlabel\né, good\tyes\nbad\tno".encode("utf-16"),
+        ('label,text\nyes,"é, good"\nno,bad\n', "utf-8"),
+        ("Reviews;;\r\n\r\n Text ;id;LABEL\r\né, good;1;yes\r\n;;\r\nbad;2;no\r\n", "utf-8-sig"),
+        ('The 15" reviews\r"text"| "label"\ré, good| yes\rtext|label\rbad|no', "utf-8"),
+        ('text\tlabel\n"é, good"\tyes\nbad\tno', "utf-16"),
     ],
 )
-def test_a_csv_file_is_read_as_spreadsheets_save_it(tmp_path, content):
-    (tmp_path / "a.csv").write_bytes(content)
-    assert example("text")["read_rows"](tmp_path / "a.csv", "text", "label") == [("é, good", "yes"), ("bad", "no")]
+def test_a_csv_file_is_read_as_spreadsheets_save_it(tmp_path, content, encoding):
+    option = ["utf-16"] if encoding == "utf-16" else []
+    assert rows_of(tmp_path, content.encode(encoding), *option) == [("é, good", "yes"), ("bad", "no")]
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+@pytest.mark.parametrize(
+    "text", ["很好，再来；＂好＂", "m² ﬁne…", "two\u2028lines", 'a 15" screen', "long " * 40_000 + "end"], ids=range(5)
+)
+def test_a_text_stays_as_it_is_and_labels_are_normalised(tmp_path, separator, text):
+    content = f"label{separator}text\ncafe\u0301{separator}{text}\ncaf\xe9{separator}b\n"
+    assert rows_of(tmp_path, content) == [(text, "café"), ("b", "café")]
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (['"Fine, they said', "slow", "dull"], None),
+        (['"Fine, they said', "slow", 'a 15"'], None),
+        (['"Fine" they said', '"slow"', "dull"], None),
+        (['"""Fine"" they said"', '"two\nlines"', "dull"], ['"Fine" they said', "two\nlines", "dull"]),
+    ],
+)
+def test_quotes_in_a_tsv_file_are_text_unless_a_spreadsheet_put_them_there(tmp_path, written, meant):
+    for header, row in ("label\ttext\n", "a\t{}\n"), ("text\tlabel\n", "{}\ta\n"):
+        assert rows_of(tmp_path, header + "".join(map(row.format, written))) == [(t, "a") for t in meant or written]
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"a,b\n1,2", "--text"),
+        (b"a,b\n1,2", "begins with 'a,b'.*--text"),
+        (b"good film,yes\nslow,no", "add a first line that names them"),
+        (b"text,label,Label\na,b,c", "two columns called 'label'"),
         (b"text,label\n\xe9,a", "--encoding"),
-        (b"text,label\nwell, yes,a", "line 2"),
+        ("text,label\na,b".encode("utf-16"), "--encoding utf-16"),
+        (b"text,label\nwell, yes,a", "line 2 has more cells"),
+        (b'text,label\n"a\nb",c\nd', "line 4 has no label"),
         (b'label,text\na,b\na,"open\nb,c', "line 3"),
         (b"text,label\na,yes\nb,Yes.", "one way"),
     ],
 )
 def test_a_doubtful_csv_file_is_refused(tmp_path, content, message):
-    (tmp_path / "a.csv").write_bytes(content)
     with pytest.raises(SystemExit, match=message):
-        example("text")["read_rows"](tmp_path / "a.csv", "text", "label")
+        rows_of(tmp_path, content)
 
 
 def test_images_are_learnt_and_exported(tmp_path):
