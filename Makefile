@@ -23,10 +23,10 @@ docs: $(VENV)/.test
 	$(BIN)/sphinx-build -W -q docs docs/_build
 
 bench: $(VENV)/.bench
-	$(BIN)/python -m benchmarks.training $(ARGS)
+	$(BIN)/python -m benchmarks.suite $(ARGS)
 
 bench-all: bench
-	for name in overhead feeds checkpoints soak processes detection lora; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in training overhead feeds checkpoints soak processes detection lora; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

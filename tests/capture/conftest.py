@@ -17,7 +17,9 @@ def compiled(request, monkeypatch):
         graphs.append(graph)
         if request.node.get_closest_marker("inductor") or request.node.get_closest_marker("cuda"):
             return generate(graph, inputs, edit)
-        return graph if any(tensor.requires_grad for tensor in inputs) else torch.no_grad()(graph.forward)
+        return (
+            graph if any(getattr(each, "requires_grad", False) for each in inputs) else torch.no_grad()(graph.forward)
+        )
 
     monkeypatch.setattr(torch_internals, "generate_kernels", noting)
     monkeypatch.setattr(step, "PATIENCE", 0)

@@ -21,11 +21,11 @@ class Mixed(nn.Module):
     def __init__(self):
         super().__init__()
         layers = nn.Conv2d(1, 16, 3, padding=1), nn.Dropout(0.2), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)
-        self.convolve = nn.Sequential(*layers, nn.Conv2d(16, 8, 1), nn.Dropout(0.2))
+        self.convolve = nn.Sequential(*layers, nn.Conv2d(16, 16, 3, 1, 1, groups=16), nn.Conv2d(16, 8, 1))
         self.head = nn.Linear(128, 3)
 
     def forward(self, x):
-        tokens = self.convolve(x.repeat(1, 16).view(-1, 1, 8, 8)).view(-1, 2, 4, 16)
+        tokens = functional.dropout(self.convolve(x.repeat(1, 16).view(-1, 1, 8, 8)), 0.2).view(-1, 2, 4, 16)
         attended = functional.scaled_dot_product_attention(tokens, tokens, tokens)
         attended = functional.dropout(attended.mT, 0.2) + functional.dropout(attended.mT, 0.2)  # not contiguous
         return self.head(functional.dropout(attended.flatten(1), 0.2))
@@ -59,6 +59,22 @@ def test_an_index_out_of_range_is_an_error_and_does_not_abort_the_threads():
         torch.set_num_threads(1)
 
 
+@pytest.mark.inductor
+@pytest.mark.parametrize("gives_view", [False, True])
+def test_generated_code_is_called_directly_only_where_that_is_the_same(gives_view):
+    def function(x):
+        return [x.add_(1)[1:] if gives_view else x.add_(1) * 2]
+
+    x, expected = torch.zeros(3), torch.zeros(3)
+    kernel = torch_internals.generate_kernels(torch_internals.lower(function, [x], {}), [x], None)
+    for _ in range(3):
+        version = torch_internals.version(x)
+        torch.testing.assert_close((kernel(x), x), (function(expected), expected))
+        assert torch_internals.version(x) != version  # or autograd would miss the write
+        assert torch.is_grad_enabled()
+    assert kernel._is_direct != gives_view
+
+
 def trained(compile):
     net = network(nn.BatchNorm1d(8), nn.Dropout(0.5))
     kept = tp.Select("predictions") ** tp.Collect() ** tp.Log("kept")
@@ -80,6 +96,17 @@ def test_wrong_kernels_are_caught_before_they_are_used(monkeypatch):
         torch_internals, "generate_kernels", lambda graph, *_: lambda *given: [-t for t in graph(*given)]
     )
     assert_as_eager(trained, warns="other results than an eager step")
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("other", ["cpu", "meta"])
+def test_settings_for_the_cpu_reach_no_other_device(other, monkeypatch):
+    heard = {}
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, inputs, settings: heard.update(settings) or graph)
+    torch_internals.generate_kernels(torch.fx.symbolic_trace(nn.ReLU()), [torch.ones(2, device=other)], None)
+    assert heard["fallback_random"]
+    for name in ("pattern_matcher", "emulate_precision_casts", "size_asserts", "alignment_asserts"):
+        assert (name in heard) == (other == "cpu")
 
 
 def test_a_torch_without_the_private_parts(monkeypatch):

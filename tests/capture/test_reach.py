@@ -1,16 +1,55 @@
-"""What people write is captured: messages, and gradients in forward."""
+"""What people write is captured: changing shapes, messages, gradients in forward, recurrent layers."""
 
 import logging
 import warnings
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 
 import torchpipe as tp
 from tests.capture.runs import assert_as_eager, batches, learn, network, sgd, training
+from torchpipe.capture import step, torch_internals
 
 LOGGER = logging.getLogger(__name__)
+
+
+@pytest.mark.inductor
+def test_changing_shapes_share_one_graph_and_draw_as_an_eager_run(compiled, monkeypatch):
+    monkeypatch.setattr(step, "PATIENCE", 64)
+
+    def run(compile):
+        net, data = network(nn.Dropout(0.3)), batches(*range(3, 30))
+        result = training(net, compile, data=data).run()
+        assert not any(vars(x) for x, _ in data)
+        return result, net.state_dict(), torch.rand(2)
+
+    assert_as_eager(run, tolerance=1e-4)
+    assert len(compiled) == 1
+
+
+def test_a_branch_on_a_dynamic_length_is_taken_afresh():
+    def forward(net, sample):
+        return (functional.cross_entropy(net(sample[0]), sample[1]) * (2 if len(sample[0]) > 6 else 1),)
+
+    data = batches(3, 4, 5, 9, 6, 1, 7)
+    assert_as_eager(lambda compile: training(network(), compile, step=tp.Step(forward=forward), data=data).run())
+
+
+def test_lengths_that_the_kernels_do_not_hold_for_get_kernels_of_their_own(compiled, monkeypatch):
+    generate = torch_internals.generate_kernels
+
+    def relying_on_the_length(graph, inputs, edit):
+        kernel, lengths = generate(graph, inputs, edit), [n for n in inputs if isinstance(n, torch.SymInt)]
+        if not lengths:
+            return kernel
+        is_long = bool(lengths[0] > 6)
+        return lambda *given: kernel(*given) if (next(n for n in given if isinstance(n, int)) > 6) == is_long else None
+
+    monkeypatch.setattr(torch_internals, "generate_kernels", relying_on_the_length)
+    assert_as_eager(lambda compile: training(network(), compile, data=batches(3, 4, 5, 9, 6, 7)).run())
+    assert len(compiled) == 2 + 2
 
 
 def test_messages_come_once_per_batch(compiled, caplog):
@@ -76,3 +115,53 @@ def test_gradients_in_forward_are_not_compiled_apart():
         return net.state_dict()
 
     assert_as_eager(run, warns="differentiates by its inputs")
+
+
+def recurrent(make, lengths=(5, 5)):
+    def forward(rnn, sample):
+        outputs, last = rnn(sample[0], rnn(sample[0])[1])
+        return (outputs.sin().mean() + sum(part.square().mean() for part in last),)
+
+    def run(compile):
+        rnn, data = make(), [(torch.randn(length, 3, 4),) for length in lengths]
+        result = training(rnn, compile, step=tp.Step(forward=forward), data=data).run()
+        chain = tp.Step(forward=forward) ** tp.Select(0) ** tp.Mean() ** tp.Log("loss")
+        valid = tp.Epoch(chain, rnn, data[:1], compile=compile)
+        return result, valid.run(), rnn.state_dict()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(4, 6, 2, bias=False, dropout=0.3, bidirectional=True),
+        lambda: nn.GRU(4, 6, 2, batch_first=True, dropout=0.3, bidirectional=True),
+        lambda: nn.RNN(4, 6),
+        lambda: nn.RNN(4, 6, nonlinearity="relu", bias=False),
+    ],
+)
+def test_recurrent_layers(make, compiled):
+    assert_as_eager(recurrent(make))
+    assert len(compiled) == 2
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers_on_sequences_of_any_length(kind, compiled, monkeypatch):
+    def run(compile):
+        rnn, data = kind(4, 6), [(torch.randn(length, 3, 4),) for length in range(2, 9)]
+        forward = tp.Step(forward=lambda rnn, sample: (rnn(sample[0])[0].sin().mean(),))
+        return training(rnn, compile, step=forward, data=data).run(), rnn.state_dict()
+
+    monkeypatch.setattr(step, "PATIENCE", 64)
+    assert_as_eager(run)
+    assert len(compiled) == 1
+
+
+def test_a_projecting_lstm_runs_eagerly():
+    def run(compile):
+        forward = tp.Step(forward=lambda rnn, sample: (rnn(sample[0])[0].mean(),))
+        return training(nn.LSTM(4, 6, proj_size=2), compile, step=forward).run()
+
+    assert_as_eager(run, warns="proj_size")

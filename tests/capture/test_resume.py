@@ -12,23 +12,18 @@ from tests.capture.runs import batches, learn, network, one_warning
 from torchpipe.capture import step, torch_internals
 
 
-class Stopper(tp.Operation):
-    def __init__(self, at):
-        self.at = at
-
-    def forward(self, data):
-        if tp.context().step == self.at:
+def run(path, compile=True, stop_at=None, forward=None, sizes=(8, 8, 5)):
+    def stopper(data):  # an operator's setting would count as an edit of the script
+        if tp.context().step == stop_at:
             raise TimeoutError
         return data
 
-
-def run(path, compile=True, stop_at=None, forward=None):
     torch.manual_seed(1 if path.exists() else 0)  # so that a relaunch that starts afresh ends elsewhere
     net = network(nn.BatchNorm1d(8, affine=False), nn.Dropout(0.3))
     net[0].bias.requires_grad_(False)  # before a BatchNorm its gradient is mere rounding, which Adam blows up
     optimizer = torch.optim.Adam(net.parameters(), 0.05)
     chain = tp.Step(functional.cross_entropy, forward=forward) ** tp.Select(0) ** learn(optimizer, accumulate=2)
-    epoch = tp.Epoch(Stopper(stop_at) ** chain, net, batches(8, 8, 5), compile=compile)
+    epoch = tp.Epoch(stopper**chain, net, batches(*sizes), compile=compile)
     try:
         tp.Loop(epoch, epochs=5, run_dir=tp.RunDir(path, resume=True, every=1, source=False), progress=False).run()
     except TimeoutError:
@@ -43,7 +38,8 @@ def rounds_differently(monkeypatch):
 
     def skewed(graph, inputs, edit):
         kernel = generate(graph, inputs, edit)
-        return lambda *given: [result * 1.001 for result in kernel(*given)]
+        skew = 1.001 + sum(torch_internals.usual(n) for n in inputs if isinstance(n, torch.SymInt)) / 1e4
+        return lambda *given: [result * skew for result in kernel(*given)]
 
     monkeypatch.setattr(torch_internals, "generate_kernels", skewed)
     monkeypatch.setattr(step, "PATIENCE", 3)
@@ -53,6 +49,14 @@ def rounds_differently(monkeypatch):
 def test_a_resumed_run_compiles_what_the_unbroken_one_does(stop_at, tmp_path, rounds_differently):
     assert run(tmp_path / "broken", stop_at=stop_at) is None
     torch.testing.assert_close(run(tmp_path / "broken"), run(tmp_path / "unbroken"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("stop_at", [2, 7])
+def test_a_run_with_a_dynamic_graph_resumes(stop_at, tmp_path, rounds_differently):
+    sizes = (8, 5, 6, 7, 9)
+    assert run(tmp_path / "broken", stop_at=stop_at, sizes=sizes) is None
+    results = [run(tmp_path / name, sizes=sizes) for name in ("broken", "unbroken")]
+    torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
 def test_a_resumed_run_gives_up_where_the_unbroken_one_does(tmp_path, rounds_differently, monkeypatch):

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from torchpipe.capture import rewrites, torch_internals
+from torchpipe.capture import cpu, torch_internals
+from torchpipe.capture.cpu import dropout, norms, products
 
 
 def operators_after_lowering(function, *inputs, for_inputs=slice(None)):
@@ -16,7 +17,7 @@ def operators_after_lowering(function, *inputs, for_inputs=slice(None)):
         result = function(*given)
         return result.detach(), *torch.autograd.grad(result.sin().sum(), leaves)
 
-    lowered = torch_internals.lower(joint, inputs, rewrites.rewrites())
+    lowered = torch_internals.lower(joint, inputs, cpu.rewrites())
     results, expected = lowered(*inputs), joint(*inputs)
     torch.testing.assert_close(results, expected, atol=2e-4, rtol=1e-4)
     assert results[0].stride() == expected[0].stride()
@@ -40,15 +41,84 @@ def test_a_convolution_with_few_input_channels(channels, settings, layout):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("convolve", [functional.conv2d, functional.conv_transpose2d])
-@pytest.mark.parametrize("for_inputs", [slice(None), slice(0, 1), slice(1, 3)])
-def test_a_convolution_with_more_weights_than_inputs(for_inputs, convolve, layout):
-    inputs = torch.randn(2, 8, 3, 3).to(memory_format=layout), torch.randn(8, 8, 3, 3), torch.randn(8)
-    assert "aten.convolution" not in operators_after_lowering(convolve, *inputs, for_inputs=for_inputs)
+@pytest.mark.parametrize(
+    ("side", "window", "settings"),
+    [(3, 3, {"padding": 1}), (7, 3, {"stride": 2, "padding": (1, 0)}), (6, 2, {"dilation": (2, 3)}), (9, 1, {})],
+)
+def test_a_convolution_of_few_pixels_or_by_one(side, window, settings, layout):
+    x = torch.randn(2, 8, side, side).to(memory_format=layout)
+    inputs = x, torch.randn(5, 8, window, window) / 4, torch.randn(5)
+    assert "aten.convolution" not in operators_after_lowering(lambda *t: functional.conv2d(*t, **settings), *inputs)
+
+
+@pytest.mark.parametrize("settings", [{"padding": 1}, {"stride": 2, "dilation": (1, 2)}])
+def test_a_depthwise_convolution(settings):
+    inputs = torch.randn(2, 19, 7, 8), torch.randn(19, 1, 3, 2), torch.randn(19)
+    code = operators_after_lowering(lambda *t: functional.conv2d(*t, groups=19, **settings), *inputs)
+    assert "aten.convolution" not in code
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("affine", [0, 2])
+def test_group_norm(affine, layout):
+    inputs = (torch.randn(2, 6, 4, 5) + 3).to(memory_format=layout), *torch.randn(affine, 6)
+    assert "group_norm" not in operators_after_lowering(lambda x, *t: functional.group_norm(x, 2, *t), *inputs)
+
+
+@pytest.mark.parametrize("most_cached", [1, 999])
+@pytest.mark.parametrize("affine", [0, 2])
+def test_batch_norm_and_its_running_statistics(affine, most_cached, monkeypatch):
+    def normalise(x, *parameters):
+        running = torch.arange(6.0), torch.arange(6.0) + 1
+        return functional.batch_norm(x, *running, *parameters, training=True) + (running[0] * running[1])[:, None, None]
+
+    monkeypatch.setattr(norms, "MOST_CACHED", most_cached)
+    assert "batch_norm" not in operators_after_lowering(normalise, torch.randn(2, 6, 4, 5) + 3, *torch.randn(affine, 6))
+
+
+def test_tanh_is_exact_to_rounding_at_every_size():
+    x = torch.cat([torch.logspace(-30, 30, 999), torch.linspace(0, 3, 9999), torch.tensor([torch.inf, torch.nan])])
+    x = torch.cat([x, -x])
+    lowered = torch_internals.lower(torch.tanh, [x], cpu.rewrites())
+    assert "tanh" not in lowered.code
+    torch.testing.assert_close(lowered(x).double(), x.double().tanh(), atol=0, rtol=1e-6, equal_nan=True)
+
+
+def test_the_gradient_of_a_bias():
+    assert "sum.dim_IntList" not in operators_after_lowering(torch.add, torch.randn(128, 256), torch.randn(256))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("ignored", [-100, 1])
+def test_cross_entropy(reduction, ignored):
+    def loss(scores):
+        return functional.cross_entropy(scores, torch.tensor([0, ignored, 2]), None, None, ignored, None, reduction)
+
+    assert "nll_loss_backward" not in operators_after_lowering(loss, torch.randn(3, 4))
+
+
+@pytest.mark.parametrize("settings", [{"scale_factor": 2}, {"size": (12, 5)}, {"scale_factor": 2.1}, {"size": 7}])
+def test_upsampling(settings):
+    operators_after_lowering(lambda x: functional.interpolate(x, **settings), torch.randn(2, 3, 4, 5))
+
+
+@pytest.mark.parametrize("has_kernel", [True, False])
+def test_masks_and_the_draws_after_them_are_torchs_own(has_kernel, monkeypatch):
+    def draws(draw):
+        torch.manual_seed(3)
+        cases = [(1, 0.5), (311, 0.9), (312, 0.0), (0, 0.5), (313, 1.0), (5000, 0.1)]
+        return [(draw(count, p).float(), torch.rand(1), torch.randn(1)) for count, p in cases]
+
+    if not has_kernel:
+        monkeypatch.setattr(dropout, "_twister", lambda: None)
+    expected = draws(lambda count, p: torch.empty(count).bernoulli_(p))
+    torch.testing.assert_close(
+        draws(lambda n, p: dropout.bernoulli([n], [1], p, [torch.empty(0)])), expected, atol=0, rtol=0
+    )
 
 
 def test_other_convolutions_stay():
-    code = operators_after_lowering(functional.conv2d, torch.randn(2, 3, 5, 5), torch.randn(4, 3, 3, 3))
+    code = operators_after_lowering(functional.conv2d, torch.randn(2, 3, 7, 7), torch.randn(4, 3, 3, 3))
     assert "aten.convolution.default" in code
 
 
@@ -69,12 +139,19 @@ def test_attention_over_few_tokens(settings):
     assert ("flash_attention" in operators_after_lowering(attend, *inputs)) == ("attn_mask" in settings)
 
 
+def test_a_product_of_few_rows(monkeypatch):
+    monkeypatch.setattr(products, "_blas_is_slow", lambda: False)
+    code = operators_after_lowering(functional.linear, torch.randn(3, 512), torch.randn(65, 512) / 20, torch.randn(65))
+    assert "addmm" not in code
+    assert "aten.clone" in code
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("shape", [(40, 3, 5), (3, 40, 5), (5, 3, 40), (1, 7, 1)])
 @pytest.mark.parametrize("step", [1, 2])
 def test_matrix_products_through_onednn(shape, step, monkeypatch):
-    monkeypatch.setattr(rewrites, "_blas_is_slow", lambda: True)
-    monkeypatch.setattr(rewrites, "LEAST_PRODUCT", 1)
+    monkeypatch.setattr(products, "_blas_is_slow", lambda: True)
+    monkeypatch.setattr(products, "LEAST_PRODUCT", 1)
     rows, inner, columns = shape
 
     def layer(x, weight, bias):

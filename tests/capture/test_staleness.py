@@ -14,6 +14,7 @@ from torch.nn import functional
 import torchpipe as tp
 from tests.capture.runs import assert_as_eager, batches, network, sgd, training
 from torchpipe.capture import step as capture
+from torchpipe.capture import torch_internals
 
 GAIN = 1.0
 
@@ -70,7 +71,11 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_between_passes_is_seen(change, compiled):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_change_between_passes_is_seen(dynamic, change, compiled, monkeypatch):
+    if dynamic:
+        monkeypatch.setattr("torchpipe.capture.batches.MOST_LENGTHS", 0)
+
     def run(compile, change=CHANGES[change]):
         net, step, data = network(nn.BatchNorm1d(8), Scaled()), Annealed(nn.CrossEntropyLoss()), batches()
         net[0].bias.requires_grad_(False)
@@ -239,6 +244,22 @@ def test_a_hook_for_all_modules_fires():
             return epoch.run()
 
     assert_as_eager(run, warns="for all modules")
+
+
+def test_a_torch_that_has_renamed_a_guard_setting_runs_eagerly(compiled, monkeypatch):
+    monkeypatch.setitem(torch_internals.tracer._TRACER_SETTINGS, "skip_guards_of_old", False)
+    monkeypatch.setattr(torch_internals.tracer, "_HAS_ALL_SETTINGS", "2.0")
+    assert_as_eager(lambda compile: training(network(), compile).run(), warns="no tracer setting skip_guards_of_old")
+    assert not compiled
+    monkeypatch.setattr(torch_internals.tracer, "_HAS_ALL_SETTINGS", "99.0")
+    assert_as_eager(lambda compile: training(network(), compile).run())
+    assert compiled
+
+
+def test_a_torch_that_has_renamed_a_hook_table_runs_eagerly(compiled, monkeypatch):
+    monkeypatch.setattr(torch_internals, "_GLOBAL_HOOK_TABLES", ["_global_hooks_of_old"])
+    assert_as_eager(lambda compile: training(network(), compile).run(), warns="no hook table _global_hooks_of_old")
+    assert not compiled
 
 
 def test_a_fault_in_the_step_is_raised_as_it_is_and_capture_goes_on(compiled):

@@ -1,6 +1,8 @@
 """One trace of a Step: joined with its backward pass, compiled, and checked against an eager run."""
 
 import copy
+import functools
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,15 +12,9 @@ from torch.fx import GraphModule
 
 from torchpipe.capture import torch_internals
 from torchpipe.capture.assignments import defer_assignments
-from torchpipe.capture.bounds import check_indices
-from torchpipe.capture.cuda_graph import Replayed, can_replay
+from torchpipe.capture.compiling import detached, fastest, generated
 from torchpipe.capture.gradients import Computed
-from torchpipe.capture.rewrites import rewrites
-from torchpipe.capture.verify import Kernel, Trial, dry_run
-
-
-class Unfit(Exception):
-    """A Step that was traced, and still has to run eagerly. The message says why."""
+from torchpipe.capture.verify import Kernel, Trial, Unfit, dry_run
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -37,6 +33,7 @@ class Graph:
         name: A digest of those facts.
         assigned: The inputs whose ``data`` it assigns to. Their new values are its last outputs.
         compiled: What runs in its place.
+        is_checked: Whether that has been compared with an eager step.
     """
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
@@ -44,7 +41,11 @@ class Graph:
         self.compiled: Any = None
         self.loss: int | None = None
         self.facts: dict[str, str] = {}
-        for node, value in zip(nodes.find_nodes(op="placeholder"), inputs):
+        self.is_checked = False
+        placeholders = nodes.find_nodes(op="placeholder")
+        self._lengths = [number for number, value in enumerate(inputs) if not isinstance(value, Tensor)]
+        self._traced = [torch_internals.traced_value(node) for node in placeholders] if self._lengths else []
+        for node, value in zip(placeholders, self._traced or inputs):
             if isinstance(value, Tensor):
                 kind = f"{tuple(value.shape)} {value.dtype}{' with a gradient' * value.requires_grad}"
                 self.facts[f"the tensor {node.name.strip('_').removeprefix('l_')}"] = kind
@@ -61,9 +62,15 @@ class Graph:
         self._leaves: list[int] = []
         self._shared: list[int] = []
 
+    def take_name(self) -> None:
+        """Once the facts are complete. Branches on a dynamic length are no facts, but show in the code."""
+        known = repr(sorted(self.facts.values())) + (self.module.code if self._lengths else "")
+        self.name = hashlib.sha256(known.encode()).hexdigest()[:16]
+
     def compile(
         self,
         inputs: Sequence[Any],
+        lengths: list[int],
         seed: Tensor | None,
         wanted: set[Tensor] | None,
         others_follow: bool,
@@ -73,6 +80,7 @@ class Graph:
 
         Args:
             inputs: This batch's inputs.
+            lengths: The usual value of each dynamic length, by which kernels are chosen.
             seed: The gradient of the loss itself, if there is a loss.
             wanted: The parameters to differentiate, or None for all.
             others_follow: Whether the chain goes on to a Backward that this graph does not feed.
@@ -94,18 +102,43 @@ class Graph:
                 "its outputs depend on different parameters. Work out the loss in the Step, and put none of your own "
                 "operators between it and Backward"
             )
-        trial = Trial(eager, inputs, self._outputs)
+        symbols = torch_internals.Symbols(self._traced, lengths) if lengths else None
+        examples = inputs if symbols is None else [*symbols.inputs, *map(symbols.fake, inputs[len(self._traced) :])]
         if self.loss is None and any(reaches):
             if self.module.graph.find_nodes(op="call_method", target="requires_grad_"):
                 raise Unfit("it differentiates by its inputs, and one of your operators stands before its Backward")
-            compiled, shortfall = _generated(self.module, inputs), None
+            self.compiled, shortfall = generated(self.module, examples), None
         else:
-            compiled, shortfall = _fastest(eager, trial, resident)
-        outcome = trial.run(compiled)
+            self.compiled, shortfall = fastest(eager, examples, Trial(eager, inputs, self._outputs), resident)
+        self._eager = eager
+        if symbols is not None:
+            self._holds_for = symbols.conditions()
+        return shortfall
+
+    def lengths(self, inputs: Sequence[Any]) -> list[int]:
+        """This batch's value for each dynamic length."""
+        return [inputs[number] for number in self._lengths]
+
+    def fits(self, inputs: Sequence[Any]) -> bool:
+        """Whether the kernels hold for these lengths. A long sum, for one, is added up otherwise than a short one."""
+        return not self._lengths or self._holds_for(*self.lengths(inputs))
+
+    @functools.cached_property
+    def for_other_lengths(self) -> "Graph":
+        """The same trace, yet to be compiled, for the batches that do not fit."""
+        twin = copy.copy(self)
+        twin.name = f"{self.name}+"
+        twin.compiled, twin.is_checked = None, False
+        return twin
+
+    def check(self, inputs: Sequence[Any], seed: Tensor | None) -> None:
+        """Compare the compiled form with an eager step, on a batch that fits."""
+        trial = Trial(self._eager, inputs if seed is None else [*inputs, seed], self._outputs)
+        outcome = trial.run(self.compiled)
         if not trial.accepts(outcome):
             raise Unfit("its compiled form gave other results than an eager step")
-        self.compiled, self._shared = compiled, self._shared_gradients(outcome.results, inputs)
-        return shortfall
+        self._shared = self._shared_gradients(outcome.results, trial.inputs)
+        self.is_checked = True
 
     def run_with_gradients(self, inputs: Sequence[Any], seed: Tensor) -> tuple[Sequence[Any], Computed]:
         """The trace's outputs, and the gradients of its loss."""
@@ -143,7 +176,7 @@ class Graph:
         module, numbers = self.module, self._leaves
 
         def joint(*given: Any) -> list[Any]:
-            *inputs, seed = _detached(given)
+            *inputs, seed = detached(given)
             leaves = [inputs[number].requires_grad_() for number in numbers]
             with torch.enable_grad():
                 outputs = module(*inputs)
@@ -153,7 +186,7 @@ class Graph:
                 gradients = torch.autograd.grad(loss, leaves, seed.to(loss).expand_as(loss))
             if any(gradient.layout is not torch.strided for gradient in gradients):
                 raise Unfit("it has sparse gradients")
-            return [*_detached(outputs), *map(_laid_out, gradients, leaves)]
+            return [*detached(outputs), *map(_laid_out, gradients, leaves)]
 
         return joint
 
@@ -168,43 +201,6 @@ class Graph:
                 shared.append(number)
             taken.add(address)
         return shared
-
-
-def _fastest(eager: Kernel, trial: Trial, resident: set[int]) -> tuple[Kernel, str | None]:
-    """The fastest working form of a function that needs no autograd around it, and what kept it from being faster."""
-    inputs, shortfall = _detached(trial.inputs), None
-    try:
-        lowered = torch_internals.lower(eager, inputs, rewrites())
-    except Exception:  # a rewrite is never the reason to give up
-        lowered = torch_internals.lower(eager, inputs, {})
-    try:
-        placeholders = [node.meta["val"] for node in lowered.graph.find_nodes(op="placeholder")]
-        kernel = _generated(lowered, placeholders)
-    except Exception as error:
-        kernel = torch.no_grad()(lowered.forward)
-        shortfall = f"runs on torch's own kernels, as none could be generated: {first_line(error)}"
-    if not can_replay(lowered, inputs):
-        return kernel, shortfall
-    try:
-        replayed = dry_run(lambda *given: Replayed(kernel, given, resident), trial.inputs)
-        if not trial.accepts(trial.run(replayed)):
-            raise Unfit("its first replay gave other results than an eager step")
-    except Exception as error:
-        return kernel, shortfall or f"runs without a CUDA graph: {first_line(error)}"
-    return replayed, shortfall
-
-
-def _generated(module: GraphModule, inputs: Sequence[Any]) -> Kernel:
-    threaded = torch.get_num_threads() > 1  # a guard watches this
-    return torch_internals.generate_kernels(copy.deepcopy(module), inputs, check_indices if threaded else None)
-
-
-def first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-
-
-def _detached(values: Sequence[Any]) -> list[Any]:
-    return [value.detach() if isinstance(value, Tensor) else value for value in values]
 
 
 def _memory(values: Sequence[Any]) -> list[Any]:

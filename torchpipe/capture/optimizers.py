@@ -1,12 +1,14 @@
 """Fused kernels for SGD, Adam and AdamW, run on the optimizer's own state and settings.
 
-Nothing is kept from one step to the next, so nothing can be stale, and the optimizer is never switched to
+Tensors and settings are looked up at every step, so nothing can be stale, and the optimizer is never switched to
 ``fused=True``. Any step that is out of the ordinary is left to ``optimizer.step``.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +20,9 @@ from torchpipe.capture import torch_internals
 _DTYPES = (torch.float32, torch.float64)
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a Python number would be made a tensor once per parameter
 _PLAIN = (nn.Parameter, Tensor)
+_NO_STATE: dict[str, Any] = {}
+# For each group of each optimizer: a test for the layouts that were last found fit. It holds no tensors.
+_fit_layouts: WeakKeyDictionary[Optimizer, dict[tuple[int, ...], Callable[..., bool]]] = WeakKeyDictionary()
 
 
 def zero_grad(holder: Optimizer | nn.Module) -> None:
@@ -51,6 +56,20 @@ def fused_step(optimizer: Optimizer) -> bool:
 
 def _columns(optimizer: Optimizer, parameters: list[Tensor], names: tuple[str, ...]) -> list[list[Any]] | None:
     """The gradients, then the state under each name; or None if a fused kernel would get them wrong."""
+    states = [optimizer.state.get(parameter, _NO_STATE) for parameter in parameters]
+    columns = [[parameter.grad for parameter in parameters], *([state.get(name) for state in states] for name in names)]
+    checks, key = _fit_layouts.setdefault(optimizer, {}), (id(parameters[0]), len(parameters), len(names))
+    if key in checks and checks[key](*parameters, *itertools.chain(*columns)):
+        return columns
+    inspected = _inspected_columns(optimizer, parameters, names)
+    if inspected is not None:
+        checks[key] = torch_internals.layout_check([*parameters, *itertools.chain(*inspected)])
+    return inspected
+
+
+def _inspected_columns(
+    optimizer: Optimizer, parameters: list[Tensor], names: tuple[str, ...]
+) -> list[list[Any]] | None:
     dtype, device = parameters[0].dtype, parameters[0].device
     if dtype not in _DTYPES or device.type not in ("cpu", "cuda"):
         return None

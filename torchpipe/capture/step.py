@@ -3,8 +3,6 @@
 ``torch.compile``'s tracer supplies the guards, and repeats the code's side effects after each run of the graph.
 """
 
-import functools
-import hashlib
 import re
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,8 +19,11 @@ from torchpipe.base.nested import snapshot, tensors
 from torchpipe.base.user_code import is_built_in
 from torchpipe.capture import torch_internals
 from torchpipe.capture.assignments import assign
+from torchpipe.capture.batches import Batches
+from torchpipe.capture.cpu import recurrent
 from torchpipe.capture.gradients import Computed, even_share
-from torchpipe.capture.graph import Graph, Unfit, first_line, mark_loss
+from torchpipe.capture.graph import Graph, mark_loss
+from torchpipe.capture.verify import Unfit, first_line
 from torchpipe.core.accumulator import AccumulatorPlace
 from torchpipe.core.context import Scope, traced
 from torchpipe.core.linking import steps_before
@@ -64,6 +65,7 @@ class CapturedStep:
 
     Attributes:
         met: How often each graph has run, up to ``PATIENCE``. This, and never a clock, decides what is compiled.
+        lengths: For each dynamic graph, the lengths of the batch that it was compiled at.
         refusal: Why the Step runs eagerly from now on.
     """
 
@@ -72,32 +74,31 @@ class CapturedStep:
         self.plan = plan
         self.scope = place.scope
         self.met: dict[str, int] = {}
+        self.lengths: dict[str, list[int]] = {}
+        self.batches = Batches()
         self.refusal: str | None = None
         self.backward: Member[Any] | None = None
         self.selects: tuple[Select, ...] | None = None
         self._warned = self._entered = False
-        self._graphs: list[Graph] = []
         self._early_zeros: list[Member[Any]] = []
         self._computed: Computed | None = None
         self._shortfall: str | None = None
         self._seed: Tensor | None = None
         self._obstacle = self._read_chain()
+        self._start_without_traces()
+
+    def _start_without_traces(self) -> None:
+        self._graphs: list[Graph] = []
+        self._tracer: Callable[..., Any] | None = None
         # Traces are kept with a function's code, so each place has a copy.
         self._function = FunctionType(_forward.__code__.replace(), dict(globals()))
         self._run_traced = torch_internals.without_tracing(self._function) or (lambda *_: _UNTRACED)
-        torch_internals.forget_traces_with(self, self._function)
+        self._forget_traces = torch_internals.forget_traces_with(self, self._function)
 
-    @functools.cached_property
-    def _tracer(self) -> Callable[..., Any]:
-        """Made on first use, where a Python that ``torch.compile`` does not support leads to an eager run."""
-        me = weakref.proxy(self)
-        return torch.compile(
-            self._function,
-            backend=lambda module, inputs: _entry(me, me._add_graph(module, inputs)),
-            fullgraph=True,
-            dynamic=False,
-            options={"guard_filter_fn": lambda guards: me._note_guards(guards)},
-        )
+    def _drop_traces(self) -> None:
+        """For when other axes are dynamic. A resumed run would not have the old traces, so this one must not."""
+        self._forget_traces()
+        self._start_without_traces()
 
     def _read_chain(self) -> str | None:
         """Find the Backward that this Step feeds, and the way to its loss. Returns what forbids capture."""
@@ -131,8 +132,7 @@ class CapturedStep:
 
     def run(self, data: Any) -> Any:
         self._computed = None
-        hooked = "a hook is registered for all modules" if torch_internals.has_global_module_hooks() else None
-        if reason := self._obstacle or self.refusal or hooked:
+        if reason := self._obstacle or self.refusal or torch_internals.unguarded_hooks():
             self._warn(f"runs eagerly: {reason}")
             return self.place.run_eagerly(data)
         self._entered = False
@@ -152,13 +152,15 @@ class CapturedStep:
         return output
 
     def _run_captured(self, data: Any) -> Any:
+        batch = tensors(data)
+        if self.batches.note(batch):
+            self._drop_traces()
         # A new parameter group changes which gradients are wanted.
         held = len(self._wanted() or ())
         arguments = self.place, self.scope, self.selects, held, data
         result: Any = self._run_traced(*arguments)
         if result is _UNTRACED:
-            with torch_internals.strict_tracing(2 * MOST_GRAPHS, _call_later):
-                result = self._tracer(*arguments)
+            result = self._trace(arguments, batch)
         if result is _UNTRACED:
             raise Unfit("torch.compile is switched off")
         self._entered = True
@@ -166,6 +168,23 @@ class CapturedStep:
         for owner, method, given, options in calls:
             getattr(owner, method)(*given, **options)
         return output
+
+    def _trace(self, arguments: tuple[Any, ...], batch: list[Tensor]) -> Any:
+        if self._tracer is None:
+            # Made on first use, where a Python that torch.compile does not support leads to an eager run.
+            me = weakref.proxy(self)
+            self._tracer = torch.compile(
+                self._function,
+                backend=lambda module, inputs: _entry(me, me._add_graph(module, inputs)),
+                fullgraph=True,
+                dynamic=False,  # but for the axes that are marked
+                options={"guard_filter_fn": lambda guards: me._note_guards(guards)},
+            )
+        with (
+            torch_internals.strict_tracing(2 * MOST_GRAPHS, _call_later, recurrent.STAND_INS),
+            torch_internals.marked_dynamic(self.batches.dynamic_axes(batch)),
+        ):
+            return self._tracer(*arguments)
 
     def _wanted(self) -> list[Tensor] | None:
         """The parameters to differentiate, or None for all."""
@@ -188,7 +207,7 @@ class CapturedStep:
             for guard in guards:
                 if guard.guard_type in _VALUE_GUARDS and isinstance(guard.value, (int, float, str)):
                     graph.facts[guard.name] = repr(guard.value)
-            graph.name = hashlib.sha256(repr(sorted(graph.facts.values())).encode()).hexdigest()[:16]
+            graph.take_name()
         return [True] * len(guards)
 
     def _run_graph(self, graph: Graph, inputs: tuple[Any, ...]) -> Any:
@@ -199,7 +218,14 @@ class CapturedStep:
         if graph.compiled is None:
             wanted = None if (own := self._wanted()) is None else set(own)
             resident = set(map(id, inputs)) - set(map(id, tensors(self.scope.sample)))
-            self._shortfall = graph.compile(inputs, seed, wanted, self._others_follow, resident)
+            lengths = graph.lengths(inputs)
+            if lengths:
+                lengths = self.lengths.setdefault(graph.name, lengths)
+            self._shortfall = graph.compile(inputs, lengths, seed, wanted, self._others_follow, resident)
+        if not graph.fits(inputs):
+            return self._run_graph(graph.for_other_lengths, inputs)
+        if not graph.is_checked:
+            graph.check(inputs, seed)
         self._entered = True
         if seed is None:
             return graph.compiled(*inputs)
@@ -233,14 +259,20 @@ class CapturedStep:
         ]
         return (
             f"it has needed more than {MOST_GRAPHS} graphs{f' (last, {changed[0]})' if changed else ''}. "
-            "Keep a number that changes in a tensor, and pad batches to a few shapes"
+            "Keep a number that changes in a tensor"
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"met": dict(self.met), "refusal": self.refusal}
+        lengths = {name: list(values) for name, values in self.lengths.items()}
+        return {"met": dict(self.met), "refusal": self.refusal, "usual": lengths, **self.batches.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.met, self.refusal = dict(state["met"]), state["refusal"]
+        self.lengths = dict(state.get("usual", {}))
+        had_dynamic_axes = self.batches.has_dynamic_axes
+        self.batches.load_state_dict(state)
+        if had_dynamic_axes or self.batches.has_dynamic_axes:
+            self._drop_traces()
 
 
 def _entry(step: CapturedStep, graph: Graph) -> Callable[..., Any]:
@@ -269,8 +301,11 @@ def _may_use_graph(place: Place[Any]) -> bool:
 
 def _reason(error: Exception) -> str:
     """The first line of what the tracer says, and the line of the user's code at which it stopped."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, Unfit):
+        cause = cause.__cause__ or cause.__context__
     places = re.findall(r'File "(.+)", line (\d+)', str(error).partition("from user code:")[2])
-    return first_line(error) + (f" ({':'.join(places[-1])})" if places else "")
+    return first_line(cause or error) + (f" ({':'.join(places[-1])})" if places else "")
 
 
 def _readable(source: str) -> str:

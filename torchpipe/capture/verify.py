@@ -1,6 +1,7 @@
 """Trying a compiled function out, beside the eager one, without leaving a trace."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,14 @@ from torchpipe.base.nested import detach
 Kernel = Callable[..., Any]
 TOLERANCE = 0.1  # of a tensor's norm: it is there to catch gross faults, also in half precision
 ROUNDING = 1e-5
+
+
+class Unfit(Exception):
+    """A Step that was traced, and still has to run eagerly. The message says why."""
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
 
 
 def dry_run(function: Kernel, inputs: Sequence[Any]) -> Any:
@@ -54,7 +63,11 @@ class Trial:
 
     def __init__(self, eager: Kernel, inputs: Sequence[Any], outputs: int) -> None:
         self.inputs, self.outputs = inputs, outputs
-        self.expected = self.run(eager)
+        self._eager = eager
+
+    @functools.cached_property
+    def expected(self) -> Outcome:
+        return self.run(self._eager)
 
     def run(self, kernel: Kernel) -> Outcome:
         with _undone(self.inputs) as changes:

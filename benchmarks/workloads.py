@@ -1,0 +1,239 @@
+"""Small instances of ordinary models, for ``benchmarks.suite``. Their data is random: only the time matters."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+WORDS = 1000
+
+
+def classify(model, batch):
+    return functional.cross_entropy(model(batch[0]), batch[1])
+
+
+def own_loss(model, batch):
+    return model(**batch).loss
+
+
+class Workload(NamedTuple):
+    """A model, the batches of one pass, and ``loss(model, batch)``."""
+
+    model: nn.Module
+    batches: list
+    loss: Callable = classify
+    has_images: bool = False
+
+
+def _labelled(count, *shape):
+    return [(torch.randn(shape), torch.randint(10, shape[:1])) for _ in range(count)]
+
+
+def _texts(count, *shape):
+    return [torch.randint(WORDS, shape) for _ in range(count)]
+
+
+def gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"vocab_size": WORDS, "n_positions": 64, "n_embd": 128, "n_layer": 2, "n_head": 4}
+    config = GPT2Config(bos_token_id=0, eos_token_id=0, use_cache=False, **sizes)
+    return Workload(GPT2LMHeadModel(config), [{"input_ids": ids, "labels": ids} for ids in _texts(6, 8, 64)], own_loss)
+
+
+def bert():
+    from transformers import BertConfig, BertForSequenceClassification
+
+    batches = []
+    for length in (torch.randperm(48)[:20] + 17).tolist():
+        mask = torch.arange(length) < torch.randint(length // 2, length + 1, (8, 1))
+        ids = torch.randint(WORDS, (8, length))
+        batches.append({"input_ids": ids, "attention_mask": mask.long(), "labels": torch.randint(2, (8,))})
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 4, "num_hidden_layers": 2}
+    return Workload(BertForSequenceClassification(BertConfig(vocab_size=WORDS, **sizes)), batches, own_loss)
+
+
+def resnet():
+    from torchvision.models import resnet18
+
+    return Workload(resnet18(num_classes=10), _labelled(3, 16, 3, 32, 32), has_images=True)
+
+
+def mobilenet():
+    from torchvision.models import mobilenet_v2
+
+    stages = [[1, 16, 1, 1], [6, 24, 2, 2], [6, 32, 2, 2], [6, 64, 1, 2]]
+    model = mobilenet_v2(num_classes=10, inverted_residual_setting=stages)
+    return Workload(model, _labelled(3, 16, 3, 64, 64), has_images=True)
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down = nn.ModuleList([self.block(3, 16), self.block(16, 32), self.block(32, 64)])
+        self.up = nn.ModuleList([self.block(96, 32), self.block(48, 16)])
+        self.head = nn.Conv2d(16, 4, 1)
+
+    @staticmethod
+    def block(before, after):
+        first = nn.Conv2d(before, after, 3, padding=1), nn.GroupNorm(4, after), nn.SiLU()
+        return nn.Sequential(*first, nn.Conv2d(after, after, 3, padding=1), nn.GroupNorm(4, after), nn.SiLU())
+
+    def forward(self, x):
+        skips = []
+        for block in self.down[:-1]:
+            skips.append(block(x))
+            x = functional.max_pool2d(skips[-1], 2)
+        x = self.down[-1](x)
+        for block in self.up:
+            x = block(torch.cat([functional.interpolate(x, scale_factor=2), skips.pop()], 1))
+        return self.head(x)
+
+
+def unet():
+    batches = [(torch.randn(8, 3, 32, 32), torch.randint(4, (8, 32, 32))) for _ in range(5)]
+    return Workload(UNet(), batches, has_images=True)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(WORDS, 128), nn.Linear(128, WORDS)
+        self.rnn = kind(128, 128, batch_first=True)
+
+    def forward(self, ids):
+        return self.head(self.rnn(self.embed(ids))[0]).flatten(0, 1)
+
+
+def _language_model(kind):
+    batches = [(ids[:, :-1].contiguous(), ids[:, 1:].flatten()) for ids in _texts(10, 16, 33)]
+    return Workload(Recurrent(kind), batches)
+
+
+def lstm():
+    return _language_model(nn.LSTM)
+
+
+def gru():
+    return _language_model(nn.GRU)
+
+
+def mlp():
+    return Workload(nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10)), _labelled(200, 64, 784))
+
+
+def tabular():
+    def block(before, after):
+        return nn.Linear(before, after), nn.BatchNorm1d(after), nn.ReLU(), nn.Dropout(0.1)
+
+    return Workload(nn.Sequential(*block(40, 128), *block(128, 128), nn.Linear(128, 10)), _labelled(100, 128, 40))
+
+
+class Recommender(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.users, self.items = nn.Embedding(5000, 32), nn.Embedding(2000, 32)
+        self.score = nn.Sequential(nn.Linear(96, 64), nn.ReLU(), nn.Linear(64, 1))
+
+    def forward(self, users, items):
+        users, items = self.users(users), self.items(items)
+        return self.score(torch.cat([users, items, users * items], 1)).squeeze(1)
+
+
+def recommender():
+    def loss(model, batch):
+        return functional.binary_cross_entropy_with_logits(model(*batch[:2]), batch[2])
+
+    batches = [(torch.randint(5000, (256,)), torch.randint(2000, (256,)), torch.rand(256).round()) for _ in range(100)]
+    return Workload(Recommender(), batches, loss)
+
+
+def physics():
+    def burgers(model, batch):
+        points = batch[0].clone().requires_grad_()
+        u = model(points)
+        (slopes,) = torch.autograd.grad(u.sum(), points, create_graph=True)
+        (curvature,) = torch.autograd.grad(slopes[:, 0].sum(), points, create_graph=True)
+        residual = slopes[:, 1] + u[:, 0] * slopes[:, 0] - 0.01 * curvature[:, 0]
+        return residual.square().mean() + functional.mse_loss(model(batch[1]), batch[2])
+
+    hidden = [layer for width in (2, 64, 64) for layer in (nn.Linear(width, 64), nn.Tanh())]
+    batches = [(torch.rand(256, 2), torch.rand(64, 2), torch.rand(64, 1)) for _ in range(40)]
+    return Workload(nn.Sequential(*hidden, nn.Linear(64, 1)), batches, burgers)
+
+
+class GraphNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Linear(16, 64), nn.Linear(64, 10)
+        self.layers = nn.ModuleList(nn.Linear(128, 64) for _ in range(3))
+
+    def forward(self, graph):
+        x, (senders, receivers) = self.embed(graph[0]), graph[1]
+        degrees = x.new_ones(len(x)).index_add(0, receivers, x.new_ones(len(receivers)))
+        for layer in self.layers:
+            heard = torch.zeros_like(x).index_add(0, receivers, x[senders]) / degrees[:, None]
+            x = x + layer(torch.cat([x, heard], 1)).relu()
+        return self.head(x)
+
+
+def graphs():
+    batches = []
+    for nodes in torch.randint(200, 600, (40,)).tolist():
+        edges = torch.randint(nodes, (2, int(torch.randint(3 * nodes, 5 * nodes, ()))))
+        batches.append(((torch.randn(nodes, 16), edges), torch.randint(10, (nodes,))))
+    return Workload(GraphNet(), batches)
+
+
+def vit():
+    from timm.models import VisionTransformer
+
+    model = VisionTransformer(32, 4, num_classes=10, embed_dim=96, depth=2, num_heads=3)
+    return Workload(model, _labelled(5, 16, 3, 32, 32), has_images=True)
+
+
+def llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=WORDS, num_hidden_layers=2, use_cache=False, **sizes))
+    return Workload(model, [{"input_ids": ids, "labels": ids} for ids in _texts(6, 8, 64)], own_loss)
+
+
+def autoencoder():
+    def bound(model, batch):
+        mean, log_variance = model[0](batch[0]).chunk(2, 1)
+        decoded = model[1](mean + torch.randn_like(mean) * (log_variance / 2).exp())
+        divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum() / 2
+        return functional.binary_cross_entropy_with_logits(decoded, batch[0], reduction="sum") + divergence
+
+    halves = [nn.Sequential(nn.Linear(a, 256), nn.ReLU(), nn.Linear(256, b)) for a, b in [(784, 32), (16, 784)]]
+    return Workload(nn.ModuleList(halves), [(torch.rand(64, 784),) for _ in range(40)], bound)
+
+
+def signals():
+    def block(before, gap):
+        return nn.Conv1d(before, 32, 5, padding=2 * gap, dilation=gap), nn.BatchNorm1d(32), nn.GELU()
+
+    head = nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(32, 10)
+    return Workload(nn.Sequential(*block(6, 1), *block(32, 2), *block(32, 4), *head), _labelled(12, 32, 6, 128))
+
+
+TUNED_ON = {
+    "GPT-2": gpt2,
+    "BERT": bert,
+    "ResNet-18": resnet,
+    "MobileNet": mobilenet,
+    "U-Net": unet,
+    "LSTM": lstm,
+    "GRU": gru,
+    "MLP": mlp,
+    "Tabular": tabular,
+    "Recommender": recommender,
+    "Physics": physics,
+    "Graphs": graphs,
+}
+# No rule in capture was chosen by looking at these. Whoever tunes on one replaces it.
+KEPT_ASIDE = {"ViT": vit, "Llama": llama, "VAE": autoencoder, "Conv1d": signals}

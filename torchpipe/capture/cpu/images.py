@@ -1,0 +1,87 @@
+"""Pooling and upsampling, in forms that are vectorised along the channels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchpipe.capture import torch_internals
+from torchpipe.capture.cpu.operators import aten, define, is_plain, laid_out_as
+from torchpipe.capture.torch_internals import usual
+
+MOST_FACTOR = 4
+_WINDOW = "int[2] kernel, int[2] stride=[], int[2] padding=0, int[2] dilation=1, bool ceil=False"
+
+
+def _max_pool(x: Tensor, *settings: Any) -> Any:
+    return torch.ops.aten.max_pool2d_with_indices.default(x.contiguous(memory_format=torch.channels_last), *settings)
+
+
+def _blank(gradient: Tensor, shape: list[int], *_: Any) -> Tensor:
+    return torch.empty(shape, dtype=gradient.dtype, device=gradient.device, memory_format=torch.channels_last)
+
+
+def _max_unpool(gradient: Tensor, shape: list[int], *settings: Any) -> Any:
+    # The kernel reads only the shape of the pool's input, so that need not be kept.
+    result = _blank(gradient, shape)
+    return torch.ops.aten.max_pool2d_with_indices_backward.grad_input(gradient, result, *settings, grad_input=result)
+
+
+max_pool = define("max_pool", f"(Tensor x, {_WINDOW}) -> (Tensor, Tensor)", _max_pool, _max_pool)
+max_unpool = define(
+    "max_unpool",
+    "(Tensor gradient, SymInt[] shape, int[2] kernel, int[2] stride, int[2] padding, int[2] dilation, bool ceil, "
+    "Tensor indices) -> Tensor",
+    _max_unpool,
+    _blank,
+)
+
+
+def _pool_channels_last(x: Tensor, *settings: Any) -> Any:
+    """torch's own max-pool is vectorised in this layout only, and what Inductor generates for its backward is not."""
+    if x.ndim != 4 or not is_plain(x):
+        return NotImplemented
+    pooled, indices = max_pool(x, *settings)
+    original, _ = torch_internals.untraced(aten.max_pool2d_with_indices.default, x, *settings)
+    return laid_out_as(original, pooled), indices
+
+
+def _unpool_channels_last(gradient: Tensor, x: Tensor, *settings: Any) -> Any:
+    if x.ndim != 4 or not is_plain(x):
+        return NotImplemented
+    return max_unpool(gradient.contiguous(memory_format=torch.channels_last), list(x.shape), *settings)
+
+
+def _upsample(x: Tensor, shape: list[int], *scales: float | None) -> Any:
+    """By a whole factor it is a broadcast, and its gradient a sum. Inductor would look each pixel up."""
+    factors = _whole_factors(x.shape[2:], shape, scales)
+    if factors is None or not is_plain(x):
+        return NotImplemented
+    batch, channels, rows, columns = x.shape
+    spread = x.permute(0, 2, 3, 1)[:, :, None, :, None].expand(batch, rows, factors[0], columns, factors[1], channels)
+    original = torch_internals.untraced(aten.upsample_nearest2d.default, x, shape, *scales)
+    return laid_out_as(original, spread.reshape(batch, *shape, channels).permute(0, 3, 1, 2))
+
+
+def _upsample_backward(gradient: Tensor, shape: list[int], before: list[int], *scales: float | None) -> Any:
+    factors = _whole_factors(before[2:], shape, scales)
+    if factors is None or not is_plain(gradient):
+        return NotImplemented
+    down, across = factors
+    return sum(gradient[:, :, i::down, j::across] for i in range(down) for j in range(across))
+
+
+def _whole_factors(before: Sequence[int], after: Sequence[int], scales: Sequence[float | None]) -> list[int] | None:
+    factors = [usual(long) // usual(short) for short, long in zip(before, after)]
+    if any(scale not in (None, factor) for scale, factor in zip(scales, factors)) or max(factors) > MOST_FACTOR:
+        return None
+    return factors if all(long == short * factor for short, long, factor in zip(before, after, factors)) else None
+
+
+REWRITES = {
+    aten.max_pool2d_with_indices.default: _pool_channels_last,
+    aten.max_pool2d_with_indices_backward.default: _unpool_channels_last,
+    aten.upsample_nearest2d.default: _upsample,
+    aten.upsample_nearest2d_backward.default: _upsample_backward,
+}
