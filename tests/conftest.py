@@ -15,6 +15,7 @@ settings.load_profile("quick")
 # The models are tiny and the test processes share the cores.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TORCHPIPE_FULL_TRACEBACK"] = "1"
 
 
 def pytest_collection_modifyitems(items):

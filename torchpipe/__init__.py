@@ -32,8 +32,8 @@ from torchpipe.pytorch import (
     UpdateGradScaler,
     ZeroGrad,
 )
+from torchpipe.report.comparing import compare
 from torchpipe.report.history import History
-from torchpipe.report.plots import compare
 from torchpipe.run.epoch import Epoch
 from torchpipe.run.loop import Loop
 from torchpipe.stages import AtEnd, AtStart, Repeat
@@ -48,7 +48,7 @@ if TYPE_CHECKING:
     from torchpipe import models as models
     from torchpipe import recipes as recipes
     from torchpipe import testing as testing
-    from torchpipe.diagnose import check, profile
+    from torchpipe.diagnose import check, find_learning_rate, profile
     from torchpipe.models import seed
     from torchpipe.recipes import evaluate, fit, predict, recipe
 
@@ -58,6 +58,7 @@ _TOOLBOXES = ("detection", "export", "layers", "losses", "models", "recipes", "t
 _LOADED_ON_FIRST_USE = {
     "check": "diagnose",
     "evaluate": "recipes",
+    "find_learning_rate": "diagnose",
     "fit": "recipes",
     "predict": "recipes",
     "profile": "diagnose",
@@ -128,6 +129,7 @@ __all__ = [
     "data",
     "distributed",
     "evaluate",
+    "find_learning_rate",
     "fit",
     "flow",
     "load_checkpoint",

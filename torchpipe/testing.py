@@ -1,4 +1,4 @@
-"""Checks for the tests of your own operators."""
+"""Checks for the tests of your own operators, and the types that ``tp.check`` and ``tp.profile`` give."""
 
 import contextlib
 import io
@@ -22,13 +22,14 @@ from torchpipe.core.accumulator import Accumulator, AccumulatorPlace
 from torchpipe.core.context import Run, Scope
 from torchpipe.core.operation import Operand, Operation, as_operator
 from torchpipe.core.plan import Plan, Probe
+from torchpipe.diagnose import Finding, Profile, Report
 from torchpipe.diagnose.rollback import Rollback
 from torchpipe.flow import Split
 from torchpipe.run.epoch import Epoch
 from torchpipe.run.runner import Runner
 from torchpipe.stateful import Stateful
 
-__all__ = ["check_operator"]
+__all__ = ["Finding", "Profile", "Report", "check_operator"]
 
 _PASSES = 2
 _ASSIGN_IN_RESET = "Assign all its state afresh in reset(), as self.values = [], and not with self.values.clear()."

@@ -73,7 +73,7 @@ def test_one_display_is_updated_in_place_and_seldom(kernel):
         first["content"]["transient"]["display_id"]
     }
     assert 2 <= len(later) <= 1 + seconds / 0.4
-    assert any("data:image/png" in html(message) for message in later[:-1])
+    assert any("data:image/png" in html(message) and "As of epoch" in html(message) for message in later[:-1])
     last = html(later[-1])
     assert "epoch 150/150" in last and "width:100.0%" in last and "data:image/png" in last
     assert f">{kernel.value('dict(history)')['valid/loss'][-1]:.4g}<" in last
@@ -86,11 +86,26 @@ def test_an_interrupted_cell_carries_on_to_the_unbroken_result(kernel):
     )
     *displays, error = kernel.run("loop.run();", interrupt_on="valid/loss")
     assert error["content"]["ename"] == "KeyboardInterrupt" and "interrupted at step" in html(displays[-1])
+    [message] = error["content"]["traceback"]
+    assert message.startswith("Interrupted at step") and "loop.run() carries on" in message
     assert 0 < kernel.value("len(loop.history['valid/loss'])") < 400
     kernel.run("pause = 0")
     first, *_, last = kernel.run("loop.run();")
     assert "epoch 1/400" not in html(first) and "<table" in html(first) and "epoch 400/400" in html(last)
     assert kernel.value("dict(loop.history) == unbroken")
+    assert "Nothing was trained" in "".join(message["content"]["text"] for message in kernel.run("loop.run();"))
+
+
+def test_the_display_has_a_row_for_each_epoch_and_the_latest_image_matrix_and_text(kernel):
+    kernel.run(
+        "pause = 0; shown = [tp.Lambda(lambda _: torch.rand(3, 4, 4)) ** tp.Log('image', kind='image'),"
+        "tp.Lambda(lambda _: torch.tensor([[tp.context().step + 500, 70701]] * 2)) ** tp.Log('matrix'),"
+        "tp.Lambda(lambda _: f'<b>$step {tp.context().step}') ** tp.Log('text')]"
+    )
+    last = html(kernel.run("history = made(*shown).run()")[-1])
+    assert all(f">{loss:.4g}<" in last for loss in kernel.value("history['valid/loss']"))
+    assert ">train/lr<" in last and ">0.01<" in last and "The logged image" in last
+    assert ">508<" in last and ">70701<" in last and "&lt;b&gt;<span>$</span>step 8" in last and "As of" not in last
 
 
 def test_without_matplotlib_there_is_the_table(kernel):

@@ -14,6 +14,10 @@ FOLDER = Path(__file__).parents[2] / "notebooks"
 # What each must show, and what must hold when it has run.
 NOTEBOOKS = {
     "tour": (["per update", "No findings", "EarlyStop: no gain", "image/png"], "history['valid/accuracy'][-1] > 0.88"),
+    "explore": (
+        ["suggestion=", "valid/confusion", "The logged image", "Nothing was trained", "torch.Size([64, 10])"],
+        "history.last('valid/confusion').trace() > 350 and spread[wrong].mean() > 2 * spread[~wrong].mean()",
+    ),
     "operators": (["does not resume exactly", "WorstRecall(10)"], "history['valid/worst recall'][-1] > 0.5"),
     "gan": (
         ["generator loss", "image/png"],

@@ -1,5 +1,6 @@
 """History.plot and tp.compare."""
 
+import io
 import subprocess
 import sys
 
@@ -32,11 +33,11 @@ def test_train_and_validation_share_a_panel():
     assert history.plot(log=True).axes[0].get_yscale() == "log"
 
 
-def test_values_within_a_pass_put_all_curves_on_steps():
+def test_values_within_a_pass_put_their_own_panel_on_steps():
     figure = looped(tp.Select("loss") ** tp.Log("each")).run().plot(skip=1)
     assert curves(figure)["each", "train"][0] == [3, 4, 5, 6, 7, 8]
-    assert curves(figure)["loss", "valid"][0] == [6, 9]
-    assert {axes.get_xlabel() for axes in figure.axes} == {"step"}
+    assert curves(figure)["loss", "valid"][0] == [2, 3]
+    assert {axes.get_title(): axes.get_xlabel() for axes in figure.axes} == {"each": "step", "loss": "epoch"}
 
 
 def test_runs_are_overlaid_in_a_colour_each_under_any_name():
@@ -47,6 +48,36 @@ def test_runs_are_overlaid_in_a_colour_each_under_any_name():
     styles = [(line.get_color(), line.get_linestyle()) for line in figure.axes[0].lines]
     assert len(set(styles)) == 4 and styles[0][0] == styles[1][0] != styles[2][0]
     assert figure._repr_png_()
+
+
+def test_the_rate_is_drawn_when_asked_for_and_is_no_key():
+    history = looped().run()
+    assert curves(history.plot("train/lr")) == {("lr", "train"): ([1, 2, 3], [0.01] * 3)}
+    assert "train/lr" not in history and len(history.plot().axes) == 1
+
+
+def test_the_text_is_legible_on_a_dark_and_on_a_light_page():
+    import matplotlib.image
+
+    pixels = matplotlib.image.imread(io.BytesIO(looped().run().plot()._repr_png_()))
+    title = pixels[:22]
+    assert pixels[0, 0, 3] == 0 and 0.45 < title[title[..., 3] > 0.9][:, :3].mean() < 0.6
+
+
+def test_runs_are_compared_by_their_folders(tmp_path):
+    histories = {name: looped(run_dir=tmp_path / name).run() for name in ("a/x", "a/y [2]", "b/x")}
+    (tmp_path / "a" / "notes").mkdir()
+
+    def legend(runs):
+        return {label: values for (_, label), (_, values) in curves(tp.compare(runs, "valid/loss")).items()}
+
+    losses = {name: history["valid/loss"] for name, history in histories.items()}
+    assert legend(tmp_path / "a" / "*") == {"x valid": losses["a/x"], "y [2] valid": losses["a/y [2]"]}
+    assert legend(f"{tmp_path}/*/x") == {"a/x valid": losses["a/x"], "b/x valid": losses["b/x"]}
+    assert legend(tmp_path / "a/y [2]") == legend([tmp_path / "a/y [2]"]) == {"y [2] valid": losses["a/y [2]"]}
+    assert legend({"old": tmp_path / "b/x", "new": histories["a/x"]}).keys() == {"old valid", "new valid"}
+    with pytest.raises(tp.PipelineError, match=r"No run folder matches.*runs/\*"):
+        tp.compare(tmp_path)
 
 
 def test_nothing_to_plot_is_explained():

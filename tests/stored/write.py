@@ -43,6 +43,7 @@ def tidy(folder):
     manifest = json.loads((folder / "run.json").read_text())
     packages = {name: manifest["packages"][name] for name in ("torch", "numpy", "torchpipe")}
     manifest |= {"command": ["train.py"], "platform": "Linux", "packages": packages}
+    manifest.pop("git", None)
     (folder / "run.json").write_text(json.dumps(manifest, indent=2) + "\n")
 
 

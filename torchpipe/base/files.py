@@ -129,5 +129,13 @@ def encodable(text: str) -> str:
 
 def csv_text(text: str) -> str:
     """A text cell that can be written, and that a spreadsheet does not run as a formula."""
-    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
-    return encodable(f"'{text}" if is_formula else text)
+    return encodable(f"'{text}" if _is_formula(text) else text)
+
+
+def from_csv_text(cell: str) -> str:
+    """The inverse of ``csv_text``."""
+    return cell[1:] if cell.startswith("'") and _is_formula(cell[1:]) else cell
+
+
+def _is_formula(text: str) -> bool:
+    return text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))

@@ -7,6 +7,9 @@ from torchpipe.base.frozen import Frozen
 from torchpipe.base.remote import Mirror
 from torchpipe.base.uploads import Uploads
 
+MANIFEST = "run.json"
+TABLE = "metrics.csv"
+
 
 def new_mark() -> str:
     return secrets.token_hex(8)

@@ -17,12 +17,12 @@ from torchpipe.base import ranks
 from torchpipe.base.errors import CheckpointError, PipelineError, warn, whole_number
 from torchpipe.base.files import PathLike, names_in, partial_beside, remove, remove_partials, set_aside
 from torchpipe.base.remote import Located, mirror_of, url_of
-from torchpipe.base.run_files import RunFiles, new_mark
+from torchpipe.base.run_files import TABLE, RunFiles, new_mark
 from torchpipe.checkpoint import files, manifest, reading, shards
 from torchpipe.checkpoint.checkpointer import WriteFailed
 from torchpipe.checkpoint.files import Found
 from torchpipe.checkpoint.lock import locked
-from torchpipe.checkpoint.logs import TABLE, Logs
+from torchpipe.checkpoint.logs import Logs
 from torchpipe.checkpoint.mirror import FolderMirror
 
 State = dict[str, Any]

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from torchpipe.base.files import atomic, encodable, names_in, sync
+from torchpipe.base.run_files import TABLE
 from torchpipe.checkpoint.status import StatusInManifest
 from torchpipe.loggers import CSV, TensorBoard
 from torchpipe.loggers.base import Guarded
 from torchpipe.loggers.tensorboard import FILE_MARK
 
-TABLE = "metrics.csv"
 TEXT_LOG = "log.txt"
 TEXT_LOG_BYTES = 1 << 20
 

@@ -24,12 +24,12 @@ from torchpipe.base.errors import CheckpointError, warn
 from torchpipe.base.files import PathLike, atomic, csv_text, encodable, remove, set_aside
 from torchpipe.base.frozen import Frozen
 from torchpipe.base.modules import plain_name, plain_weights
+from torchpipe.base.run_files import MANIFEST as MANIFEST
 from torchpipe.base.state import is_sharded
 from torchpipe.base.version import __version__
 from torchpipe.base.weight_files import tie
 from torchpipe.checkpoint import git
 
-MANIFEST = "run.json"
 FORMAT = "torchpipe-run"
 VERSION = 2
 PIPELINE = "pipeline.txt"

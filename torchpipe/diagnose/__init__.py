@@ -1,8 +1,9 @@
-"""Trying a run out for a few batches, and leaving no trace: to check it, or to time it."""
+"""Trying a run out for a few batches, and leaving no trace: to check it, time it or find its rate."""
 
 from torchpipe.diagnose.checking import check
 from torchpipe.diagnose.findings import Finding
 from torchpipe.diagnose.profiling import Profile, profile
+from torchpipe.diagnose.range_test import find_learning_rate
 from torchpipe.diagnose.report import Report
 
-__all__ = ["Finding", "Profile", "Report", "check", "profile"]
+__all__ = ["Finding", "Profile", "Report", "check", "find_learning_rate", "profile"]

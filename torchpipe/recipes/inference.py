@@ -13,6 +13,7 @@ from torchpipe.base import generators, ranks
 from torchpipe.base.devices import Device
 from torchpipe.base.errors import in_recipe_terms, warn
 from torchpipe.base.modules import evaluating
+from torchpipe.base.tracebacks import short_traceback
 from torchpipe.core.operation import Operation
 from torchpipe.data import Feed
 from torchpipe.data.cursor import Cursor
@@ -34,6 +35,7 @@ from torchpipe.run.epoch import Epoch
 from torchpipe.steps import Precision
 
 
+@short_traceback
 @in_recipe_terms()
 def evaluate(
     module: nn.Module,
@@ -67,6 +69,7 @@ def _batched(data: Any, batch_size: int | None, **options: Any) -> Any:
     return batches
 
 
+@short_traceback
 @in_recipe_terms()
 def predict(
     module: nn.Module,

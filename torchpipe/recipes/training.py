@@ -11,6 +11,7 @@ from torchpipe.base.devices import Device
 from torchpipe.base.errors import PipelineError, in_recipe_terms, one_of, whole_number
 from torchpipe.base.files import PathLike
 from torchpipe.base.spelling import spell
+from torchpipe.base.tracebacks import short_traceback
 from torchpipe.callbacks import EarlyStop, Mode, Save
 from torchpipe.checkpoint.folder import RunDir
 from torchpipe.core.operation import Operand, Operation, Pipeline
@@ -76,6 +77,7 @@ class Options(TypedDict, total=False):
     drop_last: bool
 
 
+@short_traceback
 @in_recipe_terms()
 def recipe(
     module: nn.Module,
@@ -243,6 +245,7 @@ def recipe(
     )
 
 
+@short_traceback
 @in_recipe_terms()
 def fit(
     module: nn.Module,

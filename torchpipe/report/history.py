@@ -2,9 +2,10 @@
 
 import csv
 import math
+import re
 from array import array
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -14,10 +15,12 @@ from torchpipe.base.files import PathLike, atomic, csv_text
 from torchpipe.base.text import html_table, text_table
 from torchpipe.core.logbook import Record
 from torchpipe.loggers.table import COLUMNS
+from torchpipe.report import stored
 from torchpipe.report.plots import figure_of
 
 # Arrays take 8 bytes an entry, and go into a checkpoint without a loop over them.
 _TYPES = {"values": "d", "epochs": "q", "steps": "q"}
+_UNASKED = re.compile(r".+/(lr(/\d+)?|samples_per_second|tokens_per_second|skipped_updates)", re.DOTALL)
 
 
 class History(Mapping[str, list[float]]):
@@ -25,11 +28,63 @@ class History(Mapping[str, list[float]]):
 
     Attributes:
         stop_reason: Why the run stopped early, or None.
+        hparams: The Loop's hyperparameters.
     """
 
     def __init__(self) -> None:
         self._series: dict[str, dict[str, array[Any]]] = {}
+        self._others: dict[str, Record] = {}  # the latest of each name that is no number
+        self._unasked: History | None = None  # the learning rates, and what else no Log has asked for
         self.stop_reason: str | None = None
+        self.hparams: dict[str, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Anything can be logged, and not everything can be pickled.
+        others = {name: record for name, record in self._others.items() if record.kind not in (None, "figure")}
+        return {**vars(self), "_others": others}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(History()) | state)  # an earlier release's pickle has fewer attributes
+
+    @classmethod
+    def load(cls, run_dir: PathLike) -> Self:
+        """The numbers and the ``hparams`` of a run, from its folder or its URL. The run may still be going on."""
+        history = cls()
+        for record in stored.records_in(run_dir):
+            (history._aside() if _UNASKED.fullmatch(record.name) else history)._add(record)
+        manifest = stored.manifest_in(run_dir)
+        history.hparams = manifest["hparams"]
+        history.stop_reason = manifest.get("reason") if manifest.get("status") in ("stopped", "diverged") else None
+        return history
+
+    def _aside(self) -> "History":
+        if self._unasked is None:
+            self._unasked = History()
+        return self._unasked
+
+    def _add(self, record: Record) -> None:
+        if record.kind != "scalar":
+            self._others[record.name] = record
+            return
+        series = self._series.get(record.name)
+        if series is None:
+            series = self._series[record.name] = {column: array(code) for column, code in _TYPES.items()}
+        series["values"].append(record.value)
+        series["epochs"].append(record.epoch)
+        series["steps"].append(record.step)
+
+    def last(self, name: str) -> Any:
+        """The latest value of any kind: a number, an image, a matrix, a text, or a rate such as ``"train/lr"``.
+
+        Only numbers are kept across a restart.
+        """
+        for history in (self, self._aside()):
+            if name in history._series:
+                return history._series[name]["values"][-1]
+        if name not in self._others:
+            names = ", ".join(map(repr, [*self, *self._others, *self._aside()]))
+            raise KeyError(f"Nothing is held under {name!r}. There are: {names or 'none'}.")
+        return self._others[name].value
 
     def _column(self, name: str, column: str) -> list[Any]:
         if name not in self._series:
@@ -69,7 +124,8 @@ class History(Mapping[str, list[float]]):
         """Return a matplotlib figure with a panel for each quantity, which all Epochs share.
 
         Args:
-            names: What to draw: ``"valid/loss"``, or ``"loss"`` for that of every Epoch. By default, everything.
+            names: What to draw: ``"valid/loss"``, or ``"loss"`` for that of every Epoch. By default, all that was
+                logged. ``"train/lr"`` is the learning rate.
             skip: How many first epochs to leave out, so that their large values do not flatten the rest.
             log: Use a logarithmic scale for the values.
         """
@@ -84,7 +140,10 @@ class History(Mapping[str, list[float]]):
         return self._column(name, "steps")
 
     def best(self, name: str, mode: Literal["min", "max"] = "min") -> tuple[int, float]:
-        """The ``(epoch, value)`` of the first least (``"min"``) or greatest (``"max"``) value. NaN is never best."""
+        """The ``(epoch, value)`` of the first least (``"min"``) or greatest (``"max"``) value. NaN is never best.
+
+        The epoch is an index, from 0. Displays and plots count finished epochs, and so show one more.
+        """
         choose = min if one_of("mode", mode, "min", "max") == "min" else max
         points = [point for point in zip(self.epochs(name), self[name]) if not math.isnan(point[1])]
         if not points:
@@ -111,17 +170,15 @@ class History(Mapping[str, list[float]]):
 class Recorder:
     """Fills a History, which its users only read."""
 
-    def __init__(self) -> None:
-        self.history = History()
+    def __init__(self, history: History | None = None) -> None:
+        self.history = History() if history is None else history
 
     def record(self, record: Record) -> None:
-        if record.kind == "scalar":
-            series = self.history._series.get(record.name)
-            if series is None:
-                series = self.history._series[record.name] = {column: array(code) for column, code in _TYPES.items()}
-            series["values"].append(record.value)
-            series["epochs"].append(record.epoch)
-            series["steps"].append(record.step)
+        self.history._add(record)
+
+    def unasked(self) -> "Recorder":
+        """The Recorder of what is kept beside the History's own keys."""
+        return Recorder(self.history._aside())
 
     def lengths(self) -> dict[str, int]:
         return {name: len(series["values"]) for name, series in self.history._series.items()}
@@ -140,8 +197,9 @@ class Recorder:
             for name, series in self.history._series.items()
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        self.history._others = {}
         self.history._series = {
             name: {column: array(code, series[column].numpy().tobytes()) for column, code in _TYPES.items()}
-            for name, series in state.items()
+            for name, series in (state or {}).items()
         }

@@ -1,7 +1,8 @@
-"""Progress in a notebook: one display, updated in place, with a bar, the latest values and the curves."""
+"""Progress in a notebook: one display, updated in place, with a bar, a row for each epoch, curves and pictures."""
 
 import base64
-import importlib.util
+import bisect
+import importlib
 import sys
 import time
 import warnings
@@ -13,7 +14,7 @@ from torchpipe.base.errors import warn
 from torchpipe.base.text import html_table, html_text, printable
 from torchpipe.core.context import Context, Run
 from torchpipe.core.logbook import Record
-from torchpipe.report import plots
+from torchpipe.report import media, plots
 from torchpipe.report.history import History
 from torchpipe.report.progress import Progress, numbers_line
 
@@ -21,8 +22,9 @@ UPDATE_SECONDS = 0.4
 DRAWING_SHARE = 0.04  # of the run's time, at most
 FIRST_DRAWING_SECONDS = 1.0
 MOST_PANELS = 6
-MOST_ROWS = 20
-_INK = "#868686"  # legible on white and on black
+MOST_COLUMNS = 8
+MOST_EPOCHS = 8
+MOST_CARDS = 4
 _DOTS_PER_INCH, _PIXELS_PER_INCH = 135, 90
 
 
@@ -38,11 +40,13 @@ class Live(Progress):
     def __init__(self, run: Run, history: History) -> None:
         super().__init__(run)
         self._history = history
-        self.latest = {name: values[-1] for name, values in history.items()}
+        self.latest = {name: history.last(name) for name in history}
         self._handle: Any = None
         self._picture = ""
-        self._can_draw = importlib.util.find_spec("matplotlib") is not None
+        self._cards: dict[str, tuple[Record, str]] = {}
+        self._can_draw = plots.can_draw()
         self._drawn = True
+        self._drawn_at = ""
         self._began, self._first_round = time.monotonic(), run.epoch
         self._round = run.epoch - 1  # the latest that has begun
         self._seconds_a_round: float | None = None
@@ -75,6 +79,9 @@ class Live(Progress):
         self._draw()
         self._publish(outcome or "done", None)
 
+    def say(self, line: str) -> None:
+        print(printable(line))
+
     def _time_left(self, now: float) -> float | None:
         if self.epochs is None or self._seconds_a_round is None or self.is_at_end:
             return None
@@ -94,25 +101,50 @@ class Live(Progress):
         return min((self.run.epoch + within) / self.epochs, 1.0)
 
     def _draw(self) -> None:
+        if self._can_draw:
+            importlib.import_module("matplotlib.figure")  # paid once, so it does not count as the cost of drawing
+        started = time.monotonic()
+        self._draw_curves()
+        self._draw_cards()
+        self._drawn = True
+        self._drawn_at = f"epoch {self._round + 1}, step {self.run.axis}"
+        self._next_drawing = started + (time.monotonic() - started) / DRAWING_SHARE
+
+    def _draw_curves(self) -> None:
         if not self._can_draw or not self._history:
             return
         quantities = list(dict.fromkeys(plots.split_name(name)[1] for name in self._history))[:MOST_PANELS]
         try:
-            importlib.import_module("matplotlib.figure")  # paid once, so it does not count as the cost of drawing
-            started = time.monotonic()
             self._picture = _picture(plots.figure_of({"": self._history}, quantities))
         except Exception as error:
             self._can_draw = False
             warn(f"The live curves could not be drawn, and the run goes on: {error!r}")
-            return
-        self._drawn, self._next_drawing = True, started + (time.monotonic() - started) / DRAWING_SHARE
+
+    def _draw_cards(self) -> None:
+        for record in list(filter(media.can_show, self._history._others.values()))[:MOST_CARDS]:
+            if record.name in self._cards and self._cards[record.name][0] is record:
+                continue
+            try:
+                card = media.card(record)
+            except Exception as error:
+                card = f"<div>{html_text(f'{record.name} cannot be shown: {error}')}</div>"
+            self._cards[record.name] = record, card
 
     def _publish(self, state: str, seconds_left: float | None) -> None:
         from IPython.display import display
 
         clock = _clock(self.run.seconds) + ("" if seconds_left is None else f", about {_clock(seconds_left)} left")
         title, rest = self.title(self._round), printable(f" · {state} · {clock}")
-        parts = [f"<div><b>{title}</b>{html_text(rest)}</div>", _bar(self._share_done()), self._table(), self._picture]
+        pictures = "".join(card for _, card in self._cards.values())
+        lag = "" if self._drawn or not (self._picture or pictures) else f"As of {self._drawn_at}:"
+        parts = [
+            f"<div><b>{title}</b>{html_text(rest)}</div>",
+            _bar(self._share_done()),
+            _table(self._history),
+            f'<div style="opacity:.7;min-height:1.4em">{lag}</div>',
+            self._picture,
+            f"<div>{pictures}</div>",
+        ]
         bundle = {
             "text/html": f"<div>{''.join(parts)}</div>",
             "text/plain": f"{title}{rest}\n{numbers_line(self.latest)}",
@@ -123,13 +155,24 @@ class Live(Progress):
             self._handle.update(bundle, raw=True)
         self._next_update = time.monotonic() + UPDATE_SECONDS
 
-    def _table(self) -> str:
-        cells = {plots.split_name(name): f"{value:.4g}" for name, value in self.latest.items()}
-        prefixes, quantities = (list(dict.fromkeys(key[part] for key in cells)) for part in (0, 1))
-        rows = [[name, *(cells.get((prefix, name), "") for prefix in prefixes)] for name in quantities[:MOST_ROWS]]
-        if len(quantities) > MOST_ROWS:
-            rows.append([f"and {len(quantities) - MOST_ROWS} more", *[""] * len(prefixes)])
-        return html_table(["", *prefixes], rows) if rows else ""
+
+def _table(history: History) -> str:
+    """The last value of each name in each of the latest epochs, and the first learning rate."""
+    series = dict(list(history._series.items())[:MOST_COLUMNS])
+    left_out = len(history) - len(series)
+    series |= {name: each for name, each in list(history._aside()._series.items())[:1] if name not in series}
+    if not series:
+        return ""
+    last = max(each["epochs"][-1] for each in series.values())
+    epochs = range(max(last + 1 - MOST_EPOCHS, 0), last + 1)
+    rows = [[str(epoch + 1), str(epoch), *(_cell(each, epoch) for each in series.values())] for epoch in epochs]
+    more = f'<div style="opacity:.7">and {left_out} more in the History</div>' if left_out else ""
+    return html_table(["epoch", "index", *series], rows, left=0) + more
+
+
+def _cell(series: Mapping[str, Any], epoch: int) -> str:
+    position = bisect.bisect_right(series["epochs"], epoch) - 1
+    return f"{series['values'][position]:.4g}" if position >= 0 and series["epochs"][position] == epoch else ""
 
 
 def _clock(seconds: float) -> str:
@@ -147,10 +190,7 @@ def _bar(share: float | None) -> str:
 
 def _picture(figure: Any) -> str:
     for axes in figure.axes:
-        axes.tick_params(colors=_INK, which="both")
-        legend = [] if axes.get_legend() is None else axes.get_legend().get_texts()
-        for part in (axes.title, axes.xaxis.label, axes.yaxis.offsetText, *axes.spines.values(), *legend):
-            part.set_color(_INK)
+        plots.suit_any_theme(axes)  # whatever style the user has set
     with warnings.catch_warnings(action="ignore"):  # a glyph that the font lacks would be reported at every drawing
         encoded = base64.b64encode(plots.png(figure, dpi=_DOTS_PER_INCH, transparent=True)).decode()
     width = round(figure.get_figwidth() * _PIXELS_PER_INCH)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torchpipe.base.run_files import new_mark
 from torchpipe.core.context import Run, Scope
-from torchpipe.core.logbook import Record
+from torchpipe.core.logbook import Logbook, Record
 from torchpipe.core.plan import Plan
 from torchpipe.core.seams import Totals
 from torchpipe.loggers.base import Guarded, Status
@@ -35,12 +35,14 @@ class Outputs:
     Attributes:
         next_refresh: When logged values are next read, on the monotonic clock.
         is_interrupted: A signal has ended this call of ``run``.
+        rates: The learning rates. One that is a tensor waits on its device, as a logged value does.
     """
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self.progress = Progress(run)
         self.is_interrupted = False
+        self.rates = Logbook(warns=False)
         self._id = new_mark()  # for a run that has no folder to remember one
         self._loggers: list[Guarded] = []
         self._note: Callable[[str], None] | None = None
@@ -90,7 +92,11 @@ class Outputs:
         try:
             if self._note is not None:
                 self._note(line)
-            self.progress.close(reason)
+            is_idle = self.progress.where is None and status in ("finished", "stopped", "diverged")
+            if is_idle:
+                self.progress.say(self._why_idle())
+            else:
+                self.progress.close(reason)
         finally:
             self.tell_loggers("ended", status, line)
             for path in changing_files:
@@ -100,6 +106,12 @@ class Outputs:
             self._note = None
             self.progress = Progress(self._run)
 
+    def _why_idle(self) -> str:
+        run = self._run
+        if run.stop_reason is not None:
+            return f"Nothing was trained: this run has stopped ({run.stop_reason}). To train on, build a new Loop."
+        return f"Nothing was trained: this run has reached its end, at epoch {run.epoch}. To go on, loop.run(more=1)."
+
     def record(self, record: Record) -> None:
         self.progress.record(record)
         for logger in self._loggers:
@@ -107,6 +119,7 @@ class Outputs:
 
     def refresh(self) -> None:
         self._run.logbook.flush()
+        self.rates.flush()
         self.progress.show()
         if time.monotonic() >= self._next_flush:
             self.tell_loggers("flush")
@@ -115,6 +128,7 @@ class Outputs:
 
     def flush(self) -> None:
         self._run.logbook.flush()
+        self.rates.flush()
         self.tell_loggers("flush")
 
     def tell_loggers(self, method: str, *args: Any) -> None:
@@ -126,9 +140,13 @@ class Outputs:
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         for index, group in enumerate(groups):
             if group.get("lr") is not None:
-                self._log_unasked(plan.scope, "lr" if len(groups) == 1 else f"lr/{index}", group["lr"])
+                name = "lr" if len(groups) == 1 else f"lr/{index}"
+                self._log_unasked(plan.scope, name, group["lr"])
+                record = Record(name, group["lr"], "scalar", self._run.axis, self._run.epoch)
+                self.rates.add(record, plan.scope.name, summary={})
 
     def end_pass(self, scope: Scope, totals: Totals, seconds: float) -> None:
+        self.rates.flush()
         seconds = max(seconds, 1e-9)
         self._log_unasked(scope, "samples_per_second", totals.samples / seconds)
         if totals.tokens > totals.samples:  # or else size= counts the samples

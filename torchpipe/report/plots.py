@@ -1,20 +1,19 @@
 """Curves of one History or of several. Figures are made without pyplot, so none is left open or shown twice."""
 
 import functools
+import importlib.util
 import io
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torchpipe.base.errors import PipelineError, require, whole_number
-from torchpipe.base.spelling import spell
 from torchpipe.base.text import printable
-
-__all__ = ["compare"]
 
 COLUMNS = 3
 PANEL_INCHES = (3.4, 2.4)
-_COLOURS = ("#3b82f6", "#ea7c14", "#16a36e", "#d946a0", "#8b5cf6", "#0eaec4", "#dc4444", "#9a9a2a")
+INK = "#868686"  # legible on white and on black
+COLOURS = ("#3b82f6", "#ea7c14", "#16a36e", "#d946a0", "#8b5cf6", "#0eaec4", "#dc4444", "#9a9a2a")
 _DASHES = ("-", "--", ":", "-.")
 _MOST_MARKERS = 30
 
@@ -39,22 +38,6 @@ class _Curve(NamedTuple):
     values: list[float]
 
 
-def compare(histories: Mapping[str, Curves], *names: str, skip: int = 0, log: bool = False) -> Any:
-    """Overlay several runs, one colour each, and return the matplotlib figure.
-
-    Args:
-        histories: Each run's History, by the name that the legend shows.
-        names: What to draw, as in :meth:`History.plot`.
-        skip: How many first epochs to leave out.
-        log: Use a logarithmic scale for the values.
-    """
-    if not isinstance(histories, Mapping) or not all(hasattr(each, "steps") for each in histories.values()):
-        raise PipelineError(
-            f'compare takes Histories by name, not {spell(histories)}. Write tp.compare({{"a": first, "b": second}}).'
-        )
-    return figure_of({str(run): history for run, history in histories.items()}, names, skip, log)
-
-
 def split_name(name: str) -> tuple[str, str]:
     """``"valid/loss"`` as the Epoch's name and the quantity."""
     prefix, slash, quantity = name.partition("/")
@@ -66,13 +49,12 @@ def figure_of(histories: Mapping[str, Curves], names: Sequence[str], skip: int =
     panels = _panels(histories, names, whole_number("skip", skip, least=0))
     columns = 2 if len(panels) == 4 else min(len(panels), COLUMNS)
     rows = math.ceil(len(panels) / columns)
-    size = (PANEL_INCHES[0] * max(columns, 1.4), PANEL_INCHES[1] * rows)
-    figure = require("matplotlib.figure", "plot", "Plotting").Figure(figsize=size, layout="constrained")
+    figure = new_figure(rows, columns)
     curves = [curve for panel in panels.values() for curve in panel]
     runs, prefixes = list(histories), list(dict.fromkeys(curve.prefix for curve in curves))
-    by_step = any(len(set(curve.epochs)) < len(curve.epochs) for curve in curves)
     for index, (quantity, panel) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, index)
+        by_step = any(len(set(curve.epochs)) < len(curve.epochs) for curve in panel)
         own_prefixes = [prefix for prefix in prefixes if any(curve.prefix == prefix for curve in panel)]
         for curve in panel:
             colour, dash = prefixes.index(curve.prefix), 0
@@ -82,20 +64,35 @@ def figure_of(histories: Mapping[str, Curves], names: Sequence[str], skip: int =
                 curve.steps if by_step else [epoch + 1 for epoch in curve.epochs],
                 curve.values,
                 label=printable(f"{curve.run} {curve.prefix}".strip()),
-                color=_COLOURS[colour % len(_COLOURS)],
+                color=COLOURS[colour % len(COLOURS)],
                 linestyle=_DASHES[dash % len(_DASHES)],
                 linewidth=1.5 if len(curve.values) < 200 else 0.8,
                 marker="." if len(curve.values) <= _MOST_MARKERS else "",
             )
-        _dress(axes, quantity, "step" if by_step else "epoch", log)
+        axes.xaxis.get_major_locator().set_params(integer=True, nbins=6, min_n_ticks=1)
+        if log:
+            axes.set_yscale("log")
+        dress(axes, quantity, "step" if by_step else "epoch")
+    return figure
+
+
+def can_draw() -> bool:
+    return importlib.util.find_spec("matplotlib") is not None
+
+
+def new_figure(rows: int, columns: int) -> Any:
+    size = (PANEL_INCHES[0] * max(columns, 1.4), PANEL_INCHES[1] * rows)
+    figure = require("matplotlib.figure", "plot", "Plotting").Figure(figsize=size, layout="constrained")
     # Jupyter can show a figure only after pyplot was used, unless the figure brings its own picture.
     figure._repr_png_ = functools.partial(png, figure)
     return figure
 
 
 def _panels(histories: Mapping[str, Curves], names: Sequence[str], skip: int) -> dict[str, list[_Curve]]:
-    logged = list(dict.fromkeys(name for history in histories.values() for name in history))
-    chosen = [] if names else logged
+    chosen = list(dict.fromkeys(name for history in histories.values() for name in history))
+    logged = list(dict.fromkeys([*chosen, *(name for history in histories.values() for name in _unasked(history))]))
+    if names:
+        chosen = []
     for wanted in names:
         found = [name for name in logged if wanted in (name, split_name(name)[1])]
         if not found:
@@ -103,26 +100,28 @@ def _panels(histories: Mapping[str, Curves], names: Sequence[str], skip: int) ->
         chosen += found
     panels: dict[str, list[_Curve]] = {}
     for run, history in histories.items():
-        for name in dict.fromkeys(name for name in chosen if name in history):
+        for name in dict.fromkeys(name for name in chosen if name in history or name in _unasked(history)):
             prefix, quantity = split_name(name)
-            epochs = history.epochs(name)
+            curves = history if name in history else _unasked(history)
+            epochs = curves.epochs(name)
             first = sum(epoch < skip for epoch in epochs)
             if first < len(epochs):
-                curve = _Curve(run, prefix, epochs[first:], history.steps(name)[first:], history[name][first:])
+                curve = _Curve(run, prefix, epochs[first:], curves.steps(name)[first:], curves[name][first:])
                 panels.setdefault(quantity, []).append(curve)
     if not panels:
-        cause = f"skip={skip} leaves out every epoch" if logged else "no number was logged. Add a tp.Log to the chain"
+        cause = f"skip={skip} leaves out every epoch" if chosen else "no number was logged. Add a tp.Log to the chain"
         raise PipelineError(f"There is nothing to plot: {cause}.")
     return panels
 
 
-def _dress(axes: Any, title: str, along: str, log: bool) -> None:
+def _unasked(history: Curves) -> Any:
+    return getattr(history, "_unasked", None) or ()
+
+
+def dress(axes: Any, title: str, along: str) -> None:
     # Users' names are not formulas, whatever dollar signs they hold.
     axes.set_title(printable(title), fontsize=10, parse_math=False)
     axes.set_xlabel(along, fontsize=9)
-    axes.xaxis.get_major_locator().set_params(integer=True, nbins=6, min_n_ticks=1)
-    if log:
-        axes.set_yscale("log")
     axes.tick_params(labelsize=8, which="both")
     axes.grid(color="#808080", alpha=0.2)
     axes.spines[["top", "right"]].set_visible(False)
@@ -130,6 +129,19 @@ def _dress(axes: Any, title: str, along: str, log: bool) -> None:
         legend = axes.legend(named, ["-"] * len(named), fontsize=8, frameon=False)
         for text, line in zip(legend.get_texts(), named):
             text.set(text=line.get_label(), parse_math=False)  # given to `legend`, one like "_best" may be dropped
+    is_styled = require("matplotlib", "plot", "Plotting").rcParams["text.color"] != "black"
+    if not is_styled:
+        suit_any_theme(axes)
+
+
+def suit_any_theme(axes: Any) -> None:
+    """Grey on a clear ground, since a picture cannot know the theme of the notebook that shows it."""
+    axes.figure.set_facecolor("none")
+    axes.set_facecolor("none")
+    axes.tick_params(colors=INK, which="both")
+    legend = [] if axes.get_legend() is None else axes.get_legend().get_texts()
+    for part in (axes.title, axes.xaxis.label, axes.yaxis.offsetText, *axes.spines.values(), *legend):
+        part.set_color(INK)
 
 
 def png(figure: Any, **options: Any) -> bytes:

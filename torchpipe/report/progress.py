@@ -50,6 +50,9 @@ class Progress:
     def close(self, outcome: str | None) -> None:
         """The run is over. ``outcome`` says why, unless it came to its planned end."""
 
+    def say(self, line: str) -> None:
+        """Show this in place of any progress."""
+
     def title(self, epoch: int) -> str:
         if self.is_at_end:
             return "at the end"
@@ -80,6 +83,9 @@ class Lines(Progress):
     def close(self, outcome: str | None) -> None:
         if outcome is not None:
             self._print(outcome)
+
+    def say(self, line: str) -> None:
+        self._print(line)
 
     def _print(self, line: str) -> None:
         self._last_line = time.monotonic()
@@ -128,4 +134,7 @@ class Bar(Progress):
         if self._bar is not None:
             self._bar.close()
         if outcome is not None:
-            print(printable(outcome), file=sys.stderr, flush=True)
+            self.say(outcome)
+
+    def say(self, line: str) -> None:
+        print(printable(line), file=sys.stderr, flush=True)

@@ -10,6 +10,7 @@ from torchpipe.base import stored
 from torchpipe.base.devices import named_roots
 from torchpipe.base.errors import PipelineError, warn, whole_number
 from torchpipe.base.spelling import spell
+from torchpipe.base.tracebacks import short_traceback
 from torchpipe.core.context import Run, Scope
 from torchpipe.core.lint import warn_of_doubts
 from torchpipe.core.operation import Operand, Operation, as_operator
@@ -95,13 +96,15 @@ class Epoch(Operation):
     def __has_own_name(self) -> bool:
         return self.__is_named or self.name not in ("", "train", "valid")
 
+    @short_traceback
     def run(self) -> dict[str, Any]:
         """Run the next pass, and return its summary: the last value logged under each name."""
         runner = vars(self).get(stored.RUNNER)
         if not isinstance(runner, Runner):
             # With a copy the runner does not refer back to this Epoch, so both are freed as soon as it is dropped.
             runner = vars(self)[stored.RUNNER] = Runner([shallow_copy(self)])
-            runner.run.logbook.listeners.clear()  # no History is kept
+            runner.run.logbook.listeners.remove(runner.recorder.record)  # no History is kept
+            runner.outputs.rates.listeners.clear()
         vars(runner.stages[0].places[0].op).update(vars(shallow_copy(self)))
         runner.start_over()  # a summary must cover a whole pass, and the weights may have changed since
         runner.prepare(epochs=None, updates=None)

@@ -10,6 +10,7 @@ from torchpipe.base.diagram import Node, diagram, text_tree
 from torchpipe.base.errors import PipelineError, warn, whole_number
 from torchpipe.base.files import PathLike
 from torchpipe.base.spelling import spell_call
+from torchpipe.base.tracebacks import in_place_of_traceback, short_traceback
 from torchpipe.checkpoint import manifest
 from torchpipe.checkpoint.folder import RunDir, RunFolder
 from torchpipe.core.editing import Editor
@@ -73,34 +74,73 @@ class Loop:
         for _, doubt in self._runner.doubts():
             warn(" ".join(doubt))
         self.history = self._runner.recorder.history
+        self.history.hparams = self.hparams
+        self._has_trained = False
 
     @property
     def stages(self) -> tuple[Operation, ...]:
         """The stages. For a Loop with others, use :meth:`replace` or write ``tp.Loop(*loop.stages, more)``."""
         return self._stages
 
-    def run(self, epochs: int | None = None, *, updates: int | None = None) -> History:
+    @short_traceback
+    def run(self, epochs: int | None = None, *, updates: int | None = None, more: int | None = None) -> History:
         """Run to the planned end, or to a new total of ``epochs`` or ``updates``. Called again, it carries on.
+
+        ``more=n`` runs n rounds beyond those that are done, whatever was planned.
 
         Ctrl-C stops at a clean point, checkpoints, and raises KeyboardInterrupt; a second one aborts at once.
         SIGTERM does the same and exits with 143.
         """
         runner = self._runner
-        epochs = _limit("epochs", self.epochs if epochs is None else epochs)
-        updates = _limit("updates", self.updates if updates is None else updates)
-        runner.prepare(epochs, updates)
+        more = _limit("more", more)
+        if more is None:
+            self._warn_if_past(_limit("epochs", epochs))
+            self._plan(self.epochs if epochs is None else epochs, self.updates if updates is None else updates)
+        elif epochs is None and updates is None:
+            self._plan(runner.run.epoch + more, None)
+        else:
+            raise PipelineError("run takes more= or a total, not both.", "For two further epochs, write run(more=2).")
+        self.run_dir = _as_run_dir(self.run_dir)
+        runner.outputs.is_interrupted = False
+        try:
+            with runner.boundary.signals.deferred(), contextlib.ExitStack() as stack:
+                folder = stack.enter_context(self._disk.opened(self.run_dir, str(self), self.hparams))
+                if more is not None:
+                    self._plan(runner.run.epoch + more, None)  # a checkpoint may have said how many are done
+                self._go(stack, folder)
+        except KeyboardInterrupt as error:
+            if runner.outputs.is_interrupted:
+                saved = "" if self.run_dir is None else f", with a checkpoint in {self.run_dir}"
+                in_place_of_traceback(error, f"Interrupted at step {runner.run.step}{saved}. loop.run() carries on.")
+            raise
+        return self.history
+
+    def _plan(self, epochs: int | None, updates: int | None) -> None:
+        epochs = _limit("epochs", epochs)
+        updates = _limit("updates", updates)
+        self._runner.prepare(epochs, updates)
         self.epochs = epochs
         self.updates = updates
-        self.run_dir = _as_run_dir(self.run_dir)
-        with runner.boundary.signals.deferred(), contextlib.ExitStack() as stack:
-            folder = stack.enter_context(self._disk.opened(self.run_dir, str(self), self.hparams))
-            if runner.forget_ending() and folder is not None:
-                folder.cut_logs_to_mark()
-                runner.checkpointer.save(again=True)
-            self._open_outputs(stack, folder)
-            runner.go()
-            runner.outputs.is_interrupted = bool(runner.boundary.signals.caught)
-        return self.history
+
+    def _warn_if_past(self, epochs: int | None) -> None:
+        """A relaunched script may well ask for a total that its checkpoint has passed, so that does not count."""
+        done = self._runner.run.epoch
+        if epochs is not None and epochs < done and self._has_trained:
+            warn(
+                f"run(epochs={epochs}) asks for a total, and this Loop has done {done} already, so nothing is trained. "
+                f"For {epochs} further epochs, write run(more={epochs})."
+            )
+
+    def _go(self, stack: contextlib.ExitStack, folder: RunFolder | None) -> None:
+        runner = self._runner
+        if runner.forget_ending() and folder is not None:
+            folder.cut_logs_to_mark()
+            runner.checkpointer.save(again=True)
+        self._open_outputs(stack, folder)
+        done = runner.run.epoch
+        runner.go()
+        self._has_trained |= runner.run.epoch > done
+        runner.outputs.is_interrupted = bool(runner.boundary.signals.caught)
 
     def load_checkpoint(self) -> None:
         """Load the run folder's newest checkpoint, and train nothing. A later ``run()`` carries on from it.

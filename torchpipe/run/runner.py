@@ -45,6 +45,8 @@ class Runner:
         self.recorder = Recorder()
         self.outputs = Outputs(run)
         run.logbook.listeners += [self.recorder.record, self.outputs.record]
+        rates = self.recorder.unasked()
+        self.outputs.rates.listeners.append(rates.record)
         self.stages = [Plan(stage, Scope(run), is_stage=True) for stage in stages]
         self.epochs = _epochs_of(self.stages)
         self.plans = [*self.stages, *(epoch.plan for epoch in self.epochs.values())]
@@ -57,7 +59,7 @@ class Runner:
         self.boundary = Boundary(self.outputs, self.checkpointer)
         self.journal = Journal(self.stages)
         self.recovery = Recovery(run, self.boundary.signals)
-        self.snapshot.extras |= {"journal": self.journal, "recovery": self.recovery}
+        self.snapshot.extras |= {"journal": self.journal, "recovery": self.recovery, "rates": rates}
         for epoch in self.epochs.values():
             epoch.connect(self.boundary, self.probe)
         self.output: Any = SKIP
@@ -225,6 +227,7 @@ class Runner:
                 run.earlier_seconds = run.seconds
                 run.started = None
                 run.logbook.flush()
+                self.outputs.rates.flush()
 
     def _find_switched_optimizers(self) -> None:
         """Those that have stepped are in train mode at every clean point, whatever a pause or a restart did."""

@@ -1,0 +1,68 @@
+"""Several runs in one figure."""
+
+import glob
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torchpipe.base.errors import PipelineError
+from torchpipe.base.files import PathLike
+from torchpipe.base.remote import url_of
+from torchpipe.base.run_files import TABLE
+from torchpipe.base.spelling import spell
+from torchpipe.report.history import History
+from torchpipe.report.plots import figure_of
+
+
+def compare(
+    histories: Mapping[str, History | PathLike] | Iterable[PathLike] | PathLike,
+    *names: str,
+    skip: int = 0,
+    log: bool = False,
+) -> Any:
+    """Overlay several runs, one colour each, and return the matplotlib figure.
+
+    Args:
+        histories: Each run's History or folder, by the name that the legend shows; or a list of run folders; or a
+            pattern for local ones, such as ``"runs/*"``.
+        names: What to draw, as in :meth:`History.plot`.
+        skip: How many first epochs to leave out.
+        log: Use a logarithmic scale for the values.
+    """
+    runs: Any = _matching(histories) if _is_path(histories) else histories
+    if not isinstance(runs, Mapping) and isinstance(runs, Iterable) and all(map(_is_path, folders := list(runs))):
+        runs = _by_name(folders)
+    if not isinstance(runs, Mapping) or not all(_is_path(each) or hasattr(each, "steps") for each in runs.values()):
+        raise PipelineError(
+            f"compare takes Histories by name, or run folders, not {spell(histories)}.",
+            'Write tp.compare({"a": first, "b": second}) or tp.compare("runs/*").',
+        )
+    loaded = {str(name): History.load(each) if _is_path(each) else each for name, each in runs.items()}
+    return figure_of(loaded, names, skip, log)
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, (str, os.PathLike))
+
+
+def _matching(pattern: Any) -> list[PathLike]:
+    text = os.path.expanduser(pattern)
+    if url_of(pattern) is not None or _holds_run(text):  # a folder's name may have brackets in it
+        return [pattern]
+    if not (folders := sorted(filter(_holds_run, glob.glob(text, recursive=True)))):
+        raise PipelineError(f"No run folder matches {text!r}.", 'For all the runs in a folder, write "runs/*".')
+    return list(folders)
+
+
+def _holds_run(folder: str) -> bool:
+    return os.path.isfile(os.path.join(folder, TABLE))
+
+
+def _by_name(folders: list[PathLike]) -> dict[str, PathLike]:
+    """By the last part of their paths, or by as many as it takes to tell them apart."""
+    parts = [(url_of(folder) or os.path.abspath(folder)).replace(os.sep, "/").split("/") for folder in folders]
+    distinct = len(set(map(tuple, parts)))
+    length = 1
+    while len({tuple(each[-length:]) for each in parts}) < distinct:
+        length += 1
+    return {"/".join(each[-length:]): folder for each, folder in zip(parts, folders)}

@@ -1,0 +1,65 @@
+"""Logged images, matrices and texts as HTML."""
+
+import base64
+import io
+from typing import Any
+
+import torch
+
+from torchpipe.base.errors import require
+from torchpipe.base.text import html_text
+from torchpipe.core.logbook import Record
+from torchpipe.loggers.media import PREPARE
+
+LONGEST_TEXT = 2000
+LARGEST_TABLE = 20  # rows or columns; a larger matrix is a picture
+_WIDTHS = 160, 420  # the least and the most pixels of a picture
+
+
+def can_show(record: Record) -> bool:
+    return record.kind in ("image", "figure", "text") or (record.kind == "histogram" and _is_matrix(record.value))
+
+
+def _is_matrix(value: Any) -> bool:
+    return getattr(value, "ndim", 0) == 2 and min(value.shape) > 0
+
+
+def card(record: Record) -> str:
+    """The value under its name."""
+    if record.kind == "text":
+        content = _text(PREPARE["text"](record.value))
+    elif record.kind == "histogram" and max(record.value.shape) <= LARGEST_TABLE:
+        content = _matrix(torch.as_tensor(record.value).cpu().double())
+    else:
+        content = _picture(PREPARE["figure" if record.kind == "figure" else "image"](record.value))
+    title = f'<div style="opacity:.7">{html_text(record.name)}, epoch {record.epoch + 1}</div>'
+    return f'<div style="display:inline-block;vertical-align:top;margin:4px 16px 4px 0">{title}{content}</div>'
+
+
+def _text(text: str) -> str:
+    shown = text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}…"
+    return f'<div style="white-space:pre-wrap;max-width:610px">{html_text(shown)}</div>'
+
+
+def _matrix(values: torch.Tensor) -> str:
+    sizes = values.nan_to_num(0, 0, 0).abs()
+    shares = sizes / (sizes.max() or 1)
+
+    def cell(value: float, share: float) -> str:
+        text = f"{value:.0f}" if value.is_integer() else f"{value:.2g}"
+        return f'<td style="padding:1px 5px;text-align:right;background:rgba(59,130,246,{0.6 * share:.2f})">{text}</td>'
+
+    rows = ("".join(map(cell, *pair)) for pair in zip(values.tolist(), shares.tolist()))
+    body = "".join(f'<tr style="background:none">{row}</tr>' for row in rows)
+    return f'<table style="margin:0;color:inherit">{body}</table>'
+
+
+def _picture(pixels: torch.Tensor) -> str:
+    encoded = io.BytesIO()
+    image = require("PIL.Image", "images", "Showing a logged image").fromarray(pixels.permute(1, 2, 0).numpy())
+    width = min(max(image.width, _WIDTHS[0]), _WIDTHS[1])
+    image.thumbnail((2 * _WIDTHS[1],) * 2)  # the notebook's file holds it
+    image.save(encoded, "png")
+    style = "image-rendering:pixelated" if image.width < width else ""
+    source = f"data:image/png;base64,{base64.b64encode(encoded.getvalue()).decode()}"
+    return f'<img alt="The logged image" width="{width}" style="{style}" src="{source}">'
