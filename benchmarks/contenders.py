@@ -64,14 +64,14 @@ def plain(model, x, y):
     return optimizer, one_pass
 
 
-def hand_tuned(model, x, y, compile=False):
-    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+def hand_tuned(model, x, y, compile=False, mode=None, kind=torch.optim.Adam):
+    optimizer = kind(model.parameters(), fused=True)
     x, y = x.to(_device(model)), y.to(_device(model))
 
     def loss_of(inputs, targets):
         return functional.cross_entropy(model(inputs), targets)
 
-    loss_of = torch.compile(loss_of, dynamic=False) if compile else loss_of
+    loss_of = torch.compile(loss_of, dynamic=False, mode=mode) if compile else loss_of
 
     def one_pass():
         for rows in torch.randperm(len(x), device=x.device).split(BATCH):

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import torch
+
 from torchpipe.data.idx import read_idx
 
 ROOT = "/usr/share/datasets/fashion-mnist"  # where Debian's dataset-fashion-mnist puts it
@@ -16,3 +18,11 @@ def load(root=ROOT):
         )
         for part in ("train", "t10k")
     )
+
+
+def generated(counts=(20_000, 2_000)):
+    """The same form with no files: a random template for each of ten classes, under noise."""
+    generator = torch.Generator().manual_seed(0)
+    templates = torch.rand(10, 784, generator=generator)
+    labels = [torch.randint(10, (count,), generator=generator) for count in counts]
+    return tuple((torch.rand(len(y), 784, generator=generator).lerp_(templates[y], 0.2), y) for y in labels)

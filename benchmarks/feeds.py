@@ -13,16 +13,14 @@ import tracemalloc
 import warnings
 from pathlib import Path
 
-import datasets
 import numpy as np
-import psutil
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, TensorDataset
-from torch_utils.batch import BatchGenerator
 
 import torchpipe as tp
 from benchmarks import fashion
+from benchmarks.contenders import now
 from torchpipe.data.cursor import Cursor
 
 BATCH = 64
@@ -66,6 +64,8 @@ def bare_pass(x, y):
 
 
 def in_memory(x, y):
+    from torch_utils.batch import BatchGenerator
+
     with contextlib.ExitStack() as stack:
         contenders = {
             "Feed": tp.Feed((x, y), BATCH, shuffle=True).__iter__,
@@ -108,7 +108,31 @@ def cheap_dataset(x, y):
     report("The same through a Dataset that only indexes", rates, {"DataLoader": 0.95})
 
 
+def arrived(batches, device):
+    for batch in batches:
+        yield [part.to(device, non_blocking=True) for part in batch]
+    now(device)
+
+
+def onto_device(x, y, device, rounds=5):
+    """Until the last batch lies on the device, against a DataLoader that pins. Gives each case's ratio."""
+    pictures = Rows(torch.randint(256, (len(y) // 20, 3, 224, 224), dtype=torch.uint8), y[: len(y) // 20])
+    cases = {"tensors": (TensorDataset(x, y), 0), "a Dataset": (Rows(x, y), 0), "pictures, 2 workers": (pictures, 2)}
+    ratios = {}
+    for name, (data, workers) in cases.items():
+        options = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": device.type == "cuda"}
+        loader = DataLoader(data, BATCH, shuffle=True, **options)
+        with tp.Feed(data, BATCH, shuffle=True, workers=workers, device=device) as feed:
+            sources = {"Feed": feed, "DataLoader": loader}
+            rates = race({kind: functools.partial(arrived, each, device) for kind, each in sources.items()}, rounds)
+        report(f"Onto {device}: {name}", rates, {"DataLoader": None})
+        ratios[name] = rates["Feed"] / rates["DataLoader"]
+    return ratios
+
+
 def hugging_face(x, y, count=20_000, length=128):
+    import datasets
+
     tokens = np.random.default_rng(0).integers(30_000, size=(count, length))
     columns = {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "labels": y[:count].numpy()}
     with contextlib.ExitStack() as stack:
@@ -210,6 +234,8 @@ def write_jpegs(x, folder, count):
 
 
 def jpegs(x, y, count=4096):
+    from torch_utils.batch import BatchGenerator
+
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         paths, labels, contenders = write_jpegs(x, folder, count), y[:count].tolist(), {}
         for workers, prefetch in ((1, True), (2, False), (2, True)):
@@ -236,6 +262,8 @@ def jpegs(x, y, count=4096):
 
 
 def growth(x, y):
+    import psutil
+
     print("\nGrowth")
     # Both are too large for the processor's cache, which would otherwise flatter the smaller.
     tables = [(torch.rand(rows, 20), torch.zeros(rows)) for rows in (500_000, 5_000_000)]

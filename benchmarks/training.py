@@ -7,6 +7,7 @@ speed-up is the median, over the rounds, of the plain loop's time divided by the
 import argparse
 import concurrent.futures
 import functools
+import importlib.util
 import itertools
 import math
 import multiprocessing
@@ -16,7 +17,6 @@ import tempfile
 import threading
 import warnings
 
-import psutil
 import torch
 
 import torchpipe as tp
@@ -24,16 +24,19 @@ from benchmarks import contenders, fashion
 from benchmarks.contenders import BATCH, now
 
 PLAIN, TUNED, EAGER, COMPILED = "plain loop", "hand-tuned", "torchpipe", "torchpipe, compile=True"
+GRAPHED = "reduce-overhead, AdamW"  # it differs from the default mode only on a GPU
 CONTENDERS = {
     PLAIN: contenders.plain,
     TUNED: contenders.hand_tuned,
     "hand-tuned, torch.compile": functools.partial(contenders.hand_tuned, compile=True),
+    GRAPHED: functools.partial(contenders.hand_tuned, compile=True, mode="reduce-overhead", kind=torch.optim.AdamW),
     "Ignite": contenders.ignite,
     "Accelerate": contenders.accelerate,
     "Lightning": contenders.lightning,
     EAGER: contenders.torchpipe,
     COMPILED: functools.partial(contenders.torchpipe, compile=True),
 }
+PEERS = ("Ignite", "Accelerate", "Lightning")
 # Each model, and the steps in one of its passes.
 MODELS = {
     "MLP": (contenders.mlp, 200),
@@ -49,8 +52,9 @@ OVER_TUNED, MOST_MEMORY = 1.1, 1.2
 class Entrant:
     """One contender on one model."""
 
-    def __init__(self, contender, model, train, device):
-        make, self.steps = MODELS[model]
+    def __init__(self, contender, model, train, device, steps=None):
+        make, usual_steps = MODELS[model]
+        self.steps = steps or usual_steps
         torch.manual_seed(0)
         self.model, self.device = make().to(device), device
         x, y = (part[: self.steps * BATCH] for part in train)
@@ -98,6 +102,8 @@ class Entrant:
 
 def process_peak(contender, model, device):
     """The most resident bytes of a process that runs one contender alone, after its first pass."""
+    import psutil
+
     torch.set_num_threads(1)
     data = fashion.load()
     entrant, process, done = Entrant(contender, model, data[0], device), psutil.Process(), threading.Event()
@@ -119,9 +125,13 @@ def in_new_process(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def race(model, names, data, device, rounds):
+def missing_peers():
+    return [name for name in PEERS if importlib.util.find_spec(name.lower()) is None]
+
+
+def race(model, names, data, device, rounds, steps=None):
     """Print one table, and return its entrants and their tensor peaks."""
-    entrants = {name: Entrant(name, model, data[0], device) for name in names}
+    entrants = {name: Entrant(name, model, data[0], device, steps) for name in names}
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             entrants[name].times.append(entrants[name].timed())
@@ -192,7 +202,12 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("error", tp.TorchpipeWarning)  # a fall-back must not pass for a compiled run
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    names = [PLAIN, TUNED, EAGER, COMPILED] if options.no_peers else list(CONTENDERS)
+    left_out = missing_peers() if options.device.type == "cuda" else [*missing_peers(), GRAPHED]
+    names = [name for name in CONTENDERS if name not in left_out]
+    if options.no_peers:
+        names = [PLAIN, TUNED, EAGER, COMPILED]
+    elif missing_peers():
+        print(f"Not installed, and left out: {', '.join(missing_peers())}.")
     data, speed_ups = fashion.load(), {}
     with tempfile.TemporaryDirectory() as empty:
         if not options.warm:

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 
 import pytest
@@ -17,8 +18,26 @@ torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TORCHPIPE_FULL_TRACEBACK"] = "1"
 
+# The mark itself, or the `device` fixture, one of whose values has it.
+NAMES_A_CUDA_TEST = re.compile(r"mark\.cuda\b|def test_\w+\([^)]*\bdevice\b")
+
+
+def pytest_configure(config):
+    if not config.pluginmanager.hasplugin("timeout"):
+        config.addinivalue_line("markers", "timeout: does nothing, as pytest-timeout is not installed")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A machine with a GPU may lack the optional packages that the other files import."""
+    if config.option.markexpr == "cuda" and collection_path.match("test_*.py"):
+        return not NAMES_A_CUDA_TEST.search(collection_path.read_text()) or None
+    return None
+
 
 def pytest_collection_modifyitems(items):
+    for path in {item.path for item in items if item.get_closest_marker("cuda")}:
+        if not NAMES_A_CUDA_TEST.search(path.read_text()):
+            raise pytest.UsageError(f"`pytest -m cuda` would pass over {path}. Write pytest.mark.cuda in that file.")
     # Once torch.compile has run, `launch` may no longer fork, and each process then takes seconds to start.
     items.sort(key=lambda item: item.path.parent.name != "distributed")
 

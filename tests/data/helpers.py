@@ -6,7 +6,6 @@ import random
 import threading
 
 import numpy as np
-import psutil
 import torch
 from torch.utils.data import Dataset
 
@@ -63,6 +62,8 @@ def seed_all(seed):
 
 def resources():
     """The processes, threads and descriptors that this process has now."""
+    import psutil  # the cuda tests import this file, and run without it
+
     me = psutil.Process()
     return len(me.children(recursive=True)), threading.active_count(), len(os.listdir("/dev/fd"))
 

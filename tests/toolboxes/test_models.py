@@ -6,7 +6,6 @@ import time
 from collections import OrderedDict
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -168,7 +167,7 @@ def test_memory_sees_an_allocation():
     # Mapped afresh, since the allocator may serve a tensor from memory that the process already holds.
     block = torch.frombuffer(mmap.mmap(-1, 2**26, flags=mmap.MAP_PRIVATE), dtype=torch.uint8).fill_(1)
     assert models.memory().used - before.used == pytest.approx(block.numel(), rel=0.2)
-    assert before.used < before.total <= psutil.virtual_memory().total
+    assert before.used < before.total <= pytest.importorskip("psutil").virtual_memory().total
     assert str(models.Memory(1536, 2**30)) == "1.50 KiB of 1.00 GiB"
 
 
