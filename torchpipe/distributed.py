@@ -21,21 +21,21 @@ import torch
 from torchpipe.base import ranks
 from torchpipe.base.errors import PipelineError, require, whole_number
 from torchpipe.base.ranks import main_first, rank, world_size
-from torchpipe.base.signals import Signals
+from torchpipe.base.signals import NOTICES, Signals
 
 __all__ = ["launch", "main_first", "rank", "world_size"]
 
 T = TypeVar("T")
 
 _GRACE_SECONDS = 30.0  # as torchrun gives
-_STOPPED = 128 + signal.SIGTERM
+_STOPPING = (signal.SIGTERM, *NOTICES)
 
 
 def launch(fn: Callable[[], T], processes: int) -> T:
     """Run ``fn()`` in several processes on this machine, as ``torchrun`` would a script. Returns rank 0's result.
 
-    The first exception of any rank is raised here, and ends the others. Ctrl-C and SIGTERM are passed on to them, and
-    they get SIGTERM if this process dies. After SIGTERM they have 30 seconds to checkpoint.
+    The first exception of any rank is raised here, and ends the others. Ctrl-C, SIGTERM and SIGUSR1 are passed on to
+    them, and they get SIGTERM if this process dies. After SIGTERM or SIGUSR1 they have 30 seconds to checkpoint.
 
     The processes are forked where that is safe. Elsewhere, as on any machine with a GPU, they start afresh: a script
     then needs ``if __name__ == "__main__":``, and a lambda or a function from a notebook cell needs the extra
@@ -117,7 +117,7 @@ def _results(children: dict[Any, Any], signals: Signals) -> Any:
     while waiting and time.monotonic() < deadline:
         if signals.caught != passed_on:
             passed_on = signals.caught
-            deadline = time.monotonic() + _GRACE_SECONDS if passed_on == signal.SIGTERM else math.inf
+            deadline = time.monotonic() + _GRACE_SECONDS if passed_on in _STOPPING else math.inf
             for child in waiting.values():
                 os.kill(child.pid, passed_on)
         ready = wait([*waiting, *(child.sentinel for child in waiting.values())], timeout=0.1)
@@ -144,8 +144,8 @@ def _outcome(receiver: Any, child: Any) -> tuple[float, Any, BaseException | Non
         when, result, error = pickle.loads(receiver.recv_bytes() if receiver.poll() else b"")
     except EOFError:
         child.join()
-        if child.exitcode == -signal.SIGTERM:  # outside a run
-            return 0.0, None, SystemExit(_STOPPED)
+        if -child.exitcode in _STOPPING:  # outside a run
+            return 0.0, None, SystemExit(128 - child.exitcode)
         return 0.0, None, RuntimeError(f"Rank {child.name} died with exit code {child.exitcode}.")
     return when, result, error
 
@@ -153,7 +153,8 @@ def _outcome(receiver: Any, child: Any) -> tuple[float, Any, BaseException | Non
 def _signal_behind(error: BaseException | None) -> int:
     if isinstance(error, KeyboardInterrupt):
         return signal.SIGINT
-    return signal.SIGTERM if isinstance(error, SystemExit) and error.code == _STOPPED else 0
+    code = error.code if isinstance(error, SystemExit) else None
+    return next((number for number in _STOPPING if code == 128 + number), 0)
 
 
 def _end_with_parent() -> None:
@@ -163,7 +164,7 @@ def _end_with_parent() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(_GRACE_SECONDS)
     _kill_group(os.getpid())
-    os._exit(_STOPPED)
+    os._exit(128 + signal.SIGTERM)
 
 
 def _run_rank(fn: Callable[[], Any], number: int, processes: int, port: int, sender: Any) -> None:

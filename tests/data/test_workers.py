@@ -307,3 +307,9 @@ def test_a_signal_handler_can_interrupt_the_wait_for_a_hung_worker_or_thread(tmp
     result = run_script(str(tmp_path), "-c", HUNG)
     assert (result.returncode, result.stdout.split()) == (0, ["True"] * 10), result.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_a_torch_that_keeps_its_workers_elsewhere_is_reported(monkeypatch):
+    monkeypatch.setattr(torch_internals, "_WORKERS_ARE_IN", ("_renamed",))
+    with pytest.warns(tp.TorchpipeWarning, match="cannot find a DataLoader's workers"):
+        assert take(tp.Feed(DataLoader(range(4), 2, num_workers=1))) == [[0, 1], [2, 3]]

@@ -24,7 +24,7 @@ from tests.helpers import Spy, assert_same_weights, batches, learn, plain_net, r
 from tests.resume.scenario import at_calls
 from torchpipe.base.ranks import gather
 from torchpipe.distributed import launch, main_first, rank, world_size
-from torchpipe.parallel.wire import Wire, wire
+from torchpipe.parallel.wire import Wire
 
 pytestmark = [pytest.mark.timeout(150), pytest.mark.filterwarnings("ignore::UserWarning:torchmetrics")]
 
@@ -113,7 +113,7 @@ def test_other_kinds_of_update_equal_one_process():
 
 def test_one_reduction_per_window_and_none_per_batch_in_evaluation(monkeypatch):
     def counted():
-        reductions, messages, make, rows = [], [], nn.parallel.DistributedDataParallel, Wire.rows
+        reductions, messages, make, columns = [], [], nn.parallel.DistributedDataParallel, Wire.columns
 
         def hook(state, bucket):
             reductions.append(tp.context().batch)
@@ -127,7 +127,7 @@ def test_one_reduction_per_window_and_none_per_batch_in_evaluation(monkeypatch):
         monkeypatch.setattr(nn.parallel, "DistributedDataParallel", Counting)
         net, own = plain_net(), Spy(lambda _: tp.context().module is net)
         run(tp.Epoch(step() ** own ** learn(sgd(net), accumulate=4), net, batches(18)))
-        monkeypatch.setattr(Wire, "rows", lambda *args: messages.append(args) or rows(*args))
+        monkeypatch.setattr(Wire, "columns", lambda *args: messages.append(args) or columns(*args))
         run(tp.Epoch(step() ** report(), net, batches(100)))
         return reductions, len(messages), all(own.seen)
 
@@ -173,16 +173,6 @@ def test_decisions_are_shared():
     first, second = on_all(cases)
     assert first == second
     assert [case[:2] for case in first] == [(4, "mine"), (3, "StopOnNan"), (4, ""), (7, "")]
-
-
-@pytest.mark.parametrize("has_address", [True, False])
-def test_messages_go_by_socket_or_else_through_the_process_group(has_address):
-    def exchanged():
-        if not has_address:
-            del os.environ["LOCAL_WORLD_SIZE"], os.environ["MASTER_ADDR"]
-        return bool(wire()._peers), [tuple(row[:2]) for row in wire().rows((rank(), math.inf))]
-
-    assert on_all(exchanged, 3) == [(has_address, [(0, math.inf), (1, math.inf), (2, math.inf)])] * 3
 
 
 def test_an_exception_on_one_rank_ends_the_job_with_that_error():

@@ -1,6 +1,7 @@
 """Real signals to real processes that are busy or stuck."""
 
 import contextlib
+import faulthandler
 import os
 import signal
 import subprocess
@@ -150,6 +151,33 @@ def test_sigterm_keeps_the_training_while_validation_takes_long(starter, kind, p
 @pytest.mark.parametrize("number, code", [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
 def test_launch_leaves_no_rank_behind_and_they_checkpoint(starter, number, code, tmp_path):
     assert signalled(starter, tmp_path, "endless", number, processes=2) == code and len(steps(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_sigusr1_checkpoints_as_sigterm_does(starter, processes, tmp_path):
+    kind = "endless" if processes > 1 else "loader"
+    assert signalled(starter, tmp_path, kind, signal.SIGUSR1, processes=processes) == 128 + signal.SIGUSR1
+    assert len(steps(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("in_c", [False, True])
+def test_sigusr1_is_left_to_the_users_handler(in_c, tmp_path):
+    def train_through_it():
+        net = noisy_net()
+        chain = step() ** learn(sgd(net)) ** (lambda _: signal.raise_signal(signal.SIGUSR1))
+        tp.Epoch(chain, net, tp.Feed(samples(12), 4)).run()
+
+    with (tmp_path / "heard").open("w", buffering=1) as heard:
+        if in_c:
+            faulthandler.register(signal.SIGUSR1, heard, all_threads=False)
+        else:
+            signal.signal(signal.SIGUSR1, lambda *_: print("Stack", file=heard))
+        try:
+            train_through_it()
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+            signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    assert (tmp_path / "heard").read_text().count("Stack") == 3
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """Choosing a device, and what each kind can do."""
 
 import itertools
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from torchpipe.base import launcher
 from torchpipe.base.errors import PipelineError
 
 Device = str | int | torch.device
@@ -18,7 +18,7 @@ WITHOUT_FLOAT64 = {"mps"}
 def resolve_device(device: Device) -> torch.device:
     """Turn ``"auto"``, ``"cuda"`` and the like into the device, with its index, that tensors will report."""
     if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        device = _best_kind()
     try:
         chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     except (RuntimeError, TypeError) as error:
@@ -33,12 +33,20 @@ def resolve_device(device: Device) -> torch.device:
         )
     count = torch.cuda.device_count()
     if chosen.index is None:
-        local_rank = os.environ.get("LOCAL_RANK")
+        local_rank = launcher.local_rank()
         # A scheduler may show each process only its own card.
-        return torch.device("cuda", torch.cuda.current_device() if local_rank is None else int(local_rank) % count)
+        return torch.device("cuda", torch.cuda.current_device() if local_rank is None else local_rank % count)
     if chosen.index >= count:
         raise PipelineError(f'device={device!r} is not among the {count} GPUs here. Write device="auto".')
     return chosen
+
+
+def _best_kind() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    launch = launcher.launch()
+    is_alone = launch is None or launch.world_size == 1  # no backend carries MPS tensors between processes
+    return "mps" if is_alone and torch.backends.mps.is_available() else "cpu"
 
 
 def named_roots(module: Any) -> dict[str, torch.nn.Module]:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import copy
+import datetime
 import io
 import os
 import pickle
@@ -15,6 +16,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from torchpipe.base import launcher
 from torchpipe.base.devices import resolve_device
 
 T = TypeVar("T")
@@ -26,22 +28,27 @@ _in_main_first = False
 _alone = False
 
 
-def _connected() -> bool:
+def is_connected() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _launched(variable: str, alone: int) -> int:
-    return int(os.environ[variable]) if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() else alone
+def _place() -> tuple[int, int]:
+    if _alone:
+        return 0, 1
+    if is_connected():
+        return dist.get_rank(), dist.get_world_size()
+    launch = launcher.launch()
+    return (0, 1) if launch is None else (launch.rank, launch.world_size)
 
 
 def rank() -> int:
     """This process's number, from 0. It is right before any process group exists."""
-    return 0 if _alone else dist.get_rank() if _connected() else _launched("RANK", 0)
+    return _place()[0]
 
 
 def world_size() -> int:
     """How many processes run this script. It is right before any process group exists."""
-    return 1 if _alone else dist.get_world_size() if _connected() else _launched("WORLD_SIZE", 1)
+    return _place()[1]
 
 
 @contextlib.contextmanager
@@ -57,14 +64,24 @@ def alone() -> Iterator[None]:
 
 def connect() -> Any:
     """Start the process group unless there is one, and return a group for messages that stay on the host."""
-    if not _connected():
+    if not is_connected():
         _start_group()
     world = dist.group.WORLD
     if world not in _host_groups:
         _host_groups.clear()
         # Through NCCL every message would wait for the GPU.
-        _host_groups[world] = world if "gloo" in dist.get_backend() else dist.new_group(backend="gloo")
+        has_gloo = "gloo" in dist.get_backend()
+        _host_groups[world] = world if has_gloo else dist.new_group(backend="gloo", timeout=timeout())
     return _host_groups[world]
+
+
+def timeout() -> datetime.timedelta:
+    """How long the process group waits for a rank. torch has no public way to ask."""
+    world: Any = dist.group.WORLD
+    found: list[datetime.timedelta] = []
+    with contextlib.suppress(AttributeError):  # not every backend has options
+        found = [world._get_backend(device).options._timeout for device in world._device_types]
+    return max(found, default=dist.constants.default_pg_timeout)
 
 
 def _start_group() -> None:
@@ -72,7 +89,7 @@ def _start_group() -> None:
     if torch.cuda.is_available() and dist.is_nccl_available():
         backend = "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(resolve_device("cuda"))
-    store, me, world = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
+    store, me, world = next(dist.rendezvous(launcher.meeting_point(), *_place()))  # type: ignore[attr-defined]
     store = dist.PrefixStore(_fresh_prefix(store, me, world), store)  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=me, world_size=world)
     atexit.register(_disconnect, os.getpid())
@@ -104,7 +121,7 @@ def _fresh_prefix(store: Any, me: int, world: int) -> str:
 def _disconnect(owner: int) -> None:
     _host_groups.clear()
     # After an uncaught exception the others may be inside a collective, which NCCL would wait for.
-    if os.getpid() == owner and _connected() and not hasattr(sys, "last_value"):
+    if os.getpid() == owner and is_connected() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()
 
 

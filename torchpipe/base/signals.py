@@ -1,6 +1,7 @@
-"""Putting off Ctrl-C and SIGTERM until a clean point."""
+"""Putting off Ctrl-C, SIGTERM and SIGUSR1 until a clean point."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import threading
@@ -10,6 +11,15 @@ from typing import Any
 
 PATIENCE_SECONDS = 3.0
 _REMINDER_SECONDS = 0.25
+
+NOTICES = (signal.SIGUSR1,) if hasattr(signal, "SIGUSR1") else ()
+"""What Slurm jobs ask to be sent before their time is up. They count as SIGTERM, unless the user has a handler."""
+
+
+def unhandled_notices() -> list[signal.Signals]:
+    """``signal.getsignal`` would miss a handler that was set in C, as by ``faulthandler.register``."""
+    handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    return [notice for notice in NOTICES if handler_of(notice) is None]
 
 
 class Interrupted(BaseException):
@@ -26,7 +36,7 @@ class Signals:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """Note SIGINT and SIGTERM in ``caught`` during the block, and act on them when it ends normally.
+        """Note SIGINT, SIGTERM and the notices in ``caught`` during the block, and act on them when it ends normally.
 
         Earlier handlers are restored and then called, so one that exits cannot pre-empt the checkpoint.
         """
@@ -61,6 +71,8 @@ class Signals:
                 for number in (signal.SIGINT, signal.SIGTERM):
                     if signal.getsignal(number) not in (signal.SIG_IGN, None):
                         earlier[number] = signal.signal(number, note)
+                for notice in unhandled_notices():
+                    earlier[notice] = signal.signal(notice, note)
             yield
         finally:
             reminders.stop()

@@ -18,14 +18,18 @@ from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import worker
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
 
+from torchpipe.base.errors import warn
+from torchpipe.base.signals import unhandled_notices
+
 _GRACE_SECONDS = 0.5
+_WORKERS_ARE_IN = ("_workers", "_index_queues")
 _running: dict[int, weakref.WeakSet[Any]] = {}  # by process, because a forked child inherits its parent's
 
 
 def start(loader: DataLoader[Any]) -> Iterator[Any]:
-    """``iter(loader)``, with workers that leave Ctrl-C and SIGTERM to the main process.
+    """``iter(loader)``, with workers that leave Ctrl-C, SIGTERM and SIGUSR1 to the main process.
 
-    Both signals reach a whole process group. If they killed the workers, torch would raise in the middle of
+    These signals reach a whole process group. If they killed the workers, torch would raise in the middle of
     whatever the main process is doing, before it could finish its update and save.
     """
     # A subclass may hide torch's iterator inside one of its own, where `stop` could not reach the workers.
@@ -47,13 +51,22 @@ def start(loader: DataLoader[Any]) -> Iterator[Any]:
         _running[os.getpid()] = weakref.WeakSet()
         # At exit multiprocessing sends SIGTERM and waits, which would now be for ever. This runs before it.
         multiprocessing.util.Finalize(None, _stop_all, exitpriority=20)
-    if hasattr(iterator, "_workers"):
+    if _has_workers(iterator):
         _running[os.getpid()].add(iterator)
+    elif isinstance(iterator, _MultiProcessingDataLoaderIter):
+        warn(
+            f"torchpipe cannot find a DataLoader's workers in torch {torch.__version__}, so they may outlive a run or "
+            "hold up the exit. Upgrade torchpipe, or load with threads."
+        )
     return iterator
 
 
+def _has_workers(iterator: Any) -> bool:
+    return all(hasattr(iterator, name) for name in _WORKERS_ARE_IN)
+
+
 def _shield(initialize: Callable[[int], None] | None, number: int) -> None:
-    for name in (signal.SIGINT, signal.SIGTERM):
+    for name in (signal.SIGINT, signal.SIGTERM, *unhandled_notices()):
         signal.signal(name, lambda *_: None)  # not SIG_IGN, which programs that the worker runs would inherit
     threading.Thread(target=_end_with_parent, name="torchpipe-watch", daemon=True).start()
     if initialize is not None:
@@ -111,7 +124,7 @@ def stop(iterator: Any) -> None:
 
     torch's own shutdown waits five seconds for each busy worker, and for ever on a lock that a dead one held.
     """
-    if not hasattr(iterator, "_workers") or not hasattr(iterator, "_index_queues"):
+    if not _has_workers(iterator):
         return
     if getattr(iterator, "_worker_pids_set", False):
         iterator._worker_pids_set = False

@@ -4,13 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchpipe.base import ranks
+from torchpipe.base.errors import PipelineError
 from torchpipe.base.modules import talks_in_forward
 from torchpipe.base.state import is_sharded
 from torchpipe.core.plan import Plan
 from torchpipe.core.seams import Averager
+from torchpipe.parallel import placement
 
 
 class _Reach(torch.autograd.Function):
@@ -72,14 +75,23 @@ class GradientAverager(Averager):
         # fully_shard reduces its own parameters' gradients.
         parameters = [p for p in self._parameters() if p.requires_grad and not is_sharded(p)]
         if (watched := list(map(id, parameters))) != self._watched:
+            sparse = self._sparse_layers(set(watched))
             self._watched, self._ddp = watched, None
             if parameters:
-                layers: list[Any] = [layer for module in self._plan.modules() for layer in module.modules()]
-                sparse = [m for m in layers if getattr(m, "sparse", False) is True and id(m.weight) in watched]
-                gate = _Gate(parameters, list(dict.fromkeys(sparse)))
-                self._ddp = nn.parallel.DistributedDataParallel(gate, init_sync=False)
+                self._ddp = nn.parallel.DistributedDataParallel(_Gate(parameters, sparse), init_sync=False)
                 self._settle_buckets(parameters)
         return self._ddp
+
+    def _sparse_layers(self, watched: set[int]) -> list[Any]:
+        layers: list[Any] = [pair for module in self._plan.modules() for pair in module.named_modules()]
+        names = {m: name for name, m in layers if getattr(m, "sparse", False) is True and id(m.weight) in watched}
+        for layer, name in names.items():
+            if placement.backend_for(layer.weight.device) == "nccl":
+                raise PipelineError(
+                    f"The layer {name or type(layer).__name__!r} has sparse gradients, which NCCL cannot average.",
+                    'Give it sparse=False, or start the group with torch.distributed.init_process_group("gloo").',
+                )
+        return list(names)
 
     def _settle_buckets(self, parameters: list[Tensor]) -> None:
         """DDP lays its buckets out anew after its first backward, which changes how sums round.
@@ -115,5 +127,10 @@ class GradientAverager(Averager):
         # DDP has given those zeros, which an optimizer would take for a step.
         team = self._plan.scope.team
         if team.total(self._place, bool(gate.unused)) == [team.size]:
-            for index in set(gate.unused).intersection(*ranks.gather(gate.unused)):
-                gate.dense[index].grad = None
+            # Gathering each rank's list would send the square of the ranks, for every update.
+            used = torch.ones(len(gate.dense), dtype=torch.uint8, device="cpu")
+            used[gate.unused] = 0
+            dist.all_reduce(used, dist.ReduceOp.MAX, group=ranks.connect())
+            for parameter, is_used in zip(gate.dense, used.tolist()):
+                if not is_used:
+                    parameter.grad = None

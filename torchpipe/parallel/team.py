@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from torchpipe.base import generators, ranks
+from torchpipe.base import generators, launcher, ranks
 from torchpipe.base.errors import warn
 from torchpipe.base.modules import talks_in_forward
 from torchpipe.base.nested import rebuild, to_device
@@ -21,17 +21,23 @@ from torchpipe.base.state import is_sharded
 from torchpipe.core.plan import Plan
 from torchpipe.core.seams import Averager, Batch, Data, Solo, Team, Totals
 from torchpipe.parallel.gradients import GradientAverager
-from torchpipe.parallel.wire import wire
+from torchpipe.parallel.wire import Column, wire
 
 T = TypeVar("T")
 
 _BETWEEN_BATCHES = math.inf
+# A rank that has another batch gives its own number, so the least says who can lend one.
 _UNKNOWN = -1
+_NO_DATA = math.inf
 
 
 def team_for(plan: Plan) -> Team:
     """The processes that run this script."""
-    return Ranks(plan) if ranks.world_size() > 1 else Solo()
+    if ranks.world_size() > 1:
+        return Ranks(plan)
+    if not ranks.is_connected():
+        launcher.warn_of_lone_tasks()
+    return Solo()
 
 
 class Ranks:
@@ -45,7 +51,7 @@ class Ranks:
         scope.module = _unwrapped(scope.module)
         # Plain evaluation needs no message per batch: each rank works through its share alone.
         self.in_step = scope.training or talks_in_forward(scope.module) or any(place.meets for place in plan.places)
-        self._has_data: list[float] = []
+        self._supply = Column(_NO_DATA, _NO_DATA, _NO_DATA)
         self._loaded_buffers: list[Tensor] | None = None
         self._warned = self._is_reading = False
         if scope.training and not plan.trains:
@@ -54,24 +60,23 @@ class Ranks:
                 "Train through tp.Backward and tp.Optimize."
             )
 
-    def _exchange(self, position: float, *values: float) -> list[list[float]] | None:
-        """Every rank's ``values`` if all are at ``position``; None if some rank has gone past it."""
+    def _exchange(self, position: float, *values: float) -> list[Column] | None:
+        """Each of ``values`` over the ranks, if all are at ``position``; None if some rank has gone past it."""
         while True:
-            rows = self._wire.rows((position, *values))
-            positions = [row[0] for row in rows]
-            if position == min(positions):
-                return [list(row[1 : 1 + len(values)]) for row in rows] if position == max(positions) else None
+            positions, *columns = self._wire.columns((position, *values))
+            if position == positions.least:
+                return columns if position == positions.most else None
 
-    def _between_batches(self, *values: float) -> list[list[float]]:
-        """Every rank's ``values``. No rank can be past this point, and those before it are waited for."""
+    def _between_batches(self, *values: float) -> list[Column]:
+        """Each of ``values`` over the ranks. No rank can be past this point, and those before it are waited for."""
         return self._exchange(_BETWEEN_BATCHES, *values) or []
 
     def total(self, place: int, *values: float) -> list[float] | None:
         scope, places = self._scope, self._plan.places
         # The batch counts too, for ranks that work through an evaluation pass alone.
-        rows = self._exchange(scope.batch * len(places) + place, *values)
-        if rows is not None:
-            return [sum(column) for column in zip(*rows)]
+        columns = self._exchange(scope.batch * len(places) + place, *values)
+        if columns is not None:
+            return [column.total for column in columns]
         if self.in_step and not self._warned:
             self._warned = True
             warn(f"Only some ranks reached {places[place]} in batch {scope.batch}, so all of them skip it.")
@@ -138,13 +143,11 @@ class Ranks:
                 buffer.detach().copy_(loaded)
             self._loaded_buffers = None
         self._scope.padding = False
-        has_next = data.has_next()
-        stopping = self._scope.run.stopping
-        rows = self._between_batches(_UNKNOWN if has_next is None else has_next, stopping, signal, timer_is_due)
-        self._has_data, stops, signals, timers = map(list, zip(*rows))
-        if any(stops):
+        own = _offer(data.has_next()), self._scope.run.stopping, signal, timer_is_due and ranks.rank() == 0
+        self._supply, stops, signals, timer = self._between_batches(*own)
+        if stops.most:
             self._agree_on_stop()
-        return int(max(signals)), bool(timers[0])
+        return int(signals.most), bool(timer.most)
 
     def _agree_on_stop(self) -> None:
         """Give all ranks the first one's reason. Divergence comes before any other."""
@@ -156,7 +159,7 @@ class Ranks:
         run.stop_reason = reasons[0] if reasons else None
 
     def is_out_of_data(self, data: Data) -> bool:
-        return not any(self._has_data)
+        return self._supply.least == _NO_DATA
 
     def batches(self, own: Iterator[Batch]) -> Iterator[Batch]:
         self._is_reading = True
@@ -164,11 +167,11 @@ class Ranks:
 
     def _filled(self, batch: Batch | None) -> Batch | None:
         """This rank's batch; or another's, to count for nothing, while only others have data; or None at the end."""
-        if _UNKNOWN in self._has_data:
-            self._has_data = [row[0] for row in self._between_batches(batch is not None)]
-        if all(self._has_data) or not any(self._has_data):
+        if self._supply.least == _UNKNOWN:
+            (self._supply,) = self._between_batches(_offer(batch is not None))
+        if self._supply.most != _NO_DATA or self._supply.least == _NO_DATA:
             return batch
-        source = self._has_data.index(1)
+        source = int(self._supply.least)
         offered = to_device(batch[0], torch.device("cpu")) if batch and ranks.rank() == source else None
         padding = ranks.share(offered, source)
         if batch is not None:
@@ -179,15 +182,15 @@ class Ranks:
     def end_batches(self, samples: int, batches: int, tokens: float) -> Totals:
         self._is_reading = False
         # A rank that skipped a place in the last batch lets the others pass it here.
-        rows = self._between_batches(samples, batches, self._scope.run.stopping, 0, tokens)
-        if signal := max(row[3] for row in rows):
-            return Totals(0, 0, int(signal))
-        all_samples, all_batches, stops, _, all_tokens = map(sum, zip(*rows))
-        if stops:
+        own = samples, batches, self._scope.run.stopping, 0, tokens
+        all_samples, all_batches, stops, signals, all_tokens = self._between_batches(*own)
+        if signals.most:
+            return Totals(0, 0, int(signals.most))
+        if stops.most:
             self._agree_on_stop()
         if self._scope.training:
             self.broadcast(self._buffers())  # each rank's running statistics have followed its own batches
-        return Totals(int(all_samples), int(all_batches), tokens=all_tokens)
+        return Totals(int(all_samples.total), int(all_batches.total), tokens=all_tokens.total)
 
     def share_summary(self, summary: dict[str, Any]) -> None:
         """Values logged per batch differ between ranks, and decisions are taken on the summary."""
@@ -213,6 +216,12 @@ class Ranks:
 
     def load_state_dict(self, state: list[Tensor] | None) -> None:
         self._loaded_buffers = state  # the modules are loaded later, with rank 0's
+
+
+def _offer(has_batch: bool | None) -> float:
+    if has_batch is None:
+        return _UNKNOWN
+    return ranks.rank() if has_batch else _NO_DATA
 
 
 def _sum_over_ranks(own: Tensor | None, shape: torch.Size, dtype: torch.dtype, is_sparse: bool) -> Tensor:

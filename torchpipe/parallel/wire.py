@@ -1,102 +1,106 @@
-"""A few numbers from every rank to every rank, quickly.
+"""The sum, the least and the greatest of a few numbers from every rank, quickly.
 
 The ranks compare notes twice a batch. A gloo all-reduce takes about a millisecond however small it is, which is as
 long as a small model's whole step; a message through rank 0 takes a fiftieth of that.
 """
 
-import contextlib
 import functools
-import os
-import secrets
-import socket
 import struct
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from torchpipe.base import ranks
+from torchpipe.parallel import sockets
 
 ROW_LENGTH = 6
 _ROW = struct.Struct(f"<{ROW_LENGTH}d")
-_GREETING = struct.Struct("<16sI")
-_CONNECT_SECONDS = 5.0
+_REPLY = struct.Struct(f"<{3 * ROW_LENGTH}d")
+
+
+class Column(NamedTuple):
+    """One number, over all ranks."""
+
+    total: float
+    least: float
+    most: float
 
 
 class Wire:
-    """Sockets from each rank to rank 0. Where those cannot be had, the process group carries the rows."""
+    """Rank 0 hears each rank's row and answers with the columns, so that traffic grows only linearly with the ranks.
+
+    Where sockets cannot be had, the process group carries the same messages.
+    """
 
     def __init__(self, group: Any) -> None:
-        self._group, self._rank, self._world = weakref.ref(group), ranks.rank(), ranks.world_size()
-        self._peers = self._connect()
-        for peer in self._peers:
-            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            peer.settimeout(dist.constants.default_pg_timeout.total_seconds())
+        self._group = weakref.ref(group)
+        self._rank = ranks.rank()
+        self._world = ranks.world_size()
+        self._timeout = ranks.timeout()
+        self._peers = sockets.connect()
+        for peer in self._peers.values():
+            peer.settimeout(self._timeout.total_seconds())
             weakref.finalize(self, peer.close)
 
-    def _connect(self) -> list[socket.socket]:
-        one_machine = os.environ.get("LOCAL_WORLD_SIZE") == str(self._world)
-        host = "127.0.0.1" if one_machine else os.environ.get("MASTER_ADDR")  # where rank 0 is
-        server = own = None
-        with contextlib.suppress(OSError):
-            if self._rank == 0 and host:
-                server = socket.create_server((host if one_machine else "", 0), backlog=self._world)
-        port, secret = ranks.share((server and server.getsockname()[1], secrets.token_bytes(16)))
-        with contextlib.suppress(OSError):
-            if self._rank != 0 and host and port:
-                own = socket.create_connection((host, port), _CONNECT_SECONDS)
-                own.sendall(_GREETING.pack(secret, self._rank))
-        peers = [] if own is None else [own]
-        all_called = all(ranks.gather(bool(server or own)))
-        if server is not None:
-            with server, contextlib.suppress(OSError):
-                peers = self._accept(server, secret) if all_called else []
-        if all(ranks.gather(bool(peers))):
-            return peers
-        for peer in peers:
-            peer.close()
-        return []
-
-    def _accept(self, server: socket.socket, secret: bytes) -> list[socket.socket]:
-        server.settimeout(_CONNECT_SECONDS)
-        found: dict[int, socket.socket] = {}
-        while len(found) < self._world - 1:
-            peer, _ = server.accept()
-            peer.settimeout(_CONNECT_SECONDS)
-            given, rank = _GREETING.unpack(_receive(peer, _GREETING.size))
-            if secrets.compare_digest(given, secret):
-                found[rank] = peer
-            else:
-                peer.close()
-        return [found[rank] for rank in sorted(found)]
-
-    def rows(self, values: Sequence[float]) -> list[Sequence[float]]:
-        """Every rank's ``values``, filled up with zeros. All ranks must call it."""
+    def columns(self, values: Sequence[float]) -> list[Column]:
+        """A Column for each of ``values``. All ranks must call it; one that gives fewer values gives zeros."""
         row = [*values, *[0.0] * (ROW_LENGTH - len(values))]
-        if not self._peers:
-            table = torch.zeros(self._world, ROW_LENGTH, dtype=torch.float64, device="cpu")
-            table[self._rank] = torch.tensor(row, dtype=torch.float64, device="cpu")
-            dist.all_reduce(table, group=self._group())
-            return list(table.tolist())
-        if self._rank == 0:
-            whole = b"".join([_ROW.pack(*row), *(_receive(peer, _ROW.size) for peer in self._peers)])
-            for peer in self._peers:
-                peer.sendall(whole)
-        else:
-            self._peers[0].sendall(_ROW.pack(*row))
-            whole = _receive(self._peers[0], _ROW.size * self._world)
-        return list(_ROW.iter_unpack(whole))
+        reply = self._by_socket(row) if self._peers else self._by_group(row)
+        return [Column(*reply[start : start + 3]) for start in range(0, 3 * len(values), 3)]
+
+    def _by_socket(self, row: list[float]) -> Sequence[float]:
+        if self._rank != 0:
+            self._send(0, _ROW.pack(*row))
+            return _REPLY.unpack(self._receive(0, _REPLY.size))
+        reply = _reply([row, *(_ROW.unpack(self._receive(other, _ROW.size)) for other in self._peers)])
+        packed = _REPLY.pack(*reply)
+        for other in self._peers:
+            self._send(other, packed)
+        return _REPLY.unpack(packed)  # as floats, as the others have it
+
+    def _by_group(self, row: list[float]) -> Sequence[float]:
+        own = torch.tensor(row, dtype=torch.float64, device="cpu")
+        table = own.new_empty(self._world, ROW_LENGTH) if self._rank == 0 else None
+        dist.gather(own, None if table is None else list(table), dst=0, group=self._group())
+        reply = own.new_empty(3 * ROW_LENGTH) if table is None else own.new_tensor(_reply(table.tolist()))
+        dist.broadcast(reply, src=0, group=self._group())
+        return reply.tolist()
+
+    def _send(self, other: int, message: bytes) -> None:
+        try:
+            self._peers[other].sendall(message)
+        except ConnectionError:
+            raise _ended(other) from None
+
+    def _receive(self, other: int, size: int) -> bytes:
+        received = b""
+        while len(received) < size:
+            try:
+                part = self._peers[other].recv(size - len(received))
+            except TimeoutError:
+                raise TimeoutError(
+                    f"Rank {other} has not answered within the process group's timeout of {self._timeout}. A rank "
+                    "hangs, or the network is down. If one only needs longer, start the group yourself, with "
+                    "torch.distributed.init_process_group(timeout=...)."
+                ) from None
+            except ConnectionError:
+                part = b""
+            if not part:
+                raise _ended(other)
+            received += part
+        return received
 
 
-def _receive(peer: socket.socket, size: int) -> bytes:
-    received = b""
-    while len(received) < size:
-        if not (part := peer.recv(size - len(received))):
-            raise ConnectionError("Another rank has ended. Its own output has the cause.")
-        received += part
-    return received
+def _reply(rows: Iterable[Sequence[float]]) -> list[float]:
+    """The rows come in the order of ranks, so a sum always rounds alike."""
+    return [number for column in zip(*rows) for number in (sum(column), min(column), max(column))]
+
+
+def _ended(other: int) -> ConnectionError:
+    return ConnectionError(f"Rank {other} has ended. Its own output has the cause.")
 
 
 _wire_of = functools.lru_cache(maxsize=1)(Wire)

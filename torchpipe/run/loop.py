@@ -89,7 +89,7 @@ class Loop:
         ``more=n`` runs n rounds beyond those that are done, whatever was planned.
 
         Ctrl-C stops at a clean point, checkpoints, and raises KeyboardInterrupt; a second one aborts at once.
-        SIGTERM does the same and exits with 143.
+        SIGTERM does the same and exits with 143. SIGUSR1 counts as SIGTERM, unless you handle it.
         """
         runner = self._runner
         more = _limit("more", more)

@@ -18,6 +18,7 @@ from torchpipe.core.pace import Pace
 from torchpipe.core.place import SKIP, Doubt, Operator, Place
 from torchpipe.core.plan import Plan, Probe
 from torchpipe.data.classes import warn_of_other_numbers
+from torchpipe.parallel.placement import check_devices
 from torchpipe.parallel.team import team_for
 from torchpipe.report.history import Recorder
 from torchpipe.report.outputs import Outputs
@@ -90,12 +91,14 @@ class Runner:
         for plan in self.plans:
             if is_regrouped:
                 plan.join(team_for(plan))
-        self._processes = ranks.world_size()
         for epoch in self.epochs.values():
             epoch.move()
         for stage in self.stages:
             if stage not in self.epochs:
                 stage.move()
+        if is_regrouped:
+            check_devices(plan.scope.device for plan in self.plans)
+        self._processes = ranks.world_size()
         self._forecast()
         if not self._started:
             self._start()

@@ -1,0 +1,89 @@
+"""Tasks with the environment that srun gives them."""
+
+import contextlib
+import os
+import socket
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import torchpipe as tp
+from tests.helpers import assert_same_weights, learn, plain_net, run, samples, sgd, step
+from torchpipe.base import launcher
+from torchpipe.base.devices import resolve_device
+from torchpipe.distributed import launch, rank, world_size
+
+TASK = {"SLURM_PROCID": "3", "SLURM_LOCALID": "1", "SLURM_NTASKS": "8", "SLURM_STEP_NUM_TASKS": "8"}
+ADDRESS = {"MASTER_ADDR": "127.0.0.1"}
+
+
+@pytest.fixture
+def environment(monkeypatch):
+    launcher._warn_once.cache_clear()
+    return lambda variables: [monkeypatch.setenv(name, value) for name, value in variables.items()]
+
+
+def trained():
+    net = plain_net(rank())
+    run(tp.Epoch(step() ** learn(sgd(net)), net, tp.Feed(samples(24), 6 // world_size())))
+    return net.state_dict()
+
+
+def job_with_a_free_port(environment):
+    for job in range(os.getpid(), os.getpid() + 100):
+        environment({**ADDRESS, "SLURM_JOB_ID": str(job)})
+        port = int(launcher.meeting_point().rpartition(":")[2])
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return
+    pytest.fail("no port is free")
+
+
+def test_tasks_that_have_an_address_train_as_one(environment):
+    def as_a_task():
+        number = str(rank())
+        dist.barrier()
+        dist.destroy_process_group()
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT"):
+            del os.environ[name]
+        os.environ.update(SLURM_PROCID=number, SLURM_LOCALID=number, SLURM_STEP_NUM_TASKS="2", SLURM_NTASKS="8")
+        assert (rank(), world_size()) == (int(number), 2)
+        return trained()
+
+    job_with_a_free_port(environment)
+    assert_same_weights(launch(as_a_task, 2), trained(), 1e-6)
+
+
+@pytest.mark.parametrize("variables", [TASK, {"SLURM_PROCID": "3", "SLURM_NTASKS": "8"}])
+def test_tasks_without_one_are_told_once_that_they_work_alone(environment, variables):
+    environment(variables)
+    with pytest.warns(tp.TorchpipeWarning, match="8 tasks, and each works alone.*MASTER_ADDR.*WORLD_SIZE=1") as caught:
+        trained(), trained()
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        pytest.param({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, id="a batch script"),
+        pytest.param({**TASK, "SLURM_PROCID": "0", "SLURM_PTY_PORT": "1"}, id="a shell"),
+        pytest.param({**TASK, "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}, id="one task of many"),
+        pytest.param({**TASK, "WORLD_SIZE": "1"}, id="a sweep"),
+    ],
+)
+def test_a_task_that_is_meant_to_be_alone_neither_waits_nor_warns(environment, variables):
+    for more in (variables, ADDRESS):
+        environment(more)
+        assert (rank(), world_size()) == (0, 1)
+        with warnings.catch_warnings(action="error", category=tp.TorchpipeWarning):
+            trained()
+
+
+def test_a_task_takes_its_own_card_and_torchrun_inside_it_decides(environment, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    environment(TASK | ADDRESS)
+    assert (rank(), world_size(), resolve_device("auto").index) == (3, 8, 1)
+    environment({"RANK": "14", "WORLD_SIZE": "32", "LOCAL_RANK": "2"})
+    assert (rank(), world_size(), resolve_device("auto").index) == (14, 32, 2)
