@@ -10,6 +10,7 @@ is in the folder "adapter" of --out, and peft.AutoPeftModelForCausalLM.from_pret
 import argparse
 import json
 import math
+import sys
 from pathlib import Path
 
 import datasets
@@ -140,4 +141,5 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack some of the text's characters
     main()

@@ -7,6 +7,7 @@ python examples/finetune_text.py reviews.csv --text review --label stars
 import argparse
 import csv
 import io
+import sys
 import unicodedata
 from pathlib import Path
 
@@ -55,7 +56,9 @@ def find_header(path, lines, wanted):
                 raise SystemExit(f"{path}, line {number} has two columns called {repeated[0]!r}. Rename one.")
             if set(wanted) <= set(header):
                 return number, separator, header
-    first = next((line.strip()[:80] for line in lines if line.strip()), "")
+    first = next((line.strip()[:80] for line in lines if line.strip()), None)
+    if first is None:
+        raise SystemExit(f"{path} is empty.")
     raise SystemExit(
         f"{path} has no header with the columns {wanted[0]!r} and {wanted[1]!r}. It begins with {first!r}. "
         "If its columns have no names, add a first line that names them. If they have others, give those with --text "
@@ -141,4 +144,5 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack some of the text's characters
     main()

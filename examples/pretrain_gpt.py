@@ -9,6 +9,7 @@ exactly. The best weights are in best.pt in --out.
 
 import argparse
 import math
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -147,4 +148,5 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack some of the text's characters
     main()

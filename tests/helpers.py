@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+import types
 
 import torch
 from torch import nn
@@ -68,6 +69,13 @@ def code_blocks(page):
     """The Python examples on a reStructuredText page."""
     blocks = re.findall(r"^\.\. code-block:: python\n((?:\n| +.*\n)+)", page.read_text(), re.MULTILINE)
     return [textwrap.dedent(block) for block in blocks]
+
+
+def executed(source):
+    """The names that running ``source`` defines, as attributes."""
+    names = {"__name__": "recipe"}
+    exec(source, names)
+    return types.SimpleNamespace(**names)
 
 
 class Spy(tp.Operation):

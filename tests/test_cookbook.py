@@ -9,7 +9,6 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ import torch.nn.functional as F
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import torchpipe as tp
-from tests.helpers import assert_same_weights
+from tests.helpers import assert_same_weights, executed
 
 pytest.importorskip("sklearn")
 
@@ -33,9 +32,7 @@ def _own_folder(tmp_path, monkeypatch):
 
 
 def execute(source):
-    names = {"__name__": "recipe"}
-    exec(START + source, names)
-    return SimpleNamespace(**names)
+    return executed(START + source)
 
 
 def cook(name):

@@ -11,7 +11,6 @@ import sys
 import textwrap
 import weakref
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -23,7 +22,7 @@ from sklearn.metrics import jaccard_score
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import torchpipe as tp
-from tests.helpers import assert_same_weights, code_blocks
+from tests.helpers import assert_same_weights, code_blocks, executed
 from tests.insight.test_loggers import events
 from tests.test_cookbook import descend
 
@@ -38,9 +37,7 @@ def _own_folder(tmp_path, monkeypatch):
 
 
 def execute(source):
-    names = {"__name__": "recipe"}
-    exec(START + source, names)
-    return SimpleNamespace(**names)
+    return executed(START + source)
 
 
 def ingredients(name, before="history = "):

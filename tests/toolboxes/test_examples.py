@@ -91,6 +91,7 @@ def test_quotes_in_a_tsv_file_are_text_unless_a_spreadsheet_put_them_there(tmp_p
 @pytest.mark.parametrize(
     ("content", "message"),
     [
+        (b"\n", "is empty"),
         (b"a,b\n1,2", "begins with 'a,b'.*--text"),
         (b"good film,yes\nslow,no", "add a first line that names them"),
         (b"text,label,Label\na,b,c", "two columns called 'label'"),

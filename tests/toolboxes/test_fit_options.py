@@ -211,6 +211,7 @@ def test_each_option_is_a_public_operator_in_the_printed_loop():
     [
         ({"epochs": None}, "epochs= or updates="),
         ({"updates": 0}, "updates must be a whole number"),
+        ({"criterion": [("ce", CE)]}, "in a mapping"),
         ({"restore": "best"}, "restore must be one of"),
         ({"after": "print"}, "after= takes an operator"),
         ({"after": [print, tp.StopOnNan]}, r"Write StopOnNan\(\.\.\.\)"),

@@ -81,6 +81,10 @@ def built_steps(
 def built_step(
     step: AnyStep, criterion: Criteria, device: Device | None, precision: Precision | None, option: str = "step"
 ) -> Step:
+    if isinstance(criterion, (list, tuple)):
+        raise PipelineError(
+            "Several criteria need names, in a mapping.", 'Write criterion={"l1": nn.L1Loss(), "l2": nn.MSELoss()}.'
+        )
     if isinstance(criterion, Mapping):
         criterion = Weighted(criterion)
     if isinstance(step, type) and issubclass(step, Step):
