@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from torchpipe.capture import cpu, torch_internals
-from torchpipe.capture.cpu import dropout, norms, products
+from torchpipe.capture.cpu import dropout, norms, products, windows
 
 
 def operators_after_lowering(function, *inputs, for_inputs=slice(None)):
@@ -52,7 +52,9 @@ def test_a_convolution_of_few_pixels_or_by_one(side, window, settings, layout):
 
 
 @pytest.mark.parametrize("settings", [{"padding": 1}, {"stride": 2, "dilation": (1, 2)}])
-def test_a_depthwise_convolution(settings):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_depthwise_convolution(threads, settings, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     inputs = torch.randn(2, 19, 7, 8), torch.randn(19, 1, 3, 2), torch.randn(19)
     code = operators_after_lowering(lambda *t: functional.conv2d(*t, groups=19, **settings), *inputs)
     assert "aten.convolution" not in code
@@ -70,7 +72,8 @@ def test_group_norm(affine, layout):
 def test_batch_norm_and_its_running_statistics(affine, most_cached, monkeypatch):
     def normalise(x, *parameters):
         running = torch.arange(6.0), torch.arange(6.0) + 1
-        return functional.batch_norm(x, *running, *parameters, training=True) + (running[0] * running[1])[:, None, None]
+        first, second = (functional.batch_norm(each, *running, *parameters, training=True) for each in (x, x.cos()))
+        return first + second + (running[0] * running[1])[:, None, None]
 
     monkeypatch.setattr(norms, "MOST_CACHED", most_cached)
     assert "batch_norm" not in operators_after_lowering(normalise, torch.randn(2, 6, 4, 5) + 3, *torch.randn(affine, 6))
@@ -115,6 +118,11 @@ def test_masks_and_the_draws_after_them_are_torchs_own(has_kernel, monkeypatch):
     torch.testing.assert_close(
         draws(lambda n, p: dropout.bernoulli([n], [1], p, [torch.empty(0)])), expected, atol=0, rtol=0
     )
+
+
+def test_a_convolution_without_a_cpp_compiler(monkeypatch):
+    monkeypatch.setattr(windows, "kernel", lambda: None)
+    assert "torchpipe" not in operators_after_lowering(functional.conv2d, *torch.randn(2, 4, 2, 3, 3))
 
 
 def test_other_convolutions_stay():

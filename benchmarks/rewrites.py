@@ -1,0 +1,101 @@
+"""What each rewrite in ``torchpipe.capture.cpu`` gains, on a layer of the kind that it is for.
+
+Run ``python -m benchmarks.rewrites``. Forward and backward are compiled twice, with all rewrites and without the one in
+question, and take turns on one thread.
+"""
+
+import argparse
+import functools
+import operator
+import statistics
+import time
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from torchpipe.capture import cpu, torch_internals
+
+
+class Attention(nn.Module):
+    def forward(self, x):
+        return functional.scaled_dot_product_attention(*x)
+
+
+class CrossEntropy(nn.Module):
+    def forward(self, x):
+        return functional.cross_entropy(x, torch.arange(len(x)))
+
+
+def convolution(before, after, side=3, **options):
+    return nn.Conv2d(before, after, side, padding=side // 2, bias=False, **options)
+
+
+def after_convolution(*layers):
+    """Where these layers are found. It also settles their layout."""
+    return [convolution(16, 64, 1), *layers, convolution(64, 16, 1)]
+
+
+# For each: a part of the names of the operators that are left alone, the input's shape, and the layers.
+IMAGES = (16, 16, 32, 32)
+CASES = {
+    "3x3 convolutions": ("convolution", IMAGES, lambda: [convolution(16, 16), nn.SiLU(), convolution(16, 16)]),
+    "1x1 convolutions": ("convolution", IMAGES, lambda: after_convolution(nn.ReLU())),
+    "depthwise convolution": ("convolution", (16, 96, 16, 16), lambda: [convolution(96, 96, groups=96)]),
+    "one input channel": ("convolution", (64, 1, 28, 28), lambda: [convolution(1, 16), nn.ReLU(), convolution(16, 16)]),
+    "few pixels": ("convolution", (16, 256, 2, 2), lambda: [convolution(256, 256)]),
+    "many weights": ("convolution", (16, 512, 7, 7), lambda: [convolution(512, 512)]),
+    "BatchNorm": ("batch_norm", IMAGES, lambda: after_convolution(nn.BatchNorm2d(64), nn.ReLU())),
+    "GroupNorm": ("group_norm", IMAGES, lambda: after_convolution(nn.GroupNorm(8, 64), nn.ReLU())),
+    "max-pool": ("max_pool", IMAGES, lambda: after_convolution(nn.MaxPool2d(2))),
+    "upsampling": ("upsample", (16, 16, 16, 16), lambda: after_convolution(nn.Upsample(scale_factor=2))),
+    "dropout": ("bernoulli", (512, 128), lambda: [nn.Dropout(0.1)]),
+    "short attention": ("attention", (3, 64, 4, 16, 16), lambda: [Attention()]),
+    "tanh": ("tanh", (512, 512), lambda: [nn.Tanh()]),
+    "cross-entropy": ("nll_loss", (512, 1000), lambda: [CrossEntropy()]),
+    "gradient of a bias": ("sum", (2048, 64), lambda: [nn.Linear(64, 512), nn.ReLU()]),
+    "adding a bias": ("addmm", (2048, 64), lambda: [nn.Linear(64, 512), nn.ReLU()]),
+    "product of few rows": (".mm.", (16, 2048), lambda: [nn.Linear(2048, 512, bias=False)]),
+}
+
+
+def compiled(net, x, rewrites):
+    """What runs forward and backward."""
+    state = net.state_dict()
+    learned = dict(net.named_parameters())
+
+    def joint(x, *values):
+        given = {name: value.detach().requires_grad_(name in learned) for name, value in zip(state, values)}
+        # An image's own pixels need no gradient.
+        leaves = [x.detach().requires_grad_(x.shape[1] > 1), *given.values()]
+        loss = torch.func.functional_call(net, given, leaves[0]).square().sum()
+        return loss.detach(), *torch.autograd.grad(loss, [leaf for leaf in leaves if leaf.requires_grad])
+
+    inputs = [x, *state.values()]
+    kernel = torch_internals.generate_kernels(torch_internals.lower(joint, inputs, rewrites), inputs, None)
+    return functools.partial(kernel, *inputs)
+
+
+def timed(run):
+    started = time.process_time()
+    run()
+    return time.process_time() - started
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
+    torch.set_num_threads(1)
+    torch.empty(31 << 20, dtype=torch.uint8)  # as in benchmarks.suite
+    for name in parser.parse_args().cases:
+        part, shape, layers = CASES[name]
+        net, x = nn.Sequential(*layers()), torch.randn(shape)
+        others = {each: rewrite for each, rewrite in cpu.rewrites().items() if part not in str(each)}
+        runs = compiled(net, x, others), compiled(net, x, cpu.rewrites())
+        without, with_it = zip(*([timed(run) for run in runs] for _ in range(31)))
+        gain = statistics.median(map(operator.truediv, without, with_it))
+        print(f"{name:24}{str(shape):22}{statistics.median(with_it) * 1e3:8.2f} ms{gain:7.2f}x", flush=True)
+
+
+if __name__ == "__main__":
+    main()
