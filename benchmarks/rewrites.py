@@ -94,7 +94,7 @@ def main():
         runs = compiled(net, x, others), compiled(net, x, cpu.rewrites())
         without, with_it = zip(*([timed(run) for run in runs] for _ in range(31)))
         gain = statistics.median(map(operator.truediv, without, with_it))
-        print(f"{name:24}{str(shape):22}{statistics.median(with_it) * 1e3:8.2f} ms{gain:7.2f}x", flush=True)
+        print(f"{name:24}{shape!s:22}{statistics.median(with_it) * 1e3:8.2f} ms{gain:7.2f}x", flush=True)
 
 
 if __name__ == "__main__":

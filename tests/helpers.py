@@ -1,14 +1,21 @@
 """Small models, data and chains that many tests share."""
 
+import os
 import re
+import socket
+import subprocess
+import sys
 import textwrap
 import types
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchpipe as tp
+
+ROOT = Path(__file__).parents[1]
 
 
 def samples(count=50, seed=1):
@@ -45,15 +52,24 @@ def step(**options):
     return tp.Step(nn.CrossEntropyLoss(), **options)
 
 
-def learn(optimizer, **options):
-    return tp.Select("loss") ** tp.ZeroGrad(optimizer) ** tp.Backward() ** tp.Optimize(optimizer, **options)
+def update(optimizer, *on_gradients, **options):
+    return tp.Pipeline(tp.ZeroGrad(optimizer), tp.Backward(), *on_gradients, tp.Optimize(optimizer, **options))
+
+
+def learn(optimizer, *on_gradients, **options):
+    return tp.Select("loss") ** update(optimizer, *on_gradients, **options)
+
+
+def cosine(optimizer):
+    return tp.Schedule(lambda total: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, total))
+
+
+def mean_loss():
+    return tp.Select("loss") ** tp.Mean() ** tp.Log("loss")
 
 
 def report():
-    return tp.Split(
-        tp.Select("loss") ** tp.Mean() ** tp.Log("loss"),
-        tp.Select("predictions", "targets") ** tp.Accuracy() ** tp.Log("accuracy"),
-    )
+    return tp.Split(mean_loss(), tp.Select("predictions", "targets") ** tp.Accuracy() ** tp.Log("accuracy"))
 
 
 def run(*stages, epochs=1, **options):
@@ -65,10 +81,35 @@ def assert_same_weights(first, second, tolerance=0.0):
     torch.testing.assert_close(dict(first), dict(second), rtol=tolerance, atol=tolerance)
 
 
-def code_blocks(page):
-    """The Python examples on a reStructuredText page."""
-    blocks = re.findall(r"^\.\. code-block:: python\n((?:\n| +.*\n)+)", page.read_text(), re.MULTILINE)
-    return [textwrap.dedent(block) for block in blocks]
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start_torchrun(*arguments, processes=2, port=0, **options):
+    """One agent on the loopback. Several meet at the same ``port``."""
+    meeting = "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}", *meeting, *arguments]
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT), **os.environ}
+    return subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **options)
+
+
+def torchrun(*arguments):
+    """What two processes write to stdout and to stderr. They must succeed."""
+    agent = start_torchrun(*arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    try:
+        output, errors = agent.communicate(timeout=200)
+    finally:
+        agent.terminate()  # unlike a kill, it takes the ranks along
+    assert agent.returncode == 0, errors
+    return output, errors
+
+
+def code_blocks(page, language="python"):
+    """The examples on a reStructuredText page."""
+    pattern = rf"^( *)\.\. code-block:: {language}\n((?:\n|\1 +.*\n)+)"
+    return [textwrap.dedent(block) for _, block in re.findall(pattern, page.read_text("utf-8"), re.MULTILINE)]
 
 
 def executed(source):

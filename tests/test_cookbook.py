@@ -3,12 +3,9 @@
 import copy
 import functools
 import itertools
-import re
 import signal
 import subprocess
 import sys
-import textwrap
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,12 +13,11 @@ import torch.nn.functional as F
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import torchpipe as tp
-from tests.helpers import assert_same_weights, executed
+from tests.helpers import ROOT, assert_same_weights, code_blocks, executed
 
 pytest.importorskip("sklearn")
 
-PAGE = (Path(__file__).parents[1] / "docs" / "cookbook.rst").read_text()
-START, *BLOCKS = map(textwrap.dedent, re.findall(r"code-block:: python\n\n((?: {4}.*\n|\n)+)", PAGE))
+START, *BLOCKS = code_blocks(ROOT / "docs" / "cookbook.rst")
 NAMES = ["language", "wgan", "dcgan", "vae", "sam", "unfreezing", "swa", "teacher", "bptt", "folds"]
 RECIPES = dict(zip(NAMES, BLOCKS, strict=True))
 

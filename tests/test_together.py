@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torchpipe as tp
-from tests.helpers import assert_same_weights, noisy_net, report, samples
+from tests.helpers import assert_same_weights, learn, noisy_net, report, samples
 from tests.resume.scenario import at_calls
 
 EPOCHS, COUNT, BATCH = 2, 29, 6
@@ -80,14 +80,10 @@ def by_hand(accumulate, precision, clip, ema, windows, **_):
 def build(probe, folder, accumulate, precision, clip, ema, workers, windows, compile, seed=0):
     net, opt, scheduler, feed = parts(workers, seed)
     step, average = tp.Step(nn.CrossEntropyLoss(), precision=precision), tp.EMA(net, 0.75)
-    learn = tp.Pipeline(
-        tp.Select("loss") ** tp.ZeroGrad(opt) ** tp.Backward(),
-        *[tp.ClipGrad(0.5)] * clip,
-        tp.Optimize(opt, accumulate) ** tp.Schedule(scheduler),
-        *[average] * ema,
-    )
+    learning = learn(opt, *[tp.ClipGrad(0.5)] * clip, accumulate=accumulate)
+    learning = tp.Pipeline(learning, tp.Schedule(scheduler), *[average] * ema)
     batches = windows and windows * accumulate
-    train = tp.Epoch(step ** tp.Split(learn, report(), probe), net, feed, batches=batches, compile=compile)
+    train = tp.Epoch(step ** tp.Split(learning, report(), probe), net, feed, batches=batches, compile=compile)
     valid = tp.Epoch(step ** tp.Split(report(), probe), average.module if ema else net, feed, compile=compile)
     loop = tp.Loop(train, valid, epochs=EPOCHS, run_dir=folder and tp.RunDir(folder, resume=True), progress=False)
     return loop, nn.ModuleList([net, average.module] if ema else [net])

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import torchpipe as tp
+from tests.helpers import update
 
 
 def network(*middle):
@@ -25,12 +26,8 @@ def sgd(net):
     return torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
 
 
-def learn(optimizer, **options):
-    return tp.ZeroGrad(optimizer) ** tp.Backward() ** tp.Optimize(optimizer, **options)
-
-
 def training(net, compile, optimizer=None, step=None, data=None, **options):
-    chain = (step or tp.Step(functional.cross_entropy)) ** tp.Select(0) ** learn(optimizer or sgd(net), **options)
+    chain = (step or tp.Step(functional.cross_entropy)) ** tp.Select(0) ** update(optimizer or sgd(net), **options)
     return tp.Epoch(chain ** tp.Mean() ** tp.Log("loss"), net, data or batches(), compile=compile)
 
 

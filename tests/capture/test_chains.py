@@ -8,7 +8,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import torchpipe as tp
-from tests.capture.runs import assert_as_eager, batches, learn, network, sgd, training
+from tests.capture.runs import assert_as_eager, batches, network, sgd, training
+from tests.helpers import update
 
 STEP = tp.Step(functional.cross_entropy)
 
@@ -31,11 +32,11 @@ def test_uneven_windows_clipping_schedule_and_ema(reduction, device):
     def run(compile):
         net = network().to(device)
         optimizer, ema = torch.optim.AdamW(net.parameters(), 0.05), tp.EMA(net, 0.8)
-        update = tp.ZeroGrad(net) ** tp.Backward() ** tp.GradNorm() ** tp.ClipGrad(0.3) ** tp.Optimize(optimizer, 3)
-        update = update ** tp.Schedule(torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.7)) ** ema
+        learning = tp.ZeroGrad(net) ** tp.Backward() ** tp.GradNorm() ** tp.ClipGrad(0.3) ** tp.Optimize(optimizer, 3)
+        learning = learning ** tp.Schedule(torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.7)) ** ema
         step = tp.Step(nn.CrossEntropyLoss(reduction=reduction))
         kept = tp.Select("predictions") ** tp.Collect() ** tp.Log("kept")
-        chain = step ** tp.Split(tp.Select("loss") ** update, kept)
+        chain = step ** tp.Split(tp.Select("loss") ** learning, kept)
         epoch = tp.Epoch(chain, net, batches(8, 3, 0, 3, 8, 8, 3), compile=compile)
         return epoch.run(), epoch.run(), net.state_dict(), ema.module.state_dict()
 
@@ -68,7 +69,7 @@ def test_evaluation_is_captured_and_leaves_training_alone(compiled):
 def test_a_users_operator_may_make_the_loss(compiled):
     def run(compile):
         net = network()
-        chain = STEP ** (lambda output: output.loss + output.predictions.square().mean()) ** learn(sgd(net))
+        chain = STEP ** (lambda output: output.loss + output.predictions.square().mean()) ** update(sgd(net))
         tp.Epoch(chain, net, batches(), compile=compile).run()
         return net.state_dict()
 
@@ -81,7 +82,7 @@ def test_a_head_that_the_loss_leaves_out_gets_no_gradient(operator_between):
     def run(compile):
         nets = nn.ModuleList([network(), network()])
         step = tp.Step(forward=lambda nets, sample: [net(sample[0]).square().mean() for net in nets])
-        chain = step ** ((lambda losses: losses[0]) if operator_between else tp.Select(0)) ** learn(sgd(nets))
+        chain = step ** ((lambda losses: losses[0]) if operator_between else tp.Select(0)) ** update(sgd(nets))
         tp.Epoch(chain, nets, batches(), compile=compile).run()
         assert nets[1][0].weight.grad is None
         return nets.state_dict()
@@ -92,7 +93,7 @@ def test_a_head_that_the_loss_leaves_out_gets_no_gradient(operator_between):
 def test_an_operator_left_of_the_step_is_trained_too(compiled):
     def run(compile):
         nets = nn.ModuleList([nn.Linear(4, 4), network()])
-        chain = (lambda batch: (nets[0](batch[0]), batch[1])) ** STEP ** tp.Select(0) ** learn(sgd(nets), accumulate=2)
+        chain = (lambda batch: (nets[0](batch[0]), batch[1])) ** STEP ** tp.Select(0) ** update(sgd(nets), accumulate=2)
         tp.Epoch(chain, nets[1], batches(), compile=compile).run()
         return nets.state_dict()
 
@@ -123,7 +124,7 @@ def test_a_gan(reuses_fakes, compiled):
         def forge(nets, sample):
             return -nets[1](kept["fakes"] if reuses_fakes else nets[0](torch.randn(8, 2))).mean()
 
-        chain = tp.Split(tp.Step(forward=judge) ** learn(sgd(nets[1])), tp.Step(forward=forge) ** learn(sgd(nets[0])))
+        chain = tp.Split(tp.Step(forward=judge) ** update(sgd(nets[1])), tp.Step(forward=forge) ** update(sgd(nets[0])))
         tp.Epoch(chain, nets, batches(), compile=compile).run()
         return [net.state_dict() for net in nets]
 
@@ -200,9 +201,9 @@ def test_no_batch_reads_a_tensor_on_the_host(compile):
     def reads_in_a_pass(length):
         net = network()
         optimizer = sgd(net)
-        update = tp.Select("loss") ** tp.ZeroGrad(net) ** tp.Backward() ** tp.ClipGrad(1.0) ** tp.Optimize(optimizer, 2)
+        learn = tp.Select("loss") ** tp.ZeroGrad(net) ** tp.Backward() ** tp.ClipGrad(1.0) ** tp.Optimize(optimizer, 2)
         report = tp.Select("predictions", "targets") ** tp.Accuracy() ** tp.Log("accuracy")
-        chain = STEP ** tp.Split(update ** tp.Mean() ** tp.Log("loss"), report)
+        chain = STEP ** tp.Split(learn ** tp.Mean() ** tp.Log("loss"), report)
         epoch = tp.Epoch(chain, net, batches(*[8] * length), compile=compile)
         with Reads() as reads:
             epoch.run()

@@ -11,7 +11,8 @@ from torch import nn
 from torch.nn import functional
 
 import torchpipe as tp
-from tests.capture.runs import assert_as_eager, batches, learn, network, sgd, training
+from tests.capture.runs import assert_as_eager, batches, network, sgd, training
+from tests.helpers import update
 from torchpipe.capture import torch_internals
 
 
@@ -78,7 +79,7 @@ def test_generated_code_is_called_directly_only_where_that_is_the_same(gives_vie
 def trained(compile):
     net = network(nn.BatchNorm1d(8), nn.Dropout(0.5))
     kept = tp.Select("predictions") ** tp.Collect() ** tp.Log("kept")
-    chain = tp.Step(functional.cross_entropy) ** tp.Split(tp.Select("loss") ** learn(sgd(net), accumulate=2), kept)
+    chain = tp.Step(functional.cross_entropy) ** tp.Split(tp.Select("loss") ** update(sgd(net), accumulate=2), kept)
     epoch = tp.Epoch(chain, net, batches(), compile=compile)
     first = epoch.run()
     net[0].weight.data = net[0].weight.data * 2

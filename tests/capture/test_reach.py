@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 import torchpipe as tp
-from tests.capture.runs import assert_as_eager, batches, learn, network, sgd, training
+from tests.capture.runs import assert_as_eager, batches, network, sgd, training
+from tests.helpers import update
 from torchpipe.capture import step, torch_internals
 
 LOGGER = logging.getLogger(__name__)
@@ -99,8 +100,8 @@ def test_gradients_in_forward(forward, compiled):
     def run(compile):
         net = network()
         optimizer = sgd(net)
-        update = tp.Backward() ** tp.Optimize(optimizer) ** tp.ZeroGrad(optimizer)
-        tp.Epoch(tp.Step(forward=forward) ** tp.Select(0) ** update, net, batches(), compile=compile).run()
+        learning = tp.Backward() ** tp.Optimize(optimizer) ** tp.ZeroGrad(optimizer)
+        tp.Epoch(tp.Step(forward=forward) ** tp.Select(0) ** learning, net, batches(), compile=compile).run()
         return net.state_dict()
 
     assert_as_eager(run, warns=None if forward is slopes else "runs eagerly")
@@ -110,7 +111,7 @@ def test_gradients_in_forward(forward, compiled):
 def test_gradients_in_forward_are_not_compiled_apart():
     def run(compile):
         net = network()
-        chain = tp.Step(forward=slopes) ** (lambda losses: losses[0]) ** learn(sgd(net))
+        chain = tp.Step(forward=slopes) ** (lambda losses: losses[0]) ** update(sgd(net))
         tp.Epoch(chain, net, batches(), compile=compile).run()
         return net.state_dict()
 

@@ -8,7 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 import torchpipe as tp
-from tests.capture.runs import batches, learn, network, one_warning
+from tests.capture.runs import batches, network, one_warning
+from tests.helpers import update
 from torchpipe.capture import step, torch_internals
 
 
@@ -22,7 +23,7 @@ def run(path, compile=True, stop_at=None, forward=None, sizes=(8, 8, 5)):
     net = network(nn.BatchNorm1d(8, affine=False), nn.Dropout(0.3))
     net[0].bias.requires_grad_(False)  # before a BatchNorm its gradient is mere rounding, which Adam blows up
     optimizer = torch.optim.Adam(net.parameters(), 0.05)
-    chain = tp.Step(functional.cross_entropy, forward=forward) ** tp.Select(0) ** learn(optimizer, accumulate=2)
+    chain = tp.Step(functional.cross_entropy, forward=forward) ** tp.Select(0) ** update(optimizer, accumulate=2)
     epoch = tp.Epoch(stopper**chain, net, batches(*sizes), compile=compile)
     try:
         tp.Loop(epoch, epochs=5, run_dir=tp.RunDir(path, resume=True, every=1, source=False), progress=False).run()

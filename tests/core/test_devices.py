@@ -14,7 +14,7 @@ from tests.resume.scenario import at_calls
 
 def build(device, net, probe=lambda _: None, **options):
     opt, ema = sgd(net, momentum=0.9), tp.EMA(net, 0.5)
-    update = learn(opt)[:3] ** tp.ClipGrad(1.0) ** tp.Optimize(opt, 2) ** ema ** tp.Log("now")
+    update = learn(opt, tp.ClipGrad(1.0), accumulate=2) ** ema ** tp.Log("now")
     spread = tp.Select("predictions") ** tp.Collect() ** torch.std ** tp.Log("spread")
     train = tp.Epoch(step(device=device) ** tp.Split(update, report(), spread, probe), net, tp.Feed(samples(), 8))
     valid = tp.Epoch(step() ** report(), ema.module, batches()) ** tp.Select("loss") ** tp.EarlyStop(5, restore=net)

@@ -2,9 +2,6 @@
 
 import itertools
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 import torchpipe as tp
 from tests.data.helpers import Noisy, as_rank, read, take, through_disk, whole_pass
 from tests.data.test_streams import Shuffled, Stateful
+from tests.helpers import torchrun
 from torchpipe.base import ranks
 from torchpipe.data.cursor import Cursor
 
@@ -189,12 +187,9 @@ result["longest"] = Cursor(tp.Feed([0] * (3 + rank), sharded=True), training=Tru
 """
 
 
-def test_real_processes_share_the_seed_and_build_the_cache_once(tmp_path, monkeypatch):
+def test_real_processes_share_the_seed_and_build_the_cache_once(tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
-    subprocess.run([sys.executable, *launch, "--rdzv-endpoint=127.0.0.1:0", script, tmp_path], check=True, timeout=200)
+    torchrun(script, tmp_path)
     results = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     for kind in ("feed", "loader"):
         assert sorted(index for result in results for batch in result[kind] for index in batch) == list(range(9))

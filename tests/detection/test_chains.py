@@ -2,11 +2,8 @@
 
 import copy
 import importlib
-import os
 import signal
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +14,7 @@ from torch.testing import assert_close
 import torchpipe as tp
 from tests.detection import tied
 from tests.detection.scenes import entry, random_targets, total
+from tests.helpers import torchrun, update
 from torchpipe import detection
 
 DEFAULTS = detection.DefaultBoxes(32, [4], [0.3, 0.6], [[2]])
@@ -32,21 +30,21 @@ def samples():
     return [(torch.rand(3, 32, 32), target) for target in random_targets([2, 0, 1, 4, 0, 0, 3], 32, 32)]
 
 
-def build(kind):
+def detector(kind):
     head, criterion = DETECTORS[kind]()
     return nn.Sequential(nn.Conv2d(3, 8, 8, 8), nn.ReLU(), head), criterion
 
 
 def train(net, criterion, data, accumulate=1):
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
-    learn = tp.Lambda(total) ** tp.ZeroGrad(optimizer) ** tp.Backward() ** tp.Optimize(optimizer, accumulate)
+    learn = tp.Lambda(total) ** update(optimizer, accumulate=accumulate)
     chain = tp.Step(criterion) ** tp.Select("loss") ** tp.Split(learn, tp.Mean() ** tp.Log("loss"))
     return tp.Epoch(chain, net, data).run()
 
 
 @pytest.mark.parametrize("kind", DETECTORS)
 def test_a_chain_is_the_hand_written_loop_and_logs_each_part(kind, samples):
-    net, criterion = build(kind)
+    net, criterion = detector(kind)
     twin, expected = copy.deepcopy(net), {}
     optimizer = torch.optim.SGD(twin.parameters(), 0.1)
     for images, targets in torch.utils.data.DataLoader(samples, 2, collate_fn=detection.collate):
@@ -62,7 +60,7 @@ def test_a_chain_is_the_hand_written_loop_and_logs_each_part(kind, samples):
 
 @pytest.mark.parametrize("kind", DETECTORS)
 def test_accumulated_ragged_batches_make_the_joined_batchs_update(kind, samples):
-    net, criterion = build(kind)
+    net, criterion = detector(kind)
     twin = copy.deepcopy(net)
     train(net, criterion, tp.Feed(samples, 2, collate=detection.collate), accumulate=4)
     train(twin, criterion, tp.Feed(samples, 7, collate=detection.collate))
@@ -70,7 +68,7 @@ def test_accumulated_ragged_batches_make_the_joined_batchs_update(kind, samples)
 
 
 def test_fit_sums_the_parts_and_scores_the_boxes(samples):
-    net, criterion = build("ssd")
+    net, criterion = detector("ssd")
     twin, feed = copy.deepcopy(net), tp.Feed(samples, 2, collate=detection.collate)
     metrics = {"boxes": detection.SSDDecode(DEFAULTS) ** detection.MeanAveragePrecision()}
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
@@ -81,7 +79,7 @@ def test_fit_sums_the_parts_and_scores_the_boxes(samples):
 
 
 def test_the_first_images_are_drawn_once_per_pass_and_reach_tensorboard(samples, tmp_path):
-    net, criterion = build("ssd")
+    net, criterion = detector("ssd")
     decode = detection.SSDDecode(DEFAULTS, max_detections=2)
     draw = detection.DrawBoxes(5, score_threshold=0) ** tp.Log("found", kind="image")
     chain = tp.Step(criterion) ** tp.Select("predictions", "targets") ** decode**draw
@@ -120,14 +118,7 @@ def test_an_evaluation_that_is_interrupted_resumes_with_the_same_result(tmp_path
 
 
 def test_two_processes_give_one_processs_result(tmp_path):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    subprocess.run(
-        [*launch, "--nproc-per-node=2", "-m", tied.__name__, str(tmp_path)],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
-        check=True,
-        timeout=200,
-    )
+    torchrun("-m", tied.__name__, tmp_path)
     for rank in range(2):
         assert_close(torch.load(tmp_path / f"{rank}.pt", weights_only=True), tied.epoch().run(), rtol=0, atol=0)
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchpipe as tp
-from tests.helpers import report, samples
+from tests.helpers import cosine, learn, report, samples
 from torchpipe.distributed import rank, world_size
 
 GLOBAL_BATCH = 6
@@ -66,9 +66,8 @@ def build(kind="feed", probe=None, noisy=False, batches=None, seed=0, **options)
     net = Branched(noisy)
     opt = torch.optim.AdamW(net.parameters(), 0.02, eps=1e-3)
     ema, step, after = tp.EMA(net, 0.5), tp.Step(nn.CrossEntropyLoss()), tp.Lambda(probe or (lambda _: None))
-    cosine = tp.Schedule(lambda total: torch.optim.lr_scheduler.CosineAnnealingLR(opt, total))
-    learn = tp.ZeroGrad(opt) ** tp.Backward() ** tp.GradNorm() ** tp.ClipGrad(0.5) ** tp.Optimize(opt, 2) ** cosine**ema
-    chain = step ** tp.Split(tp.Select("loss") ** learn ** tp.Mean(every=2) ** tp.Log("pairs"), measures(), after)
+    learning = learn(opt, tp.GradNorm(), tp.ClipGrad(0.5), accumulate=2) ** cosine(opt) ** ema
+    chain = step ** tp.Split(learning ** tp.Mean(every=2) ** tp.Log("pairs"), measures(), after)
 
     def size(batch):
         return (batch[1] >= 0).sum()

@@ -4,12 +4,10 @@ import contextlib
 import math
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,7 +18,20 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import torchpipe as tp
 from tests.distributed.scenario import build, outcome
-from tests.helpers import Spy, assert_same_weights, batches, learn, plain_net, report, run, samples, sgd, step
+from tests.helpers import (
+    Spy,
+    assert_same_weights,
+    batches,
+    free_port,
+    learn,
+    plain_net,
+    report,
+    run,
+    samples,
+    sgd,
+    start_torchrun,
+    step,
+)
 from tests.resume.scenario import at_calls
 from torchpipe.base.ranks import gather
 from torchpipe.distributed import launch, main_first, rank, world_size
@@ -309,14 +320,9 @@ def test_a_sharded_module_trains_clips_saves_and_resumes(tmp_path):
 
 
 def test_two_torchrun_agents_recover_from_a_killed_rank(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--max-restarts=3"]
-    command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
-    command += ["-m", "tests.distributed.scenario", str(tmp_path)]
+    arguments, port = ("--nnodes=2", "--max-restarts=3", "-m", "tests.distributed.scenario", tmp_path), free_port()
     with (tmp_path / "output").open("w") as output:
-        agents = [subprocess.Popen(command, cwd=Path(__file__).parents[2], stderr=output) for _ in range(2)]
+        agents = [start_torchrun(*arguments, processes=1, port=port, stderr=output) for _ in range(2)]
     try:
         assert [agent.wait(120) for agent in agents] == [0, 0], (tmp_path / "output").read_text()
     finally:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import torchpipe as tp
+from tests.helpers import learn, mean_loss
 
 
 def points(count=48, features=6, classes=3):
@@ -17,14 +18,6 @@ def points(count=48, features=6, classes=3):
 
 def mlp(*last):
     return nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 3), *last)
-
-
-def learn(optimizer, **options):
-    return tp.Select("loss") ** tp.ZeroGrad(optimizer) ** tp.Backward() ** tp.Optimize(optimizer, **options)
-
-
-def mean_loss():
-    return tp.Select("loss") ** tp.Mean() ** tp.Log("loss")
 
 
 def training(net=None, data=None, *more, criterion=None, optimizer=None, **step):

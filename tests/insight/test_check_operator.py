@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import torchpipe as tp
-from tests.insight.runs import learn, mlp, points
+from tests.helpers import learn
+from tests.insight.runs import mlp, points
 from torchpipe.testing import check_operator
 
 NUMBERS = [torch.tensor(value) for value in (3.0, 1.0, 2.0)]

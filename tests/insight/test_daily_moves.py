@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import torchpipe as tp
-from tests.insight.runs import at_step, learn, looped, points, training
+from tests.helpers import learn
+from tests.insight.runs import at_step, looped, points, training
 
 
 def seeded(*more, **options):

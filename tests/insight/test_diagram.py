@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import torchpipe as tp
-from tests.insight.runs import learn, looped, mean_loss, mlp, points
+from tests.helpers import learn, mean_loss
+from tests.insight.runs import looped, mlp, points
 
 HOSTILE = '<script>alert("$x$")</script>\n&'
 

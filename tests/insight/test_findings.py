@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchpipe as tp
-from tests.insight.runs import learn, looped, mean_loss, mlp, points, training, validation
+from tests.helpers import learn, mean_loss
+from tests.insight.runs import looped, mlp, points, training, validation
 
 MISTAKES = []
 

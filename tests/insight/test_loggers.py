@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import torchpipe as tp
-from tests.insight.runs import ENDINGS, learn, looped, mlp, points, run_until
+from tests.helpers import learn
+from tests.insight.runs import ENDINGS, looped, mlp, points, run_until
 
 HPARAMS = {"lr": 0.01, "model": {"width": 8, "act": "relu"}, "amp": False}
 FLAT = {"lr": 0.01, "model/width": 8, "model/act": "relu", "amp": False}

@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchpipe as tp
-from tests.insight.runs import learn, mean_loss, mlp, points, training, validation
+from tests.helpers import learn, mean_loss
+from tests.insight.runs import mlp, points, training, validation
 
 TOOLS = pytest.mark.parametrize(
     "tool", [tp.check, lambda epoch: tp.profile(epoch, batches=5)], ids=["check", "profile"]

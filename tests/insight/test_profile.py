@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import torchpipe as tp
-from tests.insight.runs import learn, looped, mlp, points, training, validation
+from tests.helpers import learn
+from tests.insight.runs import looped, mlp, points, training, validation
 from torchpipe.diagnose import profiling
 
 

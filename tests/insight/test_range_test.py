@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import torchpipe as tp
-from tests.insight.runs import learn, mlp, points, training, validation
+from tests.helpers import learn
+from tests.insight.runs import mlp, points, training, validation
 
 LOSS = nn.CrossEntropyLoss()
 

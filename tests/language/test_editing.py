@@ -11,9 +11,7 @@ from tests.language.operators import Doubling, Patience
 def build(clip, *stop, **options):
     net = plain_net()
     opt = sgd(net)
-    train = tp.Epoch(
-        step() ** tp.Split(learn(opt)[:3] ** tp.ClipGrad(clip) ** tp.Optimize(opt), report()), net, batches()
-    )
+    train = tp.Epoch(step() ** tp.Split(learn(opt, tp.ClipGrad(clip)), report()), net, batches())
     valid = tp.Pipeline(tp.Epoch(step() ** report(), net, batches()), tp.Select("loss"), *stop)
     return tp.Loop(train, Doubling(valid), epochs=3, progress=False, **options), net
 

@@ -1,9 +1,7 @@
-"""The examples, on tiny models of the classes that they fine-tune, and the code in the toolboxes' docs."""
+"""The examples, on tiny models of the classes that they fine-tune."""
 
 import json
-import re
 import runpy
-import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -129,19 +127,3 @@ def test_images_are_learnt_and_exported(tmp_path):
         "blue",
         "blue",
     ]
-
-
-def blocks(page, language):
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-    return [textwrap.dedent(block) for block in re.findall(rf"code-block:: {language}\n((?:\n| {{4}}.*\n)+)", text)]
-
-
-@pytest.mark.parametrize("page", ["recipes.rst", "toolboxes.rst", "export.rst"])
-def test_the_docs_run_and_print_what_they_show(page, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    code = "\n".join(blocks(page, "python"))
-    assert "tp." in code
-    exec(code, {})
-    printed = "".join(capsys.readouterr().out.split())
-    for shown in blocks(page, "text"):
-        assert "".join(shown.split()) in printed

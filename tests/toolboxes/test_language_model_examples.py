@@ -3,10 +3,8 @@
 import itertools
 import json
 import math
-import os
 import runpy
 import signal
-import socket
 import subprocess
 import sys
 import weakref
@@ -21,12 +19,11 @@ import transformers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import torchpipe as tp
-from tests.helpers import assert_same_weights, sgd
+from tests.helpers import assert_same_weights, sgd, torchrun
 from tests.insight.test_loggers import events
 
 LORA, GPT = (Path(__file__).parents[2] / "examples" / name for name in ("finetune_lora.py", "pretrain_gpt.py"))
 finetune_lora, pretrain_gpt = (SimpleNamespace(**runpy.run_path(str(path))) for path in (LORA, GPT))
-ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", **os.environ}
 DISTILGPT2 = "distilbert/distilgpt2"
 TEXTS = [f"Zorb number {n} is {'very ' * (n % 5)}blue." for n in range(30)]
 WEIGHTS = "adapter/adapter_model.safetensors"
@@ -124,7 +121,7 @@ register_optimizer_step_post_hook(lambda *_: next(updates) == 7 and signal.raise
 runpy.run_path({str(LORA)!r}, run_name="__main__")
 """
     command = [sys.executable, "-c", script, *arguments, tmp_path / "killed"]
-    killed = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    killed = subprocess.run(command, capture_output=True, text=True)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     early, updates = (tmp_path / "killed" / WEIGHTS).read_bytes(), []
     with register_optimizer_step_post_hook(lambda *_: updates.append(None)):
@@ -212,13 +209,8 @@ def test_the_gpt_learns_resumes_and_is_the_same_under_torchrun(corpus, tmp_path)
     assert next(updates) - 1 == 15 + 20
     assert_same_weights(trained("parts"), trained("whole"))
 
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = f"-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={port}"
-    script = words(launch, GPT, *corpus, "--batch-size 8 --out", tmp_path / "two")
-    done = subprocess.run([sys.executable, *script], env=ENVIRONMENT, capture_output=True, text=True)
-    assert done.returncode == 0 and "TorchpipeWarning" not in done.stderr, done.stderr
-    assert len(done.stdout.splitlines()) == 3  # one sample at each validation
+    output, errors = torchrun(*words(GPT, *corpus, "--batch-size 8 --out", tmp_path / "two"))
+    assert "TorchpipeWarning" not in errors
+    assert len(output.splitlines()) == 3  # one sample at each validation
     losses = [event.value for event in events(tmp_path / "two").Scalars("valid/loss")]
     assert losses == pytest.approx(history["valid/loss"], rel=1e-3)

@@ -1,9 +1,4 @@
 import copy
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision.models import InceptionOutputs
 
 import torchpipe as tp
+from tests.helpers import torchrun
 
 
 def network():
@@ -304,13 +300,7 @@ def test_predict_joins_several_outputs_and_warns_of_a_lost_order():
 
 
 def test_two_processes_predict_and_fit_as_one_does(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    script, environment = Path(__file__).with_name("two_processes.py"), {"GLOO_SOCKET_IFNAME": "lo", **os.environ}
-    done = subprocess.run([sys.executable, *launch, script, tmp_path], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    torchrun("-m", "tests.toolboxes.two_processes", tmp_path)
 
     from tests.toolboxes.two_processes import results
 
