@@ -39,12 +39,12 @@ def readme(device, small):
     names = {}
     first, *others = code_blocks(Path(__file__).parents[1] / "README.rst")
     exec(first, names)
-    _, accuracy = names["history"].best("valid/accuracy", "max")
+    loss = names["history"].last("train/loss")
     for block in others:
         exec(block, names)
     assert next(names["net"].parameters()).device.type == device.type
-    assert accuracy > 0.85, f"The example reached an accuracy of only {accuracy}."
-    print(f"= accuracy {accuracy:.3f}")
+    assert loss < 0.2, f"The example's loss fell only to {loss}."
+    print(f"= loss {loss:.3f}")
 
 
 def trained(device, seed=0, killed_at=None, **options):

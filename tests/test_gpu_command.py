@@ -42,7 +42,7 @@ def test_the_command_passes_on_a_bare_machine(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.mark.parametrize(
-    "name, row", list(zip(IN_PROCESS, [r"accuracy 0\.9", r"over DataLoader: tensors \d", r"MLP: .* compiled \d"]))
+    "name, row", list(zip(IN_PROCESS, [r"loss 0\.[01]", r"over DataLoader: tensors \d", r"MLP: .* compiled \d"]))
 )
 def test_the_other_parts_give_their_figures(name, row, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

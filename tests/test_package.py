@@ -97,19 +97,34 @@ def signature(value):
     return re.sub(r"<(?:function|class) '?([\w.]+)[^>]*>|<(\w+) object at \w+>", r"\1\2", str(bare))
 
 
+def documented_attributes(kind, bases):
+    """Those of an instance that hold an argument, or that the docstring names."""
+    sources = [ast.parse(inspect.getsource(base)) for base in bases]
+    targets = (node for source in sources for node in ast.walk(source) if isinstance(node, ast.Attribute))
+    found = {node.attr for node in targets if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"}
+    found |= {name for base in bases for name in inspect.get_annotations(base)}
+    text = inspect.getdoc(kind) or ""
+    listed = set(re.findall(r"^    (\w+):", text.partition("Attributes:")[2].partition("\n\n")[0], re.MULTILINE))
+    assert listed <= found | set(dir(kind)), f"{kind.__name__} documents an attribute that it lacks"
+    arguments = () if issubclass(kind, BaseException) else inspect.signature(kind).parameters
+    return found & {*listed, *arguments, *re.findall(r"``(?:self\.)?(\w+)``", text)}
+
+
 def described(name, value):
     if not inspect.isclass(value):
         yield name + (signature(value) if inspect.isfunction(value) else "")
         return
     yield name + ("" if issubclass(value, (BaseException, tp.Context)) else signature(value))
     ours = [base for base in value.__mro__ if base.__module__.startswith("torchpipe")]
-    for member in sorted({member for base in ours for member in vars(base) if not member.startswith("_")}):
-        found = getattr(value, member)
+    attributes = documented_attributes(value, ours)
+    members = attributes | {member for base in ours for member in vars(base)}
+    for member in sorted(member for member in members if not member.startswith("_")):
+        found = getattr(value, member, None)
         inherited = value is not tp.Operation and member in OF_EVERY_OPERATOR and issubclass(value, tp.Operation)
         inherited |= (
             value is not tp.Stateful and found is getattr(tp.Stateful, member, None) and value is not tp.Operation
         )
-        if isinstance(found, property):
+        if isinstance(found, property) or (member in attributes and not inspect.isroutine(found)):
             yield f"{name}.{member}"
         elif inspect.isroutine(found) and not inherited:
             yield f"{name}.{member}{signature(found)}"

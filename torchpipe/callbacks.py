@@ -65,6 +65,10 @@ class Log(Operation):
 
     Args:
         kind: ``"image"``, ``"figure"``, ``"audio"``, ``"histogram"``, ``"text"`` or ``"scalar"``, to say otherwise.
+
+    Example::
+
+        chain = step ** tp.Select("loss") ** tp.Log("each batch") ** tp.Mean() ** tp.Log("each pass")
     """
 
     __place__: "LogPlace"
@@ -166,6 +170,11 @@ class EarlyStop(Stateful):
         mode: ``"min"`` or ``"max"``, whichever is better. NaN is never best.
         delta: The least gain that counts.
         restore: A module that gets its best weights back at any normal end of the run.
+
+    Example::
+
+        stop = tp.Select("loss") ** tp.EarlyStop(patience=3, restore=net)
+        tp.Loop(train, valid ** stop, epochs=20).run()
     """
 
     _best: float | None = None
@@ -249,6 +258,11 @@ class Save(Stateful):
         top: Keep the files of the best so many values instead, named alike. The very best is at ``path``.
         save_frozen: With False, a checksum stands for each parameter that is frozen and unchanged since the launch.
             ``tp.models.load_weights`` reads such a file. In a run folder, ``RunDir(save_frozen=False)`` does the same.
+
+    Example::
+
+        tp.Loop(train, valid ** tp.Select("loss") ** tp.Save(net, "best.pt"), epochs=3).run()
+        net.load_state_dict(torch.load("best.pt", weights_only=True))
     """
 
     __place__: "SavePlace"

@@ -33,6 +33,11 @@ class Select(Operation):
     """Pick by index, key or attribute. One key gives the value, several a tuple.
 
     ``Select(loss=0)`` is index 0 with a label. Where all of several keys have labels, the tuple is a named one.
+
+    Example::
+
+        assert tp.Select("loss")({"loss": 0.5, "accuracy": 0.9}) == 0.5
+        assert tp.Select(2, 0)(["a", "b", "c"]) == ("c", "a")
     """
 
     def __init__(self, *keys: Any, **named: Any) -> None:
@@ -97,6 +102,10 @@ class Split(Operation):
 
     With ``return_modified=True`` it passes on the tuple of the branches' outputs instead, with None for a branch that
     gave nothing. So ``Split(Mean(), Max(), return_modified=True)`` gives one pair when the pass ends.
+
+    Example::
+
+        chain = step ** tp.Split(learn, tp.Select("loss") ** tp.Mean() ** tp.Log("loss"))
     """
 
     __place__: "_SplitPlace"
@@ -206,6 +215,10 @@ class Every(Operation):
         n: How many values apart.
         op: The branch.
         last: As a stage, also run ``op`` in the round that reaches the Loop's ``epochs`` or ``updates``.
+
+    Example::
+
+        tp.Loop(train, tp.Every(5, valid), epochs=10).run()
     """
 
     __place__: "EveryPlace"

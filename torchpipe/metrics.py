@@ -219,6 +219,11 @@ class Metric(Accumulator):
         m: A torchmetrics metric or collection, which is cloned; or a function ``f(predictions, targets)``, which is
             run once, on the whole pass, joined on the CPU. Ragged batches are padded: class indices with -100, or the
             ``ignore_index`` of the Step's criterion, scores with 0, and other targets with NaN.
+
+    Example::
+
+        errors = tp.Metric(lambda logits, targets: (logits.argmax(1) != targets).sum())
+        chain = step ** tp.Select("predictions", "targets") ** errors ** tp.Log("errors")
     """
 
     __place__: "_MetricPlace | None" = None

@@ -52,6 +52,13 @@ class Step(Operation):
         device: Where the module and each batch are moved. None is the module's device, ``"auto"`` the best there is.
         forward: A function ``forward(module, sample)`` to use in place of the default.
         precision: ``"bf16"`` or ``"fp16"`` autocast, around forward only. fp16 brings a scaler unless one is given.
+
+    Example::
+
+        step = tp.Step(torch.nn.CrossEntropyLoss())
+        loss, predictions, targets = step(net, (x, y))
+
+        energy = tp.Step(forward=lambda module, batch: module(batch[0]).square().mean())
     """
 
     criterion: Any = None

@@ -45,6 +45,10 @@ class RunDir(Located):
         start_from: A checkpoint or run folder to branch from while this folder has no checkpoint. It is only read.
         save_frozen: With False, a checksum stands for each parameter that is frozen and unchanged since the launch.
             The script has to give it the same values again.
+
+    Example::
+
+        tp.Loop(train, epochs=3, run_dir=tp.RunDir("runs/first", resume=True, every=100)).run()
     """
 
     # For pickles from before these options.

@@ -22,6 +22,21 @@ class Accumulator(Operation):
     Operators on its right run once, on what ``calculate`` returns when the pass ends. Each place runs a shallow
     copy, so ``reset`` must assign fresh state; checkpoints save what it assigns. Define ``merge`` to run on several
     processes.
+
+    Example::
+
+        class Count(tp.Accumulator):
+            def reset(self):
+                self.count = 0
+
+            def forward(self, targets):
+                self.count += len(targets)
+
+            def calculate(self):
+                return self.count
+
+        chain = step ** tp.Select("targets") ** Count() ** tp.Log("samples")
+        assert tp.Epoch(chain, net, feed).run()["samples"] == len(y)
     """
 
     def reset(self) -> None:

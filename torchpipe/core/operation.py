@@ -53,6 +53,17 @@ class Operation(Spelled, metaclass=_OperationType):
     Your operator is never copied. If it has ``state_dict`` and ``load_state_dict`` it is in every checkpoint;
     if not, the modules, optimizers and random generators among its attributes are. For state that belongs to the place
     where the operator is used, subclass :class:`Stateful`.
+
+    Example::
+
+        class Scale(tp.Operation):
+            def __init__(self, factor):
+                self.factor = factor
+
+            def forward(self, data):
+                return data * self.factor
+
+        assert (Scale(2) ** Scale(3))(1) == 6
     """
 
     def forward(self, data: Any) -> Any:

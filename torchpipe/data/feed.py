@@ -68,6 +68,11 @@ class Feed:
         seek: How a resume reaches its place in a stream. ``"auto"`` uses the source's own state if it has one.
             ``"replay"`` always reads up to the place. ``"stateless"`` reads nothing again, for a function whose
             batches depend only on the random generators.
+
+    Example::
+
+        for inputs, targets in tp.Feed((x, y), 16, shuffle=True):
+            assert len(inputs) <= 16
     """
 
     def __init__(

@@ -40,6 +40,12 @@ class EMA(PerUpdate):
 
     Attributes:
         module: The one shared, eval-mode, averaged copy. It follows its source's device and copies its buffers.
+
+    Example::
+
+        ema = tp.EMA(net, 0.99)
+        tp.Epoch(step ** learn ** ema, net, feed).run()
+        predictions = ema.module(x)
     """
 
     def __init__(self, module: nn.Module, decay: float | Callable[[int], float]) -> None:

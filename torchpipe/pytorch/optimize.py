@@ -33,6 +33,10 @@ class Optimize(Operation):
             without side branches. LBFGS gets that unasked. A function is passed on as it is.
         scaler: A ``torch.amp.GradScaler`` for the whole update.
         args: Passed to ``optimizer.step``, as are ``kwargs``.
+
+    Example::
+
+        learn = tp.Select("loss") ** tp.ZeroGrad(opt) ** tp.Backward() ** tp.Optimize(opt, accumulate=4)
     """
 
     __place__: "OptimizePlace"

@@ -79,6 +79,11 @@ class Schedule(Operation):
         rate: Instead of a scheduler, a function from the number of ticks so far to the learning rate. ``rate(0)`` is
             set before the first step. It is the first group's rate, and the others keep their initial ratios to that.
         optimizer: The optimizer for ``rate``.
+
+    Example::
+
+        cosine = tp.Schedule(lambda total: torch.optim.lr_scheduler.CosineAnnealingLR(opt, total))
+        tp.Loop(tp.Epoch(step ** learn ** cosine, net, feed), epochs=3).run()
     """
 
     __place__: "SchedulePlace"

@@ -257,7 +257,13 @@ def fit(
     epochs: int | None = None,
     **options: Unpack[Options],
 ) -> History:
-    """Train ``module`` and return the History. It is ``recipe(...).run()``; see :func:`recipe` for the options."""
+    """Train ``module`` and return the History. It is ``recipe(...).run()``; see :func:`recipe` for the options.
+
+    Example::
+
+        criterion = torch.nn.CrossEntropyLoss()
+        history = tp.fit(net, (x, y), optimizer=opt, criterion=criterion, epochs=2, batch_size=16)
+    """
     return recipe(module, train, valid, optimizer=optimizer, criterion=criterion, epochs=epochs, **options).run()
 
 

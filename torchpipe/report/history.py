@@ -29,6 +29,12 @@ class History(Mapping[str, list[float]]):
     Attributes:
         stop_reason: Why the run stopped early, or None.
         hparams: The Loop's hyperparameters.
+
+    Example::
+
+        history = tp.Loop(train, valid, epochs=3).run()
+        epoch, loss = history.best("valid/loss")
+        assert history["valid/loss"][epoch] == loss
     """
 
     def __init__(self) -> None:

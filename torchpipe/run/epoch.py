@@ -37,6 +37,11 @@ class Epoch(Operation):
             Without it, a default Step's loss counts by what it is a mean over, and all else by the batch's samples.
         compile: Run forward and backward as one compiled graph, and SGD, Adam and AdamW as fused kernels. What cannot
             be captured runs eagerly, with one warning.
+
+    Example::
+
+        train = tp.Epoch(step ** learn ** tp.Mean() ** tp.Log("loss"), net, feed)
+        print(train.run()["loss"])
     """
 
     __asked_train: bool | None = None

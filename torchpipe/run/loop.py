@@ -44,6 +44,12 @@ class Loop:
     Attributes:
         history: Every number logged so far.
         run_dir: The :class:`RunDir`, or None.
+
+    Example::
+
+        loop = tp.Loop(train, valid, epochs=3)
+        loop.run()
+        assert len(loop.run(more=2)["valid/loss"]) == 5
     """
 
     def __init__(
