@@ -129,7 +129,7 @@ def test_a_schedule_factory_needs_a_known_and_steady_total():
             attempt()
     loop = tp.Loop(tp.Epoch(chain, net, batches()), epochs=1, progress=False)
     loop.run()
-    with pytest.raises(tp.PipelineError, match="made for 5 ticks, and the Loop now plans 10"):
+    with pytest.raises(tp.PipelineError, match="made for 5 ticks, and the run now plans 10"):
         loop.run(2)
     assert loop.epochs == 1
 

@@ -65,7 +65,8 @@ def test_check_finds_nothing_and_leaves_no_trace(kit, case):
     expected = by_hand(case, noisy_net())
     run = Run(kit, case, noisy_net())
     report = tp.check(run.loop, batches=2 * scenario.ACCUMULATE)
-    assert (report.findings, report.notes, report.error) == ([], [], None)
+    assert (report.findings, report.error) == ([], None)
+    assert [note.split()[0] for note in report.notes] == ["watch"]  # the test's own list of steps is in no checkpoint
     assert_same(run.finish(), expected)
 
 

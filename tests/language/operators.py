@@ -46,8 +46,8 @@ class Through(tp.Stateful):
 class Tripwire(tp.Operation):
     """Counts its values, and presses Ctrl-C at one of them."""
 
-    def __init__(self, at=None):
-        self.at, self.calls = at, 0
+    def __init__(self):
+        self.at, self.calls = None, 0
 
     def forward(self, data):
         self.calls += 1
@@ -58,7 +58,8 @@ class Tripwire(tp.Operation):
 
 def broken_and_unbroken(build, folder, at):
     """``build(seed, tripwire, run_dir)`` gives a Loop and its model. Returns both runs' Histories and models."""
-    whole, first, second = Tripwire(), Tripwire(at), Tripwire()
+    whole, first, second = Tripwire(), Tripwire(), Tripwire()
+    first.at = at  # as an argument, it would count as an edit of the script
     unbroken, expected = build(0, whole, None)
     unbroken.run()
     with contextlib.suppress(KeyboardInterrupt):

@@ -93,7 +93,7 @@ def test_at_end_does_not_run_after_divergence_and_a_named_epoch_keeps_its_name(c
     assert dict(run(tp.Epoch(tp.StopOnNan(), nn.Identity(), [math.nan]), test)) == {}
     assert tp.Loop(values(1), test, epochs=1).run()["test/x"] == [1]
     assert capsys.readouterr().err.splitlines()[-1].startswith("at the end")
-    assert tp.check(bracketed()[0]).notes == []
+    assert all(note.startswith("Tripwire()") for note in tp.check(bracketed()[0]).notes)
 
 
 @pytest.mark.parametrize("at", [1, 2, 5, 6, 9])

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -101,7 +102,7 @@ class Objects:
         if isinstance(value, nn.Module):
             return TrackedModule(value)
         if is_optimizer(value):
-            return TrackedOptimizer(value, self)
+            return TrackedOptimizer(value, weakref.proxy(self))  # a cycle would keep a dropped model alive
         return TrackedScheduler(value) if is_scheduler(value) else Tracked(value)
 
     def _note_trained(self, places: Sequence[Place[Any]]) -> None:

@@ -23,36 +23,33 @@ _WRAPPED = ("dataset", "datasets", "transform", "transforms", "target_transform"
 
 def parts(**owners: Any) -> dict[str, Any]:
     """The generators and objects with state in ``owners``, under names that are the same in each run."""
-    found: dict[str, Any] = {}
     seen: set[int] = set()
+    return dict(pair for name, owner in owners.items() for pair in _parts_of(name, owner, seen))
 
-    def visit(name: str, value: Any, *, may_have_state: bool = True) -> None:
-        if value is None or id(value) in seen:
-            return
-        seen.add(id(value))
-        if is_generator(value):
-            found[name] = value
-        elif inspect.ismethod(value):
-            # The owner's own state_dict may well hold this Feed's.
-            visit(name, value.__self__, may_have_state=False)
-        elif isinstance(value, functools.partial):
-            visit(name, value.func)
-            for key, item in [*enumerate(value.args), *value.keywords.items()]:
-                if is_generator(item):
-                    visit(f"{name}.{key}", item)
-        else:
-            if may_have_state and has_state(value) and (not isinstance(value, torch.nn.Module) or value.state_dict()):
-                found[name] = value
-            for key, item in getattr(value, "__dict__", {}).items():
-                if key in _WRAPPED and isinstance(item, (list, tuple)) and key.endswith("s"):
-                    for number, member in enumerate(item):
-                        visit(f"{name}.{key}.{number}", member)
-                elif key in _WRAPPED or is_generator(item):
-                    visit(f"{name}.{key}", item)
 
-    for name, owner in owners.items():
-        visit(name, owner)
-    return found
+def _parts_of(name: str, value: Any, seen: set[int], may_have_state: bool = True) -> Iterator[tuple[str, Any]]:
+    if value is None or id(value) in seen:
+        return
+    seen.add(id(value))
+    if is_generator(value):
+        yield name, value
+    elif inspect.ismethod(value):
+        # The owner's own state_dict may well hold this Feed's.
+        yield from _parts_of(name, value.__self__, seen, may_have_state=False)
+    elif isinstance(value, functools.partial):
+        yield from _parts_of(name, value.func, seen)
+        for key, item in [*enumerate(value.args), *value.keywords.items()]:
+            if is_generator(item):
+                yield from _parts_of(f"{name}.{key}", item, seen)
+    else:
+        if may_have_state and has_state(value) and (not isinstance(value, torch.nn.Module) or value.state_dict()):
+            yield name, value
+        for key, item in getattr(value, "__dict__", {}).items():
+            if key in _WRAPPED and isinstance(item, (list, tuple)) and key.endswith("s"):
+                for number, member in enumerate(item):
+                    yield from _parts_of(f"{name}.{key}.{number}", member, seen)
+            elif key in _WRAPPED or is_generator(item):
+                yield from _parts_of(f"{name}.{key}", item, seen)
 
 
 def is_rewindable(part: Any) -> bool:
