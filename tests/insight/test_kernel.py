@@ -1,6 +1,7 @@
 """The live display, in a real Jupyter kernel."""
 
 import ast
+import re
 import time
 from pathlib import Path
 
@@ -105,7 +106,8 @@ def test_the_display_has_a_row_for_each_epoch_and_the_latest_image_matrix_and_te
     last = html(kernel.run("history = made(*shown).run()")[-1])
     assert all(f">{loss:.4g}<" in last for loss in kernel.value("history['valid/loss']"))
     assert ">train/lr<" in last and ">0.01<" in last and "The logged image" in last
-    assert ">508<" in last and ">70701<" in last and "&lt;b&gt;<span>$</span>step 8" in last and "As of" not in last
+    assert re.search(r">1</th><td[^>]*>508<", last)  # rows are numbered, as the classes of a confusion matrix
+    assert ">70701<" in last and "&lt;b&gt;<span>$</span>step 8" in last and "As of" not in last
 
 
 def test_without_matplotlib_there_is_the_table(kernel):

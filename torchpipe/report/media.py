@@ -49,7 +49,12 @@ def _matrix(values: torch.Tensor) -> str:
         text = f"{value:.0f}" if value.is_integer() else f"{value:.2g}"
         return f'<td style="padding:1px 5px;text-align:right;background:rgba(59,130,246,{0.6 * share:.2f})">{text}</td>'
 
-    rows = ("".join(map(cell, *pair)) for pair in zip(values.tolist(), shares.tolist()))
+    def label(index: int | str) -> str:
+        return f'<th style="padding:1px 5px;text-align:right;font-weight:normal;opacity:.6">{index}</th>'
+
+    rows = [label("") + "".join(map(label, range(values.shape[1])))]
+    for index, pair in enumerate(zip(values.tolist(), shares.tolist())):
+        rows.append(label(index) + "".join(map(cell, *pair)))
     body = "".join(f'<tr style="background:none">{row}</tr>' for row in rows)
     return f'<table style="margin:0;color:inherit">{body}</table>'
 
