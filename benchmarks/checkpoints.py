@@ -32,7 +32,7 @@ def training(megabytes, *, accumulate=1, first=None, last=None):
     opt = torch.optim.Adam(net.parameters())
     learn = tp.ZeroGrad(opt) ** tp.Backward() ** tp.Optimize(opt, accumulate)
     chain = (first or tp.Pipeline()) ** tp.Step(nn.MSELoss()) ** tp.Select("loss") ** learn ** (last or tp.Pipeline())
-    count = 2 * accumulate * tp.distributed.world_size() if accumulate > 1 else 3
+    count = 3 * accumulate * tp.distributed.world_size() if accumulate > 1 else 3
     return tp.Epoch(chain, net, tp.Feed((torch.randn(count, WIDTH), torch.randn(count, WIDTH)), 1))
 
 
@@ -111,19 +111,18 @@ def resume(folder, megabytes):
 
 
 def inside_window(folder, megabytes):
-    """The size of a checkpoint after one of a window's two batches, and the greatest rise in memory on any rank."""
+    """The size of a checkpoint that falls due inside a window, and the greatest rise in memory on any rank.
+
+    Several ranks write it once the window has closed.
+    """
     peak, found = Peak(), {}
 
-    def before(_):
-        if tp.context().step == 2:
-            peak.start()
-
-    def after(batch):
-        if tp.context().step == 3:
+    def after_checkpoint(batch):
+        if not found and any(folder.glob("checkpoints/*.pt")):
             found.update(growth=peak.growth(), size=newest_size(folder))
         return batch
 
-    train = training(megabytes, accumulate=2, first=after, last=before)
+    train = training(megabytes, accumulate=2, first=after_checkpoint, last=lambda _: peak.start())
     loop_in(folder, train, epochs=1, every=3).run()
     return found["size"], max(gather(found["growth"]))
 
@@ -131,7 +130,8 @@ def inside_window(folder, megabytes):
 def half_filled(folder, accumulator, every):
     """The time of one pass."""
     data = tp.Feed((torch.zeros(BATCHES, 2), torch.zeros(BATCHES)), 1)
-    loop = loop_in(folder, tp.Epoch(accumulator, nn.Linear(1, 1), data, train=True), epochs=1, every=every)
+    epoch = tp.Epoch(accumulator ** (lambda _: None), nn.Linear(1, 1), data, train=True)
+    loop = loop_in(folder, epoch, epochs=1, every=every)
     started = time.perf_counter()
     loop.run()
     return time.perf_counter() - started
@@ -144,7 +144,7 @@ def lora(folder, save_frozen):
 
     torch.manual_seed(0)
     base = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    net = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", r=8, fan_in_fan_out=True))
+    net = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", r=8, fan_in_fan_out=True)).train()
     data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(1000, (2, 2, 16))]
     opt = torch.optim.AdamW([parameter for parameter in net.parameters() if parameter.requires_grad], 1e-4)
     run_dir = tp.RunDir(folder, save_frozen=save_frozen)
@@ -183,7 +183,7 @@ def report_sizes(folder, megabytes, rounds):
     shutil.rmtree(folder)
     for processes in (1, 2, 3):
         size, growth = apart(processes, inside_window, folder, megabytes)
-        print(f"inside a window on {processes} rank(s): {size / 1e6:,.0f} MB; memory on each +{growth / size:.1%}")
+        print(f"due in a window on {processes} rank(s): {size / 1e6:,.0f} MB; memory on each +{growth / size:.1%}")
         shutil.rmtree(folder)
 
 

@@ -74,9 +74,8 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def crc32(file: BinaryIO, length: int) -> int:
+def crc32(file: BinaryIO, length: int, checksum: int = 0) -> int:
     """Of the next ``length`` bytes. They are read in blocks, since all that is mapped counts as memory in use."""
-    checksum = 0
     while length > 0 and (block := file.read(min(length, _BLOCK_BYTES))):
         checksum = zlib.crc32(block, checksum)
         length -= len(block)

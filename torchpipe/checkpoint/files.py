@@ -6,14 +6,14 @@ import re
 import struct
 import zipfile
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
 from torchpipe.base.errors import CheckpointError, warn
-from torchpipe.base.files import atomic, crc32, is_passing, names_in, sync
+from torchpipe.base.files import atomic, crc32, is_passing, names_in
 from torchpipe.checkpoint import shards
 from torchpipe.checkpoint.snapshot import check_format
 
@@ -25,6 +25,7 @@ _NAME = re.compile(r"([0-9]{6,})-step-[0-9]+(\.pt|\.pt\.damaged|\.shards)")
 _SEAL = b"torchpipe crc32 %08x"
 _SEAL_LENGTH = len(_SEAL % 0)
 _TAIL_LENGTH = 2 + _SEAL_LENGTH
+_LEAD_BYTES = 1 << 22  # how far writing may get ahead before the checksum follows
 
 
 class Damaged(Exception):
@@ -60,23 +61,54 @@ def listed(folder: Path, elsewhere: Iterable[str] = ()) -> list[Path]:
     return [folder / name for name in named_by_us([*here, *elsewhere], ".pt")]
 
 
-def _tail(file: BinaryIO, end: int) -> bytes:
-    """What must follow the first ``end`` bytes of a checkpoint: the comment's length, and the comment."""
-    file.seek(0)
-    return struct.pack("<H", _SEAL_LENGTH) + _SEAL % crc32(file, end)
+def _tail(checksum: int) -> bytes:
+    """What a checkpoint ends with: the comment's length, and the comment."""
+    return struct.pack("<H", _SEAL_LENGTH) + _SEAL % checksum
+
+
+class _Followed:
+    """A file for ``torch.save``. Another thread reads behind it and works out the checksum, which so adds no time."""
+
+    def __init__(self, file: BinaryIO, reader: BinaryIO, thread: ThreadPoolExecutor) -> None:
+        self._file, self._reader, self._thread = file, reader, thread
+        self._end = self._checksum = 0
+        self._reads: list[Future[None]] = []
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data)
+        for start in range(0, len(view), _LEAD_BYTES):
+            self._file.write(view[start : start + _LEAD_BYTES])
+            if self._file.tell() - self._end > _LEAD_BYTES:
+                self.flush()
+        return len(view)
+
+    def flush(self) -> None:
+        self._file.flush()
+        end = self._file.tell() - 2  # an archive ends with its comment's length, which the seal replaces
+        self._reads.append(self._thread.submit(self._read, end - self._end))
+        self._end = end
+
+    def _read(self, length: int) -> None:
+        self._checksum = crc32(self._reader, length, self._checksum)
+
+    def seal(self) -> None:
+        self.flush()
+        for read in self._reads:
+            read.result()
+        self._file.seek(self._end)
+        self._file.write(_tail(self._checksum))
 
 
 def write(state: dict[str, Any], path: Path) -> None:
-    with atomic(path) as temporary:
-        torch.save(state, os.fspath(temporary))
-        # The checksum is worked out while the disk is busy, so it adds next to no time.
-        with ThreadPoolExecutor(1) as pool, temporary.open("r+b") as file:
-            syncing = pool.submit(sync, temporary)
-            end = file.seek(-2, os.SEEK_END)  # an archive ends with its comment's length
-            tail = _tail(file, end)
-            file.seek(end)
-            file.write(tail)
-            syncing.result()
+    with (
+        atomic(path) as temporary,
+        temporary.open("wb") as file,
+        temporary.open("rb") as reader,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        followed: Any = _Followed(file, reader, thread)
+        torch.save(state, followed)
+        followed.seal()
 
 
 def _verify(file: BinaryIO) -> None:
@@ -85,8 +117,9 @@ def _verify(file: BinaryIO) -> None:
         raise Damaged("it is cut short")
     file.seek(end)
     tail = file.read()
+    file.seek(0)
     has_no_comment = tail[-22:-18] == b"PK\x05\x06" and tail.endswith(b"\0\0")
-    if not (_has_sound_members(file) if has_no_comment else tail == _tail(file, end)):
+    if not (_has_sound_members(file) if has_no_comment else tail == _tail(crc32(file, end))):
         raise Damaged("its checksum does not match")
 
 
