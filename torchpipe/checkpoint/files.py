@@ -4,9 +4,10 @@ import os
 import pickle
 import re
 import struct
+import threading
 import zipfile
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -25,7 +26,7 @@ _NAME = re.compile(r"([0-9]{6,})-step-[0-9]+(\.pt|\.pt\.damaged|\.shards)")
 _SEAL = b"torchpipe crc32 %08x"
 _SEAL_LENGTH = len(_SEAL % 0)
 _TAIL_LENGTH = 2 + _SEAL_LENGTH
-_LEAD_BYTES = 1 << 22  # how far writing may get ahead before the checksum follows
+_FOLLOW_SECONDS = 0.002
 
 
 class Damaged(Exception):
@@ -66,49 +67,29 @@ def _tail(checksum: int) -> bytes:
     return struct.pack("<H", _SEAL_LENGTH) + _SEAL % checksum
 
 
-class _Followed:
-    """A file for ``torch.save``. Another thread reads behind it and works out the checksum, which so adds no time."""
-
-    def __init__(self, file: BinaryIO, reader: BinaryIO, thread: ThreadPoolExecutor) -> None:
-        self._file, self._reader, self._thread = file, reader, thread
-        self._end = self._checksum = 0
-        self._reads: list[Future[None]] = []
-
-    def write(self, data: Any) -> int:
-        view = memoryview(data)
-        for start in range(0, len(view), _LEAD_BYTES):
-            self._file.write(view[start : start + _LEAD_BYTES])
-            if self._file.tell() - self._end > _LEAD_BYTES:
-                self.flush()
-        return len(view)
-
-    def flush(self) -> None:
-        self._file.flush()
-        end = self._file.tell() - 2  # an archive ends with its comment's length, which the seal replaces
-        self._reads.append(self._thread.submit(self._read, end - self._end))
-        self._end = end
-
-    def _read(self, length: int) -> None:
-        self._checksum = crc32(self._reader, length, self._checksum)
-
-    def seal(self) -> None:
-        self.flush()
-        for read in self._reads:
-            read.result()
-        self._file.seek(self._end)
-        self._file.write(_tail(self._checksum))
+def _follow(path: Path, is_written: threading.Event) -> int:
+    """The checksum of an archive that is being appended to, without its last two bytes: the comment's length."""
+    checksum, is_whole = 0, False
+    with path.open("rb") as file:
+        while not is_whole:
+            is_whole = is_written.wait(_FOLLOW_SECONDS)
+            checksum = crc32(file, os.fstat(file.fileno()).st_size - 2 - file.tell(), checksum)
+    return checksum
 
 
 def write(state: dict[str, Any], path: Path) -> None:
-    with (
-        atomic(path) as temporary,
-        temporary.open("wb") as file,
-        temporary.open("rb") as reader,
-        ThreadPoolExecutor(1) as thread,
-    ):
-        followed: Any = _Followed(file, reader, thread)
-        torch.save(state, followed)
-        followed.seal()
+    is_written = threading.Event()
+    with atomic(path) as temporary, ThreadPoolExecutor(1) as pool:
+        temporary.touch()
+        try:
+            checksum = pool.submit(_follow, temporary, is_written)  # afterwards, it would add up to half the time
+            torch.save(state, os.fspath(temporary))
+        finally:
+            is_written.set()
+        tail = _tail(checksum.result())
+        with temporary.open("r+b") as file:
+            file.seek(-2, os.SEEK_END)
+            file.write(tail)
 
 
 def _verify(file: BinaryIO) -> None:
