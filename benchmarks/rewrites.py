@@ -9,12 +9,14 @@ import functools
 import operator
 import statistics
 import time
+from unittest import mock
 
 import torch
 from torch import nn
 from torch.nn import functional
 
 from torchpipe.capture import cpu, torch_internals
+from torchpipe.capture.cpu import tiles
 
 
 class Attention(nn.Module):
@@ -51,12 +53,20 @@ CASES = {
     "upsampling": ("upsample", (16, 16, 16, 16), lambda: after_convolution(nn.Upsample(scale_factor=2))),
     "dropout": ("bernoulli", (512, 128), lambda: [nn.Dropout(0.1)]),
     "short attention": ("attention", (3, 64, 4, 16, 16), lambda: [Attention()]),
+    "attention of 128 tokens": ("attention", (3, 8, 4, 128, 32), lambda: [Attention()]),
+    "signals": ("convolution", (32, 32, 128), lambda: [nn.Conv1d(32, 32, 5), nn.BatchNorm1d(32), nn.Conv1d(32, 32, 5)]),
     "tanh": ("tanh", (512, 512), lambda: [nn.Tanh()]),
     "cross-entropy": ("nll_loss", (512, 1000), lambda: [CrossEntropy()]),
-    "gradient of a bias": ("sum", (2048, 64), lambda: [nn.Linear(64, 512), nn.ReLU()]),
+    "gradient of a bias": ("sum", (2048, 16), lambda: [nn.Linear(16, 512), nn.ReLU()]),
+    "small products": ("mm.", (512, 128), lambda: [nn.Linear(128, 512), nn.ReLU(), nn.Linear(512, 128)]),
+    "large products": ("mm.", (1024, 768), lambda: [nn.Linear(768, 3072)]),
+}
+# These are for processors on which the BLAS multiplies, so it does here too.
+THROUGH_BLAS = {
     "adding a bias": ("addmm", (2048, 64), lambda: [nn.Linear(64, 512), nn.ReLU()]),
     "product of few rows": (".mm.", (16, 2048), lambda: [nn.Linear(2048, 512, bias=False)]),
 }
+CASES |= THROUGH_BLAS
 
 
 def compiled(net, x, rewrites):
@@ -91,8 +101,9 @@ def main():
         part, shape, layers = CASES[name]
         net, x = nn.Sequential(*layers()), torch.randn(shape)
         others = {each: rewrite for each, rewrite in cpu.rewrites().items() if part not in str(each)}
-        runs = compiled(net, x, others), compiled(net, x, cpu.rewrites())
-        without, with_it = zip(*([timed(run) for run in runs] for _ in range(31)))
+        with mock.patch.object(tiles, "beats_blas", return_value=name not in THROUGH_BLAS and tiles.beats_blas()):
+            runs = compiled(net, x, others), compiled(net, x, cpu.rewrites())
+        without, with_it = zip(*([timed(run) for run in runs] for _ in range(101)))
         gain = statistics.median(map(operator.truediv, without, with_it))
         print(f"{name:24}{shape!s:22}{statistics.median(with_it) * 1e3:8.2f} ms{gain:7.2f}x", flush=True)
 

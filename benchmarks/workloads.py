@@ -221,6 +221,50 @@ def signals():
     return Workload(nn.Sequential(*block(6, 1), *block(32, 2), *block(32, 4), *head), _labelled(12, 32, 6, 128))
 
 
+class Translator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.places = nn.Embedding(WORDS, 96), nn.Parameter(torch.randn(24, 96))
+        self.transformer = nn.Transformer(96, 4, 2, 2, 256, batch_first=True)
+        self.head = nn.Linear(96, WORDS)
+        self.register_buffer("future", nn.Transformer.generate_square_subsequent_mask(24))
+
+    def forward(self, pair):
+        source, target = self.embed(pair) + self.places
+        return self.head(self.transformer(source, target, tgt_mask=self.future, tgt_is_causal=True)).flatten(0, 1)
+
+
+def translator():
+    return Workload(Translator(), [(pair, torch.randint(WORDS, (16 * 24,))) for pair in _texts(5, 2, 16, 24)])
+
+
+def convnext():
+    from timm.models import ConvNeXt
+
+    model = ConvNeXt(num_classes=10, depths=(1, 1, 2, 1), dims=(24, 48, 96, 192))
+    return Workload(model, _labelled(5, 16, 3, 64, 64), has_images=True)
+
+
+def two_towers():
+    def contrast(model, batch):
+        left, right = (functional.normalize(tower(x)) for tower, x in zip(model, batch))
+        scores, pairs = left @ right.T / 0.07, torch.arange(len(left))
+        return functional.cross_entropy(scores, pairs) + functional.cross_entropy(scores.T, pairs)
+
+    towers = [nn.Sequential(nn.Linear(n, 256), nn.LayerNorm(256), nn.GELU(), nn.Linear(256, 64)) for n in (512, 300)]
+    return Workload(
+        nn.ModuleList(towers), [(torch.randn(128, 512), torch.randn(128, 300)) for _ in range(40)], contrast
+    )
+
+
+def pointnet():
+    def block(before, after):
+        return nn.Conv1d(before, after, 1), nn.BatchNorm1d(after), nn.ReLU()
+
+    head = nn.AdaptiveMaxPool1d(1), nn.Flatten(), nn.Linear(256, 128), nn.ReLU(), nn.Dropout(0.3), nn.Linear(128, 10)
+    return Workload(nn.Sequential(*block(3, 64), *block(64, 128), *block(128, 256), *head), _labelled(8, 16, 3, 256))
+
+
 TUNED_ON = {
     "GPT-2": gpt2,
     "BERT": bert,
@@ -234,6 +278,10 @@ TUNED_ON = {
     "Recommender": recommender,
     "Physics": physics,
     "Graphs": graphs,
+    "ViT": vit,
+    "Llama": llama,
+    "VAE": autoencoder,
+    "Conv1d": signals,
 }
 # No rule in capture was chosen by looking at these. Whoever tunes on one replaces it.
-KEPT_ASIDE = {"ViT": vit, "Llama": llama, "VAE": autoencoder, "Conv1d": signals}
+KEPT_ASIDE = {"Translator": translator, "ConvNeXt": convnext, "TwoTowers": two_towers, "PointNet": pointnet}

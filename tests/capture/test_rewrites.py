@@ -1,11 +1,15 @@
 """Each rewrite against the operator that it replaces."""
 
+from unittest import mock
+
+import hypothesis
 import pytest
 import torch
+from hypothesis import strategies as st
 from torch.nn import functional
 
 from torchpipe.capture import cpu, torch_internals
-from torchpipe.capture.cpu import dropout, norms, products, windows
+from torchpipe.capture.cpu import dropout, norms, products, tiles, windows
 
 
 def operators_after_lowering(function, *inputs, for_inputs=slice(None)):
@@ -144,26 +148,92 @@ def test_attention_over_few_tokens(settings):
         return functional.scaled_dot_product_attention(*inputs, **{**settings, **mask})
 
     inputs = [torch.randn(2, length, 3, 8).transpose(1, 2) for length in (5, 7, 7)]
-    assert ("flash_attention" in operators_after_lowering(attend, *inputs)) == ("attn_mask" in settings)
+    assert "flash_attention" not in operators_after_lowering(attend, *inputs)
 
 
 def test_a_product_of_few_rows(monkeypatch):
-    monkeypatch.setattr(products, "_blas_is_slow", lambda: False)
+    monkeypatch.setattr(tiles, "beats_blas", lambda: False)
     code = operators_after_lowering(functional.linear, torch.randn(3, 512), torch.randn(65, 512) / 20, torch.randn(65))
     assert "addmm" not in code
     assert "aten.clone" in code
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize("shape", [(40, 3, 5), (3, 40, 5), (5, 3, 40), (1, 7, 1)])
-@pytest.mark.parametrize("step", [1, 2])
-def test_matrix_products_through_onednn(shape, step, monkeypatch):
-    monkeypatch.setattr(products, "_blas_is_slow", lambda: True)
+@pytest.fixture
+def tiled(monkeypatch):
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("needs AVX-512")
+    monkeypatch.setattr(tiles, "beats_blas", lambda: True)
     monkeypatch.setattr(products, "LEAST_PRODUCT", 1)
-    rows, inner, columns = shape
+    monkeypatch.setattr(products, "LEAST_SIDE", 1)
 
+
+def spaced(layout, *shape):
+    """Whole numbers, whose sums are exact, with NaN all around them in memory."""
+    *leading, rows, columns = shape
+    if layout == "columns":
+        return spaced("rows", *leading, columns, rows).mT
+    step = 2 if layout == "neither" else 1
+    inner = torch.full((*leading, rows + 2, step * columns + 3), torch.nan)[..., 1:-1, 1:-2:step]
+    inner.copy_(torch.randint(-4, 5, shape))
+    return inner[..., :1].expand(shape) if layout == "expanded" else inner
+
+
+LAYOUTS = st.sampled_from(["rows", "columns", "neither", "expanded"])
+LENGTHS = st.integers(0, 70) | st.sampled_from([128, 256, 257, 530, 1100])
+
+
+@hypothesis.settings(
+    max_examples=200, derandomize=True, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+@hypothesis.given(
+    LENGTHS, LENGTHS, LENGTHS, LAYOUTS, LAYOUTS, st.sampled_from([(), (3,), (2, 2)]), st.booleans(), st.integers(1, 5)
+)
+def test_our_product_in_any_shape_and_layout(tiled, rows, depth, columns, one, other, leading, has_bias, threads):
+    hypothesis.assume(rows * depth * columns < 10**8)
+    left, right = spaced(one, *leading, rows, depth), spaced(other, *leading, depth, columns)
+    bias = spaced("neither", 1, columns)[0] if has_bias else None
+    with mock.patch.object(torch, "get_num_threads", lambda: threads):
+        result = tiles.multiply(left, right, bias)
+    assert torch.equal(result, left @ right + (bias if has_bias else 0))
+
+
+def test_threads_change_no_bit_of_our_product(tiled, monkeypatch):
+    left, right = torch.randn(77, 600), torch.randn(600, 150)
+    alone = tiles.multiply(left, right, None)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert torch.equal(tiles.multiply(left, right, None), alone)
+
+
+def test_layers_use_our_product(tiled):
     def layer(x, weight, bias):
-        return functional.linear(x[:, ::step], weight[:, ::step], bias) + x[:, :1] @ bias[:1].expand(1, columns)
+        hidden = functional.linear(x, weight, bias)
+        return hidden @ hidden.mT / 40
 
-    inputs = torch.randn(rows, inner * step), torch.randn(columns, inner * step), torch.randn(columns)
-    assert "mm.default" not in operators_after_lowering(layer, *inputs)
+    assert "mm.default" not in operators_after_lowering(
+        layer, torch.randn(3, 9, 5), torch.randn(20, 5), torch.randn(20)
+    )
+
+
+@pytest.mark.parametrize("mask", [None, "causal", "rows", "added"])
+@pytest.mark.parametrize(("queries", "is_rewritten"), [(70, True), (300, False)])
+def test_attention_through_our_product(tiled, queries, is_rewritten, mask):
+    masks = {"rows": torch.arange(65) < torch.arange(queries)[:, None], "added": torch.randn(2, 1, 1, 65)}
+
+    def attend(*inputs):
+        return functional.scaled_dot_product_attention(*inputs, masks.get(mask), is_causal=mask == "causal")
+
+    inputs = [torch.randn(2, length, 3, 8).transpose(1, 2) for length in (queries, 65, 65)]
+    assert ("flash_attention" not in operators_after_lowering(attend, *inputs)) == is_rewritten
+
+
+@pytest.mark.parametrize("settings", [{}, {"stride": 2, "padding": 3}, {"dilation": 3, "groups": 16}])
+@pytest.mark.parametrize("window", [1, 5])
+def test_a_signal_is_convolved_and_normalised_as_an_image(window, settings):
+    def block(x, weight, bias, scale):
+        x = functional.conv1d(x, weight, bias, **settings)
+        return functional.batch_norm(x, None, None, scale, training=True) + functional.group_norm(x, 4, scale)
+
+    weight = torch.randn(16, 16 // settings.get("groups", 1), window)
+    code = operators_after_lowering(block, torch.randn(3, 16, 40), weight, *torch.randn(2, 16))
+    assert "_norm" not in code
+    assert ("aten.convolution" in code) == (window == 5 and "groups" not in settings)

@@ -1,4 +1,4 @@
-"""Attention over a few tokens, as matrix products."""
+"""Attention over few tokens, as matrix products. Flash attention works head by head, which there is much overhead."""
 
 from typing import Any
 
@@ -6,23 +6,33 @@ import torch
 from torch import Tensor
 
 from torchpipe.capture import torch_internals
+from torchpipe.capture.cpu import products, tiles
 from torchpipe.capture.cpu.operators import is_plain, laid_out_as
 from torchpipe.capture.torch_internals import usual
 
-MOST_SCORES = 2**9  # queries times keys; from twice this, flash attention is as fast
+# Queries times keys, up to which this is faster through the BLAS, and through our own product.
+MOST_SCORES, MOST_TILED_SCORES = 2**9, 2**14
 
 
-def _is_short(query: Tensor, key: Tensor, value: Tensor, dropout: float, mask: Tensor | None) -> bool:
-    ordinary = is_plain(query) and not dropout and mask is None and query.shape[:2] == key.shape[:2] == value.shape[:2]
-    return ordinary and usual(query.shape[2] * key.shape[2]) <= MOST_SCORES
+def _is_short(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
+    if not is_plain(query, key) or dropout or not query.shape[:2] == key.shape[:2] == value.shape[:2]:
+        return False
+    scores = usual(query.shape[2] * key.shape[2])
+    return scores <= MOST_SCORES or (scores <= MOST_TILED_SCORES and products.suits_tiles(query, key.mT))
 
 
-def _scores(query: Tensor, key: Tensor, causal: bool, scale: float | None) -> tuple[Tensor, float]:
+def _times(left: Tensor, right: Tensor) -> Any:
+    """``@`` would first copy the heads into one axis with the batch."""
+    return tiles.multiply(left, right, None) if products.suits_tiles(left, right) else left @ right
+
+
+def _scores(query: Tensor, key: Tensor, causal: bool, mask: Tensor | None, scale: float | None) -> tuple[Tensor, float]:
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = query @ key.mT * scale
+    scores = _times(query, key.mT) * scale
     if causal:
-        scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -torch.inf)
-    return scores, scale
+        rows, columns = (torch.arange(length, dtype=torch.int32, device=key.device) for length in scores.shape[2:])
+        scores = scores.masked_fill(columns > rows[:, None], -torch.inf)
+    return scores if mask is None else scores + mask, scale
 
 
 def _short_attention(
@@ -35,12 +45,17 @@ def _short_attention(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> Any:
-    """Flash attention works head by head, which on a few tokens is mostly overhead."""
-    if not _is_short(query, key, value, dropout, attn_mask):
+    if not _is_short(query, key, value, dropout):
         return NotImplemented
-    scores, _ = _scores(query, key, causal, scale)
+    scores, _ = _scores(query, key, causal, attn_mask, scale)
+    # A query that may see no key gives zeros, as it does in flash attention.
+    top = scores.amax(-1, keepdim=True)
+    is_blind = top == -torch.inf
+    top = top.masked_fill(is_blind, 0)
+    weights = (scores - top).exp()
+    total = weights.sum(-1, keepdim=True).masked_fill(is_blind, 1)
     output, _ = torch_internals.untraced(torch_internals.cpu_attention, query, key, value)
-    return laid_out_as(output, scores.softmax(-1) @ value), scores.logsumexp(-1)
+    return laid_out_as(output, _times(weights, value) / total), (top + total.log()).squeeze(-1)
 
 
 def _short_attention_backward(
@@ -48,17 +63,17 @@ def _short_attention_backward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    *settings: Any,
+    *rest: Any,
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> Any:
-    _, _, dropout, causal = settings
-    if not _is_short(query, key, value, dropout, attn_mask):
+    output, logsumexp, dropout, causal = rest
+    if not _is_short(query, key, value, dropout):
         return NotImplemented
-    scores, scale = _scores(query, key, causal, scale)
-    shares, of_shares = scores.softmax(-1), gradient @ value.mT
-    of_scores = shares * (of_shares - (of_shares * shares).sum(-1, keepdim=True)) * scale
-    return of_scores @ key, of_scores.mT @ query, shares.mT @ gradient
+    scores, scale = _scores(query, key, causal, attn_mask, scale)
+    shares = (scores - logsumexp[..., None]).exp()
+    of_scores = shares * (_times(gradient, value.mT) - (gradient * output).sum(-1, keepdim=True)) * scale
+    return _times(of_scores, key), _times(of_scores.mT, query), _times(shares.mT, gradient)
 
 
 REWRITES = {

@@ -1,5 +1,6 @@
 """Convolutions channels-last. Those that oneDNN is slow at run as matrix products or as loops of our own."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +29,11 @@ class _Window(NamedTuple):
     transposed: bool
     output_padding: list[int]
     groups: int
+
+    def along_a_row(self) -> "_Window":
+        """That of a convolution in one dimension, in two."""
+        stride, padding, dilation = [1, *self.stride], [0, *self.padding], [1, *self.dilation]
+        return self._replace(stride=stride, padding=padding, dilation=dilation, output_padding=[0, 0])
 
     def shape(self, x: Tensor, weight: Tensor, output: Tensor) -> list[int]:
         """As the loops of ``windows`` take it."""
@@ -81,6 +87,8 @@ class Convolutions:
     def __init__(self) -> None:
         self._inputs: dict[Tensor, Tensor] = {}
         self._ready: set[Tensor] = set()
+        # A signal as an image of one row. Forward and backward get the same one, and so share its dense copy.
+        self._row = functools.cache(lambda signal: signal[:, :, None])
 
     def rewrites(self) -> dict[Any, Callable[..., Any]]:
         return {aten.convolution.default: self._forward, aten.convolution_backward.default: self._backward}
@@ -93,6 +101,9 @@ class Convolutions:
 
     def _forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
         window = _Window(*settings)
+        if x.ndim == 3 and _is_ordinary(self._row(x), weight, window):
+            result = self._forward(self._row(x), weight[:, :, None], bias, *window.along_a_row())
+            return result.squeeze(2)
         if not _is_ordinary(x, weight, window) or x in self._ready:
             return NotImplemented
         original = torch_internals.untraced(aten.convolution.default, x, weight, bias, *settings)
@@ -111,6 +122,10 @@ class Convolutions:
     def _backward(self, gradient: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *rest: Any) -> Any:
         *settings, wanted = rest
         window = _Window(*settings)
+        if x.ndim == 3 and _is_ordinary(self._row(x), weight, window):
+            images = gradient[:, :, None], self._row(x), weight[:, :, None]
+            *found, of_bias = self._backward(*images, bias_shape, *window.along_a_row(), wanted)
+            return *(None if each is None else each.squeeze(2) for each in found), of_bias
         if not _is_ordinary(x, weight, window) or x in self._ready:
             return NotImplemented
         shape, of_output = window.shape(x, weight, gradient), _dense(gradient)

@@ -4,6 +4,7 @@ Inductor would go through the whole batch once for each vector of channels. Tens
 unless they are torch's arguments or results.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -80,6 +81,20 @@ def _group_norm_backward(gradient: Tensor, x: Tensor, mean: Tensor, scale: Tenso
     return tuple(each if asked else None for each, asked in zip((of_x, of_weight.sum(0), of_bias.sum(0)), wanted))
 
 
+def _also_on_signals(rewrite: Callable[..., Any], count: int) -> Callable[..., Any]:
+    """A signal is an image of one row. The first ``count`` arguments have its shape, and so has the first result."""
+
+    def rewritten(*arguments: Any) -> Any:
+        if arguments[0].ndim != 3:
+            return rewrite(*arguments)
+        results = rewrite(*(signal[:, :, None] for signal in arguments[:count]), *arguments[count:])
+        if results is NotImplemented or results[0] is None:
+            return results
+        return results[0].squeeze(2), *results[1:]
+
+    return rewritten
+
+
 def _group_means(values: Tensor, groups: int) -> Tensor:
     return values.view(values.shape[0], groups, -1).mean(2)
 
@@ -91,8 +106,8 @@ def _per_channel(values: Tensor, channels: int) -> Tensor:
 
 
 REWRITES = {
-    aten.native_batch_norm.default: _batch_norm,
-    aten.native_batch_norm_backward.default: _batch_norm_backward,
-    aten.native_group_norm.default: _group_norm,
-    aten.native_group_norm_backward.default: _group_norm_backward,
+    aten.native_batch_norm.default: _also_on_signals(_batch_norm, 1),
+    aten.native_batch_norm_backward.default: _also_on_signals(_batch_norm_backward, 2),
+    aten.native_group_norm.default: _also_on_signals(_group_norm, 1),
+    aten.native_group_norm_backward.default: _also_on_signals(_group_norm_backward, 2),
 }

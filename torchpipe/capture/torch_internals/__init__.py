@@ -99,7 +99,6 @@ def note_step(optimizer: Any) -> None:
 assign_data = find("torch", "ops", "aten", "shallow_copy_data_")
 onednn_lstm = find("torch", "ops", "aten", "mkldnn_rnn_layer", "default")
 onednn_lstm_backward = find("torch", "ops", "aten", "mkldnn_rnn_layer_backward", "default")
-onednn_linear = find("torch", "ops", "mkldnn", "_linear_pointwise", "default")
 cpu_attention = find("torch", "ops", "aten", "_scaled_dot_product_flash_attention_for_cpu", "default")
 cpu_attention_backward = find("torch", "ops", "aten", "_scaled_dot_product_flash_attention_for_cpu_backward", "default")
 fused_adam = find("torch", "_fused_adam_")
