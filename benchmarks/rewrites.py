@@ -9,24 +9,17 @@ import functools
 import operator
 import statistics
 import time
-from unittest import mock
 
 import torch
 from torch import nn
 from torch.nn import functional
 
 from torchpipe.capture import cpu, torch_internals
-from torchpipe.capture.cpu import tiles
 
 
 class Attention(nn.Module):
     def forward(self, x):
         return functional.scaled_dot_product_attention(*x)
-
-
-class CrossEntropy(nn.Module):
-    def forward(self, x):
-        return functional.cross_entropy(x, torch.arange(len(x)))
 
 
 def convolution(before, after, side=3, **options):
@@ -43,30 +36,21 @@ IMAGES = (16, 16, 32, 32)
 CASES = {
     "3x3 convolutions": ("convolution", IMAGES, lambda: [convolution(16, 16), nn.SiLU(), convolution(16, 16)]),
     "1x1 convolutions": ("convolution", IMAGES, lambda: after_convolution(nn.ReLU())),
-    "depthwise convolution": ("convolution", (16, 96, 16, 16), lambda: [convolution(96, 96, groups=96)]),
-    "one input channel": ("convolution", (64, 1, 28, 28), lambda: [convolution(1, 16), nn.ReLU(), convolution(16, 16)]),
+    "depthwise convolution": ("convolution", IMAGES, lambda: after_convolution(convolution(64, 64, groups=64))),
+    "one input channel": ("convolution", (64, 1, 28, 28), lambda: [convolution(1, 16), nn.ReLU()]),
     "few pixels": ("convolution", (16, 256, 2, 2), lambda: [convolution(256, 256)]),
-    "many weights": ("convolution", (16, 512, 7, 7), lambda: [convolution(512, 512)]),
+    "many weights": ("convolution", (8, 512, 7, 7), lambda: [convolution(512, 512)]),
     "BatchNorm": ("batch_norm", IMAGES, lambda: after_convolution(nn.BatchNorm2d(64), nn.ReLU())),
     "GroupNorm": ("group_norm", IMAGES, lambda: after_convolution(nn.GroupNorm(8, 64), nn.ReLU())),
     "max-pool": ("max_pool", IMAGES, lambda: after_convolution(nn.MaxPool2d(2))),
-    "upsampling": ("upsample", (16, 16, 16, 16), lambda: after_convolution(nn.Upsample(scale_factor=2))),
     "dropout": ("bernoulli", (512, 128), lambda: [nn.Dropout(0.1)]),
     "short attention": ("attention", (3, 64, 4, 16, 16), lambda: [Attention()]),
     "attention of 128 tokens": ("attention", (3, 8, 4, 128, 32), lambda: [Attention()]),
     "signals": ("convolution", (32, 32, 128), lambda: [nn.Conv1d(32, 32, 5), nn.BatchNorm1d(32), nn.Conv1d(32, 32, 5)]),
     "tanh": ("tanh", (512, 512), lambda: [nn.Tanh()]),
-    "cross-entropy": ("nll_loss", (512, 1000), lambda: [CrossEntropy()]),
-    "gradient of a bias": ("sum", (2048, 16), lambda: [nn.Linear(16, 512), nn.ReLU()]),
     "small products": ("mm.", (512, 128), lambda: [nn.Linear(128, 512), nn.ReLU(), nn.Linear(512, 128)]),
     "large products": ("mm.", (1024, 768), lambda: [nn.Linear(768, 3072)]),
 }
-# These are for processors on which the BLAS multiplies, so it does here too.
-THROUGH_BLAS = {
-    "adding a bias": ("addmm", (2048, 64), lambda: [nn.Linear(64, 512), nn.ReLU()]),
-    "product of few rows": (".mm.", (16, 2048), lambda: [nn.Linear(2048, 512, bias=False)]),
-}
-CASES |= THROUGH_BLAS
 
 
 def compiled(net, x, rewrites):
@@ -101,8 +85,7 @@ def main():
         part, shape, layers = CASES[name]
         net, x = nn.Sequential(*layers()), torch.randn(shape)
         others = {each: rewrite for each, rewrite in cpu.rewrites().items() if part not in str(each)}
-        with mock.patch.object(tiles, "beats_blas", return_value=name not in THROUGH_BLAS and tiles.beats_blas()):
-            runs = compiled(net, x, others), compiled(net, x, cpu.rewrites())
+        runs = compiled(net, x, others), compiled(net, x, cpu.rewrites())
         without, with_it = zip(*([timed(run) for run in runs] for _ in range(101)))
         gain = statistics.median(map(operator.truediv, without, with_it))
         print(f"{name:24}{shape!s:22}{statistics.median(with_it) * 1e3:8.2f} ms{gain:7.2f}x", flush=True)

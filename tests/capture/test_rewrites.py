@@ -91,24 +91,6 @@ def test_tanh_is_exact_to_rounding_at_every_size():
     torch.testing.assert_close(lowered(x).double(), x.double().tanh(), atol=0, rtol=1e-6, equal_nan=True)
 
 
-def test_the_gradient_of_a_bias():
-    assert "sum.dim_IntList" not in operators_after_lowering(torch.add, torch.randn(128, 256), torch.randn(256))
-
-
-@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-@pytest.mark.parametrize("ignored", [-100, 1])
-def test_cross_entropy(reduction, ignored):
-    def loss(scores):
-        return functional.cross_entropy(scores, torch.tensor([0, ignored, 2]), None, None, ignored, None, reduction)
-
-    assert "nll_loss_backward" not in operators_after_lowering(loss, torch.randn(3, 4))
-
-
-@pytest.mark.parametrize("settings", [{"scale_factor": 2}, {"size": (12, 5)}, {"scale_factor": 2.1}, {"size": 7}])
-def test_upsampling(settings):
-    operators_after_lowering(lambda x: functional.interpolate(x, **settings), torch.randn(2, 3, 4, 5))
-
-
 @pytest.mark.parametrize("has_kernel", [True, False])
 def test_masks_and_the_draws_after_them_are_torchs_own(has_kernel, monkeypatch):
     def draws(draw):
@@ -149,13 +131,6 @@ def test_attention_over_few_tokens(settings):
 
     inputs = [torch.randn(2, length, 3, 8).transpose(1, 2) for length in (5, 7, 7)]
     assert "flash_attention" not in operators_after_lowering(attend, *inputs)
-
-
-def test_a_product_of_few_rows(monkeypatch):
-    monkeypatch.setattr(tiles, "beats_blas", lambda: False)
-    code = operators_after_lowering(functional.linear, torch.randn(3, 512), torch.randn(65, 512) / 20, torch.randn(65))
-    assert "addmm" not in code
-    assert "aten.clone" in code
 
 
 @pytest.fixture

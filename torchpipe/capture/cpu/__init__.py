@@ -7,12 +7,12 @@ return NotImplemented, which leaves the operator as it is.
 from collections.abc import Callable
 from typing import Any
 
-from torchpipe.capture.cpu import attention, convolutions, dropout, elements, images, norms, products
+from torchpipe.capture.cpu import attention, convolutions, dropout, elements, norms, pooling, products
 
 
 def rewrites() -> dict[Any, Callable[..., Any]]:
     """The operators and their replacements, for one graph."""
     table = convolutions.Convolutions().rewrites() | dropout.rewrites()
-    for family in (attention, elements, images, norms, products):
+    for family in (attention, elements, norms, pooling, products):
         table.update(family.REWRITES)
     return table

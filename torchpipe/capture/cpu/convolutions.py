@@ -70,7 +70,7 @@ def _is_pointwise(weight: Tensor, window: _Window) -> bool:
 def _is_small(output: Tensor) -> bool:
     """Whether the weights are the bulk. oneDNN copies them to a layout of its own and back, at each call."""
     images, channels, rows, columns = map(usual, output.shape)
-    return rows * columns <= MOST_PIXELS or images * rows * columns <= 2 * channels
+    return rows * columns <= MOST_PIXELS or images * rows * columns <= channels
 
 
 def _is_cut(weight: Tensor, output: Tensor, window: _Window) -> bool:

@@ -1,4 +1,4 @@
-"""Matrix products, by our own kernel where the BLAS is slow, and otherwise in the forms that it is fastest at."""
+"""Matrix products, by our own kernel where that beats the BLAS."""
 
 from typing import Any
 
@@ -10,7 +10,6 @@ from torchpipe.capture.torch_internals import usual
 
 LEAST_PRODUCT = 2**19  # multiplications; below this, calling our kernel costs more than it saves
 LEAST_SIDE = 8  # of the result; a thinner one would leave most of a tile empty
-MOST_ROWS, LEAST_DEPTH = 64, 512  # of a product whose time goes into copying the weights
 
 
 def suits_tiles(left: Tensor, right: Tensor) -> bool:
@@ -20,18 +19,7 @@ def suits_tiles(left: Tensor, right: Tensor) -> bool:
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
-    if suits_tiles(left, right):
-        return tiles.multiply(left, right, bias)
-    if not is_plain(left, right) or left.ndim > 2:
-        return NotImplemented
-    if bias is not None:
-        # It joins the loop that follows. addmm would first copy it to every row, and then read those back.
-        return left @ right + bias
-    rows, depth, columns = map(usual, (*left.shape, right.shape[1]))
-    if rows <= MOST_ROWS < columns and depth >= LEAST_DEPTH and usual(right.stride(0)) == 1:
-        # MKL turns its second operand round, so that had better be the small one.
-        return (right.t() @ left.t()).t().contiguous()
-    return NotImplemented
+    return tiles.multiply(left, right, bias) if suits_tiles(left, right) else NotImplemented
 
 
 def _product_with_bias(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:

@@ -1,6 +1,5 @@
-"""Pooling and upsampling, in forms that are vectorised along the channels."""
+"""Pooling, in a form that is vectorised along the channels."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,9 +7,7 @@ from torch import Tensor
 
 from torchpipe.capture import torch_internals
 from torchpipe.capture.cpu.operators import aten, define, is_plain, laid_out_as
-from torchpipe.capture.torch_internals import usual
 
-MOST_FACTOR = 4
 _WINDOW = "int[2] kernel, int[2] stride=[], int[2] padding=0, int[2] dilation=1, bool ceil=False"
 
 
@@ -53,35 +50,7 @@ def _unpool_channels_last(gradient: Tensor, x: Tensor, *settings: Any) -> Any:
     return max_unpool(gradient.contiguous(memory_format=torch.channels_last), list(x.shape), *settings)
 
 
-def _upsample(x: Tensor, shape: list[int], *scales: float | None) -> Any:
-    """By a whole factor it is a broadcast, and its gradient a sum. Inductor would look each pixel up."""
-    factors = _whole_factors(x.shape[2:], shape, scales)
-    if factors is None or not is_plain(x):
-        return NotImplemented
-    batch, channels, rows, columns = x.shape
-    spread = x.permute(0, 2, 3, 1)[:, :, None, :, None].expand(batch, rows, factors[0], columns, factors[1], channels)
-    original = torch_internals.untraced(aten.upsample_nearest2d.default, x, shape, *scales)
-    return laid_out_as(original, spread.reshape(batch, *shape, channels).permute(0, 3, 1, 2))
-
-
-def _upsample_backward(gradient: Tensor, shape: list[int], before: list[int], *scales: float | None) -> Any:
-    factors = _whole_factors(before[2:], shape, scales)
-    if factors is None or not is_plain(gradient):
-        return NotImplemented
-    down, across = factors
-    return sum(gradient[:, :, i::down, j::across] for i in range(down) for j in range(across))
-
-
-def _whole_factors(before: Sequence[int], after: Sequence[int], scales: Sequence[float | None]) -> list[int] | None:
-    factors = [usual(long) // usual(short) for short, long in zip(before, after)]
-    if any(scale not in (None, factor) for scale, factor in zip(scales, factors)) or max(factors) > MOST_FACTOR:
-        return None
-    return factors if all(long == short * factor for short, long, factor in zip(before, after, factors)) else None
-
-
 REWRITES = {
     aten.max_pool2d_with_indices.default: _pool_channels_last,
     aten.max_pool2d_with_indices_backward.default: _unpool_channels_last,
-    aten.upsample_nearest2d.default: _upsample,
-    aten.upsample_nearest2d_backward.default: _upsample_backward,
 }
