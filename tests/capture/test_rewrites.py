@@ -212,3 +212,20 @@ def test_a_signal_is_convolved_and_normalised_as_an_image(window, settings):
     code = operators_after_lowering(block, torch.randn(3, 16, 40), weight, *torch.randn(2, 16))
     assert "_norm" not in code
     assert ("aten.convolution" in code) == (window == 5 and "groups" not in settings)
+
+
+@pytest.mark.parametrize("layer", ["convolution", "batch_norm", "group_norm"])
+@pytest.mark.parametrize("order", [(0, 2, 1), (1, 0, 2), (0, 3, 1, 2), (0, 1, 3, 2), (1, 0, 2, 3), (3, 2, 1, 0)])
+def test_an_input_in_any_order_gives_the_eager_layout(order, layer):
+    def apply(x, weight):
+        x = x.permute(order)
+        if layer == "convolution":
+            return (functional.conv1d if x.ndim == 3 else functional.conv2d)(x, weight)
+        return (
+            functional.group_norm(x, 2)
+            if layer == "group_norm"
+            else functional.batch_norm(x, None, None, training=True)
+        )
+
+    inputs = torch.randn([8] * len(order)), torch.randn(4, 8, *[3] * (len(order) - 2))
+    operators_after_lowering(apply, *inputs, for_inputs=slice(1))

@@ -103,7 +103,7 @@ class Convolutions:
         window = _Window(*settings)
         if x.ndim == 3 and _is_ordinary(self._row(x), weight, window):
             result = self._forward(self._row(x), weight[:, :, None], bias, *window.along_a_row())
-            return result.squeeze(2)
+            return result.squeeze(2).contiguous()  # as torch's is, whatever the input's layout
         if not _is_ordinary(x, weight, window) or x in self._ready:
             return NotImplemented
         original = torch_internals.untraced(aten.convolution.default, x, weight, bias, *settings)

@@ -7,6 +7,7 @@ unless they are torch's arguments or results.
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchpipe.capture import torch_internals
@@ -27,11 +28,16 @@ def _scaled(x: Tensor, factor: Tensor | None) -> Tensor:
     return x if factor is None else x * factor
 
 
+def _blank_result(x: Tensor) -> Any:
+    """Laid out as torch's kernels do it. The tracer would keep the input's order, even a transposed one."""
+    return torch_internals.untraced(lambda: torch.empty_like(x, memory_format=torch_internals.suggested_format(x)))
+
+
 def _batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
     running_mean, running_variance, training, momentum, eps = rest
     if x.ndim != 4 or not training or not is_plain(x):
         return NotImplemented
-    original, *_ = torch_internals.untraced(aten.native_batch_norm.default, x, weight, bias, None, None, *rest[2:])
+    original = _blank_result(x)
     x, count = channels_last(x), x.numel() // x.shape[1]
     mean = _sums(x, True) / count
     centred = x - mean
@@ -59,7 +65,7 @@ def _group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings
     _, channels, pixels, groups, eps = settings
     if x.ndim != 4 or not is_plain(x):
         return NotImplemented
-    original = x  # the caller has made it dense
+    original = _blank_result(x)
     x = channels_last(x)
     mean = _group_means(_sums(x, False), groups) / pixels
     centred = x - _per_channel(mean, channels)
@@ -81,8 +87,9 @@ def _group_norm_backward(gradient: Tensor, x: Tensor, mean: Tensor, scale: Tenso
     return tuple(each if asked else None for each, asked in zip((of_x, of_weight.sum(0), of_bias.sum(0)), wanted))
 
 
-def _also_on_signals(rewrite: Callable[..., Any], count: int) -> Callable[..., Any]:
-    """A signal is an image of one row. The first ``count`` arguments have its shape, and so has the first result."""
+def _also_on_signals(rewrite: Callable[..., Any], is_backward: bool = False) -> Callable[..., Any]:
+    """A signal is an image of one row. Torch's result for it is contiguous, whatever the input's layout."""
+    count = 2 if is_backward else 1
 
     def rewritten(*arguments: Any) -> Any:
         if arguments[0].ndim != 3:
@@ -90,7 +97,8 @@ def _also_on_signals(rewrite: Callable[..., Any], count: int) -> Callable[..., A
         results = rewrite(*(signal[:, :, None] for signal in arguments[:count]), *arguments[count:])
         if results is NotImplemented or results[0] is None:
             return results
-        return results[0].squeeze(2), *results[1:]
+        signal = results[0].squeeze(2)
+        return signal if is_backward else signal.contiguous(), *results[1:]
 
     return rewritten
 
@@ -106,8 +114,8 @@ def _per_channel(values: Tensor, channels: int) -> Tensor:
 
 
 REWRITES = {
-    aten.native_batch_norm.default: _also_on_signals(_batch_norm, 1),
-    aten.native_batch_norm_backward.default: _also_on_signals(_batch_norm_backward, 2),
-    aten.native_group_norm.default: _also_on_signals(_group_norm, 1),
-    aten.native_group_norm_backward.default: _also_on_signals(_group_norm_backward, 2),
+    aten.native_batch_norm.default: _also_on_signals(_batch_norm),
+    aten.native_batch_norm_backward.default: _also_on_signals(_batch_norm_backward, is_backward=True),
+    aten.native_group_norm.default: _also_on_signals(_group_norm),
+    aten.native_group_norm_backward.default: _also_on_signals(_group_norm_backward, is_backward=True),
 }

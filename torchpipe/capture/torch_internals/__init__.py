@@ -38,6 +38,12 @@ def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return check
 
 
+def suggested_format(tensor: Tensor) -> torch.memory_format:
+    """The layout that most of torch's kernels give their result for this input."""
+    suggested: torch.memory_format = find("torch._prims_common", "suggest_memory_format")(tensor)
+    return suggested
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     """Whether something waits to hear of this tensor's gradient from autograd."""
     return bool(getattr(tensor, "_backward_hooks", True) or getattr(tensor, "_post_accumulate_grad_hooks", True))
