@@ -1,4 +1,4 @@
-"""Attention over few tokens, as matrix products. Flash attention works head by head, which there is much overhead."""
+"""Attention over few tokens, as matrix products. Flash attention goes head by head, at a fixed cost for each."""
 
 from typing import Any
 
