@@ -200,5 +200,23 @@ print(*{name if name.startswith("torchpipe.") else name.partition(".")[0] for na
     assert not new & {f"torchpipe.{name}" for name in LAYERS[-1]}
 
 
+def test_what_outlives_the_package_at_exit_goes_quietly():
+    script = """
+import os, sys, torch, torchpipe as tp
+
+def kept():
+    net, feed = torch.nn.Linear(2, 1), tp.Feed((torch.zeros(8, 2), torch.zeros(8, 1)), batch_size=4)
+    chain = tp.Step(torch.nn.MSELoss()) ** tp.Select("loss")
+    chain(net, next(iter(feed)))
+    loop = tp.Loop(tp.Epoch(chain ** tp.Mean() ** tp.Log("loss"), net, feed), epochs=1, progress=False)
+    loop.run()
+    return loop, chain, tp.Feed(range(4), batch_size=2)
+
+os.kept = kept()
+sys.kept = list(sys.modules.values())  # Python empties the modules that stay alive, from the last imported to the first
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr == ""
+
+
 if __name__ == "__main__":
     PINNED.write_text("\n".join(public_api()) + "\n")

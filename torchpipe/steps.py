@@ -134,7 +134,8 @@ class Step(Operation):
         if loss is None and targets is not None and self.criterion is not None:
             # A criterion of the user's own may want all of an output, such as Inception's auxiliary heads.
             whole = predictions is not output and isinstance(sample, (tuple, list)) and not _is_torchs(self.criterion)
-            check_predictions(self.criterion, predictions)
+            if type(predictions) is not torch.Tensor:
+                check_predictions(self.criterion, predictions)
             loss = self.criterion(output if whole else predictions, targets)
         return StepOutput(loss, predictions, targets)
 

@@ -164,24 +164,29 @@ class Unsure:
     BATCHES = 64
 
     def __init__(self) -> None:
-        self.has_warned = False
-        self._seen: dict[int, tuple[Weight, float]] = {}
-
-    @property
-    def is_watching(self) -> bool:
-        return not self.has_warned and len(self._seen) < self.BATCHES
+        self.is_watching = True
+        self._has_warned = False
+        self._seen: dict[int, tuple[Weight | None, float]] = {}
 
     def note(self, batch: int, weight: Weight | None, size: float) -> None:
-        if weight is not None and weight.counted is not None and not weight.counted.is_meta and size:
+        if size:
             self._seen[batch] = weight, size
+            self.is_watching = len(self._seen) < self.BATCHES
 
     def end_pass(self) -> bool:
         """Whether some labels counted less, and the two readings differed. It is True only once."""
-        seen, self._seen = list(self._seen.values()), {}
+        seen = [
+            (weight.counted, weight.terms, size)
+            for weight, size in self._seen.values()
+            if weight is not None and weight.counted is not None and not weight.counted.is_meta
+        ]
+        self._seen = {}
         if len(seen) < 2:
+            self.is_watching = not self._has_warned
             return False
-        counted = torch.stack([weight.counted for weight, _ in seen if weight.counted is not None]).tolist()
-        per_sample = [count / size for count, (_, size) in zip(counted, seen)]
-        is_partial = any(count != weight.terms for count, (weight, _) in zip(counted, seen))
-        self.has_warned = is_partial and max(per_sample) > 1.001 * min(per_sample)
-        return self.has_warned
+        on_device, terms, sizes = zip(*seen)
+        counted = torch.stack(on_device).tolist()
+        per_sample = [count / size for count, size in zip(counted, sizes)]
+        self._has_warned = counted != list(terms) and max(per_sample) > 1.001 * min(per_sample)
+        self.is_watching = not self._has_warned
+        return self._has_warned

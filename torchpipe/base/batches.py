@@ -46,10 +46,23 @@ def why_no_targets(batch: Any) -> str:
 
 def samples_in(batch: Any, counted: int | None = None) -> int:
     """How many samples a batch holds. ``counted`` went into it, of which a collate function may drop some."""
-    if type(batch) is tuple and batch and type(batch[0]) is Tensor and type(batch[-1]) is Tensor:
-        first, last = batch[0].shape, batch[-1].shape
-        if first and last and first[0] == last[0] and counted in (None, first[0]):
-            return first[0]  # nearly every batch
+    kind = type(batch)
+    if kind is tuple or kind is list or kind is dict:
+        length = counted
+        for field in batch.values() if kind is dict else batch:
+            if type(field) is not Tensor or field.is_nested or not (shape := field.shape):
+                break
+            if length is None:
+                length = shape[0]
+            elif length != shape[0]:
+                break
+        else:
+            if length is not None:
+                return length  # nearly every batch: tensors of one length
+    return _samples_in(batch, counted)
+
+
+def _samples_in(batch: Any, counted: int | None) -> int:
     if counted is None:
         return _shown_by(batch)
     if not counted or (isinstance(batch, list) and len(batch) == counted):

@@ -9,7 +9,7 @@ The chain runs in the one loop as ever, and three of its parts get faster inside
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from torchpipe.capture import optimizers
@@ -43,9 +43,6 @@ class Capture(Backend):
     def step(self, optimizer: Optimizer) -> None:
         if not optimizers.fused_step(optimizer):
             optimizer.step()
-
-    def zero_grad(self, holder: Optimizer | nn.Module) -> None:
-        optimizers.zero_grad(holder)
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": [step.state_dict() for step in self.steps.values()]}

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from torchpipe.base.modules import parameters_of
 from torchpipe.capture import torch_internals
 
 _DTYPES = (torch.float32, torch.float64)
@@ -23,15 +22,6 @@ _PLAIN = (nn.Parameter, Tensor)
 _NO_STATE: dict[str, Any] = {}
 # For each group of each optimizer: a test for the layouts that were last found fit. It holds no tensors.
 _fit_layouts: WeakKeyDictionary[Optimizer, dict[tuple[int, ...], Callable[..., bool]]] = WeakKeyDictionary()
-
-
-def zero_grad(holder: Optimizer | nn.Module) -> None:
-    """``holder.zero_grad()``, without the profiler's and the compiler's wrappers where it is torch's own."""
-    if type(holder).zero_grad is not Optimizer.zero_grad or "zero_grad" in vars(holder):
-        holder.zero_grad()
-        return
-    for parameter in parameters_of(holder):
-        parameter.grad = None
 
 
 def fused_step(optimizer: Optimizer) -> bool:

@@ -1,6 +1,8 @@
 """Running a chain without a runner."""
 
+import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,8 +31,9 @@ class DirectCalls:
         self.plan.root.expect(Pace("batch"))
         warn_of_doubts(self.plan)
 
-    def __del__(self) -> None:
-        if hasattr(self, "plan"):
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit this file's globals may be gone, so the test comes as a default argument.
+        if not is_finalizing() and hasattr(self, "plan"):
             self.plan.close()
 
     def call(self, *args: Any) -> Any:

@@ -8,7 +8,6 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -176,9 +175,6 @@ class Backend:
 
     def step(self, optimizer: Optimizer) -> None:
         optimizer.step()
-
-    def zero_grad(self, holder: Optimizer | torch.nn.Module) -> None:
-        holder.zero_grad()
 
     def state_dict(self) -> Any:
         return None

@@ -50,12 +50,13 @@ class Window:
 
     def add(self, size: float, shortfall: Tensor | None) -> bool:
         """Count a micro-batch, and say whether it is time to step."""
-        if not self.open:
-            self.set(0, 0, 0)
-            self.shortfall = None
-        self.set(self.seen + 1, self.unit or size, self.weight + size)
-        if shortfall is not None:
-            self.shortfall = shortfall if self.shortfall is None else self.shortfall + shortfall
+        if self.open:
+            self.set(self.seen + 1, self.unit or size, self.weight + size)
+            if shortfall is not None:
+                self.shortfall = shortfall if self.shortfall is None else self.shortfall + shortfall
+        else:
+            self.set(1, size, size)
+            self.shortfall = shortfall
         return self.seen == self.length and self.weight > 0
 
     def correction(self, shortfall: Tensor | None) -> float | Tensor:

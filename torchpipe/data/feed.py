@@ -141,9 +141,10 @@ class Feed:
         self._in_loops: weakref.WeakSet[Reader] = weakref.WeakSet()  # the readers that Loops train on
         self._process = os.getpid()
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # weakref.finalize would hold the settings, and through a transform that is a method, perhaps this Feed.
-        if sys.is_finalizing() or getattr(self, "_process", None) != os.getpid():
+        # At exit this file's globals may be gone, so the test comes as a default argument.
+        if is_finalizing() or getattr(self, "_process", None) != os.getpid():
             return
         for reader in list(self._readers):
             with contextlib.suppress(ValueError):  # "generator already executing", if a transform dropped the Feed

@@ -62,7 +62,7 @@ class _ZeroGradPlace(Member[ZeroGrad]):
     def act(self) -> None:
         waiting = [update for update in self.updates if update.window.open]
         if not waiting:
-            self.scope.backend.zero_grad(self.subject)
+            _zero_grad(self.subject)
         elif len(waiting) < len(self.updates):
             spared = {parameter for update in waiting for parameter in update.parameters()}
             for parameter in parameters_of(self.subject):
@@ -71,6 +71,16 @@ class _ZeroGradPlace(Member[ZeroGrad]):
 
     def objects(self) -> dict[str, Any]:
         return {}  # it changes no state; whoever does names the object
+
+
+def _zero_grad(holder: Any) -> None:
+    """``holder.zero_grad()``. Where that is torch's own, its profiler and compiler wrappers cost more than its work."""
+    if getattr(holder.zero_grad, "__func__", None) is not torch.optim.Optimizer.zero_grad:
+        holder.zero_grad()
+        return
+    for group in holder.zero_grad.__self__.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 class Backward(Operation):

@@ -1,8 +1,9 @@
 """Puts a run together from its stages, and runs them round after round."""
 
 import contextlib
+import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torchpipe.base import generators, ranks
@@ -70,7 +71,10 @@ class Runner:
         # Where the generators stood at an interruption or a load, so that draws made in a pause change nothing.
         self._generators: dict[str, Any] | None = None
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit this file's globals may be gone, so the test comes as a default argument.
+        if is_finalizing():
+            return
         for stage in self.stages:
             stage.close()
 
