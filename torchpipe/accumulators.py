@@ -109,7 +109,7 @@ class Mean(_Statistic):
 
     def forward(self, data: Any) -> None:
         summary = self.summaries.get(None)
-        weight = None if self.__place__ is None else self.__place__.weight
+        weight = None if (place := self.__place__) is None else place.weight
         if weight is not None and context().size and self._is_one_number(data):
             self._add_loss(self._number(data), weight)
         elif summary is None or (data.ndim if type(data) is Tensor else type(data) is not float):

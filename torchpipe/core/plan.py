@@ -9,7 +9,7 @@ import torch
 
 from torchpipe.base.devices import device_of, named_roots, resolve_device
 from torchpipe.base.errors import PipelineError
-from torchpipe.base.nested import map_leaves, mover
+from torchpipe.base.nested import batch_mover
 from torchpipe.core.context import Scope
 from torchpipe.core.linking import link
 from torchpipe.core.pace import Pace
@@ -116,7 +116,7 @@ class Plan:
                 "Name the device once, or move tensors with tp.To.",
             )
         self._asked_device = devices.pop() if devices else None
-        self._move: Call = lambda leaf: leaf
+        self._move: Call = lambda batch: batch
 
     def criteria(self) -> list[torch.nn.Module]:
         """The Steps' criteria that are modules."""
@@ -138,7 +138,7 @@ class Plan:
         device = self._asked_device or device_of(self.scope.module)
         if device is not None:
             self.scope.device = device
-            self._move = mover(device)
+            self._move = batch_mover(device)
             self._move_modules(device)
         for update in self.updates:
             update.scaling.bind(self.scope.device)
@@ -178,7 +178,7 @@ class Plan:
         scope.samples = samples
         scope.size = samples if size is None else size
         scope.in_batch = True
-        scope.sample = batch = map_leaves(self._move, batch)
+        scope.sample = batch = self._move(batch)
         try:
             result = self.root.run(batch)
         finally:

@@ -1,10 +1,10 @@
 """The one clean point, between two batches: the display, signals, checkpoints and stops."""
 
-import enum
 import math
 import time
 from collections.abc import Iterator
 from types import FrameType
+from typing import Literal
 
 from torchpipe.base.signals import Interrupted, Signals
 from torchpipe.checkpoint.checkpointer import Checkpointer
@@ -18,28 +18,27 @@ WINDOW_SECONDS = 15.0
 
 _COUNTS_BATCHES = ("torchpipe.run.", "torchpipe.data.readers.")
 
-
-class Phase(enum.Enum):
-    """What a pass is doing. Only while it is ``WORKING`` can it not carry on from where it is."""
-
-    RESTING = enum.auto()
-    WAITING = enum.auto()  # for data, in a way that may be broken off
-    WORKING = enum.auto()
+Phase = Literal["resting", "waiting", "working"]
+"""What a pass is doing. A wait for data may be broken off. Only while it works can it not carry on from where it is."""
 
 
 class PassSignals(Signals):
     """Ends a long wait for data."""
 
-    phase = Phase.RESTING
+    phase: Phase = "resting"
     _latest_wait: tuple[int, int] | None = None
+
+    @property
+    def is_working(self) -> bool:
+        return self.phase == "working"
 
     def remind(self, frame: FrameType | None) -> None:
         """Code that counts a batch as consumed is left to finish, unless it hangs."""
-        if self.phase is not Phase.WAITING or frame is None:
+        if self.phase != "waiting" or frame is None:
             return
         earlier, self._latest_wait = self._latest_wait, (id(frame), frame.f_lasti)
         if earlier == self._latest_wait or not frame.f_globals.get("__name__", "").startswith(_COUNTS_BATCHES):
-            self.phase = Phase.RESTING
+            self.phase = "resting"
             raise Interrupted
 
 
@@ -56,7 +55,7 @@ class Boundary:
         """Do what is due before the next batch is fetched, and say whether the pass has to stop."""
         scope, checkpointer = plan.scope, self.checkpointer
         run = scope.run
-        self.signals.phase = Phase.RESTING
+        self.signals.phase = "resting"
         now = time.monotonic()
         signal, timer_is_due = scope.team.agree(data, self.signals.caught, now >= checkpointer.next_time)
         if now >= self.outputs.next_refresh:
@@ -77,11 +76,11 @@ class Boundary:
         """The rest of the pass. Building a cache may take long, so a signal ends that in all processes."""
         signal = 0
         try:
-            self.signals.phase = Phase.WAITING
+            self.signals.phase = "waiting"
             batches = data.open()
-            self.signals.phase = Phase.RESTING
+            self.signals.phase = "resting"
         except (Interrupted, Exception):
-            self.signals.phase = Phase.RESTING
+            self.signals.phase = "resting"
             if not (signal := self.signals.caught):
                 raise
         if signal := max(scope.team.gather(signal)):
@@ -90,7 +89,7 @@ class Boundary:
 
     def data_failed(self, scope: Scope) -> None:
         """A signal that went to the whole process group may have killed a loader's worker."""
-        self.signals.phase = Phase.RESTING
+        self.signals.phase = "resting"
         if self.signals.caught and scope.team.size == 1:
             raise Interrupted from None
 
@@ -104,7 +103,7 @@ class Boundary:
         self.signals.caught = signal  # it may have reached another process only
         self._deadline = math.inf
         if scope is not None and not scope.team.in_step:
-            self.signals.phase = Phase.WORKING
+            self.signals.phase = "working"
         raise Interrupted
 
 

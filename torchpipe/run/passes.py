@@ -74,7 +74,7 @@ class Pass:
             if not totals.batches and not run.stopping:
                 self.data.advance()
                 raise self._empty()
-            self.boundary.signals.phase = Phase.WORKING
+            self.boundary.signals.phase = "working"
             finished = scope.batch
             summary = plan.end_pass()
             if not (self.wraps or self.is_cut):
@@ -89,7 +89,7 @@ class Pass:
     def _batches(self) -> Iterator[Batch]:
         scope, data, limit, boundary = self.scope, self.data, self.limit, self.boundary
         # Of several that work together, one cannot leave alone.
-        fetching = Phase.WAITING if scope.team.size == 1 else Phase.RESTING
+        fetching: Phase = "waiting" if scope.team.size == 1 else "resting"
         batches = None
         just_wrapped = False
         while limit is None or scope.batch < limit:
@@ -106,7 +106,7 @@ class Pass:
                 batches = batches or boundary.open(scope, data)
                 boundary.signals.phase = fetching
                 batch = next(batches, None)
-                boundary.signals.phase = Phase.WORKING
+                boundary.signals.phase = "working"
             except Exception as error:
                 boundary.data_failed(scope)
                 note_origin(error, f"the data of {scope.name!r}", f"epoch {scope.epoch}, batch {scope.batch}")

@@ -17,7 +17,7 @@ from torchpipe.core.accumulator import AccumulatorPlace
 from torchpipe.core.context import Run
 from torchpipe.core.logbook import Record
 from torchpipe.core.seams import Call
-from torchpipe.run.boundary import PassSignals, Phase
+from torchpipe.run.boundary import PassSignals
 from torchpipe.run.stage import EpochPlace
 
 
@@ -49,16 +49,16 @@ class Recovery:
         self._logged[record.name] += 1
 
     def _run_pass(self, epoch: EpochPlace, call: Call, data: Any) -> Any:
-        self._signals.phase = Phase.RESTING
+        self._signals.phase = "resting"
         trains = epoch.op.train or epoch.plan.trains
         if not trains:
             self._note_start(epoch)
         try:
             summary = call(data)
         except BaseException:
-            if self._signals.phase is Phase.WORKING and trains:
+            if self._signals.is_working and trains:
                 self.broken = epoch
-            elif self._signals.phase is Phase.WORKING:
+            elif self._signals.is_working:
                 self._start_over(epoch)
             raise
         self.forget()
