@@ -62,8 +62,8 @@ class Team(Protocol):
     def total(self, place: int, *values: float) -> list[float] | None:
         """Meet at the place of this number, and add up ``values``. None if one skipped it; then all must."""
 
-    def add_up(self, place: int, number: Tensor) -> Tensor:
-        """The sum of a number that stays on its device. All are at the place of this number."""
+    def add_up(self, place: int, number: Tensor) -> Tensor | None:
+        """The sum of a number that stays on its device, or None if that is known to be 0. All are at this place."""
 
     def mean_on_main(self, tensors: list[Tensor | None]) -> list[Tensor | None] | None:
         """The mean of each, in the first process. The others get None."""
@@ -116,7 +116,7 @@ class Solo:
     def total(self, place: int, *values: float) -> list[float] | None:
         return list(values)
 
-    def add_up(self, place: int, number: Tensor) -> Tensor:
+    def add_up(self, place: int, number: Tensor) -> Tensor | None:
         return number
 
     def mean_on_main(self, tensors: list[Tensor | None]) -> list[Tensor | None] | None:

@@ -82,9 +82,10 @@ class Ranks:
             warn(f"Only some ranks reached {places[place]} in batch {scope.batch}, so all of them skip it.")
         return None
 
-    def add_up(self, place: int, number: Tensor) -> Tensor:
+    def add_up(self, place: int, number: Tensor) -> Tensor | None:
         if number.is_cpu:  # reading it waits for nothing, and the wire is much faster than gloo
-            return number.new_tensor(self.total(place, number.item())).squeeze()
+            sums = self.total(place, number.item())
+            return None if sums == [0] else number.new_tensor(sums).squeeze()
         total = number.clone()
         dist.all_reduce(total)
         return total

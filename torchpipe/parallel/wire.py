@@ -1,7 +1,7 @@
 """The sum, the least and the greatest of a few numbers from every rank, quickly.
 
-The ranks compare notes twice a batch. A gloo all-reduce takes about a millisecond however small it is, which is as
-long as a small model's whole step; a message through rank 0 takes a fiftieth of that.
+The ranks compare notes a few times a batch. A gloo all-reduce takes about a millisecond however small it is, which is
+as long as a small model's whole step; a message through rank 0 takes a fiftieth of that.
 """
 
 import functools
