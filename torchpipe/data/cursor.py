@@ -6,11 +6,14 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from torchpipe.base import ranks
-from torchpipe.data import held
+from torchpipe.data import digest, held
 from torchpipe.data.feed import Feed
 from torchpipe.data.readers.position import Purpose
 from torchpipe.data.seeding import with_inner
 from torchpipe.data.table import length_of
+
+# Entries of descriptions as a run in this process left them, after it had changed that data.
+_left_by_runs: set[tuple[str, str]] = set()
 
 
 class Cursor:
@@ -24,6 +27,28 @@ class Cursor:
         self._feed = data if isinstance(data, Feed) else Feed(data)
         self._reader = self._feed._reader(Purpose.TRAINING if training else Purpose.EVALUATION, in_loop=training)
         self._longest: list[int | None] = []
+        self._first_seen: dict[str, str] | None = None
+        self._description: dict[str, str] = {}
+
+    def describe(self) -> dict[str, str]:
+        """Digests of what repeats in the data, by path. Two descriptions are compared on the keys that both have.
+
+        Call it before the first batch. Every call returns the same dict, from which ``state_dict`` removes the data
+        that the run has changed since, such as a replay buffer. So store it after ``state_dict``, and keep no copy.
+        """
+        if self._first_seen is None:
+            self._first_seen = digest.describe(self._feed)
+            self._description.update(entry for entry in self._first_seen.items() if entry not in _left_by_runs)
+        return self._description
+
+    def _drop_changed(self) -> set[tuple[str, str]]:
+        """Remove from the description what has changed, and return those entries as they are now."""
+        if self._first_seen is None:
+            return set()
+        now = digest.describe(self._feed)
+        for key in [key for key, value in self._description.items() if now.get(key) != value]:
+            del self._description[key]
+        return now.items() - self._first_seen.items()
 
     def planned(self) -> int | None:
         """The batches in one pass, on the rank that has the most. With ``sharded=True``, all ranks must ask."""
@@ -66,6 +91,7 @@ class Cursor:
 
     def state_dict(self) -> dict[str, Any]:
         """The position, in plain types and tensors. It fetches nothing and needs no live worker."""
+        self._drop_changed()
         return self._reader.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -82,6 +108,7 @@ class Cursor:
         A DataLoader's own persistent workers stay if they are between two training passes, as in a plain loop.
         """
         self._reader.release()
+        _left_by_runs.update(self._drop_changed())
 
 
 def data_parts(data: Any) -> Iterator[Any]:

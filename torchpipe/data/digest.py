@@ -1,0 +1,195 @@
+"""A description of what repeats in data, to tell whether a run resumes on the data that it began with.
+
+Rows are sampled, so the cost does not grow with the data. No sample is loaded: a dataset counts by the attributes
+that loading reads and does not change. A cache's key, in ``fingerprint.py``, reads every byte and all code instead.
+"""
+
+import collections
+import dataclasses
+import hashlib
+import itertools
+import math
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from torchpipe.base import ranks
+from torchpipe.base.state import has_state, is_sharded
+from torchpipe.data import hugging_face
+from torchpipe.data.attribute_use import use_by
+from torchpipe.data.feed import Feed
+from torchpipe.data.fingerprint import attributes_of
+from torchpipe.data.table import Table, is_array, is_indexed, is_sparse_matrix, length_of
+
+_NUMBERS = 1 << 15  # that are read of one column
+_RUNS = 64  # of consecutive rows, since a file on disk is read by pages
+_FEW = 32
+_MOST_SORTED = 10_000
+_MAX_DEPTH = 8
+_LOADING = ("__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "set_epoch")
+_SCALARS = (int, float, np.number, np.bool_)
+
+
+def describe(data: Any) -> dict[str, str]:
+    """A digest of each column, list of files and list of indices in ``data``, by its path."""
+    return {path.lstrip("."): _digest(column) for path, column in _columns(data, "", {})}
+
+
+def _columns(value: Any, path: str, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
+    if id(value) in seen or isinstance(value, (str, bytes, torch.nn.Module)) or hugging_face.is_stream(value):
+        return
+    seen[id(value)] = value
+    name = path if path and not path.endswith(".") else f"{path}samples"
+    if isinstance(value, (Feed, DataLoader)):
+        parts = _parts_of_loader(value, path.rstrip("."))
+    elif isinstance(value, Table):
+        parts = [(name, value.columns)]
+    elif hugging_face.is_dataset(value):
+        yield name, [len(value), *value.with_format("arrow")[_rows(len(value), _FEW).tolist()].to_pylist()]
+        return
+    elif is_array(value) or (isinstance(value, (list, tuple, range)) and not _holds_columns(value)):
+        if len(value.shape if is_sparse_matrix(value) else value):
+            yield name, value
+        return
+    elif isinstance(value, (list, tuple)):
+        parts = [(f"{name}[{row}]", value[row]) for row in _rows(len(value), _FEW)]
+    elif isinstance(value, (dict, collections.UserDict)):
+        parts = [(f"{name}[{key!r}]", part) for key, part in value.items() if isinstance(key, (str, int))]
+    elif isinstance(value, (Dataset, Sampler)) or is_indexed(value) or hasattr(type(value), "__iter__"):
+        parts = [(f"{path.rstrip('.')}.{key}", part) for key, part in _attributes(value)]
+    else:
+        return
+    for inner, part in parts:
+        yield from _columns(part, inner, seen)
+
+
+def _holds_columns(value: Any) -> bool:
+    """Whether a list or tuple holds datasets or columns, and not samples."""
+    if len(value) and isinstance(value[0], (Dataset, Feed, DataLoader, Table)):
+        return True
+    are_columns = (is_array(part) or isinstance(part, (list, tuple, dict)) or is_indexed(part) for part in value)
+    return isinstance(value, tuple) and len(value) <= _FEW and any(are_columns)
+
+
+def _parts_of_loader(loader: Any, path: str) -> list[tuple[str, Any]]:
+    owner = loader._settings if isinstance(loader, Feed) else loader
+    source = owner.source if isinstance(loader, Feed) else loader.dataset
+    if isinstance(loader, Feed):
+        if owner.sharded and not isinstance(source, Feed):  # comparable only with the same share of the same split
+            path = f"{path}.rank {ranks.rank()} of {ranks.world_size()}"
+        if isinstance(source, Mapping):
+            return [(f"{path}.{key}", member) for key, member in source.items()]
+        source = source if owner.columns is None else owner.columns
+    return [(f"{path}.", source), (f"{path}.sampler", owner.sampler), (f"{path}.batch_sampler", owner.batch_sampler)]
+
+
+def _attributes(owner: Any) -> Iterator[tuple[str, Any]]:
+    """Those of a dataset or sampler that loading reads, and that neither loading nor a resume changes."""
+    use = use_by(type(owner), _LOADING)
+    restored = use_by(type(owner), ("state_dict", "load_state_dict")).read if has_state(owner) else set()
+    if not restored.isdisjoint(("__dict__", "vars", "getattr", "setattr")):
+        return
+    count = (length_of(owner) if is_indexed(owner) else None) or sys.maxsize
+    for name, value in attributes_of(owner).items():
+        if name not in use.read or name in use.changed or name in restored:
+            continue
+        if not isinstance(value, (dict, collections.UserDict)):
+            yield name, value
+        elif len(value) <= min(count - 1, 8 * _FEW):  # columns, perhaps among settings
+            yield name, {key: part for key, part in value.items() if is_indexed(part) and len(part) >= count}
+        elif count <= len(value) <= _MOST_SORTED and {type(key) for key in value} in ({str}, {int}):
+            yield name, [(key, value[key]) for key in sorted(value)]
+
+
+def _runs(length: int, most: int) -> list[slice]:
+    """At most ``most`` rows, from the first to the last."""
+    if length <= most:
+        return [slice(0, length)]
+    runs = min(_RUNS, most)
+    starts = (run * (length - most // runs) // max(1, runs - 1) for run in range(runs))
+    return [slice(start, start + most // runs) for start in starts]
+
+
+def _rows(length: int, most: int) -> Any:
+    return np.concatenate([np.arange(run.start, run.stop) for run in _runs(length, most)])
+
+
+def _digest(column: Any) -> str:
+    fields: dict[str, list[Any]] = collections.defaultdict(list)
+    _flatten(column, "", _NUMBERS, fields)
+    digest = hashlib.blake2b(digest_size=6)
+    for field, leaves in sorted(fields.items()):
+        # The folder that a field's file names share is left out, so moving it is no difference.
+        texts = [leaf for leaf in leaves if isinstance(leaf, str) and leaf]
+        cut = os.path.commonprefix(texts).rfind(os.sep) + 1  # noqa: RUF071
+        digest.update(ascii((field, [leaf[cut:] if isinstance(leaf, str) else leaf for leaf in leaves])).encode())
+    return digest.hexdigest()
+
+
+def _flatten(value: Any, field: str, budget: int, fields: dict[str, list[Any]]) -> None:
+    """Add about ``budget`` of the numbers in ``value`` to ``fields``, as plain values."""
+    if isinstance(value, (str, os.PathLike)):
+        fields[field].append(str(os.fspath(value))[:4096])
+    elif isinstance(value, (bytes, *_SCALARS)):
+        fields[field].append(value.item() if isinstance(value, np.generic) else _checksum(value))
+    elif field.count("/") > _MAX_DEPTH:
+        return
+    elif is_sparse_matrix(value):
+        rows = value.tocsr()
+        _flatten((value.shape, rows.indptr, rows.indices, rows.data), field, budget, fields)
+    elif is_array(value) and hasattr(value, "to_numpy"):
+        rows = getattr(value, "iloc", value)[_rows(len(value), budget // _FEW or 1)]
+        parts = [part for _, part in rows.items()] if hasattr(rows, "items") and rows.ndim > 1 else [rows]
+        for number, part in enumerate([[len(value)], *(part.to_numpy() for part in parts[: 8 * _FEW])]):
+            _flatten(part, f"{field}/{number}", budget, fields)
+    elif isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind not in "OUTV"):
+        fields[field].append((tuple(value.shape), _checksum(_sampled(value, budget))))
+    elif isinstance(value, (list, range)) or (isinstance(value, (tuple, np.ndarray)) and _is_rows(value)):
+        _flatten_rows(value, field, budget, fields)
+    elif isinstance(value, (tuple, Mapping)) or dataclasses.is_dataclass(type(value)):
+        items = enumerate(value) if isinstance(value, tuple) else value.items() if isinstance(value, Mapping) else None
+        for key, part in itertools.islice(items or attributes_of(value).items(), 8 * _FEW):
+            if isinstance(key, (str, int)):
+                _flatten(part, f"{field}/{key}", budget, fields)
+
+
+def _is_rows(value: Any) -> bool:
+    return len(value) > _FEW if isinstance(value, tuple) else value.ndim > 0
+
+
+def _flatten_rows(rows: Any, field: str, budget: int, fields: dict[str, list[Any]]) -> None:
+    if len(rows) and isinstance(rows[0], _SCALARS):
+        numbers = list(itertools.chain.from_iterable(rows[run] for run in _runs(len(rows), budget)))
+        if all(issubclass(kind, _SCALARS) for kind in set(map(type, numbers))):
+            array = np.array(numbers)
+            fields[field].append(((len(rows),), numbers if array.dtype.kind == "O" else _checksum(array.tobytes())))
+            return
+    fields[field].append(len(rows))
+    are_texts = len(rows) and isinstance(rows[0], (str, os.PathLike))
+    picked = _rows(len(rows), max(2, budget // (_FEW if are_texts else 8 * _FEW))).tolist()
+    for row in picked:
+        _flatten(rows[row], f"{field}/", max(4, budget // len(picked)), fields)
+
+
+def _sampled(array: Any, budget: int) -> bytes:
+    """The bytes of some rows, thinned out if they are long, whatever the device and the layout in memory."""
+    if isinstance(array, torch.Tensor):
+        if array.is_meta or array.layout != torch.strided or array.is_quantized or is_sharded(array):
+            return b""
+        array = array.detach().as_subclass(torch.Tensor)
+    if math.prod(array.shape) > budget:
+        while math.prod(inner := array.shape[1:]) > max(1, budget // min(_RUNS, len(array))):
+            array = array[(*[slice(None)] * (1 + inner.index(max(inner))), slice(None, None, 2))]
+        array = array[_rows(len(array), budget // math.prod(array.shape[1:]))]
+    if isinstance(array, torch.Tensor):
+        array = (array.float() if array.is_floating_point() and array.itemsize < 4 else array).numpy(force=True)
+    return np.asarray(array, array.dtype.newbyteorder("<")).tobytes()
+
+
+def _checksum(value: Any) -> Any:
+    return hashlib.sha1(value, usedforsecurity=False).digest() if isinstance(value, bytes) else value
