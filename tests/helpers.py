@@ -130,7 +130,25 @@ class Spy(tp.Operation):
         return data
 
 
+class Cost(tp.Accumulator):
+    """Gives its last value, and says that a lower one is better."""
+
+    higher_is_better = False
+
+    def reset(self):
+        self.last = None
+
+    def forward(self, data):
+        self.last = data
+
+    def merge(self, other):
+        pass
+
+    def calculate(self):
+        return self.last
+
+
 def values(*numbers, **options):
     """An evaluation Epoch whose summary holds the next of ``numbers`` as ``value`` in each round."""
-    chain = tp.Lambda(lambda _: numbers[tp.context().epoch]) ** tp.Log("value")
+    chain = tp.Lambda(lambda _: numbers[tp.context().epoch]) ** Cost() ** tp.Log("value")
     return tp.Epoch(chain, nn.Linear(1, 1), [torch.zeros(1)], **options)

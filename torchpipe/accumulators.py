@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from torchpipe.core.accumulator import A, Accumulator, AccumulatorPlace
 from torchpipe.core.context import context, current
 from torchpipe.core.linking import steps_before
 from torchpipe.core.logbook import MAX_WAITING_BYTES
-from torchpipe.core.place import SKIP, Doubt, Place, StepPlace
+from torchpipe.core.place import SKIP, Place, StepPlace
 from torchpipe.core.seams import Call
 from torchpipe.core.window import Weight
 from torchpipe.joining import Padding, joined
@@ -36,6 +36,8 @@ class _Statistic(Accumulator):
 
     A subclass says how to summarise one value, how to join two summaries, and what a summary means.
     """
+
+    __keeps_direction__ = True  # the mean of a loss is a loss
 
     def reset(self) -> None:
         self.summaries: dict[Any, Any] = {}  # a value that is not in a mapping is under None
@@ -93,7 +95,8 @@ class _Statistic(Accumulator):
 class Mean(_Statistic):
     """The mean of a scalar, or of each scalar in a mapping, with each batch weighted by its size.
 
-    A default Step's loss is weighted by what it is a mean over, such as the targets that count.
+    A default Step's loss is weighted by what it is a mean over, such as the targets that count. If its criterion
+    sums, the result is the loss per sample.
 
     ``Mean(every=n)`` emits the mean of each n batches instead, and of those left over when the pass ends.
     """
@@ -110,6 +113,8 @@ class Mean(_Statistic):
     def forward(self, data: Any) -> None:
         summary = self.summaries.get(None)
         weight = None if (place := self.__place__) is None else place.weight
+        if place is not None and place.gets_sums and (size := context().size):
+            data = map_tensors(lambda total: total / size, data)
         if weight is not None and context().size and self._is_one_number(data):
             self._add_loss(self._number(data), weight)
         elif summary is None or (data.ndim if type(data) is Tensor else type(data) is not float):
@@ -147,9 +152,15 @@ class Mean(_Statistic):
 
 
 class _MeanPlace(AccumulatorPlace[Mean]):
-    """``weight`` is that of the value at hand, if that is a Step's loss."""
+    """Knows whether it gets a Step's loss.
+
+    Attributes:
+        weight: That of the value at hand, if that is a Step's loss.
+        gets_sums: It gets the unaltered loss, or its parts, from a criterion that sums over the batch.
+    """
 
     weight: Weight | None = None
+    gets_sums = False
     _step: StepPlace[Any] | None = None
 
     def check(self) -> None:
@@ -158,6 +169,9 @@ class _MeanPlace(AccumulatorPlace[Mean]):
         if len(steps) == 1 and not self.gathered and steps[0] in self.upstream():
             self._gets_loss = steps[0].is_loss_at(self)
             after_step = list(itertools.takewhile(lambda place: place is not steps[0], self.upstream()))
+            picks_loss = self._gets_loss or any(place.selects == ("losses",) for place in after_step)
+            is_unaltered = all(place.selects or place.keeps_direction for place in after_step)
+            self.gets_sums = steps[0].adds and steps[0].is_default and picks_loss and is_unaltered
             if self._gets_loss or not (after_step and after_step[-1].selects):
                 self._step = steps[0]
                 self._step.is_weighed = True
@@ -169,14 +183,6 @@ class _MeanPlace(AccumulatorPlace[Mean]):
         assert self._step is not None
         self.weight = self._step.weight_of(data, self._gets_loss)
         return self._add(data)
-
-    def doubts(self) -> Iterator[Doubt]:
-        yield from super().doubts()
-        if self._step is not None and self._step.adds and self._gets_loss and self.source and self.source.selects:
-            yield Doubt(
-                f"{self} averages losses that are sums over their batches, so it grows with the batch size.",
-                "Use tp.Sum(), or divide first: ... ** (lambda loss: loss / tp.context().size) ** tp.Mean().",
-            )
 
 
 class Sum(_Statistic):
@@ -211,6 +217,8 @@ class Max(_Statistic):
 
 class Std(_Statistic):
     """The standard deviation of all elements of all values, or of each key's, as ``torch.std`` of them joined."""
+
+    __keeps_direction__ = False
 
     def _summarise(self, values: Tensor) -> Any:
         mean = values.mean()

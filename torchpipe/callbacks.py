@@ -12,16 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from torchpipe.base import weight_files
+from torchpipe.base.devices import named_roots
 from torchpipe.base.errors import PipelineError, one_of, warn, whole_number
 from torchpipe.base.files import PathLike
 from torchpipe.base.kept_weights import KeptWeights
-from torchpipe.base.modules import copy_of_weights, load_plain_weights, plain_weights
+from torchpipe.base.modules import copy_of_weights, load_plain_weights, overlap, parameters_of, plain_weights
 from torchpipe.base.nested import leaves, map_tensors
 from torchpipe.base.remote import mirror_of, url_of
 from torchpipe.base.spelling import spell
 from torchpipe.base.state import is_sharded
 from torchpipe.base.user_code import is_built_in
 from torchpipe.core.context import context, current
+from torchpipe.core.directions import Directions, direction_of, of_entry, under_name
 from torchpipe.core.logbook import KINDS, Kind, Listener, one_number
 from torchpipe.core.operation import Operand, Operation, as_operator
 from torchpipe.core.place import SKIP, CopiedPlace, Place, StatelessPlace
@@ -31,7 +33,7 @@ from torchpipe.stateful import Stateful, StatefulPlace
 
 __all__ = ["EarlyStop", "Log", "OnBest", "Save", "StopAfter", "StopOnNan", "Unfreeze"]
 
-Mode = Literal["min", "max"]
+Mode = Literal["auto", "min", "max"]
 
 
 class _CallbackPlace(StatefulPlace[Stateful]):
@@ -54,6 +56,27 @@ class _CallbackPlace(StatefulPlace[Stateful]):
     def check(self) -> None:
         self.meets = (self.watches or self.runs_users_code) and not self.gathered
         self.needs_all_ranks = self.needs_all_ranks or (self.watches and not self.gathered)
+
+    def directions(self, incoming: Directions) -> Directions:
+        self._direction = direction_of(incoming)
+        if self._direction is None and getattr(self.op, "mode", None) == "auto":
+            repair = 'Write mode="max" or mode="min".'
+            raise PipelineError(
+                f"{self} cannot tell whether a higher value is better.",
+                repair,
+                in_recipe=f"Is a higher value of monitor= better? {repair}",
+            )
+        if self.live is not self.op:
+            self._set_mode()
+        return super().directions(incoming)
+
+    def start(self) -> None:
+        super().start()
+        self._set_mode()
+
+    def _set_mode(self) -> None:
+        if getattr(self.op, "mode", None) == "auto":
+            vars(self.live)["mode"] = self.given["mode"] = self._direction
 
 
 class Log(Operation):
@@ -102,6 +125,12 @@ class LogPlace(CopiedPlace[Log]):
         self.passes_input = is_built_in(type(op).forward)
         self.writer: Listener | None = None
 
+    def directions(self, incoming: Directions) -> Directions:
+        logged = under_name(incoming, self.op.name)
+        self.scope.directions |= logged
+        self.scope.run.directions |= under_name(logged, self.scope.name)
+        return super().directions(incoming or of_entry({}, self.op.name))
+
     def start(self) -> None:
         super().start()
         if self.op.writer is not None and self.scope.rank == 0:
@@ -136,15 +165,15 @@ class OnBest(Stateful):
 
     Args:
         op: The branch. For one that writes a file, write ``OnBest(OnMain(write))``.
-        mode: ``"min"`` or ``"max"``, whichever is better. NaN is never best.
+        mode: As for :class:`EarlyStop`.
         delta: The least gain that counts.
     """
 
     _best: float | None = None
 
-    def __init__(self, op: Operand, mode: Mode = "min", delta: float = 0.0) -> None:
+    def __init__(self, op: Operand, mode: Mode = "auto", delta: float = 0.0) -> None:
         self.op = as_operator(op)
-        self.mode = one_of("mode", mode, "min", "max")
+        self.mode = one_of("mode", mode, "auto", "min", "max")
         self.delta = _delta("OnBest", delta)
 
     def forward(self, data: Any) -> Any:
@@ -167,9 +196,11 @@ class EarlyStop(Stateful):
 
     Args:
         patience: How many such values end the run. With None it never stops, and only does what ``restore`` says.
-        mode: ``"min"`` or ``"max"``, whichever is better. NaN is never best.
+        mode: ``"min"`` or ``"max"``, whichever is better. With ``"auto"``, a loss falls, and so does a value whose name
+            ends in "loss". A metric goes by its ``higher_is_better``. Any other value is refused. NaN is never best.
         delta: The least gain that counts.
-        restore: A module that gets its best weights back at any normal end of the run.
+        restore: A module that gets its best weights back at any normal end of the run. So do the criteria of its
+            Steps, and those parameters of its optimizers that are in no module, such as a learned temperature.
 
     Example::
 
@@ -178,16 +209,15 @@ class EarlyStop(Stateful):
     """
 
     _best: float | None = None
-    _previous: float | None = None
     _misses = 0
-    _only_worse = True
     _best_weights: dict[str, Any] | None = None
+    _best_others: list[Tensor | None] | None = None
 
     def __init__(
-        self, patience: int | None, mode: Mode = "min", delta: float = 0.0, restore: nn.Module | None = None
+        self, patience: int | None, mode: Mode = "auto", delta: float = 0.0, restore: nn.Module | None = None
     ) -> None:
         self.patience = None if patience is None and restore is not None else whole_number("patience", patience)
-        self.mode = one_of("mode", mode, "min", "max")
+        self.mode = one_of("mode", mode, "auto", "min", "max")
         self.delta = _delta("EarlyStop", delta)
         self.restore = None if restore is None else _module("EarlyStop(restore=...)", restore)
 
@@ -195,13 +225,11 @@ class EarlyStop(Stateful):
         value = context().mean_over_ranks(one_number("EarlyStop", data))
         if value is None:
             return SKIP
-        if self._previous is not None:
-            self._only_worse &= _beats(self._previous, value, self.mode)
-        self._previous = value
         if _beats(value, self._best, self.mode, self.delta):
             self._best, self._misses = value, 0
             if self.restore is not None:
                 self._best_weights = weight_files.tie(copy_of_weights(self.restore), self.restore)
+                self._best_others = list(map(_copy_if_learned, _trained_with(self.restore)))
             return data
         self._misses += 1
         if self.patience is None:
@@ -209,39 +237,57 @@ class EarlyStop(Stateful):
         if self._misses >= self.patience:
             best = "none was a number" if self._best is None else f"the best was {self._best:.6g}"
             context().stop(f"EarlyStop: no gain in {self._misses} values; {best}")
-        if self._misses == self.patience > 1 and self._only_worse:
-            other = "max" if self.mode == "min" else "min"
-            warn(
-                f"The first value that early stopping saw was its best, and each later one was worse. "
-                f"Did you mean mode={other!r}?"
-            )
         return data
 
     def end_run(self) -> Callable[[], Any] | None:
         if self.restore is None or self._best_weights is None:
             return None
-        last_weights = copy_of_weights(self.restore)
-        load_plain_weights(self.restore, self._best_weights)
-        return functools.partial(load_plain_weights, self.restore, last_weights)
+        others = _trained_with(self.restore)
+        last = copy_of_weights(self.restore), list(map(_copy_if_learned, others))
+        _load(self.restore, others, self._best_weights, self._best_others or [])
+        return functools.partial(_load, self.restore, others, *last)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "best": self._best,
             "misses": self._misses,
-            "previous": self._previous,
-            "only_worse": self._only_worse,
             "best_weights": self._best_weights,
+            "best_others": self._best_others,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._best = state["best"]
         self._misses = state["misses"]
-        self._previous = state["previous"]
-        self._only_worse = state["only_worse"]
         self._best_weights = state["best_weights"]
+        self._best_others = state.get("best_others")
 
     def __make_place__(self) -> Place[Any]:
         return _CallbackPlace(self, watches=True, needs_all_ranks=True)
+
+
+def _trained_with(module: nn.Module) -> list[Tensor]:
+    """The tensors of the module's criteria, and those parameters of its optimizers that are in no module."""
+    run = context()._scope.run
+    plans = [
+        plan for plan in run.plans if any(overlap(module, root) for root in named_roots(plan.scope.module).values())
+    ]
+    criteria = [criterion for plan in plans for criterion in plan.criteria()]
+    stepped = parameters_of(*(optimizer for optimizer in run.optimizers if overlap(optimizer, module)))
+    in_modules = set(parameters_of(*run.modules))
+    found = [tensor for criterion in criteria for tensor in (*criterion.parameters(), *criterion.buffers())]
+    return list(dict.fromkeys([*found, *(parameter for parameter in stepped if parameter not in in_modules)]))
+
+
+def _copy_if_learned(tensor: Tensor) -> Tensor | None:
+    """None for a frozen parameter, such as a teacher's."""
+    return None if isinstance(tensor, nn.Parameter) and not tensor.requires_grad else tensor.detach().clone()
+
+
+def _load(module: nn.Module, others: list[Tensor], weights: dict[str, Any], values: list[Tensor | None]) -> None:
+    load_plain_weights(module, weights)
+    for tensor, value in zip(others, values):
+        if value is not None and value.shape == tensor.shape:
+            tensor.detach().copy_(value)
 
 
 class Save(Stateful):
@@ -252,7 +298,7 @@ class Save(Stateful):
     Args:
         module: The module. Its keys carry no DDP or compile prefixes.
         path: The file, or its URL. A name that ends in ``.safetensors`` gets that format.
-        mode: ``"min"`` or ``"max"``, whichever is better. None writes on every value.
+        mode: As for :class:`EarlyStop`. None writes on every value.
         keep: Keep the last so many files written. The earlier ones lie beside ``path``, as ``best-0003.pt`` for the
             third value.
         top: Keep the files of the best so many values instead, named alike. The very best is at ``path``.
@@ -279,7 +325,7 @@ class Save(Stateful):
         self,
         module: nn.Module,
         path: PathLike,
-        mode: Mode | None = "min",
+        mode: Mode | None = "auto",
         keep: int = 1,
         *,
         top: int | None = None,
@@ -288,7 +334,7 @@ class Save(Stateful):
         self.module = _module("Save", module)
         self._url = url_of(path)
         self.path = Path(path).expanduser() if self._url is None else _mirrored_file(self._url)
-        self.mode = one_of("mode", mode, "min", "max", None)
+        self.mode = one_of("mode", mode, "auto", "min", "max", None)
         self.keep = whole_number("keep", keep)
         self.top = None if top is None else whole_number("top", top)
         self.save_frozen = save_frozen

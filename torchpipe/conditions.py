@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from torchpipe.base import generators
 from torchpipe.base.errors import PipelineError
 from torchpipe.base.modules import evaluating
 from torchpipe.base.optimizer_modes import in_eval_mode
@@ -80,7 +79,7 @@ class _OnMainPlace(CopiedPlace[OnMain]):
 class Evaluating(Operation):
     """Give the output of ``op``, run as an evaluation pass would run it.
 
-    The Loop's modules are in eval mode, autograd is off, and the random generators are put back afterwards.
+    The Loop's modules are in eval mode, autograd is off, and training's random numbers are left alone.
     """
 
     __place__: "_EvaluatingPlace"
@@ -115,7 +114,7 @@ class _EvaluatingPlace(CopiedPlace[Evaluating]):
         try:
             with (
                 torch.no_grad(),
-                generators.preserved(),
+                scope.run.own_random_numbers(),
                 evaluating(scope.run.modules),
                 in_eval_mode(scope.run.switched_optimizers),
             ):

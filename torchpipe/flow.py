@@ -15,6 +15,7 @@ from torchpipe.base.nested import MAX_DEPTH, map_tensors, rebuild, to_device
 from torchpipe.base.spelling import spell, spell_call
 from torchpipe.base.user_code import is_built_in
 from torchpipe.core.accumulator import AccumulatorPlace
+from torchpipe.core.directions import Directions, of_entry, under_name
 from torchpipe.core.operation import Lambda, Operand, Operation, as_operator
 from torchpipe.core.pace import Pace
 from torchpipe.core.place import SKIP, CopiedPlace, Op, Place, StatelessPlace
@@ -26,7 +27,9 @@ _NOT_A_TRIPLE = "step= must give (loss, predictions, targets)."
 
 class _Stateless(Operation):
     def __make_place__(self) -> Place[Any]:
-        return StatelessPlace(self)
+        place = StatelessPlace(self)
+        place.keeps_direction = type(self) is To
+        return place
 
 
 class Select(Operation):
@@ -54,9 +57,20 @@ class Select(Operation):
         return named_tuple("Selected", self._labels)(*picked) if self._labels else picked
 
     def __make_place__(self) -> Place[Any]:
-        place = StatelessPlace(self)
-        place.selects = self.keys if is_built_in(type(self).forward) else ()
-        return place
+        return _SelectPlace(self)
+
+
+class _SelectPlace(StatelessPlace[Select]):
+    def __init__(self, op: Select) -> None:
+        super().__init__(op)
+        self.selects = op.keys if is_built_in(type(op).forward) else ()
+
+    def directions(self, incoming: Directions) -> Directions:
+        picked = [of_entry(incoming, str(key)) for key in self.selects]
+        if len(picked) == 1:
+            return picked[0] or of_entry({}, "".join(self.op._labels))
+        fields = [*zip(map(str, range(len(picked))), picked), *zip(self.op._labels, picked)]
+        return {path: each for field, known in fields for path, each in under_name(known, field).items()}
 
 
 def _pick(data: Any, key: Any) -> Any:

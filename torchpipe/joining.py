@@ -103,5 +103,5 @@ def _ragged(shapes: set[tuple[int, ...]]) -> PipelineError:
     return PipelineError(
         problem,
         "Write tp.Collect(pad=0), or collect a list of samples: ... ** list ** tp.Collect().",
-        in_recipe=f"{problem} Pad the data to one length, or take predictions batch by batch, with stream=True.",
+        in_recipe=f"{problem} Give predict a value to fill in, such as pad=0, or take its batches with stream=True.",
     )

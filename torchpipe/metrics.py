@@ -1,6 +1,7 @@
 """Metrics that are exact over a pass, from ``(predictions, targets)``."""
 
 import math
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,20 +12,21 @@ from torchpipe.accumulators import Collect, CollectingPlace
 from torchpipe.base.batches import IGNORED, why_no_targets
 from torchpipe.base.blocks import Blocks
 from torchpipe.base.codec import storable_part
-from torchpipe.base.errors import PipelineError, one_of, warn, whole_number
+from torchpipe.base.errors import PipelineError, one_of, whole_number
 from torchpipe.base.nested import snapshot, tensors, to_device
 from torchpipe.base.spelling import spell
 from torchpipe.core.accumulator import A, Accumulator, AccumulatorPlace
 from torchpipe.core.context import context
+from torchpipe.core.directions import Directions, declared_by, under_name
 from torchpipe.core.operation import is_torchmetric
 from torchpipe.core.place import Place, assigned_since
+from torchpipe.criteria import Scores, call_without_broadcast
 from torchpipe.pytorch.gradients import Detach
 from torchpipe.steps import RunningStep
 from torchpipe.weighing import is_counted
 
 __all__ = ["Accuracy", "Metric"]
 
-_ENOUGH_TO_TELL = 20
 _PAIRS = (("predictions", "targets"), (1, 2))
 
 
@@ -42,10 +44,14 @@ def _pair(owner: str, data: Any) -> tuple[Any, Any]:
 
 
 class _MetricOfStep(AccumulatorPlace[A]):
-    """Knows the Step whose predictions and targets it gets unaltered, if there is one."""
+    """Knows the Step whose predictions and targets it gets unaltered, if there is one.
+
+    Attributes:
+        has_seen_logits: Some prediction has lain outside 0 to 1.
+    """
 
     step: RunningStep | None = None
-    has_warned = False
+    has_seen_logits = False
 
     def check(self) -> None:
         super().check()
@@ -55,15 +61,17 @@ class _MetricOfStep(AccumulatorPlace[A]):
         if path and isinstance(path[0], RunningStep) and not self.gathered:
             self.step = path[0]
             self.step.is_weighed = True  # which shows whether its model shifts the labels
+            self.step.wants_scores |= self.op.__reads_scores__  # type: ignore[attr-defined]
 
     def labels(self) -> tuple[int, bool]:
         """The label to ignore, and whether each position predicts the next one's."""
         return (IGNORED, False) if self.step is None else self.step.labels()
 
-    def warn_once(self, message: str) -> None:
-        if not self.has_warned:
-            self.has_warned = True
-            warn(message)
+    def scores(self) -> Scores | None:
+        """What the predictions are, as far as their values or the Step's loss have shown."""
+        if self.has_seen_logits:
+            return "logits"
+        return None if self.step is None else self.step.scores
 
 
 class Accuracy(Accumulator):
@@ -73,25 +81,29 @@ class Accuracy(Accumulator):
     ``(N, C, H, W)``. Logits of the targets' own shape, or with one column, are binary; but where the targets sum to 1
     along either of those dimensions, as one-hot and mixup targets do, the highest entry is the class.
 
-    Targets of -100 are ignored. Any other that is no class counts as wrong, with a warning.
+    Targets of -100 are ignored, and any other that is no class is an error.
 
     Args:
         topk: A multi-class prediction is right if the target is among its ``topk`` highest logits.
-        threshold: A binary prediction is 1 where the logit is above this.
+        threshold: A binary prediction is 1 where the input is above this. By default it is 0 for logits and 0.5 for
+            probabilities. The Step's loss tells which they are, and so does an input outside 0 to 1. If nothing
+            does, that is an error.
         ignore_index: A further target to ignore. By default that of the Step's criterion, if it gets that Step's pair.
         shift: Compare each position's logits with the next position's target, as a causal language model does. By
             default that goes by the Step's model, if it gets that Step's pair.
     """
 
     __place__: "_MetricOfStep[Accuracy] | None" = None
+    __reads_scores__ = higher_is_better = True
     ignore_index: int | None = None
     shift: bool | None = None
-    # Checkpoints of format 1 lack these two.
+    # Older checkpoints lack these.
+    gain_at_half: Any = 0
     strays: Any = 0
     along_last: Any = 0
 
     def __init__(
-        self, topk: int = 1, threshold: float = 0.0, ignore_index: int | None = None, shift: bool | None = None
+        self, topk: int = 1, threshold: float | None = None, ignore_index: int | None = None, shift: bool | None = None
     ) -> None:
         self.topk = whole_number("topk", topk)
         self.threshold = threshold
@@ -102,6 +114,7 @@ class Accuracy(Accumulator):
         self.right: Any = 0
         self.total: Any = 0
         self.strays = 0
+        self.gain_at_half = 0  # how many more binary predictions are right if they are probabilities
         self.class_dim: int | None = None
         # For logits of the targets' shape, only the whole pass tells what they are. These are device-side counts of:
         # rows, rows whose highest target is right, rows that are no distribution, and logits outside 0 to 1.
@@ -120,23 +133,24 @@ class Accuracy(Accumulator):
         ignore_index = ignore_index if self.ignore_index is None else self.ignore_index
         if self.shift or (shift and self.shift is None and targets.ndim == 2):
             logits, targets = _shifted(logits, targets)
+        counted = is_counted(targets, IGNORED)
+        if ignore_index != IGNORED:
+            counted &= is_counted(targets, ignore_index)
         if logits.numel() == targets.numel():
-            right, is_stray = self._binary(logits.reshape(targets.shape), targets)
+            right, is_stray = self._binary(logits.reshape(targets.shape), targets, counted)
         else:
             if targets.ndim == logits.ndim and 1 in (targets.shape[1], targets.shape[-1]):
                 targets = targets.squeeze(1 if targets.shape[1] == 1 else -1)
             dim = self._classes(logits, targets)
             right = self._among_best(logits, targets, dim)
             is_stray = (targets < 0) | (targets.long() >= logits.shape[dim])
-        counted = is_counted(targets, IGNORED)
-        if ignore_index != IGNORED:
-            counted &= is_counted(targets, ignore_index)
+            counted = counted.view_as(targets)
         self.right = self.right + (right & counted).sum()
         self.total = self.total + counted.sum()
         if is_stray is not None:
             self.strays = self.strays + (is_stray & counted).sum()
 
-    def _binary(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _binary(self, logits: Tensor, targets: Tensor, counted: Tensor) -> tuple[Tensor, Tensor | None]:
         """Where it is right, and where the target is no class."""
         if not logits.is_floating_point():
             return logits == targets, None
@@ -144,7 +158,10 @@ class Accuracy(Accumulator):
         if logits.ndim > 2:
             self.along_last = self.along_last + self._evidence(logits, targets, -1)
         is_stray = targets > 1
-        return ((logits > self.threshold) == (targets > 0.5)) & ~logits.isnan() & ~is_stray, is_stray
+        if self.threshold is None:
+            changes = (logits > 0) & (logits <= 0.5) & counted
+            self.gain_at_half = self.gain_at_half + (changes * torch.where(targets > 0.5, -1, 1)).sum()
+        return ((logits > (self.threshold or 0)) == (targets > 0.5)) & ~logits.isnan() & ~is_stray, is_stray
 
     def _among_best(self, logits: Tensor, targets: Tensor, dim: int) -> Tensor:
         if self.topk == 1:
@@ -180,7 +197,7 @@ class Accuracy(Accumulator):
         return self.class_dim or (1 if logits.ndim > 3 else -1)
 
     def merge(self, other: Any) -> None:
-        for name in ("right", "total", "strays", "evidence", "along_last"):
+        for name in ("right", "total", "strays", "gain_at_half", "evidence", "along_last"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
 
     def calculate(self) -> float:
@@ -188,14 +205,27 @@ class Accuracy(Accumulator):
         for rows, right, improper, _ in readings:
             if rows and not improper:
                 return float(right / rows)
-        if readings and not readings[0][3] and self.threshold == 0 and self.total >= _ENOUGH_TO_TELL:
-            warn("All of Accuracy's inputs lay between 0 and 1. If they are probabilities, write threshold=0.5.")
         if strays := int(self.strays):
-            (warn if self.__place__ is None else self.__place__.warn_once)(
-                f"{strays} of Accuracy's {int(self.total)} targets are no class of the logits, and count as wrong. "
-                "If they mark what has no label, write Accuracy(ignore_index=...)."
+            raise PipelineError(
+                f"{strays} of Accuracy's {int(self.total)} targets are no class of the logits.",
+                "If they mark what has no label, write Accuracy(ignore_index=...). If not, check their numbering.",
             )
-        return int(self.right) / int(self.total) if self.total else math.nan
+        right = int(self.right)
+        if readings and self._are_probabilities(any_outside=bool(readings[0][3])):
+            right += int(self.gain_at_half)
+        return right / int(self.total) if self.total else math.nan
+
+    def _are_probabilities(self, any_outside: bool) -> bool:
+        place = self.__place__
+        if place is not None:
+            place.has_seen_logits |= any_outside
+        scores = "logits" if any_outside else place and place.scores()
+        if scores is None and self.gain_at_half:
+            raise PipelineError(
+                "All of Accuracy's inputs lie between 0 and 1, and nothing shows whether they are probabilities.",
+                "Write Accuracy(threshold=0.5) for probabilities, or Accuracy(threshold=0) for logits.",
+            )
+        return scores == "probabilities"
 
     def __make_place__(self) -> Place[Any]:
         return _MetricOfStep(self)
@@ -217,8 +247,12 @@ class Metric(Accumulator):
 
     Args:
         m: A torchmetrics metric or collection, which is cloned; or a function ``f(predictions, targets)``, which is
-            run once, on the whole pass, joined on the CPU. Ragged batches are padded: class indices with -100, or the
-            ``ignore_index`` of the Step's criterion, scores with 0, and other targets with NaN.
+            run once, on the whole pass, joined on the CPU. If the Step's loss shows that the predictions are logits,
+            torchmetrics' classification metrics get their probabilities. A function that raises ValueError where all
+            targets are alike is undefined there, and gives NaN.
+        pad: For a function, the value that fills ragged targets and predicted labels up to one shape; scores are
+            filled with 0. Without it, ragged batches are an error, unless the targets are padded already with the
+            label that the Step's loss ignores.
 
     Example::
 
@@ -227,8 +261,11 @@ class Metric(Accumulator):
     """
 
     __place__: "_MetricPlace | None" = None
+    pad: float | None = None
 
-    def __init__(self, m: Any) -> None:
+    def __init__(self, m: Any, pad: float | None = None) -> None:
+        if pad is not None and not isinstance(pad, numbers.Real):
+            raise PipelineError(f"Metric's pad is the number to fill in, such as -100, not {spell(pad)}.")
         if isinstance(m, type) or not callable(m):
             raise PipelineError(
                 f"Metric needs a torchmetrics object or f(predictions, targets), not {spell(m)}.",
@@ -236,10 +273,15 @@ class Metric(Accumulator):
                 f"not {spell(m)}.",
             )
         self.metric = m
+        self.pad = pad
+
+    @property
+    def __reads_scores__(self) -> bool:
+        return is_torchmetric(self.metric) and _classifies(self.metric)
 
     def reset(self) -> None:
-        is_streamed = is_torchmetric(self.metric)
-        self._gatherer = _Streamed(self.metric) if is_streamed else _Whole(self.metric, self.__place__)
+        metric, place = self.metric, self.__place__
+        self._gatherer = _Streamed(metric, place) if is_torchmetric(metric) else _Whole(metric, self.pad, place)
         self._gatherer.reset()
 
     def forward(self, data: Any) -> None:
@@ -257,6 +299,13 @@ class Metric(Accumulator):
 
 class _MetricPlace(_MetricOfStep[Metric], CollectingPlace[Metric]):
     """Stores the gatherer's state, and beside it whatever a subclass assigns."""
+
+    def directions(self, incoming: Directions) -> Directions:
+        metric = self.op.metric
+        if type(self.op).calculate is not Metric.calculate or hasattr(self.op, "higher_is_better"):
+            return declared_by(self.op)
+        members = metric.items() if isinstance(metric, torch.nn.ModuleDict) else [("", metric)]
+        return {path: each for name, own in members for path, each in under_name(declared_by(own), name).items()}
 
     def objects(self) -> dict[str, Any]:
         # The user's metric is never updated.
@@ -279,39 +328,43 @@ class _MetricPlace(_MetricOfStep[Metric], CollectingPlace[Metric]):
 class _Whole(Collect):
     __place__: _MetricPlace | None
 
-    def __init__(self, fn: Any, place: _MetricPlace | None) -> None:
+    def __init__(self, fn: Any, pad: float | None, place: _MetricPlace | None) -> None:
         self.fn = fn
+        self.pad = pad
         self.__place__ = place
 
     def forward(self, data: Any) -> None:
         super().forward(_pair("Metric", data))
 
     def calculate(self) -> Any:
-        ignore_index = IGNORED if self.__place__ is None else self.__place__.labels()[0]
-        padded = []
-
-        def for_targets(tensor: Tensor) -> float:
-            padded.append(math.nan if tensor.is_floating_point() else ignore_index)
-            return padded[-1]
-
-        predictions = self._joined(
-            lambda pair: pair[0], lambda tensor: 0 if tensor.is_floating_point() else ignore_index
-        )
-        targets = self._joined(lambda pair: pair[1], for_targets)
-        if padded and not any((own == padded[0]).any() for *_, pair in self.batches for own in tensors(pair[1])):
-            (warn if self.__place__ is None else self.__place__.warn_once)(
-                f"The batches for {spell(self.fn)} differ in shape, so their targets are padded with {padded[0]}, "
-                "which the data does not use. Have the function leave those entries out, or give the data one shape."
-            )
+        predictions = self._joined(lambda pair: pair[0], self._padding_of_predictions)
+        targets = self._joined(lambda pair: pair[1], lambda _: self._padding())
         if isinstance(predictions, Tensor) and predictions.dtype == torch.bfloat16:
             predictions = predictions.float()  # NumPy has no such type
         try:
-            return self.fn(predictions, targets)
+            return call_without_broadcast(self.fn, predictions, targets)
         except ValueError as error:
-            if not isinstance(targets, Tensor) or len(targets.unique()) > 1:
+            if isinstance(error, PipelineError) or not isinstance(targets, Tensor) or len(targets.unique()) > 1:
                 raise
-            warn(f"{spell(self.fn)} is undefined for a pass whose targets are all alike, so it is NaN: {error}")
             return math.nan
+
+    def _padding_of_predictions(self, predictions: Tensor) -> float:
+        padding = self._padding()
+        return 0 if predictions.is_floating_point() else padding
+
+    def _padding(self) -> float:
+        if self.pad is not None:
+            return self.pad
+        ignore_index = IGNORED if self.__place__ is None else self.__place__.labels()[0]
+        targets = [own for *_, pair in self.batches for own in tensors(pair[1])]
+        if any(own.isnan().any() for own in targets):
+            return math.nan
+        if any((~is_counted(own, ignore_index)).any() for own in targets if not own.is_floating_point()):
+            return ignore_index
+        raise PipelineError(
+            f"The batches for {spell(self.fn)} differ in shape, and padding would add entries that the data lacks.",
+            "Write tp.Metric(function, pad=-100), and have the function leave out the targets with that value.",
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {"batches": self.batches, "on_cpu": self.on_cpu, "device_bytes": self.device_bytes}
@@ -325,8 +378,9 @@ class _Whole(Collect):
 class _Streamed(Accumulator):
     """A torchmetrics object. Its own ``state_dict`` is empty, so its states are saved and merged by name."""
 
-    def __init__(self, metric: Any) -> None:
+    def __init__(self, metric: Any, place: _MetricPlace | None) -> None:
         self.given = metric
+        self.place = place
 
     def reset(self) -> None:
         # A collection shares states between its members behind their backs, so each member is cloned alone.
@@ -341,6 +395,8 @@ class _Streamed(Accumulator):
         self._blank = [dict(vars(part)) for part in self._parts()]
         self.others: list[list[dict[str, Any]]] = []
         self.device: torch.device | None = None
+        self._took_for_probabilities = False
+        self._classifiers = [name for name, clone in self.clones.items() if _classifies(clone)]
 
     def _parts(self) -> list[Any]:
         return [part for clone in self.clones.values() for part in clone.modules() if hasattr(part, "metric_state")]
@@ -353,8 +409,30 @@ class _Streamed(Accumulator):
         arguments = (
             data if type(data) in (tuple, list) else (data,) if isinstance(data, Tensor) else _pair("Metric", data)
         )
-        for clone in self.clones.values():
-            clone.update(*arguments)
+        probabilities = self._with_probabilities(*arguments) if self._classifiers else arguments
+        for name, clone in self.clones.items():
+            clone.update(*(probabilities if name in self._classifiers else arguments))
+
+    def _with_probabilities(self, *arguments: Any) -> tuple[Any, ...]:
+        """torchmetrics decides for each batch anew whether it holds logits, and is wrong where all lie in 0 to 1."""
+        place = self.place
+        if place is None or len(arguments) != 2 or not all(isinstance(each, Tensor) for each in arguments):
+            return arguments
+        scores, targets = arguments
+        if not scores.is_floating_point():
+            return arguments
+        if place.scores() is None:
+            place.has_seen_logits = bool(((scores < 0) | (scores > 1)).any())
+            if place.has_seen_logits and self._took_for_probabilities:
+                raise PipelineError(
+                    f"{spell(self.given)} gets logits, and took those of the first batches for probabilities.",
+                    "Give the Step the criterion, or give the metric probabilities.",
+                    in_recipe=f"{spell(self.given)} took some batches' logits for probabilities. Pass criterion=.",
+                )
+            self._took_for_probabilities = True
+        if place.scores() != "logits":
+            return arguments
+        return scores.softmax(1) if scores.ndim > targets.ndim else scores.sigmoid(), targets
 
     def merge(self, other: Any) -> None:
         self.others += [[dict(part.metric_state) for part in other._parts()], *other.others]
@@ -401,6 +479,12 @@ class _Streamed(Accumulator):
                 setattr(part, name, value)
             vars(part).update(snapshot(learned["attributes"]))
         self.others = list(state["others"])
+
+
+def _classifies(metric: Any) -> bool:
+    """Whether a metric is one of torchmetrics' own for classification, or wraps one."""
+    modules = (type(part).update.__module__ for part in metric.modules() if hasattr(type(part), "update"))
+    return any(name.startswith("torchmetrics.classification.") for name in modules)
 
 
 def _packed(metric: Any) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -6,6 +6,7 @@ from torchpipe.base.errors import PipelineError, whole_number
 from torchpipe.core.operation import Operand, Operation, as_operator
 from torchpipe.core.pace import Pace
 from torchpipe.core.place import SKIP, CopiedPlace, Place
+from torchpipe.core.update import Member
 
 
 class _Once(Operation):
@@ -92,6 +93,7 @@ class _RepeatPlace(CopiedPlace[Repeat]):
 
     def check(self) -> None:
         self.needs_all_ranks = self.is_stage
+        self._updates = {update for place in self.inside() if isinstance(place, Member) for update in place.updates}
 
     def repeat(self, data: Any, n: int) -> Any:
         run = self.scope.run
@@ -99,7 +101,7 @@ class _RepeatPlace(CopiedPlace[Repeat]):
         if not self.is_stage:
             self.finished = 0  # only a stage carries on in the middle
         output = SKIP
-        while self.finished < n:
+        while self.finished < n and not (self._updates and all(each.has_reached_limit for each in self._updates)):
             earlier = output
             output = self.branches[0].run(data)
             if run.cut_stage != cut_before:

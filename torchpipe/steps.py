@@ -1,6 +1,5 @@
 """Step: the operator that runs the model."""
 
-import functools
 import inspect
 import weakref
 from collections.abc import Callable, Mapping
@@ -11,14 +10,16 @@ import torch
 from torchpipe.base.batches import targets_of
 from torchpipe.base.devices import Device, resolve_device
 from torchpipe.base.errors import PipelineError, one_of, warn
-from torchpipe.base.modules import unwrap
+from torchpipe.base.nested import tensors
 from torchpipe.base.state import objects_in
 from torchpipe.base.user_code import is_built_in
 from torchpipe.core.context import running_scope
+from torchpipe.core.directions import Directions
 from torchpipe.core.operation import Operation
 from torchpipe.core.place import SKIP, Place, StepPlace
 from torchpipe.core.seams import Call
 from torchpipe.core.window import Weight
+from torchpipe.criteria import Scores, are_token_logits, call_criterion, call_module, field_of, scores_of
 from torchpipe.weighing import Criterion, OwnLoss, Unsure, has_class_indices, labels_that_count
 
 __all__ = ["Eval", "Step", "StepOutput", "Train"]
@@ -42,12 +43,14 @@ class Step(Operation):
     """Run the module on a batch. Subclass it and write ``forward(module, sample)``, or pass ``forward=``.
 
     The default forward gives ``(loss, predictions, targets)``. A batch ``(inputs, targets)`` goes to
-    ``module(inputs)``. A mapping goes to ``module(**batch)``: the loss is the output's ``loss`` or else the
-    criterion's, the predictions its ``logits``, the targets the batch's ``labels``. An unlabelled batch gives None
-    for loss and targets.
+    ``module(inputs)``. A mapping goes to ``module(**batch)``, and its ``labels`` are the targets. The predictions are
+    the output's ``logits`` if it has them. The loss is the criterion's, or without one the output's ``loss``. An
+    unlabelled batch gives None for loss and targets.
 
     Args:
-        criterion: Called as ``criterion(predictions, targets)``.
+        criterion: Called as ``criterion(predictions, targets)``. torch's elementwise criteria get targets ``(N,)`` in
+            the shape of predictions ``(N, 1)``. Its cross-entropy gets a mapping batch's logits ``(N, T, C)`` token by
+            token, with the labels shifted for a causal Hugging Face model.
         gradient: Whether autograd is on. None means on exactly when the chain holds a Backward.
         device: Where the module and each batch are moved. None is the module's device, ``"auto"`` the best there is.
         forward: A function ``forward(module, sample)`` to use in place of the default.
@@ -106,41 +109,36 @@ class Step(Operation):
         """Return what the operators on the right get."""
         if self.__forward is not None:
             return self.__forward(module, sample)
-        if not callable(module):
-            raise PipelineError(
-                f"The default Step calls one module, and got a {type(module).__name__}.",
-                "Say how to use it: tp.Step(forward=lambda modules, sample: ...).",
-                in_recipe=f"The model is a {type(module).__name__}, and not one module. {_PASS_A_STEP}",
-            )
-        loss = None
-        if isinstance(sample, (tuple, list)):
-            if len(sample) not in (1, 2):
-                raise PipelineError(
-                    f"The default Step takes a batch (inputs, targets), and this one has {len(sample)} parts.",
-                    "Say how to use them: tp.Step(forward=lambda module, sample: ...).",
-                    in_recipe=f"A batch is (inputs, targets), and this one has {len(sample)} parts. {_PASS_A_STEP}",
-                )
-            output, targets = module(sample[0]), sample[1] if len(sample) == 2 else None
-        elif isinstance(sample, Mapping):
-            targets = sample.get("labels")
-            # A column "label" is passed over too, so that the missing targets are what gets reported.
-            if unwanted := [key for key in ("labels", "label") if key in sample and not _takes(module, key)]:
-                sample = {key: value for key, value in sample.items() if key not in unwanted}
-            output = module(**sample)
-            loss = field_of(output, "loss", None)
-        else:
-            output, targets = module(sample), None
-        predictions = output if type(output) is torch.Tensor else field_of(output, "logits", output)
-        if loss is None and targets is not None and self.criterion is not None:
-            # A criterion of the user's own may want all of an output, such as Inception's auxiliary heads.
-            whole = predictions is not output and isinstance(sample, (tuple, list)) and not _is_torchs(self.criterion)
-            if type(predictions) is not torch.Tensor:
-                check_predictions(self.criterion, predictions)
-            loss = self.criterion(output if whole else predictions, targets)
-        return StepOutput(loss, predictions, targets)
+        return StepOutput(*default_forward(module, sample, self.criterion, self.criterion))
 
     def __make_place__(self) -> Place[Any]:
         return RunningStep(self, self.__device, self.__forward is None and is_built_in(type(self).forward))
+
+
+def default_forward(module: Any, sample: Any, criterion: Any, compute: Any) -> tuple[Any, Any, Any]:
+    """The loss, predictions and targets of a batch. ``compute`` is the criterion, or its method that gives parts."""
+    if not callable(module):
+        raise PipelineError(
+            f"The default Step calls one module, and got a {type(module).__name__}.",
+            "Say how to use it: tp.Step(forward=lambda modules, sample: ...).",
+            in_recipe=f"The model is a {type(module).__name__}, and not one module. {_PASS_A_STEP}",
+        )
+    if isinstance(sample, (tuple, list)) and len(sample) not in (1, 2):
+        raise PipelineError(
+            f"The default Step takes a batch (inputs, targets), and this one has {len(sample)} parts.",
+            "Say how to use them: tp.Step(forward=lambda module, sample: ...).",
+            in_recipe=f"A batch is (inputs, targets), and this one has {len(sample)} parts. {_PASS_A_STEP}",
+        )
+    targets = targets_of(sample)
+    output = call_module(module, sample, own_loss=criterion is None)
+    predictions = output if type(output) is torch.Tensor else field_of(output, "logits", output)
+    if criterion is None:
+        return field_of(output, "loss", None) if isinstance(sample, Mapping) else None, predictions, targets
+    if targets is None and not getattr(type(criterion), "__needs_no_targets__", False):
+        return None, predictions, None
+    if getattr(type(criterion), "__takes_all_heads__", False):
+        return compute(output, targets), tensors(output)[0], targets
+    return call_criterion(compute, predictions, targets), predictions, targets
 
 
 class _FixedGradient(Step):
@@ -174,6 +172,10 @@ class RunningStep(StepPlace[Step]):
         step: The Step.
         device: The device that it names.
         is_default: Its forward is ours, so its output is known to be ``(loss, predictions, targets)``.
+
+    Attributes:
+        wants_scores: A metric asks what the predictions are, and no batch has shown that yet.
+        scores: What they are, if that is known.
     """
 
     def __init__(self, step: Step, device: Device | None, is_default: bool) -> None:
@@ -190,9 +192,15 @@ class RunningStep(StepPlace[Step]):
         self._unsure = Unsure()
         self._loss: Callable[[], Any] | None = None
         self._weight: Weight | None = None
+        self._has_tokens_last = False
+        self.wants_scores = False
+        self.scores: Scores | None = None
 
     def objects(self) -> dict[str, Any]:
         return objects_in({"criterion": self.criterion}) | super().objects()
+
+    def directions(self, incoming: Directions) -> Directions:
+        return {"0": "min"} if self.is_default else {}
 
     def bind(self) -> None:
         self._run = self.scope.backend.forward(self.number, self.run_eagerly)
@@ -217,17 +225,22 @@ class RunningStep(StepPlace[Step]):
             raise
         if self.is_default and self.is_weighed and not scope.replaying:
             self._weigh(data, *output[:3])
+        if self.wants_scores and isinstance(output, tuple) and len(output) >= 3:
+            self.wants_scores = False
+            self.scores = scores_of(self.criterion, *output[:3])
         return output
 
     def _weigh(self, batch: Any, loss: Any, predictions: Any, targets: Any) -> None:
         self._loss = self._weight = None
+        self._has_tokens_last = self._criterion.is_by_target and are_token_logits(self.scope, predictions, targets)
         if not isinstance(loss, torch.Tensor) or loss.ndim:
             return
         self._loss = weakref.ref(loss)
-        if self._has_own_loss(batch):
+        if self.criterion is None:
             self._weight = self._model().weight(loss, predictions, targets, batch)
         elif self.scope.weighs_losses:
-            self._weight = self._criterion.weight(predictions, targets)
+            is_shifted = self._has_tokens_last and self._model().is_causal
+            self._weight = self._criterion.weight(predictions, targets[:, 1:] if is_shifted else targets)
         if self._weight is not None and self._weight.is_tokens and self.scope.weighs_losses and self.scope.samples:
             self.scope.tokens = self._weight.counted
 
@@ -235,12 +248,6 @@ class RunningStep(StepPlace[Step]):
         if self._own_loss is None or self._own_loss.module() is not self.scope.module:
             self._own_loss = OwnLoss(self.scope.module)
         return self._own_loss
-
-    def _has_own_loss(self, batch: Any) -> bool:
-        """Step's own forward prefers the model's loss, and that of a recipe the criterion's."""
-        if self.criterion is None:
-            return True
-        return type(self.op).forward is Step.forward and isinstance(batch, Mapping) and self._model().is_known
 
     def weight_of(self, value: Any, is_loss: bool) -> Weight | None:
         scope = self.scope
@@ -259,15 +266,16 @@ class RunningStep(StepPlace[Step]):
     @property
     def has_classes_second(self) -> bool:
         """Whether its predictions went into one of torch's criteria, which take ``(N, C, ...)``."""
-        return self.is_default and self._criterion.is_by_target and not self._has_own_loss(self.scope.sample)
+        return self.is_default and self._criterion.is_by_target and not self._has_tokens_last
 
     def labels(self) -> tuple[int, bool]:
         """The label that its loss ignores, and whether that compares each position with the next one's label."""
-        if self._has_own_loss(self.scope.sample):
+        if self.criterion is None:
             model = self._model()
             return model.ignore_index, model.is_causal if model.shifts is None else model.shifts
         # A causal model with a criterion of the user's own leaves the shifting to that.
-        return self._criterion.ignore_index, not self._criterion.is_by_target and self._model().is_causal
+        may_shift = self._has_tokens_last or not self._criterion.is_by_target
+        return self._criterion.ignore_index, may_shift and self._model().is_causal
 
     def end_pass(self) -> Any:
         if self._unsure.end_pass():
@@ -289,34 +297,3 @@ class RunningStep(StepPlace[Step]):
             # Entered for each forward: held open, autocast would keep its copies of weights that have since changed.
             with torch.autocast(scope.device.type, self.autocast):
                 return self.op.forward(scope.module, data)
-
-
-def field_of(output: Any, name: str, default: Any) -> Any:
-    return output.get(name, default) if isinstance(output, Mapping) else getattr(output, name, default)
-
-
-def check_predictions(criterion: Any, predictions: Any) -> None:
-    """torch's criteria take one tensor, and torchvision's segmentation models give ``{"out": ...}``."""
-    if isinstance(predictions, Mapping) and _is_torchs(criterion):
-        key = "out" if "out" in predictions else next(iter(predictions), "")
-        raise PipelineError(
-            f"The model gives a mapping with the keys {list(predictions)}, and the criterion takes one tensor.",
-            f"Pick it in the criterion, as lambda output, targets: criterion(output[{key!r}], targets), or train all "
-            "heads with tp.losses.Auxiliary(criterion).",
-        )
-
-
-def _is_torchs(criterion: Any) -> bool:
-    return str(getattr(criterion, "__module__", "")).startswith("torch.")
-
-
-def _takes(module: Any, name: str) -> bool:
-    # The tracer of compile=True warns of any cache that it meets.
-    names = _names.__wrapped__ if torch.compiler.is_compiling() else _names
-    return not isinstance(module, torch.nn.Module) or names(type(unwrap(module)).forward, name)
-
-
-@functools.lru_cache(maxsize=64)
-def _names(forward: Callable[..., Any], name: str) -> bool:
-    parameters = inspect.signature(forward).parameters.values()
-    return any(p.name == name or p.kind is inspect.Parameter.VAR_KEYWORD for p in parameters)

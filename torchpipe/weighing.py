@@ -35,6 +35,7 @@ class Criterion:
         if isinstance(kind, nn.Module):
             # A subclass that only changes the defaults is its base.
             kind = inner or next(base for base in type(kind).__mro__ if "forward" in vars(base))
+        self.kind = kind
         self.is_by_target = any(kind is known for known in _BY_TARGET)
         self.is_by_element = any(kind is known for known in _BY_ELEMENT)
 
@@ -78,25 +79,11 @@ class OwnLoss:
 
     def __init__(self, module: Any) -> None:
         self.module = weakref.ref(module) if isinstance(module, nn.Module) else lambda: module
-        parts = (part for root in named_roots(module).values() for part in root.modules())
-        model = next(filter(_is_hugging_faces, parts), None)
+        model = hugging_face_model(module)
         self.is_known = model is not None
+        self.is_causal = is_causal(model)
         self.shifts: bool | None = None
-        self._config = getattr(model, "config", None)
-        self._names = [] if model is None else [base.__name__ for base in type(model).__mro__]
-
-    @property
-    def ignore_index(self) -> int:
-        return int(getattr(self._config, "semantic_loss_ignore_index", IGNORED))
-
-    @property
-    def is_causal(self) -> bool:
-        """Going by its class. That is all there is to go by where its own loss is not at hand."""
-        has_head = any(
-            name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) for name in self._names
-        )
-        is_decoder_half = hasattr(self._config, "decoder_layers") or getattr(self._config, "is_encoder_decoder", False)
-        return has_head and not is_decoder_half and set(self._names).isdisjoint(_NOT_SHIFTING)
+        self.ignore_index = int(getattr(getattr(model, "config", None), "semantic_loss_ignore_index", IGNORED))
 
     def weight(self, loss: Tensor, logits: Any, labels: Any, batch: Any) -> Weight | None:
         """None unless it is a mean over labels that can be counted."""
@@ -140,8 +127,26 @@ def _is_cross_entropy(loss: Tensor, logits: Tensor, labels: Tensor) -> bool:
     return bool((mean - loss).abs() <= 1e-5 * loss.abs())
 
 
-def _is_hugging_faces(module: nn.Module) -> bool:
-    return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+def hugging_face_model(module: Any) -> nn.Module | None:
+    """The outermost Hugging Face model in a module, or in a tuple or mapping of them."""
+    for root in named_roots(module).values():
+        for part in root.modules():
+            if "PreTrainedModel" in _class_names(part):
+                return part
+    return None
+
+
+def is_causal(module: Any) -> bool:
+    """Whether it holds a Hugging Face model whose logits predict the next position's label, going by its class."""
+    model = hugging_face_model(module)
+    names, config = _class_names(model), getattr(model, "config", None)
+    has_head = any(name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) for name in names)
+    is_decoder_half = hasattr(config, "decoder_layers") or getattr(config, "is_encoder_decoder", False)
+    return has_head and not is_decoder_half and not any(name in _NOT_SHIFTING for name in names)
+
+
+def _class_names(value: Any) -> list[str]:
+    return [base.__name__ for base in type(value).__mro__]
 
 
 def has_class_indices(targets: Any) -> bool:

@@ -100,12 +100,11 @@ def test_a_function_sees_the_whole_pass_of_sorted_data():
     assert gathered(auc, (scores, labels), 5) == metrics.roc_auc_score(labels, scores)
 
 
-def test_an_undefined_metric_is_nan_with_a_warning():
+def test_an_undefined_metric_is_nan():
     def strict(predictions, targets):
         raise ValueError("Only one class")
 
-    with pytest.warns(tp.TorchpipeWarning, match="undefined.*Only one class"):
-        assert math.isnan(gathered(tp.Metric(strict), (torch.randn(6), torch.zeros(6)), 4))
+    assert math.isnan(gathered(tp.Metric(strict), (torch.randn(6), torch.zeros(6)), 4))
     with pytest.raises(ValueError, match="Only one class"):
         gathered(tp.Metric(strict), (torch.randn(6), torch.arange(6)), 4)
 
@@ -171,5 +170,5 @@ def test_accuracy_tells_one_hot_from_multi_label_targets_and_notices_probabiliti
     one_hot = nn.functional.one_hot(classes) * 0.7 + 0.1
     assert gathered(tp.Accuracy(), (logits, one_hot), 7) == metrics.accuracy_score(classes, logits.argmax(1))
     assert gathered(tp.Accuracy(), (logits, labels), 7) == pytest.approx(1 - metrics.hamming_loss(labels, logits > 0))
-    with pytest.warns(tp.TorchpipeWarning, match="threshold=0.5"):
+    with pytest.raises(tp.PipelineError, match=r"threshold=0\.5"):
         gathered(tp.Accuracy(), (logits[:, 0].sigmoid(), labels[:, 0]), 7)

@@ -107,7 +107,8 @@ def test_the_default_forward():
     for unlabelled in (x, (x,)):
         loss, predictions, targets = step()(net, unlabelled)
         assert (loss, targets) == (None, None) and torch.equal(predictions, net(x))
-    assert step()(HuggingFaceStyle(True), {"features": x, "labels": y}).loss == 7
+    assert tp.Step()(HuggingFaceStyle(True), {"features": x, "labels": y}).loss == 7
+    assert step()(HuggingFaceStyle(True), {"features": x, "labels": y}).loss == expected
     output = step()(HuggingFaceStyle(False), {"features": x, "labels": y})
     assert output.loss == expected and output.targets is y and torch.equal(output.predictions, net(x))
     assert step()(net, {"input": x, "labels": y}).loss == expected  # its forward takes no labels

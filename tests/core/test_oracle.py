@@ -205,11 +205,3 @@ def test_a_module_in_eval_mode_is_trained_in_train_mode():
     net = noisy_net().eval()
     tp.Epoch(step() ** learn(sgd(net)), net, loader()).run()
     assert net[1].num_batches_tracked == 7
-
-
-def test_a_sleeping_dropout_warns_once():
-    net = noisy_net()
-    net[3].eval()
-    with pytest.warns(tp.TorchpipeWarning, match="Dropout '3' is in eval mode") as caught:
-        run(tp.Epoch(step() ** learn(sgd(net)), net, loader()), epochs=2)
-    assert len(caught) == 1

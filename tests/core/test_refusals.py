@@ -79,7 +79,7 @@ WRONG_RUNS = {
     r"'train' got no batch": lambda: run(tp.Epoch(step() ** learn(opt), net, iter(batches(2)), batches=5)),
     r"no 'los'.*'loss', 'predictions', 'targets'": lambda: (step() ** tp.Select("los"))(net, batches()[0]),
     r"no 'valid/value'.*among 'value'": lambda: run(values(1) ** tp.Select("valid/value")),
-    r"watches one number.*tp.Select, one of 'value'": lambda: run(values(1) ** tp.EarlyStop(1)),
+    r"watches one number.*tp.Select, one of 'value'": lambda: run(values(1) ** tp.EarlyStop(1, "min")),
     r"another model's parameters": lambda: (step() ** learn(sgd(plain_net())))(net, batches()[0]),
     r"needs a loss tensor.*Select": lambda: (step() ** zero**backward**optimize)(net, batches()[0]),
     r"Give the Step a criterion": lambda: (tp.Step() ** learn(opt))(net, batches()[0]),
@@ -102,30 +102,6 @@ def test_cuda_without_cuda_points_to_auto():
         tp.Epoch(step(device="cuda"), net, batches())
 
 
-def test_an_update_with_no_zero_grad_warns_once():
-    with pytest.warns(tp.TorchpipeWarning, match="Nothing clears.*ZeroGrad") as caught:
-        run(tp.Epoch(loss**backward**optimize, net, batches()))
-    assert len(caught) == 1
-    assert caught[0].filename == __file__
-
-
 def test_a_detach_in_another_branch_is_fine():
     chain = loss ** tp.Split(tp.Detach() ** tp.Mean() ** tp.Log("loss"), zero**backward**optimize)
     assert tp.Epoch(chain, net, batches()).run().keys() == {"loss"}
-
-
-DOUBTFUL_CHAINS = {
-    "part of the window's gradients": lambda: loss**zero**backward ** tp.Lambda(abs) ** tp.Optimize(opt, 2),
-    "still scaled": lambda: loss**zero ** tp.Backward(scaler) ** tp.Lambda(abs) ** optimize,
-    "acts on every batch": lambda: step() ** tp.Every(5, learn(opt)) ** tp.Schedule(scheduler),
-    "changes no weight": lambda: loss**zero**backward,
-    "grows with the batch size": lambda: (
-        tp.Step(nn.MSELoss(reduction="sum")) ** learn(opt) ** tp.Mean() ** tp.Log("loss")
-    ),
-}
-
-
-@pytest.mark.parametrize("message", DOUBTFUL_CHAINS)
-def test_a_doubtful_chain_warns(message):
-    with pytest.warns(tp.TorchpipeWarning, match=message):
-        tp.Epoch(DOUBTFUL_CHAINS[message](), net, batches())

@@ -156,11 +156,6 @@ def test_early_stop(numbers, options, rounds):
     assert len(history["valid/value"]) == rounds and "EarlyStop" in history.stop_reason
 
 
-def test_early_stop_warns_of_the_wrong_mode():
-    with pytest.warns(tp.TorchpipeWarning, match="mode='max'"):
-        run(values(0.1, 0.5, 0.7) ** tp.Select("value") ** tp.EarlyStop(2), epochs=3)
-
-
 def test_restore_at_the_planned_end_is_undone_when_carrying_on():
     def build():
         net = noisy_net()
@@ -190,7 +185,7 @@ def test_save(tmp_path):
 
 def test_a_failed_save_keeps_the_earlier_file(tmp_path, monkeypatch):
     net = plain_net()
-    save = tp.Save(net, tmp_path / "best.pt")
+    save = tp.Save(net, tmp_path / "best.pt", "min")
     save(2)
     monkeypatch.setattr(torch, "save", lambda _, path: (open(path, "w").close(), 1 / 0))
     with pytest.raises(ZeroDivisionError):

@@ -106,11 +106,11 @@ def test_a_schedule_factory_hears_the_number_of_ticks_it_will_get(count, accumul
         made.append((total, LambdaLR(opt, lambda _: 1)))
         return made[-1][1]
 
-    schedule = tp.Schedule(factory)
+    first, second, third, fourth = (tp.Schedule(factory) for _ in range(4))
     chain = step() ** tp.Split(
-        tp.Every(every, learn(opt, accumulate=accumulate) ** schedule), tp.Select(0) ** tp.Mean(2) ** schedule
+        tp.Every(every, learn(opt, accumulate=accumulate) ** first), tp.Select(0) ** tp.Mean(2) ** second
     )
-    run(tp.Every(rounds_apart, tp.Epoch(chain, net, batches(count)) ** schedule), schedule, epochs=epochs)
+    run(tp.Every(rounds_apart, tp.Epoch(chain, net, batches(count)) ** third), fourth, epochs=epochs)
     assert len(made) == 4
     assert [total for total, _ in made] == [scheduler.last_epoch for _, scheduler in made]
 

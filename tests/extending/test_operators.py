@@ -66,7 +66,7 @@ def test_check_finds_nothing_and_leaves_no_trace(kit, case):
     run = Run(kit, case, noisy_net())
     report = tp.check(run.loop, batches=2 * scenario.ACCUMULATE)
     assert (report.findings, report.error) == ([], None)
-    assert [note.split()[0] for note in report.notes] == ["watch"]  # the test's own list of steps is in no checkpoint
+    assert report.notes == []  # the test's own list of steps only collects values
     assert_same(run.finish(), expected)
 
 

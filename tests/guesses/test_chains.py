@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torchpipe as tp
 from tests.guesses.helpers import fit, language_model, padded, reported, sentences
-from tests.helpers import assert_same_weights, batches, learn, noisy_net, plain_net, report, samples, sgd, step
+from tests.helpers import assert_same_weights, batches, learn, noisy_net, plain_net, report, run, samples, sgd, step
 
 
 def by_hand(net, optimizer, data, clip=None):
@@ -28,17 +28,19 @@ def by_hand(net, optimizer, data, clip=None):
 
 
 @pytest.mark.parametrize("watcher", [tp.EarlyStop(1), tp.OnBest(print), tp.StopAfter(1), tp.StopOnNan()], ids=repr)
-def test_a_watcher_behind_an_accumulator_of_rounds_is_reported(watcher):
+def test_a_watcher_behind_an_accumulator_of_rounds_is_refused(watcher):
     stage = tp.Epoch(step() ** report(), plain_net(), batches()) ** tp.Select("loss") ** tp.Mean() ** watcher
-    with pytest.warns(tp.TorchpipeWarning, match="first value when the run is over"):
-        loop = tp.Loop(stage, epochs=3)
-    assert "Take that accumulator out" in str(tp.check(loop).findings[0])
+    with pytest.raises(tp.PipelineError, match="first value when the run is over"):
+        tp.Loop(stage, epochs=3)
+    run(stage.without(stage[2]), epochs=3)
 
 
-def test_a_result_that_nothing_gets_is_reported():
-    with pytest.warns(tp.TorchpipeWarning, match=r"Nothing gets the result of Collect"):
-        epoch = tp.Epoch(step() ** tp.Select("predictions") ** tp.Collect(), plain_net(), batches())
-    assert [finding.kind for finding in tp.check(epoch).findings] == ["chain"]
+def test_a_result_that_nothing_gets_is_refused():
+    chain, collected = step() ** tp.Select("predictions") ** tp.Collect(), []
+    with pytest.raises(tp.PipelineError, match=r"Nothing gets the result of Collect"):
+        tp.Epoch(chain, plain_net(), batches())
+    tp.Epoch(chain**collected.append, plain_net(), batches()).run()
+    assert collected[0].shape == (20, 3)
 
 
 def test_arguments_are_checked_when_they_are_written():

@@ -27,13 +27,14 @@ def test_accuracy_ignores_what_the_criterion_ignores(void):
     assert tp.Epoch(tp.Accuracy(ignore_index=void) ** tp.Log("a"), nn.Identity(), [data]).run()["a"] == right
 
 
-def test_a_label_that_is_no_class_is_wrong_and_warns_once():
+def test_a_label_that_is_no_class_is_refused():
     (logits, labels), _ = masks(255)
     loop = tp.Loop(tp.Epoch(tp.Accuracy() ** tp.Log("a"), nn.Identity(), [(logits, labels)]), epochs=2, progress=False)
     assert "ignore_index=" in reported(loop)
-    with pytest.warns(tp.TorchpipeWarning, match="ignore_index=") as warned:
-        history = loop.run()
-    assert len(warned) == 1 and history["valid/a"] == [(logits.argmax(1) == labels).double().mean().item()] * 2
+    with pytest.raises(tp.PipelineError, match="ignore_index="):
+        loop.run()
+    history = loop.replace(tp.Accuracy, tp.Accuracy(ignore_index=255)).run()
+    assert history["valid/a"] == [(logits.argmax(1) == labels)[labels != 255].double().mean().item()] * 2
 
 
 def test_a_pair_that_was_altered_is_not_read_by_the_criterion():
@@ -96,7 +97,9 @@ def test_a_metric_function_gets_ragged_batches_padded_with_the_ignored_label():
     assert found["own"] == pytest.approx(net(**padded(sentences())).loss.item(), rel=1e-5)
 
 
-def test_padding_that_the_data_does_not_use_is_said():
+def test_padding_that_the_data_does_not_use_has_to_be_asked_for():
     data = [(torch.ones(2, length), torch.ones(2, length)) for length in (3, 4)]
-    with pytest.warns(tp.TorchpipeWarning, match="padded with nan"):
-        assert tp.evaluate(nn.Identity(), data, metrics={"sum": lambda p, t: t.nansum()}) == {"sum": 14}
+    with pytest.raises(tp.PipelineError, match="pad="):
+        tp.evaluate(nn.Identity(), data, metrics={"sum": lambda p, t: t.nansum()})
+    padded_sum = tp.Metric(lambda p, t: t.nansum() + p.sum(), pad=float("nan"))
+    assert tp.evaluate(nn.Identity(), data, metrics={"sum": padded_sum}) == {"sum": 28}

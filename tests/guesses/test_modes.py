@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import torchpipe as tp
-from tests.guesses.helpers import fit, language_model, padded, reported, sentences
+from tests.guesses.helpers import fit, language_model, padded, sentences
 from tests.helpers import assert_same_weights, batches, learn, noisy_net, plain_net, report, run, sgd, step
 
 
@@ -42,17 +42,16 @@ def test_a_part_that_the_user_put_in_eval_mode_stays_so():
 
 
 @pytest.mark.parametrize("kind", ["GPT2", "Llama"])
-def test_a_trained_backbone_in_eval_mode_warns_once_of_the_cost(kind):
+def test_a_trained_backbone_in_eval_mode_is_put_in_train_mode(kind):
     import peft
 
     config = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=kind == "GPT2")
     net = peft.get_peft_model(language_model(kind).eval(), config)
     loop = tp.recipe(net, [padded(sentences())], optimizer=sgd(net), epochs=2, progress=False)
-    assert "activation checkpointing" in reported(loop)
-    with pytest.warns(tp.TorchpipeWarning, match=r"activation checkpointing.*module\.train\(\)") as warned:
-        loop.run()
-    assert len(warned) == 1
-    fit(net.train(), [padded(sentences())], criterion=None)  # the repair silences it
+    loop.run()
+    adapted = [part for part in net.modules() if any(parameter.requires_grad for parameter in part.parameters())]
+    assert len(adapted) > 5 and all(part.training for part in adapted)
+    assert not net.get_input_embeddings().training
 
 
 def test_a_frozen_backbone_in_eval_mode_is_no_mistake():

@@ -36,17 +36,16 @@ STAGES = {
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
 @pytest.mark.parametrize("part", STAGES)
-def test_a_part_of_an_earlier_model_is_reported(part, tmp_path, monkeypatch):
+def test_a_part_of_an_earlier_model_is_refused(part, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     old, net = plain_net(), plain_net()
     old_optimizer, optimizer = sgd(old), sgd(net)
     loop = tp.Loop(*STAGES[part](net, optimizer, old, old_optimizer), epochs=2, progress=False)
     assert [finding.kind for finding in tp.check(loop).findings] == ["foreign-model"]
-    with pytest.warns(tp.TorchpipeWarning, match="nothing in this Loop") as warned:
+    with pytest.raises(tp.PipelineError, match=f"{part.partition('(')[0]}.*nothing in this Loop"):
         loop.run()
-    said = [str(each.message) for each in warned if each.category is tp.TorchpipeWarning]
-    assert len(said) == 1 and part.partition("(")[0] in said[0]
-    run(*STAGES[part](net, optimizer, net, optimizer), epochs=2)  # the right parts give no warning
+    assert_same_weights(net, old)  # nothing was trained
+    run(*STAGES[part](net, optimizer, net, optimizer), epochs=2)
 
 
 def test_teachers_averages_and_baselines_are_no_strays(tmp_path):
@@ -62,6 +61,7 @@ def test_teachers_averages_and_baselines_are_no_strays(tmp_path):
         loop.run()
     history = run(train, evaluation(net), evaluation(baseline, name="baseline"), epochs=2)
     assert len(set(history["baseline/loss"])) == 1
+    assert len(run(tp.AtStart(evaluation(baseline)), train)["start/loss"]) == 1
 
 
 def test_a_used_optimizer_leaves_its_old_model_alone():
@@ -69,8 +69,7 @@ def test_a_used_optimizer_leaves_its_old_model_alone():
     optimizer = sgd(old)
     training(old, optimizer).run()
     before = copy.deepcopy(old)
-    with pytest.warns(tp.TorchpipeWarning, match="Nothing clears"):
-        epoch = tp.Epoch(step() ** LOSS ** tp.ZeroGrad(net) ** tp.Backward() ** tp.Optimize(optimizer), net, batches())
+    epoch = tp.Epoch(step() ** LOSS ** tp.ZeroGrad(net) ** tp.Backward() ** tp.Optimize(optimizer), net, batches())
     assert "foreign-optimizer" in [finding.kind for finding in tp.check(epoch).findings]
     with pytest.raises(tp.PipelineError, match="another model's parameters"):
         epoch.run()

@@ -67,6 +67,6 @@ def broken_and_unbroken(build, folder, at):
         raise AssertionError("it was not interrupted")
     resumed, net = build(1, second, tp.RunDir(folder, resume=True, source=False))
     resumed.run()
-    assert first.calls + second.calls == whole.calls
+    assert second.calls == whole.calls  # its count is restored, so no value came twice or never
     assert dict(resumed.history) == dict(unbroken.history)
     return net, expected

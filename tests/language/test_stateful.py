@@ -243,11 +243,10 @@ class Holds(tp.Operation):
 
 
 @pytest.mark.parametrize("inner", [MEAN, [tp.Every(2, print)], tp.Split(Patience(1)), tp.EarlyStop(1)], ids=repr)
-def test_a_plain_operator_that_holds_running_state_is_warned_of(inner):
-    with pytest.warns(tp.TorchpipeWarning, match=r"'inner'.*tp.Stateful"):
-        over(Holds(inner), 1)
-    with pytest.warns(tp.TorchpipeWarning, match="tp.Stateful"):
-        tp.Loop(values(1), Holds(inner))
+def test_a_plain_operator_that_holds_running_state_is_refused_if_it_would_be_lost(inner, tmp_path):
+    with pytest.raises(tp.CheckpointError, match=r"'inner'.*tp.Stateful"):
+        run(values(1), Holds(inner), run_dir=tmp_path)
+    tp.Loop(values(1), Holds(inner))
 
 
 def test_one_that_holds_no_running_state_is_not():

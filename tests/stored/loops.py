@@ -2,7 +2,6 @@
 
 import random
 import shutil
-import warnings
 from typing import NamedTuple
 
 import torch
@@ -196,10 +195,7 @@ def run_everything(folder, phase=0, probe=lambda: None, seconds=DAY):
     forward = tally ** Drift() ** HoldsHelper() ** noise ** Sharpening()
     size = GLOBAL_BATCH // tp.distributed.world_size()
     feed = tp.Feed(points(26), size)  # on two ranks, its last batch leaves the second with nothing
-    with warnings.catch_warnings():
-        # A subclass of ClipGrad is taken for any operator of the user's, although it waits for the whole window.
-        warnings.filterwarnings("ignore", "Tightening.* runs on every batch")
-        train = tp.Epoch(forward ** tp.Split(learn, measures(), note), net, feed)
+    train = tp.Epoch(forward ** tp.Split(learn, measures(), note), net, feed)
     loader = DataLoader(TensorDataset(*points(20, 1.0)), size)
     valid = tp.Epoch(forward ** tp.Split(measures(), note, tp.StopAfter(seconds)), ema.module, loader)
     # No gain is as large as these two ask for, so the first round stays the best, and the fifth is the last.

@@ -207,14 +207,14 @@ def read_results(results):
 
 def history():
     chain = tp.Lambda(lambda batch: batch / (1 + tp.context().epoch)) ** tp.Log("value")
-    stage = tp.Epoch(chain, nn.Identity(), [1.0, 2.0], train=True) ** tp.Select("value") ** tp.EarlyStop(2, delta=10)
+    stage = tp.Epoch(chain, nn.Identity(), [1.0, 2.0], train=True) ** tp.Select("value") ** tp.EarlyStop(2, "min", 10)
     return tp.Loop(stage, epochs=5, progress=False).run()
 
 
 def read_history(history):
     name = "train/value"
     assert history.stop_reason.startswith("EarlyStop")
-    return dict(history), history.epochs(name), history.steps(name), history.best(name)
+    return dict(history), history.epochs(name), history.steps(name), history.best(name, "min")
 
 
 def run_dir():

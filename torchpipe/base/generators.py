@@ -64,6 +64,19 @@ def set_state(state: dict[str, Any]) -> None:
         torch.mps.set_rng_state(state["mps"])
 
 
+def branch(number: int) -> None:
+    """Reseed the global generators from torch's present state. Each ``number`` gives other random numbers."""
+    drawn = int(torch.randint(2**62, (), device="cpu"))
+    seed = int(np.random.SeedSequence([drawn, number]).generate_state(1)[0])
+    random.seed(seed)
+    np.random.seed(seed ^ 1)  # it shares its algorithm with torch's generator, and would repeat those numbers
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    if torch.backends.mps.is_available():
+        torch.mps.manual_seed(seed)
+
+
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
     """Leave the global generators as the block found them."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils import prune
 
 from torchpipe.base.devices import named_roots
-from torchpipe.base.nested import map_tensors
+from torchpipe.base.nested import map_tensors, tensors
 from torchpipe.base.state import is_sharded
 
 
@@ -26,6 +27,37 @@ def parameters_of(*holders: Any) -> list[Tensor]:
         else:
             found += holder.parameters()
     return found if len(holders) == 1 else list(dict.fromkeys(found))
+
+
+def learning_rates(optimizer: Any) -> list[Any]:
+    """The learning rate at which each group steps.
+
+    timm's layer decay gives each group an ``lr_scale``, which neither torch's nor timm's optimizers read. It is applied
+    here unless a scheduler has done that, which shows in that no two groups with different scales share a rate.
+    """
+    groups = optimizer.param_groups
+    rates, scales = [group.get("lr") for group in groups], [group.get("lr_scale", 1.0) for group in groups]
+    if len(set(scales)) == 1 or not type(optimizer).__module__.startswith(("torch.", "timm.")):
+        return rates
+    pairs = {(rate, scale) for rate, scale in zip(rates, scales) if isinstance(rate, float) and rate}
+    is_applied = len(pairs) == len({rate for rate, _ in pairs})
+    return rates if is_applied else [rate * scale for rate, scale in zip(rates, scales)]
+
+
+def keep_state_dtypes(optimizer: Any, loaded: Any, recast: Collection[Tensor] = ()) -> None:
+    """Undo the cast of ``optimizer.load_state_dict(loaded)``, which rounds the float32 state of 16-bit parameters."""
+    if not isinstance(loaded, Mapping) or not {"state", "param_groups"} <= loaded.keys():
+        return
+    numbers = itertools.chain.from_iterable(group["params"] for group in loaded["param_groups"])
+    for number, parameter in zip(numbers, parameters_of(optimizer)):
+        saved, own = loaded["state"].get(number), optimizer.state.get(parameter)
+        if parameter in recast or not isinstance(saved, Mapping) or own is None:
+            continue
+        for key in saved.keys() & own.keys() - {"step"}:
+            if any(
+                then.dtype != now.dtype == parameter.dtype for then, now in zip(tensors(saved[key]), tensors(own[key]))
+            ):
+                own[key] = map_tensors(lambda tensor, to=parameter.device: tensor.to(to), saved[key])  # type: ignore[misc]
 
 
 def scale_gradients(parameters: Iterable[Tensor], factor: float | Tensor) -> None:

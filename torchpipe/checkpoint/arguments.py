@@ -1,4 +1,4 @@
-"""The arguments of a Loop's operators, and its hyperparameters: settings that take effect whatever was saved."""
+"""The arguments of a Loop's operators, and its hyperparameters."""
 
 import functools
 import os
@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchpipe.base import ranks
-from torchpipe.callbacks import LogPlace
+from torchpipe.callbacks import EarlyStop, LogPlace, Save, StopAfter
 from torchpipe.checkpoint.edits import Edits
 from torchpipe.checkpoint.entries import prefix_of, report_of
 from torchpipe.checkpoint.passes import PassPlace
@@ -18,6 +18,8 @@ from torchpipe.pytorch.settings import Settings, argument_names, edits_between, 
 # These say where or how fast a run goes, or are part of an entry's name.
 _NOT_COMPARED = ("device", "compile", "name", "accumulate", "args", "kwargs", "data", "module")
 
+# These arguments of callbacks say how long a run goes on, and which of its files are kept.
+_FREE = ("patience", "seconds", "keep", "top", "save_frozen")
 Record = Mapping[str, list[dict[str, Any]]]
 
 
@@ -52,17 +54,25 @@ def _report(name: str, place: Place[Any], settings: Settings, saved: Mapping[str
     found = settings.edits(saved)
     overwritten = {edit.key for edit in edits_between(settings.built, settings.read())}
     for edit in found:
-        (edits.offer if edit.key in overwritten else edits.note)(f"{name} has {edit}")
+        is_free = _is_free(place, edit.key) and edit.key not in overwritten
+        (edits.note if is_free else edits.conflict)(f"{name} has {edit}")
         if edit.key in overwritten and edits.are_allowed:
             setattr(place.live, edit.key, edit.new)
     settings.follow(saved)
     return bool(found)
 
 
+def _is_free(place: Place[Any], argument: str) -> bool:
+    """Whether another value leaves training as it was."""
+    if isinstance(place, PassPlace):
+        return argument.startswith("batch_size") and not place.plan.scope.training
+    return report_of(place) is not None or (argument in _FREE and isinstance(place.op, (EarlyStop, Save, StopAfter)))
+
+
 def _names(place: Place[Any]) -> set[str]:
     """The attributes that keep an argument: under its name, or with a value that the call shows."""
     op = place.op
-    names = argument_names(type(op))
+    names = set(argument_names(type(op)))
     if place.runs_users_code:
         numbers = set(re.findall(r"(?<![\w.])-?\d[\d.e+-]*", repr(op)))
         names |= {name for name, value in vars(op).items() if type(value) in (int, float) and repr(value) in numbers}

@@ -4,6 +4,8 @@ from torchpipe.base import ranks
 from torchpipe.base.errors import CheckpointError, warn
 
 OPTION = "RunDir(..., allow_changes=True)"
+_REPAIR = f"Run the script that wrote the checkpoint, start another run folder, or let this script win with {OPTION}."
+_MOST_SHOWN = 8
 
 
 class Edits:
@@ -11,41 +13,38 @@ class Edits:
 
     Attributes:
         are_allowed: The script wins.
-        taken: Those that take effect.
-        ignored: Those in which the checkpoint wins.
+        taken: All differences, for the run folder's record.
     """
 
     def __init__(self, are_allowed: bool) -> None:
         self.are_allowed = are_allowed
         self.taken: list[str] = []
-        self.ignored: list[str] = []
+        self._conflicts: list[str] = []
 
     def note(self, difference: str) -> None:
-        """One that takes effect in any case."""
+        """Record a difference that needs no permission, such as a longer run."""
         self.taken.append(difference)
 
-    def offer(self, difference: str) -> None:
-        """One that takes effect if it is allowed to."""
-        (self.taken if self.are_allowed else self.ignored).append(difference)
+    def conflict(self, difference: str) -> None:
+        """Record a difference that makes it another run. ``settle`` refuses these, unless they are allowed."""
+        self.taken.append(difference)
+        self._conflicts.append(difference)
 
     def require(self, difference: str, problem: str | None = None) -> None:
-        """One that has to be allowed, or there is no carrying on."""
+        """Like ``conflict``, and refused at once, since nothing more can be compared."""
         if not self.are_allowed:
-            raise CheckpointError(
-                problem or f"{difference}.",
-                f"Run the script that wrote the checkpoint, or let this one win with {OPTION}.",
-            )
-        self.taken.append(difference)
+            raise CheckpointError(problem or f"{difference}.", _REPAIR)
+        self.conflict(difference)
 
-    def announce(self) -> None:
-        # The other processes compare their own settings, such as a seed, with those that the first one saved.
-        if ranks.rank() != 0 or not (self.taken or self.ignored):
+    def settle(self) -> None:
+        """Refuse the conflicts, or report that the script has won them. All ranks call this."""
+        # The first rank's settings are the saved ones. Another rank's may differ from them, as a seed does.
+        conflicts = ranks.share(self._conflicts)
+        if not conflicts:
             return
-        parts = ["The script differs from the run that it resumes."]
-        if self.ignored:
-            parts.append(f"The checkpoint's settings win over these: {'; '.join(self.ignored)}.")
-        if self.taken:
-            parts.append(f"These take effect: {'; '.join(self.taken)}.")
+        more = len(conflicts) - _MOST_SHOWN
+        listed = "; ".join(conflicts[:_MOST_SHOWN]) + (f"; and {more} more" if more > 0 else "")
         if not self.are_allowed:
-            parts.append(f"To have every edit take effect and be recorded, resume with {OPTION}.")
-        warn(" ".join(parts))
+            raise CheckpointError(f"The script differs from the run that it resumes: {listed}.", _REPAIR)
+        if ranks.rank() == 0:
+            warn(f"The script differs from the run that it resumes. These take effect: {listed}.")

@@ -111,9 +111,11 @@ def match(saved: Sequence[Label], own: Sequence[Label], blank: set[int], edits: 
     _pair_across_reports(saved, own, sources, gone, new)
     for index, source in sources.items():
         if saved[source][0] != own[index][0]:
-            edits.note(f"{saved[source][0]} is now {own[index][0].rpartition('/')[2]}")
-    edits.taken += [f"{saved[index][0]} is gone" for index in gone if index not in sources.values()]
-    edits.taken += [f"{own[index][0]} is new" for index in new if index not in sources]
+            edits.conflict(f"{saved[source][0]} is now {own[index][0].rpartition('/')[2]}")
+    for index in (index for index in gone if index not in sources.values()):
+        edits.conflict(f"{saved[index][0]} is gone")
+    for index in (index for index in new if index not in sources):
+        edits.conflict(f"{own[index][0]} is new")
     return sources
 
 

@@ -122,7 +122,7 @@ class Loading:
 
     def _load_epoch(self, entry: Entry, epoch: PassPlace[Any], shares: list[Any]) -> bool:
         """False if the data is another, so that a pass in progress has to start over."""
-        misfit = None
+        misfit = ranks.share(self._other_data(epoch))
         try:
             self._load(entry, shares)
         except CheckpointError as error:
@@ -134,12 +134,22 @@ class Loading:
             misfit = next(filter(None, ranks.gather(misfit)), None)  # one rank's part of the data may be the same
         if misfit is None:
             return True
+        if not self._edits.are_allowed:
+            self._edits.conflict(f"{epoch.plan.scope.name} has other data ({misfit})")
+            return True
         own = shares[ranks.rank() % len(shares)]
         epoch.start_over_from(self.reader.read(shares[0] if own is None else own, entry.scope.device))
         scope = epoch.plan.scope
         detail = misfit.removesuffix(".").replace("The saved position is from different data: its", "the saved", 1)
-        self._edits.note(f"{scope.name} has other data{', and starts its pass over' * bool(scope.batch)} ({detail})")
+        self._edits.conflict(
+            f"{scope.name} has other data{', and starts its pass over' * bool(scope.batch)} ({detail})"
+        )
         return not scope.batch
+
+    def _other_data(self, epoch: PassPlace[Any]) -> str | None:
+        saved, own = self._script.get("data", {}).get(epoch.plan.scope.name, {}), epoch.cursor.describe()
+        differing = [path for path, digest in own.items() if saved.get(path, digest) != digest]
+        return f"it differs in {', '.join(differing[:3])}" if differing else None
 
     def _load_update(self, entry: Entry, update: Update, shares: list[Any], is_resized: bool) -> None:
         optimizers = [self._objects.tracked(optimizer) for optimizer in update.optimizers()]
@@ -150,7 +160,7 @@ class Loading:
         self._load(entry, shares)
         if is_resized:
             if update.window.open:
-                self._edits.note(f"the open window of {entry.scope.name} is dropped")
+                self._edits.conflict(f"the open window of {entry.scope.name} is dropped")
             drop_window(update)
 
     def _load_found(self, tracked: Tracked, undo: contextlib.ExitStack) -> None:
@@ -163,7 +173,7 @@ class Loading:
             raise
         except Exception as error:
             tracked.load(earlier)
-            self._edits.note(f"{tracked.name} refuses its saved state, and starts afresh ({error})")
+            self._edits.conflict(f"{tracked.name} refuses its saved state, and starts afresh ({error})")
 
     def plan_rates(self) -> None:
         """All Schedules have their schedulers."""
@@ -174,16 +184,19 @@ class Loading:
                 rates.plan(self._sources, recorded, self._to_advance)
                 self._rates.append(rates)
             elif recorded not in (None, rates.record()):
-                self._edits.offer(f"{name} has the schedules {rates.record()} (was {recorded})")
+                self._edits.conflict(f"{name} has the schedules {rates.record()} (was {recorded})")
 
     def finish(self) -> None:
         """Load the objects. That comes last, since making a scheduler, as loading its operator may, changes them."""
         optimizers = [each for each in self._objects.of_kind(TrackedOptimizer) if each in self._sources]
         states = [getattr(optimizer.value, "state", None) for optimizer in optimizers]
+        modules = [each for each in self._objects.of_kind(TrackedModule) if each in self._sources]
+        recast = set().union(*(module.recast(self._sources[module]) for module in modules))
         with self._objects.groups_kept():
             for optimizer, state in zip(optimizers, states):
                 # Loading replaces `state`. A wrapper that has done so for its inner optimizer knows best how.
                 if getattr(optimizer.value, "state", None) is state:
+                    optimizer.recast = recast
                     optimizer.load(self._sources[optimizer])
         for tracked, saved in self._sources.items():
             if not isinstance(tracked, TrackedOptimizer):

@@ -74,13 +74,18 @@ class TrackedModule(Tracked):
             if layer.get_parameter(f"{name}_orig").requires_grad
         }
 
+    def recast(self, saved: Saved) -> set[Tensor]:
+        """The parameters to which the script has given another dtype than they were saved in."""
+        dtypes = {key: getattr(value, "dtype", None) for key, value in as_unpruned(saved["weights"]).items()}
+        return {each for key, each in self.parameters().items() if dtypes.get(key) not in (None, each.dtype)}
+
     def fits(self, saved: Saved, edits: Edits) -> bool:
         if "weights" not in saved:
             return super().fits(saved, edits)
         resized = {*saved["resized"], *self.resized()} if "resized" in saved else None
         difference = weights_difference(saved["weights"], self.value, resized)
         if difference and self.is_found and not self.is_trained:
-            edits.note(f"{self.name} is another model, and is not loaded: {difference}")
+            edits.conflict(f"{self.name} is another model, and is not loaded: {difference}")
         elif difference:
             raise CheckpointError(
                 f"This checkpoint is from a different model. In {self.name}, {difference}.", WEIGHTS_ONLY

@@ -170,7 +170,10 @@ class Objects:
         for name in (name for name in saved if name not in self._renamed):
             difference = f"{name} is gone"
             if saved[name].get("found"):
-                edits.note(f"{difference}, or is only made during the run")
+                is_replaced = any(
+                    each.kind == saved[name]["type"] and each not in sources for each in self.named.values()
+                )
+                (edits.conflict if is_replaced else edits.note)(difference)  # renamed, it would lose its state
             else:
                 edits.require(difference, f"This checkpoint has {name}, and this Loop does not.")
         return {each: state for each, state in sources.items() if "left out" not in state and each.fits(state, edits)}

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from torchpipe.base.errors import CheckpointError
-from torchpipe.base.modules import parameters_of
+from torchpipe.base.modules import keep_state_dtypes, parameters_of
 from torchpipe.checkpoint.edits import Edits
 from torchpipe.checkpoint.modules import refill
 from torchpipe.checkpoint.tracked import WEIGHTS_ONLY, Saved, Tracked
 from torchpipe.pytorch.schedule import set_rate
 from torchpipe.pytorch.settings import Edit, edits_between, plain_among
-from torchpipe.pytorch.states import load_stored_state, storable_state
+from torchpipe.pytorch.states import load_stored_state, provided_by_script, restorable_state
 
 Name = tuple[str, str]
 """A parameter's name: the object that holds it, and its key there."""
@@ -46,6 +46,7 @@ class TrackedOptimizer(Tracked):
         launched: Copies of those groups.
         edits: For each of them, how it differs from the saved group that it continues.
         is_regrouped: The script has put other parameters in its groups than the checkpoint's script did.
+        recast: The parameters that have another dtype than in the checkpoint. Their state follows them.
     """
 
     goes_to_device = per_rank = False
@@ -56,7 +57,9 @@ class TrackedOptimizer(Tracked):
         self.launched = [copy_of(group) for group in value.param_groups]
         self.edits: list[list[Edit]] = []
         self.is_regrouped = False
+        self.recast: set[Tensor] = set()
         self._was_blank = not getattr(value, "state", None)
+        self._provided = provided_by_script(value)
         self._built = [_settings(group) for group in value.param_groups]
         self._built_members: list[list[Name | None]] | None = None
         self._members: list[list[Tensor]] = []  # as the checkpoint has them
@@ -78,7 +81,7 @@ class TrackedOptimizer(Tracked):
         optimizer = self.value
         parameters = enumerate(parameters_of(optimizer))
         return {
-            "state": storable_state(optimizer),
+            "state": restorable_state(optimizer, self._provided),
             "shapes": _shapes(optimizer),
             "loose": self.loose(),
             "loose at": [position for position, parameter in parameters if self._register.is_loose(parameter)],
@@ -98,7 +101,7 @@ class TrackedOptimizer(Tracked):
         for edit in dict.fromkeys(edit for _, edit in numbered):
             groups = [str(number) for number, other in numbered if other == edit]
             where = "" if len(groups) == len(self.launched) else f" in group {', '.join(groups)}"
-            edits.offer(f"{self.name} has {edit}{where}")
+            edits.conflict(f"{self.name} has {edit}{where}")
         return True
 
     def check_can_start_afresh(self) -> None:
@@ -201,7 +204,9 @@ class TrackedOptimizer(Tracked):
             undo.callback(reset, group, copy_of(group))
 
     def load(self, saved: Saved) -> None:
-        load_stored_state(self.value, self._renumbered(saved) if self.is_regrouped else saved["state"])
+        state = self._renumbered(saved) if self.is_regrouped else saved["state"]
+        load_stored_state(self.value, state)
+        keep_state_dtypes(self.value, state, self.recast)
         loose = self.loose()
         if self.is_regrouped or "loose at" in saved:
             members = list(itertools.chain(*(self._resolved(saved["members"]) if self.is_regrouped else self._members)))
@@ -235,12 +240,9 @@ class TrackedOptimizer(Tracked):
                         optimizer.state.pop(parameter, None)
 
     def keep_saved_settings(self, saved: Saved) -> None:
-        """The checkpoint has won, so its settings are those from which a later script may differ."""
+        """An optimizer that has run in this process no longer shows how it was built. The checkpoint does."""
         if "built" in saved:
             self._built[: len(saved["built"]["settings"])] = saved["built"]["settings"][: len(self._built)]
-        else:
-            for settings, found in zip(self._built, self.edits):
-                settings |= {edit.key: edit.old for edit in found}
 
     @contextlib.contextmanager
     def groups_kept(self) -> Iterator[None]:

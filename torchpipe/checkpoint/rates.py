@@ -196,19 +196,20 @@ def replan(place: SchedulePlace, is_new: bool, position: Mapping[str, Any], edit
     if is_new:
         place.edits = []
     report_scheduler(name, place.edits, edits)
-    if not edits.are_allowed:
+    if not edits.are_allowed or place.leader is not place:
         return False
+    place.progress.planned = None  # the script wins, also if it runs past the schedule's end
     joins = is_new or place.progress.had_another_unit(place.pace)
     if joins:
         if not is_new:
-            edits.note(f"{name} now ticks {place.pace}")
+            edits.conflict(f"{name} now ticks {place.pace}")
         _join(place, position)
     elif place.wants_total and place.scope.run.update_limit is None and not place.is_stage:
         place.progress.replan(place.pace, place.ticks, starts_over=not place.scope.batch)
     total = place.wanted_total
     if place.total is None or total in (None, place.total) or place.keeps_total:
         return joins
-    edits.note(f"{name} is made for {total} ticks (was {place.total})")
+    edits.conflict(f"{name} is made for {total} ticks (was {place.total})")
     place.total = total
     return True
 

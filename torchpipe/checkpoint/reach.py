@@ -105,15 +105,16 @@ def slots(kind: type) -> dict[str, Any]:
 
 def global_names(function: types.FunctionType) -> set[str]:
     """The global variables that a function, or one defined inside it, may use."""
-    return function.__globals__.keys() & _names_in(function.__code__)
+    return function.__globals__.keys() & names_in(function.__code__, "LOAD_GLOBAL", "STORE_GLOBAL")
 
 
-@functools.lru_cache(maxsize=1024)
-def _names_in(outer: types.CodeType) -> frozenset[str]:
+@functools.lru_cache(maxsize=4096)
+def names_in(outer: types.CodeType, *opnames: str) -> frozenset[str]:
+    """The names on which a function's code, or code defined inside it, uses these instructions."""
     names: set[str] = set()
     codes = [outer]
     for code in codes:
-        names.update(step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
+        names.update(step.argval for step in dis.get_instructions(code) if step.opname in opnames)
         codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
     return frozenset(names)
 

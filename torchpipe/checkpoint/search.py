@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,23 @@ MOST_OBJECTS = 200_000
 
 def search(places: Sequence[Place[Any]]) -> Iterator[tuple[str, Any]]:
     """Each generator, parameter and object with a ``state_dict`` that the places reach, with a name for it."""
+    return ((name, value) for name, value in everything(places, roots_of, opens) if _is_wanted(value))
+
+
+def everything(
+    places: Sequence[Place[Any]], roots: Callable[[Place[Any]], list[tuple[str, Any]]], is_opened: Callable[[Any], bool]
+) -> Iterator[tuple[str, Any]]:
+    """Each object that the places reach from their ``roots``, through objects that are opened, with a name for it."""
     seen = set(map(id, spared(places)))
     for place in places:
-        for path, value in itertools.islice(reach.reachable(roots_of(place), seen, _members), MOST_OBJECTS):
-            if _is_wanted(value):
-                yield f"{prefix_of(place)}{type(place.op).__name__}{path}", value
+        name = name_of(place)
+        found = reach.reachable(roots(place), seen, lambda value: reach.parts(value) if is_opened(value) else ())
+        for path, value in itertools.islice(found, MOST_OBJECTS):
+            yield name + path, value
+
+
+def name_of(place: Place[Any]) -> str:
+    return prefix_of(place) + type(place.op).__name__
 
 
 def roots_of(place: Place[Any]) -> list[tuple[str, Any]]:
@@ -52,10 +64,6 @@ def spared(places: Sequence[Place[Any]]) -> list[Any]:
 def is_engine(value: Any) -> bool:
     """Whether it is one of torchpipe's own workings, such as a context or a Loop."""
     return is_built_in(type(value)) and not isinstance(value, (Operation, nn.Module))
-
-
-def _members(value: Any) -> Iterable[tuple[str, Any]]:
-    return reach.parts(value) if opens(value) else ()
 
 
 def opens(value: Any) -> bool:

@@ -6,23 +6,28 @@ from typing import Any, Protocol
 
 from torchpipe.base import generators, ranks
 from torchpipe.base.codec import storable_part
-from torchpipe.base.errors import CheckpointError, warn
+from torchpipe.base.errors import CheckpointError
 from torchpipe.base.state import HasState
 from torchpipe.base.version import __version__
 from torchpipe.checkpoint.arguments import Arguments, compare_hparams, recorded_hparams
 from torchpipe.checkpoint.edits import Edits
 from torchpipe.checkpoint.entries import entries_of, moved_stage, places_of, stage_labels
+from torchpipe.checkpoint.layers import Layers
 from torchpipe.checkpoint.loading import Loading
 from torchpipe.checkpoint.objects import Objects
+from torchpipe.checkpoint.passes import PassPlace
 from torchpipe.checkpoint.rates import rates_of
 from torchpipe.checkpoint.storing import Writer
 from torchpipe.checkpoint.tracked import Tracked
+from torchpipe.checkpoint.upgrade import upgraded
+from torchpipe.checkpoint.variables import Variables
 from torchpipe.core.context import Run
+from torchpipe.core.place import Operator, Place, operators_in
 from torchpipe.core.plan import Plan
 from torchpipe.report.history import Recorder
 
 FORMAT = "torchpipe-checkpoint"
-VERSION = 2
+VERSION = 3
 _COUNTERS = ("stage", "epoch", "step", "evaluated", "skipped", "stop_reason", "diverged")
 
 
@@ -52,6 +57,7 @@ class Snapshot:
 
     Attributes:
         hparams: The Loop's.
+        variables: The plain values in the user's code. None are known until ``note_script``.
         extras: Further parts of the run, by their key in a checkpoint. One that a checkpoint lacks loads None.
     """
 
@@ -67,14 +73,29 @@ class Snapshot:
         self.objects = Objects()
         self._stages = stage_labels(stages)
         self._arguments = Arguments([])
+        self._layers = Layers([], {})
+        self.variables = Variables([], self.objects)
         self._is_taken = False
 
     def find(self) -> None:
-        """Look for the objects that the operators hold, and note how the script has built them."""
+        """Look for the objects that the operators hold."""
         self.objects.find(self._places)
+
+    def note_script(self) -> None:
+        """Note how the script has built the run, before anything is loaded or trained."""
         self._arguments = Arguments(self._places)
+        self._layers = Layers(self._places, self.objects.modules())
+        self.variables = Variables(self._places, self.objects)
+        self._data()
+
+    def _data(self) -> dict[str, dict[str, str]]:
+        epochs = (place for place in self._places if isinstance(place, PassPlace))
+        return {epoch.plan.scope.name: dict(epoch.cursor.describe()) for epoch in epochs}
 
     def check_storable(self) -> None:
+        """Raise if the run has state that no checkpoint would hold."""
+        for place in self._places:
+            _check_no_hidden_chain(place)
         with self._once():
             self._collect(copy=False)
 
@@ -103,6 +124,8 @@ class Snapshot:
         objects = {name: _stored(tracked, writer) for name, tracked in self.objects.named.items()}
         own = {name: objects[name] for name, tracked in self.objects.named.items() if tracked.per_rank and ranks.rank()}
         position = {name: getattr(run, name) for name in _COUNTERS}
+        share: dict[str, Any] = {"generators": generators.get_state(), "operators": operators, "objects": own}
+        share |= {"evaluations": run.evaluations, "variables": writer.store(self.variables.state_dict(), "a variable")}
         state = {
             "format": FORMAT,
             "version": VERSION,
@@ -110,12 +133,15 @@ class Snapshot:
             "position": {**position, "seconds": run.seconds, "cut_stage": run.cut_stage},
             "objects": objects,
             "chain": [(entry.name, entry.report) for entry in self.entries],
-            "ranks": ranks.gather({"generators": generators.get_state(), "operators": operators, "objects": own}),
+            "ranks": ranks.gather(share),
             "round": writer.store(storable_part(run.logbook.round), "the round's summaries"),
             "history": self._recorder.state_dict(),
+            "directions": dict(self._recorder.history._directions),
             "script": {
                 "stages": self._stages,
                 "arguments": self._arguments.record(),
+                "layers": self._layers.record(),
+                "data": self._data(),
                 "hparams": recorded_hparams(self.hparams),
                 "schedules": {each.optimizer.name: each.record() for each in rates_of(self.objects, self._places)},
                 "parameters": list(map(self.objects.name_of, parameters)),
@@ -147,6 +173,7 @@ class Snapshot:
         ``verify`` runs once the operators are loaded and before the modules are, and may still refuse.
         """
         check_format(state)
+        state = upgraded(state)
         edits = Edits(allow_changes)
         script = state.get("script", {})
         loading = Loading(state, self.objects, self._places, self.entries, edits, copy)
@@ -155,17 +182,23 @@ class Snapshot:
             verify()
             loading.plan_rates()
             changed = self._arguments.compare(script.get("arguments", {}), edits)
+            put_back = self._layers.compare(script.get("layers", {}), edits)
             if "hparams" in script:
                 compare_hparams(script["hparams"], recorded_hparams(self.hparams), edits)
             position = self._position_from(state, changed, edits)
-            edits.announce()
+            edits.settle()
             undo.pop_all()
         loading.finish()
+        for restore_setting in put_back:
+            restore_setting()
         self._load_run(state, position, loading)
+        share = state["ranks"][ranks.rank() % len(state["ranks"])]
+        self.run.evaluations = share.get("evaluations", 0)
+        self.variables.load_state_dict(loading.reader.read(share.get("variables", {}), self.objects.device))
         if loading.join_late():
             self.objects.find(self._places)
-        generators.set_state(state["ranks"][ranks.rank() % len(state["ranks"])]["generators"])
-        return ranks.share(edits.taken) if allow_changes else []
+        generators.set_state(share["generators"])
+        return ranks.share(edits.taken)
 
     def _position_from(self, state: Mapping[str, Any], changed: set[str], edits: Edits) -> dict[str, Any]:
         """``changed`` are the classes of the operators that are edited or gone."""
@@ -177,7 +210,7 @@ class Snapshot:
             position["stage"] = moved_stage(position["stage"], stages, self._stages)
         reason = position["stop_reason"]
         # The built-in operators begin a reason with their name.
-        if edits.are_allowed and reason is not None and reason.partition(":")[0] in changed:
+        if reason is not None and reason.partition(":")[0] in changed:
             edits.note(f"the run carries on past its stop ({reason})")
             position["stop_reason"] = None
         return position
@@ -194,6 +227,7 @@ class Snapshot:
             run.epoch += 1
             run.logbook.round = {}
         self._recorder.load_state_dict(state["history"])
+        self._recorder.history._directions = {name: each for name, each in state.get("directions", {}).items() if each}
         self._recorder.history.stop_reason = run.stop_reason
         if "ending" in state:
             ending = reader.read(state["ending"])
@@ -204,16 +238,30 @@ class Snapshot:
 
 
 def _stored(tracked: Tracked, writer: Writer) -> dict[str, Any]:
-    """An object that was only found must not end a run which never asked for it to be saved."""
     about = {"type": tracked.kind, "roles": list(dict.fromkeys(tracked.roles)), "found": tracked.is_found}
     if not tracked.is_left_out:
         try:
             stored: dict[str, Any] = writer.store(about | tracked.state(), tracked.name, tracked.goes_to_device)
             return stored
-        except Exception as error:
-            if not tracked.is_found or isinstance(error, (MemoryError, OSError)):
+        except _TakenAgain:
+            if not tracked.is_found:
                 raise
-            tracked.is_left_out = True
-            if not isinstance(error, _TakenAgain):  # what such an object holds is found on its own
-                warn(f"No checkpoint will hold {tracked.name}, which the run reaches. {error}")
+            tracked.is_left_out = True  # what such an object holds is found on its own
+        except Exception as error:
+            error.add_note(f"torchpipe: in the state of {tracked.name}, which each checkpoint holds")
+            raise
     return about | {"left out": True}
+
+
+def _check_no_hidden_chain(place: Place[Any]) -> None:
+    for name, value in vars(place.op).items() if place.runs_users_code else ():
+        if name not in place.branch_names and any(map(_keeps_state, operators_in(value))):
+            raise CheckpointError(
+                f"{place} holds a chain with running state in {name!r}, which no checkpoint would hold.",
+                "Hold it in a subclass of tp.Stateful, where it is a branch.",
+            )
+
+
+def _keeps_state(op: Operator) -> bool:
+    places = [part.__make_place__() for part in op.__parts__()]
+    return any(place.keeps_state or any(map(_keeps_state, place.branch_operators())) for place in places)

@@ -8,7 +8,7 @@ from typing import Any
 from torchpipe.base.generators import is_generator, set_state_of, state_of
 from torchpipe.checkpoint.edits import Edits
 from torchpipe.pytorch.settings import TYPE, Edit, Settings, arguments_in, scheduler_settings
-from torchpipe.pytorch.states import load_stored_state, storable_state
+from torchpipe.pytorch.states import load_stored_state, provided_by_script, restorable_state
 
 Saved = Mapping[str, Any]
 
@@ -22,7 +22,7 @@ class Tracked:
         name: Its key in a checkpoint.
         roles: All names under which operators hold it.
         is_found: No operator names it. It was found in a closure or a container, and may be in one process only.
-        is_left_out: It was found, and its state cannot be stored.
+        is_left_out: It was found, and its state holds the Loop's own.
     """
 
     goes_to_device = True  # loading has to put its tensors back there
@@ -51,7 +51,7 @@ class Tracked:
         return bool(saved["type"] == self.kind)
 
     def _differs(self, difference: str, edits: Edits) -> None:
-        (edits.note if self.is_found else edits.require)(difference)
+        (edits.conflict if self.is_found else edits.require)(difference)
 
     def reshape(self, saved: Saved, undo: contextlib.ExitStack) -> None:
         """Make the changes of structure that the run had made."""
@@ -76,9 +76,10 @@ class TrackedScheduler(Tracked):
         super().__init__(value)
         self.settings = Settings(functools.partial(scheduler_settings, value))
         self.edits: list[Edit] = []
+        self._provided = provided_by_script(value)
 
     def state(self) -> dict[str, Any]:
-        return {"state": storable_state(self.value), "built": self.settings.constant()}
+        return {"state": restorable_state(self.value, self._provided), "built": self.settings.constant()}
 
     def _built(self, saved: Saved) -> dict[str, Any]:
         return saved["built"] if "built" in saved else arguments_in(saved["state"], self.value)
@@ -101,5 +102,5 @@ def report_scheduler(name: str, found: list[Edit], edits: Edits) -> bool:
         if edit.key == TYPE:
             edits.require(f"{name} is {edit.new} here, and {edit.old} in the checkpoint")
             return False
-        (edits.note if edit.is_in_function else edits.offer)(f"{name} has {edit}")
+        edits.conflict(f"{name} has {edit}")
     return True

@@ -1,6 +1,5 @@
 """Operators that take many values and emit one."""
 
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -9,10 +8,12 @@ from torchpipe.base import stored
 from torchpipe.base.errors import PipelineError
 from torchpipe.base.nested import detach, map_tensors
 from torchpipe.base.state import has_state
+from torchpipe.base.user_code import is_built_in
 from torchpipe.core.context import current
+from torchpipe.core.directions import Directions, declared_by
 from torchpipe.core.operation import Operation
 from torchpipe.core.pace import Pace
-from torchpipe.core.place import SKIP, Doubt, Place, assigned_since, shallow_copy
+from torchpipe.core.place import SKIP, Place, assigned_since, shallow_copy
 from torchpipe.core.seams import Call
 
 
@@ -21,7 +22,7 @@ class Accumulator(Operation):
 
     Operators on its right run once, on what ``calculate`` returns when the pass ends. Each place runs a shallow
     copy, so ``reset`` must assign fresh state; checkpoints save what it assigns. Define ``merge`` to run on several
-    processes.
+    processes. Set ``higher_is_better`` to tell ``mode="auto"`` which way the result improves.
 
     Example::
 
@@ -84,9 +85,9 @@ class AccumulatorPlace(Place[A]):
         if type(self.op).reset is Accumulator.reset:
             self.op.reset()
 
-    def doubts(self) -> Iterator[Doubt]:
+    def check_result_is_used(self) -> None:
         if self.every is None and not self.runs_users_code and not _goes_on(self):
-            yield Doubt(f"Nothing gets the result of {self}, so it is dropped.", 'Add ** tp.Log("name") after it.')
+            raise PipelineError(f"Nothing gets the result of {self}.", 'Add ** tp.Log("name") after it.')
 
     def expect(self, pace: Pace) -> Pace:
         self.pace = pace
@@ -96,6 +97,10 @@ class AccumulatorPlace(Place[A]):
             return pace.grouped(self.every)
         counts = None if pace.counts is None else [min(count, 1) for count in pace.counts]
         return Pace(pace.unit and ("run" if self.is_stage else "pass"), counts)
+
+    def directions(self, incoming: Directions) -> Directions:
+        keeps_direction = getattr(self.op, "__keeps_direction__", False) and is_built_in(type(self.op))
+        return incoming if keeps_direction else declared_by(self.op)
 
     def start(self) -> None:
         self.own = self._blank()

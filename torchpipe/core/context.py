@@ -10,10 +10,11 @@ from typing import Any, Protocol
 
 import torch
 
-from torchpipe.base import ranks
+from torchpipe.base import generators, ranks
 from torchpipe.base.errors import PipelineError
 from torchpipe.base.nested import snapshot
 from torchpipe.base.run_files import RunFiles
+from torchpipe.core.directions import Direction
 from torchpipe.core.logbook import Kind, Listener, Logbook, Record, one_number
 from torchpipe.core.seams import Backend, Call, Solo, Team
 
@@ -26,18 +27,24 @@ class Run:
         cut_stage: The stage whose pass ``update_limit`` cut short. Its round is not over until that pass is.
         switched_optimizers: Those that have a train mode and are in it, so that evaluation has to switch them.
         stopping: Whether passes end at their next safe point.
+        directions: Which way each logged value improves, by its full name, where that is known.
+        schedules: The places of each Schedule, by the operator's ``id``.
+        evaluations: How many evaluations are finished. It keeps their random numbers apart.
     """
 
     def __init__(self, trial: bool = False) -> None:
         self.trial = trial
         self.trains = False
         self.modules: list[torch.nn.Module] = []
+        self.plans: list[Any] = []
         self.switched_optimizers: list[torch.optim.Optimizer] = []
+        self.directions: dict[str, Direction] = {}
+        self.schedules: dict[int, list[Any]] = {}
         self.logbook = Logbook(warns=not trial)
         self.files = RunFiles()
         self.epoch_limit: int | None = None
         self.update_limit: int | None = None
-        self.epoch = self.stage = self.step = self.evaluated = self.skipped = 0
+        self.epoch = self.stage = self.step = self.evaluated = self.evaluations = self.skipped = 0
         self.updates: Counter[torch.optim.Optimizer] = Counter()
         self.cut_stage: int | None = None
         self.stop_reason: str | None = None
@@ -50,6 +57,10 @@ class Run:
         return self.earlier_seconds + (0 if self.started is None else time.monotonic() - self.started)
 
     @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return [optimizer for plan in self.plans for update in plan.updates for optimizer in update.optimizers()]
+
+    @property
     def axis(self) -> int:
         """Where a value logged now lies on a chart. Without training, ``step`` would put all points at 0."""
         return self.step if self.trains else self.evaluated
@@ -57,6 +68,14 @@ class Run:
     @property
     def has_all_updates(self) -> bool:
         return self.update_limit is not None and max(self.updates.values(), default=0) >= self.update_limit
+
+    @contextlib.contextmanager
+    def own_random_numbers(self) -> Iterator[None]:
+        """Give an evaluation random numbers that no other evaluation draws, and leave those of training alone."""
+        with generators.preserved():
+            generators.branch(self.evaluations)
+            yield
+        self.evaluations += 1
 
     def forget_stop(self) -> None:
         self.stop_reason = None
@@ -182,6 +201,7 @@ class Scope(Context):
         samples: How many the batch holds.
         tokens: The batch's weight, where that is its tokens. It may be a tensor on the device.
         weighs_losses: A loss counts by what it is a mean over, and not by the batch's size.
+        update_limit: No optimizer steps more often than this in the present pass.
         replaying: A closure runs the Step again, so nothing is logged or accumulated.
         padding: This process is out of data, and runs another's batch to stay in step. The same holds.
     """
@@ -197,9 +217,11 @@ class Scope(Context):
         self.team: Team = Solo()
         self.backend = Backend()
         self.summary: dict[str, Any] = {}
+        self.directions: dict[str, Direction] = {}  # of the summary's entries
         self.samples = 0
         self.tokens: Any = None
         self.weighs_losses = True
+        self.update_limit: int | None = None
         self.in_batch = self.replaying = self.padding = False
 
     def record(self, name: str, value: Any, kind: Kind | None, writer: Listener | None = None) -> None:

@@ -10,7 +10,7 @@ import torch
 from torchpipe.base.batches import samples_in
 from torchpipe.base.errors import PipelineError, warn
 from torchpipe.core.context import Run, Scope, current
-from torchpipe.core.lint import warn_of_doubts
+from torchpipe.core.lint import check_update_order
 from torchpipe.core.pace import Pace
 from torchpipe.core.place import Operator
 from torchpipe.core.plan import Plan, Probe
@@ -29,7 +29,7 @@ class DirectCalls:
             self.scope.name = "train"
             self.scope.training = self.run.trains = True
         self.plan.root.expect(Pace("batch"))
-        warn_of_doubts(self.plan)
+        check_update_order(self.plan)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # At exit this file's globals may be gone, so the test comes as a default argument.

@@ -13,6 +13,7 @@ from torch import Tensor
 from torchpipe.base.errors import PipelineError, one_of, warn
 from torchpipe.base.nested import snapshot
 from torchpipe.base.text import are_strings
+from torchpipe.core.directions import direction_of
 
 Kind = Literal["scalar", "histogram", "text", "image", "figure", "audio"]
 KINDS = (None, *get_args(Kind))
@@ -40,6 +41,7 @@ class Logbook:
         round: The last value of each full name in this round.
         writers_wait: Whether a value waits that has a writer of its own.
         repeats: For each full name, how many of the next values the listeners have had already.
+        evaluations: The names of the Epochs that evaluate. There a metric may be undefined, and only a loss may not.
     """
 
     def __init__(self, warns: bool = True) -> None:
@@ -47,6 +49,7 @@ class Logbook:
         self.round: dict[str, Any] = {}
         self.writers_wait = False
         self.repeats: collections.Counter[str] = collections.Counter()
+        self.evaluations: set[str] = set()
         self._waiting: list[tuple[Record, str, dict[str, Any], Listener | None]] = []
         self._waiting_bytes = 0
         self._warns = warns
@@ -91,7 +94,11 @@ class Logbook:
                 listener(record)
             if writer is not None:
                 writer(record._replace(name=name))
-            if kind == "scalar" and not math.isfinite(value):
+            if (
+                kind == "scalar"
+                and not math.isfinite(value)
+                and (prefix not in self.evaluations or direction_of({}, name))
+            ):
                 not_finite.append(record)
         # Only now, since a warning may be turned into an error.
         for record in not_finite:

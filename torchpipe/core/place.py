@@ -6,7 +6,7 @@ An operator is a description. Wherever it stands in a chain it makes a Place, an
 import enum
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, NamedTuple, Protocol, TypeGuard, TypeVar
+from typing import Any, Generic, Protocol, TypeGuard, TypeVar
 
 import torch
 
@@ -19,6 +19,7 @@ from torchpipe.base.spelling import Spelled
 from torchpipe.base.state import has_state, objects_in
 from torchpipe.base.user_code import is_built_in
 from torchpipe.core.context import Scope
+from torchpipe.core.directions import Directions
 from torchpipe.core.pace import Pace
 from torchpipe.core.seams import Call
 from torchpipe.core.window import Weight
@@ -63,12 +64,7 @@ class Branch(Protocol):
 
     def expect(self, pace: Pace) -> Pace: ...
 
-
-class Doubt(NamedTuple):
-    """Something that runs, but most likely not as its author meant."""
-
-    problem: str
-    repair: str
+    def directions(self, incoming: Directions) -> Directions: ...
 
 
 Op = TypeVar("Op", bound=Operator)
@@ -95,6 +91,9 @@ class Place(Generic[Op]):
     selects: tuple[Any, ...] = ()  # the keys that it picks from its input
     body: Branch | None = None  # the chain that an Epoch runs
     passes_input = False  # its output is its input, so a closure need not run it again
+    keeps_direction = False  # its output improves when its input does
+    may_pass_input = True  # no output has yet shown that it does not
+    is_taken_to_pass_input = False  # directions go by that, and no output has confirmed it
     gives_branch_output = False  # its output is what its branches give
     conditional = False  # its branches run for some values only
     counts_values = False  # a count decides which: it states its own pace
@@ -143,8 +142,8 @@ class Place(Generic[Op]):
     def check(self) -> None:
         """All places are attached and linked. Raise a PipelineError if this one cannot be right."""
 
-    def doubts(self) -> Iterator[Doubt]:
-        return iter(())
+    def check_result_is_used(self) -> None:
+        """Raise a PipelineError if its only work is a result that no operator gets."""
 
     def expect(self, pace: Pace) -> Pace:
         """Hear how often values arrive, and say how often they leave."""
@@ -152,6 +151,17 @@ class Place(Generic[Op]):
         for branch in self.branches:
             branch.expect(pace.conditional() if self.conditional else pace)
         return pace
+
+    def directions(self, incoming: Directions) -> Directions:
+        """Given which way its input improves, say which way its output does.
+
+        The user's code is taken to pass its input on, until its first output has shown otherwise.
+        """
+        outgoing = [branch.directions({} if self.runs_users_code else incoming) for branch in self.branches]
+        self.is_taken_to_pass_input = bool(incoming) and self.may_pass_input and self.runs_users_code
+        if self.passes_input or self.keeps_direction or self.is_taken_to_pass_input:
+            return incoming
+        return outgoing[0] if self.gives_branch_output and len(outgoing) == 1 else {}
 
     def start(self) -> None:
         """Make the blank running state. The modules are on their device."""
@@ -347,6 +357,7 @@ class StepPlace(Place[Op]):
     gradient: bool | None
     device: Device | None
     precision: str | None
+    is_default = False  # its forward is ours, so its output begins with (loss, predictions, targets)
     wants_graph = False
     adds = False  # its loss is a sum, not a mean
     is_weighed = False  # something asks for the weight of its loss

@@ -9,8 +9,10 @@ import torch
 
 from torchpipe.base.devices import device_of, named_roots, resolve_device
 from torchpipe.base.errors import PipelineError
+from torchpipe.base.modules import keep_state_dtypes
 from torchpipe.base.nested import batch_mover
 from torchpipe.core.context import Scope
+from torchpipe.core.directions import Directions
 from torchpipe.core.linking import link
 from torchpipe.core.pace import Pace
 from torchpipe.core.place import SKIP, Operator, Place, StepPlace
@@ -94,6 +96,12 @@ class Chain:
             pace = place.expect(pace)
         return pace
 
+    def directions(self, incoming: Directions) -> Directions:
+        """Tell each place which way its input improves."""
+        for place in self.places:
+            incoming = place.directions(incoming)
+        return incoming
+
 
 class Plan:
     """A chain that is checked. Building one touches nothing outside it; ``move``, ``start`` and ``bind`` ready it."""
@@ -105,6 +113,9 @@ class Plan:
         self.steps = [place for place in self.places if isinstance(place, StepPlace)]
         self.updates = link(self.places)
         self.trains = bool(self.updates)
+        self._is_stage = is_stage
+        self.find_directions()
+        scope.run.plans.append(self)
         for step in self.steps:
             is_detached = any(owner.cuts_graph for owner in step.owners())
             step.wants_graph = self.trains and not is_detached if step.gradient is None else step.gradient
@@ -117,6 +128,22 @@ class Plan:
             )
         self._asked_device = devices.pop() if devices else None
         self._move: Call = lambda batch: batch
+
+    def find_directions(self) -> None:
+        """Work out which way each value improves. A stage gets what the plans before it have logged."""
+        self.scope.directions = {}
+        self.root.directions(dict(self.scope.run.directions) if self._is_stage else {})
+
+    def _confirm_passing(self, place: Place[Any], call: Call, data: Any) -> Any:
+        output = call(data)
+        if place.is_taken_to_pass_input and output is not SKIP:
+            place.is_taken_to_pass_input = False
+            if output is not data:
+                place.may_pass_input = False
+                self.scope.run.directions.clear()
+                for plan in self.scope.run.plans:
+                    plan.find_directions()
+        return output
 
     def criteria(self) -> list[torch.nn.Module]:
         """The Steps' criteria that are modules."""
@@ -155,13 +182,17 @@ class Plan:
             for optimizer in update.optimizers():
                 if optimizer.state:
                     # Loading is the public way to put each entry where its parameter now is.
-                    optimizer.load_state_dict(optimizer.state_dict())
+                    state = optimizer.state_dict()
+                    optimizer.load_state_dict(state)
+                    keep_state_dtypes(optimizer, state)
 
     def start(self, probe: Probe) -> None:
         """Give each place its blank state."""
         for place in self._each_place():
             place.start()
             call = place.forward()
+            if place.is_taken_to_pass_input:
+                call = functools.partial(self._confirm_passing, place, call)
             if place.gathered:
                 call = functools.partial(self.scope.on_result, call)
             place.call = probe.wrap(place, call)
@@ -228,6 +259,8 @@ class Plan:
         self.scope.team = Solo()
         self.scope.backend = Backend()
         self.scope.run.modules = []
+        self.scope.run.plans = []
+        self.scope.run.schedules = {}
         self.scope.run.switched_optimizers = []
         self.scope.run.updates.clear()
         for place in self.places:

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchpipe.base.devices import named_roots, widest_float
-from torchpipe.base.modules import parameters_of, scale_gradients
+from torchpipe.base.errors import PipelineError
+from torchpipe.base.modules import overlap, parameters_of, scale_gradients
 from torchpipe.base.state import is_sharded
 from torchpipe.base.user_code import is_built_in
 from torchpipe.core.context import Scope
@@ -84,6 +85,7 @@ class Update:
         share: How much of that size its loss counts, if that is only known on the device.
         due: The optimizers step in this batch.
         stepped: The Optimizes that really have.
+        leftovers: The gradients that no ZeroGrad clears, each with its Optimize, its parameter and its version.
     """
 
     def __init__(self, scope: Scope) -> None:
@@ -101,6 +103,7 @@ class Update:
         self.share: Tensor | None = None
         self.stepped: list[Member[Any]] = []
         self._counted = self._finished = False
+        self.leftovers: list[tuple[Member[Any], Tensor, Tensor, int]] = []
 
     def join(self, member: Member[Any]) -> None:
         member.updates.append(self)
@@ -141,6 +144,10 @@ class Update:
     def enter(self, place: int, weight: Weight | None = None) -> bool:
         """Count this batch in the window, by its size in all processes. False if one of them skipped ``place``."""
         scope = self.scope
+        if scope.update_limit is not None and self.has_reached_limit:
+            return False
+        if self.leftovers:
+            self._check_cleared()
         size, counted = weight[:2] if weight is not None and scope.size else (scope.size, None)
         if self.steps_on_nothing and not scope.padding:
             size = size or 1
@@ -160,6 +167,26 @@ class Update:
                 shortfall = torch.zeros((), dtype=widest_float(scope.device), device=scope.device)
             self.due = self.window.add(sums[0], shortfall)
         return True
+
+    @property
+    def has_reached_limit(self) -> bool:
+        """Whether its optimizers have taken the steps of ``Loop(updates=...)``, also in the middle of a batch."""
+        limit, steps = self.scope.update_limit, self.scope.run.updates
+        return limit is not None and bool(self.optimizes) and all(steps[each] >= limit for each in self.optimizers())
+
+    def note_leftovers(self, optimize: Member[Any]) -> None:
+        """After an optimizer's first step, note its gradients if no ZeroGrad clears them."""
+        if self.backwards and not any(overlap(zero.subject, optimize.subject) for zero in self.zeros):
+            held = parameters_of(optimize.subject)
+            self.leftovers += [
+                (optimize, each, each.grad, each.grad._version) for each in held if each.grad is not None
+            ]
+
+    def _check_cleared(self) -> None:
+        leftovers, self.leftovers = self.leftovers, []
+        for optimize, parameter, gradient, version in leftovers:
+            if parameter.grad is gradient and gradient._version == version and gradient.any():
+                raise never_cleared(optimize)
 
     def leave(self) -> None:
         """The last Optimize has had its turn."""
@@ -269,6 +296,13 @@ class Update:
         if shortfall is not None:  # the first process takes that of all
             shortfall = sum(state["shortfall"] for state in states) * (rank == 0)
         self.load_state_dict({**states[0], "gradients": gradients, "shortfall": shortfall})
+
+
+def never_cleared(optimize: Member[Any]) -> PipelineError:
+    return PipelineError(
+        f"Nothing clears the gradients of {optimize}, so they would add up over the whole run.",
+        "Put tp.ZeroGrad(optimizer) before Backward.",
+    )
 
 
 def _mean(shares: tuple[Tensor | None, ...]) -> Tensor | None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchpipe.base.errors import PipelineError, warn, whole_number
+from torchpipe.base.errors import PipelineError, whole_number
 from torchpipe.core.accumulator import Accumulator
 from torchpipe.core.context import context
 from torchpipe.detection import coco
@@ -22,7 +22,8 @@ class MeanAveragePrecision(Accumulator):
     """COCO's mean average precision over a pass, from ``(predictions, targets)``, each a list with a mapping per image.
 
     It emits a mapping: ``map``, the mean over classes and thresholds, and ``map_50`` and ``map_75`` where 0.5 and 0.75
-    are among the thresholds. A class counts if the pass holds an object of it that is not a crowd.
+    are among the thresholds. A class counts if the pass holds an object of it that is not a crowd. With no such
+    object, the values are NaN.
 
     Args:
         iou_thresholds: One overlap from which a detection is right, or several. The default is 0.5, 0.55, ..., 0.95.
@@ -31,6 +32,8 @@ class MeanAveragePrecision(Accumulator):
             a mapping, add it as ``ap/<name>``.
         max_detections: How many detections count per image and class.
     """
+
+    higher_is_better = True
 
     def __init__(
         self,
@@ -88,11 +91,7 @@ class MeanAveragePrecision(Accumulator):
 
     def calculate(self) -> dict[str, float]:
         classes = sorted(self.objects)
-        if classes:
-            table = self._table(classes)
-        else:
-            warn("Mean average precision is undefined, so it is NaN: this pass's targets hold no object to find.")
-            table = np.full((1, len(self.iou_thresholds)), math.nan)
+        table = self._table(classes) if classes else np.full((1, len(self.iou_thresholds)), math.nan)
         result = {"map": float(table.mean())}
         for threshold, column in zip(self.iou_thresholds, table.T):
             for percent in (50, 75):

@@ -16,7 +16,6 @@ from torchpipe.base.nested import tensors
 from torchpipe.base.spelling import spell
 from torchpipe.core.accumulator import AccumulatorPlace
 from torchpipe.core.context import Scope
-from torchpipe.core.lint import doubts
 from torchpipe.core.operation import Operation
 from torchpipe.core.outline import label_of
 from torchpipe.core.place import SKIP, Place, StepPlace
@@ -32,7 +31,7 @@ from torchpipe.diagnose.rollback import Rollback
 from torchpipe.diagnose.unsaved import Unsaved
 from torchpipe.diagnose.watch import Watch
 from torchpipe.flow import EveryPlace
-from torchpipe.pytorch.optimize import NoGradient
+from torchpipe.pytorch.mistakes import NoGradient
 from torchpipe.run.loop import Loop
 from torchpipe.run.stage import EpochPlace
 
@@ -96,8 +95,7 @@ class _Inspection(Probe):
         self.optimizers: dict[Any, Place[Any]] = {}
 
     def _add(self, finding: Finding) -> None:
-        # All later values that are not finite follow from the first, and a chain may have several mistakes.
-        which = {"non-finite": "", "chain": finding.part + finding.problem}.get(finding.kind, finding.part)
+        which = "" if finding.kind == "non-finite" else finding.part  # all later such values follow from the first
         self.findings.setdefault((finding.kind, which), finding)
 
     def _add_all(self, findings: Iterable[Finding]) -> None:
@@ -108,10 +106,6 @@ class _Inspection(Probe):
         epochs = dry_run.epochs
         self._name_parts(epochs)
         self._add_all(holdings.unregistered(self.layers))
-        for epoch in epochs:
-            part = f"the chain of {epoch.plan.scope.name!r}"
-            self._add_all(Finding("chain", part, *doubt) for doubt in doubts(epoch.plan))
-        self._add_all(Finding("chain", f"stage {number}", *doubt) for number, doubt in dry_run.runner.doubts())
         if fleeting := [epoch.plan.scope.name for epoch in epochs if is_one_shot(epoch.op.data)]:
             note = (
                 f"No batch was run: the data of {listing(map(repr, fleeting))} is an iterator, which cannot be put "
@@ -141,7 +135,8 @@ class _Inspection(Probe):
             self.layers |= layer_names(epoch.op.module)
             self.parameters |= parameter_names(epoch.op.module)
             for criterion in epoch.plan.criteria():
-                self.layers.setdefault(criterion, f"the criterion ({type(criterion).__name__})")
+                for layer in criterion.modules():
+                    self.layers.setdefault(layer, f"the criterion ({type(layer).__name__})")
                 for parameter, name in parameter_names({"criterion": criterion}).items():
                     self.parameters.setdefault(parameter, name)
 
@@ -149,12 +144,13 @@ class _Inspection(Probe):
         roots = [root for epoch in dry_run.epochs for root in named_roots(epoch.op.module).values()]
         try:
             dry_run.prepare()
-            self._add_all(Finding("foreign-model", name_of(place), *doubt) for place, doubt in dry_run.runner.strays())
+            self._add_all(Finding("foreign-model", name_of(place), *words) for place, *words in dry_run.runner.strays())
             self.hoard = holdings.Hoard(
                 [*((self.layers[root], root) for root in roots), *_operators_that_may_hoard(dry_run.places)],
                 spared=[*(epoch.op.data for epoch in dry_run.epochs), *dry_run.places],
             )
-            self.unsaved = Unsaved(dry_run.places, dry_run.runner.snapshot.objects)
+            snapshot = dry_run.runner.snapshot
+            self.unsaved = Unsaved(dry_run.places, snapshot.objects, snapshot.variables)
             with self.watch.hooked(), _eagerly():
                 dry_run.go()
         except Exception as error:
@@ -228,8 +224,6 @@ class _Inspection(Probe):
     def _judge_parameters(self, places: list[Place[Any]], rollback: Rollback) -> None:
         changed = rollback.changed
         named = [place.subject for place in places if isinstance(place, Member) and place.role is Role.OPTIMIZE]
-        if not named and any(kind == "chain" for kind, _ in self.findings):
-            return  # the missing Optimize has been named already
         # Any other optimizer counts if it has moved a parameter: the user's own operator then steps it.
         others = (found for found in rollback.objects if isinstance(found, torch.optim.Optimizer))
         held = set(parameters_of(*named, *(each for each in others if any(map(changed, parameters_of(each))))))
@@ -286,7 +280,7 @@ def _unexplained(part: str, error: Exception, in_torch: bool) -> Finding:
 def _is_explained(error: Exception, kinds: set[str]) -> bool:
     """Whether an exception only follows from a finding, and so would be a second word for the same mistake."""
     if isinstance(error, NoGradient):
-        return not kinds.isdisjoint({"foreign-optimizer", "no-gradient"})
+        return not kinds.isdisjoint({"foreign-optimizer", "no-gradient", "no-optimizer"})
     # torch's errors have no kinds, only words.
     symptoms = {
         "leak": ("through the graph a second time",),

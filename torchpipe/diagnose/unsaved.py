@@ -20,6 +20,7 @@ from torchpipe.checkpoint import reach, search
 from torchpipe.checkpoint.objects import Objects
 from torchpipe.checkpoint.passes import PassPlace
 from torchpipe.checkpoint.tracked import Tracked
+from torchpipe.checkpoint.variables import Variables
 from torchpipe.core.place import Place
 from torchpipe.data.cursor import data_parts
 from torchpipe.diagnose.findings import Finding, listing, name_of, variable_in
@@ -33,12 +34,12 @@ _OF_EVERY_LAYER = {f".{name}" for name in vars(nn.Module())}
 class Unsaved:
     """Notes all values before a dry run. After it, what a checkpoint holds is loaded back, and the rest compared."""
 
-    def __init__(self, places: Sequence[Place[Any]], objects: Objects) -> None:
+    def __init__(self, places: Sequence[Place[Any]], objects: Objects, variables: Variables) -> None:
         self._places = places
         self._objects = objects
         layers = [layer for module in objects.modules().values() for layer in module.modules()]
         self._lazy = {id(layer) for layer in layers if isinstance(layer, LazyModuleMixin)}
-        self._loads: list[Callable[[], Any]] = []
+        self._loads: list[Callable[[], Any]] = [functools.partial(variables.load_state_dict, {})]
         for place in places:
             if place.runs_users_code:
                 self._note(place.state_dict, place.load_state_dict)
@@ -61,9 +62,14 @@ class Unsaved:
             with contextlib.suppress(Exception):
                 load()
         after = self._picture()
+        collecting: dict[str, list[str]] = {}
+        for (part, path), mark in after.items():
+            if isinstance(mark, _Length) and mark > self._before.get((part, path), mark):
+                collecting.setdefault(part, []).append(path)
         changed: dict[str, list[str]] = {}
         for part, path in self._before | after:
-            if self._before.get((part, path)) != after.get((part, path)):
+            only_collects = any(path == grown or _is_inside(path, grown) for grown in collecting.get(part, ()))
+            if self._before.get((part, path)) != after.get((part, path)) and not only_collects:
                 changed.setdefault(part, []).append(path)
         for part, paths in changed.items():
             outermost = [path for path in paths if not any(_is_inside(path, other) for other in paths)]
@@ -147,4 +153,8 @@ def _mark(value: Any) -> Any:
         return checksum(value) if is_plain(value) and value.nbytes <= LARGEST_COPY else "a tensor"
     if isinstance(value, np.ndarray):
         return hashlib.sha256(value.tobytes()).digest() if value.nbytes <= LARGEST_COPY else "an array"
-    return len(value) if isinstance(value, (dict, *reach.COLLECTIONS)) else None
+    return _Length(len(value)) if isinstance(value, (dict, *reach.COLLECTIONS)) else None
+
+
+class _Length(int):
+    """That of a container. One that grows only collects values."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchpipe.base.errors import warn
 from torchpipe.base.nested import tensors
+from torchpipe.criteria import call_criterion
 
 Criterion = Callable[[Any, Any], Tensor]
 
@@ -56,7 +56,8 @@ class Weighted(nn.Module):
 
     def parts(self, predictions: Any, targets: Any) -> dict[str, Tensor]:
         """Each loss by its name, unweighted."""
-        return {name: loss(_entry(predictions, name), _entry(targets, name)) for name, loss in self.losses.items()}
+        losses = self.losses.items()
+        return {name: call_criterion(loss, _entry(predictions, name), _entry(targets, name)) for name, loss in losses}
 
     def total(self, parts: Mapping[str, Tensor]) -> Tensor:
         """The weighted sum of what :meth:`parts` gave."""
@@ -79,6 +80,8 @@ class Auxiliary(nn.Module):
     segmentation models give. A lone tensor, which the first two give in eval mode, is the main head.
     """
 
+    __takes_all_heads__ = True
+
     def __init__(self, criterion: Criterion, weight: float = 0.4) -> None:
         super().__init__()
         self.criterion, self.weight, self.reduction = checked(criterion), weight, reduction_of(criterion)
@@ -88,10 +91,5 @@ class Auxiliary(nn.Module):
         return self.criterion
 
     def forward(self, predictions: Any, targets: Any) -> Tensor:
-        main, *others = tensors(predictions)
-        if main.requires_grad and not others:
-            warn(
-                "Auxiliary is training on one head only. Turn the model's auxiliary heads on, "
-                "and give the loss the model's whole output, as tp.fit and tp.recipes.Supervised do."
-            )
-        return added([self.criterion(main, targets), *(self.weight * self.criterion(head, targets) for head in others)])
+        main, *others = [call_criterion(self.criterion, head, targets) for head in tensors(predictions)]
+        return added([main, *(self.weight * loss for loss in others)])

@@ -8,17 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchpipe.base.batches import IGNORED
+from torchpipe.base.nested import tensors
 from torchpipe.core.context import running_scope
+from torchpipe.criteria import call_criterion, call_module
 from torchpipe.losses.combined import Criterion, added, checked, reduction_of
 from torchpipe.losses.focal import at_least_float32
-from torchpipe.models.calling import arguments, batch_arguments, logits_of
+from torchpipe.models.calling import logits_of
+from torchpipe.weighing import hugging_face_model, is_causal
 
 
 class Distillation(nn.Module):
     """``weight * T² * KL(teacher || student) + (1 - weight) * criterion(predictions, targets)``.
 
     Inside a Step the teacher runs on the Step's batch. Elsewhere, call ``loss(predictions, targets, inputs)``.
-    The divergence is a mean over the samples, tokens or pixels whose target is not -100. One logit is a binary
+    The divergence is a mean over the samples, tokens or pixels whose target is not -100. Where the targets are the
+    input's own tokens, as for a causal language model, it covers the positions that predict them. One logit is a binary
     prediction. :func:`torchpipe.fit` logs the two terms as ``loss/distillation`` and ``loss/task``.
 
     Args:
@@ -31,6 +35,8 @@ class Distillation(nn.Module):
             mean.
         dim: The dimension of the classes, for logits with more than two: 1 for images, -1 for tokens.
     """
+
+    __needs_no_targets__ = __takes_logits__ = True
 
     def __init__(
         self,
@@ -61,20 +67,21 @@ class Distillation(nn.Module):
 
     def parts(self, predictions: Any, targets: Any = None, inputs: Any = None) -> dict[str, Tensor]:
         """The terms ``distillation``, with its T², and ``task``, both unweighted."""
-        if inputs is not None:
-            args, kwargs = arguments(inputs)
-        elif (running := running_scope()) is not None:
-            args, kwargs = batch_arguments(running.sample)
-        else:
+        running = running_scope()
+        if inputs is None and running is None:
             raise TypeError("Outside a Step the teacher needs its inputs. Call loss(predictions, targets, inputs).")
         with torch.no_grad():
-            taught = logits_of(self.teacher(*args, **kwargs))
+            if isinstance(inputs, tuple):
+                output = self.teacher(*inputs)
+            else:
+                inputs = running.sample if inputs is None and running is not None else inputs
+                output = call_module(self.teacher, inputs, own_loss=False)
         logits = logits_of(predictions)
-        parts = {"distillation": self._divergence(logits, taught, targets)}
+        parts = {"distillation": self._divergence(logits, logits_of(output), self._mask(inputs, targets))}
         if self.criterion is not None:
             if targets is None:
                 raise ValueError("This batch has no targets for the criterion. For unlabelled data, pass none.")
-            parts["task"] = self.criterion(logits, targets)
+            parts["task"] = call_criterion(self.criterion, logits, targets)
         return parts
 
     def total(self, parts: Mapping[str, Tensor]) -> Tensor:
@@ -86,7 +93,19 @@ class Distillation(nn.Module):
     def forward(self, predictions: Any, targets: Any = None, inputs: Any = None) -> Tensor:
         return self.total(self.parts(predictions, targets, inputs))
 
-    def _divergence(self, student: Tensor, teacher: Tensor, targets: Any) -> Tensor:
+    def _mask(self, inputs: Any, targets: Any) -> Tensor | None:
+        """The positions whose predictions count."""
+        if not isinstance(targets, Tensor) or not targets.dtype.is_signed:
+            return None
+        counted = targets != IGNORED
+        tokens = inputs.get("input_ids") if isinstance(inputs, Mapping) else next(iter(tensors(inputs)), None)
+        may_be_causal = is_causal(self.teacher) or hugging_face_model(self.teacher) is None
+        if not may_be_causal or targets.ndim != 2 or tokens is None or tokens.shape != targets.shape:
+            return counted
+        are_inputs = ((targets == tokens) | ~counted).all()  # or else the data has shifted them already
+        return torch.where(are_inputs, F.pad(counted[:, 1:], (0, 1)), counted)
+
+    def _divergence(self, student: Tensor, teacher: Tensor, counted: Tensor | None) -> Tensor:
         if student.shape != teacher.shape:
             raise ValueError(
                 f"The student's logits have shape {tuple(student.shape)} and the teacher's {tuple(teacher.shape)}. "
@@ -97,8 +116,7 @@ class Distillation(nn.Module):
         # A class that the teacher masks with -inf would give 0 * inf.
         each = (wanted.exp() * torch.where(wanted.isneginf(), 0, wanted - learnt)).sum(-1)
         count: Any = each.numel()
-        if isinstance(targets, Tensor) and targets.shape == each.shape and targets.dtype.is_signed:
-            counted = targets != IGNORED
+        if counted is not None and counted.shape == each.shape:
             each, count = torch.where(counted, each, 0), counted.sum().clamp(min=1)
         factor = ((self.temperature + self.teacher_temperature) / 2) ** 2 if self.rescale else 1
         divergence: Tensor = factor * (each.sum() if self.reduction == "sum" else each.sum() / count)

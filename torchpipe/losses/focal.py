@@ -18,6 +18,8 @@ def at_least_float32(logits: Tensor) -> Tensor:
 
 
 class _Focal(nn.Module):
+    __takes_logits__ = True
+
     def __init__(self, gamma: float, reduction: Reduction) -> None:
         super().__init__()
         if not gamma >= 0:

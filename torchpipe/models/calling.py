@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchpipe.base.modules import deep_copy, unwrap
-from torchpipe.steps import field_of
+from torchpipe.criteria import field_of
 
 
 def arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -15,11 +15,6 @@ def arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(inputs, Mapping):
         return (), {key: value for key, value in inputs.items() if key != "labels"}
     return (tuple(inputs) if isinstance(inputs, tuple) else (inputs,)), {}
-
-
-def batch_arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments for a batch that may hold its targets, read as the default Step reads it."""
-    return arguments((batch[0],) if isinstance(batch, (tuple, list)) else batch)
 
 
 def logits_of(output: Any) -> Any:

@@ -15,7 +15,7 @@ from torchpipe.base.batches import samples_in
 from torchpipe.base.devices import Device, device_of, resolve_device
 from torchpipe.base.errors import one_of, whole_number
 from torchpipe.base.modules import evaluating
-from torchpipe.models.calling import batch_arguments, copy_to
+from torchpipe.models.calling import arguments, copy_to
 from torchpipe.steps import Precision
 
 _PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -107,7 +107,7 @@ def benchmark(
     rows = []
     with generators.preserved(), evaluating([module]), torch.no_grad():
         for batch in itertools.islice(itertools.cycle(batches), count):
-            inputs = batch_arguments(batch)
+            inputs = arguments((batch[0],) if isinstance(batch, (tuple, list)) else batch)
             began = clock()
             args, kwargs = nested.to_device(inputs, where)
             with torch.autocast(where.type, dtype, enabled=dtype is not None):

@@ -54,7 +54,7 @@ class Ranks:
         self._supply = Column(_NO_DATA, _NO_DATA, _NO_DATA)
         self._loaded_buffers: list[Tensor] | None = None
         self._warned = self._is_reading = False
-        if scope.training and not plan.trains:
+        if scope.training and not plan.trains and any(step.gradient for step in plan.steps):
             warn(
                 f"The chain of {scope.name!r} holds no Backward, so no gradients are averaged between the processes. "
                 "Train through tp.Backward and tp.Optimize."

@@ -13,7 +13,9 @@ from torchpipe.base.modules import graph_of, parameters_of
 from torchpipe.base.nested import detach
 from torchpipe.base.spelling import spell
 from torchpipe.base.state import is_sharded
+from torchpipe.base.user_code import is_built_in
 from torchpipe.core.context import context
+from torchpipe.core.directions import Directions
 from torchpipe.core.linking import steps_before
 from torchpipe.core.operation import Operation
 from torchpipe.core.place import SKIP, Place, StatelessPlace, StepPlace
@@ -133,6 +135,9 @@ class BackwardPlace(Member[Backward]):
         self.keeps_state = op.accumulate > 1
         self._is_reentrant: bool | None = None
         self._step: StepPlace[Any] | None = None
+
+    def directions(self, incoming: Directions) -> Directions:
+        return incoming or {"": "min"}  # whatever is backpropagated is a loss
 
     def bind(self) -> None:
         update = self.updates[0]
@@ -311,4 +316,5 @@ class Detach(Operation):
     def __make_place__(self) -> Place[Any]:
         place = StatelessPlace(self)
         place.cuts_graph = True
+        place.keeps_direction = is_built_in(type(self).forward)
         return place

@@ -1,6 +1,7 @@
 """The optimizer's step, with its scaler or its closure."""
 
 import difflib
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -9,17 +10,14 @@ import torch
 from torch.optim import Optimizer
 
 from torchpipe.base.errors import PipelineError, whole_number
-from torchpipe.base.modules import overlap, parameters_of
+from torchpipe.base.modules import learning_rates, parameters_of
 from torchpipe.base.spelling import spell
 from torchpipe.core.operation import Operation
 from torchpipe.core.place import SKIP, Place
 from torchpipe.core.update import Member, Role
 from torchpipe.pytorch.closure import Closures
 from torchpipe.pytorch.gradients import checked_scaler
-
-
-class NoGradient(PipelineError):
-    """An optimizer was about to take its first step, and none of its parameters has a gradient."""
+from torchpipe.pytorch.mistakes import check_gradients, refuse_unfinished_gradients
 
 
 class Optimize(Operation):
@@ -134,12 +132,18 @@ class OptimizePlace(Member[Optimize]):
         super().start()
         if self._closures is not None:
             self._closures.start()
-        if not any(overlap(self.subject, module) for module in self.scope.run.modules):
-            # If it is another model's, gradients left from then would pass for this run's, and damage that model.
-            for parameter in parameters_of(self.subject):
-                parameter.grad = None
+        # Gradients that are left on another model's parameters would pass for this run's, and damage that model.
+        for parameter in set(parameters_of(self.subject)).difference(parameters_of(*self.scope.run.modules)):
+            parameter.grad = None
+        update = self.updates[0]
+        if self is update.optimizes[0] and (update.window.length > 1 or update.scaling.present):
+            for place in (each for outer in self.chain.places[: self.index] for each in (outer, *outer.inside())):
+                is_between = place.number > update.last and not isinstance(place, Member) and not place.gathered
+                if is_between and place.runs_users_code and not place.branches:
+                    place.call = functools.partial(refuse_unfinished_gradients, place, update, place.call)
 
     def bind(self) -> None:
+        self._has_layer_decay = any("lr_scale" in group for group in self.subject.param_groups)
         if self.brings_gradients and self.scope.team.size > 1:
             raise PipelineError(
                 f"The closure of {self} makes gradients that no other process hears of.", "Write closure=True."
@@ -158,8 +162,12 @@ class OptimizePlace(Member[Optimize]):
                 return False
             update.finish_gradients()
             if not self._has_had_gradients:
-                self._check_gradients()
-            if self._step():
+                check_gradients(self)
+            has_stepped = self._step_with_layer_decay() if self._has_layer_decay else self._step()
+            if not self._has_had_gradients:
+                update.note_leftovers(self)
+                self._has_had_gradients = True
+            if has_stepped:
                 update.stepped.append(self)
                 scope.run.updates[self.subject] += 1
             else:
@@ -168,16 +176,16 @@ class OptimizePlace(Member[Optimize]):
             update.leave()
         return True
 
-    def _check_gradients(self) -> None:
-        if all(parameter.grad is None for parameter in parameters_of(self.subject)):
-            raise NoGradient(
-                f"None of the parameters of {self.op!r} got a gradient.",
-                "The optimizer usually holds another model's parameters: build it from the module that this chain "
-                "runs, after any copying or replacing of layers.",
-                in_recipe="None of the parameters of optimizer= got a gradient. Build it from the module that is "
-                "trained, after any copying or replacing of layers.",
-            )
-        self._has_had_gradients = True
+    def _step_with_layer_decay(self) -> bool:
+        groups = self.subject.param_groups
+        given = [group["lr"] for group in groups]
+        for group, rate in zip(groups, learning_rates(self.subject)):
+            group["lr"] = rate
+        try:
+            return self._step()
+        finally:
+            for group, rate in zip(groups, given):
+                group["lr"] = rate
 
     def _step(self) -> bool:
         """Step, and say whether the weights really moved."""

@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import CosineAnnealingLR, ReduceLROnPlateau, SequentialLR
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from torchpipe.base.errors import PipelineError, warn
 from torchpipe.base.spelling import spell
 from torchpipe.base.state import has_state
+from torchpipe.core.directions import Directions, direction_of
 from torchpipe.core.logbook import one_number
 from torchpipe.core.operation import Operation
 from torchpipe.core.place import SKIP, Place
 from torchpipe.core.update import Member
+from torchpipe.pytorch import horizon
 from torchpipe.pytorch.progress import Progress
 from torchpipe.pytorch.settings import TYPE, Edit, Settings, arguments_in, scheduler_settings
-from torchpipe.pytorch.states import load_stored_state, storable_state
+from torchpipe.pytorch.states import load_stored_state, provided_by_script, restorable_state
 
 _NOT_A_SCHEDULER = "scheduler= needs a scheduler, or `lambda total: scheduler`."
 
@@ -55,14 +57,6 @@ def _is_spent(scheduler: Any) -> bool:
     return hasattr(scheduler, "total_steps") and scheduler.last_epoch >= scheduler.total_steps
 
 
-def _end_of_cosine(scheduler: Any) -> int | None:
-    """The tick after which the rate climbs again, if the schedule ends with a cosine."""
-    if isinstance(scheduler, SequentialLR):
-        end = _end_of_cosine(scheduler._schedulers[-1])
-        return None if end is None else end + max(scheduler._milestones, default=0)
-    return scheduler.T_max if isinstance(scheduler, CosineAnnealingLR) else None
-
-
 def watches_a_value(scheduler: Any) -> bool:
     """Whether it is torch's ReduceLROnPlateau, or timm's wrapper of that."""
     inner = getattr(scheduler, "lr_scheduler", None) if _is_timms(scheduler) else scheduler
@@ -74,7 +68,7 @@ class Schedule(Operation):
 
     Args:
         scheduler: A scheduler of torch or timm, or ``lambda total: ...`` that makes one from the number of ticks that
-            the Loop plans.
+            the Loop plans. A Schedule that stands in several places is one schedule, which all of them advance.
         use_data: Give the input to ``scheduler.step``, as ``ReduceLROnPlateau`` needs.
         rate: Instead of a scheduler, a function from the number of ticks so far to the learning rate. ``rate(0)`` is
             set before the first step. It is the first group's rate, and the others keep their initial ratios to that.
@@ -117,6 +111,7 @@ class Schedule(Operation):
     def forward(self, data: Any) -> Any:
         place = self.__place__
         if self.use_data:
+            place.check_mode()
             place.latest = place.mean_over_ranks(one_number("Schedule", data))
             if place.latest is None:
                 return SKIP
@@ -125,7 +120,8 @@ class Schedule(Operation):
 
     def state_dict(self) -> dict[str, Any]:
         place = self.__place__
-        made = storable_state(place.scheduler) if place.total is not None and has_state(place.scheduler) else None
+        is_made = place.total is not None and has_state(place.scheduler)
+        made = restorable_state(place.scheduler, place.provided) if is_made else None
         return {
             "total": place.total,
             "made": made,
@@ -143,6 +139,8 @@ class Schedule(Operation):
         place.progress.load_state_dict(state.get("progress"))
         # In format 1, fit(validate_every=...) planned whole rounds where it now plans updates.
         place.keeps_total = state.get("keeps_total", place.scope.run.update_limit is not None)
+        if place.leader is not place:
+            return
         if place.wants_total and state["total"] is None:
             place.scheduler = place.total = place.settings = None
         elif place.wants_total and state["total"] != place.total:
@@ -162,6 +160,7 @@ class SchedulePlace(Member[Schedule]):
         keeps_total: That total holds whatever is planned.
         settings: Those of a rate function, or of the scheduler that a factory has made.
         edits: How they differ from those of the state that was last loaded.
+        leader: The first place of this Schedule in the run. It holds the scheduler and the count for all of them.
     """
 
     follows_series = True
@@ -179,6 +178,9 @@ class SchedulePlace(Member[Schedule]):
         self.progress = Progress()
         self.settings: Settings | None = None
         self.edits: list[Edit] = []
+        self.leader = self
+        self._sharers = [self]
+        self._direction: str | None = None
 
     @property
     def optimizer(self) -> Any:
@@ -188,6 +190,23 @@ class SchedulePlace(Member[Schedule]):
     def check(self) -> None:
         self.meets = self.op.use_data and not self.gathered
         self._check_scheduler(self.scheduler)
+
+    def directions(self, incoming: Directions) -> Directions:
+        self._direction = direction_of(incoming)
+        places = (place for plan in self.scope.run.plans for place in plan.places)
+        if not any(place.is_taken_to_pass_input for place in (*places, *self.upstream())):
+            self.check_mode()
+        return incoming
+
+    def check_mode(self) -> None:
+        """Refuse a ReduceLROnPlateau that waits for a rising value to fall."""
+        scheduler = self.leader.scheduler
+        mode = getattr(getattr(scheduler, "lr_scheduler", scheduler), "mode", None)
+        if watches_a_value(scheduler) and self._direction not in (None, mode):
+            raise PipelineError(
+                f"The {type(scheduler).__name__} has mode={mode!r}, but watches a value that improves the other way.",
+                f"Give it mode={self._direction!r}.",
+            )
 
     def _check_scheduler(self, scheduler: Any) -> None:
         if watches_a_value(scheduler) and not self.op.use_data:
@@ -199,11 +218,26 @@ class SchedulePlace(Member[Schedule]):
 
     def start(self) -> None:
         super().start()
-        if self.op.rate is not None:
+        if self.wants_total or self.keeps_state:  # one of torch's schedulers keeps its own count
+            self._sharers = self.scope.run.schedules.setdefault(id(self.op), [])
+            self._sharers.append(self)
+            self.leader = self._sharers[0]
+        if self.op.rate is not None and self.leader is self:
             self.settings = Settings(functools.partial(scheduler_settings, self.op.rate))
             self._set_rates(self.op.rate(0))
 
+    @property
+    def planned(self) -> int | None:
+        """The ticks of all places that share the schedule."""
+        totals = [place.pace.total for place in self._sharers]
+        if None in totals:
+            return None
+        total, limit = sum(filter(None, totals)), self.scope.run.update_limit
+        return min(total, limit) if limit is not None and all(place.updates for place in self._sharers) else total
+
     def bind(self) -> None:
+        if self.leader is not self:
+            return
         if not self.wants_total:
             self._check_end()
             return
@@ -231,14 +265,35 @@ class SchedulePlace(Member[Schedule]):
         return None if self.planned is None else self.planned + self.progress.surplus
 
     def _check_end(self) -> None:
-        """A run that is planned past its cosine's end from the start means it. One that is extended does not."""
-        earlier, end = self.progress.planned, _end_of_cosine(self.scheduler)
-        if earlier is not None and end is not None and earlier <= end + 1 < (self.planned or 0):
-            warn(
-                f"The cosine schedule ends after {end} ticks, and the run now plans {self.planned}, so the rate will "
-                "climb back to its peak. To stretch it, raise T_max and resume with RunDir(..., allow_changes=True)."
-            )
-        self.progress.planned = self.planned
+        """A run that is planned past its schedule's end from the start means it. One that is made longer does not."""
+        earlier, planned = self.progress.planned, self.planned
+        if earlier is not None and planned is not None and planned > earlier and not self.op.use_data:
+            end = horizon.last_step(self.scheduler)
+            if end is None or not earlier <= end + 1 < planned:
+                end = horizon.first_step_at_zero(self._rehearsal(), earlier, planned)
+            if end is not None:
+                raise PipelineError(
+                    f"The learning-rate schedule ends after {end} steps, and the run now plans {planned}.",
+                    "Build the scheduler for the new length, and resume in a new Loop with "
+                    "RunDir(..., allow_changes=True).",
+                )
+        self.progress.planned = planned
+
+    def _rehearsal(self) -> Callable[[int], float]:
+        """A function that gives the learning rate at rising ticks, and changes nothing."""
+        if self.op.rate is not None:
+            return self.op.rate
+        if not (_is_timms(self.scheduler) or hasattr(self.scheduler, "last_epoch")):
+            return lambda _: 1.0  # nothing tells how far it has got
+
+        def advance(scheduler: Any, tick: int) -> None:
+            if _is_timms(scheduler):
+                (scheduler.step if scheduler.t_in_epochs else scheduler.step_update)(tick)
+            else:
+                for _ in range(scheduler.last_epoch, tick):
+                    scheduler.step()
+
+        return horizon.rehearsal(self.scheduler, advance)
 
     def take_over(self, made: Any, built: dict[str, Any] | None) -> None:
         """Load the state of a factory's scheduler, and note how the script differs from the one that saved it."""
@@ -292,6 +347,7 @@ class SchedulePlace(Member[Schedule]):
                 set_rate(group, rate if is_users else initial)
             made = self.op.scheduler(total)
         self.scheduler = made
+        self.provided = provided_by_script(made) if has_state(made) else set()
         self.total = total
         self.settings = Settings(functools.partial(scheduler_settings, made))
         self._note_rates()
@@ -307,10 +363,12 @@ class SchedulePlace(Member[Schedule]):
     def act(self) -> None:
         if self.updates and self.follows[0] not in self.updates[0].stepped:
             return
-        if self.total is not None and self.ticks >= self.total and not self.scope.trial:
-            self._hold()
+        leader = self.leader
+        leader.latest = self.latest
+        if leader.total is not None and leader.ticks >= leader.total and not self.scope.trial:
+            leader._hold()
         else:
-            self._tick()
+            leader._tick()
 
     def _tick(self) -> None:
         self.ticks += 1

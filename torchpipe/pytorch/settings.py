@@ -28,11 +28,6 @@ class Edit(NamedTuple):
     old: Any
     new: Any
 
-    @property
-    def is_in_function(self) -> bool:
-        """No checkpoint holds a function, so the script's is always the one that runs."""
-        return _IN_FUNCTION in self.key
-
     def __str__(self) -> str:
         return f"{self.key}={_shown(self.new)} (was {_shown(self.old)})"
 
@@ -74,16 +69,21 @@ def _plain(value: Any, depth: int = 0) -> Any:
     return tuple(items) if isinstance(value, tuple) else items
 
 
-def argument_names(kind: type) -> set[str]:
+def argument_names(kind: type) -> frozenset[str]:
     """The parameters of a class's ``__init__``, and of those of its bases."""
     functions = [vars(base)["__init__"] for base in kind.__mro__ if inspect.isfunction(vars(base).get("__init__"))]
-    return {name for function in functions for name in inspect.signature(function).parameters}
+    return frozenset().union(*map(_parameters_of, functions))
+
+
+@functools.lru_cache(maxsize=1024)
+def _parameters_of(function: types.FunctionType) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
 
 
 def scheduler_settings(scheduler: Any) -> dict[str, Any]:
     """The plain values in a scheduler or a rate function, and in the schedulers and functions that it holds."""
     if not hasattr(scheduler, "step"):
-        return {TYPE: "rate=", **dict(_in_function("rate", scheduler))}
+        return {TYPE: "rate=", **dict(in_function("rate", scheduler))}
     nested = schedulers_in(scheduler) if is_scheduler(scheduler) else [scheduler]
     found = {TYPE: "+".join(type(each).__name__ for each in nested)}
     for number, each in enumerate(nested):
@@ -95,7 +95,7 @@ def scheduler_settings(scheduler: Any) -> dict[str, Any]:
         found |= plain_among(own)
         for name, value in own.items():
             for function in dict.fromkeys(filter(_is_function, value if type(value) is list else [value])):
-                found = dict(_in_function(name, function)) | found
+                found = dict(in_function(name, function)) | found
     return found
 
 
@@ -109,7 +109,7 @@ def _is_function(value: Any) -> bool:
     return isinstance(value, (types.FunctionType, functools.partial))
 
 
-def _in_function(name: str, function: Any) -> Iterator[tuple[str, Any]]:
+def in_function(name: str, function: Any) -> Iterator[tuple[str, Any]]:
     """The numbers that a function is made of: ``0.9`` and ``total`` in ``lambda t: 0.9 ** (t / total)``."""
     values: dict[str, Any] = {}
     if isinstance(function, functools.partial):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from torchpipe.base.codec import encode
 from torchpipe.base.errors import CheckpointError, warn
@@ -45,6 +46,38 @@ def storable_state(holder: Any, _outer: tuple[Any, ...] = ()) -> Any:
     if isinstance(functions := getattr(holder, "lr_lambdas", None), list) and isinstance(state, dict):
         state[_FIRST_USES] = list(map(functions.index, functions))
     return state
+
+
+def provided_by_script(holder: Any) -> set[Any]:
+    """Where a new scheduler or optimizer holds functions and other objects, which each launch builds again."""
+    return set(_objects_in(storable_state(holder)))
+
+
+def restorable_state(holder: Any, provided: set[Any]) -> Any:
+    """``storable_state``, or an error if the run has added an object that a resume would not have."""
+    state = storable_state(holder)
+    for path in _objects_in(state):
+        if path not in provided:
+            what = f"a new function for group {path[-1]}" if _FIRST_USES in path else f"an object under {path[-1]!r}"
+            raise CheckpointError(
+                f"The run has given its {type(holder).__name__} {what}, which no checkpoint can store.",
+                "Give it that from the start. A parameter group can wait there with its parameters frozen.",
+            )
+    return state
+
+
+def _objects_in(state: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    """The path of each stand-in. The items of a list share one, since such lists grow with the parameter groups."""
+    if type(state) is str and state == _AS_BUILT:
+        yield path
+    elif isinstance(state, dict):
+        yield from [path] * (_INNER in state)
+        yield from ((*path, _FIRST_USES, group) for group in set(state.get(_FIRST_USES, ())))
+        for key, item in state.items():
+            yield from _objects_in(item, (*path, key))
+    elif type(state) in (list, tuple):
+        for item in state:
+            yield from _objects_in(item, path)
 
 
 def _stored(value: Any, holders: tuple[Any, ...], depth: int = 0) -> Any:
@@ -90,20 +123,22 @@ def _follow_added_groups(functions: list[Any], first_uses: list[int]) -> None:
     del functions[len(first_uses) :]
     for first in first_uses[len(functions) :]:
         if first == len(functions):
-            warn(
-                f"The run gave its LambdaLR a new function for group {first}, which no checkpoint can hold, so that "
-                "group now follows the one before it. Give the optimizer that group from the start, and freeze it."
-            )
+            _lost(LambdaLR)
         functions.append(functions[min(first, len(functions) - 1)])
+
+
+def _lost(kind: type) -> None:
+    """Only a checkpoint of an earlier release, or an edited script, comes here."""
+    warn(
+        f"The {kind.__name__} held an object that is neither in the checkpoint nor in the script, and goes on without."
+    )
 
 
 def _revived(saved: Any, own: Any, holder: Any) -> Any:
     """``own`` is what stands at the same position in the holder's present state."""
     if type(saved) is str and saved == _AS_BUILT:
         if own is _MISSING:
-            warn(
-                f"{type(holder).__name__} held an object that the run made and no checkpoint can store. It is None now."
-            )
+            _lost(type(holder))
         return None if own is _MISSING else own
     if type(saved) is dict and _INNER in saved:
         return _revived_inner(saved[_INNER], own, holder)

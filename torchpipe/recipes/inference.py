@@ -9,11 +9,12 @@ from torch import nn
 from torch.utils.data import RandomSampler
 
 from torchpipe.accumulators import Collect
-from torchpipe.base import generators, ranks
+from torchpipe.base import ranks
 from torchpipe.base.devices import Device
 from torchpipe.base.errors import in_recipe_terms, warn
 from torchpipe.base.modules import evaluating
 from torchpipe.base.tracebacks import short_traceback
+from torchpipe.core.context import current
 from torchpipe.core.operation import Operation
 from torchpipe.data import Feed
 from torchpipe.data.cursor import Cursor
@@ -60,7 +61,15 @@ def evaluate(
     forward = built_step(step, criterion, device, precision)
     report = Split(*reports(forward, metrics, needs_loss=False))
     batches = _batched(data, batch_size, collate=collate, workers=workers)
-    return Epoch(forward**report, module, batches, train=False, size=size, compile=compile).run()
+    return _run(forward**report, module, batches, size=size, compile=compile)
+
+
+def _run(chain: Operation, module: nn.Module, batches: Any, **options: Any) -> dict[str, Any]:
+    """One evaluation pass. It draws random numbers as a plain loop does, unless a Loop is running around it."""
+    epoch, outer = Epoch(chain, module, batches, train=False, **options), current.get()
+    epoch.__draws_freely__ = True
+    with contextlib.nullcontext() if outer is None else outer.run.own_random_numbers():
+        return epoch.run()
 
 
 def _batched(data: Any, batch_size: int | None, **options: Any) -> Any:
@@ -82,11 +91,13 @@ def predict(
     device: Device | None = None,
     collate: Collate = None,
     workers: int = 0,
+    pad: float | None = None,
 ) -> Any:
     """Return the module's outputs for ``data``, on the CPU and in the data's order. Targets are passed over.
 
     Batches are joined part by part, and an output that has ``logits`` gives those. Several processes share the work,
-    and each gets the whole result. The other arguments are those of :func:`evaluate`.
+    and each gets the whole result. ``pad`` fills ragged batches up to one shape; without it they are an error.
+    The other arguments are those of :func:`evaluate`.
 
     With ``stream=True`` it returns an iterator over each batch's outputs, which holds one batch at a time. All
     processes must read it equally far.
@@ -98,7 +109,7 @@ def predict(
     if stream:
         return _undisturbed(_streamed(chain ** To("cpu"), module, Cursor(batches, training=False)), module)
     collected: list[Any] = []
-    Epoch(chain ** Collect() ** collected.append, module, batches, name="predict", train=False).run()
+    _run(chain ** Collect(pad) ** collected.append, module, batches, name="predict")
     return collected[0]
 
 
@@ -125,14 +136,13 @@ def _streamed(chain: Operation, module: nn.Module, cursor: Cursor) -> Generator[
 
 
 def _undisturbed(outputs: Generator[Any, None, None], module: nn.Module) -> Iterator[Any]:
-    """The caller runs between batches, and finds its own modes and generators there."""
-    state = generators.get_state()
+    """The caller runs between batches, and finds its own modes there."""
     with contextlib.closing(outputs):
         while True:
-            with in_recipe_terms(), generators.preserved(), evaluating([module]):
-                generators.set_state(state)
+            outer = current.get()
+            numbers = contextlib.nullcontext() if outer is None else outer.run.own_random_numbers()
+            with in_recipe_terms(), numbers, evaluating([module]):
                 taken = list(itertools.islice(outputs, 1))
-                state = generators.get_state()
             if not taken:
                 return
             yield taken[0]

@@ -109,6 +109,11 @@ class Select(flow.Select):
     """Picks from what a user's own step gives. A tensor has entries too, and they would pass for the fields."""
 
     def forward(self, data: Any) -> Any:
+        if isinstance(data, Mapping):
+            raise PipelineError(
+                f"step= must give (loss, predictions, targets), and gave a mapping with the keys {list(data)}.",
+                'Return (loss, None, None), and log other values with tp.context().log("name", value).',
+            )
         first = data[0] if isinstance(data, (tuple, list)) and data else None
         if hasattr(data, "shape") or (isinstance(first, Tensor) and first.ndim > 1 and self.keys == (1,)):
             raise PipelineError(

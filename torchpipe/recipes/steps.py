@@ -5,11 +5,9 @@ from typing import Any, NamedTuple
 
 from torchpipe.base.batches import why_no_targets
 from torchpipe.base.errors import PipelineError
-from torchpipe.base.nested import tensors
-from torchpipe.losses import Auxiliary, Distillation, Weighted
+from torchpipe.losses import Distillation, Weighted
 from torchpipe.losses.combined import added
-from torchpipe.models.calling import batch_arguments, logits_of
-from torchpipe.steps import Step, check_predictions
+from torchpipe.steps import Step, default_forward
 
 
 class Scored(NamedTuple):
@@ -29,54 +27,44 @@ def _scored(loss: Any, predictions: Any, targets: Any, metrics: Mapping[str, Any
 class Supervised(Step):
     """The Step of :func:`recipe`. It gives ``(loss, predictions, targets, losses, metrics)``.
 
-    It reads a batch as :class:`torchpipe.Step` does, and differs in three ways. A criterion is used even on a model
-    that has a loss of its own. The parts of a loss are kept in ``losses``, whether they come from a
+    It is :class:`torchpipe.Step`, and also keeps the parts of a loss in ``losses``. They come from a
     :class:`~torchpipe.losses.Weighted`, a :class:`~torchpipe.losses.Distillation` or a criterion that returns a
-    mapping, which is summed. And :class:`~torchpipe.losses.Auxiliary` gets all heads, while ``predictions`` is the
-    main one.
+    mapping, which is summed.
     """
 
     def forward(self, module: Any, sample: Any) -> Scored:  # type: ignore[override]
-        if self.criterion is None:
-            return _scored(*super().forward(module, sample))
-        targets = self._targets(sample)
-        args, kwargs = batch_arguments(sample)
-        output, criterion = module(*args, **kwargs), self.criterion
-        if isinstance(criterion, Auxiliary):
-            return _scored(criterion(output, targets), tensors(output)[0], targets)
-        predictions = logits_of(output)
-        if isinstance(criterion, (Weighted, Distillation)):
-            parts = criterion.parts(predictions, targets)
-            return Scored(criterion.total(parts), predictions, targets, parts, {})
-        check_predictions(criterion, predictions)
-        return _scored(criterion(predictions, targets), predictions, targets)
-
-    def _targets(self, sample: Any) -> Any:
-        is_sequence = isinstance(sample, (tuple, list))
-        if is_sequence and len(sample) == 2:
-            return sample[1]
-        if isinstance(sample, Mapping) and "labels" in sample:
-            return sample["labels"]
-        if isinstance(self.criterion, Distillation) and not (is_sequence and len(sample) > 2):
-            return None
-        if isinstance(sample, Mapping):
-            raise PipelineError("The criterion needs targets.", why_no_targets(sample))
-        raise PipelineError(
-            'The criterion needs a batch (inputs, targets) or a mapping with "labels", and this one is a '
-            f"{type(sample).__name__}{f' of {len(sample)}' if is_sequence else ''}. Give tensors as one "
-            "tuple, as in tp.fit(module, (x, y)). To reconstruct the inputs, pass step=tp.recipes.Autoencoder; "
-            "for anything else, step=lambda module, sample: (loss, predictions, targets)."
+        criterion = self.criterion
+        has_parts = isinstance(criterion, (Weighted, Distillation))
+        loss, predictions, targets = default_forward(
+            module, sample, criterion, criterion.parts if has_parts else criterion
         )
+        if loss is None and targets is None and criterion is not None:
+            raise _no_targets(sample)
+        if has_parts:
+            return Scored(criterion.total(loss), predictions, targets, loss, {})
+        return _scored(loss, predictions, targets)
+
+
+def _no_targets(sample: Any) -> PipelineError:
+    if isinstance(sample, Mapping):
+        return PipelineError("The criterion needs targets.", why_no_targets(sample))
+    length = f" of {len(sample)}" if isinstance(sample, (tuple, list)) else ""
+    return PipelineError(
+        f'The criterion needs a batch (inputs, targets) or a mapping with "labels", and this one is a '
+        f"{type(sample).__name__}{length}.",
+        "Give tensors as one tuple, as in tp.fit(module, (x, y)). To reconstruct the inputs, pass "
+        "step=tp.recipes.Autoencoder; for anything else, step=lambda module, sample: (loss, predictions, targets).",
+    )
 
 
 class Autoencoder(Supervised):
     """A :class:`Supervised` step whose targets are its inputs. Labels in the batch are passed over."""
 
     def forward(self, module: Any, sample: Any) -> Scored:  # type: ignore[override]
-        args, _ = batch_arguments(sample)
-        if not args:
+        if isinstance(sample, Mapping):
             raise PipelineError("Autoencoder takes a batch of inputs, or (inputs, labels), and not a mapping.")
-        return super().forward(module, (args[0], args[0]))
+        inputs = sample[0] if isinstance(sample, (tuple, list)) else sample
+        return super().forward(module, (inputs, inputs))
 
 
 class SelfScoring(Step):

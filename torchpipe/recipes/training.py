@@ -1,7 +1,7 @@
 """The usual training loop, written out from a few options."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
 from torch import nn
@@ -17,9 +17,9 @@ from torchpipe.checkpoint.folder import RunDir
 from torchpipe.core.operation import Operand, Operation, Pipeline
 from torchpipe.data.cursor import Cursor
 from torchpipe.flow import Every, Select, Split
-from torchpipe.metrics import Accuracy
 from torchpipe.pytorch import Backward, ClipGrad, Optimize, Schedule, ZeroGrad
 from torchpipe.pytorch.schedule import watches_a_value
+from torchpipe.recipes.after import later_stages
 from torchpipe.recipes.parts import (
     AnyStep,
     Collate,
@@ -146,13 +146,14 @@ def recipe(
             the last one ends with the epochs. For data without a length, ``epochs`` counts these rounds.
         monitor: What early stopping, saving and ``schedule_on="metric"`` watch: ``"loss"`` or another logged name. It
             is the value on ``valid`` if there is one.
-        mode: ``"min"`` or ``"max"``. It may be left out for a loss, an Accuracy and most torchmetrics objects.
+        mode: ``"min"`` or ``"max"``. It may be left out for a loss, and for a metric that has ``higher_is_better``.
         patience: Stop after this many validations without a gain.
         delta: The least gain that counts for ``patience`` and ``restore``.
         restore: Whether the module ends with its best weights. By default it does with ``patience``.
         save: A file for the best weights. With ``patience`` and ``run_dir`` the default is ``best.pt`` in that folder.
         after: An operator or function, or a list of them. Each is a stage that follows validation, also where
             ``patience`` ends the run, and gets the round's summaries, such as ``{"valid/loss": 0.3, ...}``.
+            A function runs inside :class:`Evaluating`, unless it calls ``train`` or ``eval`` itself.
         run_dir: As for a Loop.
         loggers: As for a Loop.
         hparams: As for a Loop.
@@ -214,15 +215,16 @@ def recipe(
     if save is None and patience is not None and run_dir is not None:
         save = (run_dir if isinstance(run_dir, RunDir) else RunDir(run_dir)) / "best.pt"
     restores = patience is not None if one_of("restore", restore, None, True, False) is None else restore
-    later = _as_stages(after)
+    later = later_stages(after)
+    direction: dict[str, Any] = {} if mode is None else {"mode": mode}
     watchers: list[Operation] = []
     if schedule_on == "metric":
-        _check_plateau(scheduler, monitor, mode or _known_mode(monitor, watched))
+        _check_plateau(scheduler, monitor, mode)
         watchers.append(Schedule(scheduler, use_data=True))
     if save is not None:
-        watchers.append(Save(module, save, mode=_mode(monitor, mode, watched)))
+        watchers.append(Save(module, save, **direction))
     if patience is not None or restores:
-        early_stop = functools.partial(EarlyStop, mode=_mode(monitor, mode, watched), delta=delta)
+        early_stop: Callable[..., EarlyStop] = functools.partial(EarlyStop, **direction, delta=delta)
         # A stop leaves out the round's later stages. So the best weights are kept first, and patience is judged last.
         stops_last = patience is not None and bool(later)
         if restores:
@@ -324,34 +326,8 @@ def _each_epoch(op: Operation, rounds_per_epoch: int | None, validate_every: int
     return op if rounds_per_epoch == 1 else Every(rounds_per_epoch, op)
 
 
-def _as_stages(after: Operand | Sequence[Operand] | None) -> list[Operand]:
-    given: list[Any] = [] if after is None else list(after) if isinstance(after, (list, tuple)) else [after]
-    for each in given:
-        if isinstance(each, type) or not callable(each):
-            raise PipelineError(
-                f"after= takes an operator, a function of the round's summaries, or a list of them, not {spell(each)}.",
-                f"Write {each.__name__}(...)." if isinstance(each, type) else "",
-            )
-    return given
-
-
-def _known_mode(monitor: str, metrics: Metrics) -> Mode | None:
-    if monitor.split("/")[0] == "loss":
-        return "min"
-    metric = (metrics or {}).get(monitor)
-    higher = True if isinstance(metric, Accuracy) else getattr(metric, "higher_is_better", None)
-    return None if higher is None else "max" if higher else "min"
-
-
-def _mode(monitor: str, given: Mode | None, metrics: Metrics) -> Mode:
-    mode = given or _known_mode(monitor, metrics)
-    if mode is None:
-        raise PipelineError(f'Is a higher {monitor!r} better? Write mode="max" or mode="min".')
-    return mode
-
-
 def _check_plateau(scheduler: Any, monitor: str, mode: Mode | None) -> None:
-    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) and mode not in (None, scheduler.mode):
+    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) and mode not in (None, "auto", scheduler.mode):
         raise PipelineError(
             f"The ReduceLROnPlateau has mode={scheduler.mode!r}, but watches {monitor!r}. Give it mode={mode!r}."
         )

@@ -10,9 +10,10 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from torchpipe.base.errors import one_of, require
+from torchpipe.base.errors import PipelineError, one_of, require
 from torchpipe.base.files import PathLike, atomic, csv_text
 from torchpipe.base.text import html_table, text_table
+from torchpipe.core.directions import Direction, Directions, direction_of
 from torchpipe.core.logbook import Record
 from torchpipe.loggers.table import COLUMNS
 from torchpipe.report import stored
@@ -41,6 +42,7 @@ class History(Mapping[str, list[float]]):
         self._series: dict[str, dict[str, array[Any]]] = {}
         self._others: dict[str, Record] = {}  # the latest of each name that is no number
         self._unasked: History | None = None  # the learning rates, and what else no Log has asked for
+        self._directions: dict[str, Direction | None] = {}
         self.stop_reason: str | None = None
         self.hparams: dict[str, Any] = {}
 
@@ -60,6 +62,8 @@ class History(Mapping[str, list[float]]):
             (history._aside() if _UNASKED.fullmatch(record.name) else history)._add(record)
         manifest = stored.manifest_in(run_dir)
         history.hparams = manifest["hparams"]
+        directions = manifest.get("directions")
+        history._directions = directions if isinstance(directions, dict) else {}
         history.stop_reason = manifest.get("reason") if manifest.get("status") in ("stopped", "diverged") else None
         return history
 
@@ -145,13 +149,18 @@ class History(Mapping[str, list[float]]):
         """The number of training batches that were finished when each value of ``name`` was logged."""
         return self._column(name, "steps")
 
-    def best(self, name: str, mode: Literal["min", "max"] = "min") -> tuple[int, float]:
-        """The ``(epoch, value)`` of the first least (``"min"``) or greatest (``"max"``) value. NaN is never best.
+    def best(self, name: str, mode: Literal["auto", "min", "max"] = "auto") -> tuple[int, float]:
+        """The ``(epoch, value)`` of the first best value. NaN is never best.
 
-        The epoch is an index, from 0. Displays and plots count finished epochs, and so show one more.
+        ``mode`` is as for :class:`torchpipe.EarlyStop`. The epoch is an index, from 0. Displays and plots count
+        finished epochs, and so show one more.
         """
-        choose = min if one_of("mode", mode, "min", "max") == "min" else max
         points = [point for point in zip(self.epochs(name), self[name]) if not math.isnan(point[1])]
+        is_auto = one_of("mode", mode, "auto", "min", "max") == "auto"
+        direction = (self._directions.get(name) or direction_of({}, name)) if is_auto else mode
+        if direction is None:
+            raise PipelineError(f"Is a higher {name!r} better?", 'Write mode="max" or mode="min".')
+        choose = min if direction == "min" else max
         if not points:
             raise ValueError(f"Every value of {name!r} is NaN, so none is best.")
         return choose(points, key=lambda point: point[1])
@@ -176,10 +185,13 @@ class History(Mapping[str, list[float]]):
 class Recorder:
     """Fills a History, which its users only read."""
 
-    def __init__(self, history: History | None = None) -> None:
+    def __init__(self, history: History | None = None, directions: Directions | None = None) -> None:
+        self._directions = {} if directions is None else directions
         self.history = History() if history is None else history
 
     def record(self, record: Record) -> None:
+        if record.name not in self.history._directions:
+            self.history._directions[record.name] = direction_of(self._directions, record.name)
         self.history._add(record)
 
     def unasked(self) -> "Recorder":

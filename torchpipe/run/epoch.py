@@ -11,8 +11,8 @@ from torchpipe.base.devices import named_roots
 from torchpipe.base.errors import PipelineError, warn, whole_number
 from torchpipe.base.spelling import spell
 from torchpipe.base.tracebacks import short_traceback
+from torchpipe.core import lint
 from torchpipe.core.context import Run, Scope
-from torchpipe.core.lint import warn_of_doubts
 from torchpipe.core.operation import Operand, Operation, as_operator
 from torchpipe.core.place import SKIP, Place, shallow_copy
 from torchpipe.core.plan import Plan
@@ -44,6 +44,7 @@ class Epoch(Operation):
         print(train.run()["loss"])
     """
 
+    __draws_freely__ = False  # evaluation uses up the global random numbers, as a plain loop does
     __asked_train: bool | None = None
     __is_named = False
 
@@ -94,7 +95,7 @@ class Epoch(Operation):
             if not self.__has_own_name():
                 self.name = "train" if self.train else "valid"
             Cursor(self.data, training=self.train)  # it refuses what cannot be data
-            warn_of_doubts(plan)
+            lint.check_whole(plan)
         finally:
             plan.close()
 
@@ -107,7 +108,7 @@ class Epoch(Operation):
         runner = vars(self).get(stored.RUNNER)
         if not isinstance(runner, Runner):
             # With a copy the runner does not refer back to this Epoch, so both are freed as soon as it is dropped.
-            runner = vars(self)[stored.RUNNER] = Runner([shallow_copy(self)])
+            runner = vars(self)[stored.RUNNER] = Runner([shallow_copy(self)], resumable=False)
             runner.run.logbook.listeners.remove(runner.recorder.record)  # no History is kept
             runner.outputs.rates.listeners.clear()
         vars(runner.stages[0].places[0].op).update(vars(shallow_copy(self)))
@@ -134,6 +135,11 @@ def _check_plan(plan: Plan, train: bool | None, batches: int | None) -> None:
                 "Add them, or say which kind of pass this is: Epoch(..., train=True) or Epoch(..., train=False).",
             )
     for update in plan.updates:
+        if train is None and lint.lacks_optimize(update, plan):
+            raise PipelineError(
+                f"No Optimize follows {update.backwards[-1]}, so this chain would change no weight.",
+                "Add ** tp.Optimize(optimizer) after it. If that is meant, give the Epoch train=True or train=False.",
+            )
         length = update.window.length
         if batches is not None and batches % length:
             raise PipelineError(

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar, overload
 
 from torchpipe.base import ranks
 from torchpipe.base.diagram import Node, diagram, text_tree
-from torchpipe.base.errors import PipelineError, warn, whole_number
+from torchpipe.base.errors import PipelineError, whole_number
 from torchpipe.base.files import PathLike
 from torchpipe.base.spelling import spell_call
 from torchpipe.base.tracebacks import in_place_of_traceback, short_traceback
@@ -77,8 +77,6 @@ class Loop:
         self._runner = Runner(self._stages)
         self._runner.snapshot.hparams = self.hparams
         self._disk = OnDisk(self._runner)
-        for _, doubt in self._runner.doubts():
-            warn(" ".join(doubt))
         self.history = self._runner.recorder.history
         self.history.hparams = self.hparams
         self._has_trained = False
@@ -100,7 +98,7 @@ class Loop:
         runner = self._runner
         more = _limit("more", more)
         if more is None:
-            self._warn_if_past(_limit("epochs", epochs))
+            self._check_not_past(_limit("epochs", epochs))
             self._plan(self.epochs if epochs is None else epochs, self.updates if updates is None else updates)
         elif epochs is None and updates is None:
             self._plan(runner.run.epoch + more, None)
@@ -128,13 +126,13 @@ class Loop:
         self.epochs = epochs
         self.updates = updates
 
-    def _warn_if_past(self, epochs: int | None) -> None:
+    def _check_not_past(self, epochs: int | None) -> None:
         """A relaunched script may well ask for a total that its checkpoint has passed, so that does not count."""
         done = self._runner.run.epoch
         if epochs is not None and epochs < done and self._has_trained:
-            warn(
-                f"run(epochs={epochs}) asks for a total, and this Loop has done {done} already, so nothing is trained. "
-                f"For {epochs} further epochs, write run(more={epochs})."
+            raise PipelineError(
+                f"run(epochs={epochs}) asks for a total, and this Loop has done {done} already.",
+                f"For {epochs} further epochs, write run(more={epochs}).",
             )
 
     def _go(self, stack: contextlib.ExitStack, folder: RunFolder | None) -> None:
@@ -183,10 +181,10 @@ class Loop:
         self._runner.set_limits(self.epochs, self.updates)
         return self._runner.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Carry on from what ``state_dict`` gave. State from a different model or chain is refused."""
+    def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
+        """Carry on from what ``state_dict`` gave. ``allow_changes`` is as for a :class:`RunDir`."""
         self._runner.set_limits(self.epochs, self.updates)
-        self._runner.load_state_dict(state)
+        self._runner.load_state_dict(state, allow_changes)
 
     @overload
     def find(self, target: type[T]) -> list[T]: ...  # type: ignore[overload-overlap]

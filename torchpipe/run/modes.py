@@ -9,25 +9,26 @@ from torch import Tensor, nn
 
 from torchpipe.base import generators
 from torchpipe.base.devices import named_roots
-from torchpipe.base.errors import warn
 from torchpipe.base.modules import evaluating
 from torchpipe.base.optimizer_modes import has_modes
 from torchpipe.core.plan import Plan
-
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
 
 class Mode:
     """The mode of one Epoch's passes.
 
+    Args:
+        plan: The Epoch's chain.
+        draws_freely: Evaluation uses up the global random numbers, as a plain loop does.
+
     Attributes:
         generators: Where an evaluation pass had got with its random numbers when it broke off.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, draws_freely: bool) -> None:
         self.plan = plan
         self.generators: dict[str, Any] | None = None
-        self._warned = False
+        self._draws_freely = draws_freely
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -43,7 +44,8 @@ class Mode:
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
-        with generators.preserved(), evaluating(self.plan.modules()):
+        numbers = contextlib.nullcontext() if self._draws_freely else self.plan.scope.run.own_random_numbers()
+        with numbers, evaluating(self.plan.modules()):
             if self.generators is not None:
                 generators.set_state(self.generators)
                 self.generators = None
@@ -63,9 +65,8 @@ class Mode:
             if not trained:
                 continue
             left_asleep = _wake(root)
-            if not self._warned and (doubt := next(_doubts(root, left_asleep, trained, plan.scope.name), None)):
-                self._warned = True
-                warn(f"{doubt} If you did not freeze it on purpose, call module.train() before the run.")
+            if not plan.scope.batch:  # a pass that is resumed keeps its modes
+                _wake_trained_parts(root, left_asleep, {each for each in trained if each.requires_grad})
         switched = plan.scope.run.switched_optimizers
         for optimizer in filter(has_modes, (each for update in plan.updates for each in update.optimizers())):
             optimizer.train()  # type: ignore[attr-defined]
@@ -94,18 +95,29 @@ def _wake(root: nn.Module) -> set[nn.Module]:
     return woken
 
 
-def _doubts(root: nn.Module, asleep: set[nn.Module], trained: set[Tensor], epoch: str) -> Iterator[str]:
-    frozen: set[nn.Module] = set()
-    for name, part in root.named_modules():
-        if part not in asleep or part in frozen:
-            continue
-        layers = [layer for layer in part.modules() if "norm" not in type(layer).__name__.lower()]
-        if any(p.requires_grad and p in trained for layer in layers for p in layer.parameters(recurse=False)):
-            yield (
-                f"The part {name!r} ({type(part).__name__}) is in eval mode although {epoch!r} trains parameters in "
-                "it, and stays so. Its dropout is off, and so is any activation checkpointing, which costs memory."
-            )
-        elif isinstance(part, _DROPOUTS) and part.p:
-            yield f"The Dropout {name!r} is in eval mode inside a module that {epoch!r} trains, and stays so."
-        elif next(part.parameters(), None) is not None:
-            frozen.update(part.modules())
+def _wake_trained_parts(module: nn.Module, asleep: set[nn.Module], trained: set[Tensor]) -> None:
+    """Put each part in train mode that is in eval mode while its parameters are trained, as after ``from_pretrained``.
+
+    Frozen parts keep their modes, and so do single dropout and normalization layers.
+    """
+    if not asleep:
+        return
+    for part in module.children():
+        layers = [layer for layer in part.modules() if not _has_running_statistics(layer)]
+        if part in asleep and any(each in trained for layer in layers for each in layer.parameters(recurse=False)):
+            flags = {layer: layer.training for frozen in _frozen_parts(part, trained) for layer in frozen.modules()}
+            part.train()
+            for layer, training in flags.items():
+                layer.training = training
+        else:
+            _wake_trained_parts(part, asleep, trained)
+
+
+def _has_running_statistics(layer: nn.Module) -> bool:
+    return "running_mean" in layer._buffers
+
+
+def _frozen_parts(module: nn.Module, trained: set[Tensor]) -> Iterator[nn.Module]:
+    for part in module.children():
+        parameters = list(part.parameters())
+        yield from [part] if parameters and trained.isdisjoint(parameters) else _frozen_parts(part, trained)

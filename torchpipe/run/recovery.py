@@ -41,7 +41,7 @@ class Recovery:
     def forget(self) -> None:
         self.broken: EpochPlace | None = None
         self._logged: collections.Counter[str] = collections.Counter()
-        self._evaluated = 0
+        self._evaluated = self._evaluations = 0
         self._states: list[tuple[Any, Any]] = []
         self._run.logbook.repeats.clear()
 
@@ -68,7 +68,7 @@ class Recovery:
         logbook = self._run.logbook
         logbook.flush()
         self._logged = logbook.repeats.copy()
-        self._evaluated = self._run.evaluated
+        self._evaluated, self._evaluations = self._run.evaluated, self._run.evaluations
         self._states = []
         numbered = {parameter: number for number, parameter in enumerate(self._parameters())}
         for holder in _holders(epoch):
@@ -77,7 +77,7 @@ class Recovery:
                 self._states.append((holder, encode(state, "", Tensor.clone, numbered)))
 
     def _start_over(self, epoch: EpochPlace) -> None:
-        self._run.evaluated = self._evaluated
+        self._run.evaluated, self._run.evaluations = self._evaluated, self._evaluations
         epoch.abandon()
         self._run.logbook.repeats = self._logged.copy()
         for holder, stored in self._states:

@@ -16,7 +16,7 @@ from torchpipe.checkpoint.snapshot import Snapshot
 from torchpipe.core import lint
 from torchpipe.core.context import Run, Scope
 from torchpipe.core.pace import Pace
-from torchpipe.core.place import SKIP, Doubt, Operator, Place
+from torchpipe.core.place import SKIP, Operator, Place
 from torchpipe.core.plan import Plan, Probe
 from torchpipe.data.classes import warn_of_other_numbers
 from torchpipe.parallel.placement import check_devices
@@ -40,20 +40,27 @@ class Runner:
         output: What the latest stage gave.
     """
 
-    def __init__(self, stages: Sequence[Operator], probe: Probe | None = None, trial: bool = False) -> None:
+    def __init__(
+        self, stages: Sequence[Operator], probe: Probe | None = None, trial: bool = False, resumable: bool = True
+    ) -> None:
+        self._is_resumable = resumable
         self.stages: list[Plan] = []
         self.run = run = Run(trial)
         self.probe = probe or Probe()
-        self.recorder = Recorder()
+        self.recorder = Recorder(directions=run.directions)
         self.outputs = Outputs(run)
         run.logbook.listeners += [self.recorder.record, self.outputs.record]
         rates = self.recorder.unasked()
         self.outputs.rates.listeners.append(rates.record)
         self.stages = [Plan(stage, Scope(run), is_stage=True) for stage in stages]
         self.epochs = _epochs_of(self.stages)
+        for plan in self.stages:
+            plan.root.expect(Pace("pass"))
+            lint.check_whole(plan)
         self.plans = [*self.stages, *(epoch.plan for epoch in self.epochs.values())]
         warn_of_other_numbers({epoch.plan.scope.name: epoch.op.data for epoch in self.epochs.values()})
         run.trains = any(epoch.op.train for epoch in self.epochs.values())
+        run.logbook.evaluations = {epoch.plan.scope.name for epoch in self.epochs.values() if not epoch.op.train}
         self.ending = Ending(run, self.plans, self.recorder)
         self._at = {when: [s for s in self.stages if _when(s) == when] for when in ("start", "round", "end")}
         self.snapshot = Snapshot(self.stages, run, self.recorder, self.ending, keeps_ending=bool(self._at["end"]))
@@ -78,16 +85,9 @@ class Runner:
         for stage in self.stages:
             stage.close()
 
-    def doubts(self) -> Iterator[tuple[int, Doubt]]:
-        """What is most likely a mistake in the stages, each with its stage's number."""
-        for number, stage in enumerate(self.stages, 1):
-            if not self._started:
-                stage.root.expect(Pace("pass"))
-            yield from ((number, doubt) for doubt in lint.doubts(stage))
-
-    def strays(self) -> Iterator[tuple[Place[Any], Doubt]]:
+    def strays(self) -> Iterator[tuple[Place[Any], str, str]]:
         """The parts that hold a model or an optimizer which this run does not train."""
-        return Strays(self.plans, list(self.epochs.values())).doubts()
+        return Strays(self.plans, list(self.epochs.values())).found()
 
     def ready(self) -> None:
         """Choose the teams and backends, move the modules, and give each place its state."""
@@ -117,6 +117,8 @@ class Runner:
             with plan.scope.entered():
                 plan.start(self.probe)
         self._find_modules()
+        if self._is_resumable:
+            self.snapshot.note_script()
         for epoch in self.epochs.values():
             self.recovery.watch(epoch)
         self.journal.watch()
@@ -155,8 +157,8 @@ class Runner:
         self.ready()
         self._bind()
         if not self._has_looked_for_strays:
-            for _, doubt in self.strays():
-                warn(" ".join(doubt))
+            for _, problem, repair in self.strays():
+                raise PipelineError(problem, repair)
             self._has_looked_for_strays = True
         self.ending.undo()
         if self._generators is not None:
@@ -227,6 +229,8 @@ class Runner:
                 stack.callback(epoch.data.release)
             self.checkpointer.plan_next()
             self._find_switched_optimizers()
+            self.snapshot.variables.begin()
+            stack.callback(self.snapshot.variables.end)
             run.started = time.monotonic()
             try:
                 yield
@@ -327,10 +331,10 @@ class Runner:
             with self.snapshot.taken(copy=True) as state:
                 return state
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> None:
         self.ready()
         self.run.logbook.flush()
-        self.snapshot.restore(state, verify=self.ending.undo, copy=True)
+        self.snapshot.restore(state, verify=self.ending.undo, copy=True, allow_changes=allow_changes)
         self.checkpointer.forget_saved()
         self._generators = generators.get_state()
 
@@ -357,7 +361,6 @@ def _epochs_of(stages: list[Plan]) -> dict[Plan, EpochPlace]:
                     f"Two Epochs of this Loop are named {name!r}.", 'Give one Epoch(..., name="other").'
                 )
             epochs[stage] = place
-            stage.scope.name = name
     if not epochs:
         raise PipelineError("A Loop needs an Epoch among its stages: tp.Loop(tp.Epoch(chain, module, data), ...).")
     for stage in stages:

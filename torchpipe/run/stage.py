@@ -9,6 +9,7 @@ from torchpipe.base.errors import PipelineError
 from torchpipe.base.spelling import spell
 from torchpipe.checkpoint.passes import PassPlace
 from torchpipe.core.context import Scope
+from torchpipe.core.directions import Directions
 from torchpipe.core.pace import Pace
 from torchpipe.core.place import Branch, Operator
 from torchpipe.core.plan import Plan, Probe
@@ -30,6 +31,7 @@ class EpochSettings(Operator, Protocol):
     batches: int | None
     size: Callable[[Any], Any] | None
     compile: bool
+    __draws_freely__: bool
 
     @property
     def pipeline(self) -> Operator: ...
@@ -56,9 +58,10 @@ class EpochPlace(PassPlace[EpochSettings]):
         super().attach(chain, scope, number, is_stage)
         self.once = next((owner for owner in self.owners() if isinstance(owner, OncePlace)), None)
         name = self.op.name if self._is_named or self.once is None else self.once.when
+        scope.name = name  # the rest of its stage logs under that name too
         self.plan = Plan(self.op.pipeline, Scope(scope.run, name, self.op.train, self.op.module))
         self.body = self.plan.root
-        self.mode = Mode(self.plan)
+        self.mode = Mode(self.plan, self.op.__draws_freely__)
 
     def branch_operators(self) -> list[Operator]:
         return []  # its chain has a plan of its own
@@ -109,6 +112,9 @@ class EpochPlace(PassPlace[EpochSettings]):
         self.plan.root.expect(Pace("batch", [self.length or 0] * (pace.total or 0) if is_known else None))
         return pace
 
+    def directions(self, incoming: Directions) -> Directions:
+        return self.plan.scope.directions
+
     def forward(self) -> Call:
         return self._run_pass
 
@@ -122,6 +128,7 @@ class EpochPlace(PassPlace[EpochSettings]):
         self._boundary.outputs.progress.begin_pass(self.plan.scope, self.length)
         limit = self.op.batches if self.data is self.cursor else None
         counts_updates = self.scope.run.update_limit is not None and self.steps_optimizers and self.once is None
+        scope.update_limit = scope.run.update_limit if counts_updates else None
         return Pass(self.plan, self.data, self._boundary, limit, self.op.size, counts_updates).run(self.mode)
 
     def _check_length(self) -> None:

@@ -10,7 +10,7 @@ from torchpipe.base.devices import named_roots
 from torchpipe.base.modules import parameters_of
 from torchpipe.callbacks import EarlyStop, Save, Unfreeze
 from torchpipe.checkpoint import reach
-from torchpipe.core.place import Doubt, Place
+from torchpipe.core.place import Place
 from torchpipe.core.plan import Plan
 from torchpipe.pytorch import EMA, ZeroGrad
 from torchpipe.pytorch.schedule import SchedulePlace
@@ -29,25 +29,27 @@ class Strays:
         trained = [root for epoch in epochs if epoch.op.train for root in named_roots(epoch.op.module).values()]
         self.trained = set(parameters_of(*trained, *self.optimizers))
 
-    def doubts(self) -> Iterator[tuple[Place[Any], Doubt]]:
+    def found(self) -> Iterator[tuple[Place[Any], str, str]]:
+        """Each such part, with the problem and its repair."""
         if not self.trained:
             return
         for place in self.places:
             module = _module_of(place)
             if module is not None and self._is_stray([module]):
                 problem = f"{place} holds a {type(module).__name__} that nothing in this Loop trains."
-                yield place, Doubt(problem, _REPAIR.format("model"))
+                yield place, problem, _REPAIR.format("model")
             elif isinstance(place, SchedulePlace) and self._is_never_stepped(place.optimizer):
                 problem = f"{place} sets the rate of an optimizer that nothing in this Loop steps."
-                yield place, Doubt(problem, _REPAIR.format("optimizer"))
-        evaluations = [epoch for epoch in self.epochs if not epoch.op.train and epoch.plan.steps]
+                yield place, problem, _REPAIR.format("optimizer")
+        # What is evaluated only once, in AtStart or AtEnd, is a baseline.
+        evaluations = [epoch for epoch in self.epochs if not epoch.op.train and epoch.plan.steps and epoch.once is None]
         strays = [epoch for epoch in evaluations if self._is_stray(list(named_roots(epoch.op.module).values()))]
         # Beside an evaluation of the trained model, that of another is a baseline.
         if len(strays) == len(evaluations):
             for epoch in strays:
                 problem = f"The Epoch {epoch.plan.scope.name!r} evaluates a model that nothing in this Loop trains."
                 repair = _REPAIR.format("model") + " If it is a baseline, freeze it with requires_grad_(False)."
-                yield epoch, Doubt(problem, repair)
+                yield epoch, problem, repair
 
     def _is_stray(self, modules: list[nn.Module]) -> bool:
         """A frozen model is a teacher, an average or a baseline."""
