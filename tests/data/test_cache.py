@@ -2,7 +2,10 @@ import base64
 import collections
 import dataclasses
 import functools
+import io
 import os
+import socket
+import sqlite3
 import subprocess
 import sys
 import zlib
@@ -195,3 +198,92 @@ FORMAT_1 = (
 def test_format_1_still_opens(tmp_path):
     (path := tmp_path / "old.feed").write_bytes(zlib.decompress(base64.b64decode(FORMAT_1)))
     assert plain(cache._open(path, "key", verify=True)[1]) == {"x": [1.0, 1.0], "y": (1, "b")}
+
+
+class Joined(torch.utils.data.Dataset):
+    """Puts its paths together as it loads."""
+
+    def __init__(self, stem, read):
+        self.stem, self.read = stem, read
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return self.read(f"{self.stem}{index}.txt")
+
+
+def in_python(path):
+    return int(Path(path).read_text())
+
+
+def unobserved(path):
+    with io.FileIO(path) as file:  # as a library in C would
+        return int(file.read())
+
+
+def written(folder):
+    folder.mkdir()
+    for index in range(40):
+        (folder / f"{index}.txt").write_text("1")
+        (folder / f"row{index}.txt").write_text("1")
+    return folder
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 2}, {"threads": 2}])
+@pytest.mark.parametrize(("stem", "read"), [("row", in_python), ("", unobserved)])
+def test_a_cache_follows_one_file_that_loading_reads(stem, read, options, tmp_path):
+    def total():
+        with tp.Feed(Joined(f"{rows}/{stem}", read), 40, cache=rows / "cache", **options) as feed:
+            return sum(take(feed)[0]), next((rows / "cache").iterdir()).stat().st_ino
+
+    rows, functions = written(tmp_path / "rows"), (open, io.open, os.listdir, socket.socket.connect)
+    first = total()
+    assert first[0] == 40 and total() == first
+    (rows / f"{stem}37.txt").write_text("11")
+    assert total()[0] == 50
+    assert functions == (open, io.open, os.listdir, socket.socket.connect)
+
+
+@pytest.mark.parametrize("reads_files", [False, True])
+def test_a_header_without_files_is_trusted_only_if_loading_opens_none(reads_files, tmp_path, monkeypatch):
+    def inode():
+        take(tp.Feed(Joined(f"{rows}/row", in_python if reads_files else len), 40, cache=tmp_path / "cache"))
+        return next((tmp_path / "cache").iterdir()).stat().st_ino
+
+    rows, write = written(tmp_path / "rows"), cache._write
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "_write", lambda path, made, about: write(path, made, lambda: {"keys": about()["keys"]}))
+        first = inode()
+    assert (inode() != first) == reads_files
+
+
+def test_a_source_that_connects_as_it_loads_needs_a_cache_key(tmp_path):
+    class Lazy(Joined):
+        def __getitem__(self, index):
+            self.table = sqlite3.connect(":memory:")
+            self.table.close()
+            return index
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = server.getsockname()
+
+        def fetch(index):
+            socket.create_connection(address).close()
+            return index
+
+        for source, transform in ((Lazy("", None), None), ([0], fetch)):
+            with pytest.raises(tp.PipelineError, match="cache_key="):
+                take(tp.Feed(source, 40, transform=transform, cache=tmp_path))
+            assert not list(tmp_path.iterdir())
+        assert take(tp.Feed([0], 1, transform=fetch, cache=tmp_path, cache_key="v1")) == [[0]]
+
+
+def test_a_new_cache_key_rebuilds(tmp_path, monkeypatch):
+    def read(value, key):
+        monkeypatch.setenv("ROW", value)
+        return take(tp.Feed(["ROW"], 1, transform=lambda name: os.environ[name], cache=tmp_path, cache_key=key))
+
+    assert [read("a", 1), read("b", 1), read("b", 2)] == [[["a"]], [["a"]], [["b"]]]
+    with pytest.raises(tp.PipelineError, match="cache_key"):
+        tp.Feed([0], 1, cache_key=1)

@@ -183,3 +183,10 @@ def test_ten_million_rows_are_not_read(tmp_path):
         start = time.process_time()
         assert described(data.DataLoader(source, 8))
         assert time.process_time() - start < 0.1
+
+
+def test_rows_that_answer_to_any_attribute_are_described():
+    class Row(dict):
+        __getattr__ = dict.__getitem__
+
+    assert differences(described([Row(y=1)]), described([Row(y=2)])) == ["samples"]

@@ -69,9 +69,11 @@ def test_threads_give_the_same_batches_with_rng(options):
         assert [take(threaded), take(threaded)] == [take(alone), take(alone)]
 
 
-def test_threads_warn_of_the_global_generators():
+def test_samples_that_draw_from_the_global_generators_are_loaded_without_threads():
+    threaded, alone = (tp.Feed(Noisy(8), 2, seed=0, threads=threads) for threads in (2, 0))
     with pytest.warns(tp.TorchpipeWarning, match=r"tp\.rng"):
-        take(tp.Feed(Noisy(8), 2, threads=2))
+        assert take(threaded) == take(alone)
+    assert take(threaded) == take(alone)
 
 
 def test_draws_differ_by_sample_pass_and_generator():

@@ -22,7 +22,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 
 import torchpipe as tp
 from tests.data.helpers import take
-from torchpipe.data.fingerprint import fingerprint
+from torchpipe.data.fingerprint import Found, fingerprint
 
 SCALE = {"by": 1}
 
@@ -138,8 +138,8 @@ def palette(colour):
     ],
 )
 def test_the_fingerprint_sees_what_is_not_in_an_objects_attributes(make):
-    unseen = set()
-    assert fingerprint(make(1), unseen=unseen) == fingerprint(make(1)) != fingerprint(make(2)) and not unseen
+    found = Found()
+    assert fingerprint(make(1), found=found) == fingerprint(make(1)) != fingerprint(make(2)) and not found.unseen
 
 
 def test_an_image_file_that_is_open_counts_by_its_file_and_stays_undecoded(tmp_path):
@@ -153,7 +153,7 @@ def test_an_image_file_that_is_open_counts_by_its_file_and_stays_undecoded(tmp_p
     assert digests[0] != digests[1]
 
 
-def test_what_a_cache_cannot_see_is_named_and_nothing_else(tmp_path):
+def test_what_a_cache_cannot_see_is_refused_and_nothing_else(tmp_path):
     class Source(Changing):
         def __init__(self, extra):
             super().__init__()
@@ -172,8 +172,9 @@ def test_what_a_cache_cannot_see_is_named_and_nothing_else(tmp_path):
         deep = [deep]
     connection = sqlite3.connect(":memory:")
     for extra, words in ((connection, "sqlite3.Connection"), (deep, "32 deep")):
-        with pytest.warns(tp.TorchpipeWarning, match=words):
-            take(tp.Feed(Source(extra), 4, cache=tmp_path))
+        with pytest.raises(tp.PipelineError, match=f"{words}.*cache_key="):
+            tp.Feed(Source(extra), 4, cache=tmp_path)
+        take(tp.Feed(Source(extra), 4, cache=tmp_path, cache_key="v1"))
     connection.close()
 
 
@@ -203,8 +204,7 @@ def test_a_killed_build_is_cleared_away_and_a_running_one_is_not(tmp_path):
             writer.send(None)
             signal.pause()
 
-        tp.data.cache.fingerprint = lambda *_, **__: "0" * 16  # in this process only: a pipe cannot be digested
-        take(tp.Feed(range(4), 2, transform=hang, cache=tmp_path))
+        take(tp.Feed(range(4), 2, transform=hang, cache=tmp_path, cache_key="v1"))
 
     (process := context.Process(target=build)).start()
     try:

@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -142,26 +145,33 @@ def folder_of(root, *names):
     return root
 
 
-def test_classes_fix_the_numbering_and_a_run_reports_folders_that_disagree(tmp_path):
+def test_classes_fix_the_numbering_and_a_run_refuses_folders_that_disagree(tmp_path):
     train = tp.data.ImageFolder(folder_of(tmp_path / "train", "cat/1.png", "dog/1.png", "fox/1.png"))
     root = folder_of(tmp_path / "valid", "cat/1.png", "fox/1.png")
     valid = tp.data.ImageFolder(root, classes=train.classes)
     assert valid.targets == [0, 2] and valid.classes == train.classes
 
-    def run(other):
-        data = {"train": tp.Feed(tp.data.split(train, [2, 1])[0], 2), "valid": torch.utils.data.DataLoader(other)}
+    def run(other, **options):
+        loader = torch.utils.data.DataLoader(other, **options)
+        data = {"train": tp.Feed(tp.data.split(train, [2, 1])[0], 2), "valid": loader}
         epochs = [tp.Epoch(len, torch.nn.Linear(1, 1), each, name=name) for name, each in data.items()]
         tp.Loop(*epochs, epochs=1, progress=False).run()
 
     run(valid)
-    with pytest.warns(tp.TorchpipeWarning, match=r"'fox' is number 2.*number 1.*classes="):
-        run(tp.data.ImageFolder(root))
+    own = tp.data.ImageFolder(root)
+    for wrong in (own, torch.utils.data.Subset(own, [0])):
+        with pytest.raises(tp.PipelineError, match=r"'fox' is number 2.*number 1.*classes="):
+            run(wrong)
+    run(own, collate_fn=lambda samples: [samples[0][0], torch.tensor(2 * samples[0][1])])
+    run(tp.data.ImageFolder(folder_of(tmp_path / "other", "ant/1.png", "bee/1.png", "cat/1.png")))
+    own.classes = None
+    run(own)
     for classes, message in ((["cat"], "under 'fox'"), (["cat", "cat"], "different"), ("cat", "list")):
         with pytest.raises(tp.PipelineError, match=message):
             tp.data.ImageFolder(root, classes=classes)
 
 
-def test_float32_keeps_all_bits_and_uint8_warns_where_it_loses_most(tmp_path):
+def test_float32_keeps_all_bits_and_uint8_is_refused_where_it_loses_most(tmp_path):
     scan = np.linspace(300, 4000, 64).astype(np.uint16).reshape(8, 8)
     for name, values in (("scan", scan), ("full", scan * 16), ("flat", scan * 0), ("bytes", (scan >> 4).astype("u1"))):
         Image.fromarray(values).save(tmp_path / f"{name}.png")
@@ -171,25 +181,42 @@ def test_float32_keeps_all_bits_and_uint8_warns_where_it_loses_most(tmp_path):
     assert (batch[0] * 65535).round().tolist() == [scan.tolist()] * 3
     assert torch.equal(batch[1], tp.data.Images(paths)[1] / 255)
     assert len(tp.data.Images(paths, size=6, dtype=torch.float32)[0].unique()) == 36
-    with pytest.warns(tp.TorchpipeWarning, match="dtype=torch.float32"):
+    with pytest.raises(tp.PipelineError, match=r"dtype=torch\.float32"):
         tp.data.Images(paths)[0]
     list(tp.Feed(tp.data.Images([tmp_path / "full.png", tmp_path / "flat.png"]), 2))
     with pytest.raises(tp.PipelineError, match="dtype"):
         tp.data.Images(paths, dtype=torch.int16)
 
 
-def test_all_of_pillows_formats_count_and_other_images_are_counted_in_one_warning(tmp_path):
+def test_all_of_pillows_formats_count_and_other_images_are_left_out_only_on_request(tmp_path):
     root = folder_of(tmp_path, "cat/1.mpo", "cat/2.j2k", "cat/3.PCX", "cat/4.sgi", "cat/notes.pdf")
     assert len(list(tp.Feed(tp.data.ImageFolder(root), 1))) == 4
     for name in ("a.heic", "b.HEIC", "c.cr3", "labels.h5", "notes.txt"):
         (root / "cat" / name).write_bytes(b"\0\0\0\x18ftypheic")
-    with pytest.warns(tp.TorchpipeWarning, match=r"3 image files.*1 \.cr3, 2 \.heic") as caught:
-        assert len(tp.data.ImageFolder(root)) == 4
-    assert len(caught) == 1
+    with pytest.raises(tp.PipelineError, match=r"3 image files.*1 \.cr3, 2 \.heic.*skip_unreadable"):
+        tp.data.ImageFolder(root)
+    (root / "cat/empty.png").touch()
+    assert len(list(tp.Feed(tp.data.ImageFolder(root, skip_unreadable=True), 1))) == 4
+    paths = [root / "cat" / name for name in ("a.heic", "4.sgi", "empty.png")]
+    for targets in ([5, 6, 7], torch.tensor([5, 6, 7])):
+        assert [target for _, target in tp.data.Images(paths, targets, skip_unreadable=True)] == [6]
+
+
+def test_deep_colour_that_pillow_would_flatten_is_refused(tmp_path):
+    def written(top):
+        rows = b"\0" + np.array([0, 1, 2, top, top, top], ">u2").tobytes()
+        chunks = (b"IHDR" + struct.pack(">IIBBBBB", 2, 1, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows), b"IEND")
+        content = b"".join(struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+        (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + content)
+        return tp.data.Images([tmp_path / "a.png"])
+
+    assert written(65535)[0].max() == 255
+    with pytest.raises(tp.PipelineError, match="8 of the 16 bits"):
+        written(4095)[0]
 
 
 def test_a_format_that_pillow_lacks_is_not_called_damaged(tmp_path):
-    for name, content, kind in (("renamed.jpg", b"\0\0\0\x18ftypheic", "HEIF"), ("drawing.svg", b"<svg/>", "SVG")):
+    for name, content, kind in (("renamed.jpg", b"\0\0\0\x18ftypheic", "HEIF"), ("drawing.png", b"\xff\x0a", "JXL")):
         (tmp_path / name).write_bytes(content)
         with pytest.raises(OSError, match=f"format {kind}") as caught:
             tp.data.Images([tmp_path / name])[0]

@@ -353,16 +353,27 @@ def test_format_2_still_opens():
     assert take(feed) == [[[203, 204]]]
 
 
-def test_state_that_cannot_be_restored_is_named():
+def test_state_that_no_checkpoint_can_hold_is_refused_at_the_first_one(tmp_path):
     class Odd(Counter):
         def state_dict(self):
             return {"count": self.count, "function": abs}
 
-    with pytest.warns(tp.TorchpipeWarning, match="source holds a builtins"):
-        through_disk(tp.Feed(Odd(4), 2).state_dict())
-    take(feed := tp.Feed(range(8), 2, transform=Jitter(), threads=1), 1)
-    with pytest.warns(tp.TorchpipeWarning, match=r"transform\.rng has state"):
-        feed.load_state_dict(feed.state_dict())
+    def run(**options):
+        tp.Loop(tp.Epoch(len, torch.nn.Linear(1, 1), tp.Feed(Odd(4), 2)), epochs=1, progress=False, **options).run()
+
+    run()
+    with pytest.raises(tp.CheckpointError, match="cannot store"):
+        run(run_dir=tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:.*loaded without threads")
+@pytest.mark.parametrize("make", [Jitter, Counter])
+def test_state_that_loading_changes_resumes_under_threads(make):
+    feed, fresh = (tp.Feed(range(8), 2, transform=make(), threads=2) for _ in range(2))
+    expected = take(tp.Feed(range(8), 2, transform=make()))
+    take(feed, 1)
+    fresh.load_state_dict(through_disk(feed.state_dict()))
+    assert take(fresh) == expected[1:]
 
 
 def test_a_module_that_transforms_batches_is_saved():

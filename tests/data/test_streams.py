@@ -74,12 +74,35 @@ def test_a_dataset_that_splits_itself_is_not_split_again():
             tp.Feed(SplitsItself(), 4).load_state_dict(feed.state_dict())
 
 
-def test_a_stream_that_differs_between_workers_is_reported():
+@pytest.mark.parametrize("alike", [0, 200])
+def test_a_stream_that_differs_between_workers_is_refused(alike):
     def unseeded():
-        yield from random.SystemRandom().sample(range(1000), 40)
+        yield from range(alike)
+        yield from random.SystemRandom().sample(range(alike, 1000), 1000 - alike)
 
-    with tp.Feed(unseeded, 10, workers=2) as feed, pytest.warns(tp.TorchpipeWarning, match="repeated or lost"):
+    with tp.Feed(unseeded, 10, workers=2) as feed, pytest.raises(tp.PipelineError, match="workers=1"):
         take(feed)
+    with tp.Feed(unseeded, 10, workers=1) as feed:
+        assert sorted(torch.cat(list(feed)).tolist()) == list(range(1000))
+
+
+def test_a_stream_that_shuffles_with_its_own_generator_loses_nothing_in_workers():
+    class Own(torch.utils.data.IterableDataset):
+        def __init__(self):
+            self.rng = random.Random(1)
+
+        def __iter__(self):
+            for start in range(0, 120, 6):
+                yield from self.rng.sample(range(start, start + 6), 6)
+
+    with tp.Feed(Own(), 4, workers=2, seek="replay") as feed, tp.Feed(Own(), 4, workers=1, seek="replay") as fresh:
+        first = take(feed)
+        begun = take(batches := iter(feed), 2)
+        fresh.load_state_dict(feed.state_dict())
+        rest = take(batches)
+        assert take(fresh) == rest and first == take(tp.Feed(Own(), 4)) != begun + rest
+        take(feed, 1)
+        assert sorted(torch.cat(list(feed)).tolist()) == list(range(120))
 
 
 @pytest.mark.parametrize("options", [{}, {"threads": 2}, {"workers": 2}])

@@ -2,15 +2,13 @@
 
 import collections
 import functools
+import itertools
 import queue
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 from typing import Any
-
-from torchpipe.base.errors import warn
-from torchpipe.data.seeding import GLOBALS
 
 _GRACE_SECONDS = 0.5
 
@@ -37,23 +35,15 @@ class Threads(Ahead):
     def __init__(self, count: int, prefetch: int) -> None:
         self._count = count
         self._ahead = count * max(1, prefetch)
-        self._is_checked = False
 
     def map(self, maker: Any, jobs: Iterable[Any]) -> Generator[Any, None, None]:
         waiting = iter(jobs)
-        make = functools.partial(maker, threaded=True)
-        if maker.may_draw and not self._is_checked and (first := next(waiting, None)) is not None:
-            before = GLOBALS.get()
-            batch = make(first)
-            self._is_checked = True
-            if not GLOBALS.are_at(before):
-                warn(
-                    "This Feed's samples draw from the global random generators, which threads cannot share: its "
-                    "batches will differ from run to run and after a resume. Draw from tp.rng(), or use workers= "
-                    "instead."
-                )
-            yield batch
-        yield from in_threads(make, waiting, self._count, self._ahead)
+        if maker.suits_threads is None:
+            yield from super().map(maker.try_threaded, itertools.islice(waiting, 1))
+        if maker.suits_threads:
+            yield from in_threads(functools.partial(maker, threaded=True), waiting, self._count, self._ahead)
+        else:
+            yield from super().map(maker, waiting)
 
 
 def in_threads(fn: Callable[[Any], Any], jobs: Iterable[Any], count: int, ahead: int) -> Generator[Any, None, None]:

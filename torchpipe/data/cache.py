@@ -1,52 +1,98 @@
-"""A Store in a file. ``docs/feeds.rst`` gives the format."""
+"""A Store in a file. ``docs/formats.rst`` gives the format."""
 
 import contextlib
+import itertools
 import json
 import os
 import struct
 import sys
 import zlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Container, Generator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchpipe.base import files
-from torchpipe.base.errors import warn
-from torchpipe.data import store
-from torchpipe.data.fingerprint import fingerprint
+from torchpipe.base.errors import PipelineError, warn
+from torchpipe.data import opened, store
+from torchpipe.data.fingerprint import Found, fingerprint, glance
 
 FORMAT = 1
 _MAGIC = b"torchpipe cache\n"
+_NO_DATA = ("/proc/", "/sys/", "/dev/", opened.SERVER)
 _FOOTER = struct.Struct("<QI")  # the header's length, and the CRC-32 of all that comes before the footer
 
 
-def load(
-    folder: Path, source: Any, transform: Any, records: Callable[[], Generator[store.Record, None, None]]
-) -> store.Store:
+class Origin(NamedTuple):
+    """What a cache is made from. ``records(opened)`` loads the samples, and adds the files that it opens."""
+
+    source: Any
+    transform: Any
+    cache_key: str | None
+    records: Callable[[set[str]], Generator[store.Record, None, None]]
+
+    def key(self, found: Found | None = None) -> str:
+        named = [] if self.cache_key is None else [self.cache_key]
+        return fingerprint([self.source, self.transform, *named], found=found)
+
+    def refuse_unseen(self, found: Found, paths: Container[str] = ()) -> None:
+        unseen = sorted(found.unseen) + ["a server"] * (opened.SERVER in paths)
+        if unseen and self.cache_key is None:
+            raise PipelineError(
+                f"A cache cannot see a change in {' or in '.join(unseen)}, which this Feed's source or transform uses.",
+                'Name the version of the data, as in cache_key="v1", and give a new name after each change.',
+            )
+
+
+def load(folder: Path, origin: Origin) -> store.Store:
     """The cached samples of this source and transform. A file that is missing, stale or damaged is built first."""
     # Several Feeds can share a folder, while a new version of the same data replaces the old one.
-    role = getattr(transform, "__qualname__", type(transform).__qualname__)
-    path = folder / f"{fingerprint([source, role], files=False, code=False)[:16]}.feed"
-    unseen: set[str] = set()
-    key = fingerprint([source, transform], unseen=unseen)
-    if unseen:
-        warn(
-            f"The cache in {folder} cannot see a change in {' or in '.join(sorted(unseen))}, which its source or "
-            "transform holds. Delete the folder after such a change, or use preload=True."
-        )
+    role = getattr(origin.transform, "__qualname__", type(origin.transform).__qualname__)
+    path = folder / f"{fingerprint([origin.source, role], files=False, code=False)[:16]}.feed"
+    key = origin.key(found := Found())
+    origin.refuse_unseen(found)
+    paths: set[str] = set()
+
+    def records() -> Generator[store.Record, None, None]:
+        with contextlib.closing(origin.records(paths)) as made:
+            for record in itertools.islice(made, 1):  # a dataset may connect only as it loads
+                origin.refuse_unseen(glance([origin.source, origin.transform]), paths)
+                yield record
+            yield from made
+        origin.refuse_unseen(found, paths)
+
+    def inputs() -> dict[str, Any]:
+        """The files and folders that the samples came from, beyond those that count in the key."""
+        files = sorted(file for file in paths - found.files - {*sys.path, os.curdir} if not file.startswith(_NO_DATA))
+        listed = set(filter(os.path.isdir, files))
+        known = found.files.union(files) - listed
+        named = found.folders | listed if origin.cache_key is None else ()
+        folders = opened.unaccounted(named, known if len(known) >= len(origin.source) else ())
+        return {"files": files, "folders": folders, "version": opened.version(files, folders, folder)}
+
+    def is_current(header: dict[str, Any]) -> bool:
+        if "version" in header:
+            return bool(header["version"] == opened.version(header["files"], header["folders"], folder))
+        with contextlib.closing(records()) as made:  # the header does not say what was read, so the first samples must
+            next(made, None)
+        return not (inputs()["files"] or inputs()["folders"])
+
     _remove_abandoned(folder)
     if path.exists():
         try:
-            return _open(path, key, verify=True)
+            samples, header = _open_with_header(path, key, verify=True)
         except _Stale:
             pass
         except (ValueError, KeyError, TypeError, struct.error):
             warn(f"The cache {path} is damaged, so it is built again.")
+        else:
+            if is_current(header):
+                return samples
+            del samples  # Windows replaces no file that is mapped
     with contextlib.closing(records()) as made:
         # A transform may fill in a counter or a lazy attribute as it runs. That makes it no other transform.
-        _write(path, made, lambda: [key, fingerprint([source, transform])])
+        _write(path, made, lambda: {"keys": [key, origin.key()], **inputs()})
     return _open(path, key)
 
 
@@ -73,7 +119,7 @@ class _Stale(RuntimeError):
     pass
 
 
-def _write(path: Path, records: Any, keys: Callable[[], list[str]]) -> None:
+def _write(path: Path, records: Any, about: Callable[[], dict[str, Any]]) -> None:
     checksum = 0
     with contextlib.ExitStack() as locks, files.atomic(path) as temporary, open(temporary, "wb") as file:
         with contextlib.suppress(OSError):  # some mounts have no locks
@@ -88,12 +134,16 @@ def _write(path: Path, records: Any, keys: Callable[[], list[str]]) -> None:
         file.flush()
         index, layouts, _ = store.write(records, out)
         out(index.tobytes())
-        header = json.dumps({"format": FORMAT, "keys": keys(), "samples": len(index), "layouts": layouts}).encode()
+        header = json.dumps({"format": FORMAT, **about(), "samples": len(index), "layouts": layouts}).encode()
         out(header)
         file.write(_FOOTER.pack(len(header), checksum))
 
 
 def _open(path: Path, key: str, verify: bool = False) -> store.Store:
+    return _open_with_header(path, key, verify)[0]
+
+
+def _open_with_header(path: Path, key: str, verify: bool) -> tuple[store.Store, dict[str, Any]]:
     mapped = np.asarray(np.memmap(path, np.uint8, "r"))
     body = mapped[: -_FOOTER.size]
     header_size, checksum = _FOOTER.unpack(mapped[-_FOOTER.size :].tobytes())
@@ -106,4 +156,4 @@ def _open(path: Path, key: str, verify: bool = False) -> store.Store:
     index = body[index_start:-header_size].view("<i8").reshape(-1, 2)
     samples = store.Store(body[len(_MAGIC) : index_start], index, header["layouts"])
     samples.reopen = _open, (path, key)
-    return samples
+    return samples, header

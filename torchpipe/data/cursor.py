@@ -19,13 +19,17 @@ _left_by_runs: set[tuple[str, str]] = set()
 class Cursor:
     """One Epoch's position in its data: a Feed, a mapping of Feeds, a plain DataLoader or any iterable of batches.
 
-    A training Cursor takes its passes from the Feed as ``for batch in feed`` would. An evaluation Cursor leaves
-    no trace in the data. With several processes, all must begin each pass together.
+    A training Cursor takes its passes from the Feed as ``for batch in feed`` would. An evaluation Cursor does
+    so too with ``in_loop=False``, and else leaves no trace in the data. With several processes, all must begin each
+    pass together.
     """
 
-    def __init__(self, data: Any, *, training: bool) -> None:
+    def __init__(self, data: Any, *, training: bool, in_loop: bool = True) -> None:
         self._feed = data if isinstance(data, Feed) else Feed(data)
-        self._reader = self._feed._reader(Purpose.TRAINING if training else Purpose.EVALUATION, in_loop=training)
+        if training or in_loop:
+            self._reader = self._feed._reader(Purpose.TRAINING if training else Purpose.EVALUATION, in_loop=training)
+        else:
+            self._reader = self._feed._plain_reader()
         self._longest: list[int | None] = []
         self._first_seen: dict[str, str] | None = None
         self._description: dict[str, str] = {}
@@ -108,6 +112,8 @@ class Cursor:
         A DataLoader's own persistent workers stay if they are between two training passes, as in a plain loop.
         """
         self._reader.release()
+        if self._reader.at.aside:
+            self._feed._put_epochs_back()
         _left_by_runs.update(self._drop_changed())
 
 

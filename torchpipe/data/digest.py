@@ -5,6 +5,7 @@ that loading reads and does not change. A cache's key, in ``fingerprint.py``, re
 """
 
 import collections
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -37,7 +38,11 @@ _SCALARS = (int, float, np.number, np.bool_)
 
 def describe(data: Any) -> dict[str, str]:
     """A digest of each column, list of files and list of indices in ``data``, by its path."""
-    return {path.lstrip("."): _digest(column) for path, column in _columns(data, "", {})}
+    described = {}
+    for path, column in _columns(data, "", {}):
+        with contextlib.suppress(Exception):  # what cannot be read is not compared, and stops no run
+            described[path.lstrip(".")] = _digest(column)
+    return described
 
 
 def _columns(value: Any, path: str, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
@@ -65,7 +70,8 @@ def _columns(value: Any, path: str, seen: dict[int, Any]) -> Iterator[tuple[str,
     else:
         return
     for inner, part in parts:
-        yield from _columns(part, inner, seen)
+        with contextlib.suppress(Exception):
+            yield from _columns(part, inner, seen)
 
 
 def _holds_columns(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import html
 import inspect
 import operator
@@ -23,7 +24,7 @@ from torchpipe.data.readers.in_workers import InWorkers
 from torchpipe.data.readers.indexed import Indexed, Listed
 from torchpipe.data.readers.loaders import Loaded
 from torchpipe.data.readers.origins import Iterated
-from torchpipe.data.readers.position import Deal, Position, Purpose
+from torchpipe.data.readers.position import ASIDE, Deal, Position, Purpose
 from torchpipe.data.readers.reader import Reader
 from torchpipe.data.readers.source import Source
 from torchpipe.data.readers.streamed import Streamed
@@ -68,6 +69,7 @@ class Feed:
         seek: How a resume reaches its place in a stream. ``"auto"`` uses the source's own state if it has one.
             ``"replay"`` always reads up to the place. ``"stateless"`` reads nothing again, for a function whose
             batches depend only on the random generators.
+        cache_key: Names the version of a source that ``cache`` cannot see into, such as a database.
 
     Example::
 
@@ -97,6 +99,7 @@ class Feed:
         batch_sampler: Iterable[Iterable[int]] | None = None,
         buffer: int | None = None,
         seek: Literal["auto", "replay", "stateless"] = "auto",
+        cache_key: str | int | None = None,
     ) -> None:
         if cache is not None and (not isinstance(cache, (str, os.PathLike)) or os.path.isfile(cache)):
             raise PipelineError(f"cache= must name a folder, not {cache!r}. To keep samples in memory, preload=True.")
@@ -129,6 +132,7 @@ class Feed:
             buffer=None if buffer is None else whole_number("buffer", buffer),
             seek=one_of("seek", seek, "auto", "replay", "stateless"),
             columns=given if isinstance(source, Table) else None,
+            cache_key=None if cache_key is None else str(cache_key),
         )
         check_options(self._settings)
         self._attach()
@@ -140,6 +144,19 @@ class Feed:
         self._resuming = False
         self._in_loops: weakref.WeakSet[Reader] = weakref.WeakSet()  # the readers that Loops train on
         self._process = os.getpid()
+        self._latest_variant: Feed | None = None
+
+    def _variant(self, **changes: Any) -> "Feed":
+        """A Feed with other settings that shares this one's stored samples and its count of passes."""
+        variant = Feed.__new__(Feed)
+        variant.__setstate__(dataclasses.replace(self._settings, **changes))
+        variant._settings.original, variant._settings.tap = self._settings, self._settings.tap
+        variant._in_loops = self._in_loops
+        if self._latest_variant is not None:  # beside a Loop, passes are counted by the reader
+            variant._current = variant._reader(Purpose.OUTSIDE)
+            _count_on(variant._current, self._latest_variant._position())
+        self._latest_variant = variant
+        return variant
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # weakref.finalize would hold the settings, and through a transform that is a method, perhaps this Feed.
@@ -182,6 +199,20 @@ class Feed:
         batches = self._batches(reader, reader.rest())
         self._iterator = weakref.ref(batches)
         return batches
+
+    def _plain_reader(self) -> Reader:
+        """A reader that takes its passes as ``iter(feed)`` would."""
+        earlier = self._position()
+        reader = self._reader(Purpose.OUTSIDE if self._is_in_a_loop() else Purpose.PLAIN)
+        if reader.at.aside:
+            _count_on(reader, earlier)
+            if not (self._resuming or self._is_iterating()):
+                self._current = reader
+        return reader
+
+    def _is_in_a_loop(self) -> bool:
+        members = source.values() if isinstance(source := self._settings.source, Mapping) else ()
+        return self._loop_reader() is not None or any(member._is_in_a_loop() for member in members)
 
     def _batches(self, reader: Reader, rest: Iterator[Batch]) -> Generator[Any, None, None]:
         """A method, so that the iterator keeps its Feed alive."""
@@ -234,7 +265,7 @@ class Feed:
                     tell_epoch(reader.source.listeners(), reader.at.told)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that ``iter(feed)`` gave, in types that ``weights_only=True`` loads."""
+        """The position after the last batch that ``iter(feed)`` gave: plain types, tensors and the data's own state."""
         return self._position().state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -251,6 +282,8 @@ class Feed:
         for reader in list(self._readers):
             reader.release(closing=True)
         self._settings.close()
+        if self._latest_variant is not None:
+            self._latest_variant.close()
         if not self._settings.preload:
             self._settings.forget()
 
@@ -276,7 +309,7 @@ class Feed:
             drop_last=settings.drop_last or bool(getattr(batch_sampler, "drop_last", False)),
             talks=purpose is not Purpose.PEEK,
         )
-        at = Position(purpose, deal, passes if purpose is Purpose.TRAINING else copy.copy(passes))
+        at = Position(purpose, deal, copy.copy(passes) if purpose in ASIDE else passes)
         source: Source
         if settings.holds_samples and is_indexed(data):
             source = Indexed(settings, at)
@@ -317,6 +350,7 @@ class Feed:
             "threads": settings.threads,
             "preload": settings.preload,
             "cache": settings.cache,
+            "cache key": settings.cache_key,
             "sharded": settings.sharded,
             "seek": settings.seek != "auto" and settings.seek,
             "processes": ranks.world_size() > 1 and ranks.world_size(),

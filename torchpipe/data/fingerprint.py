@@ -3,10 +3,12 @@
 import collections
 import contextlib
 import contextvars
+import dataclasses
 import enum
 import functools
 import hashlib
 import io
+import itertools
 import logging
 import os
 import re
@@ -24,6 +26,7 @@ import torch
 from torchpipe.base.generators import is_generator
 from torchpipe.base.stored import as_digested
 from torchpipe.base.user_code import is_users_module
+from torchpipe.data.table import is_array
 
 _PLAIN = (type(None), bool, int, float, complex, range, slice, torch.dtype, torch.device, np.dtype, enum.Enum)
 # These are written in C, and hold nothing beyond their attributes that could change a sample.
@@ -36,23 +39,39 @@ _WITHOUT_DATA = (
 _OWN_VERSION = "0.1.0"
 _MAX_DEPTH = 32
 _CHUNK_BYTES = 1 << 24
+_GLANCED_ITEMS, _GLANCED_PARTS = 32, 256
 
 
-def fingerprint(value: Any, *, files: bool = True, code: bool = True, unseen: set[str] | None = None) -> str:
+@dataclasses.dataclass
+class Found:
+    """What a walk came across. ``unseen`` has a few words for each thing whose contents could not be read."""
+
+    unseen: set[str] = dataclasses.field(default_factory=set)
+    files: set[str] = dataclasses.field(default_factory=set)
+    folders: set[str] = dataclasses.field(default_factory=set)
+    generators: list[Any] = dataclasses.field(default_factory=list)
+
+
+def fingerprint(value: Any, *, files: bool = True, code: bool = True, found: Found | None = None) -> str:
     """Digest ``value`` and all that it holds.
 
     With ``files``, a path counts with its file's size and time. With ``code``, the user's own functions and classes
     count with their code and the values that it refers to; those of installed packages count by name and version.
-    ``unseen`` is given a few words for each thing whose contents could not be read.
     """
-    walk = _Walk(files, code, set() if unseen is None else unseen)
+    walk = _Walk(files, code, found or Found())
     walk.add(value, 0)
     return walk.digest.hexdigest()
 
 
+def glance(value: Any) -> Found:
+    """What ``value`` and its code hold, without reading arrays or going far into lists."""
+    _Glance(False, True, found := Found()).add(value, 0)
+    return found
+
+
 class _Walk:
-    def __init__(self, files: bool, code: bool, unseen: set[str]) -> None:
-        self._unseen = unseen
+    def __init__(self, files: bool, code: bool, found: Found) -> None:
+        self._found = found
         self.digest = hashlib.blake2b(digest_size=20)
         self._files, self._code = files, code
         self._seen: dict[int, tuple[int, Any]] = {}  # holds each value, so that no id is used twice
@@ -73,11 +92,13 @@ class _Walk:
         elif isinstance(value, (tuple, frozenset)) or id(value) not in self._seen:
             if not isinstance(value, (tuple, frozenset)):  # Python shares equal ones as it likes
                 self._seen[id(value)] = len(self._seen), value
+            if is_generator(value):
+                self._found.generators.append(value)
             if depth < _MAX_DEPTH:
                 for part in self._parts(value):
                     self.add(part, depth + 1)
             elif not callable(value):
-                self._unseen.add(f"values that are nested more than {_MAX_DEPTH} deep")
+                self._found.unseen.add(f"values that are nested more than {_MAX_DEPTH} deep")
             self._text("end")
         else:
             self._text("seen", self._seen[id(value)][0])
@@ -88,6 +109,9 @@ class _Walk:
             with contextlib.suppress(OSError, ValueError):
                 if stat.S_ISREG((found := os.stat(text)).st_mode):
                     self._text(found.st_size, found.st_mtime_ns)
+                    self._found.files.add(os.fsdecode(text))
+                elif stat.S_ISDIR(found.st_mode):
+                    self._found.folders.add(os.fsdecode(text))
 
     def _array(self, array: Any, depth: int) -> None:
         self._text(array.dtype, tuple(array.shape))
@@ -122,7 +146,7 @@ class _Walk:
         elif isinstance(value, re.Pattern):
             yield from (value.pattern, value.flags)
         elif isinstance(value, (set, frozenset)):
-            yield from sorted(fingerprint(item, files=self._files, code=False, unseen=self._unseen) for item in value)
+            yield from sorted(fingerprint(item, files=self._files, code=False, found=self._found) for item in value)
         elif isinstance(value, (list, tuple)):
             yield from value
             yield from getattr(value, "__dict__", {}).items()
@@ -154,7 +178,7 @@ class _Walk:
             try:
                 reduced = value.__reduce_ex__(4)
             except Exception:  # each library has its own way to refuse
-                self._unseen.add(f"a {type(value).__module__}.{type(value).__qualname__}")
+                self._found.unseen.add(f"a {type(value).__module__}.{type(value).__qualname__}")
                 return
             if isinstance(reduced, str):
                 yield reduced
@@ -184,6 +208,16 @@ class _Walk:
             for name, member in vars(value).items():
                 if not name.startswith(("__", "_abc_")) or isinstance(member, types.FunctionType):
                     yield name, getattr(member, "__func__", member)
+
+
+class _Glance(_Walk):
+    def add(self, value: Any, depth: int) -> None:
+        with contextlib.suppress(Exception):  # such as the KeyError of a configuration's __getattr__
+            if not (isinstance(value, (*_PLAIN, str, bytes, torch.Tensor)) or is_array(value)):
+                super().add(value, depth)
+
+    def _parts(self, value: Any) -> Iterator[Any]:
+        return itertools.islice(super()._parts(value), _GLANCED_ITEMS if type(value) is list else _GLANCED_PARTS)
 
 
 def attributes_of(value: Any) -> dict[str, Any]:

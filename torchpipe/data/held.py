@@ -4,15 +4,16 @@ import collections
 import contextlib
 import functools
 import inspect
+import random
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
-from torchpipe.base import codec
-from torchpipe.base.errors import CheckpointError, warn
 from torchpipe.base.generators import is_generator
 from torchpipe.base.state import has_state
+from torchpipe.data.fingerprint import glance
 from torchpipe.data.seeding import Generators
 
 T = TypeVar("T")
@@ -65,24 +66,23 @@ def generators_among(found: Mapping[str, Any]) -> dict[str, Any]:
     return {name: part for name, part in found.items() if is_generator(part)}
 
 
-def storable(state: T, owner: str) -> T | None:
-    """``state``, or None with a warning if no checkpoint could hold it."""
-    try:
-        codec.encode(state, owner.lower())
-    except CheckpointError as error:
-        warn(f"{error.problem} A resume will not restore it. {error.repair}")
-        return None
-    return state
+def own_generators(*owners: Any) -> Generators:
+    """The generators that ``owners`` can reach by attributes, closures and globals, except the global generators."""
+    shared = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
+    return Generators(found for found in glance(owners).generators if not any(found is each for each in shared))
+
+
+def comparable(found: Mapping[str, Any]) -> dict[str, Generators]:
+    """The parts in whose state a change can be seen. One that holds a NaN, say, never equals its own copy."""
+    each = {name: Generators([part]) for name, part in found.items() if is_rewindable(part)}
+    return {name: part for name, part in each.items() if part.are_at(part.get())}
 
 
 def states(found: Mapping[str, Any]) -> dict[str, Any]:
     """A module's state is not copied, as in torch."""
-    saved = {}
-    for name, part in found.items():
-        state = Generators([part]).get()[0] if is_rewindable(part) else part.state_dict()
-        if storable(state, f"The data's {name}") is not None:
-            saved[name] = state
-    return saved
+    return {
+        name: Generators([part]).get()[0] if is_rewindable(part) else part.state_dict() for name, part in found.items()
+    }
 
 
 def load(found: Mapping[str, Any], saved: Mapping[str, Any]) -> None:

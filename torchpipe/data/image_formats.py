@@ -42,16 +42,26 @@ def readable_suffixes() -> frozenset[str]:
     return _KNOWN_SUFFIXES.union(suffix for suffix, name in registered.items() if name not in _ONLY_NAMED)
 
 
-def is_other_image(name: str) -> bool:
-    """Whether the name is that of an image which Pillow by itself does not read."""
-    return suffix_of(name) in _OTHER_SUFFIXES
+def other_image_suffixes() -> tuple[str, ...]:
+    """Those of images that neither Pillow nor a registered plugin reads."""
+    return tuple(_OTHER_SUFFIXES - readable_suffixes())
+
+
+def can_open(path: str) -> bool:
+    """Whether Pillow knows the file by its header. Nothing is decoded."""
+    module = pillow()
+    try:
+        module.open(path).close()
+    except (OSError, ValueError, module.DecompressionBombError):
+        return False
+    return True
 
 
 def lacking_format(path: str, content: bytes) -> str | None:
     """The format of a file that Pillow could not identify, if Pillow has no decoder for it."""
     names = [name for offset, start, name in _SIGNATURES if content.startswith(start, offset)]
     if not names:
-        return suffix_of(path)[1:].upper() if is_other_image(path) else None
+        return suffix_of(path)[1:].upper() if suffix_of(path) in _OTHER_SUFFIXES else None
     if names[0] in ("AVIF", "WEBP"):
         is_there = names[0].lower() in require("PIL.features", "images", "Reading images").get_supported_modules()
     else:

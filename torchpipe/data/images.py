@@ -3,6 +3,7 @@
 import collections
 import io
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,17 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from torchpipe.base.errors import PipelineError, one_of, warn, whole_number
+from torchpipe.base.errors import PipelineError, one_of, whole_number
 from torchpipe.base.files import PathLike
 from torchpipe.data.collate import UnevenSamples, collate, to_tensor
-from torchpipe.data.image_formats import is_other_image, lacking_format, pillow, readable_suffixes, suffix_of
+from torchpipe.data.image_formats import (
+    can_open,
+    lacking_format,
+    other_image_suffixes,
+    pillow,
+    readable_suffixes,
+    suffix_of,
+)
 from torchpipe.data.table import Rows, is_array
 
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
@@ -37,6 +45,7 @@ class Images(Dataset[Any]):
             as int64 class numbers, or an array whose last two sizes are its image's.
         size: Resize to this square or ``(height, width)``: images bilinearly, and masks to the nearest pixel.
         dtype: ``torch.uint8``, or ``torch.float32`` for values from 0 to 1 that keep all the bits of deep images.
+        skip_unreadable: Leave out the files that Pillow cannot open, with their targets. Otherwise they are an error.
     """
 
     dtype = torch.uint8
@@ -48,8 +57,9 @@ class Images(Dataset[Any]):
         size: int | tuple[int, int] | None = None,
         *,
         dtype: torch.dtype = torch.uint8,
+        skip_unreadable: bool = False,
     ) -> None:
-        pillow()
+        unknown = other_image_suffixes()
         # The default stays on the class, since a cache's key is a digest of the attributes.
         if one_of("dtype", dtype, torch.uint8, torch.float32) != self.dtype:
             self.dtype = dtype
@@ -61,6 +71,18 @@ class Images(Dataset[Any]):
         self.targets = targets if targets is None or is_array(targets) else list(targets)
         if self.targets is not None and len(self.targets) != len(self.paths):
             raise PipelineError(f"There are {len(self.paths)} paths and {len(self.targets)} targets. Give one each.")
+        if skip_unreadable:
+            rows = [row for row, path in enumerate(self.paths) if suffix_of(path) not in unknown and can_open(path)]
+            self.paths = [self.paths[row] for row in rows]
+            if (kept := self.targets) is not None:
+                self.targets = [kept[row] for row in rows] if isinstance(kept, list) else kept[rows]
+        elif others := [path for path in self.paths if path.lower().endswith(unknown)]:
+            counts = sorted(collections.Counter(map(suffix_of, others)).items())
+            raise PipelineError(
+                f"Pillow cannot read {len(others)} image files, such as {others[0]}: "
+                f"{', '.join(f'{count} {suffix}' for suffix, count in counts)}.",
+                "Convert them, register a plugin such as pillow-heif, or leave them out with skip_unreadable=True.",
+            )
         sides = size if isinstance(size, Sequence) and len(size) == 2 else (size, size)
         self.size = None if size is None else (whole_number("size", sides[0]), whole_number("size", sides[1]))
 
@@ -127,6 +149,7 @@ class ImageFolder(Images):
         classes: The names in the order of their numbers, such as those of the training folder. One may have no
             subfolder here. The default is the subfolders' names, sorted.
         dtype: As for :class:`Images`.
+        skip_unreadable: As for :class:`Images`.
 
     Attributes:
         classes: The names. A class's number is its place here.
@@ -141,26 +164,19 @@ class ImageFolder(Images):
         *,
         classes: Iterable[str] | None = None,
         dtype: torch.dtype = torch.uint8,
+        skip_unreadable: bool = False,
     ) -> None:
         folder = Path(root).expanduser()
         present = sorted(entry.name for entry in folder.iterdir() if entry.is_dir() and _is_content(entry.name))
         self.classes = present if classes is None else _class_names(classes)
-        readable = readable_suffixes()
+        suffixes = readable_suffixes().union(other_image_suffixes())
         numbers = {name: number for number, name in enumerate(self.classes)}
         files = [(path, name) for name in present for path in _find(folder / name, set())]
-        found = [(path, name) for path, name in files if suffix_of(path) in readable]
+        found = [(path, name) for path, name in files if suffix_of(path) in suffixes]
         if unknown := sorted({name for _, name in found} - numbers.keys()):
             raise PipelineError(
                 f"{folder} has images under {unknown[0]!r}, which is not among classes=.",
                 "Add it to the classes of all your folders, or move it away.",
-            )
-        others = [path for path, _ in files if is_other_image(path) and suffix_of(path) not in readable]
-        if others:
-            counts = collections.Counter(map(suffix_of, others))
-            warn(
-                f"{folder} has {len(others)} image files that Pillow cannot read, which are left out: "
-                f"{', '.join(f'{count} {suffix}' for suffix, count in sorted(counts.items()))}. "
-                "Convert them, or first register a plugin for their format, such as pillow-heif."
             )
         if not found:
             raise PipelineError(
@@ -168,7 +184,8 @@ class ImageFolder(Images):
                 "ImageFolder needs one for each class, such as cats/1.jpg. For images without classes, "
                 "write Images(paths).",
             )
-        super().__init__([path for path, _ in found], [numbers[name] for _, name in found], size, dtype=dtype)
+        paths, targets = [path for path, _ in found], [numbers[name] for _, name in found]
+        super().__init__(paths, targets, size, dtype=dtype, skip_unreadable=skip_unreadable)
 
 
 def _class_names(classes: Any) -> list[str]:
@@ -214,6 +231,8 @@ def _load(path: str, size: tuple[int, int] | None) -> tuple[Any, tuple[int, int]
             raise module.DecompressionBombError
         # A large JPEG decodes several times faster at a reduced scale. Twice the final size loses nothing visible.
         reduced = size is not None and image.draft(None, (2 * max(size),) * 2) is not None
+        # Pillow keeps only the upper 8 bits of 16-bit colour, and says so nowhere but in how it will decode.
+        is_cut = image.format != "JPEG" and not _is_deep(image) and re.search(";16[BLN]", str(image.tile))
         image.load()
         untagged = image.format == "JPEG" and "exif" not in image.info and "xmp" not in image.info
         turn = None if untagged else _UPRIGHT.get(image.getexif().get(_ORIENTATION))
@@ -232,6 +251,11 @@ def _load(path: str, size: tuple[int, int] | None) -> tuple[Any, tuple[int, int]
         ) from None
     except Exception as error:
         raise OSError(f"{path} is damaged ({error}). Replace it or leave it out.") from error
+    if is_cut and 0 < np.asarray(image.convert("RGB")).max() < _FEW_LEVELS:
+        raise PipelineError(
+            f"Pillow reads only 8 of the 16 bits of each colour, which leaves {path} at most {_FEW_LEVELS} levels.",
+            "Scale the file to its full range, or load it with another library, in a Feed's transform=.",
+        )
     width, height = stored if reduced else image.size
     shape = (width, height) if turn in (2, 4, 5, 6) else (height, width)
     return image if turn is None else image.transpose(turn), shape, turn
@@ -258,10 +282,9 @@ def _as_bytes(image: Any, path: str) -> Any:
     scaled = (np.rint(values * 255) if image.mode == "F" else values >> 8).astype(np.uint8)
     levels = int(scaled.max()) - int(scaled.min()) + 1
     if levels <= _FEW_LEVELS and len(np.unique(values)) > levels:
-        # The words are the same for each file, so Python shows them once.
-        warn(
-            f"An image of 16 bits or more uses so little of its range that as uint8 it keeps at most {_FEW_LEVELS} "
-            "grey levels. Give Images or ImageFolder dtype=torch.float32 to keep them all."
+        raise PipelineError(
+            f"{path} has 16 bits or more, and uses so little of that range that uint8 would keep {levels} grey levels.",
+            "Give Images or ImageFolder dtype=torch.float32 to keep them all.",
         )
     return pillow().fromarray(scaled).convert("RGB")
 

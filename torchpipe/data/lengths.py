@@ -61,6 +61,21 @@ class ByLength(Sampler[list[int]]):
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
+    def in_order(self) -> list[list[int]]:
+        """Batches of consecutive samples, within the same limits."""
+        # For each sample, the size of a batch that its class, or a longer one, leads.
+        descending = np.sort(-self._classes)
+        leaders = np.searchsorted(self._bounds, np.searchsorted(descending, -self._classes), side="right") - 1
+        batches: list[list[int]] = []
+        most = 0
+        for row, size in enumerate(np.maximum.accumulate(np.diff(self._bounds))[leaders].tolist()):
+            if batches and len(batches[-1]) < (most := min(most, size)):
+                batches[-1].append(row)
+            else:
+                batches.append([row])
+                most = size
+        return batches
+
     def __iter__(self) -> Iterator[list[int]]:
         # All is drawn at once, from the global generator, as a RandomSampler's seed is.
         generator = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))

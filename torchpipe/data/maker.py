@@ -7,9 +7,21 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Subset
 
+from torchpipe.base.errors import PipelineError, warn
 from torchpipe.data import held, hugging_face
 from torchpipe.data.collate import collate, collate_columns, copied
-from torchpipe.data.seeding import COLLATE_KEYS, GLOBALS, NONE, Watch, mix, seeding, tell_epoch, with_inner
+from torchpipe.data.seeding import (
+    COLLATE_KEYS,
+    GLOBALS,
+    NONE,
+    Generators,
+    Watch,
+    mix,
+    reseed_own,
+    seeding,
+    tell_epoch,
+    with_inner,
+)
 from torchpipe.data.table import gatherer, owner_of
 
 Batch = tuple[Any, int | None]
@@ -46,6 +58,9 @@ class Maker:
         self._draws = False
         self._quiet_samples = 0
         self._bulk_failed = False
+        self.suits_threads: bool | None = None
+        self._own = NONE  # in a worker, the generators that would else repeat those of the other workers
+        self._kept: dict[str, Generators] | None = None  # and the objects with state, which must not change there
         self.follow(source)
 
     def follow(self, source: Any) -> None:
@@ -58,12 +73,12 @@ class Maker:
         self.may_draw = self.gather is None and not (plain and holds_values)
         self._columns = _column_fetcher(source) if plain else None
         # Loading twice would move their state twice.
-        has_state = bool(held.rewindable(held.parts(source=source, transform=self.transform)).members)
-        self._draws |= has_state
-        self._fetches_in_bulk = not has_state and source is not None and _has_bulk_fetch(source)
+        is_stateful = bool(held.rewindable(held.parts(source=source, transform=self.transform)).members)
+        self._draws |= is_stateful
+        self._fetches_in_bulk = not is_stateful and source is not None and _has_bulk_fetch(source)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Maker, (self.source, self.transform, self.collate, self.threads)
+        return type(self), (self.source, self.transform, self.collate, self.threads)
 
     def __call__(self, job: Job, *, threaded: bool = False) -> Batch:
         if self.gather is not None:
@@ -72,13 +87,66 @@ class Maker:
             return collate_columns(self._columns(job.items.tolist())), len(job.items)
         return self._collated(job, self._samples(job, threaded), threaded)
 
+    def try_threaded(self, job: Job) -> Batch:
+        """Make a first batch as a thread would, to learn whether loading changes anything that threads share."""
+        steps = {"source": self.source, "transform": self.transform, "collate": self.collate}
+        groups = [GLOBALS, held.own_generators(*steps.values()), *held.comparable(held.parts(**steps)).values()]
+        shared = Generators(member for group in groups for member in group.members)
+        before = shared.get()
+        # A transform may change a stream's samples in place.
+        batch = self(job._replace(items=copied(job.items)) if self.source is None else job, threaded=True)
+        self.suits_threads = shared.are_at(before)
+        if self.suits_threads:
+            return batch
+        shared.set(before)
+        warn(
+            "Loading this Feed's samples moves a random generator or a state that threads cannot share, so they are "
+            "loaded without threads. Draw from tp.rng(), or use workers= in place of threads=."
+        )
+        return self(job)
+
     def in_worker(self, job: Job) -> Batch:
-        """The same in a worker process, which has its own copy of the source to tell the epoch."""
+        """The same in a worker process, which has its own copy of the source, of its generators and of its state."""
+        is_new = self._kept is None
         if job.epoch != self._epoch and job.epoch >= 0:
             self._epoch = job.epoch
             if tell_epoch(with_inner(self.source), job.epoch):
                 self.follow(self.source)
-        if not self.threads:
+                is_new = True
+        if not is_new:
+            return self._keeping_state(job)
+        self._find_own()
+        batch = self._keeping_state(job)
+        # A dataset may make its generator as it loads its first sample.
+        return self._keeping_state(job) if self._find_own() and self.source is not None else batch
+
+    def _find_own(self) -> bool:
+        """Find the generators and the objects with state. True if there are more generators than were known."""
+        known = len(self._own.members)
+        if self.gather is None and self._columns is None:
+            self._own = held.own_generators(self.source, self.transform, self.collate)
+        self._kept = held.comparable(held.parts(source=self.source, transform=self.transform, collate=self.collate))
+        if self._own.members:
+            self._draws, self._fetches_in_bulk = True, False
+        return len(self._own.members) > known
+
+    def _keeping_state(self, job: Job) -> Batch:
+        before = [(name, part, part.get()) for name, part in (self._kept or {}).items()]
+        with self._own.borrowed():
+            batch = self._in_own_threads(job)
+        for name, part, state in before:
+            if not part.are_at(state):
+                raise PipelineError(
+                    f"Loading changes the state_dict of this Feed's {name}. Each worker would change a copy of its "
+                    "own, which no checkpoint holds.",
+                    "Leave out workers=.",
+                )
+        return batch
+
+    def _in_own_threads(self, job: Job) -> Batch:
+        if self.threads and self.suits_threads is None:
+            return self.try_threaded(job)
+        if not (self.threads and self.suits_threads):
             return self(job)
         share = -(-len(job.items) // self.threads)
         starts = range(0, len(job.items), share)
@@ -139,6 +207,8 @@ class Maker:
         with seeding(NONE if threaded else GLOBALS) as seed:
             for place in range(len(job.items)):
                 seed(job.key, job.position + place)
+                if self._own.members and not threaded:
+                    reseed_own(self._own.members, mix(job.key, job.position + place))
                 watch = Watch() if probing else None
                 try:
                     sample = self.source[job.items[place].item()] if fetched is None else fetched[place]
@@ -164,6 +234,8 @@ class Maker:
             return collate(samples), len(samples)
         with seeding(NONE if threaded else GLOBALS) as seed:
             seed(mix(job.key, COLLATE_KEYS), job.position)
+            if not threaded:
+                reseed_own(self._own.members, mix(mix(job.key, COLLATE_KEYS), job.position))
             return self.collate(samples), len(job.items)
 
 

@@ -197,6 +197,18 @@ def reseed(key: int, word: int) -> None:
     np.random.seed(key >> 32)
 
 
+def reseed_own(generators: Iterable[Any], key: int) -> None:
+    """Seed the generators that a dataset or a transform keeps, each in another way."""
+    for generator in generators:
+        key = mix(key, 0)
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(key)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(key).state
+        else:
+            generator.seed(key if isinstance(generator, random.Random) else key >> 32)
+
+
 @contextlib.contextmanager
 def seeding(chosen: Generators, device: torch.device | None = None) -> Iterator[Callable[[int, int], None]]:
     """Give ``seed(key, word)``, which seeds ``rng()`` and NONE or all GLOBALS. They are put back afterwards."""

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Generator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,9 +13,10 @@ from torch.utils.data import DataLoader, Subset
 from tqdm import tqdm
 
 from torchpipe.base import ranks
-from torchpipe.data import cache, held, store
+from torchpipe.data import cache, held, opened, store
 from torchpipe.data.ahead import Ahead, Threads
-from torchpipe.data.maker import Job, Maker
+from torchpipe.data.cache import Origin
+from torchpipe.data.maker import Batch, Job, Maker
 from torchpipe.data.seeding import with_inner
 from torchpipe.data.stamp import Stamp
 from torchpipe.data.table import Table, as_table, is_indexed
@@ -59,6 +60,7 @@ class Settings:
     buffer: int | None = None
     seek: str = "auto"
     columns: Any = None  # what the user gave, where the source is a Table of it
+    cache_key: str | None = None
 
     def __post_init__(self) -> None:
         self.ahead = Ahead()
@@ -66,6 +68,7 @@ class Settings:
             self.ahead = Workers(self.workers, self.prefetch)
         elif self.threads:
             self.ahead = Threads(self.threads, self.prefetch)
+        self.original: Settings | None = None  # whose stored samples these share
         self.tap: Tap | None = None
         self.resident: Table | None = None  # the source on the device
         self._resident_of: Stamp | None = None
@@ -122,10 +125,18 @@ class Settings:
         self._follow_on_device()
 
     def _stored(self) -> store.Store:
+        if (original := self.original) is not None:
+            if original._rows() != original._stored_rows:
+                original.forget()
+            original.prepare(together=False)
+            return cast(store.Store, original.maker.source)
         if self.cache is None:
-            return store.in_memory(self._records(store.encode_or_keep))
-        samples = cache.load(self.cache, self.source, self.transform, lambda: self._records(store.encode))
+            return store.in_memory(self._records(None))
+        samples = cache.load(self.cache, self.cache_origin())
         return samples.preloaded() if self.preload else samples
+
+    def cache_origin(self) -> Origin:
+        return Origin(self.source, self.transform, self.cache_key, self._records)
 
     def _rows(self) -> object:
         """Which samples the source holds."""
@@ -175,9 +186,11 @@ class Settings:
         self._maker = self.resident = self._resident_of = None
         self._have_met = False
 
-    def _records(self, encode: Callable[[Any], store.Record]) -> Generator[store.Record, None, None]:
+    def _records(self, paths: set[str] | None) -> Generator[store.Record, None, None]:
+        """Each sample as bytes. For a cache, ``paths`` is given the files that loading opens."""
         count = len(self.source)
-        maker = Maker(self.source, self.transform, functools.partial(_each, encode), self.threads)
+        kind, encode = (Maker, store.encode_or_keep) if paths is None else (_Noting, store.encode)
+        maker = kind(self.source, self.transform, functools.partial(_each, encode), self.threads)
         # The key is fixed so that what is stored serves every seed, and a restarted run as well.
         starts = range(0, count, _STORING_CHUNK)
         jobs = (Job(np.arange(start, min(start + _STORING_CHUNK, count)), start, 0, -1) for start in starts)
@@ -186,14 +199,27 @@ class Settings:
         try:
             # disable=None is silent unless the output is a terminal.
             with (
+                contextlib.nullcontext() if paths is None or self.workers else opened.noting(paths),
                 contextlib.closing(self.ahead.map(maker, jobs)) as chunks,
                 _Bar(total=count, desc=label, unit="sample", leave=False, disable=ranks.rank() > 0 or None) as bar,
             ):
                 for records, _ in chunks:
+                    if paths is not None and self.workers:
+                        paths |= records.pop()
                     yield from records
                     bar.update(len(records))
         finally:
             self.close()
+
+
+class _Noting(Maker):
+    """In a worker, it appends to each chunk of records the files that were opened for it."""
+
+    def in_worker(self, job: Job) -> Batch:
+        paths: set[str] = set()
+        with opened.noting(paths):
+            records, count = super().in_worker(job)
+        return [*records, paths], count
 
 
 def _each(encode: Callable[[Any], store.Record], samples: list[Any]) -> list[store.Record]:

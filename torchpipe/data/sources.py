@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchpipe.base.errors import PipelineError
+from torchpipe.data.fingerprint import glance
 from torchpipe.data.settings import Settings
 from torchpipe.data.streams import Calls, Derived, is_one_shot
 from torchpipe.data.table import Table, as_table, is_array, is_indexed, is_table, length_of
@@ -98,6 +99,8 @@ def check_options(settings: Settings) -> None:
     for name, limit in _LIMITS.items():
         if getattr(settings, name) > limit:
             refuse([name], f"may be at most {limit:,}, not {getattr(settings, name):,}. A few are nearly always best.")
+    if settings.cache is None:
+        refuse(["cache_key"], "names a version of what cache= keeps. Give a folder as cache=, or leave it out.")
     source = settings.source
     by_index = ("sampler", "batch_sampler", "preload", "cache")
     if not settings.holds_samples:
@@ -136,3 +139,5 @@ def check_options(settings: Settings) -> None:
         refuse(["seek"], "is for a stream or a function. Leave it out, or in a mapping give it to that member's Feed.")
     if settings.seek == "stateless" and (settings.holds_samples or isinstance(source, DataLoader)):
         refuse(["seek"], '"stateless" is for a function that makes ready batches. Use "auto" or "replay".')
+    if settings.cache is not None:
+        settings.cache_origin().refuse_unseen(glance([source, settings.transform]))

@@ -23,7 +23,7 @@ def is_array(value: Any) -> bool:
     """Whether ``value`` is a tensor, an array, a SciPy sparse matrix, or a pandas Series, Index or DataFrame."""
     if isinstance(value, (Tensor, np.ndarray)):
         return value.ndim > 0
-    return is_sparse_matrix(value) or (hasattr(value, "to_numpy") and hasattr(value, "shape"))
+    return is_sparse_matrix(value) or (hasattr(type(value), "to_numpy") and hasattr(value, "shape"))
 
 
 def is_sparse_matrix(value: Any) -> bool:

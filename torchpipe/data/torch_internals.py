@@ -14,29 +14,35 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data._utils import worker
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
 
 from torchpipe.base.errors import warn
 from torchpipe.base.signals import unhandled_notices
+from torchpipe.data import held
+from torchpipe.data.seeding import NONE, Generators, reseed_own
 
 _GRACE_SECONDS = 0.5
 _WORKERS_ARE_IN = ("_workers", "_index_queues")
 _running: dict[int, weakref.WeakSet[Any]] = {}  # by process, because a forked child inherits its parent's
 
 
-def start(loader: DataLoader[Any]) -> Iterator[Any]:
+def start(loader: DataLoader[Any], *, reseed: bool = True) -> Iterator[Any]:
     """``iter(loader)``, with workers that leave Ctrl-C, SIGTERM and SIGUSR1 to the main process.
 
     These signals reach a whole process group. If they killed the workers, torch would raise in the middle of
     whatever the main process is doing, before it could finish its update and save.
+
+    With ``reseed``, each worker seeds a map-style dataset's own generators, unless ``worker_init_fn`` does.
     """
     # A subclass may hide torch's iterator inside one of its own, where `stop` could not reach the workers.
     if not loader.num_workers or not (type(loader).__iter__ is DataLoader.__iter__ or hasattr(loader, "state_dict")):
         return iter(loader)
-    own = loader.worker_init_fn
-    loader.worker_init_fn = functools.partial(_shield, own)
+    own = loader.worker_init_fn, loader.in_order
+    collate = loader.collate_fn if reseed and not isinstance(loader.dataset, IterableDataset) else None
+    # Only batches that come in order can be found again by a resume.
+    loader.worker_init_fn, loader.in_order = functools.partial(_shield, loader.worker_init_fn, collate), True
     try:
         iterator = iter(loader)
     except BaseException as error:
@@ -46,7 +52,7 @@ def start(loader: DataLoader[Any]) -> Iterator[Any]:
                 stop(unfinished)
         raise
     finally:
-        loader.worker_init_fn = own
+        loader.worker_init_fn, loader.in_order = own
     if os.getpid() not in _running:
         _running[os.getpid()] = weakref.WeakSet()
         # At exit multiprocessing sends SIGTERM and waits, which would now be for ever. This runs before it.
@@ -65,12 +71,16 @@ def _has_workers(iterator: Any) -> bool:
     return all(hasattr(iterator, name) for name in _WORKERS_ARE_IN)
 
 
-def _shield(initialize: Callable[[int], None] | None, number: int) -> None:
+def _shield(initialize: Callable[[int], None] | None, collate: Any, number: int) -> None:
     for name in (signal.SIGINT, signal.SIGTERM, *unhandled_notices()):
         signal.signal(name, lambda *_: None)  # not SIG_IGN, which programs that the worker runs would inherit
     threading.Thread(target=_end_with_parent, name="torchpipe-watch", daemon=True).start()
+    info: Any = get_worker_info()
+    own = NONE if collate is None else held.own_generators(info.dataset, collate)
+    before = own.get()
     if initialize is not None:
         initialize(number)
+    reseed_own((each for each, state in zip(own.members, before) if Generators([each]).are_at([state])), info.seed)
 
 
 def _end_with_parent() -> None:

@@ -43,7 +43,7 @@ class Workers(Ahead):
         try:
             if not torch_internals.kept_workers_run(loader):
                 torch_internals.stop_kept_workers(loader)
-            for result in torch_internals.start(loader):
+            for result in torch_internals.start(loader, reseed=False):
                 if isinstance(result, _Failure):
                     raise result.error()
                 yield result

@@ -5,16 +5,19 @@ import itertools
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
-from torchpipe.base.errors import warn
+from torchpipe.base.errors import PipelineError
+from torchpipe.data import held
 from torchpipe.data.fingerprint import fingerprint
 from torchpipe.data.maker import Batch, Job, Maker
 from torchpipe.data.readers.origins import Origin, Stream
 from torchpipe.data.readers.position import Position
 from torchpipe.data.readers.source import State
-from torchpipe.data.seeding import RANK_KEYS, SOURCE_KEYS, mix, tell_epoch, with_inner
+from torchpipe.data.seeding import RANK_KEYS, SOURCE_KEYS, Generators, mix, reseed_own, tell_epoch, with_inner
 from torchpipe.data.settings import Settings
 from torchpipe.data.streams import Shuffled
 from torchpipe.data.torch_internals import WorkerWatch
+
+_FIRST_CHECKED = 16  # batches, and then one in so many
 
 
 class _Request(NamedTuple):
@@ -26,7 +29,7 @@ class _Request(NamedTuple):
 class _Reply(NamedTuple):
     batch: Batch | None  # None once the worker's part is at its end
     splits: bool
-    opening: str | None  # in a first reply, a digest of how the stream began
+    checks: dict[int, str]  # by the number of a batch, a digest of its samples, on which all workers must agree
 
 
 class _Share:
@@ -38,22 +41,34 @@ class _Share:
         self.size = settings.batch_size or 1
         self.least = self.size if settings.drop_last else 1
         self.maker = Maker(None, settings.transform, settings.collate, settings.threads)
+        self.own: tuple[Generators, list[Any]] | None = None  # the stream's generators, and their first states
 
     def in_worker(self, request: _Request) -> _Reply:
-        opening = None
+        checks = {}
         if request.first:
-            tell_epoch(with_inner(self.source), request.epoch)
+            if not tell_epoch(with_inner(self.source), request.epoch):
+                self._seed_own_generators(request.epoch)
             self.watch = WorkerWatch()
             self.jobs = self._jobs(request.key)
         with self.watch.watching():
             for number, job in self.jobs:
-                if number == 0 and not self.watch.splits:
-                    opening = fingerprint(job.items, files=False)
+                is_checked = number < _FIRST_CHECKED or not number % _FIRST_CHECKED
+                if is_checked and not self.watch.splits and self.watch.info.num_workers > 1:
+                    checks[number] = fingerprint(job.items[-1:] if number else job.items, files=False, code=False)
                 if self.watch.splits or number % self.watch.info.num_workers == self.watch.info.id:
                     break
             else:
-                return _Reply(None, self.watch.splits, opening)
-        return _Reply(self.maker.in_worker(job), self.watch.splits, opening)
+                return _Reply(None, self.watch.splits, checks)
+        return _Reply(self.maker.in_worker(job), self.watch.splits, checks)
+
+    def _seed_own_generators(self, epoch: int) -> None:
+        """Make a pass independent of what this worker read before. Generators that began alike stay alike."""
+        if self.own is None:
+            self.own = (own := held.own_generators(self.source)), own.get()
+        for generator, first in zip(self.own[0].members, self.own[1]):
+            Generators([generator]).set([first])
+            if epoch:
+                reseed_own([generator], mix(int(fingerprint(first, code=False), 16), epoch))
 
     def _own_key(self, key: int) -> int:
         """Workers draw alike until they split, so they agree on any order of shards. Then their draws must differ."""
@@ -91,25 +106,34 @@ class InWorkers(Origin):
     def _batches(self) -> Generator[Batch, None, None]:
         workers, key, epoch = self.settings.workers, self.at.key, self.at.number or 0
         ended: set[int] = set()
-        openings: set[str] = set()
         requests = (_Request(number < workers, key, epoch) for number in itertools.count())
-        with contextlib.closing(self.settings.ahead.map(_Share(self.settings), requests)) as replies:
-            for worker, reply in zip(itertools.cycle(range(workers)), replies):
-                self._splits |= reply.splits
-                if reply.opening is not None:
-                    openings.add(reply.opening)
-                    if len(openings) > 1:
-                        warn(
-                            "This dataset gives each worker different samples without splitting itself by "
-                            "get_worker_info(), so samples may be repeated or lost. Let it shuffle with tp.rng(), "
-                            "or use threads= instead of workers=."
-                        )
-                if reply.batch is not None:
-                    yield reply.batch
-                    continue
-                ended.add(worker)
-                if len(ended) == workers:
-                    return
+        try:
+            with contextlib.closing(self.settings.ahead.map(_Share(self.settings), requests)) as replies:
+                checks: dict[int, list[str]] = {}
+                for worker, reply in zip(itertools.cycle(range(workers)), replies):
+                    self._splits |= reply.splits
+                    self._compare(reply.checks, checks)
+                    if reply.batch is not None:
+                        yield reply.batch
+                        continue
+                    ended.add(worker)
+                    if len(ended) == workers:
+                        return
+        finally:
+            if workers > 1 and len(ended) < workers and not self._splits:
+                self.settings.close()  # each has read another part of its copy, so they would no longer agree
+
+    def _compare(self, new: dict[int, str], checks: dict[int, list[str]]) -> None:
+        for number, digest in new.items():
+            checks.setdefault(number, []).append(digest)
+            if digest != checks[number][0]:
+                raise PipelineError(
+                    "This stream gives each worker other samples without splitting itself by get_worker_info(), so "
+                    "some would be repeated and some lost.",
+                    "Give workers=1, or let it draw its random numbers from tp.rng().",
+                )
+            if len(checks[number]) == self.settings.workers:
+                del checks[number]
 
     def close(self, stream: Stream) -> None:
         if isinstance(stream.items, Generator):

@@ -10,7 +10,7 @@ from torchpipe.base.errors import warn
 from torchpipe.data import held, torch_internals
 from torchpipe.data.maker import Batch
 from torchpipe.data.readers.origins import Origin, Stream
-from torchpipe.data.readers.position import Position
+from torchpipe.data.readers.position import Position, Purpose
 from torchpipe.data.readers.source import Source, State
 from torchpipe.data.readers.streamed import Streamed
 from torchpipe.data.seeding import GLOBALS, NONE, RANK_KEYS, Generators, mix, with_inner
@@ -35,7 +35,7 @@ class _Iterators(Origin):
         can_deal = _has_indices(loader) and not hasattr(loader, "state_dict") and length_of(loader) is not None
         self.is_dealt = at.deal.world > 1 and can_deal
         # The loader's persistent workers may be in the middle of a training pass.
-        self.source = loader if at.training and not self.is_dealt else torch_internals.twin(loader)
+        self.source = loader if at.purpose is Purpose.TRAINING and not self.is_dealt else torch_internals.twin(loader)
         self.own_batches: list[Any] = []
         if self.is_dealt:
             torch_internals.replace_indices(self.source, self.own_batches)
@@ -61,15 +61,13 @@ class _Iterators(Origin):
             self.warm |= fresh and not self._resumed and torch_internals.has_kept_workers(loader)
             if not self.warm or not torch_internals.kept_workers_run(loader):
                 torch_internals.stop_kept_workers(loader)
-        if self.at.training and not self.has_state and (self._resumed or not fresh):
-            if self.warm and not torch_internals.has_kept_workers(loader):
-                warn(
-                    "This DataLoader has persistent workers, whose random generators cannot be restored: the order "
-                    "of samples carries on exactly, but random transforms will differ from an unbroken run's. "
-                    "A tp.Feed with workers= resumes exactly."
-                )
-            if not fresh and loader.num_workers and not loader.in_order:
-                warn("A DataLoader with in_order=False may repeat or skip batches on resume. A tp.Feed does not.")
+        is_resuming = self.at.training and not self.has_state and (self._resumed or not fresh)
+        if is_resuming and self.warm and not torch_internals.has_kept_workers(loader):
+            warn(
+                "This DataLoader has persistent workers, whose random generators cannot be restored: the order "
+                "of samples carries on exactly, but random transforms will differ from an unbroken run's. "
+                "A tp.Feed with workers= resumes exactly."
+            )
         self._resumed = False
         self._fresh = fresh
 

@@ -17,9 +17,13 @@ class Purpose(enum.Enum):
     """Why data is read, which decides what the reading may change."""
 
     TRAINING = enum.auto()  # moves the Feed's count of passes, and the generators that set its order
+    PLAIN = enum.auto()  # as TRAINING, for an evaluation outside a Loop; it leaves a DataLoader's kept workers alone
     EVALUATION = enum.auto()  # moves neither
     OUTSIDE = enum.auto()  # a loop over a Feed that a Loop trains on: it also puts back all state of the data
     PEEK = enum.auto()  # as OUTSIDE; it also loses nothing of a one-shot source, and waits for no other process
+
+
+ASIDE = (Purpose.OUTSIDE, Purpose.PEEK)
 
 
 @dataclasses.dataclass
@@ -73,11 +77,11 @@ class Position:
 
     @property
     def training(self) -> bool:
-        return self.purpose is Purpose.TRAINING
+        return self.purpose is Purpose.TRAINING or self.purpose is Purpose.PLAIN
 
     @property
     def aside(self) -> bool:
-        return self.purpose in (Purpose.OUTSIDE, Purpose.PEEK)
+        return self.purpose in ASIDE
 
     @property
     def key(self) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 from torchpipe.base import ranks
-from torchpipe.base.errors import CheckpointError, warn
+from torchpipe.base.errors import CheckpointError
 from torchpipe.data import held
 from torchpipe.data.collate import copied
 from torchpipe.data.maker import Batch
@@ -150,8 +150,8 @@ class Reader:
         return self.settings.loading_parts() | held.parts(batch_transform=self.settings.batch_transform)
 
     def _rewindable(self) -> Generators:
-        """The parts whose state after each batch is known. In workers and threads it is not."""
-        if self.at.aside or self.settings.workers or self.settings.threads:
+        """The parts whose state after each batch must be kept. Workers change none."""
+        if self.at.aside or self.settings.workers:
             return NONE
         return held.rewindable(self.settings.loading_parts())
 
@@ -162,7 +162,7 @@ class Reader:
         own, more = self.source.state_dict()
         with self._rewindable().borrowed(self._before[0]) if self._before else contextlib.nullcontext():
             parts = held.states(self._held())
-        more = {"order": held.storable(states[stored.random :], "The sampler or dataset"), "parts": parts, **more}
+        more = {"order": states[stored.random :], "parts": parts, **more}
         state = {
             "format": 1,
             "data": self.source.identity(),
@@ -176,8 +176,6 @@ class Reader:
             "generators": states[: stored.random],
             **own,
         }
-        if states[stored.random :] and more["order"] is None and at.start is not None:
-            state["start"] = at.start[: stored.random - len(states)]
         more = {name: value for name, value in more.items() if value}
         return {**state, "format": FORMAT, "more": more} if more else state
 
@@ -229,7 +227,6 @@ class Reader:
         at.regrouped = at.number is not None and state["processes"] != ranks.world_size()
         if not at.aside:
             self._load_parts(state)
-            self._warn_of_lost_state(state)
 
     def _load_parts(self, state: State) -> None:
         more = state.get("more", {})
@@ -237,16 +234,6 @@ class Reader:
         if self.at.training and len(state["generators"]) == stored.random:
             stored.set([*state["generators"], *more.get("order", ())])
         held.load(self._held(), more.get("parts", {}))
-
-    def _warn_of_lost_state(self, state: State) -> None:
-        settings = self.settings
-        names = [name for name, part in settings.loading_parts().items() if held.is_rewindable(part)]
-        if names and state["passes"] and (settings.workers or settings.threads):
-            warn(
-                f"This Feed's {names[0]} has state, and what workers or threads change in it is not restored: if "
-                "loading changes it, batches will differ from an unbroken run's. Draw random numbers from tp.rng(), "
-                "or leave out workers= and threads=."
-            )
 
     def start_over_from(self, state: Any) -> None:
         """Take the seed and the count of passes from a position that does not fit, and begin its pass again."""

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Self
 
 from torchpipe.base import generators
 from torchpipe.base.errors import CheckpointError, warn
-from torchpipe.data import held
 from torchpipe.data.collate import copied
 from torchpipe.data.maker import Batch, Job
 from torchpipe.data.readers.origins import Origin, Stream
@@ -329,7 +328,7 @@ class Streamed(Source):
         own = {"step": self.unit * self.at.deal.world, "source": place, **self.origin.state_dict()}
         more = {"ended": ended, "first": self._first, "last": [] if self._last is None else [self._last]}
         if self.at.number is not None:
-            more["hidden"] = held.storable(self._hidden, "The sampler or dataset")
+            more["hidden"] = self._hidden
         return own, more
 
     def check(self, state: State) -> None:

@@ -1,0 +1,129 @@
+"""The same data with one row for each sample, in the dataset's order."""
+
+import copy
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch.utils import data
+
+from torchpipe.base import ranks
+from torchpipe.base.errors import PipelineError
+from torchpipe.data import hugging_face, torch_internals
+from torchpipe.data.feed import Feed
+from torchpipe.data.lengths import ByLength
+from torchpipe.data.seeding import GLOBALS, seeding, tell_epoch, with_inner
+from torchpipe.data.table import is_indexed, length_of
+
+_MOST_VISITS = 100
+_FEW = 20  # so few indices may come in the same order twice by chance
+
+
+def in_dataset_order(batches: Any) -> Any:
+    """``batches`` with shuffling and ``drop_last`` turned off, or the very object if it has neither.
+
+    The argument is not changed. A sampler that gives the same indices in each pass is kept.
+    """
+    if isinstance(batches, Feed):
+        return _feed(batches)
+    if isinstance(batches, data.DataLoader):
+        return _loader(batches)
+    if isinstance(batches, Mapping):
+        members = {name: in_dataset_order(member) for name, member in batches.items()}
+        if len(set(map(length_of, members.values())) - {None}) > 1:
+            raise PipelineError(
+                "The members of this mapping differ in their number of batches, so the shorter ones would repeat.",
+                "Give data= one member at a time.",
+            )
+        return batches if all(members[name] is batches[name] for name in members) else members
+    if any(map(hugging_face.is_shuffled_stream, with_inner(batches))):
+        raise PipelineError(
+            "This stream shuffles itself, so its rows cannot be put in order.",
+            "Give data= the stream before shuffle().",
+        )
+    return batches
+
+
+def _feed(feed: Feed) -> Feed:
+    settings = feed._settings
+    source = settings.source
+    changes = {"source": in_dataset_order(source), "shuffle": False, "drop_last": False, "buffer": None}
+    if settings.holds_samples and is_indexed(source):
+        changes |= {name: _sampler(getattr(settings, name), source, name) for name in ("sampler", "batch_sampler")}
+    elif settings.workers > 1:
+        changes["workers"] = 1  # several would take turns
+    if any(isinstance(sampler, data.DistributedSampler) for sampler in settings.samplers) and ranks.world_size() > 1:
+        changes["sharded"] = False
+    if settings.buffer is not None and settings.tap is not None:
+        raise PipelineError("This one-shot stream has begun to shuffle.", "Make a new Feed, without shuffle=.")
+    changes = {name: value for name, value in changes.items() if value is not getattr(settings, name)}
+    return feed._variant(**changes) if changes else feed
+
+
+def _loader(loader: data.DataLoader[Any]) -> data.DataLoader[Any]:
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    changes: dict[str, Any] = {"drop_last": False}
+    if isinstance(loader.dataset, data.IterableDataset):
+        in_dataset_order(loader.dataset)
+        if loader.num_workers > 1:
+            changes["num_workers"] = 1
+        if loader.drop_last:
+            changes[name] = data.BatchSampler(loader.sampler, loader.batch_size or 1, drop_last=False)
+    elif (ordered := _sampler(getattr(loader, name), loader.dataset, name)) is not getattr(loader, name):
+        changes |= {"sampler": getattr(ordered, "sampler", loader.sampler), name: ordered}
+    if all(value is getattr(loader, name) for name, value in changes.items()):
+        return loader
+    twin = torch_internals.twin(loader)
+    vars(twin).update(changes)  # a loader refuses a plain assignment
+    return twin
+
+
+def _sampler(sampler: Any, dataset: Any, argument: str) -> Any:
+    """A sampler or batch sampler without its randomness and its ``drop_last``."""
+    kind = getattr(type(sampler), "__iter__", None)
+    if kind in (None, data.SequentialSampler.__iter__) or isinstance(sampler, Iterator) or is_indexed(sampler):
+        return sampler
+    if kind is data.BatchSampler.__iter__:
+        inner = _sampler(sampler.sampler, dataset, "sampler")
+        is_same = inner is sampler.sampler and not sampler.drop_last
+        return sampler if is_same else data.BatchSampler(inner, sampler.batch_size, drop_last=False)
+    if kind is data.DistributedSampler.__iter__:
+        if sampler.num_replicas == 1 and not sampler.shuffle:
+            return sampler
+        # Batches are dealt to processes anyway. Any other split is a share that the user picked.
+        is_dealt = sampler.num_replicas == ranks.world_size()
+        return range(len(dataset)) if is_dealt else range(sampler.rank, len(dataset), sampler.num_replicas)
+    if kind is data.RandomSampler.__iter__:
+        return range(len(sampler.data_source))
+    if kind is data.WeightedRandomSampler.__iter__:
+        return range(len(sampler.weights))
+    if kind is data.SubsetRandomSampler.__iter__:
+        return np.asarray(sampler.indices).tolist()
+    return sampler.in_order() if isinstance(sampler, ByLength) else _observed(sampler, dataset, argument)
+
+
+def _observed(sampler: Any, dataset: Any, argument: str) -> Any:
+    """Tell from a few passes of a copy whether a sampler is random."""
+    try:
+        trial = copy.deepcopy(sampler, {id(part): part for part in with_inner(dataset)})
+    except TypeError:  # it holds a lock, a file or the like
+        trial = copy.copy(sampler)
+    passes: list[list[Any]] = []
+    with seeding(GLOBALS) as seed:
+        for epoch in range(2 if len(dataset) > _FEW and (length_of(sampler) or 0) > _FEW else _FEW):
+            seed(0, epoch)
+            tell_epoch([trial], epoch)
+            drawn = itertools.islice(trial, _MOST_VISITS * len(dataset))
+            passes.append([item if isinstance(item, int) else np.asarray(item).tolist() for item in drawn])
+    if all(drawn == passes[0] for drawn in passes):
+        return sampler
+    are_batches = any(isinstance(item, list) for item in passes[0][:1])
+    first, *others = (sorted(itertools.chain(*drawn) if are_batches else drawn) for drawn in passes)
+    if any(other != first for other in others):
+        raise PipelineError(
+            f"This {argument}= picks other samples in each pass, so it is not known which rows are wanted.",
+            f"Leave {argument}= out, or give it a list.",
+        )
+    rows = list(dict.fromkeys(first))
+    return data.BatchSampler(rows, min(map(len, passes[0])), drop_last=False) if are_batches else rows
