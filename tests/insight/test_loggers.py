@@ -7,6 +7,7 @@ import io
 import json
 import logging
 import random
+import sys
 import wave
 
 import numpy as np
@@ -309,6 +310,15 @@ def test_wandb_gets_every_kind_and_leaves_the_generators_alone(wandb, tmp_path):
     assert torch.equal(decoded(stored("media/images/**/*.png")), IMAGE)
     assert_is_the_sound(stored("media/audio/**/*.wav"))
     assert b"&lt;b&gt;fine" in stored("media/html/**/*.html") and stored("pipeline.txt").startswith(b"Loop")
+
+
+def test_wandb_gets_neither_the_hosts_name_nor_a_token_from_the_command_line(wandb, tmp_path, monkeypatch):
+    command = ["train.py", "--hf-token", "made-up-for-wandb", "--depth=18"]
+    monkeypatch.setattr("sys.argv", command)
+    monkeypatch.setattr("socket.gethostname", lambda: "made-up-host")
+    looped(loggers=[tp.loggers.WandB(mode="offline")]).run(1)
+    sent = "".join(map(str, wandb_records(tmp_path)))
+    assert "--depth=18" in sent and "made-up" not in sent and sys.argv is command
 
 
 def test_a_users_wandb_run_is_left_open_and_loses_no_value(wandb, tmp_path):

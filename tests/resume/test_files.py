@@ -32,12 +32,17 @@ def manifest_of(folder):
 @pytest.mark.parametrize("name", ["initial_weights.pt", "parameters.csv", "pipeline.txt"])
 def test_a_users_file_stays_where_it_is_through_every_launch(tmp_path, name):
     (tmp_path / name).write_text("mine")
-    with pytest.warns(tp.TorchpipeWarning, match=f"{name} is not this run's"), pytest.raises(Died):
+    with pytest.raises(Died):
         loop_at(tmp_path, dies_in(0)).run()
-    with pytest.warns(tp.TorchpipeWarning, match=f"{name} is not this run's"):
-        loop_at(tmp_path).run()
+    loop_at(tmp_path).run()
     loop_at(tmp_path, epochs=3).run()
-    assert (tmp_path / name).read_text() == "mine"
+    assert (tmp_path / name).read_text() == "mine" and names(tmp_path, "torchpipe-*") == [f"torchpipe-{name}"]
+
+
+def test_so_does_a_users_folder_named_source(tmp_path):
+    (tmp_path / "source").mkdir()
+    loop_at(tmp_path, source=[__file__]).run()
+    assert names(tmp_path / "source") == [] and names(tmp_path / "torchpipe-source", "*.py") == ["test_files.py"]
 
 
 @pytest.mark.parametrize(("name", "text"), [("run.json", '{"version": 7}'), ("metrics.csv", "my,table\n")])
@@ -76,13 +81,13 @@ def test_a_damaged_manifest_is_set_aside_and_the_initial_weights_stay(tmp_path, 
     (tmp_path / "run.json").write_bytes(content)
     with pytest.warns(tp.TorchpipeWarning, match="run.json could not be understood"):
         assert loop_at(tmp_path).run().epochs("train/loss") == [0, 1]
-    assert manifest_of(tmp_path)["version"] == 2 and (tmp_path / "earlier-1-run.json").read_bytes() == content
+    assert manifest_of(tmp_path)["version"] == 3 and (tmp_path / "earlier-1-run.json").read_bytes() == content
     assert_same_weights(torch.load(tmp_path / "initial_weights.pt")["train/module"], plain_net())
 
 
 def test_a_newer_layout_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": "torchpipe-run", "version": 3, "files": {}}')
-    with pytest.raises(tp.CheckpointError, match="layout version 3"):
+    (tmp_path / "run.json").write_text('{"format": "torchpipe-run", "version": 4, "files": {}}')
+    with pytest.raises(tp.CheckpointError, match="layout version 4"):
         loop_at(tmp_path).run()
 
 

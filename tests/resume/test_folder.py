@@ -23,7 +23,7 @@ import torchpipe as tp
 from tests.helpers import Spy, assert_same_weights, batches, learn, noisy_net, plain_net, report, run, sgd, step
 from tests.resume.scenario import at_calls
 from torchpipe.base.codec import decode, encode
-from torchpipe.checkpoint import files, manifest
+from torchpipe.checkpoint import files, source
 
 
 def loop_in(folder, net=None, *, resume=True, optimizer=None, side=None, accumulate=1, epochs=2):
@@ -303,7 +303,7 @@ def test_the_folder_records_how_to_repeat_the_run(finished):
 
 def test_the_text_log_and_the_source_copy_are_capped(tmp_path, monkeypatch):
     monkeypatch.setattr("torchpipe.checkpoint.logs.TEXT_LOG_BYTES", 200)
-    monkeypatch.setattr(manifest, "SOURCE_BYTES", 5000)
+    monkeypatch.setattr(source, "TOTAL_BYTES", 5000)
     loop_in(tmp_path, epochs=12).run()
     assert [path.stat().st_size <= 200 for path in tmp_path.glob("log.txt*")] == [True] * 3
     assert 0 < sum(path.stat().st_size for path in tmp_path.glob("source/**/*.py")) <= 5000

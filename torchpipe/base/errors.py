@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
+from torchpipe.base.redaction import redact
+
 T = TypeVar("T")
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -20,10 +22,10 @@ class PipelineError(ValueError):
 
     def __init__(self, problem: object = "", repair: object = "", *, in_recipe: str | None = None) -> None:
         # `in_recipe` is the whole message for someone who called fit, evaluate or predict, and wrote no operator.
-        super().__init__(f"{problem} {repair}" if repair else problem)
-        self.problem = str(problem)
-        self.repair = str(repair)
-        self.in_recipe = in_recipe
+        self.problem = redact(str(problem))
+        self.repair = redact(str(repair))
+        self.in_recipe = in_recipe and redact(in_recipe)
+        super().__init__(f"{self.problem} {self.repair}" if repair else self.problem)
 
 
 class CheckpointError(PipelineError):
@@ -40,7 +42,7 @@ def warn(message: str) -> None:
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, TorchpipeWarning, stacklevel=level)
+    warnings.warn(redact(message), TorchpipeWarning, stacklevel=level)
 
 
 def note_origin(error: BaseException, where: str, when: str, is_ours: bool = False) -> None:
@@ -49,6 +51,7 @@ def note_origin(error: BaseException, where: str, when: str, is_ours: bool = Fal
     ``is_ours`` says that ``where`` is a built-in operator, which the caller of a recipe never wrote.
     """
     if origin_of(error) is None:
+        where = redact(where)
         vars(error)["__origin__"] = f"{where}, {when}"
         vars(error)["__origin_in_recipe__"] = when if is_ours else f"{where}, {when}"
         error.add_note(f"torchpipe: in {where}, {when}")

@@ -11,6 +11,7 @@ from typing import Any
 
 from torchpipe.base.errors import PipelineError
 from torchpipe.base.files import PathLike, atomic, partial_beside
+from torchpipe.base.redaction import redact, redacting_errors
 
 _URL = re.compile(r"(\w+::)*\w[\w+.-]+://")
 _URL_AS_PATH = re.compile(r"(\w\w+):[/\\](.*)")  # pathlib drops the second slash
@@ -38,6 +39,7 @@ def url_of(path: PathLike) -> str | None:
             return None
         root = "/" if match[1] in ("file", "local") else ""
         text = f"{match[1]}://{root}{match[2].replace(os.sep, '/')}"
+    redact(text)  # so that its password is known when a driver quotes that alone
     for link in text.split("::"):
         _require_driver(link.partition("://")[0])
     return text.rstrip("/")
@@ -90,6 +92,7 @@ class Store:
         system.invalidate_cache()
         return system, f"{root.rstrip('/')}/{name}" if name else root
 
+    @redacting_errors()
     def is_file(self, name: str = "") -> bool:
         system, path = self._locate(name)
         try:
@@ -97,6 +100,7 @@ class Store:
         except FileNotFoundError:
             return False
 
+    @redacting_errors()
     def names(self, folder: str = "", deep: bool = True) -> list[str]:
         """The files in ``folder``. Unlike with fsspec's ``find``, one that cannot be read does not pass for empty."""
         system, path = self._locate(folder)
@@ -117,6 +121,7 @@ class Store:
                 found += self.names(name)
         return sorted(found)
 
+    @redacting_errors()
     def read(self, name: str) -> bytes | None:
         system, path = self._locate(name)
         try:
@@ -124,11 +129,13 @@ class Store:
         except FileNotFoundError:
             return None
 
+    @redacting_errors()
     def get(self, name: str, target: Path) -> None:
         system, path = self._locate(name)
         with atomic(target) as temporary:
             system.get_file(path, os.fspath(temporary))
 
+    @redacting_errors()
     def put(self, source: Path, name: str) -> None:
         """Upload a file. It appears under its name whole or not at all."""
         system, path = self._locate(name)
@@ -147,6 +154,7 @@ class Store:
                 system.rm_file(temporary)
             raise
 
+    @redacting_errors()
     def delete(self, name: str) -> None:
         system, path = self._locate(name)
         with contextlib.suppress(FileNotFoundError):

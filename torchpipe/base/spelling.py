@@ -5,6 +5,8 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from torchpipe.base.redaction import redact, redact_value
+
 
 class Spelled:
     """The base of objects whose ``repr`` is the call that made them."""
@@ -12,16 +14,22 @@ class Spelled:
 
 def spell_call(name: str, /, *args: Any, **kwargs: Any) -> str:
     """A call as its author would recognise it."""
-    return f"{name}({', '.join([*map(spell, args), *(f'{key}={spell(value)}' for key, value in kwargs.items())])})"
+    named = [f"{key}={spell(_unless_secret(key, value))}" for key, value in kwargs.items()]
+    return f"{name}({', '.join([*map(spell, args), *named])})"
+
+
+def _unless_secret(name: Any, value: Any) -> Any:
+    return redact_value(str(name), value) if isinstance(value, str) else value
 
 
 def spell(value: Any, _depth: int = 0) -> str:
-    """A short, one-line name for an argument."""
+    """A short, one-line name for an argument, without secrets."""
     if isinstance(value, Spelled) or type(value).__name__ in ("dtype", "device", "timedelta"):
         return repr(value)
     if isinstance(value, os.PathLike):
-        return repr(os.fspath(value))
+        return repr(redact(os.fsdecode(value)))
     if isinstance(value, str):
+        value = redact(value)  # before a cut can hide what it is
         return repr(value if len(value) <= 200 else value[:197] + "...")
     if value is None or isinstance(value, (int, float, slice)):
         return reprlib.repr(value)
@@ -29,6 +37,7 @@ def spell(value: Any, _depth: int = 0) -> str:
         inner = ", ".join(spell(item, _depth + 1) for item in value)
         return f"[{inner}]" if type(value) is list else f"({inner}{',' * (len(value) == 1)})"
     if type(value) is dict and len(value) <= 4 and _depth < 2:
-        return "{" + ", ".join(f"{key!r}: {spell(item, _depth + 1)}" for key, item in value.items()) + "}"
+        items = (f"{key!r}: {spell(_unless_secret(key, item), _depth + 1)}" for key, item in value.items())
+        return "{" + ", ".join(items) + "}"
     name = None if isinstance(value, Mapping) else getattr(value, "__name__", None)
     return name if isinstance(name, str) else type(value).__name__

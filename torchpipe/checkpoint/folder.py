@@ -6,7 +6,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
@@ -16,16 +16,19 @@ from torch import Tensor
 from torchpipe.base import ranks
 from torchpipe.base.errors import CheckpointError, PipelineError, warn, whole_number
 from torchpipe.base.files import PathLike, names_in, partial_beside, remove, remove_partials, set_aside
+from torchpipe.base.redaction import redact
 from torchpipe.base.remote import Located, mirror_of, url_of
 from torchpipe.base.run_files import TABLE, RunFiles, new_mark
 from torchpipe.checkpoint import files, manifest, reading, shards
 from torchpipe.checkpoint.checkpointer import WriteFailed
 from torchpipe.checkpoint.files import Found
 from torchpipe.checkpoint.lock import locked
-from torchpipe.checkpoint.logs import Logs
+from torchpipe.checkpoint.logs import Logs, without_host
 from torchpipe.checkpoint.mirror import FolderMirror
 
 State = dict[str, Any]
+
+_EVERY = timedelta(minutes=10)
 
 
 class RunDir(Located):
@@ -38,9 +41,11 @@ class RunDir(Located):
             whose files are uploaded in the background after each checkpoint.
         resume: Carry on from the newest good checkpoint, or start afresh where there is none. Without it, a folder
             that holds a run is refused.
-        every: Also checkpoint every so many training batches, or after each ``timedelta``.
+        every: Also checkpoint every so many training batches, or after each ``timedelta``. With None, only at
+            the end of each epoch.
         keep: How many checkpoints to keep.
-        source: Copy your own ``.py`` files that the run has imported.
+        source: Copy the main script and the imported files that git tracks, or a list of files and folders. Secrets in
+            them are redacted.
         allow_changes: When resuming, let what was edited in the script since the checkpoint win.
         start_from: A checkpoint or run folder to branch from while this folder has no checkpoint. It is only read.
         save_frozen: With False, a checksum stands for each parameter that is frozen and unchanged since the launch.
@@ -61,9 +66,9 @@ class RunDir(Located):
         path: PathLike,
         *,
         resume: bool = False,
-        every: int | timedelta | None = None,
+        every: int | timedelta | None = _EVERY,
         keep: int = 2,
-        source: bool = True,
+        source: bool | Iterable[PathLike] = True,
         allow_changes: bool = False,
         start_from: PathLike | None = None,
         save_frozen: bool = True,
@@ -73,7 +78,7 @@ class RunDir(Located):
         self.resume = resume
         self.every = every if every is None or isinstance(every, timedelta) else whole_number("every", every)
         self.keep = whole_number("keep", keep)
-        self.source = source
+        self.source = _source_paths(source) if isinstance(source, (Iterable, os.PathLike)) else bool(source)
         self.allow_changes = allow_changes
         if not isinstance(start_from, (str, os.PathLike, type(None))):
             raise PipelineError(f"start_from takes the path of a checkpoint or a run folder, not {start_from!r}.")
@@ -85,9 +90,9 @@ class RunDir(Located):
         cls,
         root: PathLike = "runs",
         *,
-        every: int | timedelta | None = None,
+        every: int | timedelta | None = _EVERY,
         keep: int = 2,
-        source: bool = True,
+        source: bool | Iterable[PathLike] = True,
         allow_changes: bool = False,
         start_from: PathLike | None = None,
         save_frozen: bool = True,
@@ -110,10 +115,18 @@ class RunDir(Located):
         return self.path / name
 
     def __str__(self) -> str:
-        return self._url or str(self.path)
+        return str(self.path) if self._url is None else redact(self._url)
 
     def __repr__(self) -> str:
         return f"RunDir({str(self)!r}{', resume=True' * self.resume})"
+
+
+def _source_paths(source: PathLike | Iterable[PathLike]) -> list[Path]:
+    given = [source] if isinstance(source, (str, os.PathLike)) else source
+    paths = [Path(os.path.abspath(Path(path).expanduser())) for path in given]
+    if missing := [path for path in paths if not path.exists()]:
+        raise PipelineError(f"source= names {missing[0]}, which does not exist.", "List files and folders to copy.")
+    return paths
 
 
 def _fresh_folder(root: PathLike) -> PathLike:
@@ -178,7 +191,8 @@ class RunFolder:
     def claim(self, found: Found | None) -> None:
         """Make the folder this Loop's, as it was at the checkpoint that the Loop has loaded."""
         self._serial = ranks.on_main(lambda: self._tidy(found))
-        self._marked_sizes = None if found is None else found.state.get("logs before AtEnd")
+        marked = None if found is None else found.state.get("logs before AtEnd")
+        self._marked_sizes = marked and without_host(marked)
         if found is not None:
             self._shared.mark = found.state.get("mark")
         self.claimed = True

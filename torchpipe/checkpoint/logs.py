@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from torchpipe.base.files import atomic, encodable, names_in, sync
+from torchpipe.base.redaction import redact
 from torchpipe.base.run_files import TABLE
 from torchpipe.checkpoint.status import StatusInManifest
 from torchpipe.loggers import CSV, TensorBoard
@@ -20,12 +21,18 @@ TEXT_LOG = "log.txt"
 TEXT_LOG_BYTES = 1 << 20
 
 _EVENTS = re.compile(rf"events\..*{re.escape(FILE_MARK)}[0-9]+")
+_HOST = re.compile(rf"(?<=tfevents\.[0-9]{{10}})\..*(?={re.escape(FILE_MARK)})")
 _ROW_BYTES = 1 << 16
 
 
 def is_log(name: str) -> bool:
     """Whether a file of this name is cut back."""
     return name == TABLE or _EVENTS.fullmatch(name) is not None
+
+
+def without_host(sizes: Mapping[str, int]) -> dict[str, int]:
+    """The lengths of log files, by names that hold no host name. Event files of layout 2 have one."""
+    return {_HOST.sub("", name): size for name, size in sizes.items()}
 
 
 class Logs:
@@ -52,13 +59,13 @@ class Logs:
     def note(self, line: str) -> None:
         """Add a line to the text log."""
         if self._text is not None:
-            self._text.handle(logging.makeLogRecord({"msg": encodable(line)}))
+            self._text.handle(logging.makeLogRecord({"msg": encodable(redact(line))}))
 
     def _paths(self) -> list[Path]:
         return [self.folder / name for name in names_in(self.folder) if is_log(name)]
 
     def sizes(self) -> dict[str, int]:
-        return {path.name: path.stat().st_size for path in self._paths()}
+        return without_host({path.name: path.stat().st_size for path in self._paths()})
 
     def sync(self) -> None:
         if (self.folder / TABLE).exists():
@@ -66,9 +73,10 @@ class Logs:
 
     def cut(self, sizes: Mapping[str, int]) -> None:
         """A file that came later is emptied and stays: a live TensorBoard never gets past one that has vanished."""
+        sizes = without_host(sizes)
         for path in self._paths():
-            if path.stat().st_size > sizes.get(path.name, 0):
-                os.truncate(path, sizes.get(path.name, 0))
+            if path.stat().st_size > (size := sizes.get(_HOST.sub("", path.name), 0)):
+                os.truncate(path, size)
 
     def drop_half_row(self) -> None:
         """A full disk or a power cut may leave one, whose value would read as another number."""

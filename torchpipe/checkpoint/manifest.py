@@ -3,15 +3,12 @@
 import contextlib
 import csv
 import importlib.metadata
-import itertools
 import json
 import math
 import os
 import platform
-import site
 import sys
-import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,26 +18,26 @@ from torch.nn.parameter import is_lazy
 
 from torchpipe.base import ranks
 from torchpipe.base.errors import CheckpointError, warn
-from torchpipe.base.files import PathLike, atomic, csv_text, encodable, remove, set_aside
-from torchpipe.base.frozen import Frozen
+from torchpipe.base.files import PathLike, atomic, csv_text, encodable, set_aside
 from torchpipe.base.modules import plain_name, plain_weights
+from torchpipe.base.redaction import notice_globals, redact, redact_command, redact_mapping
 from torchpipe.base.run_files import MANIFEST as MANIFEST
 from torchpipe.base.state import is_sharded
+from torchpipe.base.text import are_strings
 from torchpipe.base.version import __version__
 from torchpipe.base.weight_files import tie
-from torchpipe.checkpoint import git
+from torchpipe.checkpoint import git, source
 
 FORMAT = "torchpipe-run"
-VERSION = 2
+VERSION = 3
 PIPELINE = "pipeline.txt"
 PARAMETERS = "parameters.csv"
 INITIAL_WEIGHTS = "initial_weights.pt"
 SOURCE = "source"
 FILES = (PIPELINE, PARAMETERS, INITIAL_WEIGHTS, SOURCE)
 DESCRIPTIONS = (MANIFEST, PIPELINE, PARAMETERS)
-SOURCE_FILE_BYTES = 1 << 20
-SOURCE_BYTES = 10 << 20
-_OURS = ".copied-by-torchpipe"
+OTHER_NAME = "torchpipe-{}"
+"""The name of one of the run's files where a file of the user's has the usual one."""
 
 
 class Description(NamedTuple):
@@ -49,7 +46,7 @@ class Description(NamedTuple):
     pipeline: str
     modules: Mapping[str, nn.Module]
     hparams: Mapping[str, Any]
-    copies_source: bool
+    source: bool | Sequence[Path]
     start_from: PathLike | None
 
 
@@ -74,39 +71,46 @@ def check_version(folder: Path) -> None:
         )
 
 
-def describe(folder: Path, run: Description, frozen: Frozen | None) -> None:
-    """Describe a run that is starting. ``frozen`` is left out of its weights.
+def describe(folder: Path, run: Description, left_out: Mapping[str, Collection[str]]) -> None:
+    """Describe a run that is starting. ``left_out`` has each module's keys that its initial weights go without.
 
-    The manifest comes first and lists the other files, so that the next launch knows which of them it may replace.
+    The manifest precedes and lists the other files, so that the next launch knows which of them it may replace.
     """
+    notice_globals()
     earlier = read(folder)
     replaceable = [] if earlier is None else earlier.get("files", FILES)
-    names = [name for name in (PIPELINE, PARAMETERS, INITIAL_WEIGHTS) if name in replaceable or _is_free(folder / name)]
-    _write(folder, _manifest(run, names))
-    for name in (PIPELINE, PARAMETERS, INITIAL_WEIGHTS):
-        if name not in names:
-            warn(f"{folder / name} is not this run's, so it stays, and the run's own is not written. Rename it.")
-    _write_texts(folder, run, names)
-    if INITIAL_WEIGHTS in names:
-        with atomic(folder / INITIAL_WEIGHTS) as temporary:
-            torch.save({owner: _whole_weights(module, frozen) for owner, module in run.modules.items()}, temporary)
-    if run.copies_source:
-        _copy_source(folder / SOURCE)
+    paths = {
+        name: folder / (name if name in replaceable or _is_free(folder / name) else OTHER_NAME.format(name))
+        for name in (PIPELINE, PARAMETERS, INITIAL_WEIGHTS)
+    }
+    _copy_source(folder, run)  # before the texts, which may quote a secret that only the source gives a name
+    _write(folder, _manifest(run, [path.name for path in paths.values()]))
+    _write_texts(run, paths)
+    with atomic(paths[INITIAL_WEIGHTS]) as temporary:
+        weights = {owner: _whole_weights(module, left_out[owner]) for owner, module in run.modules.items()}
+        torch.save(weights, temporary)
 
 
 def mend(folder: Path, run: Description) -> None:
     """Give a run that carries on a manifest if it has lost its own. Its initial weights are no longer known."""
+    notice_globals()
     if read(folder) is not None:
         return
     is_damaged = (folder / MANIFEST).exists()
     moved = set_aside([folder / MANIFEST]) if is_damaged else []
-    names = [name for name in (PIPELINE, PARAMETERS) if _is_free(folder / name)]
-    _write(folder, _manifest(run, names))
-    _write_texts(folder, run, names)
-    if run.copies_source and _is_free(folder / SOURCE):
-        _copy_source(folder / SOURCE)
+    paths = {name: folder / name for name in (PIPELINE, PARAMETERS) if _is_free(folder / name)}
+    if _is_free(folder / SOURCE):
+        _copy_source(folder, run)
+    _write(folder, _manifest(run, list(paths)))
+    _write_texts(run, paths)
     if is_damaged:
         warn(f"{folder / MANIFEST} could not be understood. It is now {moved[0].name}, and a new one is written.")
+
+
+def descriptions(folder: Path) -> list[Path]:
+    """The files that describe the run, for its loggers. A file of the user's with such a name is not among them."""
+    other_paths = (folder / OTHER_NAME.format(name) for name in DESCRIPTIONS)
+    return [other if other.exists() else folder / name for name, other in zip(DESCRIPTIONS, other_paths)]
 
 
 def add_changes(folder: Path, step: int, changes: list[str], hparams: Mapping[str, Any]) -> None:
@@ -115,7 +119,7 @@ def add_changes(folder: Path, step: int, changes: list[str], hparams: Mapping[st
     assert manifest is not None
     entry = {"step": step, "differences": changes, "command": sys.argv, "git": _git(), "hparams": dict(hparams)}
     earlier = manifest.get("changes", [])
-    if earlier[-1:] != [_strict(entry)]:  # a launch that died before its first checkpoint has said the same
+    if earlier[-1:] != [_strict(_redacted(entry))]:  # a launch that died before its first checkpoint has said the same
         _write(folder, {**manifest, "changes": [*earlier, entry]})
 
 
@@ -150,14 +154,25 @@ def _manifest(run: Description, names: list[str]) -> dict[str, Any]:
 
 def _git() -> dict[str, Any] | None:
     """That of the script's folder. A notebook or an installed command has none, and goes by the working directory."""
-    script = getattr(sys.modules.get("__main__"), "__file__", None)
-    is_own = script is not None and any(path == Path(script).resolve() for path, _ in itertools.islice(_own_files(), 1))
-    return git.state_of(Path(str(script)).resolve().parent if is_own else Path())
+    script = source.main_script()
+    return git.state_of(Path() if script is None else script.parent)
 
 
 def _write(folder: Path, manifest: dict[str, Any]) -> None:
     with atomic(folder / MANIFEST) as temporary:
-        temporary.write_bytes(json.dumps(_strict(manifest), indent=2).encode() + b"\n")
+        temporary.write_bytes(json.dumps(_strict(_redacted(manifest)), indent=2).encode() + b"\n")
+
+
+def _redacted(launch: Any) -> Any:
+    """The manifest, or one of its ``changes``. What an earlier launch wrote is redacted too."""
+    if not isinstance(launch, dict):
+        return launch
+    clean = dict(launch)
+    if are_strings(launch.get("command")):
+        clean["command"] = redact_command(launch["command"])
+    if "changes" in launch:
+        clean["changes"] = list(map(_redacted, launch["changes"]))
+    return clean | redact_mapping({key: value for key, value in clean.items() if key != "packages"})
 
 
 def _strict(value: Any) -> Any:
@@ -171,13 +186,13 @@ def _strict(value: Any) -> Any:
     return encodable(value) if isinstance(value, str) else value
 
 
-def _write_texts(folder: Path, run: Description, names: list[str]) -> None:
-    if PIPELINE in names:
-        with atomic(folder / PIPELINE) as temporary:
-            temporary.write_bytes(encodable(run.pipeline).encode() + b"\n")
-    if PARAMETERS not in names:
+def _write_texts(run: Description, paths: Mapping[str, Path]) -> None:
+    if PIPELINE in paths:
+        with atomic(paths[PIPELINE]) as temporary:
+            temporary.write_bytes(encodable(redact(run.pipeline)).encode() + b"\n")
+    if PARAMETERS not in paths:
         return
-    with atomic(folder / PARAMETERS) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
+    with atomic(paths[PARAMETERS]) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
         rows = csv.writer(file)
         rows.writerow(("module", "name", "shape", "count"))
         for owner, module in run.modules.items():
@@ -186,9 +201,8 @@ def _write_texts(folder: Path, run: Description, names: list[str]) -> None:
                 rows.writerow((csv_text(owner), csv_text(plain_name(module, name)), *size))
 
 
-def _whole_weights(module: nn.Module, frozen: Frozen | None) -> dict[str, torch.Tensor]:
+def _whole_weights(module: nn.Module, left_out: Collection[str]) -> dict[str, torch.Tensor]:
     weights = {key: t for key, t in plain_weights(module).items() if isinstance(t, torch.Tensor)}
-    left_out = {} if frozen is None else frozen.unchanged(module, weights)
     whole = {key: t.cpu() for key, t in weights.items() if not (key in left_out or is_lazy(t) or is_sharded(t))}
     return tie(whole, module)
 
@@ -204,34 +218,8 @@ def _versions() -> dict[str, str]:
     return {"tensorboardX": importlib.metadata.version("tensorboardX"), **found}
 
 
-def _own_files() -> Iterator[tuple[Path, Path]]:
-    """The imported files that belong to no installed package, each with its path by its module's name."""
-    installed = {sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")}
-    foreign = [
-        Path(str(each)).resolve() for each in (*installed, site.getusersitepackages(), Path(__file__).parents[1])
-    ]
-    for name, module in sorted(sys.modules.copy().items(), key=lambda pair: (pair[0] != "__main__", pair[0])):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if not isinstance(file, str) or not file.endswith(".py") or "site-packages" in file or "dist-packages" in file:
-            continue
-        path = Path(file).resolve()
-        if path.is_file() and not any(map(path.is_relative_to, foreign)):
-            depth = name.count(".") + 1 + (path.name == "__init__.py")
-            yield path, Path(*path.parts[1:][-depth:])
-
-
-def _copy_source(target: Path) -> None:
-    if target.exists() and not (target / _OURS).exists():
-        warn(f"{target} is there already, so the source files are not copied. Pass RunDir(..., source=False).")
-        return
-    room = SOURCE_BYTES
-    with atomic(target) as temporary:
-        temporary.mkdir()
-        for path, relative in _own_files():
-            size = path.stat().st_size
-            if size <= min(room, SOURCE_FILE_BYTES) and not (temporary / relative).exists():
-                room -= size
-                (temporary / relative).parent.mkdir(parents=True, exist_ok=True)
-                (temporary / relative).write_bytes(path.read_bytes())
-        (temporary / _OURS).touch()
-        remove(target)  # from a launch that died before its first checkpoint
+def _copy_source(folder: Path, run: Description) -> None:
+    if run.source:
+        is_ours = _is_free(folder / SOURCE) or (folder / SOURCE / source.OURS).exists()
+        target = folder / (SOURCE if is_ours else OTHER_NAME.format(SOURCE))
+        source.copy(target, None if isinstance(run.source, bool) else run.source)

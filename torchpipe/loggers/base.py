@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchpipe.base.errors import PipelineError, warn
 from torchpipe.base.files import PathLike
+from torchpipe.base.redaction import notice_globals, redact_mapping, redact_value
 from torchpipe.base.remote import url_of
 from torchpipe.base.spelling import spell
 from torchpipe.core.logbook import Record
@@ -33,7 +34,7 @@ class Logger:
         """A run starts, or carries on, at ``step``."""
 
     def hparams(self, values: Mapping[str, Any]) -> None:
-        """Take ``Loop(hparams=...)``, flattened to numbers, booleans and strings."""
+        """Take ``Loop(hparams=...)``, flattened to numbers, booleans and strings, with secrets redacted."""
 
     def scalar(self, name: str, value: float, step: int, epoch: int) -> None:
         """Take a number."""
@@ -121,8 +122,14 @@ def _settings(value: Any) -> Mapping[Any, Any] | None:
     return value if isinstance(value, Mapping) else None
 
 
-def flat_hparams(values: Any, prefix: str = "") -> dict[str, Any]:
-    """Nested hyperparameters as ``outer/inner`` names with numbers, booleans and strings."""
+def flat_hparams(values: Any) -> dict[str, Any]:
+    """Nested hyperparameters as ``outer/inner`` names with numbers, booleans and strings. Secrets are redacted."""
+    if flat := _flattened(values, ""):
+        notice_globals()
+    return redact_mapping(flat)
+
+
+def _flattened(values: Any, prefix: str) -> dict[str, Any]:
     if (settings := _settings(values)) is None:
         raise PipelineError(
             f"hparams= takes a mapping, a dataclass, a pydantic model or an argparse.Namespace, not {spell(values)}."
@@ -130,8 +137,9 @@ def flat_hparams(values: Any, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         if _settings(value) is not None:
-            flat |= flat_hparams(value, f"{prefix}{key}/")
+            flat |= _flattened(value, f"{prefix}{key}/")
         else:
             value = value.item() if getattr(value, "ndim", None) == 0 else value
-            flat[f"{prefix}{key}"] = value if type(value) in (bool, int, float) else str(value)
+            name = f"{prefix}{key}"
+            flat[name] = value if type(value) in (bool, int, float) else str(redact_value(name, value))
     return flat

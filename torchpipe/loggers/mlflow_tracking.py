@@ -13,6 +13,7 @@ from torch import Tensor
 from torchpipe.base import generators
 from torchpipe.base.errors import PipelineError, require
 from torchpipe.base.files import PathLike, encodable
+from torchpipe.base.redaction import redact, redact_mapping
 from torchpipe.base.spelling import spell
 from torchpipe.loggers import media
 from torchpipe.loggers.base import Logger, Status
@@ -62,9 +63,10 @@ class MLflow(Logger):
                 'Write MLflow(mlflow.start_run()) or MLflow(experiment="name").'
             )
         self._tracking_uri = None if tracking_uri is None else os.fspath(tracking_uri)
+        redact(self._tracking_uri or "")  # so that its password is known when an error quotes that alone
         self._experiment = experiment
         self._run_name = run_name
-        self._tags = {key: str(value) for key, value in (tags or {}).items()}
+        self._tags = redact_mapping({key: str(value) for key, value in (tags or {}).items()})
         self._metrics: list[Any] = []
 
     def identify(self, run_id: str) -> None:

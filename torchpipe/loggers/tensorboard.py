@@ -81,19 +81,27 @@ class TensorBoard(Logger):
 
 
 def _direct_writer(folder: str, step: int) -> Any:
-    """A SummaryWriter without tensorboardX's background queue, which ``flush`` does not drain."""
+    """A SummaryWriter without tensorboardX's background queue, which ``flush`` does not drain.
+
+    Nor is the host's name in its file's name.
+    """
     from tensorboardX import SummaryWriter
-    from tensorboardX.event_file_writer import EventsWriter
     from tensorboardX.proto.event_pb2 import Event, SessionLog
+    from tensorboardX.record_writer import RecordWriter
 
     os.makedirs(folder, exist_ok=True)
 
-    class File(EventsWriter):  # type: ignore[misc]
+    class File(RecordWriter):  # type: ignore[misc]
+        def write_event(self, event: Any) -> None:
+            self.write(event.SerializeToString())
+
         def add_summary(self, summary: Any, global_step: int | None = None, walltime: float | None = None) -> None:
             self.write_event(Event(summary=summary, step=global_step, wall_time=walltime or time.time()))
 
     # Files opened in the same second would share a name. TensorBoard reads them in the order of their names.
-    file = File(os.path.join(folder, "events"), f"{FILE_MARK}{time.time_ns()}")
+    now = time.time_ns()
+    file = File(os.path.join(folder, f"events.out.tfevents.{now // 10**9}{FILE_MARK}{now}"))
+    file.write_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
     # This makes a TensorBoard that is already running drop the points that a restart has abandoned.
     file.write_event(Event(step=step + 1, wall_time=time.time(), session_log=SessionLog(status=SessionLog.START)))
 

@@ -1,6 +1,8 @@
 """Weights & Biases."""
 
 import html
+import os
+import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from torchpipe.base.errors import PipelineError, require
+from torchpipe.base.redaction import REDACTED, redact_command
 from torchpipe.base.spelling import spell
 from torchpipe.loggers import media
 from torchpipe.loggers.base import Logger, Status
@@ -42,11 +45,20 @@ class WandB(Logger):
 
     def open(self, step: int) -> None:
         if self._owns_run:
-            self._run = self._wandb.init(**{"reinit": "create_new", **self._options})
+            self._run = self._start_run()
             self._options = {**self._options, "id": self._run.id, "resume": "allow"}
         self._run.define_metric(STEP, hidden=True)
         self._charted = {STEP}
         self._exit_code = 0
+
+    def _start_run(self) -> Any:
+        """wandb records the host's name and the command line, and has a setting for the first only."""
+        settings = {"host": os.environ.get("WANDB_HOST", REDACTED)}
+        command, sys.argv = sys.argv, redact_command(sys.argv)
+        try:
+            return self._wandb.init(**{"reinit": "create_new", "settings": settings, **self._options})
+        finally:
+            sys.argv = command
 
     def hparams(self, values: Mapping[str, Any]) -> None:
         self._run.config.update(dict(values), allow_val_change=True)

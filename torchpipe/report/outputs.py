@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from torchpipe.base.redaction import redact
 from torchpipe.base.run_files import new_mark
 from torchpipe.core.context import Run, Scope
 from torchpipe.core.logbook import Logbook, Record
@@ -88,7 +89,7 @@ class Outputs:
         return "diverged" if run.diverged else "stopped", run.stop_reason
 
     def _close(self, status: Status, reason: str | None, changing_files: Sequence[Path]) -> None:
-        line = reason or "the planned end is reached"
+        line = redact(reason or "the planned end is reached")
         try:
             if self._note is not None:
                 self._note(line)

@@ -5,9 +5,11 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from torchpipe.base import generators, ranks
-from torchpipe.base.errors import CheckpointError, warn
-from torchpipe.base.modules import overlap
+from torchpipe.base.errors import CheckpointError
+from torchpipe.base.modules import overlap, plain_weights
 from torchpipe.base.uploads import Refused
 from torchpipe.base.weight_files import tie
 from torchpipe.callbacks import SavePlace, Unfreeze
@@ -49,14 +51,14 @@ class OnDisk:
                 ranks.on_main(self._open_saves)
             try:
                 yield folder
-            except Exception:
+            except Exception as error:
                 # The other ranks may be gone, and the run's own error is the one to raise.
                 try:
                     self._finish_uploads(folder)
                 except Refused:
                     pass  # the run has failed for that very reason, or will when it carries on
-                except CheckpointError as error:
-                    warn(str(error))
+                except CheckpointError as failure:
+                    error.add_note(f"torchpipe: {failure}")
                 raise
             if (folder is not None and folder.mirror is not None) or any(place.url for place in self._saves()):
                 ranks.on_main(lambda: self._finish_uploads(folder))
@@ -123,7 +125,7 @@ class OnDisk:
             modules = self._runner.snapshot.objects.modules()
             description = manifest.Description(pipeline, modules, hparams, settings.source, settings.start_from)
             if is_fresh:
-                manifest.describe(folder.path, description, None if settings.save_frozen else self._shared.frozen)
+                manifest.describe(folder.path, description, self._left_out_at_start(settings, modules))
             else:
                 manifest.mend(folder.path, description)
             if changes:
@@ -135,6 +137,11 @@ class OnDisk:
                     place.warn_if_missing()
 
         ranks.on_main(describe)
+
+    def _left_out_at_start(self, settings: RunDir, modules: Mapping[str, nn.Module]) -> dict[str, dict[str, str]]:
+        if settings.save_frozen:
+            return {name: {} for name in modules}
+        return {name: self._shared.frozen.unchanged(module, plain_weights(module)) for name, module in modules.items()}
 
     def _resume(self, found: Found, settings: RunDir) -> list[str]:
         loaded = self._loaded
