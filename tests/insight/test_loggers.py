@@ -8,6 +8,7 @@ import json
 import logging
 import random
 import sys
+import traceback
 import wave
 
 import numpy as np
@@ -229,7 +230,7 @@ def test_a_list_of_strings_is_text(value, shown, tmp_path):
     assert [read.Tensors(tag)[0].tensor_proto.string_val[0] for tag in read.Tags()["tensors"]] == shown
 
 
-@pytest.mark.parametrize("method", ["identify", "open", "hparams", "scalar", "image", "ended", "close"])
+@pytest.mark.parametrize("method", ["hparams", "scalar", "image", "ended", "close"])
 def test_a_failing_logger_warns_once_and_harms_nothing(method):
     def fail(*args):
         raise OSError("disk full")
@@ -237,10 +238,22 @@ def test_a_failing_logger_warns_once_and_harms_nothing(method):
     expected = dict(looped(media).run())
     torch.manual_seed(0)
     seen = []
-    broken = type("Broken", (tp.loggers.Logger,), {method: fail, **({"scalar": fail} if method == "open" else {})})()
+    broken = type("Broken", (tp.loggers.Logger,), {method: fail})()
     with pytest.warns(tp.TorchpipeWarning, match=f"Broken failed in {method}.*disk full") as warned:
         history = looped(media, loggers=[broken, lambda *args: seen.append(args[0])], hparams=HPARAMS).run()
     assert len(warned) == 1 and dict(history) == expected and seen.count("valid/loss") == 3
+
+
+@pytest.mark.parametrize("method", ["identify", "open"])
+def test_a_logger_that_cannot_open_ends_the_run_before_it_trains(method):
+    def fail(*args):
+        raise ConnectionError("no answer from https://me:made-up-for-a-tracker@tracker.invalid")
+
+    before, after, broken = Diary(), Diary(), type("Broken", (Diary,), {method: fail})()
+    with pytest.raises(tp.PipelineError, match=r"Broken could not be opened.*no answer.*loggers=") as caught:
+        looped(pytest.fail, loggers=[before, broken, after]).run()
+    assert (before.entries, broken.entries, after.entries) == ([("open", 0), "close"], [], [])
+    assert "made-up" not in "".join(traceback.format_exception(caught.value))
 
 
 def test_the_gradient_norm_and_each_groups_rate_are_logged():

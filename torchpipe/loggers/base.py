@@ -1,4 +1,4 @@
-"""The logger protocol, and the guard that keeps a failing logger from ending a run."""
+"""The logger protocol, and the guard that keeps a logger that fails in a run from ending it."""
 
 import argparse
 import dataclasses
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchpipe.base.errors import PipelineError, warn
 from torchpipe.base.files import PathLike
-from torchpipe.base.redaction import notice_globals, redact_mapping, redact_value
+from torchpipe.base.redaction import notice_globals, redact_mapping, redact_value, redacting_errors
 from torchpipe.base.remote import url_of
 from torchpipe.base.spelling import spell
 from torchpipe.core.logbook import Record
@@ -31,7 +31,7 @@ class Logger:
         """Before ``open``: a name that is the same whenever this run carries on, in another process too."""
 
     def open(self, step: int) -> None:
-        """A run starts, or carries on, at ``step``."""
+        """A run starts, or carries on, at ``step``. An exception here ends the run before it trains."""
 
     def hparams(self, values: Mapping[str, Any]) -> None:
         """Take ``Loop(hparams=...)``, flattened to numbers, booleans and strings, with secrets redacted."""
@@ -65,28 +65,34 @@ class Logger:
 
 
 class Guarded:
-    """Calls one logger, and turns its first failure in each method into a warning. One that cannot open is left out."""
+    """Calls one logger. Once it is open, its first failure in each method is a warning."""
 
     def __init__(self, logger: Logger) -> None:
         self.logger = logger
         self._warned: set[str] = set()
-        self._failed_to_open = False
+
+    def open(self, run_id: str, step: int) -> None:
+        try:
+            with redacting_errors():
+                self.logger.identify(run_id)
+                self.logger.open(step)
+        except Exception as error:
+            raise PipelineError(
+                f"The logger {type(self.logger).__name__} could not be opened, so nothing was trained: {error!r}.",
+                "Repair it, or take it out of loggers=.",
+            ) from error
 
     def call(self, method: str, *args: Any) -> None:
-        if self._failed_to_open and method not in ("identify", "open"):
-            return
-        self._failed_to_open = False
         try:
             getattr(self.logger, method)(*args)
         except Exception as error:
-            self._failed_to_open = method == "open"
             self._complain(method, error)
 
     def record(self, record: Record) -> None:
         name, value, kind, step, epoch = record
         method = "image" if kind == "figure" else kind
         # Preparing a value may copy it from the device, which is a waste for a logger that would drop it.
-        if method is None or self._failed_to_open or getattr(type(self.logger), method) is getattr(Logger, method):
+        if method is None or getattr(type(self.logger), method) is getattr(Logger, method):
             return
         try:
             prepared = media.PREPARE[kind](value)

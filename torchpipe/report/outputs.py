@@ -62,15 +62,16 @@ class Outputs:
         ``note`` takes the lines of the text log. The loggers get ``changing_files`` again at the end.
         """
         run = self._run
-        self._loggers = loggers
+        self._loggers = []
         self._note = note
         self.progress = display or Progress(run)
         self.is_interrupted = False
         self.next_refresh = time.monotonic() + REFRESH_SECONDS
         self._next_flush = time.monotonic() + FLUSH_SECONDS
         try:
-            self.tell_loggers("identify", (run.files.folder and run.files.mark) or self._id)
-            self.tell_loggers("open", run.axis)
+            for logger in loggers:
+                logger.open((run.files.folder and run.files.mark) or self._id, run.axis)
+                self._loggers.append(logger)
             yield
         except BaseException as error:
             self._close(*self._outcome(error), changing_files)
