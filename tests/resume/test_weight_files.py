@@ -13,7 +13,6 @@ from torch import nn
 import torchpipe as tp
 from tests.helpers import assert_same_weights, batches, learn, noisy_net, plain_net, run, step
 from tests.resume.on_disk import Died, dies_in, loop_at, names, scores
-from torchpipe.checkpoint import frozen
 
 SUFFIXES = pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
 
@@ -260,14 +259,3 @@ def test_save_leaves_frozen_parameters_out_on_its_own(tmp_path, suffix):
     tp.models.load_weights(loaded := mostly_frozen(), tmp_path / f"best{suffix}")
     assert_same_weights(loaded, net)
     assert sorted(tp.models.average_weights(tmp_path.iterdir())) == ["3.bias", "3.weight"]
-
-
-def test_one_hint_names_the_option_where_it_would_pay(tmp_path, monkeypatch):
-    loop_at(tmp_path / "small", net=mostly_frozen()).run()
-    monkeypatch.setattr(frozen, "LARGE_BYTES", FROZEN_BYTES)
-    with pytest.warns(tp.TorchpipeWarning, match="save_frozen=False") as caught:
-        loop_at(tmp_path / "large", net=mostly_frozen()).run()
-    assert len(caught) == 1
-    loop_at(tmp_path / "large", net=mostly_frozen(), epochs=3).run()
-    fine_tuning(tmp_path / "averaged", net=mostly_frozen().requires_grad_(), epochs=1, save_frozen=True).run()
-    loop_at(tmp_path / "thawed", tp.Unfreeze(net := mostly_frozen()), net=net).run()

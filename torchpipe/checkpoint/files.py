@@ -1,12 +1,13 @@
 """Checkpoint files: written whole, and verified to the bit when read."""
 
+import contextlib
 import os
 import pickle
 import re
 import struct
 import threading
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -20,6 +21,7 @@ from torchpipe.checkpoint.snapshot import check_format
 
 FOLDER = "checkpoints"
 DAMAGED = ".pt.damaged"
+FROZEN = ".weights"
 
 _NAME = re.compile(r"([0-9]{6,})-step-[0-9]+(\.pt|\.pt\.damaged|\.shards)")
 # The checksum is the zip archive's comment, which `torch.load` passes over.
@@ -34,15 +36,25 @@ class Damaged(Exception):
 
 
 class Found(NamedTuple):
-    """A folder's newest sound checkpoint, and the damaged ones that are newer."""
+    """A folder's newest sound checkpoint, and the damaged ones that are newer.
+
+    Attributes:
+        unfilled: Why ``state`` lacks frozen weights that a file beside the checkpoint should hold.
+    """
 
     path: Path
     state: dict[str, Any]
     damaged: list[Path]
+    unfilled: str | None = None
 
 
 def file_name(serial: int, step: int) -> str:
     return f"{serial:06d}-step-{step}.pt"
+
+
+def frozen_name(digest: str) -> str:
+    """Its suffix keeps it out of a search for checkpoints."""
+    return f"frozen-{digest}{FROZEN}"
 
 
 def serial_of(name: str) -> int:
@@ -119,13 +131,26 @@ def _has_sound_members(file: BinaryIO) -> bool:
 
 def read(path: Path) -> dict[str, Any]:
     """A checkpoint, with its tensors on the CPU. Raises Damaged, or CheckpointError for a sound but unusable file."""
-    try:
-        with path.open("rb") as file:
-            _verify(file)
-            file.seek(0)
-            state: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
-        check_format(state)
+    state = load(path)
+    check_format(state)
+    with _reading(path):
         shards.verify(path, state, Damaged)
+    return state
+
+
+def load(path: Path) -> dict[str, Any]:
+    """The inverse of ``write``."""
+    with _reading(path), path.open("rb") as file:
+        _verify(file)
+        file.seek(0)
+        content: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
+    return content
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except pickle.UnpicklingError as error:
         raise CheckpointError(
             f"{path} is intact, but holds a type that torch's safe loader refuses. If that is a special kind of "
@@ -138,7 +163,6 @@ def read(path: Path) -> dict[str, Any]:
             f"{path} could not be read: {error}. That may pass, so nothing was changed. Try again, or move the file "
             "away to fall back to an earlier checkpoint."
         ) from error
-    return state
 
 
 def newest_good(paths: list[Path], fetch: Callable[[Path], None] | None = None) -> Found | None:

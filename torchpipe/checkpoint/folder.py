@@ -19,12 +19,13 @@ from torchpipe.base.files import PathLike, names_in, partial_beside, remove, rem
 from torchpipe.base.redaction import redact
 from torchpipe.base.remote import Located, mirror_of, url_of
 from torchpipe.base.run_files import TABLE, RunFiles, new_mark
-from torchpipe.checkpoint import files, manifest, reading, shards
+from torchpipe.checkpoint import files, frozen_files, manifest, reading, shards
 from torchpipe.checkpoint.checkpointer import WriteFailed
 from torchpipe.checkpoint.files import Found
 from torchpipe.checkpoint.lock import locked
 from torchpipe.checkpoint.logs import Logs, without_host
 from torchpipe.checkpoint.mirror import FolderMirror
+from torchpipe.report.stored import manifest_in
 
 State = dict[str, Any]
 
@@ -48,8 +49,8 @@ class RunDir(Located):
             them are redacted.
         allow_changes: When resuming, let what was edited in the script since the checkpoint win.
         start_from: A checkpoint or run folder to branch from while this folder has no checkpoint. It is only read.
-        save_frozen: With False, a checksum stands for each parameter that is frozen and unchanged since the launch.
-            The script has to give it the same values again.
+        save_frozen: Whether the folder stores parameters that are frozen and unchanged. Large ones are stored once,
+            beside the checkpoints. With False, a checksum stands for each, and the script has to give the same values.
 
     Example::
 
@@ -156,11 +157,14 @@ class RunFolder:
         may_resume: A run that the folder holds is this Loop's to carry on.
     """
 
-    def __init__(self, settings: RunDir, shared: RunFiles, to_disk: Callable[[State], State]) -> None:
+    def __init__(
+        self, settings: RunDir, shared: RunFiles, to_disk: Callable[[State, frozen_files.FrozenFiles], State]
+    ) -> None:
         self.settings = settings
         self.path = settings.path.absolute()
         self.checkpoints = self.path / files.FOLDER
         self.logs = Logs(self.path)
+        self.frozen = frozen_files.FrozenFiles(self.checkpoints)
         url = url_of(settings)
         self.mirror = None if url is None else FolderMirror(url, settings.keep, shared.uploads)
         self.claimed = False
@@ -184,7 +188,8 @@ class RunFolder:
 
         def find() -> Found | None:
             paths = files.listed(self.checkpoints, self._elsewhere())
-            return files.newest_good(paths, None if self.mirror is None else self.mirror.fetch)
+            found = files.newest_good(paths, None if self.mirror is None else self.mirror.fetch)
+            return found and frozen_files.filled(found)
 
         return reading.on_all_ranks(find, parameters)
 
@@ -205,12 +210,17 @@ class RunFolder:
             names = [*names_in(self.path), *names_in(self.checkpoints)]
         else:
             names = [*self.mirror.look(), *self._elsewhere()]
-        holds_run = manifest.MANIFEST in names or TABLE in names or files.named_by_us(names, ".pt")
-        if holds_run and not self.may_resume:
+        has_results = TABLE in names or files.named_by_us(names, ".pt")
+        if not self.may_resume and (has_results or (manifest.MANIFEST in names and not self._never_started())):
             raise CheckpointError(
                 f"{self.settings} already holds a run, and was left as it is. Carry on with "
                 f"tp.RunDir({str(self.settings)!r}, resume=True), or start a new one with tp.RunDir.new(folder)."
             )
+
+    def _never_started(self) -> bool:
+        """Whether the folder only describes a launch that failed before its loggers were open."""
+        described = manifest_in(self.settings)
+        return described.get("format") == manifest.FORMAT and "status" not in described
 
     def _lock(self, stack: contextlib.ExitStack) -> None:
         if self.path.is_file():
@@ -251,6 +261,7 @@ class RunFolder:
         if found is None:
             self._clear()
             return self._newest_serial()
+        self.frozen.adopt(found)
         for path in found.damaged:
             path.rename(path.with_suffix(files.DAMAGED))
         # A state that the user saved says nothing of the logs, and those of a folder with no manifest are not ours.
@@ -295,7 +306,7 @@ class RunFolder:
     def _write(self, state: State, path: Path) -> None:
         try:
             self.logs.sync()
-            files.write({**self._to_disk(state), **self._records()}, path)
+            files.write({**self._to_disk(state, self.frozen), **self._records()}, path)
         except (OSError, RuntimeError) as error:
             raise WriteFailed(
                 f"The checkpoint {path} could not be written, most likely for lack of disk space: {error}. "

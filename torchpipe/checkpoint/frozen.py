@@ -2,62 +2,55 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from torchpipe.base.codec import TAG
-from torchpipe.base.errors import CheckpointError, warn
+from torchpipe.base.errors import CheckpointError
 from torchpipe.base.frozen import Frozen, checksum, is_plain
 from torchpipe.base.modules import plain_weights
 from torchpipe.checkpoint.shards import outline
 
-LARGE_BYTES = 100_000_000
-MOST = 0.75  # more than the share of an EMA's copy, or of two
-
-_LEAVES_OUT = "leaves out frozen"
+LEAVES_OUT = "leaves out frozen"
 _MAY_HOLD_COPIES = ("ranks", "ending")  # of weights, such as EarlyStop's
 _REPAIR = (
-    "It was written with save_frozen=False, so it holds only a checksum of that parameter. Build the model from the "
+    "With save_frozen=False, a checkpoint has only a checksum of a frozen parameter. Build the model from the "
     "same base weights, in the same dtype, and seed whatever is both random and frozen."
 )
 
 
-def hint(modules: Iterable[nn.Module]) -> None:
-    """Name the option if it would save much room."""
-    parameters = {parameter for module in modules for parameter in module.parameters() if not is_lazy(parameter)}
-    frozen = sum(parameter.nbytes for parameter in parameters if not parameter.requires_grad and is_plain(parameter))
-    total = sum(parameter.numel() * parameter.element_size() for parameter in parameters)
-    if frozen >= LARGE_BYTES and frozen > MOST * total:
-        warn(
-            f"{frozen / 1e6:,.0f} MB of this run's {total / 1e6:,.0f} MB of parameters are frozen, and each checkpoint "
-            "holds them again. With tp.RunDir(..., save_frozen=False), a checksum stands for them."
-        )
+def map_weights(
+    state: dict[str, Any], own: Callable[[str, str, Any], Any], copy: Callable[[Any], Any]
+) -> dict[str, Any]:
+    """Apply ``own(name, key, value)`` to each module's weights, and ``copy`` to what may be a copy of one."""
+    objects = dict(state["objects"])
+    for name, saved in state["objects"].items():
+        if "weights" in saved:
+            objects[name] = {**saved, "weights": {key: own(name, key, it) for key, it in saved["weights"].items()}}
+    return {**state, **{key: _mapped(copy, state[key]) for key in _MAY_HOLD_COPIES if key in state}, "objects": objects}
 
 
 def leave_out(state: dict[str, Any], modules: Mapping[str, nn.Module], frozen: Frozen) -> dict[str, Any]:
     """``state`` without the frozen values. A module's own are known by their keys, and copies by their checksums."""
-    objects = dict(state["objects"])
-    for name, module in modules.items():
-        weights = objects[name]["weights"]
-        left_out = {key: _stand_in(weights[key], text) for key, text in frozen.unchanged(module, weights).items()}
-        objects[name] = {**objects[name], "weights": {**weights, **left_out}}
+    unchanged = {name: frozen.unchanged(module, state["objects"][name]["weights"]) for name, module in modules.items()}
     known = frozen.checksums_by_shape()
 
-    def without(value: Any) -> Any:
+    def own(name: str, key: str, value: Any) -> Any:
+        return stand_in(value, unchanged[name][key]) if key in unchanged.get(name, ()) else value
+
+    def copy(value: Any) -> Any:
         if is_plain(value) and value.shape in known and (text := checksum(value)) in known[value.shape]:
-            return _stand_in(value, text)
+            return stand_in(value, text)
         return value
 
-    copies = {key: _mapped(without, state[key]) for key in _MAY_HOLD_COPIES if key in state}
-    return {**state, **copies, "objects": objects, _LEAVES_OUT: True}
+    return {**map_weights(state, own, copy), LEAVES_OUT: True}
 
 
 def put_back(state: dict[str, Any], modules: Mapping[str, nn.Module]) -> dict[str, Any]:
     """The inverse of ``leave_out``, from the values that the script has given the modules. Others are refused."""
-    if not state.get(_LEAVES_OUT):
+    if not state.get(LEAVES_OUT):
         return state
     objects = dict(state["objects"])
     sources: dict[str, Tensor] = {}
@@ -67,7 +60,7 @@ def put_back(state: dict[str, Any], modules: Mapping[str, nn.Module]) -> dict[st
         stored = saved["weights"]
         weights = filled(stored, modules[name], name) if name in modules else _filled_from_any(stored, modules)
         objects[name] = {**saved, "weights": weights}
-        left_out = (key for key, value in stored.items() if _is_stand_in(value) and not weights[key].is_meta)
+        left_out = (key for key, value in stored.items() if is_stand_in(value) and not weights[key].is_meta)
         sources |= {stored[key]["checksum"]: weights[key] for key in left_out}
 
     @functools.cache
@@ -82,12 +75,12 @@ def put_back(state: dict[str, Any], modules: Mapping[str, nn.Module]) -> dict[st
         raise CheckpointError(f"No parameter of shape {shape} has the values that this checkpoint left out. {_REPAIR}")
 
     def with_copy(value: Any) -> Any:
-        if _is_stand_in(value):
+        if is_stand_in(value):
             return source_of(value["checksum"], value["shape"]).detach().to("cpu", copy=True)
         return value
 
     copies = {key: _mapped(with_copy, state[key]) for key in _MAY_HOLD_COPIES if key in state}
-    return {**state, **copies, "objects": objects}
+    return {**state, **copies, "objects": objects, LEAVES_OUT: False}
 
 
 def filled(weights: Mapping[str, Any], module: nn.Module, name: str) -> dict[str, Any]:
@@ -95,7 +88,7 @@ def filled(weights: Mapping[str, Any], module: nn.Module, name: str) -> dict[str
     own = plain_weights(module)
     result = dict(weights)
     for key, value in weights.items():
-        if not _is_stand_in(value):
+        if not is_stand_in(value):
             continue
         # Pruning renames a parameter, and the script's module may not be pruned yet, or no longer.
         tensor: Any = next((own[it] for it in (key, key.removesuffix("_orig"), f"{key}_orig") if it in own), None)
@@ -119,20 +112,20 @@ def _filled_from_any(weights: Mapping[str, Any], modules: Mapping[str, nn.Module
 
 def outlined(weights: Mapping[str, Any]) -> dict[str, Any]:
     """``weights`` with a tensor that has only a shape for each one left out."""
-    return {key: outline(value) if _is_stand_in(value) else value for key, value in weights.items()}
+    return {key: outline(value) if is_stand_in(value) else value for key, value in weights.items()}
 
 
-def _stand_in(tensor: Tensor, text: str) -> dict[str, Any]:
+def stand_in(tensor: Tensor, text: str) -> dict[str, Any]:
     return {TAG: "frozen", "checksum": text, "shape": tuple(tensor.shape), "dtype": tensor.dtype}
 
 
-def _is_stand_in(value: Any) -> bool:
+def is_stand_in(value: Any) -> bool:
     return type(value) is dict and value.get(TAG) == "frozen"
 
 
 def _mapped(fn: Callable[[Any], Any], value: Any) -> Any:
     """Like ``map_leaves`` for an encoded state, in which a stand-in is one leaf."""
-    if isinstance(value, dict) and not _is_stand_in(value):
+    if isinstance(value, dict) and not is_stand_in(value):
         return type(value)({key: _mapped(fn, item) for key, item in value.items()})
     if type(value) in (list, tuple):
         return type(value)(_mapped(fn, item) for item in value)

@@ -121,7 +121,7 @@ class FolderMirror:
         self._check_writer()
         if (self._path / _LEDGER).exists():  # or a cleaner has emptied the cache, and the run has dropped nothing
             gone = [name for name in self._mirror.sent if not (self._path / name).exists()]
-            self._mirror.drop(name for name in gone if not _is_checkpoint(name))
+            self._mirror.drop(name for name in gone if not _is_checkpoint(name) and not name.endswith(files.FROZEN))
             self._write_ledger(self._writer)
         self._prune()
 

@@ -16,7 +16,7 @@ from torchpipe.base.files import PathLike
 from torchpipe.base.modules import load_plain_weights, parameters_of
 from torchpipe.base.remote import Store, url_of
 from torchpipe.base.spelling import spell
-from torchpipe.checkpoint import files, frozen, shards
+from torchpipe.checkpoint import files, frozen, frozen_files, shards
 from torchpipe.checkpoint.files import Found
 from torchpipe.checkpoint.mirror import reaching
 from torchpipe.checkpoint.objects import weights_difference
@@ -50,7 +50,7 @@ def opened(source: PathLike) -> Iterator[Found]:
     """A checkpoint file, or a folder's newest good one. Its shards are on this machine for the block."""
     url = url_of(source)
     if url is None:
-        yield _find(Path(source).expanduser())
+        yield frozen_files.filled(_find(Path(source).expanduser()))
         return
     with tempfile.TemporaryDirectory() as folder:
         yield _download(url, Path(folder))
@@ -69,18 +69,24 @@ def _download(url: str, folder: Path) -> Found:
             for name in (*store.names(shards.folder_of(path).name), path.name):
                 store.get(name, folder / name)
 
+    def fetch_if_there(store: Store, path: Path) -> None:
+        with reaching(url), contextlib.suppress(FileNotFoundError):
+            store.get(path.name, path)
+
     with reaching(url):
         is_file = Store(url).is_file()
     if is_file:
         parent, _, name = url.rpartition("/")
-        fetch(Store(parent), folder / name)
-        return _read_file(folder / name, url)
+        store = Store(parent)
+        fetch(store, folder / name)
+        return frozen_files.filled(_read_file(folder / name, url), lambda path: fetch_if_there(store, path))
     for store in (Store(f"{url}/{files.FOLDER}"), Store(url)):
         with reaching(url):
             paths = files.listed(folder, store.names(deep=False))
         if paths:
             break
-    return _required(url, files.newest_good(paths, lambda path: fetch(store, path)))
+    found = _required(url, files.newest_good(paths, lambda path: fetch(store, path)))
+    return frozen_files.filled(found, lambda path: fetch_if_there(store, path))
 
 
 def _read_file(path: Path, shown: PathLike) -> Found:
@@ -92,7 +98,7 @@ def _read_file(path: Path, shown: PathLike) -> Found:
 
 def _required(source: PathLike, found: Found | None) -> Found:
     if found is None:
-        raise CheckpointError(f"{source} holds no checkpoint yet. A run writes its first when its first round ends.")
+        raise CheckpointError(f"{source} holds no checkpoint yet.")
     return found
 
 
@@ -113,8 +119,10 @@ def load_checkpoint(
     """
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise PipelineError(f"optimizer= takes an optimizer that is already made, not {spell(optimizer)}.")
-    with opened(path_or_run_dir) as (path, state, _):
+    with opened(path_or_run_dir) as (path, state, _, unfilled):
         chosen = _choose_module(state, module, name)
+        if unfilled and any(map(frozen.is_stand_in, state["objects"][chosen]["weights"].values())):
+            raise CheckpointError(unfilled)
         wanted = {"weights": frozen.filled(state["objects"][chosen]["weights"], module, chosen)}
         if optimizer is not None:
             wanted["optimizer"] = state["objects"][_choose_optimizer(state, optimizer, chosen)]

@@ -12,10 +12,11 @@ from torchpipe.base.errors import CheckpointError
 from torchpipe.base.modules import overlap, plain_weights
 from torchpipe.base.uploads import Refused
 from torchpipe.base.weight_files import tie
-from torchpipe.callbacks import SavePlace, Unfreeze
+from torchpipe.callbacks import SavePlace
 from torchpipe.checkpoint import frozen, manifest, reading
 from torchpipe.checkpoint.files import Found
 from torchpipe.checkpoint.folder import RunDir, RunFolder, State
+from torchpipe.checkpoint.frozen_files import FrozenFiles
 from torchpipe.checkpoint.snapshot import Snapshot
 from torchpipe.run.runner import Runner
 
@@ -74,7 +75,7 @@ class OnDisk:
             found = reading.read_on_all_ranks(run_dir, runner.snapshot.objects.tensors())
         except FileNotFoundError as error:
             raise CheckpointError(f"{run_dir} holds no checkpoint: there is no such folder. Run first.") from error
-        state = frozen.put_back(found.state, runner.snapshot.objects.modules())
+        state = self._whole(found, run_dir)
         runner.start_over()
         runner.prepare(epochs, updates)
         changes = runner.resume(state, run_dir.allow_changes)
@@ -110,11 +111,14 @@ class OnDisk:
         found = folder.newest(self._runner.snapshot.objects.tensors()) if is_first else None
         is_fresh = is_first and found is None
         if found is not None:
+            self._note_frozen(folder)  # the script's values: a checkpoint's may be those of a moving target network
             changes = self._resume(found, settings)
             line = f"resumed from {found.path.name}"
         elif is_fresh and settings.start_from is not None:
             name, changes = self._branch(settings)
             line = f"started from {name} of {settings.start_from}"
+        if is_fresh:
+            self._note_frozen(folder)
         if is_first:
             folder.claim(found)
 
@@ -125,23 +129,33 @@ class OnDisk:
             modules = self._runner.snapshot.objects.modules()
             description = manifest.Description(pipeline, modules, hparams, settings.source, settings.start_from)
             if is_fresh:
-                manifest.describe(folder.path, description, self._left_out_at_start(settings, modules))
+                manifest.describe(folder.path, description, self._left_out_at_start(folder, modules))
             else:
                 manifest.mend(folder.path, description)
             if changes:
                 manifest.add_changes(folder.path, self._runner.run.step, changes, hparams)
-            if is_fresh and settings.save_frozen and not self._unfreezes():
-                frozen.hint(modules.values())
             if is_first and not is_fresh:
                 for place in self._saves():
                     place.warn_if_missing()
 
         ranks.on_main(describe)
 
-    def _left_out_at_start(self, settings: RunDir, modules: Mapping[str, nn.Module]) -> dict[str, dict[str, str]]:
-        if settings.save_frozen:
-            return {name: {} for name in modules}
-        return {name: self._shared.frozen.unchanged(module, plain_weights(module)) for name, module in modules.items()}
+    def _note_frozen(self, folder: RunFolder) -> None:
+        if folder.settings.save_frozen and ranks.rank() == 0:
+            folder.frozen.note(self._runner.snapshot.objects.modules().values())
+
+    def _left_out_at_start(self, folder: RunFolder, modules: Mapping[str, nn.Module]) -> dict[str, dict[str, str]]:
+        """The frozen weights that ``initial_weights.pt`` goes without, by module."""
+        weights = {name: plain_weights(module) for name, module in modules.items()}
+        if folder.settings.save_frozen:
+            return folder.frozen.store(weights, modules)
+        return {name: self._shared.frozen.unchanged(module, weights[name]) for name, module in modules.items()}
+
+    def _whole(self, found: Found, settings: RunDir) -> State:
+        """A checkpoint's state with all weights. After ``save_frozen=False`` the script supplies the frozen ones."""
+        if found.unfilled and settings.save_frozen:
+            raise CheckpointError(found.unfilled)
+        return frozen.put_back(found.state, self._runner.snapshot.objects.modules())
 
     def _resume(self, found: Found, settings: RunDir) -> list[str]:
         loaded = self._loaded
@@ -149,7 +163,7 @@ class OnDisk:
         if loaded is not None and loaded.name == found.path.name:
             generators.set_state(loaded.generators)
             return loaded.changes
-        state = frozen.put_back(found.state, self._runner.snapshot.objects.modules())
+        state = self._whole(found, settings)
         return self._runner.resume(state, settings.allow_changes)
 
     def _branch(self, settings: RunDir) -> tuple[str, list[str]]:
@@ -162,7 +176,7 @@ class OnDisk:
             raise CheckpointError(
                 f"start_from={str(settings.start_from)!r} does not exist. Name a checkpoint or a run folder."
             ) from error
-        state = frozen.put_back(found.state, runner.snapshot.objects.modules())
+        state = self._whole(found, settings)
         position = {**state["position"], "stop_reason": None}
         changes = runner.resume({**state, "position": position}, settings.allow_changes)
         for place in self._saves():
@@ -172,9 +186,6 @@ class OnDisk:
 
     def _saves(self) -> list[SavePlace]:
         return [place for plan in self._runner.plans for place in plan.places if isinstance(place, SavePlace)]
-
-    def _unfreezes(self) -> bool:
-        return any(isinstance(place.op, Unfreeze) for plan in self._runner.plans for place in plan.places)
 
     def _open_saves(self) -> None:
         for place in self._saves():
@@ -191,8 +202,8 @@ class OnDisk:
             mirror.close()
 
 
-def _to_disk(snapshot: Snapshot, state: State) -> State:
-    """``state`` with tied weights once, and without frozen ones if the folder says so."""
+def _to_disk(snapshot: Snapshot, state: State, stored: FrozenFiles) -> State:
+    """``state`` with tied weights once, and without frozen ones that are stored apart or not at all."""
     modules = snapshot.objects.modules()
     objects = dict(state["objects"])
     for name, module in modules.items():
@@ -205,4 +216,4 @@ def _to_disk(snapshot: Snapshot, state: State) -> State:
     }
     state = {**state, "objects": objects, "trains": trains}
     shared = snapshot.run.files
-    return state if shared.saves_frozen else frozen.leave_out(state, modules, shared.frozen)
+    return stored.leave_out(state, modules) if shared.saves_frozen else frozen.leave_out(state, modules, shared.frozen)
