@@ -13,7 +13,6 @@ from torch import nn
 from torch.ao import quantization
 from torch.nn.utils import prune
 
-import torchpipe as tp
 from torchpipe import export, layers, models
 
 pytestmark = pytest.mark.filterwarnings(
@@ -132,11 +131,14 @@ def test_a_wrong_export_is_refused_and_the_old_file_stays(tmp_path, write, funct
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
 
 
-def test_a_model_of_one_batch_size_is_reported_unless_that_was_asked_for(tmp_path):
+def test_a_model_of_one_batch_size_is_exported_without_a_word(tmp_path):
     model, x = Function(lambda x: x.view(6)), torch.randn(3, 2)
-    with pytest.warns(tp.TorchpipeWarning, match="batch=3 only"):
-        traced_onnx(model, x, tmp_path / "m.onnx")
-    assert torch.equal(run(traced_onnx(model, x, tmp_path / "m.onnx", dynamic=False), input=x)["output"], x.view(6))
+    assert torch.equal(run(traced_onnx(model, x, tmp_path / "m.onnx"), input=x)["output"], x.view(6))
+
+
+def test_a_model_that_takes_only_multiples_is_checked_at_one(tmp_path):
+    with pytest.raises(export.ExportError, match="differs at batch=200"):
+        export.torchscript(Function(lambda x: x.view(-1, 100) / len(x)), torch.randn(100), tmp_path / "m.pt")
 
 
 class Quantizable(nn.Sequential):
@@ -202,9 +204,89 @@ class Branching(nn.Module):
         return x + 1 if x.sum() > 0 else x - 1
 
 
-def test_scripting_keeps_both_branches(tmp_path):
-    loaded = torch.jit.load(export.torchscript(Branching(), torch.ones(2), tmp_path / "m.pt", method="script"))
+@pytest.mark.parametrize("options", [{}, {"method": "script"}])
+def test_scripting_keeps_both_branches(tmp_path, options):
+    loaded = torch.jit.load(export.torchscript(Branching(), torch.ones(2), tmp_path / "m.pt", **options))
     assert loaded(-torch.ones(3)).tolist() == [-2] * 3
+
+
+def traced(*args):
+    return export.torchscript(*args, method="trace")
+
+
+@pytest.mark.parametrize("write", [traced, traced_onnx, export.onnx, export.program])
+def test_no_exporter_keeps_one_side_of_a_branch(tmp_path, write):
+    with pytest.raises(export.ExportError, match=r"branch.*torch\.where"):
+        write(Branching(), torch.ones(2), tmp_path / "model")
+    assert not list(tmp_path.iterdir())
+
+
+def through_a_buffer(x):
+    copy = torch.zeros(2, 3)
+    copy[0].add_(x[0])
+    return x if copy.sum() > -99 else -x
+
+
+def clamps_outliers(x):
+    if (x > 99).any():
+        x = x.clamp(max=99)
+    return x + 1
+
+
+READS = {
+    "rare": clamps_outliers,
+    "buffer": through_a_buffer,
+    "item": lambda x: x + x.argmax(1).max().item(),
+    "list": lambda x: x[:, x[0].argsort().tolist()],
+    "numpy": lambda x: x * float(np.sign(x.numpy()[0, 0])),
+    "equal": lambda x: -x if torch.equal(x, -x) else x + 1,
+    "named tuple": lambda x: -x if x.max(0).values[0] > 99 else x + 1,
+    "selected": lambda x: -x if x[x > 99].numel() > 0 else x + 1,
+    "shape": lambda x: -x if torch.nonzero(x > 99).shape[0] else x + 1,
+    "length": lambda x: x + len(torch.where(x > 99)[0]),
+    "loop": lambda x: x + sum(value for value in x[x > 0][:1]),
+}
+
+
+@pytest.mark.parametrize("write", [traced, traced_onnx])
+@pytest.mark.parametrize("read", READS)
+def test_data_that_reaches_python_is_refused_with_its_line(tmp_path, write, read):
+    with pytest.raises(export.ExportError, match=r"reads its data in Python, in .*test_export.py, line"):
+        write(Function(READS[read]), torch.rand(2, 3), tmp_path / "model")
+
+
+def test_a_branch_that_cannot_be_scripted_is_refused(tmp_path):
+    with pytest.raises(export.ExportError, match=r"could not script.*reads its data"):
+        export.torchscript(Function(READS["numpy"]), torch.rand(2, 3), tmp_path / "model")
+
+
+def test_a_copy_of_the_data_is_not_kept_as_a_constant(tmp_path):
+    with pytest.raises(export.ExportError, match="half the sample's values"):
+        traced(Function(lambda x: x + torch.tensor([x[0, 0]])), torch.rand(2, 3), tmp_path / "model")
+
+
+class Careful(nn.Linear):
+    """It branches on sizes and weights, checks its data, and computes with numbers that stay tensors."""
+
+    def forward(self, x):
+        assert x.isfinite().all() and x.max().item() < 99
+        if (x < -99).any():
+            raise ValueError(f"{x.min().item()} is too low")
+        if x.std() > 99:
+            print("wide")
+        if x.size(1) == 3 and x.shape[0] > 0 and self.bias.to(x).abs().sum() > 0 and x.new_ones(1).item():
+            x = torch.where(x > 0, x, -x)
+        count = (x[0] > 0.5).sum()
+        rows = sum(row for row in x.T) + x[:, :count].sum(1) + torch.arange(count).sum() + x[0][x[0] > 0.5].sum()
+        return super().forward(x) * rows[:, None]
+
+
+@pytest.mark.parametrize("write", [traced, traced_onnx])
+def test_a_model_that_only_checks_its_data_is_traced(tmp_path, write):
+    model, x = Careful(3, 2), torch.tensor([[0.9, 0.8, -0.7]])
+    path = write(model, torch.tensor([[0.9, 0.1, 0.2]] * 2), tmp_path / "model")
+    got = torch.jit.load(path)(x) if write is traced else run(path, input=x)["output"]
+    torch.testing.assert_close(got, model(x))
 
 
 def test_a_bundle_holds_everything_and_leaves_the_module_alone(net, tmp_path):

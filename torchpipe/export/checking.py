@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from torchpipe.base import nested
-from torchpipe.base.errors import warn
 from torchpipe.export.subject import Subject, resized, sizes
 
 # A last-bit difference before a rounding moves a quantized value by a whole step, and later layers pass that on.
@@ -21,7 +20,7 @@ class ExportError(RuntimeError):
 def check(
     subject: Subject, run: Callable[[Sequence[Tensor]], Any], axes: list[dict[int, str]], tolerance: float | None
 ) -> None:
-    """Raise unless ``run`` gives the module's outputs, on the sample and at other sizes of each dynamic dimension."""
+    """Raise unless ``run`` gives the module's outputs, on the sample, on other values and at other dynamic sizes."""
     for case, repair, inputs, expected in _cases(subject, axes):
         try:
             actual = nested.tensors(run(inputs))
@@ -41,21 +40,30 @@ def _cases(subject: Subject, axes: list[dict[int, str]]) -> Iterator[tuple[str, 
         subject.inputs,
         subject.outputs,
     )
+    if any(tensor.is_floating_point() for tensor in subject.inputs):
+        inputs = [tensor / 2 if tensor.is_floating_point() else tensor for tensor in subject.inputs]
+        repair = "The export took values of the sample for constants. If this is rounding, raise tolerance=."
+        if (expected := _expected(subject, inputs)) is not None:
+            yield "on half the sample's values", repair, inputs, expected
     repair = "The export took this size for a constant. Look for Python code that depends on it, or set dynamic=False."
     for name, size in sizes(subject.example(axes), axes).items():
-        refused = []
+        is_checked = False
         # A model may take only multiples of its stride, or no more than its longest position.
-        others = sorted({1, size // 2, size + 1, 2 * size if size <= 64 else 1} - {0, size})
-        for other in others:
+        for other in sorted({1, size // 2, size + 1, 2 * size} - {0, size}):
+            if other == 2 * size > 128 and is_checked:
+                break  # it takes much memory
             inputs = resized(subject.inputs, axes, {name: other})
-            try:
-                expected = nested.tensors(subject.call(inputs))
-            except Exception:
-                refused.append(other)
-            else:
+            if (expected := _expected(subject, inputs)) is not None:
+                is_checked = True
                 yield f"at {name}={other}", repair, inputs, expected
-        if refused == others:
-            warn(f"The module itself fails at {name} sizes {refused}, so the export was checked at {name}={size} only.")
+
+
+def _expected(subject: Subject, inputs: list[Tensor]) -> list[Tensor] | None:
+    """None where the module itself fails, so that its export may too."""
+    try:
+        return nested.tensors(subject.call(inputs))
+    except Exception:
+        return None
 
 
 def _tolerance(subject: Subject, output: Tensor) -> float:

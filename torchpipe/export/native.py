@@ -8,6 +8,7 @@ from torch import nn
 
 from torchpipe.base.errors import one_of
 from torchpipe.base.files import PathLike, atomic
+from torchpipe.export.branches import DependsOnData, refusing_data_reads
 from torchpipe.export.checking import ExportError, check
 from torchpipe.export.subject import Dynamic, Subject, exporting
 
@@ -30,7 +31,8 @@ def program(
             exported = torch.export.export(subject.module, *subject.bind(example), dynamic_shapes=shapes)
         except Exception as error:
             raise ExportError(
-                "torch.export could not capture this model; its reason is above. If it is a size, set dynamic=False."
+                "torch.export could not capture this model; its reason is above. If it is a size, set dynamic=False. "
+                "If it is a branch on the data, write it with torch.where or torch.cond."
             ) from error
         exported.example_inputs = None  # they are the user's data
         with atomic(path) as temporary, open(temporary, "w+b") as file:
@@ -46,33 +48,48 @@ def torchscript(
     sample: Any,
     path: PathLike,
     *,
-    method: Literal["trace", "script"] = "trace",
+    method: Literal["auto", "trace", "script"] = "auto",
     dynamic: Dynamic = True,
     tolerance: float | None = None,
 ) -> Path:
     """Write a TorchScript file, check it against the module, and return its path. ``torch.jit.load`` loads it.
 
     ``method`` is ``"trace"``, which records one run, or ``"script"``, which compiles the source with its branches and
-    loops. ``dynamic`` names the dimensions at whose other sizes the file is checked; the rest is as in :func:`onnx`.
+    loops. ``"auto"`` traces, and scripts a model that branches on its data, which ``"trace"`` refuses. ``dynamic``
+    names the dimensions at whose other sizes the file is checked; the rest is as in :func:`onnx`.
     """
-    other = "script" if one_of("method", method, "trace", "script") == "trace" else "trace"
+    one_of("method", method, "auto", "trace", "script")
     with exporting():
         subject = Subject(module, sample)
         axes = subject.axes(dynamic)
-        args, kwargs = subject.bind(subject.example(axes))
         try:
-            if method == "script":
-                compiled = torch.jit.script(subject.module)
-            else:
-                example = {"example_kwarg_inputs": kwargs} if kwargs else {"example_inputs": args}
-                compiled = torch.jit.trace(subject.module, **example, strict=False, check_trace=False)
-        except Exception as error:
-            raise ExportError(
-                f'torch could not {method} this model; its reason is above. Try method="{other}".'
-            ) from error
+            compiled = _scripted(subject, 'Try method="trace".') if method == "script" else _traced(subject, axes)
+        except DependsOnData as error:
+            if method == "trace":
+                error.add_note('Or pass method="script".')
+                raise
+            compiled = _scripted(subject, str(error))
         with atomic(path) as temporary, open(temporary, "w+b") as file:
             torch.jit.save(compiled, file)
             file.seek(0)
             loaded = torch.jit.load(file)
             check(subject, lambda inputs: subject.call(inputs, loaded), axes, tolerance)
     return Path(path).expanduser()
+
+
+def _traced(subject: Subject, axes: list[dict[int, str]]) -> Any:
+    inputs = subject.example(axes)
+    args, kwargs = subject.bind(inputs)
+    example = {"example_kwarg_inputs": kwargs} if kwargs else {"example_inputs": args}
+    with refusing_data_reads(inputs, "Write it with tensor operations, such as torch.where."):
+        try:
+            return torch.jit.trace(subject.module, **example, strict=False, check_trace=False)
+        except Exception as error:
+            raise ExportError('torch could not trace this model; its reason is above. Try method="script".') from error
+
+
+def _scripted(subject: Subject, repair: str) -> Any:
+    try:
+        return torch.jit.script(subject.module)
+    except Exception as error:
+        raise ExportError(f"torch could not script this model; its reason is above. {repair}") from error

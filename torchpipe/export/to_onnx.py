@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from torchpipe.base import nested
 from torchpipe.base.errors import require, whole_number
 from torchpipe.base.files import PathLike, atomic
+from torchpipe.export.branches import refusing_data_reads
 from torchpipe.export.checking import ExportError, check
 from torchpipe.export.subject import Dynamic, Subject, exporting
 
 # Asked for an older one, the torch.export-based exporter may write this one instead and raise nothing.
 _FIRST_MODERN_OPSET = 18
+_WITHOUT_BRANCHES = f"Write it with torch.where, or with torch.cond and opset={_FIRST_MODERN_OPSET}."
 
 
 def onnx(
@@ -106,7 +108,10 @@ def _write(subject: Subject, axes: list[dict[int, str]], path: Path, opset: int,
         # Only the older, tracing exporter knows eager quantization.
         if subject.quantized or opset < _FIRST_MODERN_OPSET:
             named = dict(zip(subject.input_names, axes))
-            torch.onnx.export(flat, example, path, dynamo=False, dynamic_axes=named, do_constant_folding=fold, **shared)
+            with refusing_data_reads(example[0], _WITHOUT_BRANCHES):
+                torch.onnx.export(
+                    flat, example, path, dynamo=False, dynamic_axes=named, do_constant_folding=fold, **shared
+                )
         else:
             shapes = (tuple(own or None for own in axes),)
             made: Any = torch.onnx.export(flat, example, dynamic_shapes=shapes, optimize=fold, verbose=False, **shared)
@@ -115,12 +120,13 @@ def _write(subject: Subject, axes: list[dict[int, str]], path: Path, opset: int,
                 optimizer.fold_constants(made.model)
                 optimizer.remove_unused_nodes(made.model)
             made.save(path)
-    except OSError:
+    except (OSError, ExportError):
         raise
     except Exception as error:
         raise ExportError(
             f"torch could not export this model to ONNX opset {opset}; its reason is above. Try another opset= "
-            f"(those below {_FIRST_MODERN_OPSET} use torch's older exporter, which traces), or dynamic=False."
+            f"(those below {_FIRST_MODERN_OPSET} use torch's older exporter, which traces), or dynamic=False. "
+            f"If the reason is a branch on the data: {_WITHOUT_BRANCHES}"
         ) from error
     stored = require("onnx", "onnx", "Exporting to ONNX").load(path, format="protobuf", load_external_data=False)
     for entry in stored.opset_import:
