@@ -4,11 +4,13 @@ import collections
 import csv
 import json
 import math
+import pickle
 import resource
 import shutil
 import signal
 import subprocess
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -331,3 +333,14 @@ def test_starting_afresh_keeps_the_earlier_logs(finished):
 def test_a_changed_learning_rate_warns_that_it_is_overridden(finished):
     with pytest.warns(tp.TorchpipeWarning, match="settings win.*lr=0.5.*allow_changes=True"):
         loop_in(finished, optimizer=lambda parameters, _: torch.optim.Adam(parameters, 0.5)).run()
+
+
+@pytest.mark.parametrize(("options", "steps"), [({}, [3, 5]), ({"every": None}, [5])])
+def test_a_long_epoch_is_checkpointed_every_ten_minutes(tmp_path, monkeypatch, options, steps):
+    def four_minutes_pass(_):
+        monkeypatch.setattr(time, "monotonic", lambda earlier=time.monotonic: earlier() + 240)
+
+    run_dir = tp.RunDir.new(tmp_path, keep=9, source=False, **options)
+    run(tp.Epoch(step() ** learn(sgd(net := plain_net())) ** four_minutes_pass, net, batches()), run_dir=run_dir)
+    assert [torch.load(path)["position"]["step"] for path in sorted(run_dir.path.glob("checkpoints/*"))] == steps
+    assert tp.RunDir(tmp_path, **options).every == run_dir.every == pickle.loads(pickle.dumps(run_dir)).every

@@ -54,7 +54,7 @@ class _DataReads(TorchFunctionMode):
         super().__init__()
         self.first: str | None = None
         # For each tensor that depends on the data: whether its shape does too.
-        self._data: Any = WeakIdKeyDictionary(dict.fromkeys(inputs, False))  # type: ignore[no-untyped-call]
+        self._data: Any = WeakIdKeyDictionary(dict.fromkeys(inputs, False))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
