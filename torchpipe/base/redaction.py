@@ -33,12 +33,12 @@ _IN_ANY_TEXT = (
     _NAME + r"""["']?\]?(?:: [\w\[\]| ]+?)? *[=:]\s*""" + _QUOTED,  # an assignment, an argument, an entry of a dict
     r"""["'](?P<name>--[\w.-]++|[A-Z_]++)["'],\s*(?:[^()]{0,200}?default=)?""" + _QUOTED,  # add_argument, os.getenv
     r"""(?<![\w-])(?P<name>--[\w.-]++)[ =](?P<value>[^\s"'-][^\s"']{5,})""",
-    r"""\w:/{1,2}[^\s/:"']*+:(?!\d+(?:/|[^@\w]))(?P<value>[^\s/"']+|[^\s"']+?)@""",  # pathlib drops the second slash
+    r"""\w:/{1,2}[^\s/:"']*+:(?!\d+(?:/|[^@\w]))(?P<value>[^\s/"']{1,2000}|[^\s"']{1,200}?)@""",  # pathlib drops the second slash
     r"https?://(?P<value>[\w.%-]{20,}+)@",
     r"""(?i)[?&][\w-]*?(?:sig|signature|credential|token|key|keyid|password|secret)=(?P<value>[^\s&#"']+)""",
     r"\b(?:Bearer|Basic) (?P<value>(?=[a-zA-Z]*[\d._~+/=-])[\w.~+/=-]{12,})",
     r"(?<![\w-])(?P<value>(?:hf|gh[pousr])_[a-zA-Z0-9]{30,}|(?:sk-|xox[abp]-|glpat-|github_pat_)(?=[\w-]*\d)[\w-]{20,})",
-    r"(?s)PRIVATE KEY-----(?P<value>.+?)-----END",
+    r"(?s)PRIVATE KEY-----(?P<value>[^-]+)-----END",
 )
 _OUTSIDE_PYTHON = (  # in Python, a value without quotes is an expression
     _NAME + r"""=(?=(?P<value>[^\s"'&,;()\[\]{}]++))""",
@@ -67,7 +67,7 @@ def _is_secret(name: str, value: str) -> bool:
     if last == "token":
         is_vocabulary = before in _VOCABULARY or re.search(r"^[<\[].*[>\]]$|\s", value) is not None
         return not is_vocabulary and len(value) >= (8 if before else 4)
-    is_random = re.search(r"(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{20}", value) is not None
+    is_random = re.search(r"(?=[a-zA-Z]{0,19}\d)(?=\d{0,19}[a-zA-Z])[a-zA-Z\d]{20}", value) is not None
     return is_random and before != "cache"
 
 
@@ -120,6 +120,8 @@ def notice_globals() -> None:
 
 def redact(text: str, is_python: bool = False) -> str:
     """``text`` with ``***`` for each secret. Python source stays valid."""
+    if len(text) < 8:  # too short for a secret that is known by its value, or with its name
+        return text
     for name, value in (*os.environ.items(), *_named_arguments(sys.argv)):
         _notice(name, value)
     spans = list(_found_in(text, _IN_ANY_TEXT if is_python else (*_IN_ANY_TEXT, *_OUTSIDE_PYTHON)))
