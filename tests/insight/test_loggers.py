@@ -356,3 +356,18 @@ def test_wandb_hears_how_each_run_ended(wandb, tmp_path):
         elif record.HasField("exit"):
             codes[name] = record.exit.exit_code
     assert codes == {"finished": 0, "stopped": 0, "diverged": 1, "failed": 1, "interrupted": 255}
+
+
+@pytest.mark.parametrize(("processes", "prefix"), [(1, ""), (1, "file://"), (2, "")])
+def test_all_ranks_fail_with_a_logger_and_the_repaired_script_runs(tmp_path, monkeypatch, processes, prefix):
+    def launches():
+        run_dir = f"{prefix}{tmp_path}/run"
+        with pytest.raises(tp.PipelineError, match="CSV could not be opened"):
+            looped(pytest.fail, run_dir=run_dir, loggers=[tp.loggers.CSV(tmp_path / "a file/log.csv")]).run()
+        assert len(looped(run_dir=run_dir, loggers=[tp.loggers.CSV(tmp_path / "log.csv")]).run()["train/loss"]) == 3
+        with pytest.raises(tp.CheckpointError, match="already holds a run"):
+            looped(run_dir=run_dir).run()
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (tmp_path / "a file").touch()
+    launches() if processes == 1 else tp.distributed.launch(launches, processes)

@@ -155,3 +155,10 @@ def test_ranks_get_the_frozen_weights_from_the_file(tmp_path):
 
     tp.distributed.launch(launches, 2)
     assert large_files(tmp_path / "run/checkpoints") == [".weights"]
+
+
+def test_load_state_dict_names_the_way_to_the_frozen_weights(tmp_path):
+    loop_at(tmp_path, net=mostly_frozen()).run()
+    state = torch.load(tmp_path / "checkpoints/000002-step-10.pt", weights_only=True)
+    with pytest.raises(tp.CheckpointError, match="start_from="):
+        loop_at(None, net=mostly_frozen()).load_state_dict(state)

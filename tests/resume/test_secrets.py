@@ -236,3 +236,13 @@ def test_a_folder_with_the_hosts_name_and_a_token_resumes_and_passes_neither_on(
     board = EventAccumulator(str(tmp_path), {"tensors": 0}, purge_orphaned_data=False).Reload()
     assert [event.step for event in board.Tensors("train/loss")] == [5, 10, 15, 20]
     assert holding(tmp_path, word) == [renamed.name]
+
+
+def test_an_operator_keeps_its_token_to_itself_and_may_get_a_new_one(tmp_path, word):
+    class Client(Notify):
+        def __init__(self, api_key):
+            self.api_key = api_key
+
+    loop_at(tmp_path, Client(f"{word}-1"), epochs=1).run()
+    loop_at(tmp_path, client := Client(f"{word}-2")).run()
+    assert client.api_key == f"{word}-2" and holding(tmp_path, word) == []

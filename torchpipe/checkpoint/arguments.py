@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchpipe.base import ranks
+from torchpipe.base.redaction import redact_mapping
 from torchpipe.callbacks import LogPlace
 from torchpipe.checkpoint.edits import Edits
 from torchpipe.checkpoint.entries import prefix_of, report_of
@@ -42,7 +43,7 @@ class Arguments:
         for name, known in self._known.items():
             if len(known) == len(saved.get(name, ())):
                 for (place, settings), earlier in zip(known, saved[name]):
-                    if _report(name, place, settings, earlier, edits):
+                    if _report(name, place, settings, redact_mapping(earlier), edits):
                         changed.add(name)
         return {name.partition(" of ")[0].rpartition("/")[2] for name in changed}
 
@@ -70,7 +71,7 @@ def _names(place: Place[Any]) -> set[str]:
 
 
 def _arguments(place: Place[Any], names: set[str]) -> dict[str, Any]:
-    values = plain_among({name: value for name, value in vars(place.live).items() if name in names})
+    values = redact_mapping(plain_among({name: value for name, value in vars(place.live).items() if name in names}))
     if isinstance(place, PassPlace):
         # On another number of processes another size may well be the same run, so the two are not compared.
         key = "batch_size" if ranks.world_size() == 1 else f"batch_size on each of {ranks.world_size()} processes"
@@ -85,7 +86,7 @@ def recorded_hparams(hparams: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def compare_hparams(saved: Mapping[str, Any], own: Mapping[str, Any], edits: Edits) -> None:
-    for edit in edits_between(saved, own):
+    for edit in edits_between(redact_mapping(saved), own):
         edits.note(f"the hyperparameters have {edit}")
     edits.taken += [f"the hyperparameter {key}={own[key]!r} is new" for key in own if key not in saved]
     edits.taken += [f"the hyperparameter {key} is gone" for key in saved if key not in own]

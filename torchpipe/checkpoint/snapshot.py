@@ -147,6 +147,10 @@ class Snapshot:
         ``verify`` runs once the operators are loaded and before the modules are, and may still refuse.
         """
         check_format(state)
+        if state.get("leaves out frozen"):
+            raise CheckpointError(
+                "This checkpoint does not hold its frozen weights.", "Give its path to tp.RunDir(..., start_from=path)."
+            )
         edits = Edits(allow_changes)
         script = state.get("script", {})
         loading = Loading(state, self.objects, self._places, self.entries, edits, copy)

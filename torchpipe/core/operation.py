@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, cast, overload
 from torchpipe.base import stored
 from torchpipe.base.diagram import diagram, text_tree
 from torchpipe.base.errors import PipelineError
+from torchpipe.base.redaction import notice
 from torchpipe.base.spelling import Spelled, spell, spell_call
 from torchpipe.base.user_code import is_built_in
 from torchpipe.core.direct import DirectCalls
@@ -30,6 +31,7 @@ class _OperationType(abc.ABCMeta):
         def __call__(cls, *args, **kwargs):
             op = super().__call__(*args, **kwargs)
             if stored.WRITTEN not in vars(op):
+                notice(vars(op))  # an attribute names a secret that was given by position
                 vars(op)[stored.WRITTEN] = spell_call(cls.__name__, *args, **kwargs)
             return op
 

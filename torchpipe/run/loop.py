@@ -142,7 +142,7 @@ class Loop:
         if runner.forget_ending() and folder is not None:
             folder.cut_logs_to_mark()
             runner.checkpointer.save(again=True)
-        self._open_outputs(stack, folder)
+        ranks.on_main(lambda: self._open_outputs(stack, folder))
         done = runner.run.epoch
         runner.go()
         self._has_trained |= runner.run.epoch > done
@@ -160,20 +160,18 @@ class Loop:
 
     def _open_outputs(self, stack: contextlib.ExitStack, folder: RunFolder | None) -> None:
         runner = self._runner
-        if ranks.rank() != 0:
-            return
         display = display_for(runner.run, self.history) if self.progress else None
         if folder is None:
             stack.enter_context(runner.outputs.opened(self._loggers, display, None))
         else:
-            loggers = [*folder.logs.loggers, *self._loggers]
+            loggers = [*self._loggers, *folder.logs.loggers]  # the folder holds a run once its own are open
             changing = [folder.path / manifest.MANIFEST]
             stack.enter_context(runner.outputs.opened(loggers, display, folder.logs.note, changing))
         if self.hparams:
             runner.outputs.tell_loggers("hparams", self.hparams)
         if folder is not None:
-            for name in manifest.DESCRIPTIONS:
-                runner.outputs.tell_loggers("file", folder.path / name)
+            for path in manifest.descriptions(folder.path):
+                runner.outputs.tell_loggers("file", path)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole run, as a checkpoint holds it: with the weights from before any ``restore=``.
