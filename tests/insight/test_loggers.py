@@ -7,6 +7,8 @@ import io
 import json
 import logging
 import random
+import sys
+import traceback
 import wave
 
 import numpy as np
@@ -228,7 +230,7 @@ def test_a_list_of_strings_is_text(value, shown, tmp_path):
     assert [read.Tensors(tag)[0].tensor_proto.string_val[0] for tag in read.Tags()["tensors"]] == shown
 
 
-@pytest.mark.parametrize("method", ["identify", "open", "hparams", "scalar", "image", "ended", "close"])
+@pytest.mark.parametrize("method", ["hparams", "scalar", "image", "ended", "close"])
 def test_a_failing_logger_warns_once_and_harms_nothing(method):
     def fail(*args):
         raise OSError("disk full")
@@ -236,10 +238,22 @@ def test_a_failing_logger_warns_once_and_harms_nothing(method):
     expected = dict(looped(media).run())
     torch.manual_seed(0)
     seen = []
-    broken = type("Broken", (tp.loggers.Logger,), {method: fail, **({"scalar": fail} if method == "open" else {})})()
+    broken = type("Broken", (tp.loggers.Logger,), {method: fail})()
     with pytest.warns(tp.TorchpipeWarning, match=f"Broken failed in {method}.*disk full") as warned:
         history = looped(media, loggers=[broken, lambda *args: seen.append(args[0])], hparams=HPARAMS).run()
     assert len(warned) == 1 and dict(history) == expected and seen.count("valid/loss") == 3
+
+
+@pytest.mark.parametrize("method", ["identify", "open"])
+def test_a_logger_that_cannot_open_ends_the_run_before_it_trains(method):
+    def fail(*args):
+        raise ConnectionError("no answer from https://me:made-up-for-a-tracker@tracker.invalid")
+
+    before, after, broken = Diary(), Diary(), type("Broken", (Diary,), {method: fail})()
+    with pytest.raises(tp.PipelineError, match=r"Broken could not be opened.*no answer.*loggers=") as caught:
+        looped(pytest.fail, loggers=[before, broken, after]).run()
+    assert (before.entries, broken.entries, after.entries) == ([("open", 0), "close"], [], [])
+    assert "made-up" not in "".join(traceback.format_exception(caught.value))
 
 
 def test_the_gradient_norm_and_each_groups_rate_are_logged():
@@ -311,6 +325,15 @@ def test_wandb_gets_every_kind_and_leaves_the_generators_alone(wandb, tmp_path):
     assert b"&lt;b&gt;fine" in stored("media/html/**/*.html") and stored("pipeline.txt").startswith(b"Loop")
 
 
+def test_wandb_gets_neither_the_hosts_name_nor_a_token_from_the_command_line(wandb, tmp_path, monkeypatch):
+    command = ["train.py", "--hf-token", "made-up-for-wandb", "--depth=18"]
+    monkeypatch.setattr("sys.argv", command)
+    monkeypatch.setattr("socket.gethostname", lambda: "made-up-host")
+    looped(loggers=[tp.loggers.WandB(mode="offline")]).run(1)
+    sent = "".join(map(str, wandb_records(tmp_path)))
+    assert "--depth=18" in sent and "made-up" not in sent and sys.argv is command
+
+
 def test_a_users_wandb_run_is_left_open_and_loses_no_value(wandb, tmp_path):
     with wandb.init(mode="offline") as run:
         twice = tp.Select("loss") ** tp.Log("each") ** torch.neg ** tp.Log("each")
@@ -333,3 +356,18 @@ def test_wandb_hears_how_each_run_ended(wandb, tmp_path):
         elif record.HasField("exit"):
             codes[name] = record.exit.exit_code
     assert codes == {"finished": 0, "stopped": 0, "diverged": 1, "failed": 1, "interrupted": 255}
+
+
+@pytest.mark.parametrize(("processes", "prefix"), [(1, ""), (1, "file://"), (2, "")])
+def test_all_ranks_fail_with_a_logger_and_the_repaired_script_runs(tmp_path, monkeypatch, processes, prefix):
+    def launches():
+        run_dir = f"{prefix}{tmp_path}/run"
+        with pytest.raises(tp.PipelineError, match="CSV could not be opened"):
+            looped(pytest.fail, run_dir=run_dir, loggers=[tp.loggers.CSV(tmp_path / "a file/log.csv")]).run()
+        assert len(looped(run_dir=run_dir, loggers=[tp.loggers.CSV(tmp_path / "log.csv")]).run()["train/loss"]) == 3
+        with pytest.raises(tp.CheckpointError, match="already holds a run"):
+            looped(run_dir=run_dir).run()
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (tmp_path / "a file").touch()
+    launches() if processes == 1 else tp.distributed.launch(launches, processes)

@@ -4,11 +4,13 @@ import collections
 import csv
 import json
 import math
+import pickle
 import resource
 import shutil
 import signal
 import subprocess
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -23,7 +25,7 @@ import torchpipe as tp
 from tests.helpers import Spy, assert_same_weights, batches, learn, noisy_net, plain_net, report, run, sgd, step
 from tests.resume.scenario import at_calls
 from torchpipe.base.codec import decode, encode
-from torchpipe.checkpoint import files, manifest
+from torchpipe.checkpoint import files, source
 
 
 def loop_in(folder, net=None, *, resume=True, optimizer=None, side=None, accumulate=1, epochs=2):
@@ -303,7 +305,7 @@ def test_the_folder_records_how_to_repeat_the_run(finished):
 
 def test_the_text_log_and_the_source_copy_are_capped(tmp_path, monkeypatch):
     monkeypatch.setattr("torchpipe.checkpoint.logs.TEXT_LOG_BYTES", 200)
-    monkeypatch.setattr(manifest, "SOURCE_BYTES", 5000)
+    monkeypatch.setattr(source, "TOTAL_BYTES", 5000)
     loop_in(tmp_path, epochs=12).run()
     assert [path.stat().st_size <= 200 for path in tmp_path.glob("log.txt*")] == [True] * 3
     assert 0 < sum(path.stat().st_size for path in tmp_path.glob("source/**/*.py")) <= 5000
@@ -331,3 +333,14 @@ def test_starting_afresh_keeps_the_earlier_logs(finished):
 def test_a_changed_learning_rate_warns_that_it_is_overridden(finished):
     with pytest.warns(tp.TorchpipeWarning, match="settings win.*lr=0.5.*allow_changes=True"):
         loop_in(finished, optimizer=lambda parameters, _: torch.optim.Adam(parameters, 0.5)).run()
+
+
+@pytest.mark.parametrize(("options", "steps"), [({}, [3, 5]), ({"every": None}, [5])])
+def test_a_long_epoch_is_checkpointed_every_ten_minutes(tmp_path, monkeypatch, options, steps):
+    def four_minutes_pass(_):
+        monkeypatch.setattr(time, "monotonic", lambda earlier=time.monotonic: earlier() + 240)
+
+    run_dir = tp.RunDir.new(tmp_path, keep=9, source=False, **options)
+    run(tp.Epoch(step() ** learn(sgd(net := plain_net())) ** four_minutes_pass, net, batches()), run_dir=run_dir)
+    assert [torch.load(path)["position"]["step"] for path in sorted(run_dir.path.glob("checkpoints/*"))] == steps
+    assert tp.RunDir(tmp_path, **options).every == run_dir.every == pickle.loads(pickle.dumps(run_dir)).every

@@ -6,7 +6,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
@@ -16,16 +16,20 @@ from torch import Tensor
 from torchpipe.base import ranks
 from torchpipe.base.errors import CheckpointError, PipelineError, warn, whole_number
 from torchpipe.base.files import PathLike, names_in, partial_beside, remove, remove_partials, set_aside
+from torchpipe.base.redaction import redact
 from torchpipe.base.remote import Located, mirror_of, url_of
 from torchpipe.base.run_files import TABLE, RunFiles, new_mark
-from torchpipe.checkpoint import files, manifest, reading, shards
+from torchpipe.checkpoint import files, frozen_files, manifest, reading, shards
 from torchpipe.checkpoint.checkpointer import WriteFailed
 from torchpipe.checkpoint.files import Found
 from torchpipe.checkpoint.lock import locked
-from torchpipe.checkpoint.logs import Logs
+from torchpipe.checkpoint.logs import Logs, without_host
 from torchpipe.checkpoint.mirror import FolderMirror
+from torchpipe.report.stored import manifest_in
 
 State = dict[str, Any]
+
+_EVERY = timedelta(minutes=10)
 
 
 class RunDir(Located):
@@ -38,13 +42,15 @@ class RunDir(Located):
             whose files are uploaded in the background after each checkpoint.
         resume: Carry on from the newest good checkpoint, or start afresh where there is none. Without it, a folder
             that holds a run is refused.
-        every: Also checkpoint every so many training batches, or after each ``timedelta``.
+        every: Also checkpoint every so many training batches, or after each ``timedelta``. With None, only at
+            the end of each epoch.
         keep: How many checkpoints to keep.
-        source: Copy your own ``.py`` files that the run has imported.
+        source: Copy the main script and the imported files that git tracks, or a list of files and folders. Secrets in
+            them are redacted.
         allow_changes: When resuming, let what was edited in the script since the checkpoint win.
         start_from: A checkpoint or run folder to branch from while this folder has no checkpoint. It is only read.
-        save_frozen: With False, a checksum stands for each parameter that is frozen and unchanged since the launch.
-            The script has to give it the same values again.
+        save_frozen: Whether the folder stores parameters that are frozen and unchanged. Large ones are stored once,
+            beside the checkpoints. With False, a checksum stands for each, and the script has to give the same values.
 
     Example::
 
@@ -61,9 +67,9 @@ class RunDir(Located):
         path: PathLike,
         *,
         resume: bool = False,
-        every: int | timedelta | None = None,
+        every: int | timedelta | None = _EVERY,
         keep: int = 2,
-        source: bool = True,
+        source: bool | Iterable[PathLike] = True,
         allow_changes: bool = False,
         start_from: PathLike | None = None,
         save_frozen: bool = True,
@@ -73,7 +79,7 @@ class RunDir(Located):
         self.resume = resume
         self.every = every if every is None or isinstance(every, timedelta) else whole_number("every", every)
         self.keep = whole_number("keep", keep)
-        self.source = source
+        self.source = _source_paths(source) if isinstance(source, (Iterable, os.PathLike)) else bool(source)
         self.allow_changes = allow_changes
         if not isinstance(start_from, (str, os.PathLike, type(None))):
             raise PipelineError(f"start_from takes the path of a checkpoint or a run folder, not {start_from!r}.")
@@ -85,9 +91,9 @@ class RunDir(Located):
         cls,
         root: PathLike = "runs",
         *,
-        every: int | timedelta | None = None,
+        every: int | timedelta | None = _EVERY,
         keep: int = 2,
-        source: bool = True,
+        source: bool | Iterable[PathLike] = True,
         allow_changes: bool = False,
         start_from: PathLike | None = None,
         save_frozen: bool = True,
@@ -110,10 +116,18 @@ class RunDir(Located):
         return self.path / name
 
     def __str__(self) -> str:
-        return self._url or str(self.path)
+        return str(self.path) if self._url is None else redact(self._url)
 
     def __repr__(self) -> str:
         return f"RunDir({str(self)!r}{', resume=True' * self.resume})"
+
+
+def _source_paths(source: PathLike | Iterable[PathLike]) -> list[Path]:
+    given = [source] if isinstance(source, (str, os.PathLike)) else source
+    paths = [Path(os.path.abspath(Path(path).expanduser())) for path in given]
+    if missing := [path for path in paths if not path.exists()]:
+        raise PipelineError(f"source= names {missing[0]}, which does not exist.", "List files and folders to copy.")
+    return paths
 
 
 def _fresh_folder(root: PathLike) -> PathLike:
@@ -143,11 +157,14 @@ class RunFolder:
         may_resume: A run that the folder holds is this Loop's to carry on.
     """
 
-    def __init__(self, settings: RunDir, shared: RunFiles, to_disk: Callable[[State], State]) -> None:
+    def __init__(
+        self, settings: RunDir, shared: RunFiles, to_disk: Callable[[State, frozen_files.FrozenFiles], State]
+    ) -> None:
         self.settings = settings
         self.path = settings.path.absolute()
         self.checkpoints = self.path / files.FOLDER
         self.logs = Logs(self.path)
+        self.frozen = frozen_files.FrozenFiles(self.checkpoints)
         url = url_of(settings)
         self.mirror = None if url is None else FolderMirror(url, settings.keep, shared.uploads)
         self.claimed = False
@@ -171,14 +188,16 @@ class RunFolder:
 
         def find() -> Found | None:
             paths = files.listed(self.checkpoints, self._elsewhere())
-            return files.newest_good(paths, None if self.mirror is None else self.mirror.fetch)
+            found = files.newest_good(paths, None if self.mirror is None else self.mirror.fetch)
+            return found and frozen_files.filled(found)
 
         return reading.on_all_ranks(find, parameters)
 
     def claim(self, found: Found | None) -> None:
         """Make the folder this Loop's, as it was at the checkpoint that the Loop has loaded."""
         self._serial = ranks.on_main(lambda: self._tidy(found))
-        self._marked_sizes = None if found is None else found.state.get("logs before AtEnd")
+        marked = None if found is None else found.state.get("logs before AtEnd")
+        self._marked_sizes = marked and without_host(marked)
         if found is not None:
             self._shared.mark = found.state.get("mark")
         self.claimed = True
@@ -191,12 +210,17 @@ class RunFolder:
             names = [*names_in(self.path), *names_in(self.checkpoints)]
         else:
             names = [*self.mirror.look(), *self._elsewhere()]
-        holds_run = manifest.MANIFEST in names or TABLE in names or files.named_by_us(names, ".pt")
-        if holds_run and not self.may_resume:
+        has_results = TABLE in names or files.named_by_us(names, ".pt")
+        if not self.may_resume and (has_results or (manifest.MANIFEST in names and not self._never_started())):
             raise CheckpointError(
                 f"{self.settings} already holds a run, and was left as it is. Carry on with "
                 f"tp.RunDir({str(self.settings)!r}, resume=True), or start a new one with tp.RunDir.new(folder)."
             )
+
+    def _never_started(self) -> bool:
+        """Whether the folder only describes a launch that failed before its loggers were open."""
+        described = manifest_in(self.settings)
+        return described.get("format") == manifest.FORMAT and "status" not in described
 
     def _lock(self, stack: contextlib.ExitStack) -> None:
         if self.path.is_file():
@@ -237,6 +261,7 @@ class RunFolder:
         if found is None:
             self._clear()
             return self._newest_serial()
+        self.frozen.adopt(found)
         for path in found.damaged:
             path.rename(path.with_suffix(files.DAMAGED))
         # A state that the user saved says nothing of the logs, and those of a folder with no manifest are not ours.
@@ -281,7 +306,7 @@ class RunFolder:
     def _write(self, state: State, path: Path) -> None:
         try:
             self.logs.sync()
-            files.write({**self._to_disk(state), **self._records()}, path)
+            files.write({**self._to_disk(state, self.frozen), **self._records()}, path)
         except (OSError, RuntimeError) as error:
             raise WriteFailed(
                 f"The checkpoint {path} could not be written, most likely for lack of disk space: {error}. "

@@ -174,6 +174,10 @@ class Snapshot:
         """
         check_format(state)
         state = upgraded(state)
+        if state.get("leaves out frozen"):
+            raise CheckpointError(
+                "This checkpoint does not hold its frozen weights.", "Give its path to tp.RunDir(..., start_from=path)."
+            )
         edits = Edits(allow_changes)
         script = state.get("script", {})
         loading = Loading(state, self.objects, self._places, self.entries, edits, copy)

@@ -35,7 +35,7 @@ class _Numbered(NamedTuple):
         return found or {self.numbers[name]}
 
 
-def warn_of_other_numbers(data: Mapping[str, Any]) -> None:
+def check_class_numbers(data: Mapping[str, Any]) -> None:
     """Raise if the data of these Epochs, by name, disagrees on the number of a class."""
     found = [numbered for name, each in data.items() for numbered in _numbered(name, each, {})]
     for first, second in itertools.combinations(found, 2):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from torchpipe.base.redaction import redact
 from torchpipe.base.run_files import new_mark
 from torchpipe.core.context import Run, Scope
 from torchpipe.core.logbook import Logbook, Record
@@ -61,15 +62,16 @@ class Outputs:
         ``note`` takes the lines of the text log. The loggers get ``changing_files`` again at the end.
         """
         run = self._run
-        self._loggers = loggers
+        self._loggers = []
         self._note = note
         self.progress = display or Progress(run)
         self.is_interrupted = False
         self.next_refresh = time.monotonic() + REFRESH_SECONDS
         self._next_flush = time.monotonic() + FLUSH_SECONDS
         try:
-            self.tell_loggers("identify", (run.files.folder and run.files.mark) or self._id)
-            self.tell_loggers("open", run.axis)
+            for logger in loggers:
+                logger.open((run.files.folder and run.files.mark) or self._id, run.axis)
+                self._loggers.append(logger)
             yield
         except BaseException as error:
             self._close(*self._outcome(error), changing_files)
@@ -88,7 +90,7 @@ class Outputs:
         return "diverged" if run.diverged else "stopped", run.stop_reason
 
     def _close(self, status: Status, reason: str | None, changing_files: Sequence[Path]) -> None:
-        line = reason or "the planned end is reached"
+        line = redact(reason or "the planned end is reached")
         try:
             if self._note is not None:
                 self._note(line)

@@ -18,7 +18,7 @@ from torchpipe.core.context import Run, Scope
 from torchpipe.core.pace import Pace
 from torchpipe.core.place import SKIP, Operator, Place
 from torchpipe.core.plan import Plan, Probe
-from torchpipe.data.classes import warn_of_other_numbers
+from torchpipe.data.classes import check_class_numbers
 from torchpipe.parallel.placement import check_devices
 from torchpipe.parallel.team import team_for
 from torchpipe.report.history import Recorder
@@ -58,7 +58,7 @@ class Runner:
             plan.root.expect(Pace("pass"))
             lint.check_whole(plan)
         self.plans = [*self.stages, *(epoch.plan for epoch in self.epochs.values())]
-        warn_of_other_numbers({epoch.plan.scope.name: epoch.op.data for epoch in self.epochs.values()})
+        check_class_numbers({epoch.plan.scope.name: epoch.op.data for epoch in self.epochs.values()})
         run.trains = any(epoch.op.train for epoch in self.epochs.values())
         run.logbook.evaluations = {epoch.plan.scope.name for epoch in self.epochs.values() if not epoch.op.train}
         self.ending = Ending(run, self.plans, self.recorder)
