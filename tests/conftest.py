@@ -1,3 +1,4 @@
+from tests.stored import RELEASES
 import os
 import re
 import signal
@@ -45,6 +46,12 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", params=RELEASES, ids=lambda path: path.name)
+def release(request):
+    """The folder of the files that one release wrote."""
+    return request.param
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,7 @@ from torchpipe.base import other_names
 
 PACKAGE = Path(tp.__file__).parent
 PINNED = Path(__file__).with_name("public_api.txt")
-INNER = {"stateful", "stages", "conditions", "weighing", "joining"}
+INNER = {"stateful", "stages", "conditions", "weighing", "joining", "criteria"}
 LAYERS = [
     {"base"},
     {"core"},

@@ -1,4 +1,4 @@
-"""A compiled run that release 0.1.0 stored, interrupted inside a window."""
+"""A compiled run that each release stored, interrupted inside a window."""
 
 import contextlib
 
@@ -10,11 +10,11 @@ from tests.stored.loops import copy_of, run_compiled
 
 
 @pytest.mark.parametrize("compile", [True, False])
-def test_it_resumes(compile, tmp_path, compiled):
+def test_it_resumes(release, compile, tmp_path, compiled):
     # After the first round only the checkpoint can know that this Step gave up.
     gave_up = pytest.warns(tp.TorchpipeWarning, match="in 'valid' runs eagerly: it has needed more than 16 graphs")
     with gave_up if compile else contextlib.nullcontext():
-        values, batches = run_compiled(copy_of("compiled", tmp_path), compile, phase=1)
+        values, batches = run_compiled(copy_of(release / "compiled", tmp_path), compile, phase=1)
     assert bool(compiled) == compile
     expected, all_batches = run_compiled(tmp_path / "unbroken", False)
     assert batches == all_batches[all_batches.index(("train", 1, 2)) + 1 :]

@@ -1,4 +1,4 @@
-"""What two ranks of release 0.1.0 stored: a run that was interrupted inside a window, and data positions."""
+"""What two ranks of each release stored: a run that was interrupted inside a window, and data positions."""
 
 import pytest
 import torch
@@ -11,21 +11,21 @@ pytestmark = pytest.mark.timeout(150)
 
 
 @pytest.mark.parametrize("processes", [2, 1])
-def test_the_run_resumes_with_every_kind_of_state(processes, tmp_path):
+def test_the_run_resumes_with_every_kind_of_state(release, processes, tmp_path):
     def on_each():
         resumed, unbroken = run_everything(folder, phase=1), run_everything(tmp_path / "unbroken")
         assert_carried_on(resumed, unbroken, after=("train", 2, 2))
         if processes == 2:  # one process takes over the first rank's tally, and so lacks the second's
             assert resumed.tally == pytest.approx(unbroken.tally, abs=1e-4)
 
-    folder = copy_of("two-ranks", tmp_path)
+    folder = copy_of(release / "two-ranks", tmp_path)
     tp.distributed.launch(on_each, processes)
     torch.testing.assert_close(files_of(folder), files_of(tmp_path / "unbroken"), rtol=1e-4, atol=1e-4)
 
 
-def test_each_ranks_positions_resume():
+def test_each_ranks_positions_resume(release):
     def on_each():
-        positions = feeds.stored_positions(f"positions-rank-{tp.distributed.rank()}")
+        positions = feeds.stored_positions(release, f"positions-rank-{tp.distributed.rank()}")
         for kind in feeds.ON_TWO_RANKS:
             if kind in feeds.FIXED or positions["draws"] == feeds.draws():
                 feeds.assert_resumes(kind, positions)

@@ -10,7 +10,6 @@ import torch
 from torch.utils import data
 
 import torchpipe as tp
-from tests.stored import STORED
 
 COUNT, BATCH = 22, 2
 TAKEN = 4  # the batches of the second pass that came before the stored position
@@ -202,8 +201,8 @@ def from_the_position(kind, feed, iterator):
     return rest + ([] if kind in ENDLESS else read(feed))
 
 
-def stored_positions(name):
-    with lzma.open(STORED / f"{name}.pt.xz") as file:
+def stored_positions(release, name):
+    with lzma.open(release / f"{name}.pt.xz") as file:
         return torch.load(file, weights_only=True)
 
 

@@ -12,7 +12,6 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchpipe as tp
-from tests.stored import STORED
 
 GLOBAL_BATCH = 4
 DAY = 24 * 3600
@@ -226,8 +225,8 @@ def files_of(folder):
     return {**saved, "last": tp.load_checkpoint(folder, network(), name="train/module").state_dict(), "rows": len(rows)}
 
 
-def copy_of(name, tmp_path):
-    return shutil.copytree(STORED / name, tmp_path / name)
+def copy_of(folder, tmp_path):
+    return shutil.copytree(folder, tmp_path / folder.name)
 
 
 def assert_carried_on(resumed, unbroken, after):

@@ -7,12 +7,12 @@ import sys
 import pytest
 
 import torchpipe as tp
-from tests.stored import STORED, feeds
+from tests.stored import feeds
 
 
 @pytest.fixture(scope="module")
-def positions():
-    return feeds.stored_positions("positions")
+def positions(release):
+    return feeds.stored_positions(release, "positions")
 
 
 @pytest.mark.parametrize("kind", feeds.FEEDS)
@@ -23,11 +23,11 @@ def test_a_position_resumes(kind, positions):
 
 
 @pytest.mark.parametrize("kind", feeds.CACHED)
-def test_a_cache_is_served_and_not_built_again(kind, tmp_path, monkeypatch):
+def test_a_cache_is_served_and_not_built_again(release, kind, tmp_path, monkeypatch):
     if kind == "function" and sys.version_info[:2] != (3, 11):
         pytest.skip("this cache's key holds the bytecode of another Python")
     monkeypatch.setattr(tp, "__version__", "99")
-    folder = shutil.copytree(STORED / "caches" / kind, tmp_path / "cache")
+    folder = shutil.copytree(release / "caches" / kind, tmp_path / "cache")
     (file,) = folder.iterdir()
     os.utime(file, (0, 0))
     with feeds.CACHED[kind](cache=folder) as feed:

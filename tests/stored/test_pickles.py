@@ -6,7 +6,6 @@ import pickle
 import pytest
 import torch
 
-from tests.stored import STORED
 from tests.stored.pickles import PICKLED
 
 # torch's schedulers patch their optimizer, and miss that patch once it has been pickled.
@@ -18,9 +17,9 @@ def texts(value):
 
 
 @pytest.mark.parametrize("name", PICKLED)
-def test_a_pickle_loads_reads_and_runs(name, tmp_path):
+def test_a_pickle_loads_reads_and_runs(release, name, tmp_path):
     build, use = PICKLED[name]
-    stored = (STORED / "pickles" / f"{name}.pickle").read_bytes()
+    stored = (release / "pickles" / f"{name}.pickle").read_bytes()
     versions = {
         "fresh": build(),
         "loaded": pickle.loads(stored),

@@ -1,4 +1,6 @@
-"""How the stored files were made: ``python -m tests.stored.write FOLDER``, with the package as of commit 56299e0.
+"""How the stored files were made: ``python -m tests.stored.write FOLDER``, with the package as released.
+
+Release 0.1.0 is commit 56299e0, and 0.2.0 is b546cee.
 
 Stored files are never rewritten: a test that fails on one has found a break for those who hold such files.
 A later release that writes something new adds a folder of its own.

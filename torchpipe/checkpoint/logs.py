@@ -40,7 +40,7 @@ class Logs:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.loggers = [Guarded(TensorBoard(folder)), Guarded(CSV(folder / TABLE)), Guarded(StatusInManifest(folder))]
+        self.loggers = [Guarded(TensorBoard(folder)), Guarded(CSV(folder / TABLE))]
         self._text: logging.Handler | None = None
 
     @contextlib.contextmanager

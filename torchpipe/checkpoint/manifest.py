@@ -123,12 +123,12 @@ def add_changes(folder: Path, step: int, changes: list[str], hparams: Mapping[st
         _write(folder, {**manifest, "changes": [*earlier, entry]})
 
 
-def set_status(folder: Path, status: str, reason: str | None) -> None:
-    """Record how the latest launch is doing."""
+def update(folder: Path, **entries: Any) -> None:
+    """Set these entries of the manifest."""
     # A disk that fails is reported by the checkpoint, with the repair.
     with contextlib.suppress(OSError):
         if (manifest := read(folder)) is not None:
-            _write(folder, {**manifest, "status": status, "reason": reason})
+            _write(folder, {**manifest, **entries})
 
 
 def _is_free(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """Reading a checkpoint from a place that is left as it is: a file or a run folder, here or at a URL."""
 
+from torchpipe.base.modules import keep_state_dtypes
 import contextlib
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -179,6 +180,7 @@ def _described(kind: str, shapes: list[list[Any]]) -> str:
 
 def _load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any], module: nn.Module) -> None:
     optimizer.load_state_dict(saved["state"])
+    keep_state_dtypes(optimizer, saved["state"])
     in_module = set(module.parameters())
     loose = [parameter for parameter in parameters_of(optimizer) if parameter not in in_module]
     # The parameters that were in no module, such as a learned temperature, are stored with their optimizer.

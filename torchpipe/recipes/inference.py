@@ -1,5 +1,6 @@
 """One pass that does not train."""
 
+from torchpipe.data.order import in_dataset_order
 import contextlib
 import itertools
 from collections.abc import Generator, Iterator
@@ -103,22 +104,16 @@ def predict(
     processes must read it equally far.
     """
     forward = built_step(step, None, device, precision)
-    batches = _batched(data, batch_size, collate=collate, workers=workers)
-    _warn_of_lost_rows(batches)
+    batches = in_dataset_order(_batched(data, batch_size, collate=collate, workers=workers))
     chain = forward ** predictions_of(forward)
     if stream:
-        return _undisturbed(_streamed(chain ** To("cpu"), module, Cursor(batches, training=False)), module)
+        cursor = Cursor(batches, training=False, in_loop=False)
+        return _undisturbed(_streamed(chain ** To("cpu"), module, cursor), module)
     collected: list[Any] = []
     _run(chain ** Collect(pad) ** collected.append, module, batches, name="predict")
     return collected[0]
 
 
-def _warn_of_lost_rows(batches: Any) -> None:
-    settings: Any = batches._settings if isinstance(batches, Feed) else batches
-    if getattr(settings, "shuffle", None) is True or isinstance(getattr(settings, "sampler", None), RandomSampler):
-        warn("This data is shuffled, so the predictions are too. Give predict data without shuffle=True.")
-    if getattr(settings, "drop_last", None) is True:
-        warn("This data has drop_last=True, so its last samples may get no prediction.")
 
 
 def _streamed(chain: Operation, module: nn.Module, cursor: Cursor) -> Generator[Any, None, None]:

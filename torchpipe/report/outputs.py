@@ -1,5 +1,6 @@
 """Where a run's values go while it runs: the loggers, the display and the text log."""
 
+from torchpipe.base.modules import learning_rates
 import contextlib
 import sys
 import time
@@ -139,12 +140,12 @@ class Outputs:
 
     def log_learning_rates(self, plan: Plan) -> None:
         optimizers = dict.fromkeys(optimizer for update in plan.updates for optimizer in update.optimizers())
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        for index, group in enumerate(groups):
-            if group.get("lr") is not None:
-                name = "lr" if len(groups) == 1 else f"lr/{index}"
-                self._log_unasked(plan.scope, name, group["lr"])
-                record = Record(name, group["lr"], "scalar", self._run.axis, self._run.epoch)
+        rates = [rate for optimizer in optimizers for rate in learning_rates(optimizer)]
+        for index, rate in enumerate(rates):
+            if rate is not None:
+                name = "lr" if len(rates) == 1 else f"lr/{index}"
+                self._log_unasked(plan.scope, name, rate)
+                record = Record(name, rate, "scalar", self._run.axis, self._run.epoch)
                 self.rates.add(record, plan.scope.name, summary={})
 
     def end_pass(self, scope: Scope, totals: Totals, seconds: float) -> None:

@@ -1,5 +1,6 @@
 """Loop: stages, run in order, round after round."""
 
+from torchpipe.checkpoint.status import StatusInManifest
 import contextlib
 import copy
 from collections.abc import Iterable, Mapping
@@ -162,7 +163,8 @@ class Loop:
         if folder is None:
             stack.enter_context(runner.outputs.opened(self._loggers, display, None))
         else:
-            loggers = [*self._loggers, *folder.logs.loggers]  # the folder holds a run once its own are open
+            status = Guarded(StatusInManifest(folder.path, lambda: self.history._directions))
+            loggers = [*self._loggers, *folder.logs.loggers, status]  # the folder holds a run once its own are open
             changing = [folder.path / manifest.MANIFEST]
             stack.enter_context(runner.outputs.opened(loggers, display, folder.logs.note, changing))
         if self.hparams:

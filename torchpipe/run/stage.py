@@ -78,7 +78,7 @@ class EpochPlace(PassPlace[EpochSettings]):
         self._boundary = boundary
         self._probe = probe
         self._is_compiled = False
-        self.cursor = Cursor(self.op.data, training=self.op.train)
+        self.cursor = Cursor(self.op.data, training=self.op.train, in_loop=not self.op.__draws_freely__)
         self.data: Data = probe.data(self.plan.scope, self.op.data) or self.cursor
 
     def move(self) -> None:
