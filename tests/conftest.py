@@ -1,4 +1,3 @@
-from tests.stored import RELEASES
 import os
 import re
 import signal
@@ -6,6 +5,8 @@ import signal
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+
+from tests.stored import RELEASES
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)

@@ -85,7 +85,7 @@ def test_an_encoder_decoder_is_distilled():
     assert tp.Step(criterion)(student, batch).loss.item() == pytest.approx(student(**batch).loss.item() / 2, rel=1e-5)
 
 
-@pytest.mark.parametrize("criterion", [nn.MSELoss(), F.l1_loss, nn.BCEWithLogitsLoss(), {"a": nn.HuberLoss()}], ids=str)
+@pytest.mark.parametrize("criterion", [nn.MSELoss(), F.l1_loss, nn.BCEWithLogitsLoss(), {"a": nn.HuberLoss()}])
 def test_an_elementwise_criterion_gets_targets_in_the_shape_of_the_predictions(criterion):
     x, y = torch.randn(8, 1), torch.rand(8)
     row, column = (tp.evaluate(nn.Identity(), (x, each), criterion=criterion)["loss"] for each in (y, y[:, None]))

@@ -101,7 +101,7 @@ def test_a_finished_run_knows_its_directions_when_it_is_launched_again(tmp_path)
 
 @pytest.mark.parametrize(("measure", "wrong", "right"), [("accuracy", "min", "max"), ("loss", "max", "min")])
 def test_a_plateau_scheduler_has_to_wait_for_the_right_direction(measure, wrong, right):
-    net, train, valid = stages(KNOWN[measure][0])
+    _, train, valid = stages(KNOWN[measure][0])
 
     def watched(mode, *between):
         schedule = tp.Schedule(ReduceLROnPlateau(train.find(tp.Optimize)[0].optimizer, mode), use_data=True)

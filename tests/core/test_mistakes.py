@@ -71,7 +71,7 @@ def test_a_backward_without_an_optimize_has_to_be_meant():
     assert_same_weights(net, trained_by_hand())
 
 
-@pytest.mark.parametrize("options", [{"accumulate": 2}, {"scaler": torch.amp.GradScaler("cpu")}], ids=str)
+@pytest.mark.parametrize("options", [{"accumulate": 2}, {"scaler": torch.amp.GradScaler("cpu")}])
 def test_a_function_before_optimize_may_do_anything_but_use_unfinished_gradients(options):
     def trained(function):
         net = plain_net()

@@ -204,3 +204,17 @@ def test_optimizer_state_keeps_its_dtypes_unless_the_script_changes_those_of_the
     launch("cast", 1, torch.optim.Adam, torch.float32)
     with pytest.warns(tp.TorchpipeWarning, match="dtype='torch.bfloat16'"):
         assert launch("cast", 2, torch.optim.Adam, allow_changes=True)["exp_avg"].dtype is torch.bfloat16
+
+
+def test_a_branch_may_train_on_other_data_but_not_validate_on_it(tmp_path):
+    def run(run_dir, train_seed, valid_seed, epochs):
+        torch.manual_seed(0)
+        net, step = nn.Linear(6, 3), tp.Step(nn.CrossEntropyLoss())
+        train = tp.Epoch(step ** learn(sgd(net)), net, tp.Feed(samples(20, train_seed), 10))
+        valid = tp.Epoch(step ** report(), net, tp.Feed(samples(20, valid_seed), 10))
+        return tp.Loop(train, valid, epochs=epochs, run_dir=run_dir, progress=False).run()
+
+    run(tmp_path / "source", 1, 2, epochs=1)
+    assert len(run(tp.RunDir(tmp_path / "a", start_from=tmp_path / "source"), 3, 2, epochs=2)["valid/loss"]) == 2
+    with pytest.raises(tp.CheckpointError, match="valid has other data"):
+        run(tp.RunDir(tmp_path / "b", start_from=tmp_path / "source"), 3, 4, epochs=2)

@@ -33,7 +33,7 @@ _IN_ANY_TEXT = (
     _NAME + r"""["']?\]?(?:: [\w\[\]| ]+?)? *[=:]\s*""" + _QUOTED,  # an assignment, an argument, an entry of a dict
     r"""["'](?P<name>--[\w.-]++|[A-Z_]++)["'],\s*(?:[^()]{0,200}?default=)?""" + _QUOTED,  # add_argument, os.getenv
     r"""(?<![\w-])(?P<name>--[\w.-]++)[ =](?P<value>[^\s"'-][^\s"']{5,})""",
-    r"""\w:/{1,2}[^\s/:"']*+:(?!\d+(?:/|[^@\w]))(?P<value>[^\s/"']{1,2000}|[^\s"']{1,200}?)@""",  # pathlib drops the second slash
+    r"""\w:/{1,2}[^\s/:"']*+:(?!\d+(?:/|[^@\w]))(?P<value>[^\s/"']{1,2000}|[^\s"']{1,200}?)@""",  # a Path has one slash
     r"https?://(?P<value>[\w.%-]{20,}+)@",
     r"""(?i)[?&][\w-]*?(?:sig|signature|credential|token|key|keyid|password|secret)=(?P<value>[^\s&#"']+)""",
     r"\b(?:Bearer|Basic) (?P<value>(?=[a-zA-Z]*[\d._~+/=-])[\w.~+/=-]{12,})",

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchpipe.base import ranks
-from torchpipe.callbacks import EarlyStop, LogPlace, Save, StopAfter
 from torchpipe.base.redaction import redact_mapping
+from torchpipe.callbacks import EarlyStop, LogPlace, Save, StopAfter
 from torchpipe.checkpoint.edits import Edits
 from torchpipe.checkpoint.entries import prefix_of, report_of
 from torchpipe.checkpoint.passes import PassPlace

@@ -12,7 +12,6 @@ from pathlib import Path
 from torchpipe.base.files import atomic, encodable, names_in, sync
 from torchpipe.base.redaction import redact
 from torchpipe.base.run_files import TABLE
-from torchpipe.checkpoint.status import StatusInManifest
 from torchpipe.loggers import CSV, TensorBoard
 from torchpipe.loggers.base import Guarded
 from torchpipe.loggers.tensorboard import FILE_MARK

@@ -1,6 +1,5 @@
 """Reading a checkpoint from a place that is left as it is: a file or a run folder, here or at a URL."""
 
-from torchpipe.base.modules import keep_state_dtypes
 import contextlib
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +13,7 @@ from torchpipe.base import ranks
 from torchpipe.base.codec import decode
 from torchpipe.base.errors import CheckpointError, PipelineError
 from torchpipe.base.files import PathLike
-from torchpipe.base.modules import load_plain_weights, parameters_of
+from torchpipe.base.modules import keep_state_dtypes, load_plain_weights, parameters_of
 from torchpipe.base.remote import Store, url_of
 from torchpipe.base.spelling import spell
 from torchpipe.checkpoint import files, frozen, frozen_files, shards

@@ -1,8 +1,8 @@
 """Keeping in ``run.json`` how the run's latest launch ended, and which logged values should rise or fall."""
 
-from typing import Any
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from torchpipe.checkpoint import manifest
 from torchpipe.loggers.base import Logger, Status

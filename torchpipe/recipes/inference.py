@@ -1,24 +1,22 @@
 """One pass that does not train."""
 
-from torchpipe.data.order import in_dataset_order
 import contextlib
 import itertools
 from collections.abc import Generator, Iterator
 from typing import Any
 
 from torch import nn
-from torch.utils.data import RandomSampler
 
 from torchpipe.accumulators import Collect
 from torchpipe.base import ranks
 from torchpipe.base.devices import Device
-from torchpipe.base.errors import in_recipe_terms, warn
+from torchpipe.base.errors import in_recipe_terms
 from torchpipe.base.modules import evaluating
 from torchpipe.base.tracebacks import short_traceback
 from torchpipe.core.context import current
 from torchpipe.core.operation import Operation
-from torchpipe.data import Feed
 from torchpipe.data.cursor import Cursor
+from torchpipe.data.order import in_dataset_order
 from torchpipe.flow import Split, To
 from torchpipe.recipes.parts import (
     AnyStep,
@@ -112,8 +110,6 @@ def predict(
     collected: list[Any] = []
     _run(chain ** Collect(pad) ** collected.append, module, batches, name="predict")
     return collected[0]
-
-
 
 
 def _streamed(chain: Operation, module: nn.Module, cursor: Cursor) -> Generator[Any, None, None]:

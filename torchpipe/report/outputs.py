@@ -1,6 +1,5 @@
 """Where a run's values go while it runs: the loggers, the display and the text log."""
 
-from torchpipe.base.modules import learning_rates
 import contextlib
 import sys
 import time
@@ -8,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from torchpipe.base.modules import learning_rates
 from torchpipe.base.redaction import redact
 from torchpipe.base.run_files import new_mark
 from torchpipe.core.context import Run, Scope

@@ -1,6 +1,5 @@
 """Loop: stages, run in order, round after round."""
 
-from torchpipe.checkpoint.status import StatusInManifest
 import contextlib
 import copy
 from collections.abc import Iterable, Mapping
@@ -14,6 +13,7 @@ from torchpipe.base.spelling import spell_call
 from torchpipe.base.tracebacks import in_place_of_traceback, short_traceback
 from torchpipe.checkpoint import manifest
 from torchpipe.checkpoint.folder import RunDir, RunFolder
+from torchpipe.checkpoint.status import StatusInManifest
 from torchpipe.core.editing import Editor
 from torchpipe.core.operation import Operand, Operation, Pipeline, as_operator
 from torchpipe.core.outline import outline

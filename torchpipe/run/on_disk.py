@@ -177,6 +177,11 @@ class OnDisk:
                 f"start_from={str(settings.start_from)!r} does not exist. Name a checkpoint or a run folder."
             ) from error
         state = self._whole(found, settings)
+        if "script" in state and not settings.allow_changes:
+            # A branch may train on other data. Other validation data may hold rows that its source was trained on.
+            evaluated = {epoch.plan.scope.name for epoch in runner.epochs.values() if not epoch.op.train}
+            digests = {name: each for name, each in state["script"].get("data", {}).items() if name in evaluated}
+            state = {**state, "script": {**state["script"], "data": digests}}
         position = {**state["position"], "stop_reason": None}
         changes = runner.resume({**state, "position": position}, settings.allow_changes)
         for place in self._saves():
