@@ -136,7 +136,7 @@ def main(argv=None):
 
     history = finetune(model, train, valid, sample, args)
     if tp.distributed.rank() == 0:
-        print(f"The best perplexity is {history.best('valid/perplexity')[1]:.2f}, in {args.out / 'adapter'}")
+        print(f"The best perplexity is {history.best('valid/perplexity', 'min')[1]:.2f}, in {args.out / 'adapter'}")
     return history
 
 

@@ -132,7 +132,7 @@ def test_the_tutorials_script_is_killed_and_ends_as_an_unbroken_one(tmp_path):
 
 def test_the_readme_lists_every_page():
     linked = set(re.findall(r"<docs/(\w+)\.rst>", (ROOT / "README.rst").read_text()))
-    assert linked == {page.stem for page in ROOT.glob("docs/*.rst")} - {"index", "api"}
+    assert linked == {page.stem for page in ROOT.glob("docs/*.rst")} - {"index", "api", "changelog"}
 
 
 def test_the_manual_builds_without_warnings(tmp_path):

@@ -224,7 +224,7 @@ def test_history(tmp_path):
     with pytest.raises(KeyError, match="There are: '=cmd/value'"):
         history["value"]
     history.to_csv(tmp_path / "history.csv")
-    assert (tmp_path / "history.csv").read_text().splitlines()[:2] == ["name,epoch,step,value", "'=cmd/value,0,0,3.0"]
+    assert (tmp_path / "history.csv").read_text().splitlines()[:2] == ["name,epoch,step,value", "'=cmd/value,0,1,3.0"]
     assert history.to_pandas().value.tolist() == [3, 1, 1, 4]
 
 

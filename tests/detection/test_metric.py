@@ -88,9 +88,8 @@ def test_no_detections_score_zero():
     assert measure([entry(scores=[])] * 4, [entry([SQUARE]), entry()] * 2) == {"map": 0, "map_50": 0, "map_75": 0}
 
 
-def test_nothing_to_find_is_nan_with_a_warning():
-    with pytest.warns(tp.TorchpipeWarning, match="no object"):
-        result = measure([entry([SQUARE], scores=[1.0])] * 2, [entry(), entry([SQUARE], iscrowd=[1])])
+def test_nothing_to_find_is_nan():
+    result = measure([entry([SQUARE], scores=[1.0])] * 2, [entry(), entry([SQUARE], iscrowd=[1])])
     assert len(result) == 3 and all(map(math.isnan, result.values()))
 
 

@@ -14,7 +14,8 @@ pytestmark = pytest.mark.timeout(150)
 def test_the_run_resumes_with_every_kind_of_state(release, processes, tmp_path):
     def on_each():
         resumed, unbroken = run_everything(folder, phase=1), run_everything(tmp_path / "unbroken")
-        assert_carried_on(resumed, unbroken, after=("train", 2, 2))
+        # From 0.2.0 on, several ranks finish an accumulation before they checkpoint.
+        assert_carried_on(resumed, unbroken, after=("train", 2, 2 if release.name.endswith("0.1.0") else 3))
         if processes == 2:  # one process takes over the first rank's tally, and so lacks the second's
             assert resumed.tally == pytest.approx(unbroken.tally, abs=1e-4)
 

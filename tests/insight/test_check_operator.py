@@ -36,11 +36,11 @@ def on_values(net):
         (tp.Split(tp.Min(), tp.Max(), return_modified=True), NUMBERS),
         (tp.If(is_large, torch.neg), NUMBERS),
         (tp.Every(2, tp.Log("value")), NUMBERS),
-        (tp.EarlyStop(3, restore=net), NUMBERS),
-        (tp.Save(net, "never-written.pt"), NUMBERS),
+        (tp.EarlyStop(3, "min", restore=net), NUMBERS),
+        (tp.Save(net, "never-written.pt", "min"), NUMBERS),
         (tp.StopAfter(1000), NUMBERS),
         (tp.Unfreeze(net, 2), NUMBERS),
-        (tp.OnBest(tp.Log("best")), NUMBERS),
+        (tp.OnBest(tp.Log("best"), "min"), NUMBERS),
         (tp.OnMain(print), NUMBERS),
         (tp.Evaluating(torch.rand_like), NUMBERS),
         (tp.Repeat(2, tp.Every(3, tp.Log("third"))), NUMBERS),
@@ -94,11 +94,10 @@ def test_every_built_in_operator_is_tried():
 
 class Forgetful(tp.Operation):
     def __init__(self):
-        self.count = 0
+        self.factors = iter(range(1, 999))
 
     def forward(self, data):
-        self.count += 1
-        return data * self.count + torch.rand(())
+        return data * next(self.factors) + torch.rand(())
 
 
 class Counting(Forgetful):

@@ -43,7 +43,7 @@ def test_a_run_that_trains_nothing_says_so_and_how_to_go_on(capsys, tmp_path):
     loop.run(), stopped.run()
     finished, reason = capsys.readouterr().err.splitlines()
     assert "Nothing was trained" in finished and "run(more=1)" in finished and "(enough)" in reason
-    with pytest.warns(tp.TorchpipeWarning, match=r"has done 3 already.*run\(more=2\)"):
+    with pytest.raises(tp.PipelineError, match=r"has done 3 already.*run\(more=2\)"):
         loop.run(epochs=2)
     relaunched = looped(run_dir=tp.RunDir(tmp_path, resume=True))
     assert [len(relaunched.run(epochs)["valid/loss"]) for epochs in (1, 2, 4)] == [3, 3, 4]

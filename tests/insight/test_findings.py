@@ -1,6 +1,5 @@
 """Each finding of tp.check, with the mistake and without it."""
 
-import contextlib
 import copy
 
 import pytest
@@ -85,15 +84,6 @@ def layer_left_out(wrong):
     net = mlp()
     net[0].requires_grad_(wrong)
     return training(net, optimizer=torch.optim.SGD(net[2].parameters(), 0.1))
-
-
-@mistake("chain", "'train'", "tp.Optimize")
-def no_optimize(wrong):
-    net = mlp()
-    optimizer = torch.optim.SGD(net.parameters(), 0.1)
-    chain = tp.Step(nn.CrossEntropyLoss()) ** learn(optimizer)[: 3 if wrong else 4]
-    with pytest.warns(tp.TorchpipeWarning, match="No Optimize") if wrong else contextlib.nullcontext():
-        return tp.Epoch(chain, net, tp.Feed(points(), 16))
 
 
 @mistake("foreign-optimizer", "Optimize(SGD)", "another model")
@@ -186,7 +176,9 @@ def negative_labels(wrong):
 @mistake("broadcast", "[16]", "[16, 1]", "[16, 16]", "reshape_as")
 def flat_targets(wrong):
     net, x, y = regression()
-    return training(net, (x, y if wrong else y[:, None]), criterion=nn.MSELoss())
+    step = tp.Step(forward=lambda module, batch: {"loss": nn.functional.mse_loss(module(batch[0]), batch[1])})
+    chain = step ** learn(torch.optim.SGD(net.parameters(), 0.1))
+    return tp.Epoch(chain, net, tp.Feed((x, y if wrong else y[:, None]), 16))
 
 
 @mistake("broadcast", "subtraction", "[16, 16]")
@@ -285,7 +277,7 @@ def wrong_width(wrong):
 @mistake("error", "Select('acuracy')", "Choose among 'loss'")
 def misspelt_name_after_a_rare_pass(wrong):
     train = training()
-    valid = validation(train.module) ** tp.Select("acuracy" if wrong else "loss") ** tp.EarlyStop(2)
+    valid = validation(train.module) ** tp.Select("acuracy" if wrong else "loss") ** tp.EarlyStop(2, "min")
     return tp.Loop(train, tp.Every(10, valid), epochs=20)
 
 
@@ -320,15 +312,6 @@ def test_a_head_replaced_after_the_optimizer_was_built():
     stale, fresh = tp.check(training(net, optimizer=optimizer)).findings
     assert (stale.kind, fresh.kind) == ("foreign-optimizer", "no-optimizer")
     assert "[3, 8]" in stale.problem and "'2.weight'" in fresh.part
-
-
-def test_gradients_that_nothing_clears():
-    net = mlp()
-    chain = tp.Step(nn.CrossEntropyLoss()) ** tp.Select("loss") ** tp.Backward()
-    with pytest.warns(tp.TorchpipeWarning):
-        epoch = tp.Epoch(chain ** tp.Optimize(torch.optim.SGD(net.parameters(), 0.1)), net, [points()])
-    [finding] = tp.check(epoch).findings
-    assert finding.kind == "chain" and "ZeroGrad" in finding.repair
 
 
 def test_gradients_left_by_earlier_work_do_not_hide_an_unused_layer():

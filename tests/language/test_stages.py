@@ -35,7 +35,7 @@ def bracketed(seed=0, tripwire=None, run_dir=None, epochs=3, last=None):
     net, tripwire = noisy_net(seed), tripwire or Tripwire()
     train = tp.Epoch(step() ** learn(sgd(net)) ** tripwire, net, batches(2))
     valid = tp.Epoch(tripwire**MEAN_LOSS, net, batches(2))
-    stop = (lambda _: [2, 1, 3, 4, 5][tp.context().epoch]) ** tp.EarlyStop(3, restore=net)
+    stop = (lambda _: [2, 1, 3, 4, 5][tp.context().epoch]) ** tp.EarlyStop(3, "min", restore=net)
     stages = [tp.AtEnd(valid), train, valid**stop, tp.AtStart(valid), *([tp.AtEnd(last(net))] if last else [])]
     return tp.Loop(*stages, epochs=epochs, run_dir=run_dir, progress=False), net
 
@@ -63,12 +63,12 @@ def test_a_relaunch_repeats_neither_and_has_what_at_end_did_to_the_weights(tmp_p
     def halve(net):
         return lambda summaries: (seen.append(summaries), net[0].weight.data.mul_(0.5))
 
-    seen, tripwire = [], Tripwire()
-    first, expected = bracketed(run_dir=tmp_path, last=halve)
+    seen, calls = [], []
+    first, expected = bracketed(0, tp.Split(lambda _: None), tmp_path, last=halve)
     first.run(), first.run(), first.state_dict()
-    again, net = bracketed(1, tripwire, tp.RunDir(tmp_path, resume=True), last=halve)
+    again, net = bracketed(1, tp.Split(calls.append), tp.RunDir(tmp_path, resume=True), last=halve)
     assert dict(again.run()) == dict(first.history)
-    assert tripwire.calls == 0 and [set(summaries) for summaries in seen] == [{"valid/loss", "end/loss"}]
+    assert not calls and [set(summaries) for summaries in seen] == [{"valid/loss", "end/loss"}]
     assert_same_weights(net, expected)
     plain, best = bracketed()
     plain.run()

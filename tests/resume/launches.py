@@ -54,12 +54,17 @@ class Launches:
             self.loop.run()
         return self.result
 
-    def edited(self, match, *, allow_changes=True, **options):
-        """Launch with another seed, and expect one warning."""
+    def edited(self, match, **options):
+        """Launch with ``allow_changes`` and another seed, and expect one warning."""
         with pytest.warns(tp.TorchpipeWarning, match=match) as caught:
-            self.run(7, allow_changes=allow_changes, **options)
+            self.run(7, allow_changes=True, **options)
         assert [each.category for each in caught].count(tp.TorchpipeWarning) == 1
         return self.result
+
+    def refused(self, match, **options):
+        with pytest.raises(tp.CheckpointError, match=f"({match}).*allow_changes=True"):
+            self.run(7, **options)
+        assert not self.steps
 
 
 def assert_resumes(build, folder, crashes=(2, 4, 6, 9)):

@@ -19,8 +19,8 @@ def loop_at(where, *more, net=None, epochs=2, side=None, hparams=None, name="tra
 
 
 def scores(*values):
-    """A stage that gives the next of ``values`` in each round."""
-    return tp.Lambda(lambda _: values[tp.context().epoch])
+    """A stage that gives the next of ``values`` in each round, as a loss."""
+    return (lambda _: {"loss": values[tp.context().epoch]}) ** tp.Select("loss")
 
 
 class Died(BaseException):

@@ -98,12 +98,10 @@ def build(probe=None, data="tensors", workers=0, accumulate=2, batches=None, epo
 
 def at_calls(numbers, act):
     """A probe that calls ``act`` at the given calls, counted from 1."""
-    count = 0
+    calls = iter(range(1, 1 << 30))  # an iterator, which a resume does not restore
 
     def probe(_):
-        nonlocal count
-        count += 1
-        if count in numbers:
+        if next(calls) in numbers:
             act()
 
     return probe

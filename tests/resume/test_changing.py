@@ -153,7 +153,9 @@ def test_an_average_follows_pruning_as_one_by_hand_does():
 def test_the_best_weights_come_back_pruned_as_they_were(best):
     net, seen = plain_net(), []
     watch = tp.Lambda(lambda _: seen.append(net(samples()[0])) or abs(tp.context().epoch - best))
-    loop = tp.Loop(training(net, sgd(net)), watch ** tp.EarlyStop(9, restore=net), lambda _: thin(net), progress=False)
+    loop = tp.Loop(
+        training(net, sgd(net)), watch ** tp.EarlyStop(9, "min", restore=net), lambda _: thin(net), progress=False
+    )
     loop.run(3)
     assert torch.equal(net(samples()[0]), seen[best]) and prune.is_pruned(net) == bool(best)
     loop.run(4)  # from the last weights again

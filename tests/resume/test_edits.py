@@ -82,47 +82,56 @@ def adam_steps(optimizer):
 
 
 cosine = lr_scheduler.CosineAnnealingLR
-REPORTED = {
-    r"win over these: train/optimizer has lr=0.01 \(was 0.05\)": ({}, {"lr": 0.01}),
-    r"win over.*betas=\(0.5, 0.9\)": ({}, {"betas": (0.5, 0.9)}),
-    "win over.*lr=0.2 .* in group 1": tuple(
+REFUSED = {
+    r"train/optimizer has lr=0.01 \(was 0.05\)": ({}, {"lr": 0.01}),
+    r"betas=\(0.5, 0.9\)": ({}, {"betas": (0.5, 0.9)}),
+    "lr=0.2 .* in group 1": tuple(
         {"groups": lambda net, lr=lr: [{"params": net[0].parameters()}, {"params": net[2].parameters(), "lr": lr}]}
         for lr in (0.1, 0.2)
     ),
-    r"win over.*train/scheduler has T_max=24 \(was 12\)": (
+    r"train/scheduler has T_max=24 \(was 12\)": (
         {"schedule": ready(cosine, 12)},
         {"schedule": ready(cosine, 24)},
     ),
-    "win over.*CosineAnnealingLR#2.T_max=20": ({"schedule": warm_cosine(10)}, {"schedule": warm_cosine(20)}),
-    "win over.*milestones=.3, 9": tuple({"schedule": ready(lr_scheduler.MultiStepLR, [3, n])} for n in (8, 9)),
-    "win over.*gamma=0.5": ({"schedule": by_hand(0.9)}, {"schedule": by_hand(0.5)}),
-    r"take effect: train/EarlyStop has patience=9 \(was 5\)|take effect: EarlyStop has patience=9": (
-        {"stages": [stop(5)]},
-        {"stages": [stop(9)]},
-    ),
-    "take effect.*StopAfter has seconds=900": tuple({"stages": [lambda _, n=n: tp.StopAfter(n)]} for n in (800, 900)),
-    "take effect.*EMA has decay=0.9": tuple({"after": [lambda net, d=d: tp.EMA(net, d)]} for d in (0.5, 0.9)),
-    r"take effect.*batch_size=4 \(was 8\)": ({"data": feed()}, {"data": feed(batch_size=4)}),
-    r"take effect.*dropout=0.5 \(was 0.1\); the hyperparameter b=1 is new; the hyperparameter a is gone": (
+    "CosineAnnealingLR#2.T_max=20": ({"schedule": warm_cosine(10)}, {"schedule": warm_cosine(20)}),
+    "milestones=.3, 9": tuple({"schedule": ready(lr_scheduler.MultiStepLR, [3, n])} for n in (8, 9)),
+    "gamma=0.5": ({"schedule": by_hand(0.9)}, {"schedule": by_hand(0.5)}),
+    "EMA has decay=0.9": tuple({"after": [lambda net, d=d: tp.EMA(net, d)]} for d in (0.5, 0.9)),
+    r"batch_size=4 \(was 8\)": ({"data": feed()}, {"data": feed(batch_size=4)}),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_an_edit_is_refused_and_the_run_is_left_as_it_was(launches, message):
+    before, after = REFUSED[message]
+    launches.run(epochs=1, **before)
+    launches.refused(message, epochs=2, **after)
+    assert launches.run(epochs=2, **before)[2] == launches.run(folder="whole", epochs=2, **before)[2][BATCHES:]
+
+
+FREE = {
+    "EarlyStop has patience=9": ({"stages": [stop(5)]}, {"stages": [stop(9)]}),
+    "StopAfter has seconds=900": tuple({"stages": [lambda _, n=n: tp.StopAfter(n)]} for n in (800, 900)),
+    "dropout=0.5": (
         {"hparams": {"dropout": 0.1, "a": 1, "same": float("nan"), "object": object()}},
         {"hparams": {"dropout": 0.5, "b": 1, "same": float("nan"), "object": object()}},
     ),
 }
 
 
-@pytest.mark.parametrize("message", REPORTED)
-def test_an_edit_is_reported_and_the_option_named(launches, message):
-    before, after = REPORTED[message]
+@pytest.mark.parametrize("change", FREE)
+def test_an_edit_that_leaves_training_as_it_was_is_only_recorded(launches, change, tmp_path):
+    before, after = FREE[change]
     launches.run(epochs=1, **before)
-    *_, rates = launches.edited(f"({message}).*allow_changes=True", allow_changes=False, epochs=2, **after)
-    if "win over" in message:
-        assert rates == launches.run(folder="whole", epochs=2, **before)[2][BATCHES:]
-        launches.edited(message, allow_changes=False, **after)  # it is still not in force
+    launches.run(epochs=2, **after)
+    record = (tmp_path / "run" / "run.json").read_text()
+    assert launches.steps[0] == BATCHES and change in record and "same=" not in record
 
 
-def test_an_edit_that_was_ignored_can_be_allowed_later(launches):
+def test_an_edit_that_was_refused_can_be_allowed_later(launches):
     launches.run(epochs=1)
-    launches.edited("win over", allow_changes=False, epochs=2, lr=0.01)
+    launches.refused("lr=0.01", epochs=2, lr=0.01)
+    launches.run(epochs=2)
     assert launches.edited("take effect.*lr=0.01", lr=0.01)[2] == [0.01] * BATCHES
 
 
@@ -140,21 +149,21 @@ class Limit(tp.Operation):
         self.most = state["most"]
 
 
-@pytest.mark.parametrize(("allowed", "message", "most"), [(False, "win over", 3), (True, "take effect", 4)])
-def test_an_argument_that_an_operator_keeps_in_its_state(launches, allowed, message, most):
+def test_an_argument_that_an_operator_keeps_in_its_state(launches):
     launches.run(epochs=1, after=[lambda _: Limit(3)])
     limit = Limit(4)
-    launches.edited(f"{message}.*train/Limit has most=4", allow_changes=allowed, after=[lambda _: limit])
-    assert limit.most == most
+    launches.refused("train/Limit has most=4", after=[lambda _: limit])
+    launches.edited("train/Limit has most=4", after=[lambda _: limit])
+    assert limit.most == 4
 
 
 @pytest.mark.parametrize("schedule", [ready(cosine, BATCHES), warm_cosine(2)])
-def test_a_run_that_is_extended_past_its_cosine_is_told_once(launches, schedule):
+def test_a_run_that_is_extended_past_its_cosine_is_refused(launches, schedule):
     launches.run(epochs=1, schedule=schedule)
-    launches.edited(
-        "ends after 4 ticks.*climb back.*allow_changes=True", allow_changes=False, epochs=2, schedule=schedule
-    )
-    launches.run(epochs=3, schedule=schedule)
+    with pytest.raises(tp.PipelineError, match=r"ends after 4 steps.*allow_changes=True"):
+        launches.run(epochs=2, schedule=schedule)
+    launches.run(epochs=2, schedule=schedule, allow_changes=True)
+    assert len(launches.steps) == BATCHES
 
 
 def test_the_same_objects_in_a_new_loop_are_no_edit(tmp_path):
@@ -343,7 +352,10 @@ def test_a_run_carries_on_past_the_stop_of_an_operator_that_is_edited(launches, 
     launches.run(epochs=4, stages=[stop(1)])
     launches.edited("lr=0.01", epochs=4, stages=[stop(1)], lr=0.01)
     assert launches.loop.history.stop_reason and not launches.steps
-    launches.edited("carries on past its stop", epochs=4, stages=stages, lr=0.01)
+    if stages:
+        launches.run(epochs=4, stages=stages, lr=0.01)
+    else:
+        launches.edited("EarlyStop is gone", epochs=4, lr=0.01)
     assert launches.loop.history.stop_reason is None and len(launches.steps) == 2 * BATCHES
 
 

@@ -105,7 +105,7 @@ def training(net, *more):
 def test_a_repaired_operator_runs_again_and_the_training_does_not(tmp_path):
     def launch(pick, *more):
         net = noisy_net()
-        stage = training(net, tp.Log("loss"), *more) ** pick ** tp.EarlyStop(3) ** tp.Log("picked")
+        stage = training(net, tp.Log("loss"), *more) ** pick ** tp.EarlyStop(3, "min") ** tp.Log("picked")
         return run(stage, run_dir=tp.RunDir(tmp_path, resume=True))
 
     trained = []

@@ -285,6 +285,6 @@ def test_a_pass_that_is_now_shorter_than_its_position_ends():
     with pytest.raises(KeyboardInterrupt):
         first.run()
     with pytest.warns(tp.TorchpipeWarning, match=r"batches=3 \(was 9\)"):
-        second.load_state_dict(first.state_dict())
+        second.load_state_dict(first.state_dict(), allow_changes=True)
     second.run()
     assert len(spy.seen) == 3

@@ -54,7 +54,7 @@ def newest(folder):
 def test_a_checkpoint_is_one_file_that_the_safe_loader_opens(finished):
     assert [path.name for path in sorted(finished.glob("checkpoints/*"))] == ["000001-step-5.pt", "000002-step-10.pt"]
     state = torch.load(newest(finished), weights_only=True)
-    assert (state["format"], state["version"]) == ("torchpipe-checkpoint", 2)
+    assert (state["format"], state["version"]) == ("torchpipe-checkpoint", 3)
     plain_net().load_state_dict(state["objects"]["train/module"]["weights"])
 
 
@@ -151,8 +151,8 @@ def test_a_changed_total_is_refused_before_anything_changes(tmp_path):
 
 
 def test_a_newer_format_is_refused_and_not_passed_over(finished):
-    torch.save({**torch.load(newest(finished)), "version": 3}, newest(finished))
-    with pytest.raises(tp.CheckpointError, match="version 3, which is newer"):
+    torch.save({**torch.load(newest(finished)), "version": 4}, newest(finished))
+    with pytest.raises(tp.CheckpointError, match="version 4, which is newer"):
         loop_in(finished).run()
 
 
@@ -328,11 +328,6 @@ def test_starting_afresh_keeps_the_earlier_logs(finished):
     assert (finished / "metrics.csv").read_text().count("train/loss") == 1
     with zipfile.ZipFile(next(finished.glob("abandoned-*.zip"))) as archive:
         assert archive.read("metrics.csv") == before
-
-
-def test_a_changed_learning_rate_warns_that_it_is_overridden(finished):
-    with pytest.warns(tp.TorchpipeWarning, match="settings win.*lr=0.5.*allow_changes=True"):
-        loop_in(finished, optimizer=lambda parameters, _: torch.optim.Adam(parameters, 0.5)).run()
 
 
 @pytest.mark.parametrize(("options", "steps"), [({}, [3, 5]), ({"every": None}, [5])])

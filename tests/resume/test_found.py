@@ -138,15 +138,16 @@ def test_a_checkpoint_that_lacks_what_is_found_resumes_without_a_word():
     assert_same_weights(net, expected)
 
 
-def test_a_function_may_lose_or_gain_an_object_and_that_is_said(tmp_path):
+def test_a_function_may_lose_or_gain_an_object_if_that_is_allowed(tmp_path):
     launches = Launches(hiding, tmp_path)
     launches.run(epochs=1, hide=HIDING_PLACES["closure"])
-    message = r"Lambda.fn.args\[0\] is new; train/Lambda.fn.optimizer is gone.*allow_changes=True"
-    launches.edited(message, allow_changes=False, hide=HIDING_PLACES["partial"])
+    message = "train/Lambda.fn.optimizer is gone"
+    launches.refused("is gone", hide=HIDING_PLACES["partial"])
+    launches.edited(message, hide=HIDING_PLACES["partial"])
     assert launches.steps[0] == 4
 
 
-def test_what_cannot_be_stored_is_named_once_and_ends_no_run(tmp_path):
+def test_what_cannot_be_stored_is_refused_before_any_training(tmp_path):
     class Odd(Replay):
         def state_dict(self):
             return {"total": object()}
@@ -156,9 +157,9 @@ def test_what_cannot_be_stored_is_named_once_and_ends_no_run(tmp_path):
         return net, training(net, sgd(net), lambda loss: odd.mixed(loss))
 
     launches = Launches(build, tmp_path)
-    for epochs in 1, 2:
-        launches.edited("No checkpoint will hold train/Lambda.fn.odd", allow_changes=False, epochs=epochs)
-    assert launches.steps[0] == 4
+    with pytest.raises(tp.CheckpointError, match=r"train/Lambda.fn.odd"):
+        launches.run()
+    assert not launches.steps
 
 
 def test_an_object_that_refuses_its_state_starts_afresh(tmp_path):
@@ -168,7 +169,8 @@ def test_an_object_that_refuses_its_state_starts_afresh(tmp_path):
 
     launches = Launches(build, tmp_path)
     launches.run(epochs=1)
-    launches.edited("other refuses its saved state", allow_changes=False, count=40)
+    launches.refused("other refuses its saved state", count=40)
+    launches.edited("other refuses its saved state", count=40)
 
 
 def test_a_trainer_that_holds_the_loop_and_what_the_loop_holds(tmp_path):
@@ -286,12 +288,10 @@ def unsaved_in(tmp_path, *after, first=None, data=None):
 
 
 def test_check_names_each_value_that_changes_and_is_not_saved(tmp_path):
-    table = {"table['mean']", "table['seen']"}
-    assert unsaved_in(tmp_path, Counts()) == {"kept", "calls", *table}
-    assert unsaved_in(tmp_path, KeepsOne()) == {"calls", *table}
-    assert unsaved_in(tmp_path, SharesATable()) == table
-    assert unsaved_in(tmp_path, closure()) == {"best", "losses"}
-    assert unsaved_in(tmp_path, first=Warms()) == {"module.0.steps", "module.0.fleeting"}
+    assert unsaved_in(tmp_path, KeepsOne()) == {"calls", "table['mean']", "table['seen']"}
+    for operator in Counts(), SharesATable(), closure():
+        assert not unsaved_in(tmp_path, operator)
+    assert not unsaved_in(tmp_path, first=Warms())
     assert unsaved_in(tmp_path, data=tp.Feed(Drifts(), 8)) == {"Drifts.read"}
 
 
@@ -304,5 +304,5 @@ def test_check_names_nothing_that_is_saved_or_derived(tmp_path):
 
 def test_without_a_run_folder_it_is_only_a_note():
     net = plain_net()
-    report = tp.check(training(net, sgd(net), closure()))
-    assert not report.findings and "'best', 'losses'" in report.notes[0]
+    report = tp.check(training(net, sgd(net), data=tp.Feed(Drifts(), 8)))
+    assert not report.findings and "Drifts.read" in report.notes[0]

@@ -61,7 +61,7 @@ OTHER_RUNS = {
     r"3.p=0.5 \(was 0.1\)": ({}, {"dropout": 0.5}),
     r"5.type='Softmax' \(was None\)": ({}, {"tail": [nn.Softmax(1)]}),
     r"5.type=None \(was 'Softmax'\)": ({"tail": [nn.Softmax(1)]}, {}),
-    r"criterion has type='multi_margin_loss'": ({}, {"criterion": F.multi_margin_loss}),
+    r"criterion has type='multi_margin_loss'": ({"criterion": F.cross_entropy}, {"criterion": F.multi_margin_loss}),
     r"criterion has weight=": ({}, {"criterion": nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]))}),
     r"label_smoothing=0.2": [{"criterion": functools.partial(F.cross_entropy, label_smoothing=x)} for x in (0.1, 0.2)],
     r"lr=0.01": ({}, {"lr": 0.01}),

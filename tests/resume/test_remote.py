@@ -221,7 +221,7 @@ def test_save_to_a_url_carries_on_from_another_machine_and_spares_an_earlier_run
     assert_same_weights(torch.load(store.path / "earlier-1-best.pt"), plain_net(7))
     tp.models.load_weights(net := plain_net(1), f"{store.url}/best.pt")
     assert_same_weights(net, tp.load_checkpoint(tmp_path / "run", plain_net()))
-    tp.Save(net, f"{store.url}/best.pt")(1.0)
+    tp.Save(net, f"{store.url}/best.pt", "min")(1.0)
     assert names(store.path) == ["best.pt", "earlier-1-best.pt", "earlier-2-best-0002.pt", "earlier-2-best.pt"]
 
 

@@ -3,6 +3,7 @@
 import collections
 import copy
 import io
+import itertools
 import threading
 import types
 
@@ -183,6 +184,22 @@ def test_each_rank_keeps_its_own_values(tmp_path):
         assert total_after(2, "broken") == total_after(2, "unbroken")
 
     tp.distributed.launch(on_each, 2)
+
+
+def test_an_itertools_count_and_a_dict_with_paths_as_keys_are_restored(tmp_path):
+    def launch(epochs):
+        counter, by_path = itertools.count(10, 2), {}
+
+        def note(loss):
+            by_path[tmp_path] = by_path.get(tmp_path, 0) + 1
+            next(counter)
+            return loss
+
+        build(lambda net: note, tmp_path)[0].run(epochs)
+        return next(counter), by_path
+
+    launch(1)
+    assert launch(2) == (30, {tmp_path: 10})
 
 
 def test_a_list_that_only_collects_and_values_that_only_the_script_changes_are_no_state(tmp_path):

@@ -142,7 +142,7 @@ def test_tied_weights_are_stored_once(tmp_path, suffix):
 
 def test_a_safetensors_name_gets_that_format(tmp_path):
     net = nn.Sequential(nn.Conv2d(3, 4, 2), nn.BatchNorm2d(4)).to(memory_format=torch.channels_last)
-    tp.Save(net, tmp_path / "model.safetensors")(1.0)
+    tp.Save(net, tmp_path / "model.safetensors", "min")(1.0)
     assert_same_weights(safetensors.torch.load_file(tmp_path / "model.safetensors"), net)
 
 

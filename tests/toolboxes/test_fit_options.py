@@ -201,8 +201,8 @@ def test_each_option_is_a_public_operator_in_the_printed_loop():
     options = {"optimizer": sgd(net), "criterion": CE, "updates": 9, "patience": 2, "after": tp.StopAfter(60)}
     printed = repr(tp.recipe(net, batches(), samples(8), **options))
     assert "".join(printed.split()).endswith(
-        "**Select('loss')**EarlyStop(None,mode='min',delta=0.0,restore=Sequential),StopAfter(60),"
-        "Select('valid/loss')**EarlyStop(2,mode='min',delta=0.0),updates=9)"
+        "**Select('loss')**EarlyStop(None,delta=0.0,restore=Sequential),StopAfter(60),"
+        "Select('valid/loss')**EarlyStop(2,delta=0.0),updates=9)"
     )
 
 

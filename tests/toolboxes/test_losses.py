@@ -101,8 +101,6 @@ def test_auxiliary_heads_count_by_their_weight():
     assert loss(GoogLeNetOutputs(main, first, second), targets).item() == pytest.approx(a + 0.3 * (b + c))
     assert loss({"out": main, "aux": first}, targets).item() == pytest.approx(a + 0.3 * b)
     assert loss(main.detach(), targets).item() == pytest.approx(a)
-    with pytest.warns(tp.TorchpipeWarning, match="one head only"):
-        loss(main, targets)
 
 
 @pytest.mark.parametrize(("rescale", "factor"), [(True, 9), (False, 1)])

@@ -279,7 +279,8 @@ def test_predict_keeps_the_order_and_leaves_no_trace(data):
         assert net.training and torch.is_grad_enabled() and not outputs.requires_grad
         streamed.append(outputs)
     torch.testing.assert_close(torch.cat(streamed), expected)
-    assert len(streamed) > 1 and torch.equal(generator, torch.get_rng_state())
+    assert len(streamed) > 1
+    assert isinstance(data(x, y), DataLoader) or torch.equal(generator, torch.get_rng_state())  # a loader draws a seed
 
 
 def test_a_stream_reads_one_batch_at_a_time():
@@ -287,7 +288,7 @@ def test_a_stream_reads_one_batch_at_a_time():
     assert next(tp.predict(nn.Identity(), source, stream=True)) == 1 and next(source) == 0
 
 
-def test_predict_joins_several_outputs_and_warns_of_a_lost_order():
+def test_predict_joins_several_outputs_in_the_order_of_the_dataset():
     class Heads(nn.Module):
         def forward(self, x):
             return {"same": x, "sum": x.sum(1)}
@@ -295,8 +296,7 @@ def test_predict_joins_several_outputs_and_warns_of_a_lost_order():
     x = torch.randn(5, 2)
     torch.testing.assert_close(tp.predict(Heads(), x, batch_size=2), Heads()(x))
     for data in (tp.Feed(x, 2, shuffle=True), DataLoader(x, 2, shuffle=True), tp.Feed(x, 2, drop_last=True)):
-        with pytest.warns(tp.TorchpipeWarning, match="shuffled|drop_last"):
-            tp.predict(Heads(), data)
+        torch.testing.assert_close(tp.predict(Heads(), data), Heads()(x))
 
 
 def test_two_processes_predict_and_fit_as_one_does(tmp_path):

@@ -57,7 +57,11 @@ def encode(
         shape = value.shape if isinstance(value, np.ndarray) else None
         return tagged("numpy", raw, dtype=value.dtype.str, shape=shape)
     if isinstance(value, Mapping):
-        content = {inner(key): inner(item) for key, item in value.items()}
+        pairs = [(inner(key), inner(item)) for key, item in value.items()]
+        try:
+            content = dict(pairs)
+        except TypeError:  # a key such as a path is tagged, and so is no longer hashable
+            return tagged("pairs", pairs)
         factory = getattr(value, "default_factory", None)
         if factory is None:
             return kind(content) if kind in (collections.Counter, collections.OrderedDict) else content
@@ -117,6 +121,8 @@ def decode(value: Any, tensor: Callable[[dict[str, Any]], Any] | None = None, nu
         case "numpy":
             array = np.frombuffer(content.cpu().numpy().tobytes(), value["dtype"])
             return array[0] if value["shape"] is None else array.reshape(value["shape"]).copy()
+        case "pairs":
+            return dict(content)
         case "defaultdict":
             return collections.defaultdict(_FACTORIES[value["factory"]], content)
         case "namedtuple":

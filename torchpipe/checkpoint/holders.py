@@ -1,7 +1,9 @@
 """Reading and writing the variables of a closure, an object, a container or an array, each in the same way."""
 
+import ast
 import collections
 import contextlib
+import itertools
 import math
 import types
 from collections.abc import Mapping
@@ -117,6 +119,23 @@ class Container(Holder):
 
     def _names(self, now: dict[Any, Any]) -> Any:
         return {**self._before, **now}
+
+
+class Count(Holder):
+    """An ``itertools.count``. Only its repr shows its position, and it can only be moved forward."""
+
+    def read(self) -> dict[Any, Any]:
+        return {"next": self._next_and_step()[0]}
+
+    def write(self, values: Mapping[Any, Any]) -> None:
+        now, step = self._next_and_step()
+        distance = round((values.get("next", now) - now) / step) if step else 0
+        collections.deque(itertools.islice(self.owner, max(distance, 0)), maxlen=0)
+
+    def _next_and_step(self) -> list[Any]:
+        with contextlib.suppress(ValueError, SyntaxError):  # it counts in another type, such as Fraction
+            return [*ast.literal_eval(f"[{repr(self.owner).removeprefix('count(')[:-1]}]"), 1][:2]
+        return [0, 0]
 
 
 class Array(Holder):

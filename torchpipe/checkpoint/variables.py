@@ -20,7 +20,7 @@ from torchpipe.base.nested import leaves, map_containers
 from torchpipe.base.state import has_state
 from torchpipe.base.user_code import is_built_in, is_users
 from torchpipe.checkpoint import reach, search
-from torchpipe.checkpoint.holders import OF_EVERY_LAYER, Array, Container, Holder, Variable
+from torchpipe.checkpoint.holders import OF_EVERY_LAYER, Array, Container, Count, Holder, Variable
 from torchpipe.checkpoint.objects import Objects
 from torchpipe.core.place import CopiedPlace, Place
 
@@ -79,6 +79,8 @@ class Variables:
         elif isinstance(value, Tensor):
             if is_plain(value) and not value.requires_grad and not value.is_inference():
                 yield name, Array(value)
+        elif type(value) is itertools.count:
+            yield name, Count(value)
         elif isinstance(value, np.ndarray):
             if type(value) is np.ndarray and value.flags.writeable and value.dtype.kind in "biufc":
                 yield name, Array(value)

@@ -284,7 +284,7 @@ def _is_explained(error: Exception, kinds: set[str]) -> bool:
     # torch's errors have no kinds, only words.
     symptoms = {
         "leak": ("through the graph a second time",),
-        "broadcast": ("size",),
+        "broadcast": ("size", "broadcast"),
         "batch-dimension": ("shape", "size", "input", "imension"),
     }
     return type(error) is Diagnosed or any(word in str(error) for kind in kinds for word in symptoms.get(kind, ()))

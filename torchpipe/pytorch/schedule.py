@@ -181,6 +181,7 @@ class SchedulePlace(Member[Schedule]):
         self.leader = self
         self._sharers = [self]
         self._direction: str | None = None
+        self._last_step_was_at_zero: bool | None = None
 
     @property
     def optimizer(self) -> Any:
@@ -293,7 +294,10 @@ class SchedulePlace(Member[Schedule]):
                 for _ in range(scheduler.last_epoch, tick):
                     scheduler.step()
 
-        return horizon.rehearsal(self.scheduler, advance)
+        rate_at = horizon.rehearsal(self.scheduler, advance)
+        if self._last_step_was_at_zero is None:
+            return rate_at
+        return lambda tick: rate_at(tick) if tick >= self.ticks else float(not self._last_step_was_at_zero)
 
     def take_over(self, made: Any, built: dict[str, Any] | None) -> None:
         """Load the state of a factory's scheduler, and note how the script differs from the one that saved it."""
@@ -375,6 +379,8 @@ class SchedulePlace(Member[Schedule]):
         if self.live.rate is not None:
             self._set_rates(self.live.rate(self.ticks))
         else:
+            if self.ticks == self.progress.planned and self.subject is not None:
+                self._last_step_was_at_zero = all(rate == 0 for rate in _rates(self.subject))
             self._step(self.scheduler)
             self._note_rates()
 

@@ -155,6 +155,7 @@ class Runner:
             warn("The last run() broke off in the middle of its work, so this one may not match an unbroken run.")
         self.set_limits(epochs, updates)
         self.ready()
+        self.snapshot.variables.begin()
         self._bind()
         if not self._has_looked_for_strays:
             for _, problem, repair in self.strays():
