@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 import torchpipe as tp
-from torchpipe.base.ranks import gather
+from torchpipe.distributed.ranks import gather
 
 WIDTH = 500  # a layer has 1 MB
 BATCHES, EVERY = 20_000, 500

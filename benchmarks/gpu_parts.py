@@ -20,7 +20,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 import torchpipe as tp
 from benchmarks import fashion, feeds, training
 from tests.helpers import code_blocks
-from torchpipe.parallel.team import Ranks
+from torchpipe.distributed.multi_process import MultiProcess
 
 KILLED_AT = 23
 GOAL_ON_THE_MLP = 5.0
@@ -103,7 +103,7 @@ def one_rank(device, small):
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     with (
-        mock.patch("torchpipe.run.runner.team_for", Ranks),
+        mock.patch("torchpipe.loop.runner.team_for", MultiProcess),
         mock.patch.object(nn.parallel, "DistributedDataParallel", Counting),
     ):
         torch.testing.assert_close(trained(device), expected, rtol=1e-4, atol=1e-4)

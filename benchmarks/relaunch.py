@@ -47,9 +47,9 @@ def launch(folder, source, rows, updates):
     from torch import nn
 
     import torchpipe as tp
-    from torchpipe.checkpoint.arguments import Arguments
-    from torchpipe.checkpoint.layers import Layers
     from torchpipe.data import digest
+    from torchpipe.state.arguments import Arguments
+    from torchpipe.state.layer_settings import Layers
 
     comparing, result = [], []
     time_calls(digest, "describe", comparing)

@@ -1,4 +1,4 @@
-"""What each rewrite in ``torchpipe.capture.cpu`` gains, on a layer of the kind that it is for.
+"""What each rewrite in ``torchpipe.compile.cpu`` gains, on a layer of the kind that it is for.
 
 Run ``python -m benchmarks.rewrites``. Forward and backward are compiled twice, with all rewrites and without the one in
 question, and take turns on one thread.
@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from torchpipe.capture import cpu, torch_internals
+from torchpipe.compile import cpu, torch_private
 
 
 class Attention(nn.Module):
@@ -66,7 +66,7 @@ def compiled(net, x, rewrites):
         return loss.detach(), *torch.autograd.grad(loss, [leaf for leaf in leaves if leaf.requires_grad])
 
     inputs = [x, *state.values()]
-    kernel = torch_internals.generate_kernels(torch_internals.lower(joint, inputs, rewrites), inputs, None)
+    kernel = torch_private.generate_kernels(torch_private.lower(joint, inputs, rewrites), inputs, None)
     return functools.partial(kernel, *inputs)
 
 

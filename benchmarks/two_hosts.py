@@ -22,7 +22,7 @@ from torch import nn
 
 import torchpipe as tp
 from benchmarks import fashion
-from torchpipe.parallel.wire import wire
+from torchpipe.distributed.wire import wire
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # they exist only inside the namespaces
 LINK = "veth0"

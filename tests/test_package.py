@@ -14,23 +14,16 @@ from pathlib import Path
 import pytest
 
 import torchpipe as tp
-from torchpipe.base import other_names
+from torchpipe.utils import torchtraining_names
 
 PACKAGE = Path(tp.__file__).parent
 PINNED = Path(__file__).with_name("public_api.txt")
-INNER = {"stateful", "stages", "conditions", "weighing", "joining", "criteria"}
-LAYERS = [
-    {"base"},
-    {"core"},
-    INNER | {"steps", "flow", "pytorch", "accumulators", "metrics", "callbacks", "data", "loggers"},
-    {"parallel", "report", "capture", "distributed"},
-    {"checkpoint"},
-    {"run"},
-    {"diagnose"},
-    {"recipes", "losses", "layers", "models", "export", "detection", "testing", "demo"},
-]
+FACADES = {"accumulators", "callbacks", "flow", "metrics", "pytorch", "steps", "testing"}
+TOOLBOXES = {"recipes", "losses", "layers", "models", "export", "detection", "demo"}
+LOWER = "upgrade utils core distributed state storage data optim loggers report ops compile loop diagnose"
+LAYERS = [*({name} for name in LOWER.split()), TOOLBOXES | FACADES]
 OF_EVERY_OPERATOR = ("finish", "forward", "find", "replace", "without")
-PUBLIC_MODULES = sorted({*LAYERS[2], "distributed", *LAYERS[-1]} - INNER - {"demo"})
+PUBLIC_MODULES = sorted({"data", "distributed", "loggers", *FACADES, *TOOLBOXES} - {"demo"})
 
 
 def layer_of(name):
@@ -63,20 +56,15 @@ def test_imports_point_down():
 
 def test_no_files_import_each_other_in_a_circle():
     graph = imports()
-    assert "torchpipe.capture" in graph["torchpipe.run.stage"]  # an import inside a function counts
+    assert "torchpipe.compile" in graph["torchpipe.loop.epoch_node"]  # an import inside a function counts
     graphlib.TopologicalSorter(graph).prepare()
 
 
-def test_the_core_knows_one_process():
-    for path in (PACKAGE / "core").glob("*.py"):
-        assert not re.findall(
-            r"socket|torch\.distributed|DistributedDataParallel|ranks\.(?!rank\(\))\w", path.read_text()
-        )
-
-
-@pytest.mark.parametrize("name", ["run/passes.py", "core/plan.py", "core/logbook.py"])
-def test_the_way_of_a_batch_is_plain(name):
-    assert not re.findall(r"rank|process|captur|compil|resum|checkpoint", (PACKAGE / name).read_text())
+def test_no_loose_module_holds_logic():
+    assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", *FACADES}
+    for name in FACADES:
+        tree = ast.parse((PACKAGE / f"{name}.py").read_text())
+        assert {type(statement) for statement in tree.body} == {ast.Expr, ast.ImportFrom, ast.Assign}
 
 
 def test_the_tools_subclass_no_loop():
@@ -166,7 +154,7 @@ def test_a_name_of_torchtrainings_is_an_attribute_error_that_names_ours(theirs, 
 
 
 def test_what_is_offered_for_torchtrainings_names_exists():
-    for theirs in other_names.OURS:
+    for theirs in torchtraining_names.OURS:
         with pytest.raises(AttributeError) as caught:
             getattr(tp, theirs)
         for ours in re.findall(r"tp\.(\w+(?:\.\w+)*)", str(caught.value)):
@@ -197,7 +185,7 @@ print(*{name if name.startswith("torchpipe.") else name.partition(".")[0] for na
         "numpy",
         "tqdm",
     }
-    assert not new & {f"torchpipe.{name}" for name in LAYERS[-1]}
+    assert not new & {f"torchpipe.{name}" for name in (*TOOLBOXES, "testing", "compile")}
 
 
 def test_what_outlives_the_package_at_exit_goes_quietly():

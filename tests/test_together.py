@@ -13,7 +13,7 @@ from torch import nn
 
 import torchpipe as tp
 from tests.helpers import assert_same_weights, learn, noisy_net, report, samples
-from tests.resume.scenario import at_calls
+from tests.state.scenario import at_calls
 
 EPOCHS, COUNT, BATCH = 2, 29, 6
 DTYPES = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}

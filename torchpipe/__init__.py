@@ -5,21 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 from torchpipe import accumulators, callbacks, data, distributed, flow, loggers, metrics, pytorch, steps
 from torchpipe.accumulators import Collect, Max, Mean, Min, Std, Sum
-from torchpipe.base import other_names as _other_names
-from torchpipe.base import stored as _stored
-from torchpipe.base.errors import CheckpointError, PipelineError, TorchpipeWarning
-from torchpipe.base.version import __version__
 from torchpipe.callbacks import EarlyStop, Log, OnBest, Save, StopAfter, StopOnNan, Unfreeze
-from torchpipe.checkpoint.folder import RunDir
-from torchpipe.checkpoint.reading import load_checkpoint
-from torchpipe.conditions import Evaluating, OnMain
 from torchpipe.core.accumulator import Accumulator
 from torchpipe.core.context import Context, context
+from torchpipe.core.node import SKIP
 from torchpipe.core.operation import Operation, Pipeline
-from torchpipe.core.place import SKIP
+from torchpipe.core.stateful import Stateful
 from torchpipe.data import Feed, rng
 from torchpipe.flow import Every, Flatten, If, Lambda, Select, Split, To, ToAll
+from torchpipe.loop.epoch import Epoch
+from torchpipe.loop.loop import Loop
 from torchpipe.metrics import Accuracy, Metric
+from torchpipe.ops.stages import AtEnd, AtStart, Repeat
+from torchpipe.ops.wrappers import Evaluating, OnMain
 from torchpipe.pytorch import (
     EMA,
     Backward,
@@ -34,11 +32,13 @@ from torchpipe.pytorch import (
 )
 from torchpipe.report.comparing import compare
 from torchpipe.report.history import History
-from torchpipe.run.epoch import Epoch
-from torchpipe.run.loop import Loop
-from torchpipe.stages import AtEnd, AtStart, Repeat
-from torchpipe.stateful import Stateful
 from torchpipe.steps import Step
+from torchpipe.storage.reading import load_checkpoint
+from torchpipe.storage.run_folder import RunDir
+from torchpipe.upgrade import pickles as _pickles
+from torchpipe.utils import torchtraining_names as _other_names
+from torchpipe.utils.errors import CheckpointError, PipelineError, TorchpipeWarning
+from torchpipe.utils.version import __version__
 
 if TYPE_CHECKING:
     from torchpipe import detection as detection
@@ -52,7 +52,7 @@ if TYPE_CHECKING:
     from torchpipe.models import seed
     from torchpipe.recipes import evaluate, fit, predict, recipe
 
-_stored.alias_moved_modules()
+_pickles.alias_moved_modules()
 
 _TOOLBOXES = ("detection", "export", "layers", "losses", "models", "recipes", "testing")
 _LOADED_ON_FIRST_USE = {

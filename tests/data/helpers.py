@@ -10,7 +10,8 @@ import torch
 from torch.utils.data import Dataset
 
 import torchpipe as tp
-from torchpipe.base import nested, ranks
+from torchpipe.distributed import ranks
+from torchpipe.utils import nested
 
 
 class Noisy(Dataset):

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 import torchpipe as tp
 from tests.data.helpers import plain, seed_all, take
-from torchpipe.base import generators
 from torchpipe.data import maker, seeding
+from torchpipe.utils import rng_state
 
 DRAWS = {
     "python": random.random,
@@ -76,9 +76,9 @@ def test_work_that_draws_only_late_gives_what_seeding_each_sample_gives(draw, wh
     options = {} if where == "getitems" else {"transform": seldom}
     seed_all(1)
     random.gauss(0, 1), np.random.normal()  # each leaves a second value waiting
-    before = plain(generators.get_state())
+    before = plain(rng_state.get_state())
     ours, expected = (take(tp.Feed(data, 10, seed=0, **options)) for data in (source, OneByOne(source)))
-    assert ours == expected and plain(generators.get_state()) == before
+    assert ours == expected and plain(rng_state.get_state()) == before
 
 
 @pytest.mark.parametrize("draw", DRAWS)

@@ -10,8 +10,8 @@ from torch.utils.data import BatchSampler, DataLoader, Sampler
 
 import torchpipe as tp
 from tests.data.helpers import Noisy, plain, read, resources, seed_all, take, through_disk, whole_pass
-from torchpipe.base import generators
 from torchpipe.data.cursor import Cursor
+from torchpipe.utils import rng_state
 
 
 class OwnGenerator(Sampler):
@@ -58,7 +58,7 @@ def test_a_loader_draws_as_in_a_plain_loop_whatever_evaluation_does(kind):
     for step in itertools.islice(steps(training), len(expected)):
         seen.append(step)
         if len(seen) % 2:
-            with generators.preserved():
+            with rng_state.preserved():
                 assert len(whole_pass(evaluation)) == 3
     evaluation.release()
     assert seen == expected
@@ -73,11 +73,11 @@ def test_a_loader_resumes_exactly(kind, restart, position):
     seen = list(itertools.islice(steps(cursor), position))
     cursor.release()
     if restart:
-        state = through_disk([cursor.state_dict(), generators.get_state()])
+        state = through_disk([cursor.state_dict(), rng_state.get_state()])
         seed_all(99)
         cursor = Cursor(LOADERS[kind](), training=True)
         cursor.load_state_dict(state[0])
-        generators.set_state(state[1])
+        rng_state.set_state(state[1])
     inexact = kind == "persistent" and position > 3
     with pytest.warns(tp.TorchpipeWarning, match="Feed") if inexact else contextlib.nullcontext():
         seen += itertools.islice(steps(cursor), len(expected) - position)
@@ -143,7 +143,7 @@ def test_evaluation_leaves_no_trace_in_a_feed(options):
     torch.manual_seed(0)
     training, evaluation, seen = Cursor(feed, training=True), Cursor(feed, training=False), []
     for _ in range(4):
-        with generators.preserved():
+        with rng_state.preserved():
             whole_pass(evaluation)
         seen += read(training, 3)
         if not training.has_next():

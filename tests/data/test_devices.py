@@ -13,7 +13,7 @@ from tests import simulated_device
 from tests.data.helpers import Noisy, take
 from tests.data.test_resume import Counter
 from tests.helpers import learn, plain_net, report, run, samples, sgd
-from torchpipe.base import devices, nested
+from torchpipe.utils import devices, nested
 
 Pair = collections.namedtuple("Pair", "first second")
 

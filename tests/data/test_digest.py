@@ -14,8 +14,8 @@ from torch.utils import data
 
 import torchpipe as tp
 from tests.data.helpers import whole_pass
-from torchpipe.base import generators
 from torchpipe.data.cursor import Cursor
+from torchpipe.utils import rng_state
 
 X = torch.arange(600.0).reshape(200, 3)
 Y = torch.arange(200) % 2
@@ -87,7 +87,7 @@ FORMS = {
 @pytest.mark.parametrize("key", FORMS)
 def test_other_labels_or_indices_are_named_and_nothing_is_drawn(key):
     sources = [FORMS[key](y) for y in (Y.clone(), Y.clone(), 1 - Y)]
-    before = generators.get_state()
+    before = rng_state.get_state()
     first, same, other = map(described, sources)
     assert first == same
     assert differences(first, other) == [key]

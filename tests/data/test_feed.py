@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, Subset, TensorDataset, We
 
 import torchpipe as tp
 from tests.data.helpers import Noisy, plain, seed_all, take, through_disk
-from torchpipe.base import generators
+from torchpipe.utils import rng_state
 
 Pair = collections.namedtuple("Pair", "inputs targets")
 
@@ -88,19 +88,19 @@ def test_a_transform_that_seldom_draws_is_seeded_all_the_same(draw):
     def build():
         return tp.Feed(range(100), 10, seed=0, transform=lambda index: draw() if index in (70, 95) else 0.0)
 
-    before, late = plain(generators.get_state()), build()
+    before, late = plain(rng_state.get_state()), build()
     take(early := build(), 7)
     late.load_state_dict(early.state_dict())  # this one meets a draw in its first sample
     assert take(build())[7:] == take(late)
-    assert plain(generators.get_state()) == before
+    assert plain(rng_state.get_state()) == before
 
 
 def test_the_global_generators_are_put_back():
     seed_all(3)
     np.random.normal()  # leaves a second value waiting
-    before = plain(generators.get_state())
+    before = plain(rng_state.get_state())
     take(tp.Feed(Noisy(9), 4, shuffle=True, seed=0, batch_transform=lambda batch: torch.rand(1)))
-    assert plain(generators.get_state()) == before
+    assert plain(rng_state.get_state()) == before
 
 
 def test_a_seed_is_drawn_at_the_first_pass_that_needs_one():

@@ -13,8 +13,8 @@ import torchpipe as tp
 from tests.data.helpers import Noisy, as_rank, read, take, through_disk, whole_pass
 from tests.data.test_streams import Shuffled, Stateful
 from tests.helpers import torchrun
-from torchpipe.base import ranks
 from torchpipe.data.cursor import Cursor
+from torchpipe.distributed import ranks
 
 
 def loader(count, size, drop_last, **options):

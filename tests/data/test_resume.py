@@ -15,8 +15,8 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
 import torchpipe as tp
 from tests.data.helpers import Noisy, as_rank, plain, read, seed_all, take, through_disk, whole_pass
 from tests.data.test_streams import Shuffled, Stateful
-from torchpipe.base import generators
 from torchpipe.data.cursor import Cursor
+from torchpipe.utils import rng_state
 
 pytestmark = pytest.mark.filterwarnings("ignore:Resuming reads")
 
@@ -214,7 +214,7 @@ def assert_resumes_from_everywhere(build, world, *, training=True, passes=2, lim
             whole, places = [], []
             for seen, left, taken in moves(cursor, passes, limit):
                 whole.append(seen)
-                places.append((through_disk([cursor.state_dict(), generators.get_state()]), left, taken))
+                places.append((through_disk([cursor.state_dict(), rng_state.get_state()]), left, taken))
                 sent.setdefault((left, taken), len(mailbox))
         for number, (state, left, taken) in enumerate(places):
             # Rank 1 hears what rank 0 shared from the same place on.
@@ -222,7 +222,7 @@ def assert_resumes_from_everywhere(build, world, *, training=True, passes=2, lim
                 seed_all(99)
                 fresh = Cursor(build(), training=training)
                 fresh.load_state_dict(state[0])
-                generators.set_state(state[1])
+                rng_state.set_state(state[1])
                 assert [seen for seen, *_ in moves(fresh, left, limit, taken)] == whole[number + 1 :], (rank, number)
 
 
@@ -286,9 +286,9 @@ def test_a_peek_gives_the_next_batch_and_moves_nothing(kind):
         for _ in range(2):
             batches = None
             for _ in range(3):
-                before = plain(generators.get_state())
+                before = plain(rng_state.get_state())
                 peeked = [plain(feed.peek()) for _ in range(peeks)]
-                assert plain(generators.get_state()) == before
+                assert plain(rng_state.get_state()) == before
                 batches = batches or iter(feed)
                 seen.append(plain(next(batches)))
                 assert peeked == [seen[-1]] * peeks
@@ -308,7 +308,7 @@ def test_a_loop_over_a_feed_does_not_move_the_run_that_trains_on_it(kind):
         for batch, *_ in moves(Cursor(feed, training=True), 2, 5):
             seen.append(batch)
             if looks:
-                with generators.preserved():  # a DataLoader draws from them, whoever reads it
+                with rng_state.preserved():  # a DataLoader draws from them, whoever reads it
                     take(feed, 9)
                     feed.peek()
         return seen

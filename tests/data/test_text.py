@@ -16,7 +16,7 @@ from tests.data.helpers import Noisy, plain, take
 from tests.data.test_ranks import on_ranks
 from tests.data.test_resume import EVERY
 from tests.data.test_streams import SplitsItself, Stateful
-from torchpipe.base import ranks
+from torchpipe.distributed import ranks
 
 
 def test_a_batch_sampler_gives_what_a_dataloader_gives():

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 import torchpipe as tp
 from tests.data.helpers import Noisy, read, resources, take
-from torchpipe.data import torch_internals
+from torchpipe.data import torch_private
 from torchpipe.data.cursor import Cursor
 
 PARALLEL = [{}, {"threads": 2}, {"workers": 2}]
@@ -190,7 +190,7 @@ def test_spawned_workers_run_importable_code_and_explain_the_rest(tmp_path):
 
 def test_torch_still_has_the_private_parts_that_are_used():
     loader = DataLoader(range(2), num_workers=1, persistent_workers=True)
-    iterator = torch_internals.start(loader)
+    iterator = torch_private.start(loader)
     try:
         assert loader._iterator is iterator and hasattr(iter(DataLoader(range(2))), "_sampler_iter")
         names = "_workers _index_queues _worker_result_queue _workers_done_event _worker_pids_set _shutdown"
@@ -198,14 +198,12 @@ def test_torch_still_has_the_private_parts_that_are_used():
         assert {"_thread", "_reader", "_writer"} <= vars(iterator._worker_result_queue).keys()
         # These exist only with a GPU.
         assert {"_pin_memory_thread", "_pin_memory_thread_done_event"} <= set(type(iterator).__init__.__code__.co_names)
-        assert hasattr(torch._C, "_remove_worker_pids") and hasattr(torch_internals.worker, "_worker_info")
+        assert hasattr(torch._C, "_remove_worker_pids") and hasattr(torch_private.worker, "_worker_info")
     finally:
-        torch_internals.stop_kept_workers(loader)
-    package = Path(torch_internals.__file__).parent
+        torch_private.stop_kept_workers(loader)
+    package = Path(torch_private.__file__).parent
     pattern = r"(loader|source|items)\._(iterator|workers|sampler_iter)|torch\._C|data\._utils"
-    assert [path.name for path in package.rglob("*.py") if re.search(pattern, path.read_text())] == [
-        "torch_internals.py"
-    ]
+    assert [path.name for path in package.rglob("*.py") if re.search(pattern, path.read_text())] == ["torch_private.py"]
 
 
 def test_a_feed_whose_transform_is_its_owners_method_is_freed(nothing_left):
@@ -310,6 +308,6 @@ def test_a_signal_handler_can_interrupt_the_wait_for_a_hung_worker_or_thread(tmp
 
 
 def test_a_torch_that_keeps_its_workers_elsewhere_is_reported(monkeypatch):
-    monkeypatch.setattr(torch_internals, "_WORKERS_ARE_IN", ("_renamed",))
+    monkeypatch.setattr(torch_private, "_WORKERS_ARE_IN", ("_renamed",))
     with pytest.warns(tp.TorchpipeWarning, match="cannot find a DataLoader's workers"):
         assert take(tp.Feed(DataLoader(range(4), 2, num_workers=1))) == [[0, 1], [2, 3]]

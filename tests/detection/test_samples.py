@@ -11,9 +11,9 @@ from torchvision.transforms import v2
 
 from tests.detection import test_ssd, test_yolo
 from tests.detection.scenes import entry, total
-from torchpipe.base import nested
-from torchpipe.base.batches import samples_in
 from torchpipe.detection import SSDCrop, SSDLoss, YoloLoss, collate, draw_boxes
+from torchpipe.utils import nested
+from torchpipe.utils.batches import samples_in
 
 IMAGE, BOX = torch.zeros(3, 48, 64), (8, 8, 24, 32)
 

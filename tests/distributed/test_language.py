@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import torchpipe as tp
+from tests.core.operators import Doubling, Patience
 from tests.distributed.test_ranks import assert_close, feed, on_all
 from tests.helpers import Spy, learn, plain_net, report, run, sgd, step, values
-from tests.language.operators import Doubling, Patience
-from tests.language.test_per_update import add_noise, clamp
+from tests.optim.test_per_update import add_noise, clamp
 from torchpipe.distributed import launch, rank
 
 pytestmark = pytest.mark.timeout(150)

@@ -8,10 +8,9 @@ from torch import nn
 
 import torchpipe as tp
 from tests.helpers import batches, learn, plain_net, run, sgd, step
-from torchpipe.base.devices import resolve_device
-from torchpipe.base.ranks import gather
-from torchpipe.distributed import launch, rank
-from torchpipe.parallel import placement
+from torchpipe.distributed import launch, placement, rank
+from torchpipe.distributed.ranks import gather
+from torchpipe.utils.devices import resolve_device
 
 
 def refusal(fn):

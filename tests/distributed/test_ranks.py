@@ -32,10 +32,10 @@ from tests.helpers import (
     start_torchrun,
     step,
 )
-from tests.resume.scenario import at_calls
-from torchpipe.base.ranks import gather
+from tests.state.scenario import at_calls
 from torchpipe.distributed import launch, main_first, rank, world_size
-from torchpipe.parallel.wire import Wire
+from torchpipe.distributed.ranks import gather
+from torchpipe.distributed.wire import Wire
 
 pytestmark = [pytest.mark.timeout(150), pytest.mark.filterwarnings("ignore::UserWarning:torchmetrics")]
 

@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 import torchpipe as tp
 from tests.helpers import assert_same_weights, learn, plain_net, run, samples, sgd, step
-from torchpipe.base import launcher
-from torchpipe.base.devices import resolve_device
 from torchpipe.distributed import launch, rank, world_size
+from torchpipe.utils import launcher
+from torchpipe.utils.devices import resolve_device
 
 TASK = {"SLURM_PROCID": "3", "SLURM_LOCALID": "1", "SLURM_NTASKS": "8", "SLURM_STEP_NUM_TASKS": "8"}
 ADDRESS = {"MASTER_ADDR": "127.0.0.1"}

@@ -9,9 +9,9 @@ import torchpipe as tp
 from tests.distributed.scenario import build, outcome
 from tests.distributed.test_ranks import assert_close, interrupt
 from tests.helpers import learn, plain_net, report, run, samples, sgd, step
-from tests.resume.scenario import at_calls
+from tests.state.scenario import at_calls
 from torchpipe.distributed import launch, rank
-from torchpipe.run import boundary
+from torchpipe.loop import boundary
 
 
 def saved_windows(folder):

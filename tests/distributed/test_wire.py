@@ -14,10 +14,8 @@ import torch.distributed as dist
 
 from tests.helpers import batches, learn, plain_net, run, sgd, step
 from torchpipe import Epoch
-from torchpipe.base import ranks
-from torchpipe.distributed import launch, rank
-from torchpipe.parallel import sockets
-from torchpipe.parallel.wire import Wire, wire
+from torchpipe.distributed import launch, rank, ranks, sockets
+from torchpipe.distributed.wire import Wire, wire
 
 EXPECTED = [(3, 0, 2), (math.inf, math.inf, math.inf), (0.1 + 0.2 + 0.3, 0.1, 0.3)]
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import torchpipe as tp
-from tests.capture.conftest import compiled  # noqa: F401  (it spares generating kernels)
+from tests.compile.conftest import compiled  # noqa: F401  (it spares generating kernels)
 from tests.extending import scenario
 from tests.extending.scenario import CASES, Run, by_hand
 from tests.helpers import assert_same_weights, batches, learn, noisy_net, plain_net, sgd, step

@@ -55,8 +55,8 @@ def test_it_touches_no_private_name(site):
 @pytest.mark.parametrize(
     "source",
     [
-        "import torchpipe.core.place",
-        "from torchpipe.stateful import StatefulPlace",
+        "import torchpipe.core.node",
+        "from torchpipe.core.stateful import StatefulPlace",
         "tp.core.plan",
         "tp.pytorch.per_update",
         "tp.context().team",

@@ -4,17 +4,17 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from torchpipe.base import stored
-from torchpipe.base.errors import PipelineError
-from torchpipe.base.nested import detach, map_tensors
-from torchpipe.base.state import has_state
-from torchpipe.base.user_code import is_built_in
 from torchpipe.core.context import current
 from torchpipe.core.directions import Directions, declared_by
+from torchpipe.core.frequency import Frequency
+from torchpipe.core.node import SKIP, Node, assigned_since, shallow_copy
 from torchpipe.core.operation import Operation
-from torchpipe.core.pace import Pace
-from torchpipe.core.place import SKIP, Place, assigned_since, shallow_copy
-from torchpipe.core.seams import Call
+from torchpipe.core.process_group import Call
+from torchpipe.upgrade import pickles
+from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.nested import detach, map_tensors
+from torchpipe.utils.state_dicts import has_state
+from torchpipe.utils.user_code import is_built_in
 
 
 class Accumulator(Operation):
@@ -55,14 +55,14 @@ class Accumulator(Operation):
             "Give it a method merge(self, other) that adds the other's state to its own.",
         )
 
-    def __make_place__(self) -> Place[Any]:
-        return AccumulatorPlace(self)
+    def __make_node__(self) -> Node[Any]:
+        return AccumulatorNode(self)
 
 
 A = TypeVar("A", bound=Accumulator)
 
 
-class AccumulatorPlace(Place[A]):
+class AccumulatorNode(Node[A]):
     """Feeds a copy of the accumulator, and joins the copies of all processes when it emits.
 
     Args:
@@ -80,8 +80,8 @@ class AccumulatorPlace(Place[A]):
         self.count = 0
 
     def check(self) -> None:
-        self.needs_all_ranks = not self.gathered
-        self.meets = self.every is not None and not self.gathered
+        self.needs_all_ranks = not self.is_reduced
+        self.uses_collectives = self.every is not None and not self.is_reduced
         if type(self.op).reset is Accumulator.reset:
             self.op.reset()
 
@@ -89,14 +89,14 @@ class AccumulatorPlace(Place[A]):
         if self.every is None and not self.runs_users_code and not _goes_on(self):
             raise PipelineError(f"Nothing gets the result of {self}.", 'Add ** tp.Log("name") after it.')
 
-    def expect(self, pace: Pace) -> Pace:
-        self.pace = pace
-        if self.is_stage and pace.total is not None:
-            pace = pace._replace(counts=[pace.total])  # the pass of a stage is the whole run
+    def expect(self, frequency: Frequency) -> Frequency:
+        self.frequency = frequency
+        if self.is_stage and frequency.total is not None:
+            frequency = frequency._replace(counts=[frequency.total])  # the pass of a stage is the whole run
         if self.every is not None:
-            return pace.grouped(self.every)
-        counts = None if pace.counts is None else [min(count, 1) for count in pace.counts]
-        return Pace(pace.unit and ("run" if self.is_stage else "pass"), counts)
+            return frequency.grouped(self.every)
+        counts = None if frequency.counts is None else [min(count, 1) for count in frequency.counts]
+        return Frequency(frequency.unit and ("run" if self.is_stage else "pass"), counts)
 
     def directions(self, incoming: Directions) -> Directions:
         keeps_direction = getattr(self.op, "__keeps_direction__", False) and is_built_in(type(self.op))
@@ -112,14 +112,14 @@ class AccumulatorPlace(Place[A]):
     @property
     def _is_spread(self) -> bool:
         """Whether each process sees different values here."""
-        return self.scope.team.size > 1 and not self.gathered
+        return self.scope.process_group.size > 1 and not self.is_reduced
 
     def forward(self) -> Call:
         return self._add
 
     def _add(self, data: Any) -> Any:
         scope = current.get() or self.scope
-        if scope.replaying or (self.meets and not self.all_here()):
+        if scope.replaying or (self.uses_collectives and not self.all_here()):
             return SKIP
         if not scope.padding:
             self.own.forward(data if type(data) is Tensor and not data.requires_grad else detach(data))
@@ -133,7 +133,7 @@ class AccumulatorPlace(Place[A]):
         whole = self.own if self.filled else None
         if self._is_spread:
             own = map_tensors(lambda tensor: tensor.cpu(), self.state_dict())
-            whole = self._joined(self.scope.team.gather(own))
+            whole = self._joined(self.scope.process_group.gather(own))
         result = SKIP if whole is None else whole.calculate()
         self.abandon_pass()
         return result
@@ -145,7 +145,7 @@ class AccumulatorPlace(Place[A]):
 
     def _blank(self) -> A:
         twin = shallow_copy(self.op)
-        vars(twin)[stored.PLACE] = self
+        vars(twin)[pickles.NODE] = self
         twin.reset()
         return twin
 
@@ -160,7 +160,7 @@ class AccumulatorPlace(Place[A]):
         return (
             self.own.state_dict()
             if has_state(self.own)
-            else assigned_since(self.own, {**vars(self.op), stored.PLACE: self})
+            else assigned_since(self.own, {**vars(self.op), pickles.NODE: self})
         )
 
     def restored(self, state: Any) -> A:
@@ -183,15 +183,15 @@ class AccumulatorPlace(Place[A]):
     def load_regrouped(self, states: list[Any], rank: int) -> None:
         """The first process takes all that was gathered."""
         self.load_state_dict(states[0])
-        if not self.gathered:
+        if not self.is_reduced:
             whole = self._joined(states) if rank == 0 else None
             self.own = self._blank() if whole is None else whole
             self.filled = whole is not None
 
 
-def _goes_on(place: Place[Any]) -> bool:
+def _goes_on(node: Node[Any]) -> bool:
     """Whether any operator gets what a place emits when its pass ends."""
-    if place is not place.chain.places[-1]:
+    if node is not node.chain.nodes[-1]:
         return True
-    owner = place.chain.owner
+    owner = node.chain.owner
     return owner is not None and owner.gives_branch_output and _goes_on(owner)

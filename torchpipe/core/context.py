@@ -10,13 +10,13 @@ from typing import Any, Protocol
 
 import torch
 
-from torchpipe.base import generators, ranks
-from torchpipe.base.errors import PipelineError
-from torchpipe.base.nested import snapshot
-from torchpipe.base.run_files import RunFiles
 from torchpipe.core.directions import Direction
-from torchpipe.core.logbook import Kind, Listener, Logbook, Record, one_number
-from torchpipe.core.seams import Backend, Call, Solo, Team
+from torchpipe.core.metrics_buffer import Kind, Listener, MetricsBuffer, Record, one_number
+from torchpipe.core.process_group import Backend, Call, ProcessGroup, SingleProcess
+from torchpipe.storage.run_files import RunFiles
+from torchpipe.utils import launcher, rng_state
+from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.nested import snapshot
 
 
 class Run:
@@ -40,7 +40,7 @@ class Run:
         self.switched_optimizers: list[torch.optim.Optimizer] = []
         self.directions: dict[str, Direction] = {}
         self.schedules: dict[int, list[Any]] = {}
-        self.logbook = Logbook(warns=not trial)
+        self.metrics_buffer = MetricsBuffer(warns=not trial)
         self.files = RunFiles()
         self.epoch_limit: int | None = None
         self.update_limit: int | None = None
@@ -72,8 +72,8 @@ class Run:
     @contextlib.contextmanager
     def own_random_numbers(self) -> Iterator[None]:
         """Give an evaluation random numbers that no other evaluation draws, and leave those of training alone."""
-        with generators.preserved():
-            generators.branch(self.evaluations)
+        with rng_state.preserved():
+            rng_state.branch(self.evaluations)
             yield
         self.evaluations += 1
 
@@ -141,7 +141,7 @@ class Context:
     @property
     def planned(self) -> int | None:
         """How many values this operator will get here in the whole run, or None if that is not known."""
-        return self._scope.place.planned
+        return self._scope.node.planned
 
     @property
     def seconds(self) -> float:
@@ -161,7 +161,7 @@ class Context:
     @property
     def rank(self) -> int:
         """This process's number, from 0."""
-        return ranks.rank()
+        return launcher.rank()
 
     def mean_over_ranks(self, x: Any) -> float | None:
         """A batch's number as a float, weighted over the processes, so that all of them decide alike.
@@ -169,7 +169,7 @@ class Context:
         It is None if a process did not come here. With one process, right of an accumulator or an Epoch, and inside
         PerUpdate, it is ``x``. Reading a tensor waits for its device.
         """
-        return self._scope.place.mean_over_ranks(one_number("mean_over_ranks", x))
+        return self._scope.node.mean_over_ranks(one_number("mean_over_ranks", x))
 
     def log(self, name: str, value: Any, *, kind: Kind | None = None) -> None:
         """Record a value, as :class:`torchpipe.Log` does."""
@@ -206,7 +206,7 @@ class Scope(Context):
         padding: This process is out of data, and runs another's batch to stay in step. The same holds.
     """
 
-    place: Running
+    node: Running
 
     def __init__(self, run: Run, name: str = "", training: bool = False, module: Any = None) -> None:
         super().__init__(self)
@@ -214,7 +214,7 @@ class Scope(Context):
         self.name = name
         self.training = training
         self.module = module
-        self.team: Team = Solo()
+        self.process_group: ProcessGroup = SingleProcess()
         self.backend = Backend()
         self.summary: dict[str, Any] = {}
         self.directions: dict[str, Direction] = {}  # of the summary's entries
@@ -228,7 +228,7 @@ class Scope(Context):
         if not (self.replaying or self.padding):
             run = self.run
             record = Record(name, value, kind, run.axis, run.epoch)
-            run.logbook.add(record, self.name, self.summary, None if run.trial else writer)
+            run.metrics_buffer.add(record, self.name, self.summary, None if run.trial else writer)
 
     def on_result(self, call: Call, value: Any) -> Any:
         """Work on a value that all processes share, on which this one's own batch has no bearing."""
@@ -239,8 +239,8 @@ class Scope(Context):
         finally:
             self.size, self.padding = size, padding
 
-    def weighted_mean(self, place: int, number: float) -> float | None:
-        sums = self.team.total(place, number * self.size if self.size else 0, self.size)
+    def weighted_mean(self, node: int, number: float) -> float | None:
+        sums = self.process_group.total(node, number * self.size if self.size else 0, self.size)
         if sums is None:
             return None
         return sums[0] / sums[1] if sums[1] else math.nan

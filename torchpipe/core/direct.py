@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from torchpipe.base.batches import samples_in
-from torchpipe.base.errors import PipelineError, warn
 from torchpipe.core.context import Run, Scope, current
+from torchpipe.core.frequency import Frequency
 from torchpipe.core.lint import check_update_order
-from torchpipe.core.pace import Pace
-from torchpipe.core.place import Operator
+from torchpipe.core.node import Operator
 from torchpipe.core.plan import Plan, Probe
+from torchpipe.utils.batches import samples_in
+from torchpipe.utils.errors import PipelineError, warn
 
 
 class DirectCalls:
@@ -28,7 +28,7 @@ class DirectCalls:
         if self.plan.trains:
             self.scope.name = "train"
             self.scope.training = self.run.trains = True
-        self.plan.root.expect(Pace("batch"))
+        self.plan.root.expect(Frequency("batch"))
         check_update_order(self.plan)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -53,8 +53,8 @@ class DirectCalls:
                 step.wants_graph = torch.is_grad_enabled() if step.gradient is None else step.gradient
         with self.scope.entered():
             result = plan.run_batch(args[-1], samples_in(args[-1]))
-        if self.run.logbook.writers_wait:
-            self.run.logbook.flush()  # no later call is promised, and the caller may close the writer
+        if self.run.metrics_buffer.writers_wait:
+            self.run.metrics_buffer.flush()  # no later call is promised, and the caller may close the writer
         return result
 
     def _bind(self, module: Any) -> None:

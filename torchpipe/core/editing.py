@@ -4,11 +4,11 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchpipe.base import stored
-from torchpipe.base.errors import PipelineError
-from torchpipe.base.nested import map_containers
-from torchpipe.base.spelling import spell
-from torchpipe.core.place import Operator, is_operator, operators_in, shallow_copy
+from torchpipe.core.node import Operator, is_operator, operators_in, shallow_copy
+from torchpipe.upgrade import pickles
+from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.nested import map_containers
+from torchpipe.utils.reprs import short_repr
 
 
 class Editor:
@@ -21,7 +21,9 @@ class Editor:
 
     def __init__(self, target: Any, join: Callable[..., Operator]) -> None:
         if not callable(target):
-            raise PipelineError(f"{spell(target)} cannot be in a chain.", "Give an operator's class, or one operator.")
+            raise PipelineError(
+                f"{short_repr(target)} cannot be in a chain.", "Give an operator's class, or one operator."
+            )
         self.target = target
         self.join = join
         self.replaced = 0
@@ -41,7 +43,7 @@ class Editor:
         for index, part in enumerate(parts):
             if length := self._matches(parts, index):
                 yield part if length == 1 else self.target
-            for name in part.__make_place__().branch_names:
+            for name in part.__make_node__().branch_names:
                 for branch in operators_in(getattr(part, name)):
                     yield from self.find(branch)
 
@@ -71,18 +73,20 @@ class Editor:
             changes.append((value, self.replace(value, new)))
             return changes[-1][1]
 
-        branches = {name: map_containers(edit, getattr(op, name)) for name in op.__make_place__().branch_names}
+        branches = {name: map_containers(edit, getattr(op, name)) for name in op.__make_node__().branch_names}
         if all(old is now for old, now in changes):
             return op
         twin = shallow_copy(op)
         vars(twin).update(branches)
-        vars(twin)[stored.WRITTEN] = _respelled(repr(op), changes)
+        vars(twin)[pickles.WRITTEN] = _respelled(repr(op), changes)
         twin.__edited__()
         return twin
 
     def require_match(self, whole: object) -> None:
         if not self.replaced:
-            raise PipelineError(f"There is no {spell(self.target)} in {whole!r}.", "Print it to see its operators.")
+            raise PipelineError(
+                f"There is no {short_repr(self.target)} in {whole!r}.", "Print it to see its operators."
+            )
 
 
 def _respelled(written: str, changes: list[tuple[Operator, Operator]]) -> str:
@@ -90,7 +94,7 @@ def _respelled(written: str, changes: list[tuple[Operator, Operator]]) -> str:
     done, bracket, rest = written.partition("(")
     done += bracket
     for old, now in changes:
-        spellings = [repr(old), spell(getattr(old, "fn", old))]  # a function is written without its Lambda
+        spellings = [repr(old), short_repr(getattr(old, "fn", old))]  # a function is written without its Lambda
         if found := next((spelling for spelling in spellings if spelling in rest), None):
             skipped, _, rest = rest.partition(found)
             done += skipped + (found if old is now else repr(now))

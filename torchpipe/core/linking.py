@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from torchpipe.base.errors import PipelineError
-from torchpipe.base.modules import overlap
-from torchpipe.core.place import Branch, Place, StepPlace
+from torchpipe.core.accumulation import Accumulation
+from torchpipe.core.node import Branch, Node, StepNode
 from torchpipe.core.scaling import Scaling
-from torchpipe.core.update import Member, Role, Update
-from torchpipe.core.window import Window
+from torchpipe.core.update import Role, Update, UpdateNode
+from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.modules import overlap
 
 _SHARE_A_BRANCH = (
     "The operators of one update share one If or Every branch, and no accumulator stands between them. "
@@ -15,9 +15,9 @@ _SHARE_A_BRANCH = (
 )
 
 
-def link(places: list[Place[Any]]) -> list[Update]:
+def link(nodes: list[Node[Any]]) -> list[Update]:
     """Check a chain's places, and return its updates in running order."""
-    members = [place for place in places if isinstance(place, Member) and not _is_inside_a_member(place)]
+    members = [node for node in nodes if isinstance(node, UpdateNode) and not _is_inside_a_member(node)]
     for member in members:
         if member.by_position:
             member.role = _role_by_position(member, members)
@@ -30,19 +30,19 @@ def link(places: list[Place[Any]]) -> list[Update]:
     for update in updates:
         _settle(update, updates, members)
     _share_scalers(updates, members)
-    for place in reversed(places):  # so that a place can ask those in its branches
-        place.check()
+    for node in reversed(nodes):  # so that a place can ask those in its branches
+        node.check()
     return updates
 
 
-def steps_before(place: Place[Any]) -> list[StepPlace[Any]]:
+def steps_before(node: Node[Any]) -> list[StepNode[Any]]:
     """The Steps that the value at a place comes from."""
-    candidates = (inner for outer in place.upstream() for inner in (outer, *outer.inside()))
-    return [inner for inner in candidates if isinstance(inner, StepPlace)]
+    candidates = (inner for outer in node.upstream() for inner in (outer, *outer.inside()))
+    return [inner for inner in candidates if isinstance(inner, StepNode)]
 
 
-def _is_inside_a_member(member: Member[Any]) -> bool:
-    outer = next((owner for owner in member.owners() if isinstance(owner, Member)), None)
+def _is_inside_a_member(member: UpdateNode[Any]) -> bool:
+    outer = next((owner for owner in member.owners() if isinstance(owner, UpdateNode)), None)
     if outer is not None and not member.only_looks:
         raise PipelineError(
             f"{member} is a member of an update, and stands inside {type(outer.op).__name__}.",
@@ -51,12 +51,12 @@ def _is_inside_a_member(member: Member[Any]) -> bool:
     return outer is not None
 
 
-def _role_by_position(member: Member[Any], members: list[Member[Any]]) -> Role:
+def _role_by_position(member: UpdateNode[Any], members: list[UpdateNode[Any]]) -> Role:
     """GRADIENTS after a Backward or before a further Optimize of the same update, and FOLLOW after its last."""
-    marks = [m for m in members if m.gate is member.gate and m.role in (Role.BACKWARD, Role.OPTIMIZE)]
+    marks = [m for m in members if m.condition is member.condition and m.role in (Role.BACKWARD, Role.OPTIMIZE)]
     before = [mark.role for mark in marks if mark.number < member.number]
     after = [mark for mark in marks if mark.number > member.number]
-    if not before or member.gathered:
+    if not before or member.is_reduced:
         raise PipelineError(
             f"{member} is in no update.",
             "Put it between Backward and Optimize, or after Optimize, in their own If or Every branch. "
@@ -67,17 +67,17 @@ def _role_by_position(member: Member[Any], members: list[Member[Any]]) -> Role:
     return Role.FOLLOW
 
 
-def _open_updates(members: list[Member[Any]]) -> list[Update]:
+def _open_updates(members: list[UpdateNode[Any]]) -> list[Update]:
     """A Backward that comes first, or after an Optimize, opens an update. What works on its gradients joins it."""
     updates: list[Update] = []
     latest: dict[Branch | None, Update] = {}
     for member in members:
         if member.role not in (Role.BACKWARD, Role.GRADIENTS, Role.OPTIMIZE):
             continue
-        gate = member.gate
-        while member.only_looks and gate not in latest and gate is not None and gate.owner is not None:
-            gate = gate.owner.gate  # as in Every(100, GradNorm())
-        update = None if member.gathered else latest.get(gate)
+        condition = member.condition
+        while member.only_looks and condition not in latest and condition is not None and condition.owner is not None:
+            condition = condition.owner.condition  # as in Every(100, GradNorm())
+        update = None if member.is_reduced else latest.get(condition)
         if member.role is Role.BACKWARD:
             _check_graph(member)
             if update is not None and update.optimizes:
@@ -89,29 +89,29 @@ def _open_updates(members: list[Member[Any]]) -> list[Update]:
                 _SHARE_A_BRANCH if elsewhere else "Write ... ** tp.Backward() ** tp.Optimize(optimizer).",
             )
         if update is None:
-            update = latest[member.gate] = Update(member.scope)
+            update = latest[member.condition] = Update(member.scope)
             updates.append(update)
         update.join(member)
     return updates
 
 
-def _check_graph(backward: Member[Any]) -> None:
-    for place in backward.upstream():
-        if isinstance(place, StepPlace):
-            if place.gradient is False:
+def _check_graph(backward: UpdateNode[Any]) -> None:
+    for node in backward.upstream():
+        if isinstance(node, StepNode):
+            if node.gradient is False:
                 raise PipelineError(
-                    f"{place} has gradient=False, so {backward} has no graph to follow.",
+                    f"{node} has gradient=False, so {backward} has no graph to follow.",
                     "Leave gradient unset, or take Backward out of this chain.",
                 )
             return
-        if place.cuts_graph or place.gathers:
+        if node.cuts_graph or node.gathers:
             raise PipelineError(
-                f"{place} cuts the graph between the Step and {backward}.",
+                f"{node} cuts the graph between the Step and {backward}.",
                 "Move it after Backward, or into its own branch of a tp.Split.",
             )
 
 
-def _join_zero(zero: Member[Any], updates: list[Update]) -> None:
+def _join_zero(zero: UpdateNode[Any], updates: list[Update]) -> None:
     for update in updates:
         cleared = [optimize for optimize in update.optimizes if overlap(zero.subject, optimize.subject)]
         for optimize in cleared:
@@ -124,10 +124,10 @@ def _join_zero(zero: Member[Any], updates: list[Update]) -> None:
             update.join(zero)
 
 
-def _join_follower(member: Member[Any], updates: list[Update]) -> None:
+def _join_follower(member: UpdateNode[Any], updates: list[Update]) -> None:
     """It joins the update that it follows. Anywhere else it acts on every value."""
-    begun = [u for u in updates if u.gate is member.gate and u.optimizes and u.opener.number < member.number]
-    if member.gathered or not begun:
+    begun = [u for u in updates if u.condition is member.condition and u.optimizes and u.opener.number < member.number]
+    if member.is_reduced or not begun:
         return
     candidates = begun[-1].optimizes
     if member.subject is not None:
@@ -151,14 +151,14 @@ def _agreed(update: Update, name: str, unset: Any) -> Any:
     return getattr(given[0], name) if given else unset
 
 
-def _settle(update: Update, updates: list[Update], members: list[Member[Any]]) -> None:
+def _settle(update: Update, updates: list[Update], members: list[UpdateNode[Any]]) -> None:
     if not update.optimizes and len(updates) > 1:
         raise PipelineError(f"{update.opener} has no Optimize after it.", _SHARE_A_BRANCH)
     for member in update.members:
         is_bounded = member.role is Role.GRADIENTS and update.optimizes
         if is_bounded and not update.last < member.number < update.optimizes[-1].number:
             raise PipelineError(f"{member} works on finished gradients.", "Move it between Backward and Optimize.")
-    update.window = Window(_agreed(update, "accumulate", 1))
+    update.accumulation = Accumulation(_agreed(update, "accumulate", 1))
     update.alone = len(updates) == 1
     update.steps_on_nothing = any(hasattr(optimizer, "noise_multiplier") for optimizer in update.optimizers())
     in_fp16 = False
@@ -171,11 +171,11 @@ def _settle(update: Update, updates: list[Update], members: list[Member[Any]]) -
         backward.keeps_graph = is_shared or any(owner.repeats for owner in backward.owners())
     scaler = _agreed(update, "scaler", None)
     update.scaling = Scaling(scaler, owned=scaler is None and in_fp16)
-    if update.window.length > 1:
+    if update.accumulation.length > 1:
         _check_window(update, updates)
 
 
-def _share_scalers(updates: list[Update], members: list[Member[Any]]) -> None:
+def _share_scalers(updates: list[Update], members: list[UpdateNode[Any]]) -> None:
     """A scaler adapts at an UpdateGradScaler that names it, or else after the last Optimize that uses it."""
     for update in updates:
         scaler = update.scaling.scaler

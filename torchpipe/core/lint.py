@@ -2,26 +2,28 @@
 
 from typing import Any
 
-from torchpipe.base.errors import PipelineError
-from torchpipe.base.modules import overlap
-from torchpipe.core.place import Place, StepPlace
+from torchpipe.core.node import Node, StepNode
 from torchpipe.core.plan import Plan
-from torchpipe.core.update import Member, Role, Update, never_cleared
+from torchpipe.core.update import Role, Update, UpdateNode, never_cleared
+from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.modules import overlap
 
 
 def check_update_order(plan: Plan) -> None:
     """A Schedule or an EMA that stands outside its update would act more often than the optimizer steps."""
-    for place in plan.places:
-        if not isinstance(place, Member) or place.role is not Role.FOLLOW or place.updates or place.gathered:
+    for node in plan.nodes:
+        if not isinstance(node, UpdateNode) or node.role is not Role.FOLLOW or node.updates or node.is_reduced:
             continue
-        gate = place.gate
-        if place.subject is None or (gate is not None and gate.owner is not None and gate.owner.counts_values):
+        condition = node.condition
+        if node.subject is None or (
+            condition is not None and condition.owner is not None and condition.owner.counts_values
+        ):
             continue
         for update in plan.updates:
-            is_rarer = update.window.length > 1 or (update.gate is not None and gate is None)
-            if is_rarer and any(overlap(place.subject, optimizer) for optimizer in update.optimizers()):
+            is_rarer = update.accumulation.length > 1 or (update.condition is not None and condition is None)
+            if is_rarer and any(overlap(node.subject, optimizer) for optimizer in update.optimizers()):
                 raise PipelineError(
-                    f"{place} is not part of the update of {update.optimizes[0]}, so it would act on every batch and "
+                    f"{node} is not part of the update of {update.optimizes[0]}, so it would act on every batch and "
                     "not once per step.",
                     "Put it after that Optimize, in the same branch. If every batch is meant, write tp.Every(1, ...).",
                 )
@@ -30,22 +32,22 @@ def check_update_order(plan: Plan) -> None:
 def check_whole(plan: Plan) -> None:
     """Check the chain of an Epoch or a stage. Unlike with direct calls, no code outside it completes its work."""
     check_update_order(plan)
-    has_zero_grad = any(isinstance(place, Member) and place.role is Role.ZERO for place in plan.places)
-    if not has_zero_grad and not any(map(_may_do_anything, plan.places)):
+    has_zero_grad = any(isinstance(node, UpdateNode) and node.role is Role.ZERO for node in plan.nodes)
+    if not has_zero_grad and not any(map(_may_do_anything, plan.nodes)):
         for update in plan.updates:
             _check_zeroed(update)
-    for place in plan.places:
-        place.check_result_is_used()
-        _check_in_time(place)
+    for node in plan.nodes:
+        node.check_result_is_used()
+        _check_in_time(node)
 
 
 def lacks_optimize(update: Update, plan: Plan) -> bool:
     """Whether gradients are cleared and made, and nothing could use them."""
-    return bool(update.zeros) and not update.optimizes and not any(map(_may_do_anything, plan.places[update.last :]))
+    return bool(update.zeros) and not update.optimizes and not any(map(_may_do_anything, plan.nodes[update.last :]))
 
 
-def _may_do_anything(place: Place[Any]) -> bool:
-    return place.runs_users_code or (isinstance(place, StepPlace) and not place.is_default)
+def _may_do_anything(node: Node[Any]) -> bool:
+    return node.runs_users_code or (isinstance(node, StepNode) and not node.is_default)
 
 
 def _check_zeroed(update: Update) -> None:
@@ -56,10 +58,10 @@ def _check_zeroed(update: Update) -> None:
             raise never_cleared(optimize)
 
 
-def _check_in_time(place: Place[Any]) -> None:
-    gatherer = next((each for each in place.upstream() if each.gathers), None)
-    if place.follows_series and gatherer is not None and place.pace.unit == "run":
+def _check_in_time(node: Node[Any]) -> None:
+    gatherer = next((each for each in node.upstream() if each.gathers), None)
+    if node.follows_series and gatherer is not None and node.frequency.unit == "run":
         raise PipelineError(
-            f"{gatherer} gathers all the rounds, so {place} would get its first value when the run is over.",
+            f"{gatherer} gathers all the rounds, so {node} would get its first value when the run is over.",
             "Take that accumulator out: an Epoch's summary already holds what its chain logs for each pass.",
         )

@@ -5,16 +5,16 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, cast, overload
 
-from torchpipe.base import stored
-from torchpipe.base.diagram import diagram, text_tree
-from torchpipe.base.errors import PipelineError
-from torchpipe.base.redaction import notice
-from torchpipe.base.spelling import Spelled, spell, spell_call
-from torchpipe.base.user_code import is_built_in
 from torchpipe.core.direct import DirectCalls
 from torchpipe.core.editing import Editor
+from torchpipe.core.node import Node, Skip, StatelessNode
 from torchpipe.core.outline import outline
-from torchpipe.core.place import Place, Skip, StatelessPlace
+from torchpipe.upgrade import pickles
+from torchpipe.utils.diagram import diagram, text_tree
+from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.redaction import notice
+from torchpipe.utils.reprs import HasCallRepr, call_repr, short_repr
+from torchpipe.utils.user_code import is_built_in
 
 T = TypeVar("T")
 Operand = Callable[..., Any]
@@ -30,9 +30,9 @@ class _OperationType(abc.ABCMeta):
 
         def __call__(cls, *args, **kwargs):
             op = super().__call__(*args, **kwargs)
-            if stored.WRITTEN not in vars(op):
+            if pickles.WRITTEN not in vars(op):
                 notice(vars(op))  # an attribute names a secret that was given by position
-                vars(op)[stored.WRITTEN] = spell_call(cls.__name__, *args, **kwargs)
+                vars(op)[pickles.WRITTEN] = call_repr(cls.__name__, *args, **kwargs)
             return op
 
         @property
@@ -49,7 +49,7 @@ class _OperationType(abc.ABCMeta):
     __rpow__ = __pow__
 
 
-class Operation(Spelled, metaclass=_OperationType):
+class Operation(HasCallRepr, metaclass=_OperationType):
     """The base of all operators. Write ``forward(data)``; calling ``super().__init__()`` is optional.
 
     Your operator is never copied. If it has ``state_dict`` and ``load_state_dict`` it is in every checkpoint;
@@ -110,20 +110,20 @@ class Operation(Spelled, metaclass=_OperationType):
     def __parts__(self) -> "tuple[Operation, ...]":
         return (self,)
 
-    def __make_place__(self) -> Place[Any]:
-        return Place(self)
+    def __make_node__(self) -> Node[Any]:
+        return Node(self)
 
     def __edited__(self) -> None:
         pass
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in (stored.RUNNER, stored.PLACE)}
+        return {name: value for name, value in vars(self).items() if name not in (pickles.RUNNER, pickles.NODE)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(stored.upgraded(type(self), state))
+        vars(self).update(pickles.upgraded(type(self), state))
 
     def __repr__(self) -> str:
-        return str(vars(self).get(stored.WRITTEN, f"{type(self).__name__}()"))
+        return str(vars(self).get(pickles.WRITTEN, f"{type(self).__name__}()"))
 
     def __str__(self) -> str:
         nodes = outline(self)
@@ -138,7 +138,7 @@ class Pipeline(Operation):
 
     def __init__(self, *operators: Operand) -> None:
         self._operators = tuple(part for op in operators for part in as_operator(op).__parts__())
-        vars(self)[stored.WRITTEN] = ""  # spelled on demand, which keeps a long chain cheap to build
+        vars(self)[pickles.WRITTEN] = ""  # spelled on demand, which keeps a long chain cheap to build
 
     def forward(self, data: Any) -> Any:
         return self(data)
@@ -168,29 +168,29 @@ class Lambda(Operation):
 
     def __init__(self, fn: Callable[[Any], Any]) -> None:
         if not callable(fn):
-            raise PipelineError(f"Lambda needs a function, not {spell(fn)}.")
+            raise PipelineError(f"Lambda needs a function, not {short_repr(fn)}.")
         self.fn = fn
 
     def forward(self, data: Any) -> Any:
         return self.fn(data)
 
-    def __make_place__(self) -> Place[Any]:
-        return _LambdaPlace(self)
+    def __make_node__(self) -> Node[Any]:
+        return _LambdaNode(self)
 
 
-class _LambdaPlace(StatelessPlace[Lambda]):
+class _LambdaNode(StatelessNode[Lambda]):
     @property
     def runs_users_code(self) -> bool:
         return isinstance(self.op.fn, Operation) or not is_built_in(self.op.fn) or not is_built_in(type(self.op))
 
     def label(self) -> str:
-        return spell(self.op.fn) if type(self.op) is Lambda else repr(self.op)
+        return short_repr(self.op.fn) if type(self.op) is Lambda else repr(self.op)
 
 
 def _direct_calls(op: Operation) -> DirectCalls:
-    calls = vars(op).get(stored.RUNNER)
+    calls = vars(op).get(pickles.RUNNER)
     if not isinstance(calls, DirectCalls):
-        calls = vars(op)[stored.RUNNER] = DirectCalls(op)
+        calls = vars(op)[pickles.RUNNER] = DirectCalls(op)
     return calls
 
 
@@ -209,7 +209,7 @@ def as_operator(value: Any) -> Operation:
             "Wrap it: tp.Metric(metric).",
         )
     if not callable(value):
-        raise PipelineError(f"A chain holds operators and functions, and {spell(value)} is neither.")
+        raise PipelineError(f"A chain holds operators and functions, and {short_repr(value)} is neither.")
     return Lambda(value)
 
 

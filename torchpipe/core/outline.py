@@ -3,50 +3,52 @@
 import contextlib
 from typing import Any
 
-from torchpipe.base.diagram import Node
-from torchpipe.base.errors import PipelineError
-from torchpipe.base.text import printable
 from torchpipe.core.context import Run, Scope
+from torchpipe.core.frequency import Frequency
 from torchpipe.core.linking import link
-from torchpipe.core.pace import Pace
-from torchpipe.core.place import Branch, Operator, Place, StepPlace
+from torchpipe.core.node import Branch, Node, Operator, StepNode
 from torchpipe.core.plan import Chain
+from torchpipe.utils.diagram import Box
+from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.text import printable
 
 _LONGEST_LABEL = 120
 
 
-def outline(op: Operator, is_stage: bool = False) -> list[Node]:
+def outline(op: Operator, is_stage: bool = False) -> list[Box]:
     """The nodes of a chain. One that could not run as it is, or could stand anywhere, shows no pace."""
-    places: list[Place[Any]] = []
-    chain = Chain(op, Scope(Run()), places, is_stage)
+    nodes: list[Node[Any]] = []
+    chain = Chain(op, Scope(Run()), nodes, is_stage)
     try:
-        if not is_stage and any(place.body is not None for place in places):
+        if not is_stage and any(node.body is not None for node in nodes):
             return outline(op, is_stage=True)
         with contextlib.suppress(PipelineError):
-            updates = link(places)
+            updates = link(nodes)
             if is_stage:
-                chain.expect(Pace("pass"))
-            elif updates or any(isinstance(place, StepPlace) or place.gathers for place in places):
-                chain.expect(Pace("batch"))
+                chain.expect(Frequency("pass"))
+            elif updates or any(isinstance(node, StepNode) or node.gathers for node in nodes):
+                chain.expect(Frequency("batch"))
         return _nodes(chain)
     finally:
-        for place in places:
-            place.close()
+        for node in nodes:
+            node.close()
 
 
-def _nodes(chain: Branch) -> list[Node]:
+def _nodes(chain: Branch) -> list[Box]:
     nodes = []
-    for place in chain.places:
-        pace = place.pace
-        branches = tuple(map(_nodes, place.branches if place.body is None else [place.body]))
-        is_rare = pace.n > 1 or pace.sometimes
-        nodes.append(Node(label_of(place), str(pace), pace.unit, is_rare, branches, is_frame=place.body is not None))
+    for node in chain.nodes:
+        frequency = node.frequency
+        branches = tuple(map(_nodes, node.branches if node.body is None else [node.body]))
+        is_rare = frequency.n > 1 or frequency.sometimes
+        nodes.append(
+            Box(label_of(node), str(frequency), frequency.unit, is_rare, branches, is_frame=node.body is not None)
+        )
     return nodes
 
 
-def label_of(place: Place[Any]) -> str:
+def label_of(node: Node[Any]) -> str:
     """A place's operator on one line, without its branches."""
-    text = place.label()
-    if len(text) > _LONGEST_LABEL and place.body is None:
+    text = node.label()
+    if len(text) > _LONGEST_LABEL and node.body is None:
         text = text[: _LONGEST_LABEL - 4] + "...)"
     return printable(text)

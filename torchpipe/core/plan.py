@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from torchpipe.base.devices import device_of, named_roots, resolve_device
-from torchpipe.base.errors import PipelineError
-from torchpipe.base.modules import keep_state_dtypes
-from torchpipe.base.nested import batch_mover
 from torchpipe.core.context import Scope
 from torchpipe.core.directions import Directions
+from torchpipe.core.frequency import Frequency
 from torchpipe.core.linking import link
-from torchpipe.core.pace import Pace
-from torchpipe.core.place import SKIP, Operator, Place, StepPlace
-from torchpipe.core.seams import Backend, Call, Data, Solo, Team
+from torchpipe.core.node import SKIP, Node, Operator, StepNode
+from torchpipe.core.process_group import Backend, Call, Data, ProcessGroup, SingleProcess
+from torchpipe.utils.devices import device_of, named_roots, resolve_device
+from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.modules import keep_state_dtypes
+from torchpipe.utils.nested import batch_mover
 
 
 class Probe:
@@ -24,11 +24,11 @@ class Probe:
 
     wants_eager = False  # every Step runs as it was written
 
-    def wrap(self, place: Place[Any], call: Call) -> Call:
+    def wrap(self, node: Node[Any], call: Call) -> Call:
         """What a place's values are given to."""
         return call
 
-    def wrap_end(self, place: Place[Any], end_pass: Callable[[], Any]) -> Callable[[], Any]:
+    def wrap_end(self, node: Node[Any], end_pass: Callable[[], Any]) -> Callable[[], Any]:
         """What ends a pass at a place."""
         return end_pass
 
@@ -44,62 +44,62 @@ class Chain:
         self,
         op: Operator,
         scope: Scope,
-        everywhere: list[Place[Any]],
+        everywhere: list[Node[Any]],
         is_stage: bool = False,
-        owner: Place[Any] | None = None,
+        owner: Node[Any] | None = None,
     ) -> None:
         self.scope = scope
         self.owner = owner
         self.number = 0 if owner is None else len(owner.branches)
-        self.places: list[Place[Any]] = []
+        self.nodes: list[Node[Any]] = []
         for part in op.__parts__():
-            place = part.__make_place__()
-            place.attach(self, scope, len(everywhere), is_stage)
-            self.places.append(place)
-            everywhere.append(place)
-            for branch in place.branch_operators():
-                place.branches.append(Chain(branch, scope, everywhere, is_stage, place))
-            if place.gives_branch_output and place.branches:
-                place.gathers = all(any(inner.gathers for inner in branch.places) for branch in place.branches)
+            node = part.__make_node__()
+            node.attach(self, scope, len(everywhere), is_stage)
+            self.nodes.append(node)
+            everywhere.append(node)
+            for branch in node.branch_operators():
+                node.branches.append(Chain(branch, scope, everywhere, is_stage, node))
+            if node.gives_branch_output and node.branches:
+                node.gathers = all(any(inner.gathers for inner in branch.nodes) for branch in node.branches)
 
     def run(self, data: Any, start: int = 0) -> Any:
         """Feed a value through. This is the one loop that runs operators."""
         scope = self.scope
         try:
-            for place in self.places[start:] if start else self.places:
-                scope.place = place
-                data = place.call(data)
+            for node in self.nodes[start:] if start else self.nodes:
+                scope.node = node
+                data = node.call(data)
                 if data is SKIP:
                     break
         except Exception as error:
-            place.annotate(error)
+            node.annotate(error)
             raise
         return data
 
     def end_pass(self) -> Any:
         """Let each place emit to those on its right. Returns what came out at the end, or SKIP."""
         result = SKIP
-        for place in self.places:
-            self.scope.place = place
+        for node in self.nodes:
+            self.scope.node = node
             try:
-                emitted = place.call_end()
+                emitted = node.call_end()
             except Exception as error:
-                place.annotate(error)
+                node.annotate(error)
                 raise
             if emitted is not SKIP:
-                result = self.run(emitted, place.index + 1)
+                result = self.run(emitted, node.index + 1)
         return result
 
-    def expect(self, pace: Pace) -> Pace:
+    def expect(self, frequency: Frequency) -> Frequency:
         """Tell each place how often values will reach it."""
-        for place in self.places:
-            pace = place.expect(pace)
-        return pace
+        for node in self.nodes:
+            frequency = node.expect(frequency)
+        return frequency
 
     def directions(self, incoming: Directions) -> Directions:
         """Tell each place which way its input improves."""
-        for place in self.places:
-            incoming = place.directions(incoming)
+        for node in self.nodes:
+            incoming = node.directions(incoming)
         return incoming
 
 
@@ -108,10 +108,10 @@ class Plan:
 
     def __init__(self, op: Operator, scope: Scope, is_stage: bool = False) -> None:
         self.scope = scope
-        self.places: list[Place[Any]] = []
-        self.root = Chain(op, scope, self.places, is_stage)
-        self.steps = [place for place in self.places if isinstance(place, StepPlace)]
-        self.updates = link(self.places)
+        self.nodes: list[Node[Any]] = []
+        self.root = Chain(op, scope, self.nodes, is_stage)
+        self.steps = [node for node in self.nodes if isinstance(node, StepNode)]
+        self.updates = link(self.nodes)
         self.trains = bool(self.updates)
         self._is_stage = is_stage
         self.find_directions()
@@ -134,12 +134,12 @@ class Plan:
         self.scope.directions = {}
         self.root.directions(dict(self.scope.run.directions) if self._is_stage else {})
 
-    def _confirm_passing(self, place: Place[Any], call: Call, data: Any) -> Any:
+    def _confirm_passing(self, node: Node[Any], call: Call, data: Any) -> Any:
         output = call(data)
-        if place.is_taken_to_pass_input and output is not SKIP:
-            place.is_taken_to_pass_input = False
+        if node.is_taken_to_pass_input and output is not SKIP:
+            node.is_taken_to_pass_input = False
             if output is not data:
-                place.may_pass_input = False
+                node.may_pass_input = False
                 self.scope.run.directions.clear()
                 for plan in self.scope.run.plans:
                     plan.find_directions()
@@ -151,14 +151,14 @@ class Plan:
 
     def modules(self) -> list[torch.nn.Module]:
         """The modules that it runs, and those that its operators hold."""
-        held = (module for place in self.places for module in place.modules())
+        held = (module for node in self.nodes for module in node.modules())
         return list(dict.fromkeys([*named_roots(self.scope.module).values(), *held]))
 
-    def join(self, team: Team) -> None:
+    def join(self, process_group: ProcessGroup) -> None:
         """Run with this team from now on."""
-        self.scope.team = team
+        self.scope.process_group = process_group
         for update in self.updates:
-            update.averager = team.averager(update.parameters, update.last)
+            update.reducer = process_group.reducer(update.parameters, update.last)
 
     def move(self) -> None:
         """Choose the device, and move the module and the criteria there."""
@@ -188,20 +188,20 @@ class Plan:
 
     def start(self, probe: Probe) -> None:
         """Give each place its blank state."""
-        for place in self._each_place():
-            place.start()
-            call = place.forward()
-            if place.is_taken_to_pass_input:
-                call = functools.partial(self._confirm_passing, place, call)
-            if place.gathered:
+        for node in self._each_node():
+            node.start()
+            call = node.forward()
+            if node.is_taken_to_pass_input:
+                call = functools.partial(self._confirm_passing, node, call)
+            if node.is_reduced:
                 call = functools.partial(self.scope.on_result, call)
-            place.call = probe.wrap(place, call)
-            place.call_end = probe.wrap_end(place, place.end_pass)
+            node.call = probe.wrap(node, call)
+            node.call_end = probe.wrap_end(node, node.end_pass)
 
     def bind(self) -> None:
         """A run, or a direct call, is about to begin."""
-        for place in self.places:
-            place.bind()
+        for node in self.nodes:
+            node.bind()
 
     def run_batch(self, batch: Any, samples: int, size: float | None = None) -> Any:
         """Take one batch to the device and through the chain. ``size`` is its weight, if that is not its samples."""
@@ -224,9 +224,9 @@ class Plan:
         return result
 
     @property
-    def window_open(self) -> bool:
+    def is_accumulating(self) -> bool:
         """Whether gradients are waiting for more micro-batches."""
-        return any(update.window.open for update in self.updates)
+        return any(update.accumulation.open for update in self.updates)
 
     def end_pass(self) -> dict[str, Any]:
         """Step open windows, let accumulators emit, and return the summary."""
@@ -244,37 +244,37 @@ class Plan:
         """End the pass with no further step and no emission."""
         for update in self.updates:
             update.end_pass(step=False)
-        for place in self.places:
-            place.abandon_pass()
+        for node in self.nodes:
+            node.abandon_pass()
         return self._take_summary()
 
     def end_run(self) -> list[Callable[[], Any]]:
         """Tell each place that the run has ended. Returns the functions that undo what they did."""
-        undos = [place.end_run() for place in self._each_place()]
+        undos = [node.end_run() for node in self._each_node()]
         return [undo for undo in undos if callable(undo)]
 
     def close(self) -> None:
         """Let go of the user's objects, so that they are freed as soon as the user drops them."""
         self.scope.module = self.scope.sample = None
-        self.scope.team = Solo()
+        self.scope.process_group = SingleProcess()
         self.scope.backend = Backend()
         self.scope.run.modules = []
         self.scope.run.plans = []
         self.scope.run.schedules = {}
         self.scope.run.switched_optimizers = []
         self.scope.run.updates.clear()
-        for place in self.places:
-            place.close()
+        for node in self.nodes:
+            node.close()
 
-    def _each_place(self) -> Iterator[Place[Any]]:
+    def _each_node(self) -> Iterator[Node[Any]]:
         """For calls outside a pass, in which an operator may ask for its context too."""
-        for place in self.places:
-            self.scope.place = place
-            yield place
+        for node in self.nodes:
+            self.scope.node = node
+            yield node
 
     def _take_summary(self) -> dict[str, Any]:
         scope = self.scope
-        scope.run.logbook.flush()
+        scope.run.metrics_buffer.flush()
         summary = scope.summary
         scope.summary = {}
         scope.batch = 0

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchpipe.base.devices import named_roots, widest_float
-from torchpipe.base.errors import PipelineError
-from torchpipe.base.modules import overlap, parameters_of, scale_gradients
-from torchpipe.base.state import is_sharded
-from torchpipe.base.user_code import is_built_in
+from torchpipe.core.accumulation import Accumulation, ItemCount
 from torchpipe.core.context import Scope
-from torchpipe.core.pace import Pace
-from torchpipe.core.place import Branch, CopiedPlace, Op
+from torchpipe.core.frequency import Frequency
+from torchpipe.core.node import Branch, CopiedNode, Op
+from torchpipe.core.process_group import GradientReducer
 from torchpipe.core.scaling import Scaling
-from torchpipe.core.seams import Averager
-from torchpipe.core.window import Weight, Window
+from torchpipe.utils.devices import named_roots, widest_float
+from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.modules import overlap, parameters_of, scale_gradients
+from torchpipe.utils.state_dicts import is_sharded
+from torchpipe.utils.user_code import is_built_in
 
 
 class Role(enum.Enum):
@@ -29,7 +29,7 @@ class Role(enum.Enum):
     FOLLOW = enum.auto()  # acts after each real step
 
 
-class Member(CopiedPlace[Op]):
+class UpdateNode(CopiedNode[Op]):
     """A place that can be part of an update.
 
     Attributes:
@@ -54,7 +54,7 @@ class Member(CopiedPlace[Op]):
     def __init__(self, op: Op) -> None:
         super().__init__(op)
         self.updates: list[Update] = []
-        self.follows: list[Member[Any]] = []
+        self.follows: list[UpdateNode[Any]] = []
         self.scaling = Scaling()
 
     def act(self) -> None:
@@ -67,10 +67,10 @@ class Member(CopiedPlace[Op]):
         else:
             self.live.forward(None)  # a subclass does its own work there
 
-    def expect(self, pace: Pace) -> Pace:
+    def expect(self, frequency: Frequency) -> Frequency:
         is_per_update = self.updates and self.role is not Role.BACKWARD
-        super().expect(self.updates[0].pace(pace) if is_per_update else pace)
-        return pace
+        super().expect(self.updates[0].frequency(frequency) if is_per_update else frequency)
+        return frequency
 
 
 class Update:
@@ -90,22 +90,22 @@ class Update:
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
-        self.members: list[Member[Any]] = []
-        self.zeros: list[Member[Any]] = []
-        self.backwards: list[Member[Any]] = []
-        self.optimizes: list[Member[Any]] = []
-        self.window = Window()
+        self.members: list[UpdateNode[Any]] = []
+        self.zeros: list[UpdateNode[Any]] = []
+        self.backwards: list[UpdateNode[Any]] = []
+        self.optimizes: list[UpdateNode[Any]] = []
+        self.accumulation = Accumulation()
         self.scaling = Scaling()
-        self.averager = Averager()
+        self.reducer = GradientReducer()
         self.alone = self.adapts_scaler = True
         self.leads = self.due = self.steps_on_nothing = False
         self.size: float = 0
         self.share: Tensor | None = None
-        self.stepped: list[Member[Any]] = []
+        self.stepped: list[UpdateNode[Any]] = []
         self._counted = self._finished = False
-        self.leftovers: list[tuple[Member[Any], Tensor, Tensor, int]] = []
+        self.leftovers: list[tuple[UpdateNode[Any], Tensor, Tensor, int]] = []
 
-    def join(self, member: Member[Any]) -> None:
+    def join(self, member: UpdateNode[Any]) -> None:
         member.updates.append(self)
         self.members.append(member)
         self.members.sort(key=lambda each: each.number)
@@ -114,13 +114,13 @@ class Update:
         self.optimizes = [each for each in self.members if each.role is Role.OPTIMIZE]
 
     @property
-    def opener(self) -> Member[Any]:
+    def opener(self) -> UpdateNode[Any]:
         """The member that counts a batch into the window."""
         return (self.backwards or self.optimizes)[0]
 
     @property
-    def gate(self) -> Branch | None:
-        return self.opener.gate
+    def condition(self) -> Branch | None:
+        return self.opener.condition
 
     @property
     def last(self) -> int:
@@ -134,14 +134,14 @@ class Update:
         """Those of its optimizers, or of the modules where it has none. Asked afresh, since groups may be added."""
         return parameters_of(*(self.optimizers() or named_roots(self.scope.module).values()))
 
-    def pace(self, batches: Pace) -> Pace:
+    def frequency(self, batches: Frequency) -> Frequency:
         """How often it steps, given how often its members get a value."""
-        counts = batches.grouped(self.window.length).counts
+        counts = batches.grouped(self.accumulation.length).counts
         if counts is None and self.leads and self.scope.run.update_limit is not None:
             counts = [self.scope.run.update_limit]
-        return Pace(batches.unit and "update", counts)
+        return Frequency(batches.unit and "update", counts)
 
-    def enter(self, place: int, weight: Weight | None = None) -> bool:
+    def enter(self, node: int, weight: ItemCount | None = None) -> bool:
         """Count this batch in the window, by its size in all processes. False if one of them skipped ``place``."""
         scope = self.scope
         if scope.update_limit is not None and self.has_reached_limit:
@@ -151,7 +151,7 @@ class Update:
         size, counted = weight[:2] if weight is not None and scope.size else (scope.size, None)
         if self.steps_on_nothing and not scope.padding:
             size = size or 1
-        sums = scope.team.total(place, size, counted is not None)
+        sums = scope.process_group.total(node, size, counted is not None)
         if sums is None:
             return False
         if not self._counted:
@@ -165,7 +165,7 @@ class Update:
                 shortfall = size - counted
             elif sums[1]:  # all processes must add theirs up together
                 shortfall = torch.zeros((), dtype=widest_float(scope.device), device=scope.device)
-            self.due = self.window.add(sums[0], shortfall)
+            self.due = self.accumulation.add(sums[0], shortfall)
         return True
 
     @property
@@ -174,7 +174,7 @@ class Update:
         limit, steps = self.scope.update_limit, self.scope.run.updates
         return limit is not None and bool(self.optimizes) and all(steps[each] >= limit for each in self.optimizers())
 
-    def note_leftovers(self, optimize: Member[Any]) -> None:
+    def note_leftovers(self, optimize: UpdateNode[Any]) -> None:
         """After an optimizer's first step, note its gradients if no ZeroGrad clears them."""
         if self.backwards and not any(overlap(zero.subject, optimize.subject) for zero in self.zeros):
             held = parameters_of(optimize.subject)
@@ -194,24 +194,28 @@ class Update:
         if self.adapts_scaler:
             self.scaling.adapt()
 
-    def divisor(self, backward: Member[Any]) -> float:
+    def divisor(self, backward: UpdateNode[Any]) -> float:
         """What this batch's loss is divided by. Processes' gradients are averaged, so it makes up for that too."""
-        processes = self.scope.team.size
+        processes = self.scope.process_group.size
         if backward.adds:
             return 1 / processes
-        return self.window.assumed / (self.size * processes)
+        return self.accumulation.assumed / (self.size * processes)
 
     def finish_gradients(self, again: bool = False) -> None:
         """Make the gradients those of the one joined batch. A later Backward may still add to them."""
         if self._finished and not again:
             return
         self._finished = True
-        self.averager.finish()
-        window = self.window
-        shortfall = None if window.shortfall is None else self.scope.team.add_up(self.last, window.shortfall)
+        self.reducer.finish()
+        accumulation = self.accumulation
+        shortfall = (
+            None
+            if accumulation.shortfall is None
+            else self.scope.process_group.add_up(self.last, accumulation.shortfall)
+        )
         if shortfall is not None and self.share is not None:
-            self.share = self.share * (window.weight / (window.weight - shortfall)).nan_to_num(0, 0, 0)
-        factor = window.correction(shortfall)
+            self.share = self.share * (accumulation.weight / (accumulation.weight - shortfall)).nan_to_num(0, 0, 0)
+        factor = accumulation.correction(shortfall)
         if (isinstance(factor, Tensor) or factor != 1) and self.backwards and not self.backwards[0].adds:
             scale_gradients(self.parameters(), factor)
 
@@ -231,20 +235,20 @@ class Update:
 
     def end_pass(self, step: bool) -> None:
         """Close a short last window, by running the members that follow the last Backward."""
-        window = self.window
-        if window.open:
-            window.seen = window.length
-            self.due = step and window.weight > 0
+        accumulation = self.accumulation
+        if accumulation.open:
+            accumulation.seen = accumulation.length
+            self.due = step and accumulation.weight > 0
             try:
                 self._close_window()
             finally:
                 self.end_batch()
-        window.set(0, 0, 0)
+        accumulation.set(0, 0, 0)
 
     def _close_window(self) -> None:
         for member in self.members:
-            if member.number > self.last and (not member.only_looks or member.gate is self.gate):
-                self.scope.place = member
+            if member.number > self.last and (not member.only_looks or member.condition is self.condition):
+                self.scope.node = member
                 try:
                     member.act_without_value()
                 except Exception as error:
@@ -255,27 +259,27 @@ class Update:
 
     def state_dict(self) -> dict[str, Any] | None:
         """None where the first process speaks for all."""
-        window, scaler = self.window, self.scaling.scaler
-        shortfall = window.shortfall if window.open else None
-        gradients = [parameter.grad for parameter in self.parameters()] if window.open or not self.zeros else None
-        if gradients is not None and window.open and not any(map(is_sharded, gradients)):
+        accumulation, scaler = self.accumulation, self.scaling.scaler
+        shortfall = accumulation.shortfall if accumulation.open else None
+        gradients = [parameter.grad for parameter in self.parameters()] if accumulation.open or not self.zeros else None
+        if gradients is not None and accumulation.open and not any(map(is_sharded, gradients)):
             # They are averaged before the next step anyway, so that changes only how their sum rounds.
-            means = self.scope.team.mean_on_main([shortfall, *gradients])
+            means = self.scope.process_group.mean_on_main([shortfall, *gradients])
             if means is None:
                 return None
             shortfall, *gradients = means
         return {
-            "seen": window.seen,
-            "unit": window.unit,
-            "weight": window.weight,
+            "seen": accumulation.seen,
+            "unit": accumulation.unit,
+            "weight": accumulation.weight,
             "shortfall": shortfall,
             "gradients": gradients,
             "scaler": scaler.state_dict() if scaler is not None and self.scaling.owned else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.window.set(state["seen"], state["unit"], state["weight"])
-        self.window.shortfall = state.get("shortfall")
+        self.accumulation.set(state["seen"], state["unit"], state["weight"])
+        self.accumulation.shortfall = state.get("shortfall")
         parameters = self.parameters()
         for parameter, gradient in zip(parameters, state["gradients"] or [None] * len(parameters)):
             if gradient is None:
@@ -298,7 +302,7 @@ class Update:
         self.load_state_dict({**states[0], "gradients": gradients, "shortfall": shortfall})
 
 
-def never_cleared(optimize: Member[Any]) -> PipelineError:
+def never_cleared(optimize: UpdateNode[Any]) -> PipelineError:
     return PipelineError(
         f"Nothing clears the gradients of {optimize}, so they would add up over the whole run.",
         "Put tp.ZeroGrad(optimizer) before Backward.",

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipe.base import nested
-from torchpipe.base.errors import PipelineError
 from torchpipe.core.context import current
 from torchpipe.core.operation import Operation
+from torchpipe.utils import nested
+from torchpipe.utils.errors import PipelineError
 
 
 class RandomFlip(Operation):

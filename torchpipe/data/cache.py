@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchpipe.base import files
-from torchpipe.base.errors import PipelineError, warn
 from torchpipe.data import opened, store
 from torchpipe.data.fingerprint import Found, fingerprint, glance
+from torchpipe.storage import files
+from torchpipe.utils.errors import PipelineError, warn
 
 FORMAT = 1
 _MAGIC = b"torchpipe cache\n"

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
-from torchpipe.base import nested
-from torchpipe.base.errors import PipelineError
 from torchpipe.data.feed import Feed
 from torchpipe.data.seeding import with_inner
+from torchpipe.utils import nested
+from torchpipe.utils.errors import PipelineError
 
 _MOST_LOADED = 4  # classes, of which one sample each shows whether the user's code renumbers them
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from torchpipe.base import nested
+from torchpipe.utils import nested
 
 
 class UnevenSamples(ValueError):

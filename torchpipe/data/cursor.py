@@ -5,12 +5,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from torchpipe.base import ranks
 from torchpipe.data import digest, held
 from torchpipe.data.feed import Feed
 from torchpipe.data.readers.position import Purpose
 from torchpipe.data.seeding import with_inner
 from torchpipe.data.table import length_of
+from torchpipe.distributed import ranks
 
 # Entries of descriptions as a run in this process left them, after it had changed that data.
 _left_by_runs: set[tuple[str, str]] = set()

@@ -19,13 +19,13 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from torchpipe.base import ranks
-from torchpipe.base.state import has_state, is_sharded
 from torchpipe.data import hugging_face
 from torchpipe.data.attribute_use import use_by
 from torchpipe.data.feed import Feed
 from torchpipe.data.fingerprint import attributes_of
 from torchpipe.data.table import Table, is_array, is_indexed, is_sparse_matrix, length_of
+from torchpipe.distributed import ranks
+from torchpipe.utils.state_dicts import has_state, is_sharded
 
 _NUMBERS = 1 << 15  # that are read of one column
 _RUNS = 64  # of consecutive rows, since a file on disk is read by pages

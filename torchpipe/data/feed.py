@@ -15,10 +15,6 @@ from typing import Any, Literal, Self
 
 from torch.utils.data import DataLoader, DistributedSampler
 
-from torchpipe.base import generators, ranks
-from torchpipe.base.devices import Device, resolve_device
-from torchpipe.base.errors import PipelineError, one_of, whole_number
-from torchpipe.base.files import PathLike
 from torchpipe.data.maker import Batch
 from torchpipe.data.readers.in_workers import InWorkers
 from torchpipe.data.readers.indexed import Indexed, Listed
@@ -34,6 +30,11 @@ from torchpipe.data.settings import Passes, Settings
 from torchpipe.data.sources import as_batches, as_samples, check_options, name_of
 from torchpipe.data.table import Table, is_indexed, length_of, with_iterators_read
 from torchpipe.data.transfer import Transfer
+from torchpipe.distributed import ranks
+from torchpipe.storage.files import PathLike
+from torchpipe.utils import rng_state
+from torchpipe.utils.devices import Device, resolve_device
+from torchpipe.utils.errors import PipelineError, one_of, whole_number
 
 
 class Feed:
@@ -235,7 +236,7 @@ class Feed:
         live = self._position() if in_loop is None else in_loop
         twin = self._reader(Purpose.PEEK)
         try:
-            with generators.preserved():
+            with rng_state.preserved():
                 twin.load_state_dict(live.state_dict())
                 twin.source.follow(live.source)
                 item = next(twin.open(), None) if is_under_way or in_loop is not None else None

@@ -23,10 +23,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchpipe.base.generators import is_generator
-from torchpipe.base.stored import as_digested
-from torchpipe.base.user_code import is_users_module
 from torchpipe.data.table import is_array
+from torchpipe.upgrade.pickles import as_digested, digested_module
+from torchpipe.utils.rng_state import is_generator
+from torchpipe.utils.user_code import is_users_module
 
 _PLAIN = (type(None), bool, int, float, complex, range, slice, torch.dtype, torch.device, np.dtype, enum.Enum)
 # These are written in C, and hold nothing beyond their attributes that could change a sample.
@@ -199,7 +199,9 @@ class _Walk:
         if _is_installed(module):
             package = sys.modules.get(module.partition(".")[0])
             version = getattr(package, "__dict__", {}).get("__version__")
-            self._text(module, _OWN_VERSION if module.partition(".")[0] == "torchpipe" else str(version))
+            self._text(
+                digested_module(module), _OWN_VERSION if module.partition(".")[0] == "torchpipe" else str(version)
+            )
         elif is_function:
             yield value.__code__
             yield from named_globals(value)

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from torchpipe.base.generators import is_generator
-from torchpipe.base.state import has_state
 from torchpipe.data.fingerprint import glance
 from torchpipe.data.seeding import Generators
+from torchpipe.utils.rng_state import is_generator
+from torchpipe.utils.state_dicts import has_state
 
 T = TypeVar("T")
 

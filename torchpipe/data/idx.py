@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from torchpipe.base.files import PathLike
+from torchpipe.storage.files import PathLike
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _MOST_BYTES = 1 << 30

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from torchpipe.base.errors import require
+from torchpipe.utils.errors import require
 
 # Pillow knows these by name, and holds no decoder for them or needs another program.
 _ONLY_NAMED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PALM", "PDF", "WMF"}

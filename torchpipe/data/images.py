@@ -13,8 +13,6 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from torchpipe.base.errors import PipelineError, one_of, whole_number
-from torchpipe.base.files import PathLike
 from torchpipe.data.collate import UnevenSamples, collate, to_tensor
 from torchpipe.data.image_formats import (
     can_open,
@@ -25,6 +23,8 @@ from torchpipe.data.image_formats import (
     suffix_of,
 )
 from torchpipe.data.table import Rows, is_array
+from torchpipe.storage.files import PathLike
+from torchpipe.utils.errors import PipelineError, one_of, whole_number
 
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 _BILINEAR = 2

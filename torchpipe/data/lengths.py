@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Sampler
 
-from torchpipe.base.errors import PipelineError, whole_number
+from torchpipe.utils.errors import PipelineError, whole_number
 
 # Lengths within this ratio count as equal, so that a sample meets other samples in each pass.
 _ALIKE = 1.05

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Subset
 
-from torchpipe.base.errors import PipelineError, warn
 from torchpipe.data import held, hugging_face
 from torchpipe.data.collate import collate, collate_columns, copied
 from torchpipe.data.seeding import (
@@ -23,6 +22,7 @@ from torchpipe.data.seeding import (
     with_inner,
 )
 from torchpipe.data.table import gatherer, owner_of
+from torchpipe.utils.errors import PipelineError, warn
 
 Batch = tuple[Any, int | None]
 _PROBED_SAMPLES = 32

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
-from torchpipe.base import ranks
-from torchpipe.base.errors import PipelineError
-from torchpipe.data import hugging_face, torch_internals
+from torchpipe.data import hugging_face, torch_private
 from torchpipe.data.feed import Feed
 from torchpipe.data.lengths import ByLength
 from torchpipe.data.seeding import GLOBALS, seeding, tell_epoch, with_inner
 from torchpipe.data.table import is_indexed, length_of
+from torchpipe.distributed import ranks
+from torchpipe.utils.errors import PipelineError
 
 _MOST_VISITS = 100
 _FEW = 20  # so few indices may come in the same order twice by chance
@@ -74,7 +74,7 @@ def _loader(loader: data.DataLoader[Any]) -> data.DataLoader[Any]:
         changes |= {"sampler": getattr(ordered, "sampler", loader.sampler), name: ordered}
     if all(value is getattr(loader, name) for name, value in changes.items()):
         return loader
-    twin = torch_internals.twin(loader)
+    twin = torch_private.twin(loader)
     vars(twin).update(changes)  # a loader refuses a plain assignment
     return twin
 

@@ -11,8 +11,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from torchpipe.base.generators import is_generator, set_state_of, state_of
-from torchpipe.base.state import has_state
+from torchpipe.utils.rng_state import is_generator, set_state_of, state_of
+from torchpipe.utils.state_dicts import has_state
 
 _WORD = 2**64 - 1
 # The parts of a pass that have keys. Its samples have the numbers from 0.

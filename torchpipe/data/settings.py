@@ -12,7 +12,6 @@ import torch
 from torch.utils.data import DataLoader, Subset
 from tqdm import tqdm
 
-from torchpipe.base import ranks
 from torchpipe.data import cache, held, opened, store
 from torchpipe.data.ahead import Ahead, Threads
 from torchpipe.data.cache import Origin
@@ -23,6 +22,7 @@ from torchpipe.data.table import Table, as_table, is_indexed
 from torchpipe.data.tap import Tap
 from torchpipe.data.transfer import Transfer
 from torchpipe.data.workers import Workers
+from torchpipe.distributed import ranks
 
 _STORING_CHUNK = 32
 

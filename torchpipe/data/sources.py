@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from torchpipe.base.errors import PipelineError
 from torchpipe.data.fingerprint import glance
 from torchpipe.data.settings import Settings
 from torchpipe.data.streams import Calls, Derived, is_one_shot
 from torchpipe.data.table import Table, as_table, is_array, is_indexed, is_table, length_of
+from torchpipe.utils.errors import PipelineError
 
 _Calls = Calls  # the name that pickled Feeds hold
 # The largest values that can be meant. Beyond them a Feed would fill the machine before it gave a batch.

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchpipe.base.user_code import is_users
 from torchpipe.data.fingerprint import attributes_of, named_globals
 from torchpipe.data.table import is_feed
+from torchpipe.utils.user_code import is_users
 
 _CHUNK_BYTES = 1 << 24
 

@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchpipe.base import nested
 from torchpipe.data.collate import fits_tensor
 from torchpipe.data.table import Table
+from torchpipe.utils import nested
 
 Record = tuple[str | None, Any]  # a layout and its bytes, or None and a sample that has no layout
 _CONTAINERS = ("tuple", "list", "dict", "class", "none")

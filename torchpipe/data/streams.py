@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from torchpipe.base import ranks
-from torchpipe.base.errors import PipelineError, whole_number
 from torchpipe.data import hugging_face, seeding
 from torchpipe.data.collate import copied, to_tensor
 from torchpipe.data.seeding import Generators, with_inner
 from torchpipe.data.table import as_table, is_feed, is_indexed
+from torchpipe.distributed import ranks
+from torchpipe.utils.errors import PipelineError, whole_number
 
 
 def pack(source: Any, length: int) -> IterableDataset[Any]:

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from torchpipe.base.errors import PipelineError, whole_number
 from torchpipe.data.seeding import mix
 from torchpipe.data.table import Table, is_array, is_indexed, is_sparse_matrix, is_table, map_columns
+from torchpipe.utils.errors import PipelineError, whole_number
 
 
 def split(source: Any, sizes: Sequence[float], *, seed: int = 0) -> tuple[Any, ...]:

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
-from torchpipe.base import nested
-from torchpipe.base.devices import upload
-from torchpipe.base.errors import PipelineError
 from torchpipe.data.collate import collate, copied, fits_tensor, to_tensor
+from torchpipe.utils import nested
+from torchpipe.utils.devices import upload
+from torchpipe.utils.errors import PipelineError
 
 Rows = NDArray[np.int64]
 

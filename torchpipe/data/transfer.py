@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipe.base import nested
-from torchpipe.base.devices import STREAMED, upload
 from torchpipe.data.ahead import in_threads
 from torchpipe.data.maker import Batch
 from torchpipe.data.table import Table
+from torchpipe.utils import nested
+from torchpipe.utils.devices import STREAMED, upload
 
 _SHARE_OF_FREE_MEMORY = 0.25  # the model's activations and optimizer state are still to come
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from torchpipe.base import nested
-from torchpipe.base.errors import PipelineError, whole_number
 from torchpipe.data.collate import collate, fits_tensor, to_tensor
 from torchpipe.data.table import Rows, Table, is_table, map_columns
+from torchpipe.utils import nested
+from torchpipe.utils.errors import PipelineError, whole_number
 
 
 class Windows(Dataset[Any]):

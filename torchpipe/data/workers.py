@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from torchpipe.base.errors import PipelineError
-from torchpipe.data import torch_internals
+from torchpipe.data import torch_private
 from torchpipe.data.ahead import Ahead
 from torchpipe.data.stamp import Stamp
+from torchpipe.utils.errors import PipelineError
 
 _SMALL_BYTES = 1 << 18
 
@@ -41,9 +41,9 @@ class Workers(Ahead):
         sampler.jobs = iter(jobs)
         is_sound = False
         try:
-            if not torch_internals.kept_workers_run(loader):
-                torch_internals.stop_kept_workers(loader)
-            for result in torch_internals.start(loader, reseed=False):
+            if not torch_private.kept_workers_run(loader):
+                torch_private.stop_kept_workers(loader)
+            for result in torch_private.start(loader, reseed=False):
                 if isinstance(result, _Failure):
                     raise result.error()
                 yield result
@@ -56,7 +56,7 @@ class Workers(Ahead):
             if is_sound and generation == self._generation:
                 self._idle.append(loader)
             else:
-                torch_internals.stop_kept_workers(loader)
+                torch_private.stop_kept_workers(loader)
 
     def follow(self, data: Any, tell_epoch: Callable[[], bool]) -> None:
         stamp = Stamp(data)
@@ -68,7 +68,7 @@ class Workers(Ahead):
 
     def close(self) -> None:
         while self._idle:
-            torch_internals.stop_kept_workers(self._idle.pop())
+            torch_private.stop_kept_workers(self._idle.pop())
 
     def _hire(self, fn: Callable[[Any], Any]) -> DataLoader[Any]:
         _check_sendable(fn)

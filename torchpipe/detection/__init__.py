@@ -4,7 +4,7 @@ Boxes follow torchvision: for each image, a mapping of ``boxes`` (left, top, rig
 and ``scores`` or ``iscrowd``.
 """
 
-from torchpipe.base.errors import require
+from torchpipe.utils.errors import require
 
 require("torchvision", "detection", "torchpipe.detection")
 

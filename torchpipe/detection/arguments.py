@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchpipe.base.errors import PipelineError, whole_number
+from torchpipe.utils.errors import PipelineError, whole_number
 
 Size = int | tuple[int, int]
 Features = Tensor | Sequence[Tensor] | Mapping[Any, Tensor]

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torchvision.ops import batched_nms, clip_boxes_to_image
 
-from torchpipe.base.errors import whole_number
 from torchpipe.core.operation import Operation
 from torchpipe.detection.arguments import fraction
+from torchpipe.utils.errors import whole_number
 
 
 class Decode(Operation):

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torchvision.models.detection import ssd as torchvision_ssd
 from torchvision.ops import box_convert, box_iou
 
-from torchpipe.base.errors import PipelineError, one_of, whole_number
 from torchpipe.detection.arguments import Features, Size, feature_list, fraction, height_and_width, one_per_map
 from torchpipe.detection.boxes import Objects, PerImage, check, checked_targets, describe, join
 from torchpipe.detection.decoding import Decode
+from torchpipe.utils.errors import PipelineError, one_of, whole_number
 
 __all__ = ["DefaultBoxes", "SSDDecode", "SSDHead", "SSDLoss"]
 

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import box_convert, generalized_box_iou
 
-from torchpipe.base.errors import PipelineError, whole_number
 from torchpipe.detection.arguments import Features, Size, feature_list, fraction, height_and_width, one_per_map
 from torchpipe.detection.boxes import Objects, PerImage, check, checked_targets, describe, join
 from torchpipe.detection.decoding import Decode
+from torchpipe.utils.errors import PipelineError, whole_number
 
 __all__ = ["YoloAnchors", "YoloDecode", "YoloHead", "YoloLoss"]
 

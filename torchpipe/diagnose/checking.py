@@ -9,19 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchpipe.base.devices import named_roots
-from torchpipe.base.errors import PipelineError, TorchpipeWarning, origin_of, whole_number
-from torchpipe.base.modules import graph_of, parameters_of
-from torchpipe.base.nested import tensors
-from torchpipe.base.spelling import spell
-from torchpipe.core.accumulator import AccumulatorPlace
+from torchpipe.core.accumulator import AccumulatorNode
 from torchpipe.core.context import Scope
+from torchpipe.core.node import SKIP, Node, StepNode
 from torchpipe.core.operation import Operation
 from torchpipe.core.outline import label_of
-from torchpipe.core.place import SKIP, Place, StepPlace
 from torchpipe.core.plan import Probe
-from torchpipe.core.seams import Batch, Call, Data
-from torchpipe.core.update import Member, Role, Update
+from torchpipe.core.process_group import Batch, Call, Data
+from torchpipe.core.update import Role, Update, UpdateNode
 from torchpipe.diagnose import calls, holdings
 from torchpipe.diagnose.dry_run import DryRun, FewBatches, is_one_shot, last_batch_size
 from torchpipe.diagnose.findings import Diagnosed, Finding, layer_names, listing, name_of, parameter_names, shape_of
@@ -30,10 +25,15 @@ from torchpipe.diagnose.report import Report
 from torchpipe.diagnose.rollback import Rollback
 from torchpipe.diagnose.unsaved import Unsaved
 from torchpipe.diagnose.watch import Watch
-from torchpipe.flow import EveryPlace
-from torchpipe.pytorch.mistakes import NoGradient
-from torchpipe.run.loop import Loop
-from torchpipe.run.stage import EpochPlace
+from torchpipe.loop.epoch_node import EpochNode
+from torchpipe.loop.loop import Loop
+from torchpipe.ops.flow import EveryNode
+from torchpipe.optim.mistakes import NoGradient
+from torchpipe.utils.devices import named_roots
+from torchpipe.utils.errors import PipelineError, TorchpipeWarning, origin_of, whole_number
+from torchpipe.utils.modules import graph_of, parameters_of
+from torchpipe.utils.nested import tensors
+from torchpipe.utils.reprs import short_repr
 
 
 def check(run: Operation | Loop, *, batches: int = 2) -> Report:
@@ -49,7 +49,7 @@ def check(run: Operation | Loop, *, batches: int = 2) -> Report:
     batches = whole_number("batches", batches)
     if not isinstance(run, (Loop, Operation)):
         raise PipelineError(
-            f"check needs an Epoch or a Loop, not {spell(run)}: tp.check(tp.Epoch(chain, module, data))."
+            f"check needs an Epoch or a Loop, not {short_repr(run)}: tp.check(tp.Epoch(chain, module, data))."
         )
     inspection = _Inspection(batches, resumes=isinstance(run, Loop) and run.run_dir is not None)
     if isinstance(run, Loop):
@@ -87,12 +87,12 @@ class _Inspection(Probe):
         self.layers: dict[nn.Module, str] = {}
         self.parameters: dict[Tensor, str] = {}
         self.watch = Watch(self._add, self.layers)
-        self.gave: dict[Place[Any], str] = {}
+        self.gave: dict[Node[Any], str] = {}
         self.batches: dict[Scope, str] = {}
-        self.latest: Place[Any] | None = None
+        self.latest: Node[Any] | None = None
         self.in_graph: set[Tensor] = set()
         self.with_gradient: set[Tensor] = set()
-        self.optimizers: dict[Any, Place[Any]] = {}
+        self.optimizers: dict[Any, Node[Any]] = {}
 
     def _add(self, finding: Finding) -> None:
         which = "" if finding.kind == "non-finite" else finding.part  # all later such values follow from the first
@@ -114,7 +114,7 @@ class _Inspection(Probe):
             return Report(list(self.findings.values()), [], [note], None)
         error = self._run(dry_run)
         if any(epoch.op.train for epoch in epochs):  # else it only looks at gradients, as for saliency
-            self._judge_parameters(dry_run.places, rollback)
+            self._judge_parameters(dry_run.nodes, rollback)
         unsaved = []
         if error is not None:
             self._explain(error)
@@ -127,10 +127,10 @@ class _Inspection(Probe):
             self._add_all(unsaved)
         else:  # no mistake in a run that writes no checkpoints
             notes += map(str, unsaved)
-        shapes = self._shapes(dry_run.places)
+        shapes = self._shapes(dry_run.nodes)
         return Report(list(self.findings.values()), shapes, notes, None if type(error) is Diagnosed else error)
 
-    def _name_parts(self, epochs: list[EpochPlace]) -> None:
+    def _name_parts(self, epochs: list[EpochNode]) -> None:
         for epoch in reversed(epochs):
             self.layers |= layer_names(epoch.op.module)
             self.parameters |= parameter_names(epoch.op.module)
@@ -144,13 +144,13 @@ class _Inspection(Probe):
         roots = [root for epoch in dry_run.epochs for root in named_roots(epoch.op.module).values()]
         try:
             dry_run.prepare()
-            self._add_all(Finding("foreign-model", name_of(place), *words) for place, *words in dry_run.runner.strays())
+            self._add_all(Finding("foreign-model", name_of(node), *words) for node, *words in dry_run.runner.strays())
             self.hoard = holdings.Hoard(
-                [*((self.layers[root], root) for root in roots), *_operators_that_may_hoard(dry_run.places)],
-                spared=[*(epoch.op.data for epoch in dry_run.epochs), *dry_run.places],
+                [*((self.layers[root], root) for root in roots), *_operators_that_may_hoard(dry_run.nodes)],
+                spared=[*(epoch.op.data for epoch in dry_run.epochs), *dry_run.nodes],
             )
             snapshot = dry_run.runner.snapshot
-            self.unsaved = Unsaved(dry_run.places, snapshot.objects, snapshot.variables)
+            self.unsaved = Unsaved(dry_run.nodes, snapshot.objects, snapshot.variables)
             with self.watch.hooked(), _eagerly():
                 dry_run.go()
         except Exception as error:
@@ -163,53 +163,53 @@ class _Inspection(Probe):
 
         return _WatchedBatches(source, self.count, before, lambda: self._add_all(self.hoard.after_batch()))
 
-    def wrap(self, place: Place[Any], call: Call) -> Call:
-        if isinstance(place, EveryPlace):
-            place.enter_next()  # or its branch would not be reached
-        is_step = isinstance(place, StepPlace)
-        role = place.role if isinstance(place, Member) else None
-        is_watched = not (place.branches or place.gathered or role or place.body)
+    def wrap(self, node: Node[Any], call: Call) -> Call:
+        if isinstance(node, EveryNode):
+            node.enter_next()  # or its branch would not be reached
+        is_step = isinstance(node, StepNode)
+        role = node.role if isinstance(node, UpdateNode) else None
+        is_watched = not (node.branches or node.is_reduced or role or node.body)
 
         def inspected(data: Any) -> Any:
-            self.latest = place
-            if is_step or (is_watched and place.number == 0):
+            self.latest = node
+            if is_step or (is_watched and node.number == 0):
                 self.watch.begin_batch(data, self.parameters)
             with contextlib.ExitStack() as stack:
                 if is_watched:
-                    stack.enter_context(self.watch.over(name_of(place)))
+                    stack.enter_context(self.watch.over(name_of(node)))
                 elif role is Role.BACKWARD and isinstance(data, Tensor):
-                    self._look_at_loss(data, place)
+                    self._look_at_loss(data, node)
                     self.in_graph.update(node.variable for node in graph_of([data]) if hasattr(node, "variable"))
                     for handle in self.watch.tracer.watch_backward(data):
                         stack.enter_context(handle)
                 result = call(data)
-            if result is not SKIP or not isinstance(place, AccumulatorPlace):
-                self.gave.setdefault(place, "" if result is data and not is_step else shape_of(result))
+            if result is not SKIP or not isinstance(node, AccumulatorNode):
+                self.gave.setdefault(node, "" if result is data and not is_step else shape_of(result))
             if (
-                isinstance(place, Member)
-                and place.updates
-                and (role is Role.BACKWARD or place is place.updates[0].opener)
+                isinstance(node, UpdateNode)
+                and node.updates
+                and (role is Role.BACKWARD or node is node.updates[0].opener)
             ):
-                self._look_at_gradients(place.updates[0])
-            elif is_step or (place.scope.run.diverged and result is SKIP):
+                self._look_at_gradients(node.updates[0])
+            elif is_step or (node.scope.run.diverged and result is SKIP):
                 for loss in tensors(getattr(result, "loss", None) if is_step else data):
-                    self._look_at_loss(loss, place)
+                    self._look_at_loss(loss, node)
             return result
 
         return inspected
 
-    def wrap_end(self, place: Place[Any], end_pass: Callable[[], Any]) -> Callable[[], Any]:
+    def wrap_end(self, node: Node[Any], end_pass: Callable[[], Any]) -> Callable[[], Any]:
         def emitting() -> Any:
-            self.latest = place
+            self.latest = node
             result = end_pass()
-            self.gave.setdefault(place, shape_of(result))
+            self.gave.setdefault(node, shape_of(result))
             return result
 
-        return emitting if isinstance(place, AccumulatorPlace) else end_pass
+        return emitting if isinstance(node, AccumulatorNode) else end_pass
 
-    def _look_at_loss(self, loss: Tensor, place: Place[Any]) -> None:
-        if place.scope.size and not is_finite(loss):
-            self._add(self.watch.tracer.blame_value(loss, name_of(place.source or place)))
+    def _look_at_loss(self, loss: Tensor, node: Node[Any]) -> None:
+        if node.scope.size and not is_finite(loss):
+            self._add(self.watch.tracer.blame_value(loss, name_of(node.source or node)))
 
     def _look_at_gradients(self, update: Update) -> None:
         if update.scope.size:
@@ -221,16 +221,16 @@ class _Inspection(Probe):
         if broken := [self.parameters.get(p, "a parameter") for p, grad in gradients.items() if not is_finite(grad)]:
             self._add(self.watch.tracer.blame_gradient(listing(map(repr, broken))))
 
-    def _judge_parameters(self, places: list[Place[Any]], rollback: Rollback) -> None:
+    def _judge_parameters(self, nodes: list[Node[Any]], rollback: Rollback) -> None:
         changed = rollback.changed
-        named = [place.subject for place in places if isinstance(place, Member) and place.role is Role.OPTIMIZE]
+        named = [node.subject for node in nodes if isinstance(node, UpdateNode) and node.role is Role.OPTIMIZE]
         # Any other optimizer counts if it has moved a parameter: the user's own operator then steps it.
         others = (found for found in rollback.objects if isinstance(found, torch.optim.Optimizer))
         held = set(parameters_of(*named, *(each for each in others if any(map(changed, parameters_of(each))))))
         left_out = {p for p in self.in_graph | self.with_gradient if p not in held and not changed(p)}
         self._add_all(holdings.untrained(self.parameters, self.optimizers, self.with_gradient, left_out))
 
-    def _batches_of_one(self, epochs: list[EpochPlace]) -> Iterator[Finding]:
+    def _batches_of_one(self, epochs: list[EpochNode]) -> Iterator[Finding]:
         for epoch in epochs:
             name = epoch.plan.scope.name
             layer = self.watch.needs_two_samples.get(name)
@@ -250,22 +250,22 @@ class _Inspection(Probe):
             causes = [_unexplained(part, error, in_torch=self.watch.failed is not None)]
         self._add_all(causes)
 
-    def _shapes(self, places: list[Place[Any]]) -> list[tuple[str, str]]:
+    def _shapes(self, nodes: list[Node[Any]]) -> list[tuple[str, str]]:
         rows = []
-        for place in places:
-            if isinstance(place, EpochPlace) and (scope := place.plan.scope) in self.batches:
+        for node in nodes:
+            if isinstance(node, EpochNode) and (scope := node.plan.scope) in self.batches:
                 rows.append((f"batch of {scope.name!r}", self.batches[scope]))
-            elif any(each in self.gave for each in (place, *place.inside())):
-                depth = len(list(place.owners())) + (not place.is_stage)
-                rows.append(("  " * depth + label_of(place), self.gave.get(place, "")))
+            elif any(each in self.gave for each in (node, *node.inside())):
+                depth = len(list(node.owners())) + (not node.is_stage)
+                rows.append(("  " * depth + label_of(node), self.gave.get(node, "")))
         return rows
 
 
-def _operators_that_may_hoard(places: list[Place[Any]]) -> Iterator[tuple[str, Any]]:
+def _operators_that_may_hoard(nodes: list[Node[Any]]) -> Iterator[tuple[str, Any]]:
     """Innermost first, so that what a branch keeps is not put down to the operator that holds the branch."""
-    for place in sorted(places, key=lambda place: bool(place.branches)):
-        if place.body is None:
-            yield name_of(place), place.live
+    for node in sorted(nodes, key=lambda node: bool(node.branches)):
+        if node.body is None:
+            yield name_of(node), node.live
 
 
 def _unexplained(part: str, error: Exception, in_torch: bool) -> Finding:

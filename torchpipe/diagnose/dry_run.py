@@ -9,17 +9,18 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from torchpipe.base import generators, ranks
-from torchpipe.base.state import has_state
-from torchpipe.checkpoint.entries import places_of
 from torchpipe.core.operation import Operation
 from torchpipe.core.plan import Probe
-from torchpipe.core.seams import Batch
+from torchpipe.core.process_group import Batch
 from torchpipe.data.cursor import Cursor, data_parts
 from torchpipe.data.feed import Feed
 from torchpipe.data.table import is_indexed, length_of
 from torchpipe.diagnose.rollback import Rollback
-from torchpipe.run.runner import Runner
+from torchpipe.distributed import ranks
+from torchpipe.loop.runner import Runner
+from torchpipe.state.entries import nodes_of
+from torchpipe.utils import rng_state
+from torchpipe.utils.state_dicts import has_state
 
 
 class DryRun:
@@ -39,7 +40,7 @@ class DryRun:
         self._limits = epochs, updates
         self.runner = Runner(stages, probe, trial=True)
         self.epochs = list(self.runner.epochs.values())
-        self.places = [place for stage in self.runner.stages for place in places_of(stage)]
+        self.nodes = [node for stage in self.runner.stages for node in nodes_of(stage)]
 
     def prepare(self) -> None:
         self.runner.prepare(*self._limits)
@@ -54,7 +55,7 @@ class DryRun:
         parts = [part for epoch in self.epochs for part in data_parts(epoch.op.data)]
         functions = [part for part in parts if isinstance(part, (types.FunctionType, types.MethodType))]
         objects = [part for part in parts if not any(part is function for function in functions)]
-        with generators.preserved(), Rollback([*self._stages, *functions], spared=objects) as rollback:
+        with rng_state.preserved(), Rollback([*self._stages, *functions], spared=objects) as rollback:
             for part in objects:
                 rollback.note_surface(part)
                 if _is_stream(part) and has_state(part):

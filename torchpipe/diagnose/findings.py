@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from torchpipe.base.devices import named_roots
-from torchpipe.base.modules import plain_name, unwrap
+from torchpipe.core.node import SKIP, Node
 from torchpipe.core.outline import label_of
-from torchpipe.core.place import SKIP, Place
+from torchpipe.utils.devices import named_roots
+from torchpipe.utils.modules import plain_name, unwrap
 
 _MOST_ITEMS = 6
 
@@ -46,8 +46,8 @@ def listing(names: Iterable[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def name_of(place: Place[Any]) -> str:
-    return f"{label_of(place)} in {place.scope.name!r}" if place.scope.name else label_of(place)
+def name_of(node: Node[Any]) -> str:
+    return f"{label_of(node)} in {node.scope.name!r}" if node.scope.name else label_of(node)
 
 
 def variable_in(path: str) -> str:

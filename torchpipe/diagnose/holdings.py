@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchpipe.base.errors import PipelineError
-from torchpipe.base.modules import graph_of, parameters_of
-from torchpipe.base.nested import leaves
-from torchpipe.checkpoint import reach
-from torchpipe.core.place import Place
+from torchpipe.core.node import Node
 from torchpipe.diagnose.findings import Finding, listing, variable_in
+from torchpipe.state import reach
+from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.modules import graph_of, parameters_of
+from torchpipe.utils.nested import leaves
 
 
 def unregistered(names: dict[nn.Module, str]) -> Iterator[Finding]:
@@ -49,7 +49,7 @@ def _is_missed(item: Any, known: set[int]) -> bool:
 
 
 def untrained(
-    names: dict[Tensor, str], optimizers: dict[Any, Place[Any]], with_gradient: set[Tensor], left_out: set[Tensor]
+    names: dict[Tensor, str], optimizers: dict[Any, Node[Any]], with_gradient: set[Tensor], left_out: set[Tensor]
 ) -> Iterator[Finding]:
     """Optimizers whose parameters get no gradient, and parameters that no optimizer steps.
 
@@ -60,14 +60,14 @@ def untrained(
         left_out: Those on which a loss depends, and which nothing changes.
     """
     astray = False
-    for optimizer, place in optimizers.items():
+    for optimizer, node in optimizers.items():
         held = parameters_of(optimizer)
         idle = [p for p in held if p.requires_grad and p not in with_gradient]
         if not any(p in names or p in with_gradient for p in held):
             astray = True
             yield Finding(
                 "foreign-optimizer",
-                str(place),
+                str(node),
                 f"Its {type(optimizer).__name__} was built for another model: none of its parameters is in this one.",
                 "Build the optimizer from this model's parameters(), after any copying or making anew of the model.",
             )
@@ -75,7 +75,7 @@ def untrained(
         if strangers := [p for p in idle if p not in names]:
             yield Finding(
                 "foreign-optimizer",
-                str(place),
+                str(node),
                 f"Its {type(optimizer).__name__} holds parameters that are not in this model and get no gradient, of "
                 f"shape {listing(str(list(p.shape)) for p in strangers)}.",
                 "Build the optimizer after replacing any layer.",

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchpipe.base.modules import graph_of
 from torchpipe.diagnose.findings import Finding
+from torchpipe.utils.modules import graph_of
 
 _SITE = "torchpipe site"
 _GUARD = "Keep log, sqrt, pow and division away from 0 and negative numbers, and exp from large ones"

@@ -12,19 +12,19 @@ from typing import Any
 
 import torch
 
-from torchpipe.base.batches import samples_in
-from torchpipe.base.errors import PipelineError, whole_number
-from torchpipe.base.files import PathLike, atomic
-from torchpipe.base.spelling import spell
-from torchpipe.base.text import html_table, html_text, text_table
 from torchpipe.core.context import Scope
+from torchpipe.core.node import Node, StepNode
 from torchpipe.core.outline import label_of
-from torchpipe.core.place import Place, StepPlace
 from torchpipe.core.plan import Probe
-from torchpipe.core.seams import Batch, Call, Data
-from torchpipe.core.update import Member, Role
+from torchpipe.core.process_group import Batch, Call, Data
+from torchpipe.core.update import Role, UpdateNode
 from torchpipe.diagnose.dry_run import DryRun, FewBatches, is_one_shot
-from torchpipe.run.epoch import Epoch
+from torchpipe.loop.epoch import Epoch
+from torchpipe.storage.files import PathLike, atomic
+from torchpipe.utils.batches import samples_in
+from torchpipe.utils.errors import PipelineError, whole_number
+from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.text import html_table, html_text, text_table
 
 TRACED_BATCHES = 3
 _DATA, _REST = "waiting for data", "everything else"
@@ -90,7 +90,9 @@ def profile(epoch: Epoch, *, batches: int = 30, warmup: int = 3, trace: PathLike
     """
     batches, warmup = whole_number("batches", batches), whole_number("warmup", warmup, least=0)
     if not isinstance(epoch, Epoch):
-        raise PipelineError(f"profile times one Epoch, not {spell(epoch)}. Write tp.profile(train), for each in turn.")
+        raise PipelineError(
+            f"profile times one Epoch, not {short_repr(epoch)}. Write tp.profile(train), for each in turn."
+        )
     if is_one_shot(epoch.data):
         raise PipelineError(
             f"The data of {epoch.name!r} is an iterator, and the batches that profile reads could not be put back. "
@@ -129,8 +131,8 @@ class _Stopwatch(Probe):
         self.dry_run = DryRun([epoch], self, epochs=warmup + batches)
         self.plan = self.dry_run.epochs[0].plan
         self.is_compiled = epoch.compile
-        window = max((update.window.length for update in self.plan.updates), default=1)
-        self.warmup, self.batches = (-(-count // window) * window for count in (warmup, batches))
+        accumulation = max((update.accumulation.length for update in self.plan.updates), default=1)
+        self.warmup, self.batches = (-(-count // accumulation) * accumulation for count in (warmup, batches))
         self.spent: defaultdict[Any, float] = defaultdict(float)
         self.samples = self.timed = 0
         self.began = self.ended = self.end_of_pass = 0.0
@@ -140,8 +142,8 @@ class _Stopwatch(Probe):
     def data(self, scope: Scope, source: Any) -> Data:
         return _TimedBatches(source, self)
 
-    def wrap(self, place: Place[Any], call: Call) -> Call:
-        return self._until_the_end(call) if place.is_stage else self.clocked(place, call)
+    def wrap(self, node: Node[Any], call: Call) -> Call:
+        return self._until_the_end(call) if node.is_stage else self.clocked(node, call)
 
     def _until_the_end(self, run_pass: Call) -> Call:
         def timed(data: Any) -> Any:
@@ -207,10 +209,10 @@ class _Stopwatch(Probe):
         seconds = (self.ended - self.began) / self.timed
         waiting = self.spent[_DATA] / self.timed
         # A branching operator of the user's own does work of its own too.
-        places = [p for p in self.plan.places if p in self.spent and (not p.branches or p.runs_users_code)]
-        spent = {place: self.spent[place] / self.timed for place in places}
+        nodes = [p for p in self.plan.nodes if p in self.spent and (not p.branches or p.runs_users_code)]
+        spent = {node: self.spent[node] / self.timed for node in nodes}
         return Profile(
-            operators=[(label_of(place), own) for place, own in spent.items()],
+            operators=[(label_of(node), own) for node, own in spent.items()],
             waiting=waiting,
             seconds=seconds,
             batches=self.timed,
@@ -225,8 +227,8 @@ class _Stopwatch(Probe):
 class _Tracer(_Stopwatch):
     """The same under ``torch.profiler``, with each operator named."""
 
-    def wrap(self, place: Place[Any], call: Call) -> Call:
-        return call if place.is_stage else _named(label_of(place), call)
+    def wrap(self, node: Node[Any], call: Call) -> Call:
+        return call if node.is_stage else _named(label_of(node), call)
 
     def begin(self) -> None:
         self._stack.enter_context(self._profiler)
@@ -251,23 +253,23 @@ def _named(name: str, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return named
 
 
-def _runs_the_model(place: Place[Any]) -> bool:
-    return isinstance(place, StepPlace) or (isinstance(place, Member) and place.role is Role.BACKWARD)
+def _runs_the_model(node: Node[Any]) -> bool:
+    return isinstance(node, StepNode) or (isinstance(node, UpdateNode) and node.role is Role.BACKWARD)
 
 
-def _bottleneck(spent: dict[Place[Any], float], waiting: float, seconds: float, compiled: bool) -> str:
+def _bottleneck(spent: dict[Node[Any], float], waiting: float, seconds: float, compiled: bool) -> str:
     first = "" if compiled else "Epoch(compile=True), or "
-    in_model = sum(time for place, time in spent.items() if _runs_the_model(place))
+    in_model = sum(time for node, time in spent.items() if _runs_the_model(node))
     suspects = [
         (waiting, _DATA, "Give the Feed workers= or threads=, or preload= or cache= if its transform is not random."),
         (in_model, "the model", f"Try {first}a larger batch, or on a GPU Step(precision='bf16')."),
         (seconds - waiting - sum(spent.values()), _REST, "Use larger batches, and on a GPU Feed(device=...)."),
     ]
-    for place, own in spent.items():
-        if isinstance(place, Member) and place.role is Role.OPTIMIZE:
-            suspects.append((own, label_of(place), f"Try {first}fewer updates: a larger batch, or accumulate=."))
-        elif not _runs_the_model(place):
-            suspects.append((own, label_of(place), "Run it less often: inside tp.Every, or after an accumulator."))
+    for node, own in spent.items():
+        if isinstance(node, UpdateNode) and node.role is Role.OPTIMIZE:
+            suspects.append((own, label_of(node), f"Try {first}fewer updates: a larger batch, or accumulate=."))
+        elif not _runs_the_model(node):
+            suspects.append((own, label_of(node), "Run it less often: inside tp.Every, or after an accumulator."))
     most, name, advice = max(suspects)
     return f"The bottleneck is {name}, with {most / seconds:.0%} of the time. {advice}"
 

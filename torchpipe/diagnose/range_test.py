@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from torchpipe.base.errors import PipelineError, whole_number
-from torchpipe.base.spelling import spell
-from torchpipe.base.tracebacks import short_traceback
 from torchpipe.core.context import Scope
-from torchpipe.core.logbook import one_number
-from torchpipe.core.place import Place
+from torchpipe.core.metrics_buffer import one_number
+from torchpipe.core.node import Node
 from torchpipe.core.plan import Probe
-from torchpipe.core.seams import Batch, Call, Data
-from torchpipe.core.update import Member, Role
+from torchpipe.core.process_group import Batch, Call, Data
+from torchpipe.core.update import Role, UpdateNode
 from torchpipe.diagnose.dry_run import DryRun, FewBatches, is_one_shot
-from torchpipe.pytorch.schedule import Schedule, set_rate
+from torchpipe.loop.epoch import Epoch
+from torchpipe.optim.schedule import Schedule, set_rate
 from torchpipe.report import plots
-from torchpipe.run.epoch import Epoch
+from torchpipe.utils.errors import PipelineError, whole_number
+from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.tracebacks import short_traceback
 
 SMOOTHING = 0.85
 MOST_RISE = 3.0  # above the least loss, in units of the first
@@ -80,7 +80,7 @@ def find_learning_rate(epoch: Epoch, *, start: float = 1e-6, end: float = 10.0, 
     """
     if not isinstance(epoch, Epoch):
         raise PipelineError(
-            f"find_learning_rate takes one training Epoch, not {spell(epoch)}.",
+            f"find_learning_rate takes one training Epoch, not {short_repr(epoch)}.",
             "For a Loop, give loop.find(tp.Epoch)[0].",
         )
     if not 0 < start < end < math.inf:
@@ -119,12 +119,12 @@ class _Sweep(Probe):
             self._dry_run.go()
         return self._losses
 
-    def wrap(self, place: Place[Any], call: Call) -> Call:
+    def wrap(self, node: Node[Any], call: Call) -> Call:
         def noting(loss: Any) -> Any:
             self._in_batch.append(one_number("find_learning_rate", loss))
             return call(loss)
 
-        return noting if isinstance(place, Member) and place.role is Role.BACKWARD else call
+        return noting if isinstance(node, UpdateNode) and node.role is Role.BACKWARD else call
 
     def data(self, scope: Scope, source: Any) -> Data:
         return _SweptBatches(source, self)
@@ -137,13 +137,13 @@ class _Sweep(Probe):
         for rate in self._rates:
             for group, initial in zip(groups, own):
                 set_rate(group, rate * initial / reference if reference else rate)
-            window = []
-            for _, batch in zip(range(self._update.window.length), source):
+            accumulation = []
+            for _, batch in zip(range(self._update.accumulation.length), source):
                 self._in_batch = []
                 yield batch
-                window += self._in_batch[:1]  # a closure gives further ones, from after its first step
-            if window:
-                self._losses.append(sum(window) / len(window))
+                accumulation += self._in_batch[:1]  # a closure gives further ones, from after its first step
+            if accumulation:
+                self._losses.append(sum(accumulation) / len(accumulation))
             if self._losses and _has_shot_up(self._losses):
                 return
 

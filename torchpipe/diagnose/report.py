@@ -3,8 +3,8 @@
 import dataclasses
 import textwrap
 
-from torchpipe.base.text import html_table, html_text, printable, text_table
 from torchpipe.diagnose.findings import Finding
+from torchpipe.utils.text import html_table, html_text, printable, text_table
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

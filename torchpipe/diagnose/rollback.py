@@ -16,12 +16,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from torchpipe.base.generators import is_generator
-from torchpipe.base.state import has_state
-from torchpipe.base.user_code import is_built_in, is_users
-from torchpipe.checkpoint import reach
 from torchpipe.core.operation import Operation
 from torchpipe.data.seeding import Generators
+from torchpipe.state import reach
+from torchpipe.utils.rng_state import is_generator
+from torchpipe.utils.state_dicts import has_state
+from torchpipe.utils.user_code import is_built_in, is_users
 
 # A larger tensor that is no part of a model or an optimizer is taken to be data, which a run only reads.
 LARGEST_COPY = 256 << 20

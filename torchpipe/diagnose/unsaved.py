@@ -12,19 +12,19 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from torchpipe.base.frozen import checksum, is_plain
-from torchpipe.base.modules import pruned_in
-from torchpipe.base.state import has_state
-from torchpipe.base.user_code import is_users
-from torchpipe.checkpoint import reach, search
-from torchpipe.checkpoint.objects import Objects
-from torchpipe.checkpoint.passes import PassPlace
-from torchpipe.checkpoint.tracked import Tracked
-from torchpipe.checkpoint.variables import Variables
-from torchpipe.core.place import Place
+from torchpipe.core.node import Node
 from torchpipe.data.cursor import data_parts
 from torchpipe.diagnose.findings import Finding, listing, name_of, variable_in
 from torchpipe.diagnose.rollback import LARGEST_COPY
+from torchpipe.state import reach, search
+from torchpipe.state.epochs import PassNode
+from torchpipe.state.objects import Objects
+from torchpipe.state.tracked import Tracked
+from torchpipe.state.variables import Variables
+from torchpipe.utils.checksums import checksum, is_plain
+from torchpipe.utils.modules import pruned_in
+from torchpipe.utils.state_dicts import has_state
+from torchpipe.utils.user_code import is_users
 
 Members = list[tuple[str, Any]]
 
@@ -34,15 +34,15 @@ _OF_EVERY_LAYER = {f".{name}" for name in vars(nn.Module())}
 class Unsaved:
     """Notes all values before a dry run. After it, what a checkpoint holds is loaded back, and the rest compared."""
 
-    def __init__(self, places: Sequence[Place[Any]], objects: Objects, variables: Variables) -> None:
-        self._places = places
+    def __init__(self, nodes: Sequence[Node[Any]], objects: Objects, variables: Variables) -> None:
+        self._nodes = nodes
         self._objects = objects
         layers = [layer for module in objects.modules().values() for layer in module.modules()]
         self._lazy = {id(layer) for layer in layers if isinstance(layer, LazyModuleMixin)}
         self._loads: list[Callable[[], Any]] = [functools.partial(variables.load_state_dict, {})]
-        for place in places:
-            if place.runs_users_code:
-                self._note(place.state_dict, place.load_state_dict)
+        for node in nodes:
+            if node.runs_users_code:
+                self._note(node.state_dict, node.load_state_dict)
         for tracked in objects.named.values():
             if type(tracked) is Tracked and is_users(type(tracked.value)):
                 self._note(tracked.state, tracked.load)
@@ -86,24 +86,24 @@ class Unsaved:
         modules = self._objects.modules().values()
         weights = [value for module in modules for value in module.state_dict(keep_vars=True).values()]
         saved = {id(value) for value in (*weights, *self._objects.parameters()) if isinstance(value, Tensor)}
-        seen = set(map(id, search.spared(self._places)))
+        seen = set(map(id, search.spared(self._nodes)))
         picture = {}
-        for place in self._places:
-            roots = self._roots(place)
+        for node in self._nodes:
+            roots = self._roots(node)
             found = itertools.islice(reach.reachable(roots, seen, self._members), search.MOST_OBJECTS)
             members = ((path + step, member) for path, value in found for step, member in self._members(value))
             for path, value in itertools.chain(roots, members):
                 if id(value) not in saved and not isinstance(value, nn.Module) and (mark := _mark(value)) is not None:
-                    picture[name_of(place), path] = mark
+                    picture[name_of(node), path] = mark
         return picture
 
-    def _roots(self, place: Place[Any]) -> Members:
-        if place.runs_users_code:
-            own = self._members(place.live)
+    def _roots(self, node: Node[Any]) -> Members:
+        if node.runs_users_code:
+            own = self._members(node.live)
             return [(step, member) for step, member in own if not step.startswith(".__")]
-        roots = [(step, member) for step, member in search.roots_of(place) if not step.startswith("._")]
-        if isinstance(place, PassPlace):
-            for part in data_parts(place.op.data):
+        roots = [(step, member) for step, member in search.roots_of(node) if not step.startswith("._")]
+        if isinstance(node, PassNode):
+            for part in data_parts(node.op.data):
                 roots += [(f".{_title(part)}{step}", member) for step, member in _of_data(part)]
         return roots
 

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from torchpipe.base.nested import tensors
 from torchpipe.core.context import current
 from torchpipe.diagnose import calls
 from torchpipe.diagnose.findings import Diagnosed, Finding, shape_of
 from torchpipe.diagnose.nonfinite import Origin, Tracer
+from torchpipe.utils.nested import tensors
 
 _SUBTRACTIONS = ("sub", "subtract", "rsub")
 _SQUASHES = ("softmax", "sigmoid")

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchpipe.base import nested
 from torchpipe.export.checking import ExportError
+from torchpipe.utils import nested
 
 _READS = {"__bool__", "__int__", "__float__", "__complex__", "__index__", "__contains__", "__array__"}
 _READS |= {"item", "tolist", "numpy", "is_nonzero", "equal", "allclose"}

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipe.base import nested
 from torchpipe.export.subject import Subject, resized, sizes
+from torchpipe.utils import nested
 
 # A last-bit difference before a rounding moves a quantized value by a whole step, and later layers pass that on.
 _QUANTIZED_TOLERANCE = 0.05

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchpipe.base import nested
-from torchpipe.base.errors import one_of
-from torchpipe.base.files import PathLike, atomic
 from torchpipe.export.native import program, torchscript
 from torchpipe.export.subject import Dynamic, Subject, exporting, named_tensors
 from torchpipe.export.to_onnx import onnx
 from torchpipe.models.classes import class_names
 from torchpipe.models.weights import save_weights
+from torchpipe.storage.files import PathLike, atomic
+from torchpipe.utils import nested
+from torchpipe.utils.errors import one_of
 
 _MANIFEST_VERSION = 1
 Format = Literal["onnx", "program", "torchscript"]

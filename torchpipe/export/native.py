@@ -6,11 +6,11 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from torchpipe.base.errors import one_of
-from torchpipe.base.files import PathLike, atomic
 from torchpipe.export.branches import DependsOnData, refusing_data_reads
 from torchpipe.export.checking import ExportError, check
 from torchpipe.export.subject import Dynamic, Subject, exporting
+from torchpipe.storage.files import PathLike, atomic
+from torchpipe.utils.errors import one_of
 
 
 def program(

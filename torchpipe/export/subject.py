@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
-from torchpipe.base import generators, nested
 from torchpipe.export import quantization
 from torchpipe.models.calling import arguments, copy_to
+from torchpipe.utils import nested, rng_state
 
 Axes = Mapping[int, str]
 Dynamic = bool | Axes | Mapping[str, Axes]
@@ -132,7 +132,7 @@ def _apply_pruning(module: nn.Module) -> None:
 @contextlib.contextmanager
 def exporting() -> Iterator[None]:
     """Keep the generators as they are, and hold back torch's deprecation notices, which are addressed to us."""
-    with generators.preserved(), warnings.catch_warnings():
+    with rng_state.preserved(), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         warnings.simplefilter("ignore", FutureWarning)
         warnings.filterwarnings("ignore", "# The axis name")  # given whenever two inputs share a dimension

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchpipe.base import nested
-from torchpipe.base.errors import require, whole_number
-from torchpipe.base.files import PathLike, atomic
 from torchpipe.export.branches import refusing_data_reads
 from torchpipe.export.checking import ExportError, check
 from torchpipe.export.subject import Dynamic, Subject, exporting
+from torchpipe.storage.files import PathLike, atomic
+from torchpipe.utils import nested
+from torchpipe.utils.errors import require, whole_number
 
 # Asked for an older one, the torch.export-based exporter may write this one instead and raise nothing.
 _FIRST_MODERN_OPSET = 18

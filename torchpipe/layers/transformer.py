@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from torchpipe.base.errors import whole_number
+from torchpipe.utils.errors import whole_number
 
 
 class VisionTransformer(nn.Module):

@@ -10,13 +10,13 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from torchpipe.base.errors import PipelineError, warn
-from torchpipe.base.files import PathLike
-from torchpipe.base.redaction import notice_globals, redact_mapping, redact_value, redacting_errors
-from torchpipe.base.remote import url_of
-from torchpipe.base.spelling import spell
-from torchpipe.core.logbook import Record
+from torchpipe.core.metrics_buffer import Record
 from torchpipe.loggers import media
+from torchpipe.storage.files import PathLike
+from torchpipe.storage.remote import url_of
+from torchpipe.utils.errors import PipelineError, warn
+from torchpipe.utils.redaction import notice_globals, redact_mapping, redact_value, redacting_errors
+from torchpipe.utils.reprs import short_repr
 
 Status = Literal["finished", "stopped", "interrupted", "diverged", "failed"]
 
@@ -64,7 +64,7 @@ class Logger:
         """``run()`` is returning. ``open`` follows if it is called again."""
 
 
-class Guarded:
+class GuardedLogger:
     """Calls one logger. Once it is open, its first failure in each method is a warning."""
 
     def __init__(self, logger: Logger) -> None:
@@ -138,7 +138,7 @@ def flat_hparams(values: Any) -> dict[str, Any]:
 def _flattened(values: Any, prefix: str) -> dict[str, Any]:
     if (settings := _settings(values)) is None:
         raise PipelineError(
-            f"hparams= takes a mapping, a dataclass, a pydantic model or an argparse.Namespace, not {spell(values)}."
+            f"hparams= takes a mapping, a dataclass, a pydantic model or an argparse.Namespace, not {short_repr(values)}."
         )
     flat: dict[str, Any] = {}
     for key, value in settings.items():

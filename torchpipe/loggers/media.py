@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchpipe.base.errors import require
-from torchpipe.base.text import are_strings
+from torchpipe.utils.errors import require
+from torchpipe.utils.text import are_strings
 
 DEFAULT_SAMPLE_RATE = 44_100
 _CHANNELS = (1, 3, 4)

@@ -10,13 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
-from torchpipe.base import generators
-from torchpipe.base.errors import PipelineError, require
-from torchpipe.base.files import PathLike, encodable
-from torchpipe.base.redaction import redact, redact_mapping
-from torchpipe.base.spelling import spell
 from torchpipe.loggers import media
 from torchpipe.loggers.base import Logger, Status
+from torchpipe.storage.files import PathLike, encodable
+from torchpipe.utils import rng_state
+from torchpipe.utils.errors import PipelineError, require
+from torchpipe.utils.redaction import redact, redact_mapping
+from torchpipe.utils.reprs import short_repr
 
 ID_TAG = "torchpipe.id"
 _STATUSES = {
@@ -59,7 +59,7 @@ class MLflow(Logger):
         self._users_run = getattr(getattr(run, "info", None), "run_id", run)
         if run is not None and (self._has_options or not re.fullmatch("[0-9a-f]{32}", str(self._users_run))):
             raise PipelineError(
-                f"MLflow takes a run or the options for one, and got {spell(run)}{' and options' * self._has_options}. "
+                f"MLflow takes a run or the options for one, and got {short_repr(run)}{' and options' * self._has_options}. "
                 'Write MLflow(mlflow.start_run()) or MLflow(experiment="name").'
             )
         self._tracking_uri = None if tracking_uri is None else os.fspath(tracking_uri)
@@ -73,7 +73,7 @@ class MLflow(Logger):
         self._identity = run_id
 
     # MLflow draws from Python's generator, for a run's name and between retries. That must not move training.
-    @generators.preserved()
+    @rng_state.preserved()
     def open(self, step: int) -> None:
         self._client = self._mlflow.MlflowClient(self._tracking_uri)
         given = self._users_run or self._active_run()
@@ -109,7 +109,7 @@ class MLflow(Logger):
                     raise
         return str(self._client.get_experiment_by_name(name).experiment_id)
 
-    @generators.preserved()
+    @rng_state.preserved()
     def hparams(self, values: Mapping[str, Any]) -> None:
         entities, known = self._mlflow.entities, self._parameters
         texts = {_key(name): encodable(str(value))[:_LONGEST_VALUE] for name, value in values.items()}
@@ -121,39 +121,39 @@ class MLflow(Logger):
     def scalar(self, name: str, value: float, step: int, epoch: int) -> None:
         self._metrics.append(self._mlflow.entities.Metric(_key(name), value, time.time_ns() // 1_000_000, step))
 
-    @generators.preserved()
+    @rng_state.preserved()
     def text(self, name: str, value: str, step: int, epoch: int) -> None:
         self._client.log_text(self._id, encodable(value), f"text/{_key(name)}/step-{step:08d}.txt")
 
-    @generators.preserved()
+    @rng_state.preserved()
     def image(self, name: str, value: Tensor, step: int, epoch: int) -> None:
         require("PIL", "images", "Logging an image to MLflow")
         key = re.sub(r"[^\x00-\x7f]", "_", _key(name))  # the keys of images are ASCII
         self._client.log_image(self._id, value.permute(1, 2, 0).numpy(), key=key, step=step, synchronous=True)
 
-    @generators.preserved()
+    @rng_state.preserved()
     def audio(self, name: str, value: tuple[Tensor, int], step: int, epoch: int) -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, f"step-{step:08d}.wav")
             path.write_bytes(media.wav(*value))
             self._client.log_artifact(self._id, str(path), f"audio/{_key(name)}")
 
-    @generators.preserved()
+    @rng_state.preserved()
     def file(self, path: Path) -> None:
         self._client.log_artifact(self._id, str(path))
 
-    @generators.preserved()
+    @rng_state.preserved()
     def flush(self) -> None:
         metrics, self._metrics = self._metrics, []
         if metrics:
             self._client.log_batch(self._id, metrics=metrics)
 
-    @generators.preserved()
+    @rng_state.preserved()
     def ended(self, status: Status, reason: str) -> None:
         self._status = _STATUSES[status]
         self._client.set_tag(self._id, "torchpipe.ending", encodable(reason)[:_LONGEST_VALUE])
 
-    @generators.preserved()
+    @rng_state.preserved()
     def close(self) -> None:
         try:
             self.flush()

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torchpipe.base.errors import PipelineError
-from torchpipe.base.spelling import spell
-from torchpipe.base.text import printable
 from torchpipe.loggers.base import Logger
 from torchpipe.loggers.tensorboard import TensorBoard
+from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.text import printable
 
 
 class Function(Logger):
@@ -58,7 +58,7 @@ def as_logger(value: Any) -> Logger:
         return Function(value)
     raise PipelineError(
         "loggers= takes a list of tp.loggers.Logger instances, SummaryWriters, logging.Loggers and functions "
-        f"fn(name, value, step), and {spell(value)} is none of these."
+        f"fn(name, value, step), and {short_repr(value)} is none of these."
     )
 
 

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any, TextIO
 
-from torchpipe.base.files import PathLike, csv_text
 from torchpipe.loggers.base import Logger, local_path
+from torchpipe.storage.files import PathLike, csv_text
 
 COLUMNS = ("name", "epoch", "step", "value")
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from torchpipe.base.errors import require
-from torchpipe.base.files import PathLike, encodable
 from torchpipe.loggers import media
 from torchpipe.loggers.base import Logger, local_path
+from torchpipe.storage.files import PathLike, encodable
+from torchpipe.utils.errors import require
 
 FILE_MARK = ".torchpipe-"
 

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from torchpipe.base.errors import PipelineError, require
-from torchpipe.base.redaction import REDACTED, redact_command
-from torchpipe.base.spelling import spell
 from torchpipe.loggers import media
 from torchpipe.loggers.base import Logger, Status
+from torchpipe.utils.errors import PipelineError, require
+from torchpipe.utils.redaction import REDACTED, redact_command
+from torchpipe.utils.reprs import short_repr
 
 # wandb drops a value whose own step lies before the last one, as it may after a resume. So the step is a column.
 STEP = "global_step"
@@ -37,7 +37,7 @@ class WandB(Logger):
         self._wandb = require("wandb", "wandb", "tp.loggers.WandB")
         if run is not None and (options or not hasattr(run, "define_metric")):
             raise PipelineError(
-                f"WandB takes a run or the options for one, and got {spell(run)}{' and options' * bool(options)}. "
+                f"WandB takes a run or the options for one, and got {short_repr(run)}{' and options' * bool(options)}. "
                 'Write WandB(wandb.init(...)) or WandB(project="name").'
             )
         self._run, self._owns_run, self._options = run, run is None, options

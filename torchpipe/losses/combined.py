@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchpipe.base.nested import tensors
-from torchpipe.criteria import call_criterion
+from torchpipe.ops.criteria import call_criterion
+from torchpipe.utils.nested import tensors
 
 Criterion = Callable[[Any, Any], Tensor]
 

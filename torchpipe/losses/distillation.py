@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchpipe.base.batches import IGNORED
-from torchpipe.base.nested import tensors
 from torchpipe.core.context import running_scope
-from torchpipe.criteria import call_criterion, call_module
 from torchpipe.losses.combined import Criterion, added, checked, reduction_of
 from torchpipe.losses.focal import at_least_float32
 from torchpipe.models.calling import logits_of
-from torchpipe.weighing import hugging_face_model, is_causal
+from torchpipe.ops.criteria import call_criterion, call_module
+from torchpipe.ops.item_counts import hugging_face_model, is_causal
+from torchpipe.utils.batches import IGNORED
+from torchpipe.utils.nested import tensors
 
 
 class Distillation(nn.Module):

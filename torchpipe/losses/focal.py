@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchpipe.base.batches import IGNORED
-from torchpipe.base.errors import one_of
+from torchpipe.utils.batches import IGNORED
+from torchpipe.utils.errors import one_of
 
 Reduction = Literal["mean", "sum", "none"]
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchpipe.base.modules import deep_copy, unwrap
-from torchpipe.criteria import field_of
+from torchpipe.ops.criteria import field_of
+from torchpipe.utils.modules import deep_copy, unwrap
 
 
 def arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

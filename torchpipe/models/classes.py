@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipe.base.errors import whole_number
+from torchpipe.utils.errors import whole_number
 
 
 def _as_indices(indices: Any) -> Tensor:

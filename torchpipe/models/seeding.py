@@ -5,7 +5,7 @@ import random
 import numpy as np
 import torch
 
-from torchpipe.base.errors import whole_number
+from torchpipe.utils.errors import whole_number
 
 
 def seed(value: int, *, deterministic: bool = False) -> None:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from torchpipe.base.devices import Device, resolve_device
-from torchpipe.base.errors import require
-from torchpipe.base.modules import plain_name
+from torchpipe.utils.devices import Device, resolve_device
+from torchpipe.utils.errors import require
+from torchpipe.utils.modules import plain_name
 
 _PREFIXES = "KMGTPE"
 _SIZE = re.compile(rf"\s*(\d+\.?\d*|\.\d+)\s*(?:([{_PREFIXES}])(i?))?B?\s*", re.IGNORECASE)

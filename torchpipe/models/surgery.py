@@ -10,8 +10,8 @@ from typing import Any, Literal
 from torch import nn
 from torch.nn.utils import parametrize
 
-from torchpipe.base.errors import one_of
-from torchpipe.base.modules import plain_name, unwrap
+from torchpipe.utils.errors import one_of
+from torchpipe.utils.modules import plain_name, unwrap
 
 Pattern = str | re.Pattern[str]
 Kind = (

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from torchpipe.base.errors import whole_number
+from torchpipe.utils.errors import whole_number
 
 Dims = int | Sequence[int] | None
 

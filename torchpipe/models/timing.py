@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchpipe.base import generators, nested
-from torchpipe.base.batches import samples_in
-from torchpipe.base.devices import Device, device_of, resolve_device
-from torchpipe.base.errors import one_of, whole_number
-from torchpipe.base.modules import evaluating
 from torchpipe.models.calling import arguments, copy_to
-from torchpipe.steps import Precision
+from torchpipe.ops.steps import Precision
+from torchpipe.utils import nested, rng_state
+from torchpipe.utils.batches import samples_in
+from torchpipe.utils.devices import Device, device_of, resolve_device
+from torchpipe.utils.errors import one_of, whole_number
+from torchpipe.utils.modules import evaluating
 
 _PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -105,7 +105,7 @@ def benchmark(
         return time.perf_counter()
 
     rows = []
-    with generators.preserved(), evaluating([module]), torch.no_grad():
+    with rng_state.preserved(), evaluating([module]), torch.no_grad():
         for batch in itertools.islice(itertools.cycle(batches), count):
             inputs = arguments((batch[0],) if isinstance(batch, (tuple, list)) else batch)
             began = clock()

@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchpipe.base import nested, weight_files
-from torchpipe.base.errors import CheckpointError, PipelineError
-from torchpipe.base.files import PathLike, is_passing
-from torchpipe.base.frozen import checksum, is_plain
-from torchpipe.base.modules import load_plain_weights, plain_name, plain_weights
-from torchpipe.base.remote import readable, writable
-from torchpipe.base.spelling import spell
 from torchpipe.models.surgery import Pattern, as_patterns, covers
+from torchpipe.storage import weight_files
+from torchpipe.storage.files import PathLike, is_passing
+from torchpipe.storage.remote import readable, writable
+from torchpipe.utils import nested
+from torchpipe.utils.checksums import checksum, is_plain
+from torchpipe.utils.errors import CheckpointError, PipelineError
+from torchpipe.utils.modules import load_plain_weights, plain_name, plain_weights
+from torchpipe.utils.reprs import short_repr
 
 _ENVELOPES = ("state_dict", "model", "model_state_dict")
 _WRAPPERS = ("module", "_orig_mod")
@@ -145,7 +146,7 @@ def average_weights(paths: Iterable[PathLike]) -> dict[str, Any]:
     files = [] if isinstance(paths, (str, os.PathLike)) else list(paths)
     if not files:
         raise PipelineError(
-            f"average_weights needs a list of one or more files, and got {spell(paths)}.",
+            f"average_weights needs a list of one or more files, and got {short_repr(paths)}.",
             'For those of Save(top=...), write average_weights(Path(folder).glob("best*.pt")).',
         )
     first = _without_wrappers(_read(files[0]), ())

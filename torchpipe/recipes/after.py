@@ -4,13 +4,13 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from torchpipe.base.errors import PipelineError
-from torchpipe.base.spelling import spell
-from torchpipe.base.user_code import is_users
-from torchpipe.checkpoint import reach
-from torchpipe.conditions import Evaluating
 from torchpipe.core.operation import Lambda, Operand, Operation, as_operator
-from torchpipe.run.epoch import Epoch
+from torchpipe.loop.epoch import Epoch
+from torchpipe.ops.wrappers import Evaluating
+from torchpipe.state import reach
+from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.user_code import is_users
 
 
 def later_stages(after: Operand | Sequence[Operand] | None) -> list[Operation]:
@@ -19,7 +19,7 @@ def later_stages(after: Operand | Sequence[Operand] | None) -> list[Operation]:
     for each in given:
         if isinstance(each, type) or not callable(each):
             raise PipelineError(
-                f"after= takes an operator, a function of the round's summaries, or a list of them, not {spell(each)}.",
+                f"after= takes an operator, a function of the round's summaries, or a list of them, not {short_repr(each)}.",
                 f"Write {each.__name__}(...)." if isinstance(each, type) else "",
             )
     return [_evaluating(as_operator(each)) for each in given]

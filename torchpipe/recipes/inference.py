@@ -7,17 +7,15 @@ from typing import Any
 
 from torch import nn
 
-from torchpipe.accumulators import Collect
-from torchpipe.base import ranks
-from torchpipe.base.devices import Device
-from torchpipe.base.errors import in_recipe_terms
-from torchpipe.base.modules import evaluating
-from torchpipe.base.tracebacks import short_traceback
 from torchpipe.core.context import current
 from torchpipe.core.operation import Operation
 from torchpipe.data.cursor import Cursor
 from torchpipe.data.order import in_dataset_order
-from torchpipe.flow import Split, To
+from torchpipe.distributed import ranks
+from torchpipe.loop.epoch import Epoch
+from torchpipe.ops.accumulators import Collect
+from torchpipe.ops.flow import Split, To
+from torchpipe.ops.steps import Precision
 from torchpipe.recipes.parts import (
     AnyStep,
     Collate,
@@ -31,12 +29,12 @@ from torchpipe.recipes.parts import (
     reports,
 )
 from torchpipe.recipes.steps import Supervised
-from torchpipe.run.epoch import Epoch
-from torchpipe.steps import Precision
+from torchpipe.utils.devices import Device
+from torchpipe.utils.modules import evaluating
+from torchpipe.utils.tracebacks import short_traceback
 
 
 @short_traceback
-@in_recipe_terms()
 def evaluate(
     module: nn.Module,
     data: Any,
@@ -78,7 +76,6 @@ def _batched(data: Any, batch_size: int | None, **options: Any) -> Any:
 
 
 @short_traceback
-@in_recipe_terms()
 def predict(
     module: nn.Module,
     data: Any,
@@ -132,7 +129,7 @@ def _undisturbed(outputs: Generator[Any, None, None], module: nn.Module) -> Iter
         while True:
             outer = current.get()
             numbers = contextlib.nullcontext() if outer is None else outer.run.own_random_numbers()
-            with in_recipe_terms(), numbers, evaluating([module]):
+            with numbers, evaluating([module]):
                 taken = list(itertools.islice(outputs, 1))
             if not taken:
                 return

@@ -6,19 +6,19 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from torchpipe import flow
-from torchpipe.accumulators import Mean
-from torchpipe.base.devices import STREAMED, Device, device_of
-from torchpipe.base.errors import PipelineError
-from torchpipe.base.spelling import spell
-from torchpipe.callbacks import Log
 from torchpipe.core.accumulator import Accumulator
 from torchpipe.core.operation import Operation
 from torchpipe.data import Feed
 from torchpipe.losses import Weighted
-from torchpipe.metrics import Metric
+from torchpipe.ops import flow
+from torchpipe.ops.accumulators import Mean
+from torchpipe.ops.callbacks import Log
+from torchpipe.ops.metrics import Metric
+from torchpipe.ops.steps import Precision, Step
 from torchpipe.recipes.steps import Scored, SelfScoring, Supervised
-from torchpipe.steps import Precision, Step
+from torchpipe.utils.devices import STREAMED, Device, device_of
+from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.reprs import short_repr
 
 Criteria = Callable[..., Any] | Mapping[str, Callable[..., Any]] | None
 Metrics = Mapping[str, Callable[..., Any]] | None
@@ -117,7 +117,7 @@ class Select(flow.Select):
         first = data[0] if isinstance(data, (tuple, list)) and data else None
         if hasattr(data, "shape") or (isinstance(first, Tensor) and first.ndim > 1 and self.keys == (1,)):
             raise PipelineError(
-                f"step= must give (loss, predictions, targets), and gave {spell(data)}.",
+                f"step= must give (loss, predictions, targets), and gave {short_repr(data)}.",
                 "With only predictions to give, return (None, predictions, None).",
             )
         return super().forward(data)

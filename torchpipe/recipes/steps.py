@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torchpipe.base.batches import why_no_targets
-from torchpipe.base.errors import PipelineError
 from torchpipe.losses import Distillation, Weighted
 from torchpipe.losses.combined import added
-from torchpipe.steps import Step, default_forward
+from torchpipe.ops.steps import Step, default_forward
+from torchpipe.utils.batches import why_no_targets
+from torchpipe.utils.errors import PipelineError
 
 
 class Scored(NamedTuple):

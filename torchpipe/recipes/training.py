@@ -7,18 +7,15 @@ from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
-from torchpipe.base.devices import Device
-from torchpipe.base.errors import PipelineError, in_recipe_terms, one_of, whole_number
-from torchpipe.base.files import PathLike
-from torchpipe.base.spelling import spell
-from torchpipe.base.tracebacks import short_traceback
-from torchpipe.callbacks import EarlyStop, Mode, Save
-from torchpipe.checkpoint.folder import RunDir
 from torchpipe.core.operation import Operand, Operation, Pipeline
 from torchpipe.data.cursor import Cursor
-from torchpipe.flow import Every, Select, Split
+from torchpipe.loop.epoch import Epoch
+from torchpipe.loop.loop import Loop
+from torchpipe.ops.callbacks import EarlyStop, Mode, Save
+from torchpipe.ops.flow import Every, Select, Split
+from torchpipe.ops.steps import Precision
+from torchpipe.optim.schedule import watches_a_value
 from torchpipe.pytorch import Backward, ClipGrad, Optimize, Schedule, ZeroGrad
-from torchpipe.pytorch.schedule import watches_a_value
 from torchpipe.recipes.after import later_stages
 from torchpipe.recipes.parts import (
     AnyStep,
@@ -36,9 +33,12 @@ from torchpipe.recipes.parts import (
 )
 from torchpipe.recipes.steps import Supervised
 from torchpipe.report.history import History
-from torchpipe.run.epoch import Epoch
-from torchpipe.run.loop import Loop
-from torchpipe.steps import Precision
+from torchpipe.storage.files import PathLike
+from torchpipe.storage.run_folder import RunDir
+from torchpipe.utils.devices import Device
+from torchpipe.utils.errors import PipelineError, one_of, whole_number
+from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.tracebacks import short_traceback
 
 ScheduleOn = Literal["update", "epoch", "metric"]
 
@@ -78,7 +78,6 @@ class Options(TypedDict, total=False):
 
 
 @short_traceback
-@in_recipe_terms()
 def recipe(
     module: nn.Module,
     train: Any,
@@ -165,7 +164,7 @@ def recipe(
     """
     if not hasattr(optimizer, "param_groups"):
         raise PipelineError(
-            f"optimizer= needs one such as torch.optim.AdamW(module.parameters()), not {spell(optimizer)}."
+            f"optimizer= needs one such as torch.optim.AdamW(module.parameters()), not {short_repr(optimizer)}."
         )
     if valid is None and (valid_metrics or valid_step is not None):
         raise PipelineError(
@@ -248,7 +247,6 @@ def recipe(
 
 
 @short_traceback
-@in_recipe_terms()
 def fit(
     module: nn.Module,
     train: Any,

@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torchpipe.base.errors import PipelineError
-from torchpipe.base.files import PathLike
-from torchpipe.base.remote import url_of
-from torchpipe.base.run_files import TABLE
-from torchpipe.base.spelling import spell
 from torchpipe.report.history import History
 from torchpipe.report.plots import figure_of
+from torchpipe.storage.files import PathLike
+from torchpipe.storage.remote import url_of
+from torchpipe.storage.run_files import TABLE
+from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.reprs import short_repr
 
 
 def compare(
@@ -34,7 +34,7 @@ def compare(
         runs = _by_name(folders)
     if not isinstance(runs, Mapping) or not all(_is_path(each) or hasattr(each, "steps") for each in runs.values()):
         raise PipelineError(
-            f"compare takes Histories by name, or run folders, not {spell(histories)}.",
+            f"compare takes Histories by name, or run folders, not {short_repr(histories)}.",
             'Write tp.compare({"a": first, "b": second}) or tp.compare("runs/*").',
         )
     loaded = {str(name): History.load(each) if _is_path(each) else each for name, each in runs.items()}

@@ -10,14 +10,14 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from torchpipe.base.errors import PipelineError, one_of, require
-from torchpipe.base.files import PathLike, atomic, csv_text
-from torchpipe.base.text import html_table, text_table
 from torchpipe.core.directions import Direction, Directions, direction_of
-from torchpipe.core.logbook import Record
+from torchpipe.core.metrics_buffer import Record
 from torchpipe.loggers.table import COLUMNS
-from torchpipe.report import stored
 from torchpipe.report.plots import figure_of
+from torchpipe.storage import run_record
+from torchpipe.storage.files import PathLike, atomic, csv_text
+from torchpipe.utils.errors import PipelineError, one_of, require
+from torchpipe.utils.text import html_table, text_table
 
 # Arrays take 8 bytes an entry, and go into a checkpoint without a loop over them.
 _TYPES = {"values": "d", "epochs": "q", "steps": "q"}
@@ -58,9 +58,9 @@ class History(Mapping[str, list[float]]):
     def load(cls, run_dir: PathLike) -> Self:
         """The numbers and the ``hparams`` of a run, from its folder or its URL. The run may still be going on."""
         history = cls()
-        for record in stored.records_in(run_dir):
+        for record in run_record.records_in(run_dir):
             (history._aside() if _UNASKED.fullmatch(record.name) else history)._add(record)
-        manifest = stored.manifest_in(run_dir)
+        manifest = run_record.manifest_in(run_dir)
         history.hparams = manifest["hparams"]
         directions = manifest.get("directions")
         history._directions = directions if isinstance(directions, dict) else {}

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from torchpipe.base.errors import require
-from torchpipe.base.text import html_text
-from torchpipe.core.logbook import Record
+from torchpipe.core.metrics_buffer import Record
 from torchpipe.loggers.media import PREPARE
+from torchpipe.utils.errors import require
+from torchpipe.utils.text import html_text
 
 LONGEST_TEXT = 2000
 LARGEST_TABLE = 20  # rows or columns; a larger matrix is a picture

@@ -10,13 +10,13 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from torchpipe.base.errors import warn
-from torchpipe.base.text import html_table, html_text, printable
 from torchpipe.core.context import Context, Run
-from torchpipe.core.logbook import Record
+from torchpipe.core.metrics_buffer import Record
 from torchpipe.report import media, plots
 from torchpipe.report.history import History
 from torchpipe.report.progress import Progress, numbers_line
+from torchpipe.utils.errors import warn
+from torchpipe.utils.text import html_table, html_text, printable
 
 UPDATE_SECONDS = 0.4
 DRAWING_SHARE = 0.04  # of the run's time, at most

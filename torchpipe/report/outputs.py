@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torchpipe.base.modules import learning_rates
-from torchpipe.base.redaction import redact
-from torchpipe.base.run_files import new_mark
 from torchpipe.core.context import Run, Scope
-from torchpipe.core.logbook import Logbook, Record
+from torchpipe.core.metrics_buffer import MetricsBuffer, Record
 from torchpipe.core.plan import Plan
-from torchpipe.core.seams import Totals
-from torchpipe.loggers.base import Guarded, Status
+from torchpipe.core.process_group import Totals
+from torchpipe.loggers.base import GuardedLogger, Status
 from torchpipe.report.history import History
 from torchpipe.report.notebook import Live, in_notebook
 from torchpipe.report.progress import Bar, Lines, Progress, numbers_line
+from torchpipe.storage.run_files import new_mark
+from torchpipe.utils.modules import learning_rates
+from torchpipe.utils.redaction import redact
 
 REFRESH_SECONDS = 0.5
 FLUSH_SECONDS = 5.0
@@ -44,16 +44,16 @@ class Outputs:
         self._run = run
         self.progress = Progress(run)
         self.is_interrupted = False
-        self.rates = Logbook(warns=False)
+        self.rates = MetricsBuffer(warns=False)
         self._id = new_mark()  # for a run that has no folder to remember one
-        self._loggers: list[Guarded] = []
+        self._loggers: list[GuardedLogger] = []
         self._note: Callable[[str], None] | None = None
         self.next_refresh = self._next_flush = 0.0
 
     @contextlib.contextmanager
     def opened(
         self,
-        loggers: list[Guarded],
+        loggers: list[GuardedLogger],
         display: Progress | None,
         note: Callable[[str], None] | None,
         changing_files: Sequence[Path] = (),
@@ -121,7 +121,7 @@ class Outputs:
             logger.record(record)
 
     def refresh(self) -> None:
-        self._run.logbook.flush()
+        self._run.metrics_buffer.flush()
         self.rates.flush()
         self.progress.show()
         if time.monotonic() >= self._next_flush:
@@ -130,7 +130,7 @@ class Outputs:
         self.next_refresh = time.monotonic() + REFRESH_SECONDS
 
     def flush(self) -> None:
-        self._run.logbook.flush()
+        self._run.metrics_buffer.flush()
         self.rates.flush()
         self.tell_loggers("flush")
 

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from torchpipe.base.errors import PipelineError, require, whole_number
-from torchpipe.base.text import printable
+from torchpipe.utils.errors import PipelineError, require, whole_number
+from torchpipe.utils.text import printable
 
 COLUMNS = 3
 PANEL_INCHES = (3.4, 2.4)

@@ -7,9 +7,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from torchpipe.base.text import printable
 from torchpipe.core.context import Context, Run
-from torchpipe.core.logbook import Record
+from torchpipe.core.metrics_buffer import Record
+from torchpipe.utils.text import printable
 
 LINE_SECONDS = 30.0
 

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
-from torchpipe.base.errors import PipelineError
 from torchpipe.data import held
 from torchpipe.data.fingerprint import fingerprint
 from torchpipe.data.maker import Batch, Job, Maker
@@ -15,7 +14,8 @@ from torchpipe.data.readers.source import State
 from torchpipe.data.seeding import RANK_KEYS, SOURCE_KEYS, Generators, mix, reseed_own, tell_epoch, with_inner
 from torchpipe.data.settings import Settings
 from torchpipe.data.streams import Shuffled
-from torchpipe.data.torch_internals import WorkerWatch
+from torchpipe.data.torch_private import WorkerWatch
+from torchpipe.utils.errors import PipelineError
 
 _FIRST_CHECKED = 16  # batches, and then one in so many
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchpipe.base.errors import PipelineError
 from torchpipe.data.maker import Batch, Job
 from torchpipe.data.readers.position import Position
 from torchpipe.data.readers.source import Source, State
 from torchpipe.data.seeding import GLOBALS, SOURCE_KEYS, Generators, mix, seeding, with_inner
 from torchpipe.data.settings import Settings
 from torchpipe.data.table import Rows, length_of
+from torchpipe.utils.errors import PipelineError
 
 # A batch sampler without a length is taken to be endless once it has gone through the source this many times.
 _MOST_VISITS = 100

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from torchpipe.base.errors import warn
-from torchpipe.data import held, torch_internals
+from torchpipe.data import held, torch_private
 from torchpipe.data.maker import Batch
 from torchpipe.data.readers.origins import Origin, Stream
 from torchpipe.data.readers.position import Position, Purpose
@@ -17,6 +16,7 @@ from torchpipe.data.seeding import GLOBALS, NONE, RANK_KEYS, Generators, mix, wi
 from torchpipe.data.settings import Settings
 from torchpipe.data.streams import has_own_state
 from torchpipe.data.table import length_of
+from torchpipe.utils.errors import warn
 
 
 def _has_indices(loader: DataLoader[Any]) -> bool:
@@ -35,10 +35,10 @@ class _Iterators(Origin):
         can_deal = _has_indices(loader) and not hasattr(loader, "state_dict") and length_of(loader) is not None
         self.is_dealt = at.deal.world > 1 and can_deal
         # The loader's persistent workers may be in the middle of a training pass.
-        self.source = loader if at.purpose is Purpose.TRAINING and not self.is_dealt else torch_internals.twin(loader)
+        self.source = loader if at.purpose is Purpose.TRAINING and not self.is_dealt else torch_private.twin(loader)
         self.own_batches: list[Any] = []
         if self.is_dealt:
-            torch_internals.replace_indices(self.source, self.own_batches)
+            torch_private.replace_indices(self.source, self.own_batches)
         self.warm = False  # persistent workers were there before this pass, in a run that never stopped
         self._resumed = False
         self._fresh = False
@@ -58,11 +58,11 @@ class _Iterators(Origin):
     def prepare(self, *, fresh: bool) -> None:
         loader = self.source
         if loader.persistent_workers:
-            self.warm |= fresh and not self._resumed and torch_internals.has_kept_workers(loader)
-            if not self.warm or not torch_internals.kept_workers_run(loader):
-                torch_internals.stop_kept_workers(loader)
+            self.warm |= fresh and not self._resumed and torch_private.has_kept_workers(loader)
+            if not self.warm or not torch_private.kept_workers_run(loader):
+                torch_private.stop_kept_workers(loader)
         is_resuming = self.at.training and not self.has_state and (self._resumed or not fresh)
-        if is_resuming and self.warm and not torch_internals.has_kept_workers(loader):
+        if is_resuming and self.warm and not torch_private.has_kept_workers(loader):
             warn(
                 "This DataLoader has persistent workers, whose random generators cannot be restored: the order "
                 "of samples carries on exactly, but random transforms will differ from an unbroken run's. "
@@ -77,11 +77,11 @@ class _Iterators(Origin):
     def _iterate(self) -> Iterator[Any]:
         loader = self.source
         own = loader.generator
-        if self.warm and not torch_internals.has_kept_workers(loader):
+        if self.warm and not torch_private.has_kept_workers(loader):
             # The unbroken run draws no seed for workers here, so these get theirs from somewhere else.
             loader.generator = torch.Generator().manual_seed(mix(torch.initial_seed(), self.at.number or 0))
         try:
-            return torch_internals.start(loader)
+            return torch_private.start(loader)
         finally:
             loader.generator = own
 
@@ -97,7 +97,7 @@ class _Iterators(Origin):
         self.own_batches[:] = [batches[first + number] for number in deal.own(max(0, len(batches) - first))]
         self.source.generator = torch.Generator().manual_seed(mix(seed, deal.rank))
         own_key = None if key is None else mix(mix(key, RANK_KEYS), deal.rank)
-        return Stream(lambda: torch_internals.start(self.source), own_key)
+        return Stream(lambda: torch_private.start(self.source), own_key)
 
     def _draw(self) -> Iterator[Any]:
         """The workers' seed and then all batches of indices, drawn as the loader would in a single process."""
@@ -109,11 +109,11 @@ class _Iterators(Origin):
 
     def skip(self, stream: Stream, count: int) -> bool:
         # With workers, only loading the batches again brings their random generators to where they were.
-        return _has_indices(self.source) and stream.key is None and torch_internals.skip_indices(stream.items, count)
+        return _has_indices(self.source) and stream.key is None and torch_private.skip_indices(stream.items, count)
 
     def close(self, stream: Stream) -> None:
         if not self.source.persistent_workers:
-            torch_internals.stop(stream.items)
+            torch_private.stop(stream.items)
 
     def state_dict(self) -> dict[str, Any]:
         return {"warm": self.warm}
@@ -139,7 +139,7 @@ class Loaded(Source):
 
     def total(self) -> int | None:
         # A loader remembers that it was asked, and may warn later.
-        return length_of(torch_internals.twin(self.settings.source))
+        return length_of(torch_private.twin(self.settings.source))
 
     def has_next(self) -> bool | None:
         loader, at = self.settings.source, self.at
@@ -200,11 +200,11 @@ class Loaded(Source):
         # The user asked for persistent workers, and with new ones the next pass would differ from a plain loop's.
         is_between_passes = self.at.number is None or self.has_next() is False
         is_kept = loader.persistent_workers and loader is self.settings.source and is_between_passes
-        if is_kept and torch_internals.kept_workers_run(loader) and not (closing and self._batches.touched):
+        if is_kept and torch_private.kept_workers_run(loader) and not (closing and self._batches.touched):
             return
         self._batches.suspend()
         if loader.persistent_workers:
-            torch_internals.stop_kept_workers(loader)
+            torch_private.stop_kept_workers(loader)
 
     def state_dict(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return self._batches.state_dict()

@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torchpipe.base import generators
 from torchpipe.data.hugging_face import is_shuffled_stream
 from torchpipe.data.readers.position import Position, Purpose
 from torchpipe.data.readers.source import State
@@ -15,6 +14,7 @@ from torchpipe.data.seeding import GLOBALS, NONE, SOURCE_KEYS, Generators, seedi
 from torchpipe.data.settings import Settings
 from torchpipe.data.streams import Derived, Shuffled, has_own_state, is_one_shot, own_copy
 from torchpipe.data.tap import Tap
+from torchpipe.utils import rng_state
 
 
 class Stream:
@@ -127,7 +127,7 @@ class Iterated(Origin):
         return self.settings.seek == "stateless"
 
     def close(self, stream: Stream) -> None:
-        with generators.preserved() if self._found else contextlib.nullcontext():
+        with rng_state.preserved() if self._found else contextlib.nullcontext():
             while self._found:
                 part, state = self._found.pop()
                 part.load_state_dict(state)

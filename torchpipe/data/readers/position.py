@@ -6,9 +6,9 @@ import enum
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from torchpipe.base import ranks
 from torchpipe.data.seeding import RANK_KEYS, Generators, mix, tell_epoch
 from torchpipe.data.settings import Passes
+from torchpipe.distributed import ranks
 
 T = TypeVar("T")
 

@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
-from torchpipe.base import ranks
-from torchpipe.base.errors import CheckpointError
 from torchpipe.data import held
 from torchpipe.data.collate import copied
 from torchpipe.data.maker import Batch
 from torchpipe.data.readers.source import Source, State
 from torchpipe.data.seeding import BATCH_KEYS, GLOBALS, NONE, Generators, mix, seeding
+from torchpipe.distributed import ranks
+from torchpipe.utils.errors import CheckpointError
 
 # Format 2 is format 1 with the key "more". A position that has nothing to put there is written as format 1.
 FORMAT = 2

@@ -7,8 +7,6 @@ import logging
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple, Self
 
-from torchpipe.base import generators
-from torchpipe.base.errors import CheckpointError, warn
 from torchpipe.data.collate import copied
 from torchpipe.data.maker import Batch, Job
 from torchpipe.data.readers.origins import Origin, Stream
@@ -17,6 +15,8 @@ from torchpipe.data.readers.source import Source, State
 from torchpipe.data.seeding import GLOBALS, SOURCE_KEYS, Generators, mix
 from torchpipe.data.settings import Settings
 from torchpipe.data.table import length_of
+from torchpipe.utils import rng_state
+from torchpipe.utils.errors import CheckpointError, warn
 
 
 class _Read(NamedTuple):
@@ -121,7 +121,7 @@ class Streamed(Source):
 
     def _load_mark(self, *, between_passes: bool) -> None:
         source = self.origin.source
-        with generators.preserved():
+        with rng_state.preserved():
             if between_passes and self._last is not None:
                 # After a pass that was cut short, some sources start afresh and others carry on. A loaded state
                 # would make both carry on, so the end of that pass is played again.
@@ -152,7 +152,7 @@ class Streamed(Source):
             replay_counts = at.training and (fresh or self._reads_ahead or at.regrouped)
             with contextlib.ExitStack() as stack:
                 if not fresh:
-                    stack.enter_context(generators.preserved())
+                    stack.enter_context(rng_state.preserved())
                 if not replay_counts:
                     stack.enter_context(stored.borrowed())
                 every.set(at.start)

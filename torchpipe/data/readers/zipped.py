@@ -3,13 +3,13 @@
 from collections.abc import Generator
 from typing import Any, Self
 
-from torchpipe.base import nested
-from torchpipe.base.errors import PipelineError
 from torchpipe.data.maker import Batch
 from torchpipe.data.readers.position import Position
 from torchpipe.data.readers.reader import Reader
 from torchpipe.data.readers.source import Source, State
 from torchpipe.data.settings import Settings
+from torchpipe.utils import nested
+from torchpipe.utils.errors import PipelineError
 
 
 class Zipped(Source):

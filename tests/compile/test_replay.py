@@ -1,0 +1,206 @@
+"""Replaying a recorded step: against a stand-in for the recording, and as a CUDA graph where there is a GPU."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import torchpipe as tp
+from tests.compile.runs import assert_as_eager, batches, network, training
+from tests.compile.test_kernels import trained
+from torchpipe.compile import cuda_capture, cuda_graph
+
+CHECKS = 2  # replays that are compared with an eager step
+
+
+class Recorder:
+    """Counts recordings and replays. ``memory`` has the addresses that each recording was made on."""
+
+    def __init__(self, record):
+        self.record, self.replays, self.memory = record, 0, []
+
+    def __call__(self, kernel, inputs):
+        self.memory.append({tensor.data_ptr() for tensor in inputs})
+        if (recording := self.record(kernel, inputs)) is None:
+            return None
+
+        def replay():
+            self.replays += 1
+            recording.replay()
+
+        return recording._replace(replay=replay)
+
+
+def on_the_cpu(kernel, inputs):
+    """As a CUDA graph, it reads the memory that it was made on, moves no version, and overwrites one set of results."""
+    results = [result.clone().zero_() for result in kernel(*inputs)]
+    memory = [tensor.data for tensor in inputs]
+
+    def replay():
+        for result, value in zip(results, kernel(*memory)):
+            result.copy_(value)
+
+    return cuda_capture.Recording(replay, results)
+
+
+@pytest.fixture
+def recorder(monkeypatch, request):
+    device = request.getfixturevalue("device") if "device" in request.fixturenames else "cpu"
+    recorder = Recorder(on_the_cpu if device == "cpu" else cuda_capture.record)
+    monkeypatch.setitem(cuda_graph.RECORDERS, device, recorder)
+    return recorder
+
+
+def with_forward(forward, net, compile, data=None):
+    step = tp.Step(forward=lambda net, sample: (forward(net, *sample),))
+    return training(net, compile, step=step, data=data)
+
+
+def test_replay_keeps_gradients_and_outputs_and_follows_a_moved_parameter(recorder):
+    assert_as_eager(trained)
+    assert (recorder.replays, len(recorder.memory)) == (CHECKS + 8, 2)
+
+
+def test_a_step_is_replayed(recorder, device):
+    def run(compile):
+        net = network(nn.BatchNorm1d(8), nn.Dropout(0.5)).to(device)
+        return training(net, compile, accumulate=2).run(), net.state_dict(), torch.rand(3, device=device)
+
+    assert_as_eager(run, tolerance=1e-4)
+    assert (recorder.replays, len(recorder.memory)) == (CHECKS + 4, 1)
+
+
+@pytest.mark.inductor
+def test_slots_keep_the_strides_that_the_kernels_were_generated_for(recorder, device):
+    def loss(net, inputs, mask, scale, windows):
+        return ((net(inputs) * mask * scale).sum(1) * windows.sum(1)).square().mean()
+
+    def run(compile):
+        def random(*shape):
+            return torch.randn(*shape).to(device)
+
+        views = [
+            (random(8, 8)[:, ::2], random(8, 4)[:, :-1], random(1, 3).expand(8, 3), random(10).unfold(0, 3, 1))
+            for _ in range(4)
+        ]
+        net = nn.Linear(4, 3).to(device)
+        return with_forward(loss, net, compile, views).run(), net.state_dict()
+
+    assert_as_eager(run, tolerance=1e-3)
+    assert recorder.replays == CHECKS + 4
+
+
+def test_teachers_and_other_tensors_outside_the_batch_are_read_in_place(recorder, device):
+    outside = []
+
+    def run(compile):
+        net = network(nn.BatchNorm1d(8)).to(device)
+        teacher, table = copy.deepcopy(net).eval().requires_grad_(False), torch.randn(3, 3).to(device)
+        outside[:] = [*teacher.parameters(), teacher[1].running_mean, table]
+        epoch = with_forward(lambda net, x, y: functional.mse_loss(net(x), teacher(x) + table[y]), net, compile)
+        first = epoch.run()
+        teacher.load_state_dict(net.state_dict())  # in place, as an EMA writes
+        return first, epoch.run()
+
+    assert_as_eager(run, tolerance=1e-4)
+    (memory,) = recorder.memory
+    assert {tensor.data_ptr() for tensor in outside} <= memory
+
+
+def test_a_tensor_that_keeps_moving_gets_a_slot_and_one_that_had_settled_does_not(recorder, monkeypatch):
+    monkeypatch.setattr(cuda_graph, "SETTLED_REPLAYS", 6)
+
+    def run(compile):
+        net, state = network(nn.BatchNorm1d(8)), {"carried": torch.zeros(3)}
+
+        def loss(net, inputs, _):
+            output = net(inputs) + state["carried"]
+            state["carried"] = output.detach().mean(0)
+            return output.square().mean()
+
+        epoch = with_forward(loss, net, compile, batches(*[8] * 8))
+        epoch.run()
+        net[0].weight.data = net[0].weight.data * 2
+        recorder.weight = net[0].weight
+        return epoch.run(), net.state_dict()
+
+    assert_as_eager(run)
+    assert (recorder.replays, len(recorder.memory)) == (CHECKS + 16, 3)
+    assert recorder.weight.data_ptr() in recorder.memory[-1]
+
+
+def test_running_statistics_that_have_moved_are_still_written(recorder):
+    def run(compile):
+        net = network(nn.BatchNorm1d(8))
+        epoch = training(net, compile)
+        epoch.run()
+        net[1].running_mean = net[1].running_mean.clone()
+        return epoch.run(), net.state_dict()
+
+    assert_as_eager(run)
+    assert len(recorder.memory) == 2
+
+
+def test_what_the_step_writes_in_place_arrives_with_a_new_version(recorder, device):
+    def run(compile):
+        total, data = torch.zeros(4, device=device), [(x.to(device), y) for x, y in batches()]
+        net = network().to(device)
+        epoch = with_forward(lambda net, x, _: net(x.mul_(2) + total.add_(x[0])).square().mean(), net, compile, data)
+        epoch.run()
+        version = total._version
+        return epoch.run(), total, data, total._version > version
+
+    assert_as_eager(run, tolerance=1e-4)
+    assert recorder.replays == CHECKS + 8
+
+
+def test_a_write_to_memory_that_inputs_share_is_not_replayed(recorder):
+    rows = torch.ones(3)
+    replayed = cuda_graph.Replayed(lambda a, b: [a.add_(1).sum() + b.sum()], [rows[:2], rows[1:]], set())
+    assert replayed(rows[:2], rows[1:]) == [4 + 3] and recorder.replays == 0
+
+
+def test_a_first_replay_that_is_wrong_falls_back(recorder):
+    recorder.record = lambda kernel, inputs: on_the_cpu(kernel, inputs)._replace(replay=lambda: None)
+    assert_as_eager(trained, warns="without a CUDA graph: its first replay")
+    assert recorder.replays == 1
+
+
+def test_a_later_recording_that_fails_falls_back(recorder):
+    recorder.record = lambda kernel, inputs: on_the_cpu(kernel, inputs) if len(recorder.memory) == 1 else 1 / 0
+    assert_as_eager(trained, warns="goes on without a CUDA graph: division by zero")
+    assert recorder.replays == CHECKS + 4
+
+
+SYNCS = {
+    "mask": lambda losses, y: losses[y >= 0].mean(),
+    "item": lambda losses, y: losses.mean() * y.max().item(),
+}
+
+
+@pytest.mark.parametrize("name", SYNCS)
+def test_a_step_whose_graph_shows_a_sync_is_never_recorded(recorder, device, compiled, name):
+    def loss(net, x, y):
+        return SYNCS[name](functional.cross_entropy(net(x), y, reduction="none"), y)
+
+    assert_as_eager(lambda compile: with_forward(loss, network().to(device), compile).run(), tolerance=1e-4)
+    assert compiled and not recorder.memory
+
+
+def test_a_step_whose_warm_up_syncs_runs_its_kernels_without_a_warning(recorder):
+    recorder.record = lambda kernel, inputs: None
+    assert_as_eager(trained)
+    assert len(recorder.memory) == 1
+
+
+@pytest.mark.cuda
+def test_a_sync_that_only_the_card_shows_is_found_before_recording(monkeypatch):
+    monkeypatch.setitem(cuda_graph.RECORDERS, "cuda", recorder := Recorder(cuda_capture.record))
+
+    def loss(net, x, _):
+        return torch.linalg.inv(net(x)[:3] + 9 * torch.eye(3, device=x.device)).sum()
+
+    assert_as_eager(lambda compile: with_forward(loss, network().cuda(), compile).run(), tolerance=1e-4)
+    assert recorder.replays == 0

@@ -1,0 +1,315 @@
+"""A Step that runs as a graph for as long as everything that its Python code reads stays the same.
+
+``torch.compile``'s tracer supplies the guards, and repeats the code's side effects after each run of the graph.
+"""
+
+import re
+import weakref
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from torchpipe.compile import torch_private
+from torchpipe.compile.assignments import assign
+from torchpipe.compile.cpu import recurrent
+from torchpipe.compile.dynamic_axes import Batches
+from torchpipe.compile.graph import Graph, mark_loss
+from torchpipe.compile.joint_gradients import Computed, even_share
+from torchpipe.compile.verify import Fallback, first_line
+from torchpipe.core.accumulator import AccumulatorNode
+from torchpipe.core.context import Scope, traced
+from torchpipe.core.linking import steps_before
+from torchpipe.core.node import Node, StepNode
+from torchpipe.core.plan import Plan
+from torchpipe.core.update import Role, UpdateNode
+from torchpipe.ops.flow import If, Select
+from torchpipe.ops.steps import RunningStep
+from torchpipe.utils.errors import warn
+from torchpipe.utils.modules import talks_in_forward
+from torchpipe.utils.nested import snapshot, tensors
+from torchpipe.utils.user_code import is_built_in
+
+MOST_GRAPHS = 16
+PATIENCE = 64  # how often a further graph must come up before it is worth compiling
+_UNTRACED = object()
+_VALUE_GUARDS = ("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH")
+
+
+def _forward(step: RunningStep, scope: Scope, selects: tuple[Select, ...] | None, held: int, data: Any) -> Any:
+    """What is traced. Its own code runs only when no trace's guards hold."""
+    if not torch.compiler.is_compiling():
+        return _UNTRACED
+    calls: list[Any] = []
+    traced.scope, traced.calls = scope, calls
+    output = loss = step.run_eagerly(data)
+    traced.scope, traced.calls = None, []
+    if selects is not None:
+        for select in selects:
+            loss = select.forward(loss)
+        if isinstance(loss, Tensor):
+            mark_loss(loss, held)
+    return output, calls
+
+
+def _call_later(owner: Any, method: str, /, *arguments: Any, **options: Any) -> None:
+    """What is traced in place of a call to a logger or to ``warnings.warn``."""
+    traced.calls.append((owner, method, snapshot(arguments), options))
+
+
+class CompiledStep:
+    """Stands in for one place's eager Step.
+
+    Attributes:
+        met: How often each graph has run, up to ``PATIENCE``. This, and never a clock, decides what is compiled.
+        lengths: For each dynamic graph, the lengths of the batch that it was compiled at.
+        refusal: Why the Step runs eagerly from now on.
+    """
+
+    def __init__(self, node: RunningStep, plan: Plan) -> None:
+        self.node = node
+        self.plan = plan
+        self.scope = node.scope
+        self.met: dict[str, int] = {}
+        self.lengths: dict[str, list[int]] = {}
+        self.batches = Batches()
+        self.refusal: str | None = None
+        self.backward: UpdateNode[Any] | None = None
+        self.selects: tuple[Select, ...] | None = None
+        self._warned = self._entered = False
+        self._early_zeros: list[UpdateNode[Any]] = []
+        self._computed: Computed | None = None
+        self._shortfall: str | None = None
+        self._seed: Tensor | None = None
+        self._obstacle = self._read_chain()
+        self._start_without_traces()
+
+    def _start_without_traces(self) -> None:
+        self._graphs: list[Graph] = []
+        self._tracer: Callable[..., Any] | None = None
+        # Traces are kept with a function's code, so each place has a copy.
+        self._function = FunctionType(_forward.__code__.replace(), dict(globals()))
+        self._run_traced = torch_private.without_tracing(self._function) or (lambda *_: _UNTRACED)
+        self._forget_traces = torch_private.forget_traces_with(self, self._function)
+
+    def _drop_traces(self) -> None:
+        """For when other axes are dynamic. A resumed run would not have the old traces, so this one must not."""
+        self._forget_traces()
+        self._start_without_traces()
+
+    def _read_chain(self) -> str | None:
+        """Find the Backward that this Step feeds, and the way to its loss. Returns what forbids capture."""
+        node, plan = self.node, self.plan
+        if talks_in_forward(self.scope.module):
+            return "its module talks to other processes in forward"
+        if self.scope.device.type not in ("cpu", "cuda"):
+            return f"capture works on the CPU and on CUDA, and not on {self.scope.device.type}"
+        backwards = [backward for update in plan.updates for backward in update.backwards]
+        fed = [backward for backward in backwards if node in steps_before(backward)]
+        if len(fed) > 1 or any(backward.keeps_graph for backward in fed):
+            return "several Backwards share its graph. Add the losses up, or give each Backward a Step of its own"
+        if any(backward.op.create_graph for backward in fed):
+            return "its Backward has create_graph=True, and a compiled graph cannot be differentiated twice"
+        self._others_follow = any(other not in fed and other.number > node.number for other in backwards)
+        if fed:
+            self.backward = backward = fed[0]
+            between = plan.nodes[node.number + 1 : backward.number]
+            self.selects = None if any(map(_may_use_graph, between)) else _selects_between(node, backward)
+            self._early_zeros = [
+                zero for zero in backward.updates[0].zeros if zero in between and zero.condition is node.condition
+            ]
+        return None
+
+    def hand_over(self, loss: Tensor) -> Tensor | None:
+        """Give the parameters the gradients that came with ``loss``, or return a loss that autograd can take."""
+        computed, self._computed = self._computed, None
+        if computed is None or computed.loss is not loss or self.backward is None:
+            return loss
+        return None if computed.deposit(self.backward) else computed.attached()
+
+    def run(self, data: Any) -> Any:
+        self._computed = None
+        if reason := self._obstacle or self.refusal or torch_private.unguarded_hooks():
+            self._warn(f"runs eagerly: {reason}")
+            return self.node.run_eagerly(data)
+        self._entered = False
+        try:
+            output = self._run_captured(data)
+        except Exception as error:
+            if self._entered:
+                raise
+            reason = _reason(error)
+        if reason:
+            # Nothing has run yet. If the fault is the Step's own, running it raises that, and capture stays on.
+            output = self.node.run_eagerly(data)
+            self.refusal = reason
+            self._warn(f"runs eagerly: {reason}")
+        elif self._shortfall:
+            self._warn(self._shortfall)
+        return output
+
+    def _run_captured(self, data: Any) -> Any:
+        batch = tensors(data)
+        if self.batches.note(batch):
+            self._drop_traces()
+        # A new parameter group changes which gradients are wanted.
+        held = len(self._wanted() or ())
+        arguments = self.node, self.scope, self.selects, held, data
+        result: Any = self._run_traced(*arguments)
+        if result is _UNTRACED:
+            result = self._trace(arguments, batch)
+        if result is _UNTRACED:
+            raise Fallback("torch.compile is switched off")
+        self._entered = True
+        output, calls = result
+        for owner, method, given, options in calls:
+            getattr(owner, method)(*given, **options)
+        return output
+
+    def _trace(self, arguments: tuple[Any, ...], batch: list[Tensor]) -> Any:
+        if self._tracer is None:
+            # Made on first use, where a Python that torch.compile does not support leads to an eager run.
+            me = weakref.proxy(self)
+            self._tracer = torch.compile(
+                self._function,
+                backend=lambda module, inputs: _entry(me, me._add_graph(module, inputs)),
+                fullgraph=True,
+                dynamic=False,  # but for the axes that are marked
+                options={"guard_filter_fn": lambda guards: me._note_guards(guards)},
+            )
+        with (
+            torch_private.strict_tracing(2 * MOST_GRAPHS, _call_later, recurrent.STAND_INS),
+            torch_private.marked_dynamic(self.batches.dynamic_axes(batch)),
+        ):
+            return self._tracer(*arguments)
+
+    def _wanted(self) -> list[Tensor] | None:
+        """The parameters to differentiate, or None for all."""
+        update = None if self.backward is None else self.backward.updates[0]
+        return None if update is None or update.alone else update.parameters()
+
+    def _warn(self, message: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(f"Despite compile=True, {self.node} in {self.scope.name!r} {message.rstrip('.')}.")
+
+    def _add_graph(self, module: GraphModule, inputs: Sequence[Any]) -> Graph:
+        self._graphs.append(Graph(module, inputs))
+        return self._graphs[-1]
+
+    def _note_guards(self, guards: Sequence[Any]) -> list[bool]:
+        """Name the newest graph by the values that it depends on: a name that is the same in every process."""
+        if self._graphs and not self._graphs[-1].name:
+            graph = self._graphs[-1]
+            for guard in guards:
+                if guard.guard_type in _VALUE_GUARDS and isinstance(guard.value, (int, float, str)):
+                    graph.facts[guard.name] = repr(guard.value)
+            graph.take_name()
+        return [True] * len(guards)
+
+    def _run_graph(self, graph: Graph, inputs: tuple[Any, ...]) -> Any:
+        if self.met.get(graph.name, -1) < PATIENCE and not self._is_worth_compiling(graph.name):
+            self._entered = True
+            return graph.module(*inputs)
+        seed = None if graph.loss is None else self._next_seed()
+        if graph.compiled is None:
+            wanted = None if (own := self._wanted()) is None else set(own)
+            resident = set(map(id, inputs)) - set(map(id, tensors(self.scope.sample)))
+            lengths = graph.lengths(inputs)
+            if lengths:
+                lengths = self.lengths.setdefault(graph.name, lengths)
+            self._shortfall = graph.compile(inputs, lengths, seed, wanted, self._others_follow, resident)
+        if not graph.fits(inputs):
+            return self._run_graph(graph.for_other_lengths, inputs)
+        if not graph.is_checked:
+            graph.check(inputs, seed)
+        self._entered = True
+        if seed is None:
+            return graph.compiled(*inputs)
+        for zero in self._early_zeros:
+            zero.act_without_value()  # or two sets of gradients would be held at once
+        outputs, self._computed = graph.run_with_gradients(inputs, seed)
+        return outputs
+
+    def _is_worth_compiling(self, name: str) -> bool:
+        """Count a graph. The first to come up twice is compiled: many models set something up in their first call."""
+        if name not in self.met and len(self.met) >= MOST_GRAPHS:
+            raise Fallback(self._what_changes())
+        is_first = name in self.met and max(self.met.values()) < PATIENCE
+        self.met[name] = PATIENCE if is_first else min(self.met.get(name, 0) + 1, PATIENCE)
+        return self.met[name] == PATIENCE
+
+    def _next_seed(self) -> Tensor:
+        """The gradient of the loss itself. A scaler's factor has to be in it from the start, or fp16 underflows."""
+        assert self.backward is not None
+        if self._seed is None or self._seed.device != self.scope.device:
+            share = even_share(self.backward)
+            self._seed = torch.full((), 1 / share, dtype=torch.float64, device=self.scope.device)
+        return self.backward.updates[0].scaling.scale(self._seed)
+
+    def _what_changes(self) -> str:
+        before, now = [graph.facts for graph in [self._graphs[-1], *self._graphs][-2:]]
+        changed = [
+            f"{_readable(name)} went from {before[name]} to {now[name]}"
+            for name in now
+            if name in before and before[name] != now[name]
+        ]
+        return (
+            f"it has needed more than {MOST_GRAPHS} graphs{f' (last, {changed[0]})' if changed else ''}. "
+            "Keep a number that changes in a tensor"
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        lengths = {name: list(values) for name, values in self.lengths.items()}
+        return {"met": dict(self.met), "refusal": self.refusal, "usual": lengths, **self.batches.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.met, self.refusal = dict(state["met"]), state["refusal"]
+        self.lengths = dict(state.get("usual", {}))
+        had_dynamic_axes = self.batches.has_dynamic_axes
+        self.batches.load_state_dict(state)
+        if had_dynamic_axes or self.batches.has_dynamic_axes:
+            self._drop_traces()
+
+
+def _entry(step: CompiledStep, graph: Graph) -> Callable[..., Any]:
+    weak = weakref.proxy(graph)
+    if graph.assigned:
+        return lambda *inputs: assign(weak.assigned, inputs, step._run_graph(weak, inputs))
+    return lambda *inputs: step._run_graph(weak, inputs)
+
+
+def _selects_between(step: Node[Any], backward: UpdateNode[Any]) -> tuple[Select, ...] | None:
+    """The Selects that lead from a Step to its loss, if the gradients may be worked out as early as the Step."""
+    path = list(backward.upstream())
+    if step not in path or backward.condition is not step.condition or backward.op.gradient is not None:
+        return None
+    selects = tuple(node.op for node in reversed(path[: path.index(step)]))
+    return selects if all(isinstance(op, Select) and is_built_in(type(op)) for op in selects) else None
+
+
+def _may_use_graph(node: Node[Any]) -> bool:
+    if node.is_reduced or isinstance(node, AccumulatorNode):
+        return False
+    if isinstance(node, UpdateNode) and node.role in (Role.BACKWARD, Role.OPTIMIZE, Role.SCALER):
+        return True
+    return node.runs_users_code or isinstance(node, StepNode) or isinstance(node.op, If)
+
+
+def _reason(error: Exception) -> str:
+    """The first line of what the tracer says, and the line of the user's code at which it stopped."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, Fallback):
+        cause = cause.__cause__ or cause.__context__
+    nodes = re.findall(r'File "(.+)", line (\d+)', str(error).partition("from user code:")[2])
+    return first_line(cause or error) + (f" ({':'.join(nodes[-1])})" if nodes else "")
+
+
+def _readable(source: str) -> str:
+    """``step.scope.module._modules['head'].beta`` as ``module.head.beta``."""
+    source = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", source)
+    source = re.sub(r"^(step\.)?scope\.(_scope\.)?(run\.)?", "", source)
+    return source.replace("step.op.", "step.", 1)

@@ -1,0 +1,152 @@
+"""Logged values wait here, on their device, and are read in bulk."""
+
+import collections
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchpipe.core.directions import direction_of
+from torchpipe.utils.errors import PipelineError, one_of, warn
+from torchpipe.utils.nested import snapshot
+from torchpipe.utils.text import are_strings
+
+Kind = Literal["scalar", "histogram", "text", "image", "figure", "audio"]
+KINDS = (None, *get_args(Kind))
+MAX_WAITING = 2048
+MAX_WAITING_BYTES = 64 << 20
+
+
+class Record(NamedTuple):
+    """One logged value. ``kind`` is None for what no logger can show, such as a tuple."""
+
+    name: str
+    value: Any
+    kind: Kind | None
+    step: int
+    epoch: int
+
+
+Listener = Callable[[Record], None]
+
+
+class MetricsBuffer:
+    """Hands each logged value, once it is read, to its pass's summary and to every listener.
+
+    Attributes:
+        round: The last value of each full name in this round.
+        writers_wait: Whether a value waits that has a writer of its own.
+        repeats: For each full name, how many of the next values the listeners have had already.
+        evaluations: The names of the Epochs that evaluate. There a metric may be undefined, and only a loss may not.
+    """
+
+    def __init__(self, warns: bool = True) -> None:
+        self.listeners: list[Listener] = []
+        self.round: dict[str, Any] = {}
+        self.writers_wait = False
+        self.repeats: collections.Counter[str] = collections.Counter()
+        self.evaluations: set[str] = set()
+        self._waiting: list[tuple[Record, str, dict[str, Any], Listener | None]] = []
+        self._waiting_bytes = 0
+        self._warns = warns
+        self._warned: set[str] = set()
+
+    def add(self, record: Record, prefix: str, summary: dict[str, Any], writer: Listener | None = None) -> None:
+        """Note a value without reading it. Only the listeners get its name with ``prefix``."""
+        name, value, kind, step, epoch = record
+        if isinstance(value, Tensor):
+            value = value.detach().clone()  # the next batch may overwrite it in place
+            self._waiting_bytes += value.nbytes
+        elif isinstance(value, Mapping):
+            for key, item in value.items():
+                self.add(Record(f"{name}/{key}", item, kind, step, epoch), prefix, summary, writer)
+            return
+        else:
+            value = snapshot(value)
+        kind = _kind_of(value) if kind is None else one_of("kind", kind, *KINDS)
+        self._waiting.append((Record(name, value, kind, step, epoch), prefix, summary, writer))
+        if writer is not None:
+            self.writers_wait = True
+        if len(self._waiting) >= MAX_WAITING or self._waiting_bytes >= MAX_WAITING_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        """Read all that waits, with one transfer per device and dtype, and deliver it."""
+        waiting = self._waiting
+        self._waiting = []
+        self._waiting_bytes = 0
+        self.writers_wait = False
+        numbers = iter(read_numbers([record.value for record, *_ in waiting if record.kind == "scalar"]))
+        not_finite = []
+        for (name, value, kind, step, epoch), prefix, summary, writer in waiting:
+            if kind == "scalar":
+                value = next(numbers)
+            record = Record(f"{prefix}/{name}" if prefix else name, value, kind, step, epoch)
+            summary[name] = self.round[record.name] = value
+            if self.repeats and self.repeats[record.name]:
+                self.repeats[record.name] -= 1
+                continue
+            for listener in self.listeners:
+                listener(record)
+            if writer is not None:
+                writer(record._replace(name=name))
+            if (
+                kind == "scalar"
+                and not math.isfinite(value)
+                and (prefix not in self.evaluations or direction_of({}, name))
+            ):
+                not_finite.append(record)
+        # Only now, since a warning may be turned into an error.
+        for record in not_finite:
+            self._warn_once(record)
+
+    def _warn_once(self, record: Record) -> None:
+        if self._warns and record.name not in self._warned:
+            self._warned.add(record.name)
+            warn(
+                f"{record.name} is {record.value} at step {record.step} (epoch {record.epoch}), and is logged so. "
+                "Put tp.StopOnNan() before Backward to end such a run, or call tp.check to find the cause."
+            )
+
+
+def _kind_of(value: Any) -> Kind | None:
+    if isinstance(value, Tensor):
+        return "scalar" if value.numel() == 1 else "histogram"
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return "scalar" if value.size == 1 else "histogram"
+    if isinstance(value, (numbers.Real, np.bool_)):
+        return "scalar"
+    if isinstance(value, str) or are_strings(value):
+        return "text"
+    return "figure" if hasattr(value, "savefig") else None
+
+
+def one_number(owner: str, value: Any) -> float:
+    """A value that ``owner`` decides by, read now."""
+    try:
+        return float(value.detach() if isinstance(value, Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        keys = f", one of {', '.join(map(repr, value))}" if isinstance(value, Mapping) and value else ""
+        raise PipelineError(
+            f"{owner} watches one number, and got a {type(value).__name__}.", f"Pick it with tp.Select{keys}."
+        ) from None
+
+
+def read_numbers(values: list[Any]) -> list[float]:
+    """Numbers and one-element tensors as floats. This is the one place where logging waits for a device."""
+    floats = [0.0] * len(values)
+    groups: dict[Any, list[int]] = {}
+    for index, value in enumerate(values):
+        if isinstance(value, Tensor):
+            groups.setdefault((value.device, value.dtype), []).append(index)
+        else:
+            floats[index] = float(value.item() if isinstance(value, np.ndarray) else value)
+    for indices in groups.values():
+        stacked = torch.stack([values[i].reshape(()) if values[i].ndim else values[i] for i in indices])
+        for index, number in zip(indices, stacked.tolist()):
+            floats[index] = float(number)
+    return floats

@@ -1,0 +1,207 @@
+"""Starting and stopping the workers of a DataLoader. All that touches torch's private parts is here."""
+
+import contextlib
+import copy
+import functools
+import multiprocessing.util
+import os
+import signal
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data._utils import worker
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
+
+from torchpipe.data import held
+from torchpipe.data.seeding import NONE, Generators, reseed_own
+from torchpipe.utils.errors import warn
+from torchpipe.utils.signals import unhandled_notices
+
+_GRACE_SECONDS = 0.5
+_WORKERS_ARE_IN = ("_workers", "_index_queues")
+_running: dict[int, weakref.WeakSet[Any]] = {}  # by process, because a forked child inherits its parent's
+
+
+def start(loader: DataLoader[Any], *, reseed: bool = True) -> Iterator[Any]:
+    """``iter(loader)``, with workers that leave Ctrl-C, SIGTERM and SIGUSR1 to the main process.
+
+    These signals reach a whole process group. If they killed the workers, torch would raise in the middle of
+    whatever the main process is doing, before it could finish its update and save.
+
+    With ``reseed``, each worker seeds a map-style dataset's own generators, unless ``worker_init_fn`` does.
+    """
+    # A subclass may hide torch's iterator inside one of its own, where `stop` could not reach the workers.
+    if not loader.num_workers or not (type(loader).__iter__ is DataLoader.__iter__ or hasattr(loader, "state_dict")):
+        return iter(loader)
+    own = loader.worker_init_fn, loader.in_order
+    collate = loader.collate_fn if reseed and not isinstance(loader.dataset, IterableDataset) else None
+    # Only batches that come in order can be found again by a resume.
+    loader.worker_init_fn, loader.in_order = functools.partial(_shield, loader.worker_init_fn, collate), True
+    try:
+        iterator = iter(loader)
+    except BaseException as error:
+        # The workers that did start belong to an iterator that only the traceback still knows.
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if isinstance(unfinished := frame.f_locals.get("self"), _MultiProcessingDataLoaderIter):
+                stop(unfinished)
+        raise
+    finally:
+        loader.worker_init_fn, loader.in_order = own
+    if os.getpid() not in _running:
+        _running[os.getpid()] = weakref.WeakSet()
+        # At exit multiprocessing sends SIGTERM and waits, which would now be for ever. This runs before it.
+        multiprocessing.util.Finalize(None, _stop_all, exitpriority=20)
+    if _has_workers(iterator):
+        _running[os.getpid()].add(iterator)
+    elif isinstance(iterator, _MultiProcessingDataLoaderIter):
+        warn(
+            f"torchpipe cannot find a DataLoader's workers in torch {torch.__version__}, so they may outlive a run or "
+            "hold up the exit. Upgrade torchpipe, or load with threads."
+        )
+    return iterator
+
+
+def _has_workers(iterator: Any) -> bool:
+    return all(hasattr(iterator, name) for name in _WORKERS_ARE_IN)
+
+
+def _shield(initialize: Callable[[int], None] | None, collate: Any, number: int) -> None:
+    for name in (signal.SIGINT, signal.SIGTERM, *unhandled_notices()):
+        signal.signal(name, lambda *_: None)  # not SIG_IGN, which programs that the worker runs would inherit
+    threading.Thread(target=_end_with_parent, name="torchpipe-watch", daemon=True).start()
+    info: Any = get_worker_info()
+    own = NONE if collate is None else held.own_generators(info.dataset, collate)
+    before = own.get()
+    if initialize is not None:
+        initialize(number)
+    reseed_own((each for each, state in zip(own.members, before) if Generators([each]).are_at([state])), info.seed)
+
+
+def _end_with_parent() -> None:
+    """torch's own watch is not asked by a worker that is busy or stuck on a full pipe, and misses a forkserver's."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    started_by = os.getppid()
+    while parent.is_alive() and os.getppid() == started_by:
+        parent.join(1)
+    os._exit(1)
+
+
+def _stop_all() -> None:
+    for iterator in list(_running[os.getpid()]):
+        stop(iterator)
+
+
+def twin(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A loader like this one, with workers of its own."""
+    other = copy.copy(loader)
+    other._iterator = None
+    return other
+
+
+def replace_indices(loader: DataLoader[Any], indices: list[Any]) -> None:
+    """Have a loader read ``indices`` instead of what its samplers give. It refuses a plain assignment."""
+    vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = indices
+
+
+def has_kept_workers(loader: DataLoader[Any]) -> bool:
+    return loader._iterator is not None
+
+
+def kept_workers_run(loader: DataLoader[Any]) -> bool:
+    """Whether none of a loader's persistent workers has ended."""
+    return _is_healthy(loader._iterator)
+
+
+def stop_kept_workers(loader: DataLoader[Any]) -> None:
+    stop(loader._iterator)
+    loader._iterator = None
+
+
+def _is_healthy(iterator: Any) -> bool:
+    """Whether all workers of a DataLoader's iterator still run."""
+    return not getattr(iterator, "_shutdown", False) and all(w.is_alive() for w in getattr(iterator, "_workers", ()))
+
+
+def stop(iterator: Any) -> None:
+    """End an iterator's workers, threads and pipes.
+
+    torch's own shutdown waits five seconds for each busy worker, and for ever on a lock that a dead one held.
+    """
+    if not _has_workers(iterator):
+        return
+    if getattr(iterator, "_worker_pids_set", False):
+        iterator._worker_pids_set = False
+        torch._C._remove_worker_pids(id(iterator))
+    polite, iterator._shutdown = _is_healthy(iterator), True
+    workers, iterator._workers = iterator._workers, []
+    if not workers:
+        return
+    pinning = getattr(iterator, "_pin_memory_thread", None)
+    if pinning is not None and pinning.is_alive():
+        iterator._pin_memory_thread_done_event.set()
+        iterator._worker_result_queue.put((None, None))
+        pinning.join(_GRACE_SECONDS)
+    if polite:
+        iterator._workers_done_event.set()
+        for queue in iterator._index_queues:
+            with contextlib.suppress(RuntimeError):  # no thread can be started to send it
+                queue.put(None)
+    deadline = time.monotonic() + (_GRACE_SECONDS if polite else 0)
+    for process in workers:
+        process.join(max(0, deadline - time.monotonic()))
+        process.kill()
+        process.join()
+    for queue in [*iterator._index_queues, iterator._worker_result_queue]:
+        _close(queue)
+
+
+def _close(queue: Any) -> None:
+    queue.cancel_join_thread()
+    queue.close()
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while queue._thread is not None and queue._thread.is_alive():
+        if time.monotonic() > deadline:
+            return
+        queue._thread.join(0.01)
+        # The thread may be stuck on a full pipe that nobody reads any more.
+        with contextlib.suppress(OSError, ValueError):
+            if queue._reader.poll():
+                os.read(queue._reader.fileno(), 1 << 20)
+    queue._reader.close()
+    queue._writer.close()
+
+
+def skip_indices(iterator: Any, count: int) -> bool:
+    """Move the iterator of a DataLoader without workers on, without loading. False where that cannot be done."""
+    if type(iterator) is not _SingleProcessDataLoaderIter:
+        return False
+    for _ in range(count):
+        next(iterator._sampler_iter, None)
+    return True
+
+
+class WorkerWatch:
+    """Stands in for this worker's ``get_worker_info()``, to learn whether a dataset splits itself among workers."""
+
+    def __init__(self) -> None:
+        self.info: Any = get_worker_info()
+        self.splits = False
+
+    def __getattr__(self, name: str) -> Any:
+        self.splits |= name == "num_workers"
+        return getattr(self.info, name)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        worker._worker_info = self  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            worker._worker_info = self.info

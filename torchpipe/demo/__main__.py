@@ -1,0 +1,5 @@
+"""``python -m torchpipe.demo``"""
+
+from torchpipe.demo import main
+
+main()

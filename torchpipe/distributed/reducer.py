@@ -1,0 +1,135 @@
+"""Averaging one update's gradients over the ranks, through DistributedDataParallel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from torchpipe.core.plan import Plan
+from torchpipe.core.process_group import GradientReducer
+from torchpipe.distributed import placement, ranks
+from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.modules import talks_in_forward
+from torchpipe.utils.state_dicts import is_sharded
+
+
+class _Reach(torch.autograd.Function):
+    """Passes the loss on, and leads backward to every parameter with no gradient, so that DDP waits for none.
+
+    DDP's own ``find_unused_parameters`` would cost a second all-reduce for each update.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, at_end: Callable[[], None], *parameters: Tensor) -> Tensor:
+        ctx.at_end, ctx.count = at_end, len(parameters)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        # This is the first node to run, so its callback comes before the one in which DDP fills in all gradients.
+        torch.autograd.Variable._execution_engine.queue_callback(ctx.at_end)
+        return gradients[0], None, *[None] * ctx.count
+
+
+class _Gate(nn.Module):
+    """What DistributedDataParallel wraps: the parameters of one update, and a forward that passes the loss on.
+
+    So the user's module stays unwrapped, any of its methods may be called, and a GAN's updates have their own buckets.
+    """
+
+    def __init__(self, parameters: list[Tensor], sparse_layers: list[Any]) -> None:
+        super().__init__()
+        self.sparse_layers = nn.ModuleList(sparse_layers)  # DDP expects a sparse gradient by the layer's type
+        self.sparse = [layer.weight for layer in sparse_layers]
+        self.dense = [parameter for parameter in parameters if not any(parameter is each for each in self.sparse)]
+        for index, parameter in enumerate(self.dense):
+            self._parameters[f"parameter{index}"] = parameter  # type: ignore[assignment]
+        self.unused: list[int] = []
+
+    def forward(self, loss: Tensor) -> Any:
+        for weight in self.sparse:  # DDP insists on a gradient for each, if only an empty one
+            no_rows = torch.zeros(0, dtype=torch.long, device=weight.device)
+            loss = loss + nn.functional.embedding(no_rows, weight, sparse=True).sum().to(loss.device)
+        return _Reach.apply(loss, self._note_unused, *self.dense)
+
+    def _note_unused(self) -> None:
+        self.unused = [index for index, parameter in enumerate(self.dense) if parameter.grad is None]
+
+
+class DDPReducer(GradientReducer):
+    """Averages once per window, while the window's last backward runs."""
+
+    def __init__(self, parameters: Callable[[], list[Tensor]], plan: Plan, node: int) -> None:
+        self.needs_every_backward = talks_in_forward(plan.scope.module)
+        self._parameters = parameters
+        self._plan = plan
+        self._node = node
+        self._ddp: Any = None
+        self._watched: list[int] = []
+        self._averaged = False
+
+    def _current(self) -> Any:
+        # fully_shard reduces its own parameters' gradients.
+        parameters = [p for p in self._parameters() if p.requires_grad and not is_sharded(p)]
+        if (watched := list(map(id, parameters))) != self._watched:
+            sparse = self._sparse_layers(set(watched))
+            self._watched, self._ddp = watched, None
+            if parameters:
+                self._ddp = nn.parallel.DistributedDataParallel(_Gate(parameters, sparse), init_sync=False)
+                self._settle_buckets(parameters)
+        return self._ddp
+
+    def _sparse_layers(self, watched: set[int]) -> list[Any]:
+        layers: list[Any] = [pair for module in self._plan.modules() for pair in module.named_modules()]
+        names = {m: name for name, m in layers if getattr(m, "sparse", False) is True and id(m.weight) in watched}
+        for layer, name in names.items():
+            if placement.backend_for(layer.weight.device) == "nccl":
+                raise PipelineError(
+                    f"The layer {name or type(layer).__name__!r} has sparse gradients, which NCCL cannot average.",
+                    'Give it sparse=False, or start the group with torch.distributed.init_process_group("gloo").',
+                )
+        return list(names)
+
+    def _settle_buckets(self, parameters: list[Tensor]) -> None:
+        """DDP lays its buckets out anew after its first backward, which changes how sums round.
+
+        A resumed run must round as an unbroken one, so that first backward is an empty one, from last layer to first.
+        """
+        kept = [parameter.grad for parameter in parameters]
+        for parameter in parameters:
+            parameter.grad = None
+        nothing = torch.zeros((), device=parameters[0].device)
+        with torch.enable_grad():
+            self._ddp(sum((p.sum().to(nothing) * 0 for p in self._ddp.module.dense), nothing)).backward()
+        for parameter, gradient in zip(parameters, kept):
+            parameter.grad = gradient
+
+    def watch(self, loss: Tensor, closing: bool) -> Tensor:
+        """On a closing loss, backward averages the gradients."""
+        if not closing or (ddp := self._current()) is None:
+            return loss
+        self._averaged = True
+        watched: Tensor = ddp(loss)
+        return watched
+
+    def finish(self) -> None:
+        """Average now, if no backward on this rank did, and leave no gradient where no rank had one."""
+        averaged, self._averaged = self._averaged, False
+        if (ddp := self._ddp if averaged else self._current()) is None:
+            return
+        condition = ddp.module
+        if not averaged:
+            with torch.enable_grad():
+                ddp(torch.zeros((), device=next(condition.parameters()).device)).backward()
+        # DDP has given those zeros, which an optimizer would take for a step.
+        process_group = self._plan.scope.process_group
+        if process_group.total(self._node, bool(condition.unused)) == [process_group.size]:
+            # Gathering each rank's list would send the square of the ranks, for every update.
+            used = torch.ones(len(condition.dense), dtype=torch.uint8, device="cpu")
+            used[condition.unused] = 0
+            dist.all_reduce(used, dist.ReduceOp.MAX, group=ranks.connect())
+            for parameter, is_used in zip(condition.dense, used.tolist()):
+                if not is_used:
+                    parameter.grad = None

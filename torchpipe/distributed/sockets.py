@@ -1,0 +1,105 @@
+"""Opening a socket from each rank to rank 0."""
+
+import contextlib
+import os
+import secrets
+import selectors
+import socket
+import struct
+import time
+
+from torchpipe.distributed import ranks
+from torchpipe.utils import launcher
+
+_GREETING = struct.Struct("<16sI")  # a secret that went through the process group, and the rank
+PATIENCE_SECONDS = 10.0
+
+
+def connect() -> dict[int, socket.socket]:
+    """This rank's sockets, by the rank at their other end. All ranks must call it, and all get none if one fails."""
+    host = _host()
+    peers: dict[int, socket.socket] = {}
+    with contextlib.ExitStack() as listening:
+        server = None
+        if ranks.rank() == 0 and host is not None:
+            with contextlib.suppress(OSError):
+                family = socket.AF_INET6 if ":" in host else socket.AF_INET
+                server = listening.enter_context(socket.create_server((host, 0), family=family, backlog=4096))
+        own_port = None if server is None else server.getsockname()[1]
+        port, secret = ranks.share((own_port, secrets.token_bytes(16)))
+        with contextlib.suppress(OSError):
+            if server is not None:
+                peers = _accept(server, secret, ranks.world_size() - 1)
+            elif port is not None:
+                peers[0] = socket.create_connection((host, port), PATIENCE_SECONDS)
+                peers[0].sendall(_GREETING.pack(secret, ranks.rank()))
+    # Only rank 0 knows that every greeting has arrived.
+    if not ranks.share(len(peers) == ranks.world_size() - 1):
+        for peer in peers.values():
+            peer.close()
+        return {}
+    for peer in peers.values():
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return dict(sorted(peers.items()))
+
+
+def _host() -> str | None:
+    """The one address at which rank 0 listens, as the last rank finds it.
+
+    Rank 0's own machine may take its name to mean the loopback, as Debian's do.
+    """
+    launch = launcher.launch()
+    address = None
+    if launch is not None and launch.is_on_one_machine:
+        address = "127.0.0.1"
+    elif "MASTER_ADDR" in os.environ:
+        with contextlib.suppress(OSError):
+            address = str(socket.getaddrinfo(os.environ["MASTER_ADDR"], None, type=socket.SOCK_STREAM)[0][4][0])
+    return ranks.share(address, source=ranks.world_size() - 1)
+
+
+def _accept(server: socket.socket, secret: bytes, count: int) -> dict[int, socket.socket]:
+    """The callers that know the secret. All are heard at once, so a stray one that stays silent holds up no rank."""
+    found: dict[int, socket.socket] = {}
+    heard: dict[socket.socket, bytes] = {}
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    server.setblocking(False)
+    with selectors.DefaultSelector() as selector:
+        selector.register(server, selectors.EVENT_READ, server)
+        try:
+            while len(found) < count and (left := deadline - time.monotonic()) > 0:
+                for caller in [key.data for key, _ in selector.select(left)]:
+                    if caller is server:
+                        with contextlib.suppress(ConnectionError, BlockingIOError):  # it has hung up already
+                            caller, _ = server.accept()
+                            heard[caller] = b""
+                            selector.register(caller, selectors.EVENT_READ, caller)
+                        continue
+                    part = _read(caller, _GREETING.size - len(heard[caller]))
+                    heard[caller] += part
+                    if part and len(heard[caller]) < _GREETING.size:
+                        continue
+                    selector.unregister(caller)
+                    if (rank := _rank_in(heard.pop(caller), secret)) is None:
+                        caller.close()
+                    else:
+                        found[rank] = caller
+                        deadline = time.monotonic() + PATIENCE_SECONDS
+        finally:
+            for caller in heard:
+                caller.close()
+    return found
+
+
+def _read(caller: socket.socket, most: int) -> bytes:
+    try:
+        return caller.recv(most)
+    except OSError:
+        return b""
+
+
+def _rank_in(greeting: bytes, secret: bytes) -> int | None:
+    if len(greeting) != _GREETING.size:
+        return None
+    given, rank = _GREETING.unpack(greeting)
+    return int(rank) if secrets.compare_digest(given, secret) else None

@@ -1,0 +1,110 @@
+"""The sum, the least and the greatest of a few numbers from every rank, quickly.
+
+The ranks compare notes a few times a batch. A gloo all-reduce takes about a millisecond however small it is, which is
+as long as a small model's whole step; a message through rank 0 takes a fiftieth of that.
+"""
+
+import functools
+import struct
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from torchpipe.distributed import ranks, sockets
+
+ROW_LENGTH = 6
+_ROW = struct.Struct(f"<{ROW_LENGTH}d")
+_REPLY = struct.Struct(f"<{3 * ROW_LENGTH}d")
+
+
+class Column(NamedTuple):
+    """One number, over all ranks."""
+
+    total: float
+    least: float
+    most: float
+
+
+class Wire:
+    """Rank 0 hears each rank's row and answers with the columns, so that traffic grows only linearly with the ranks.
+
+    Where sockets cannot be had, the process group carries the same messages.
+    """
+
+    def __init__(self, group: Any) -> None:
+        self._group = weakref.ref(group)
+        self._rank = ranks.rank()
+        self._world = ranks.world_size()
+        self._timeout = ranks.timeout()
+        self._peers = sockets.connect()
+        for peer in self._peers.values():
+            peer.settimeout(self._timeout.total_seconds())
+            weakref.finalize(self, peer.close)
+
+    def columns(self, values: Sequence[float]) -> list[Column]:
+        """A Column for each of ``values``. All ranks must call it; one that gives fewer values gives zeros."""
+        row = [*values, *[0.0] * (ROW_LENGTH - len(values))]
+        reply = self._by_socket(row) if self._peers else self._by_group(row)
+        return [Column(*reply[start : start + 3]) for start in range(0, 3 * len(values), 3)]
+
+    def _by_socket(self, row: list[float]) -> Sequence[float]:
+        if self._rank != 0:
+            self._send(0, _ROW.pack(*row))
+            return _REPLY.unpack(self._receive(0, _REPLY.size))
+        reply = _reply([row, *(_ROW.unpack(self._receive(other, _ROW.size)) for other in self._peers)])
+        packed = _REPLY.pack(*reply)
+        for other in self._peers:
+            self._send(other, packed)
+        return _REPLY.unpack(packed)  # as floats, as the others have it
+
+    def _by_group(self, row: list[float]) -> Sequence[float]:
+        own = torch.tensor(row, dtype=torch.float64, device="cpu")
+        table = own.new_empty(self._world, ROW_LENGTH) if self._rank == 0 else None
+        dist.gather(own, None if table is None else list(table), dst=0, group=self._group())
+        reply = own.new_empty(3 * ROW_LENGTH) if table is None else own.new_tensor(_reply(table.tolist()))
+        dist.broadcast(reply, src=0, group=self._group())
+        return reply.tolist()
+
+    def _send(self, other: int, message: bytes) -> None:
+        try:
+            self._peers[other].sendall(message)
+        except ConnectionError:
+            raise _ended(other) from None
+
+    def _receive(self, other: int, size: int) -> bytes:
+        received = b""
+        while len(received) < size:
+            try:
+                part = self._peers[other].recv(size - len(received))
+            except TimeoutError:
+                raise TimeoutError(
+                    f"Rank {other} has not answered within the process group's timeout of {self._timeout}. A rank "
+                    "hangs, or the network is down. If one only needs longer, start the group yourself, with "
+                    "torch.distributed.init_process_group(timeout=...)."
+                ) from None
+            except ConnectionError:
+                part = b""
+            if not part:
+                raise _ended(other)
+            received += part
+        return received
+
+
+def _reply(rows: Iterable[Sequence[float]]) -> list[float]:
+    """The rows come in the order of ranks, so a sum always rounds alike."""
+    return [number for column in zip(*rows) for number in (sum(column), min(column), max(column))]
+
+
+def _ended(other: int) -> ConnectionError:
+    return ConnectionError(f"Rank {other} has ended. Its own output has the cause.")
+
+
+_wire_of = functools.lru_cache(maxsize=1)(Wire)
+
+
+def wire() -> Wire:
+    """The one wire of this process group. All ranks must make their first call together."""
+    return _wire_of(ranks.connect())

@@ -1,0 +1,1 @@
+"""Epoch and Loop: running stages, batch by batch."""

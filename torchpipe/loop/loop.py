@@ -1,0 +1,237 @@
+"""Loop: stages, run in order, round after round."""
+
+import contextlib
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, TypeVar, overload
+
+from torchpipe.core.editing import Editor
+from torchpipe.core.operation import Operand, Operation, Pipeline, as_operator
+from torchpipe.core.outline import outline
+from torchpipe.distributed import ranks
+from torchpipe.loggers.base import GuardedLogger, flat_hparams
+from torchpipe.loggers.plain import as_logger
+from torchpipe.loggers.run_status import StatusInManifest
+from torchpipe.loop.on_disk import OnDisk
+from torchpipe.loop.runner import Runner
+from torchpipe.report.history import History
+from torchpipe.report.outputs import display_for
+from torchpipe.storage import manifest
+from torchpipe.storage.files import PathLike
+from torchpipe.storage.run_folder import RunDir, RunFolder
+from torchpipe.utils.diagram import Box, diagram, text_tree
+from torchpipe.utils.errors import PipelineError, whole_number
+from torchpipe.utils.reprs import call_repr
+from torchpipe.utils.tracebacks import in_place_of_traceback, short_traceback
+
+T = TypeVar("T")
+
+
+class Loop:
+    """Run stages in order, once per round.
+
+    Args:
+        stages: Each an Epoch or a chain that starts with one, alone or inside ``Every``, ``Repeat``, ``AtStart`` or
+            ``AtEnd``. Any other operator gets the round's summaries so far, with their prefixes.
+        epochs: The number of rounds. With neither this nor ``updates``, it runs until an operator stops it.
+        updates: End when ``context().updates`` reaches this, or after ``epochs`` if that comes first. The training
+            pass is cut there, and the round's later stages still run.
+        run_dir: A :class:`RunDir`, or a path for one.
+        loggers: More places for logged values: see ``torchpipe.loggers``.
+        hparams: Hyperparameters, for the loggers and the run folder: a mapping, a dataclass, a pydantic model or an
+            ``argparse.Namespace``.
+        progress: Whether to show progress.
+
+    Attributes:
+        history: Every number logged so far.
+        run_dir: The :class:`RunDir`, or None.
+
+    Example::
+
+        loop = tp.Loop(train, valid, epochs=3)
+        loop.run()
+        assert len(loop.run(more=2)["valid/loss"]) == 5
+    """
+
+    def __init__(
+        self,
+        *stages: Operand,
+        epochs: int | None = None,
+        updates: int | None = None,
+        run_dir: RunDir | PathLike | None = None,
+        loggers: Iterable[Any] = (),
+        hparams: Any = None,
+        progress: bool = True,
+    ) -> None:
+        if any(isinstance(stage, (int, list, tuple)) for stage in stages):
+            raise PipelineError("Loop takes its stages one by one, and the rest by name: Loop(*stages, epochs=10).")
+        self.epochs = _limit("epochs", epochs)
+        self.updates = _limit("updates", updates)
+        self.run_dir = _as_run_dir(run_dir)
+        self.hparams = flat_hparams(hparams or {})
+        self.progress = progress
+        self._loggers = [
+            GuardedLogger(as_logger(each)) for each in (loggers if isinstance(loggers, Iterable) else [loggers])
+        ]
+        self._build(stages)
+
+    def _build(self, stages: Iterable[Operand]) -> None:
+        self._stages = tuple(map(as_operator, stages))
+        self._runner = Runner(self._stages)
+        self._runner.snapshot.hparams = self.hparams
+        self._disk = OnDisk(self._runner)
+        self.history = self._runner.recorder.history
+        self.history.hparams = self.hparams
+        self._has_trained = False
+
+    @property
+    def stages(self) -> tuple[Operation, ...]:
+        """The stages. For a Loop with others, use :meth:`replace` or write ``tp.Loop(*loop.stages, more)``."""
+        return self._stages
+
+    @short_traceback
+    def run(self, epochs: int | None = None, *, updates: int | None = None, more: int | None = None) -> History:
+        """Run to the planned end, or to a new total of ``epochs`` or ``updates``. Called again, it carries on.
+
+        ``more=n`` runs n rounds beyond those that are done, whatever was planned.
+
+        Ctrl-C stops at a clean point, checkpoints, and raises KeyboardInterrupt; a second one aborts at once.
+        SIGTERM does the same and exits with 143. SIGUSR1 counts as SIGTERM, unless you handle it.
+        """
+        runner = self._runner
+        more = _limit("more", more)
+        if more is None:
+            self._check_not_past(_limit("epochs", epochs))
+            self._plan(self.epochs if epochs is None else epochs, self.updates if updates is None else updates)
+        elif epochs is None and updates is None:
+            self._plan(runner.run.epoch + more, None)
+        else:
+            raise PipelineError("run takes more= or a total, not both.", "For two further epochs, write run(more=2).")
+        self.run_dir = _as_run_dir(self.run_dir)
+        runner.outputs.is_interrupted = False
+        try:
+            with runner.boundary.signals.deferred(), contextlib.ExitStack() as stack:
+                folder = stack.enter_context(self._disk.opened(self.run_dir, str(self), self.hparams))
+                if more is not None:
+                    self._plan(runner.run.epoch + more, None)  # a checkpoint may have said how many are done
+                self._go(stack, folder)
+        except KeyboardInterrupt as error:
+            if runner.outputs.is_interrupted:
+                saved = "" if self.run_dir is None else f", with a checkpoint in {self.run_dir}"
+                in_place_of_traceback(error, f"Interrupted at step {runner.run.step}{saved}. loop.run() carries on.")
+            raise
+        return self.history
+
+    def _plan(self, epochs: int | None, updates: int | None) -> None:
+        epochs = _limit("epochs", epochs)
+        updates = _limit("updates", updates)
+        self._runner.prepare(epochs, updates)
+        self.epochs = epochs
+        self.updates = updates
+
+    def _check_not_past(self, epochs: int | None) -> None:
+        """A relaunched script may well ask for a total that its checkpoint has passed, so that does not count."""
+        done = self._runner.run.epoch
+        if epochs is not None and epochs < done and self._has_trained:
+            raise PipelineError(
+                f"run(epochs={epochs}) asks for a total, and this Loop has done {done} already.",
+                f"For {epochs} further epochs, write run(more={epochs}).",
+            )
+
+    def _go(self, stack: contextlib.ExitStack, folder: RunFolder | None) -> None:
+        runner = self._runner
+        if runner.forget_ending() and folder is not None:
+            folder.cut_logs_to_mark()
+            runner.checkpointer.save(again=True)
+        ranks.on_main(lambda: self._open_outputs(stack, folder))
+        done = runner.run.epoch
+        runner.go()
+        self._has_trained |= runner.run.epoch > done
+        runner.outputs.is_interrupted = bool(runner.boundary.signals.caught)
+
+    def load_checkpoint(self) -> None:
+        """Load the run folder's newest checkpoint, and train nothing. A later ``run()`` carries on from it.
+
+        The folder is only read, so another process may be training in it. With several processes, all must call this.
+        """
+        self.run_dir = _as_run_dir(self.run_dir)
+        if self.run_dir is None:
+            raise PipelineError("This Loop has no run folder to load from.", "Give it one: tp.Loop(..., run_dir=path).")
+        self._disk.load(self.run_dir, self.epochs, self.updates)
+
+    def _open_outputs(self, stack: contextlib.ExitStack, folder: RunFolder | None) -> None:
+        runner = self._runner
+        display = display_for(runner.run, self.history) if self.progress else None
+        if folder is None:
+            stack.enter_context(runner.outputs.opened(self._loggers, display, None))
+        else:
+            status = GuardedLogger(StatusInManifest(folder.path, lambda: self.history._directions))
+            loggers = [*self._loggers, *folder.logs.loggers, status]  # the folder holds a run once its own are open
+            changing = [folder.path / manifest.MANIFEST]
+            stack.enter_context(runner.outputs.opened(loggers, display, folder.logs.note, changing))
+        if self.hparams:
+            runner.outputs.tell_loggers("hparams", self.hparams)
+        if folder is not None:
+            for path in manifest.descriptions(folder.path):
+                runner.outputs.tell_loggers("file", path)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the whole run, as a checkpoint holds it: with the weights from before any ``restore=``.
+
+        With several processes, all ranks must call it.
+        """
+        self._runner.set_limits(self.epochs, self.updates)
+        return self._runner.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
+        """Carry on from what ``state_dict`` gave. ``allow_changes`` is as for a :class:`RunDir`."""
+        self._runner.set_limits(self.epochs, self.updates)
+        self._runner.load_state_dict(state, allow_changes)
+
+    @overload
+    def find(self, target: type[T]) -> list[T]: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def find(self, target: Operand) -> list[Operation]: ...
+
+    def find(self, target: Any) -> list[Any]:
+        """The operators that are ``target``, a class or one instance, at any depth and in the order of the stages."""
+        return [found for stage in self.stages for found in Operation.find(stage, target)]
+
+    def replace(self, target: Operand, new: Operand) -> Self:
+        """A new Loop, with blank state and the same settings, that has ``new`` wherever this has ``target``."""
+        editor = Editor(target, Pipeline)
+        stages = [as_operator(editor.replace(stage, as_operator(new))) for stage in self.stages]
+        editor.require_match(self)
+        twin = copy.copy(self)
+        twin._build(stage for stage in stages if stage.__parts__())
+        return twin
+
+    def without(self, target: Operand) -> Self:
+        """A new Loop, with blank state and the same settings, that lacks ``target``."""
+        return self.replace(target, Pipeline())
+
+    def _limits(self) -> dict[str, int]:
+        limits = {"epochs": self.epochs, "updates": self.updates}
+        return {name: limit for name, limit in limits.items() if limit is not None}
+
+    def __repr__(self) -> str:
+        return call_repr("Loop", *self.stages, **self._limits())
+
+    def __str__(self) -> str:
+        return text_tree(*self._outline())
+
+    def _repr_html_(self) -> str:
+        return diagram(*self._outline())
+
+    def _outline(self) -> tuple[list[list[Box]], str]:
+        title = call_repr("Loop", **self._limits()).removesuffix("()")
+        return [outline(stage, is_stage=True) for stage in self.stages], title
+
+
+def _limit(name: str, value: int | None) -> int | None:
+    return None if value is None else whole_number(name, value, least=0)
+
+
+def _as_run_dir(value: RunDir | PathLike | None) -> RunDir | None:
+    return value if value is None or isinstance(value, RunDir) else RunDir(value)

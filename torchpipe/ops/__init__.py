@@ -1,0 +1,1 @@
+"""The built-in operators, other than those of an update."""

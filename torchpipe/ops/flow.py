@@ -1,0 +1,369 @@
+"""Operators that pick, branch and gate values."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from types import BuiltinMethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchpipe.core.accumulator import AccumulatorNode
+from torchpipe.core.directions import Directions, of_entry, under_name
+from torchpipe.core.frequency import Frequency
+from torchpipe.core.node import SKIP, CopiedNode, Node, Op, StatelessNode
+from torchpipe.core.operation import Operand, Operation, as_operator
+from torchpipe.utils.codec import named_tuple
+from torchpipe.utils.devices import Device, resolve_device
+from torchpipe.utils.errors import PipelineError, whole_number
+from torchpipe.utils.nested import MAX_DEPTH, map_tensors, rebuild, to_device
+from torchpipe.utils.reprs import call_repr, short_repr
+from torchpipe.utils.user_code import is_built_in
+
+
+class _Stateless(Operation):
+    def __make_node__(self) -> Node[Any]:
+        node = StatelessNode(self)
+        node.keeps_direction = type(self) is To
+        return node
+
+
+class Select(Operation):
+    """Pick by index, key or attribute. One key gives the value, several a tuple.
+
+    ``Select(loss=0)`` is index 0 with a label. Where all of several keys have labels, the tuple is a named one.
+
+    Example::
+
+        assert tp.Select("loss")({"loss": 0.5, "accuracy": 0.9}) == 0.5
+        assert tp.Select(2, 0)(["a", "b", "c"]) == ("c", "a")
+    """
+
+    def __init__(self, *keys: Any, **named: Any) -> None:
+        self.keys = (*keys, *named.values())
+        self._labels = () if keys else tuple(named)
+        if not self.keys:
+            raise PipelineError('Select needs at least one key, such as Select("loss") or Select(0).')
+
+    def forward(self, data: Any) -> Any:
+        keys = self.keys
+        if len(keys) == 1:
+            return _pick(data, keys[0])
+        picked = tuple([_pick(data, key) for key in keys])
+        return named_tuple("Selected", self._labels)(*picked) if self._labels else picked
+
+    def __make_node__(self) -> Node[Any]:
+        return _SelectNode(self)
+
+
+class _SelectNode(StatelessNode[Select]):
+    def __init__(self, op: Select) -> None:
+        super().__init__(op)
+        self.selects = op.keys if is_built_in(type(op).forward) else ()
+
+    def directions(self, incoming: Directions) -> Directions:
+        picked = [of_entry(incoming, str(key)) for key in self.selects]
+        if len(picked) == 1:
+            return picked[0] or of_entry({}, "".join(self.op._labels))
+        fields = [*zip(map(str, range(len(picked))), picked), *zip(self.op._labels, picked)]
+        return {path: each for field, known in fields for path, each in under_name(known, field).items()}
+
+
+def _pick(data: Any, key: Any) -> Any:
+    try:
+        if type(key) is str and (isinstance(data, tuple) or not isinstance(data, Mapping)) and hasattr(data, key):
+            found = getattr(data, key)
+            if type(found) is not BuiltinMethodType:  # "count" is no field of a tuple, nor "mean" of a tensor
+                return found
+        return data[key]
+    except (LookupError, TypeError, ValueError):
+        got, repair = _offers(data)
+        raise PipelineError(f"Select found no {key!r} in its input, {got}.", repair) from None
+
+
+def _offers(data: Any) -> tuple[str, str]:
+    """What the input is, and what could be selected from it."""
+    kind = type(data).__name__
+    if isinstance(data, Mapping):
+        names = list(data)
+    elif dataclasses.is_dataclass(data):
+        names = [field.name for field in dataclasses.fields(data)]
+    elif isinstance(data, (tuple, list)):
+        names = list(getattr(data, "_fields", range(len(data))))
+    else:
+        names = [] if isinstance(data, Tensor) else [name for name in getattr(data, "__dict__", ()) if name[0] != "_"]
+    if type(data) is dict and not data:
+        return "an empty dict", 'A summary holds what its Epoch logs: add ... ** tp.Log("name") to that chain.'
+    if not names:
+        return f"a {kind} with no keys", "Drop this Select, or look at what the operator before it gives."
+    return f"a {kind}", f"Choose among {', '.join(map(repr, names[:50]))}{', ...' * (len(names) > 50)}."
+
+
+class BranchingNode(CopiedNode[Op]):
+    """The place of a flow operator, which keeps its branches in ``_inner``."""
+
+    branch_names = ("_inner",)
+    recorded = False
+
+
+class Split(Operation):
+    """Give the input to each branch in order, then pass that input on.
+
+    With ``return_modified=True`` it passes on the tuple of the branches' outputs instead, with None for a branch that
+    gave nothing. So ``Split(Mean(), Max(), return_modified=True)`` gives one pair when the pass ends.
+
+    Example::
+
+        chain = step ** tp.Split(learn, tp.Select("loss") ** tp.Mean() ** tp.Log("loss"))
+    """
+
+    __node__: "_SplitNode"
+
+    def __init__(self, *branches: Operand, return_modified: bool = False) -> None:
+        self._inner = tuple(map(as_operator, branches))
+        self._passes_input = not return_modified
+
+    def forward(self, data: Any) -> Any:
+        if not self._passes_input:
+            return _together([branch.run(data) for branch in self.__node__.branches])
+        for branch in self.__node__.branches:
+            branch.run(data)
+        return data
+
+    def __make_node__(self) -> Node[Any]:
+        return _SplitNode(self, self._passes_input)
+
+
+class _SplitNode(BranchingNode[Split]):
+    def __init__(self, op: Split, passes_input: bool) -> None:
+        super().__init__(op)
+        self.passes_input = passes_input
+        self.gives_branch_output = not passes_input
+
+    def expect(self, frequency: Frequency) -> Frequency:
+        self.frequency = frequency
+        leaving = [branch.expect(frequency) for branch in self.branches]
+        if self.passes_input:
+            return frequency
+        return (
+            leaving[0] if leaving and all(other == leaving[0] for other in leaving) else frequency._replace(counts=None)
+        )
+
+    def end_pass(self) -> Any:
+        emitted = [branch.end_pass() for branch in self.branches]
+        return SKIP if self.passes_input else _together(emitted)
+
+    def label(self) -> str:
+        return super().label() + ("(return_modified=True)" if self.branches and not self.passes_input else "")
+
+
+def _together(outputs: list[Any]) -> Any:
+    if all(output is SKIP for output in outputs):
+        return SKIP
+    return tuple(None if output is SKIP else output for output in outputs)
+
+
+class If(Operation):
+    """Give the output of ``op`` where ``condition(data)`` holds, and else that of ``otherwise``, or the input.
+
+    With a plain True or False as ``condition`` the choice is made once, so ``If(flag, ClipGrad(1.0))`` may stand inside
+    an update.
+    """
+
+    __node__: "_IfNode"
+    _gates = True
+
+    def __init__(self, condition: Callable[[Any], Any] | bool, op: Operand, otherwise: Operand | None = None) -> None:
+        if not callable(condition) and not isinstance(condition, bool):
+            raise PipelineError(
+                f"If needs a function of the data, or a bool, as its condition, not {short_repr(condition)}."
+            )
+        self.condition = condition
+        self._inner = tuple(as_operator(branch) for branch in (op, otherwise) if branch is not None)
+        if not callable(condition):
+            self._inner = self._inner[:1] if condition else self._inner[1:]
+            self._gates = False
+
+    def forward(self, data: Any) -> Any:
+        branches = self.__node__.branches
+        chosen = 1 if callable(self.condition) and not self.condition(data) else 0
+        return branches[chosen].run(data) if chosen < len(branches) else data
+
+    def __make_node__(self) -> Node[Any]:
+        return _IfNode(self, self._gates)
+
+
+class _IfNode(BranchingNode[If]):
+    gives_branch_output = True
+
+    def __init__(self, op: If, conditional: bool) -> None:
+        super().__init__(op)
+        self.conditional = conditional
+
+    def expect(self, frequency: Frequency) -> Frequency:
+        self.frequency = frequency
+        if not self.conditional:
+            return self.branches[0].expect(frequency) if self.branches else frequency
+        leaving = [branch.expect(frequency.conditional()) for branch in self.branches]
+        if self.gathers:
+            return leaving[0]
+        return frequency.conditional() if any(node.gathers for node in self.inside()) else frequency
+
+    def end_pass(self) -> Any:
+        emitted = [branch.end_pass() for branch in self.branches]
+        return next((value for value in emitted if value is not SKIP), SKIP) if self.gathers else SKIP
+
+    def label(self) -> str:
+        return call_repr(type(self.op).__name__, self.op.condition) if self.branches else repr(self.op)
+
+
+class Every(Operation):
+    """Run ``op`` on the nth, 2nth, ... value that it gets, counting across passes, and pass the input on.
+
+    So it counts batches in an Epoch's chain, updates inside PerUpdate, and rounds as a stage.
+
+    Args:
+        n: How many values apart.
+        op: The branch.
+        last: As a stage, also run ``op`` in the round that reaches the Loop's ``epochs`` or ``updates``.
+
+    Example::
+
+        tp.Loop(train, tp.Every(5, valid), epochs=10).run()
+    """
+
+    __node__: "EveryNode"
+    __last = False
+
+    def __init__(self, n: int, op: Operand, *, last: bool = False) -> None:
+        self.n = whole_number("Every's n", n)
+        self._inner = (as_operator(op),)
+        self.__last = bool(last)
+
+    def forward(self, data: Any) -> Any:
+        node = self.__node__
+        if node.uses_collectives and not node.all_here():
+            return data
+        run = node.scope.run
+        is_last = self.__last and (run.epoch + 1 == run.epoch_limit or run.has_all_updates)
+        if is_last or (node.count + 1) % self.n == 0:
+            node.branches[0].run(data)
+        # Only now, so that an Epoch in the branch that was interrupted or cut short is entered again.
+        if not node.is_stage or run.cut_stage is None:
+            node.count += 1
+        return data
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self.__node__.count}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.__node__.count = state["count"]
+
+    def __make_node__(self) -> Node[Any]:
+        return EveryNode(self, self.__last)
+
+
+class EveryNode(BranchingNode[Every]):
+    conditional = counts_values = passes_input = keeps_state = recorded = True
+
+    def __init__(self, op: Every, last: bool) -> None:
+        super().__init__(op)
+        self.last = last
+        self.count = 0
+
+    def check(self) -> None:
+        if self.last and not self.is_stage:
+            raise PipelineError(f"{self} has last=True, which is for a stage of a Loop.", "Leave it out here.")
+        # Processes whose counts had drifted apart would never meet inside again.
+        self.uses_collectives = any(node.uses_collectives for node in self.inside())
+
+    def expect(self, frequency: Frequency) -> Frequency:
+        self.frequency = frequency
+        inner = frequency.every(self.op.n)
+        if self.last and inner.counts and frequency.counts:
+            inner.counts[-1] = frequency.counts[-1]
+        self.branches[0].expect(inner)
+        return frequency
+
+    def enter_next(self) -> None:
+        """Run the branch on the next value."""
+        self.count = self.op.n - 1
+
+    def stored_name(self) -> str:
+        return f"{type(self.op).__name__}({self.op.n})"
+
+    def label(self) -> str:
+        return f"{type(self.op).__name__}({self.op.n}{', last=True' * self.last})"
+
+
+class ToAll(Operation):
+    """Apply ``op`` to each item of a tuple or list, or each value of a mapping, and keep the container's type."""
+
+    __node__: "_ToAllNode"
+
+    def __init__(self, op: Operand) -> None:
+        self._inner = (as_operator(op),)
+
+    def forward(self, data: Any) -> Any:
+        if not isinstance(data, (tuple, list, Mapping)):
+            raise PipelineError(
+                f"ToAll needs a tuple, list or mapping, and got {short_repr(data)}.", "Use its operator alone."
+            )
+        items = data.values() if isinstance(data, Mapping) else data
+        outputs = [self.__node__.branches[0].run(item) for item in items]
+        return SKIP if any(output is SKIP for output in outputs) else rebuild(data, outputs)
+
+    def __make_node__(self) -> Node[Any]:
+        return _ToAllNode(self)
+
+
+class _ToAllNode(BranchingNode[ToAll]):
+    repeats = gives_branch_output = True
+
+    def check(self) -> None:
+        if any(isinstance(node, AccumulatorNode) for node in self.inside()):
+            raise PipelineError(
+                f"{self.op!r} would pour all items into one accumulator.",
+                "Give Mean the whole mapping, or use tp.Split with a Select for each item.",
+            )
+
+    def expect(self, frequency: Frequency) -> Frequency:
+        super().expect(frequency._replace(counts=None))
+        self.frequency = frequency
+        return frequency
+
+
+class Flatten(_Stateless):
+    """Turn nested tuples and lists into one flat tuple."""
+
+    def forward(self, data: Any) -> Any:
+        return tuple(_flat(data, 0))
+
+
+def _flat(value: Any, depth: int) -> list[Any]:
+    if not isinstance(value, (tuple, list)):
+        return [value]
+    if depth >= MAX_DEPTH:
+        raise PipelineError(f"Flatten's input is nested more than {MAX_DEPTH} deep, or contains itself.")
+    return [leaf for item in value for leaf in _flat(item, depth + 1)]
+
+
+class To(_Stateless):
+    """Move any nesting of tensors to a device, or cast it to a dtype.
+
+    A lone tensor is always cast. Within a batch, a floating dtype takes the floating and uint8 tensors and an integer
+    dtype the integer ones, so ``To(torch.float32)`` leaves class labels alone.
+    """
+
+    def __init__(self, target: Device | torch.dtype) -> None:
+        self.target = target if isinstance(target, torch.dtype) else resolve_device(target)
+
+    def forward(self, data: Any) -> Any:
+        if isinstance(self.target, torch.device):
+            return to_device(data, self.target)
+        return data.to(self.target) if isinstance(data, Tensor) else map_tensors(self._cast, data)
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        floating = isinstance(self.target, torch.dtype) and self.target.is_floating_point
+        same_family = tensor.is_floating_point() == floating and tensor.dtype != torch.bool and not tensor.is_complex()
+        return tensor.to(self.target) if same_family or tensor.dtype == torch.uint8 else tensor

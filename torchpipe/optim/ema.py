@@ -1,0 +1,147 @@
+"""The exponential moving average of a module's weights."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchpipe.core.node import Node
+from torchpipe.core.update import Role
+from torchpipe.optim.per_update import PerUpdate, PerUpdateNode
+from torchpipe.utils.devices import device_of
+from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.modules import deep_copy, load_plain_weights, plain_name, plain_weights, reshape_like, unwrap
+from torchpipe.utils.reprs import short_repr
+
+_Pairs = list[tuple[Tensor, Tensor]]
+
+
+class _Tensors(NamedTuple):
+    parameters: dict[str, Tensor]
+    buffers: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "_Tensors":
+        return cls(dict(module.named_parameters()), dict(module.named_buffers()))
+
+    def fit(self, other: "_Tensors") -> bool:
+        if list(self.parameters) != list(other.parameters) or list(self.buffers) != list(other.buffers):
+            return False
+        return all(buffer.shape == other.buffers[name].shape for name, buffer in self.buffers.items())
+
+
+class EMA(PerUpdate):
+    """Keep an exponential moving average of a module's weights, once per real update.
+
+    Args:
+        module: The module that is trained.
+        decay: The share that the average keeps, or for a warm-up a function of the number of averaging steps so far.
+
+    Attributes:
+        module: The one shared, eval-mode, averaged copy. It follows its source's device and copies its buffers.
+
+    Example::
+
+        ema = tp.EMA(net, 0.99)
+        tp.Epoch(step ** learn ** ema, net, feed).run()
+        predictions = ema.module(x)
+    """
+
+    def __init__(self, module: nn.Module, decay: float | Callable[[int], float]) -> None:
+        if not isinstance(module, nn.Module):
+            raise PipelineError(f"EMA needs the module that is trained, not {short_repr(module)}.")
+        if not callable(decay) and not 0 <= decay <= 1:
+            raise PipelineError(f"EMA's decay must lie between 0 and 1, such as 0.999, not {decay!r}.")
+        if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+            raise PipelineError("EMA cannot copy a lazy module yet.", "Run one batch through it first.")
+        self.decay = decay
+        self._subject = unwrap(module)
+        self.module = deep_copy(self._subject)
+        self.module.eval()  # an override of train() may return nothing
+        self.module.requires_grad_(False)
+        # This belongs to the average, which all places share. `wide` has float32 averages of 16-bit parameters, in
+        # which a small step would round to nothing.
+        self._shared: dict[str, Any] = {"count": 0, "wide": {}}
+        self._copied = _glimpse(self.module)
+
+    def reset(self) -> None:
+        # The source may have been loaded or trained since it was copied. An average that the user has set stays.
+        if not self._shared["count"] and _glimpse(self.module) == self._copied != _glimpse(self._subject):
+            load_plain_weights(self.module, plain_weights(self._subject))
+            self._copied = _glimpse(self.module)
+        self._follow_device()
+
+    def _follow_device(self) -> None:
+        device = device_of(self._subject)
+        if device != device_of(self.module):
+            self.module.to(device)
+
+    def _pairs(self) -> tuple[_Pairs, _Pairs]:
+        """The average's parameters and its buffers, each with its source. The source may be pruned or resized."""
+        own, theirs = _Tensors.of(self.module), _Tensors.of(self._subject)
+        if not own.fit(theirs):
+            before = list(own.parameters.values())
+            self._follow_shape()
+            own = _Tensors.of(self.module)
+            numbers = {parameter: number for number, parameter in enumerate(own.parameters.values())}
+            self._shared["wide"] = {numbers[before[number]]: wide for number, wide in self._shared["wide"].items()}
+        parameters = zip(own.parameters.values(), theirs.parameters.values(), strict=True)
+        buffers = zip(own.buffers.values(), theirs.buffers.values(), strict=True)
+        return list(parameters), list(buffers)
+
+    def _follow_shape(self) -> None:
+        # A buffer that is not persistent is among no weights, and is copied all the same.
+        buffers = {plain_name(self._subject, name): buffer for name, buffer in self._subject.named_buffers()}
+        weights = plain_weights(self._subject)
+        reshape_like(self.module, buffers | weights, added=weights.keys() & buffers.keys())
+
+    def op(self, parameters: list[Tensor]) -> None:
+        """Move the average of the whole module, whichever ``parameters`` were stepped."""
+        self._follow_device()
+        decay = self.decay(self._shared["count"]) if callable(self.decay) else self.decay
+        self._shared["count"] += 1
+        pairs, buffers = self._pairs()
+        wide = self._shared["wide"]
+        averages, sources, narrow = [], [], []
+        for index, (average, source) in enumerate(pairs):
+            if average.dtype in (torch.float16, torch.bfloat16):
+                wide[index] = wide.get(index, average).to(average.device, torch.float32)
+                narrow.append((average, wide[index]))
+                averages.append(wide[index])
+                sources.append(source.float())
+            elif average.is_floating_point() or average.is_complex():
+                averages.append(average)
+                sources.append(source.to(average.dtype))
+            else:
+                average.copy_(source)
+        if averages:
+            torch.optim.swa_utils.get_ema_multi_avg_fn(decay)(averages, sources, None)
+        for copied, exact in [*narrow, *buffers]:
+            copied.copy_(exact)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._shared)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._shared.update(state)
+
+    def __make_node__(self) -> Node[Any]:
+        return _EMANode(self, self._subject)
+
+
+class _EMANode(PerUpdateNode[EMA]):
+    """It follows the optimizer that steps its source. Where none stands before it, it acts on every value."""
+
+    def __init__(self, op: EMA, source: nn.Module) -> None:
+        super().__init__(op, Role.FOLLOW)
+        self.subject = source
+
+    def objects(self) -> dict[str, Any]:
+        others = {name: value for name, value in super().objects().items() if name not in ("subject", "module")}
+        return {"source": self.subject, "ema": self.op.module, **others}
+
+
+def _glimpse(module: nn.Module) -> list[Any]:
+    """A few values of each parameter: enough to see that the weights have changed."""
+    return [parameter.detach().flatten()[:4].tolist() for parameter in module.parameters() if not parameter.is_meta]

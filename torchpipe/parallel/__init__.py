@@ -1,1 +1,0 @@
-"""What several processes add to a run."""

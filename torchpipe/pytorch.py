@@ -1,0 +1,20 @@
+"""The operators that make up an update, and Detach."""
+
+from torchpipe.optim.ema import EMA
+from torchpipe.optim.gradients import Backward, ClipGrad, Detach, GradNorm, ZeroGrad
+from torchpipe.optim.optimize import Optimize, UpdateGradScaler
+from torchpipe.optim.per_update import PerUpdate
+from torchpipe.optim.schedule import Schedule
+
+__all__ = [
+    "EMA",
+    "Backward",
+    "ClipGrad",
+    "Detach",
+    "GradNorm",
+    "Optimize",
+    "PerUpdate",
+    "Schedule",
+    "UpdateGradScaler",
+    "ZeroGrad",
+]

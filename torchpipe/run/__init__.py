@@ -1,1 +1,0 @@
-"""Epoch and Loop, and the passes and rounds that they run."""

@@ -1,0 +1,1 @@
+"""The state tree of a run: discover, snapshot, restore and compare."""

@@ -1,0 +1,50 @@
+"""The differences between a script and the run that it resumes, and what becomes of each."""
+
+from torchpipe.distributed import ranks
+from torchpipe.utils.errors import CheckpointError, warn
+
+OPTION = "RunDir(..., allow_changes=True)"
+_REPAIR = f"Run the script that wrote the checkpoint, start another run folder, or let this script win with {OPTION}."
+_MOST_SHOWN = 8
+
+
+class Edits:
+    """Collects the differences while a checkpoint is loaded.
+
+    Attributes:
+        are_allowed: The script wins.
+        taken: All differences, for the run folder's record.
+    """
+
+    def __init__(self, are_allowed: bool) -> None:
+        self.are_allowed = are_allowed
+        self.taken: list[str] = []
+        self._conflicts: list[str] = []
+
+    def note(self, difference: str) -> None:
+        """Record a difference that needs no permission, such as a longer run."""
+        self.taken.append(difference)
+
+    def conflict(self, difference: str) -> None:
+        """Record a difference that makes it another run. ``settle`` refuses these, unless they are allowed."""
+        self.taken.append(difference)
+        self._conflicts.append(difference)
+
+    def require(self, difference: str, problem: str | None = None) -> None:
+        """Like ``conflict``, and refused at once, since nothing more can be compared."""
+        if not self.are_allowed:
+            raise CheckpointError(problem or f"{difference}.", _REPAIR)
+        self.conflict(difference)
+
+    def settle(self) -> None:
+        """Refuse the conflicts, or report that the script has won them. All ranks call this."""
+        # The first rank's settings are the saved ones. Another rank's may differ from them, as a seed does.
+        conflicts = ranks.share(self._conflicts)
+        if not conflicts:
+            return
+        more = len(conflicts) - _MOST_SHOWN
+        listed = "; ".join(conflicts[:_MOST_SHOWN]) + (f"; and {more} more" if more > 0 else "")
+        if not self.are_allowed:
+            raise CheckpointError(f"The script differs from the run that it resumes: {listed}.", _REPAIR)
+        if ranks.rank() == 0:
+            warn(f"The script differs from the run that it resumes. These take effect: {listed}.")

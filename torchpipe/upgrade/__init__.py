@@ -1,0 +1,1 @@
+"""Everything that exists only so that data written by earlier releases still opens."""

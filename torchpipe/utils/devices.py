@@ -1,0 +1,85 @@
+"""Choosing a device, and what each kind can do."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from torchpipe.utils import launcher
+from torchpipe.utils.errors import PipelineError
+
+Device = str | int | torch.device
+
+STREAMED = {"cuda"}  # the kinds of device that copy from pinned memory while the host goes on
+WITHOUT_FLOAT64 = {"mps"}
+
+
+def resolve_device(device: Device) -> torch.device:
+    """Turn ``"auto"``, ``"cuda"`` and the like into the device, with its index, that tensors will report."""
+    if device == "auto":
+        device = _best_kind()
+    try:
+        chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise PipelineError(f'device={device!r} is not a device. Write "auto", "cpu", "cuda" or "cuda:1".') from error
+    if chosen.type in ("cpu", "meta"):
+        return torch.device(chosen.type)
+    if chosen.type != "cuda":
+        return chosen if chosen.index is not None else torch.empty(0, device=chosen).device
+    if not torch.cuda.is_available():
+        raise PipelineError(
+            f'device={device!r} needs CUDA, which is not available here. Write device="auto" to use the best there is.'
+        )
+    count = torch.cuda.device_count()
+    if chosen.index is None:
+        local_rank = launcher.local_rank()
+        # A scheduler may show each process only its own card.
+        return torch.device("cuda", torch.cuda.current_device() if local_rank is None else local_rank % count)
+    if chosen.index >= count:
+        raise PipelineError(f'device={device!r} is not among the {count} GPUs here. Write device="auto".')
+    return chosen
+
+
+def _best_kind() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    launch = launcher.launch()
+    is_alone = launch is None or launch.world_size == 1  # no backend carries MPS tensors between processes
+    return "mps" if is_alone and torch.backends.mps.is_available() else "cpu"
+
+
+def named_roots(module: Any) -> dict[str, torch.nn.Module]:
+    """The modules in what an Epoch was given: a module (named ``""``), or a tuple or mapping of them."""
+    if isinstance(module, torch.nn.Module):
+        return {"": module}
+    if isinstance(module, (Mapping, tuple, list)):
+        pairs = module.items() if isinstance(module, Mapping) else enumerate(module)
+        return {str(key): item for key, item in pairs if isinstance(item, torch.nn.Module)}
+    return {}
+
+
+def device_of(module: Any) -> torch.device | None:
+    """Where the first parameter or buffer of a module, or of a tuple or mapping of them, lives."""
+    for root in named_roots(module).values():
+        for tensor in itertools.chain(root.parameters(), root.buffers()):
+            return tensor.device
+    return None
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64, in which a sum does not depend on how a pass was cut. Apple's GPUs have none."""
+    return torch.float32 if device.type in WITHOUT_FLOAT64 else torch.float64
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy of a CPU tensor on ``device``, for which the host does not wait if the device has streams."""
+    if device.type not in STREAMED:
+        return tensor.to(device)
+    # Pinning keeps strides: it allocates all that a view spans, and fails for one that is expanded.
+    compact = tensor if _fills_its_span(tensor) else tensor.clone()
+    return compact.pin_memory().to(device, non_blocking=True)  # torch keeps pinned memory until its copy is over
+
+
+def _fills_its_span(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() or tensor.stride() == torch.empty_like(tensor, device="meta").stride()

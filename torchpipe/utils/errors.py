@@ -1,0 +1,85 @@
+"""The library's errors and warnings, and the checks that several modules share."""
+
+import contextlib
+import importlib
+import operator
+import os
+import sys
+import warnings
+from types import FrameType
+from typing import Any, TypeVar
+
+from torchpipe.utils.redaction import redact
+
+T = TypeVar("T")
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class PipelineError(ValueError):
+    """A chain, Epoch or Loop that cannot be right. The message names the repair."""
+
+    def __init__(self, problem: object = "", repair: object = "") -> None:
+        self.problem = redact(str(problem))
+        self.repair = redact(str(repair))
+        super().__init__(f"{self.problem} {self.repair}" if repair else self.problem)
+
+
+class CheckpointError(PipelineError):
+    """A checkpoint or run folder that cannot be written, read or used. Nothing was changed."""
+
+
+class TorchpipeWarning(UserWarning):
+    """The category of every warning that torchpipe gives."""
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the user's line and not at ours."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(redact(message), TorchpipeWarning, stacklevel=level)
+
+
+def note_origin(error: BaseException, where: str, when: str) -> None:
+    """Tell an exception where in a run it came from, unless something further in has."""
+    if origin_of(error) is None:
+        where = redact(where)
+        vars(error)["__origin__"] = f"{where}, {when}"
+        error.add_note(f"torchpipe: in {where}, {when}")
+
+
+def origin_of(error: BaseException) -> str | None:
+    """What ``note_origin`` was told."""
+    return vars(error).get("__origin__")
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """Return ``value`` as an int, or say what the argument ``name`` has to be."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise PipelineError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return operator.index(value)
+
+
+def one_of(name: str, value: T, *choices: object) -> T:
+    """Return ``value``, or list what the argument ``name`` may be."""
+    if value not in choices:
+        raise PipelineError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional package, or give the command that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        package = module.partition(".")[0]
+        if (error.name or package).partition(".")[0] != package:
+            raise
+        distribution = {"PIL": "pillow", "sklearn": "scikit-learn"}.get(package, package)
+        raise ModuleNotFoundError(
+            f"{purpose} needs {distribution}. Run `pip install {distribution}`, "
+            f'or `pip install ".[{extra}]"` in a clone of torchpipe.',
+            name=package,
+        ) from error

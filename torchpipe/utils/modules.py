@@ -1,0 +1,238 @@
+"""A module's parameters and graph, its weights without the names that wrappers add, and its train/eval flags."""
+
+import contextlib
+import copy
+import itertools
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils import prune
+
+from torchpipe.utils.devices import named_roots
+from torchpipe.utils.nested import map_tensors, tensors
+from torchpipe.utils.state_dicts import is_sharded
+
+
+def parameters_of(*holders: Any) -> list[Tensor]:
+    """The parameters of optimizers or modules, each once."""
+    found: list[Tensor] = []
+    for holder in holders:
+        if hasattr(holder, "param_groups"):
+            for group in holder.param_groups:
+                found += group["params"]
+        else:
+            found += holder.parameters()
+    return found if len(holders) == 1 else list(dict.fromkeys(found))
+
+
+def learning_rates(optimizer: Any) -> list[Any]:
+    """The learning rate at which each group steps.
+
+    timm's layer decay gives each group an ``lr_scale``, which neither torch's nor timm's optimizers read. It is applied
+    here unless a scheduler has done that, which shows in that no two groups with different scales share a rate.
+    """
+    groups = optimizer.param_groups
+    rates, scales = [group.get("lr") for group in groups], [group.get("lr_scale", 1.0) for group in groups]
+    if len(set(scales)) == 1 or not type(optimizer).__module__.startswith(("torch.", "timm.")):
+        return rates
+    pairs = {(rate, scale) for rate, scale in zip(rates, scales) if isinstance(rate, float) and rate}
+    is_applied = len(pairs) == len({rate for rate, _ in pairs})
+    return rates if is_applied else [rate * scale for rate, scale in zip(rates, scales)]
+
+
+def keep_state_dtypes(optimizer: Any, loaded: Any, recast: Collection[Tensor] = ()) -> None:
+    """Undo the cast of ``optimizer.load_state_dict(loaded)``, which rounds the float32 state of 16-bit parameters."""
+    if not isinstance(loaded, Mapping) or not {"state", "param_groups"} <= loaded.keys():
+        return
+    numbers = itertools.chain.from_iterable(group["params"] for group in loaded["param_groups"])
+    for number, parameter in zip(numbers, parameters_of(optimizer)):
+        saved, own = loaded["state"].get(number), optimizer.state.get(parameter)
+        if parameter in recast or not isinstance(saved, Mapping) or own is None:
+            continue
+        for key in saved.keys() & own.keys() - {"step"}:
+            if any(
+                then.dtype != now.dtype == parameter.dtype for then, now in zip(tensors(saved[key]), tensors(own[key]))
+            ):
+                own[key] = map_tensors(lambda tensor, to=parameter.device: tensor.to(to), saved[key])  # type: ignore[misc]
+
+
+def scale_gradients(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None:
+            gradient.mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
+
+
+def deep_copy(module: nn.Module, copies: dict[int, Any] | None = None) -> nn.Module:
+    """``copy.deepcopy``, which refuses the computed weights that pruning and weight_norm keep."""
+    copies = dict(copies or {})
+    for layer in module.modules():
+        for value in vars(layer).values():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                copies.setdefault(id(value), value.detach().clone())
+    return copy.deepcopy(module, copies)
+
+
+def overlap(first: Any, second: Any) -> bool:
+    """Whether two optimizers or modules share a parameter."""
+    return not set(parameters_of(first)).isdisjoint(parameters_of(second))
+
+
+def graph_of(tensors: Iterable[Tensor]) -> Iterator[Any]:
+    """Each node of the tensors' graphs, once."""
+    nodes = list({tensor.grad_fn for tensor in tensors} - {None})
+    seen = {None, *nodes}
+    for node in nodes:
+        yield node
+        for earlier, _ in node.next_functions:  # type: ignore[union-attr]
+            if earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+
+
+def talks_in_forward(module: Any) -> bool:
+    """Whether a module runs collectives of its own, so that all ranks must run it equally often."""
+    parts = (part for root in named_roots(module).values() for part in root.modules())
+    return any(isinstance(part, nn.SyncBatchNorm) or hasattr(part, "set_requires_gradient_sync") for part in parts)
+
+
+def _wrapped_child(module: nn.Module) -> str | None:
+    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return "module"
+    # Testing for torch.compile's wrapper class would import the whole compiler.
+    return "_orig_mod" if "_orig_mod" in module._modules else None
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside any DataParallel, DistributedDataParallel and ``torch.compile`` wrappers."""
+    while (child := _wrapped_child(module)) is not None:
+        module = module.get_submodule(child)
+    return module
+
+
+def plain_name(module: nn.Module, name: str) -> str:
+    """A dotted name inside ``module`` without wrappers' parts. A real child called ``module`` keeps its name."""
+    kept = []
+    owner: nn.Module | None = module
+    for part in name.split("."):
+        if owner is None or part != _wrapped_child(owner):
+            kept.append(part)
+        owner = owner._modules[part] if owner is not None and part in owner._modules else None
+    return ".".join(kept)
+
+
+def plain_weights(module: nn.Module) -> dict[str, Any]:
+    """``module.state_dict()`` under the keys that the module would have with no wrapper at any depth."""
+    return {plain_name(module, key): value for key, value in module.state_dict().items()}
+
+
+def copy_of_weights(module: nn.Module) -> dict[str, Any]:
+    """A copy of ``plain_weights``, in main memory unless it is sharded."""
+    return dict(map_tensors(lambda t: t.clone() if is_sharded(t) else t.to("cpu", copy=True), plain_weights(module)))
+
+
+def load_plain_weights(module: nn.Module, weights: Mapping[str, Any], strict: bool = True) -> Any:
+    """Load what ``plain_weights`` gave into a module that may be wrapped or pruned differently."""
+    reshape_like(module, weights, is_whole=strict)
+    own = module.state_dict()
+    keys = {plain_name(module, key): key for key in own}
+    renamed: Any = OrderedDict((keys.get(key, key), value) for key, value in weights.items())
+    # Without the layers' version numbers, torch takes the weights for ones in a layout of long ago.
+    renamed._metadata = getattr(own, "_metadata", None)
+    result = module.load_state_dict(renamed, strict=strict)
+    for layer in module.modules():
+        for name, method in pruned_in(layer).items():
+            setattr(layer, name, method.apply_mask(layer))
+    return result
+
+
+def layers_of(module: nn.Module) -> dict[str, nn.Module]:
+    """Each layer, under the prefix that its keys have in ``plain_weights``."""
+    named = module.named_modules(remove_duplicate=False)
+    return {f"{plain_name(module, name)}.".lstrip("."): layer for name, layer in named}
+
+
+def pruned_in(layer: nn.Module) -> dict[str, prune.BasePruningMethod]:
+    """The tensors that ``torch.nn.utils.prune`` computes for this very layer, each with its method."""
+    hooks = layer._forward_pre_hooks.values()
+    return {hook._tensor_name: hook for hook in hooks if isinstance(hook, prune.BasePruningMethod)}
+
+
+def as_unpruned(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """``weights`` without pruning's masks, and under the keys that they had before it."""
+    pruned = {key.removesuffix("_orig") for key in weights if key.endswith("_orig") and f"{key[:-5]}_mask" in weights}
+    renamed = {f"{key}_orig": key for key in pruned}
+    masks = {f"{key}_mask" for key in pruned}
+    return {renamed.get(key, key): value for key, value in weights.items() if key not in masks}
+
+
+def reshape_like(
+    module: nn.Module, weights: Mapping[str, Any], is_whole: bool = True, added: Collection[str] = ()
+) -> None:
+    """Prune a module and size its buffers as they were when it had ``weights``. No tensor is written to.
+
+    Args:
+        module: The module.
+        weights: What ``plain_weights`` gave.
+        is_whole: A buffer that they lack was None.
+        added: Keys that are buffers, whether the module knows them or not.
+    """
+    own = plain_weights(module)
+    positions = {key: position for position, key in enumerate(weights)}
+    layers = layers_of(module)
+    for key in added:
+        prefix, dot, name = key.rpartition(".")
+        if key in weights and not hasattr(layers[prefix + dot], name):
+            layers[prefix + dot].register_buffer(name, None)
+    for prefix, layer in layers.items():
+        _prune_like(layer, prefix, weights)
+        for name, buffer in list(layer._buffers.items()):
+            saved = weights.get(prefix + name)
+            if saved is None and is_whole and prefix + name in own and prefix + name not in weights:
+                setattr(layer, name, None)
+            elif isinstance(saved, Tensor) and (buffer is None or not (is_lazy(buffer) or buffer.shape == saved.shape)):
+                beside = next(module.parameters(), saved) if buffer is None else buffer
+                setattr(layer, name, torch.empty_like(saved, device=beside.device))
+        if is_whole:
+            _order_like(layer._parameters, prefix, positions)
+            _order_like(layer._buffers, prefix, positions)
+
+
+def _prune_like(layer: nn.Module, prefix: str, weights: Mapping[str, Any]) -> None:
+    for name in pruned_in(layer):
+        if prefix + name in weights:
+            parameter = layer.get_parameter(f"{name}_orig")
+            unmasked = parameter.data
+            prune.remove(layer, name)
+            parameter.data = unmasked
+    for name, _ in list(layer._parameters.items()):
+        if f"{prefix}{name}_orig" in weights and f"{prefix}{name}_mask" in weights:
+            prune.identity(layer, name)
+
+
+def _order_like(members: Any, prefix: str, positions: Mapping[str, int]) -> None:
+    """Pruning moves a parameter to the end of its layer, and a sum over the parameters rounds by their order."""
+    if isinstance(members, dict):  # a scripted module's are fixed
+        names = [name for name in members if prefix + name in positions]
+        ordered = sorted(names, key=lambda name: positions[prefix + name])
+        if ordered != names:
+            members.update({name: members.pop(name) for name in ordered})
+
+
+@contextlib.contextmanager
+def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Put modules in eval mode for the block, then give each submodule its own flag back."""
+    roots = [(root, root.training) for root in modules]
+    flags = [(part, part.training) for root, _ in roots for part in root.modules()]
+    try:
+        for root, _ in roots:
+            root.eval()
+        yield
+    finally:
+        for root, training in roots:
+            root.train(training)  # an override of train() may have work to undo, as LoRA layers do
+        for part, training in flags:
+            part.training = training

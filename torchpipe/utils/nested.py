@@ -1,0 +1,193 @@
+"""The one way to walk a batch, whatever its nesting."""
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from torchpipe.utils.devices import STREAMED, WITHOUT_FLOAT64
+from torchpipe.utils.errors import PipelineError
+
+MAX_DEPTH = 64
+_ATOMS = frozenset({str, bytes, int, float, bool, type(None), np.ndarray})
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+
+
+class Padded(NamedTuple):
+    """A padded batch, and the length of each of its samples."""
+
+    batch: Any
+    lengths: Tensor
+
+
+# torch's recurrent layers and packing read these fields on the host, and refuse them on a device.
+_STAYS_ON_HOST = {PackedSequence: "batch_sizes", Padded: "lengths"}
+
+
+def map_leaves(fn: Callable[[Any], Any], value: Any, _depth: int = 0) -> Any:
+    """Apply ``fn`` to all that is not a tuple, list, mapping or dataclass. Containers keep their types.
+
+    A container in which nothing changed is returned itself, not a copy.
+    """
+    kind = type(value)
+    if kind is Tensor or kind in _ATOMS:
+        return fn(value)
+    if _depth >= MAX_DEPTH:
+        raise PipelineError(
+            f"This batch is nested more than {MAX_DEPTH} deep, or contains itself. "
+            "Flatten it, or drop the back reference, in the dataset or its collate function."
+        )
+    if kind in _STAYS_ON_HOST and hasattr(fn, "is_for_moving"):
+        moving = {name: item for name, item in value._asdict().items() if name != _STAYS_ON_HOST[kind]}
+        moved = map_leaves(fn, moving, _depth)
+        return value if moved is moving else value._replace(**moved)
+    items: Any
+    if isinstance(value, (tuple, list)):
+        items = value
+    elif isinstance(value, Mapping):
+        items = value.values()
+    elif dataclasses.is_dataclass(kind):
+        items = [getattr(value, name) for name in _fields(value)]
+    else:
+        return fn(value)
+    mapped, changed = [], False
+    for item in items:
+        new = fn(item) if type(item) is Tensor else map_leaves(fn, item, _depth + 1)
+        mapped.append(new)
+        if new is not item:
+            changed = True
+    return rebuild(value, mapped) if changed else value
+
+
+def rebuild(like: Any, items: list[Any]) -> Any:
+    """A container of the type of ``like``, with the same keys or fields, that holds ``items``."""
+    kind: Any = type(like)
+    if isinstance(like, (tuple, list)):
+        return kind(*items) if hasattr(like, "_fields") else kind(items)
+    if kind is dict:
+        return dict(zip(like, items))
+    if isinstance(like, Mapping):
+        # Copying keeps attributes such as a tokenizer's encodings, but only these two kinds own their storage after it.
+        if isinstance(like, MutableMapping) and (isinstance(like, dict) or hasattr(like, "__copy__")):
+            twin = copy.copy(like)
+            for key, item in zip(like, items):
+                twin[key] = item
+            return twin
+        try:
+            return kind(dict(zip(like, items)))
+        except TypeError:
+            return kind(**dict(zip(like, items)))
+    twin = copy.copy(like)
+    for name, item in zip(_fields(like), items):
+        object.__setattr__(twin, name, item)  # frozen dataclasses too
+    return twin
+
+
+def _fields(value: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+
+
+def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
+    """Apply ``fn`` to every tensor in ``value``."""
+    return map_leaves(lambda leaf: fn(leaf) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def leaves(value: Any, walk: Callable[[Callable[[Any], Any], Any], Any] = map_leaves) -> list[Any]:
+    """Everything in ``value`` that is not a container, in order."""
+    found: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    walk(note, value)
+    return found
+
+
+def tensors(value: Any) -> list[Tensor]:
+    """Every tensor in ``value``, in order."""
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def map_containers(fn: Callable[[Any], Any], value: Any, _depth: int = 0) -> Any:
+    """Like ``map_leaves``, for an object's attribute: it opens only tuples, lists and dicts, and only a few deep."""
+    if not isinstance(value, (tuple, list, dict)) or _depth > 3:
+        return fn(value)
+    items = list(value.values() if isinstance(value, dict) else value)
+    mapped = [map_containers(fn, item, _depth + 1) for item in items]
+    return value if all(map(operator.is_, mapped, items)) else rebuild(value, mapped)
+
+
+def _detach_leaf(leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, Tensor) and leaf.requires_grad else leaf
+
+
+def detach(value: Any) -> Any:
+    """``value`` with no tensor attached to a graph."""
+    return map_leaves(_detach_leaf, value)
+
+
+def _copy_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.detach().clone()
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def snapshot(value: Any) -> Any:
+    """``value`` with detached copies of its tensors and arrays, which later in-place changes do not reach."""
+    return map_leaves(_copy_leaf, value)
+
+
+def for_moving(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Have ``map_leaves`` keep from ``fn`` the fields that must stay on the CPU."""
+    vars(fn)["is_for_moving"] = True
+    return fn
+
+
+def mover(device: torch.device) -> Callable[[Any], Any]:
+    """The function that takes one leaf to ``device``. An object with a ``to`` method moves itself."""
+    # A non-blocking copy to the host could be read before it has arrived.
+    non_blocking = device.type in STREAMED
+    dtypes = _NARROWER if device.type in WITHOUT_FLOAT64 else {}  # Python's and NumPy's floats are float64
+
+    @for_moving
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            if leaf.device == device:
+                return leaf
+            if leaf.dtype in dtypes:
+                leaf = leaf.to(dtypes[leaf.dtype])
+            return leaf.to(device, non_blocking=non_blocking)
+        if type(leaf) not in _ATOMS and callable(getattr(leaf, "to", None)):
+            moved = leaf.to(device)
+            return leaf if moved is None else moved
+        return leaf
+
+    return move
+
+
+def batch_mover(device: torch.device) -> Callable[[Any], Any]:
+    """The function that takes a whole batch to ``device``."""
+    move = mover(device)
+
+    def move_batch(batch: Any) -> Any:
+        if type(batch) is tuple or type(batch) is list:
+            for field in batch:
+                if type(field) is not Tensor or field.device != device:
+                    break
+            else:
+                return batch  # nearly every batch: tensors that are there already
+        return map_leaves(move, batch)
+
+    return move_batch
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """``value`` with all its tensors on ``device``."""
+    return map_leaves(mover(device), value)

@@ -1,0 +1,182 @@
+"""Redacting passwords, tokens and keys from whatever torchpipe records or prints.
+
+A secret is known by its name, by its place in a URL, or by its issuer's prefix. Once known it is redacted wherever else
+it turns up in this process. The environment and the command line are searched unasked.
+"""
+
+import contextlib
+import functools
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from urllib.parse import unquote
+
+from torchpipe.utils.user_code import is_users_module
+
+REDACTED = "***"
+
+_PASSWORDS = {"password", "passwords", "passwd", "passphrase"}
+_SECRETS = {*_PASSWORDS, "secret", "secrets", "credential", "credentials", "authorization", "apikey", "authtoken"}
+# These are secrets after a word of _ACCESS, and most often something else: sort_key, max_tokens, low_pass.
+_AMBIGUOUS = {"key", "keys", "token", "tokens", "pass", "pwd", "auth", "cookie"}
+_ACCESS = {"api", "access", "account", "auth", "basic", "bearer", "db", "encryption", "license", "private", "refresh"}
+_ACCESS |= {"secret", "session", "signing", "smtp", "ssh", "aws", "comet", "hf", "hub", "mlflow", "openai", "wandb"}
+_VOCABULARY = {"pad", "padding", "bos", "eos", "unk", "sep", "cls", "mask", "start", "end", "stop", "special", "per"}
+_VOCABULARY |= {"class", "image", "initializer", "instance", "placeholder", "next", "first", "last"}
+
+_NAME = r"(?<![\w.-])(?P<name>[\w.-]++)"
+_QUOTED = r"""[bru]?(?=(?P<quote>["'])(?P<value>(?:\\.|(?!(?P=quote))[^\\\n])++)(?P=quote))"""
+_IN_ANY_TEXT = (
+    _NAME + r"""["']?\]?(?:: [\w\[\]| ]+?)? *[=:]\s*""" + _QUOTED,  # an assignment, an argument, an entry of a dict
+    r"""["'](?P<name>--[\w.-]++|[A-Z_]++)["'],\s*(?:[^()]{0,200}?default=)?""" + _QUOTED,  # add_argument, os.getenv
+    r"""(?<![\w-])(?P<name>--[\w.-]++)[ =](?P<value>[^\s"'-][^\s"']{5,})""",
+    r"""\w:/{1,2}[^\s/:"']*+:(?!\d+(?:/|[^@\w]))(?P<value>[^\s/"']{1,2000}|[^\s"']{1,200}?)@""",  # a Path has one slash
+    r"https?://(?P<value>[\w.%-]{20,}+)@",
+    r"""(?i)[?&][\w-]*?(?:sig|signature|credential|token|key|keyid|password|secret)=(?P<value>[^\s&#"']+)""",
+    r"\b(?:Bearer|Basic) (?P<value>(?=[a-zA-Z]*[\d._~+/=-])[\w.~+/=-]{12,})",
+    r"(?<![\w-])(?P<value>(?:hf|gh[pousr])_[a-zA-Z0-9]{30,}|(?:sk-|xox[abp]-|glpat-|github_pat_)(?=[\w-]*\d)[\w-]{20,})",
+    r"(?s)PRIVATE KEY-----(?P<value>[^-]+)-----END",
+)
+_OUTSIDE_PYTHON = (  # in Python, a value without quotes is an expression
+    _NAME + r"""=(?=(?P<value>[^\s"'&,;()\[\]{}]++))""",
+    r"""(?m)^[ \t-]*+(?P<name>[\w.-]++)(?::| =) +(?P<value>[^\s"']\S*+)(?= *\r?$| +#)""",  # YAML and INI
+)
+
+_seen: set[str] = set()
+
+
+@functools.lru_cache(4096)
+def _words(name: str) -> tuple[str, ...]:
+    return tuple(word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name))
+
+
+def _is_secret(name: str, value: str) -> bool:
+    before, last = ("", "", *_words(name))[-2:]
+    in_secrets = any(part.lower() in _SECRETS for part in re.split("[./]", name)[:-1])
+    if not (last in _SECRETS or last in _AMBIGUOUS or in_secrets):
+        return False
+    if re.fullmatch(r"(?i)\**|none|null|true|false|\$?\{[^:]*\}", value):
+        return False
+    if re.fullmatch(r"-?[\d.]{1,15}", value):
+        return last in _PASSWORDS
+    if last in _SECRETS or in_secrets or before in _ACCESS:
+        return True
+    if last == "token":
+        is_vocabulary = before in _VOCABULARY or re.search(r"^[<\[].*[>\]]$|\s", value) is not None
+        return not is_vocabulary and len(value) >= (8 if before else 4)
+    is_random = re.search(r"(?=[a-zA-Z]{0,19}\d)(?=\d{0,19}[a-zA-Z])[a-zA-Z\d]{20}", value) is not None
+    return is_random and before != "cache"
+
+
+def _remember(value: str) -> None:
+    """A short value, a plain word such as "postgres", or the path of a key file would be found in innocent text."""
+    if len(value) >= (16 if value.isalpha() else 8) and not os.path.exists(value):
+        _seen.update((value, unquote(value)))
+
+
+def _found_in(text: str, patterns: Sequence[str]) -> Iterator[tuple[int, int]]:
+    for pattern in patterns:
+        for match in re.finditer(pattern, text):
+            name, value = match.groupdict().get("name"), match["value"]
+            if not re.match(r"\$?\{|-\w$|\*+$", value) and (name is None or _is_secret(name, value)):
+                _remember(value)
+                yield match.span("value")
+
+
+def _named_arguments(command: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """For each word of a command line, the option that it belongs to and its value."""
+    for earlier, word in zip(["", *command], command):
+        if earlier.startswith("-") and "=" not in earlier and not word.startswith("-"):
+            yield earlier, word
+        else:
+            name, equals, value = word.partition("=")
+            yield (name, value) if equals else ("", word)
+
+
+def _notice(name: str, value: Any) -> bool:
+    """Say whether a named value is a secret, and remember one that is."""
+    is_secret = type(value) in (str, int) and _is_secret(name, str(value))
+    if is_secret:
+        _remember(str(value))
+    return is_secret
+
+
+def notice(variables: Mapping[Any, Any]) -> None:
+    """Remember the secrets among named strings, such as an object's attributes."""
+    for name, value in list(variables.items()):
+        if type(value) is str:
+            _notice(str(name), value)
+
+
+def notice_globals() -> None:
+    """Remember the secrets among the global variables of the user's modules, such as an imported ``API_KEY``."""
+    for name, module in sys.modules.copy().items():
+        if is_users_module(name):
+            notice(getattr(module, "__dict__", {}))
+
+
+def redact(text: str, is_python: bool = False) -> str:
+    """``text`` with ``***`` for each secret. Python source stays valid."""
+    if len(text) < 8:  # too short for a secret that is known by its value, or with its name
+        return text
+    for name, value in (*os.environ.items(), *_named_arguments(sys.argv)):
+        _notice(name, value)
+    spans = list(_found_in(text, _IN_ANY_TEXT if is_python else (*_IN_ANY_TEXT, *_OUTSIDE_PYTHON)))
+    for secret in [secret for secret in _seen.copy() if secret in text]:
+        spans += (match.span() for match in re.finditer(re.escape(secret), text))
+    pieces, done = [], 0
+    for start, end in sorted(spans):
+        if start >= done:
+            pieces += [text[done:start], REDACTED]
+        done = max(done, end)
+    return "".join([*pieces, text[done:]])
+
+
+def redact_value(name: str, value: Any) -> Any:
+    """A named value, redacted whole if it is a secret, and otherwise in each string of its dicts and lists."""
+    if isinstance(value, dict):
+        notice(value)  # first, since an earlier item may quote a later one
+        return {key: redact_value(f"{name}/{key}", item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(redact_value(name, item) for item in value)
+    if _notice(name, value):
+        return REDACTED
+    return redact(value) if isinstance(value, str) else value
+
+
+def redact_mapping(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Named values, such as hyperparameters, without their secrets."""
+    return dict(redact_value("", dict(values)))
+
+
+def redact_command(command: Sequence[str]) -> list[str]:
+    """A command line without the secrets in ``--token X``, ``--token=X``, ``api_key=X`` and URLs."""
+    named = zip(command, _named_arguments(command))
+    words = [word.removesuffix(value) + REDACTED if _notice(name, value) else word for word, (name, value) in named]
+    return list(map(redact, words))
+
+
+@contextlib.contextmanager
+def redacting_errors() -> Iterator[None]:
+    """Replace another library's exception if it, or one in its chain, quotes a secret. An OSError keeps its kind."""
+    try:
+        yield
+    except Exception as error:
+        texts = ["".join([*traceback.format_exception_only(each), repr(each)]) for each in _chain(error)]
+        if all(redact(text) == text for text in texts):
+            raise
+        built_in = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+        kind = built_in if issubclass(built_in, OSError) else RuntimeError
+        raise kind(redact(f"{type(error).__name__}: {error}")) from None
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    """The exceptions that a traceback prints."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
+    return chain

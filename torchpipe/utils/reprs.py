@@ -1,0 +1,43 @@
+"""Naming values as their author would recognise them."""
+
+import os
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from torchpipe.utils.redaction import redact, redact_value
+
+
+class HasCallRepr:
+    """The base of objects whose ``repr`` is the call that made them."""
+
+
+def call_repr(name: str, /, *args: Any, **kwargs: Any) -> str:
+    """A call as its author would recognise it."""
+    named = [f"{key}={short_repr(_unless_secret(key, value))}" for key, value in kwargs.items()]
+    return f"{name}({', '.join([*map(short_repr, args), *named])})"
+
+
+def _unless_secret(name: Any, value: Any) -> Any:
+    return redact_value(str(name), value) if isinstance(value, str) else value
+
+
+def short_repr(value: Any, _depth: int = 0) -> str:
+    """A short, one-line name for an argument, without secrets."""
+    if isinstance(value, HasCallRepr) or type(value).__name__ in ("dtype", "device", "timedelta"):
+        return repr(value)
+    if isinstance(value, os.PathLike):
+        return repr(redact(os.fsdecode(value)))
+    if isinstance(value, str):
+        value = redact(value)  # before a cut can hide what it is
+        return repr(value if len(value) <= 200 else value[:197] + "...")
+    if value is None or isinstance(value, (int, float, slice)):
+        return reprlib.repr(value)
+    if type(value) in (tuple, list) and len(value) <= 4 and _depth < 2:
+        inner = ", ".join(short_repr(item, _depth + 1) for item in value)
+        return f"[{inner}]" if type(value) is list else f"({inner}{',' * (len(value) == 1)})"
+    if type(value) is dict and len(value) <= 4 and _depth < 2:
+        items = (f"{key!r}: {short_repr(_unless_secret(key, item), _depth + 1)}" for key, item in value.items())
+        return "{" + ", ".join(items) + "}"
+    name = None if isinstance(value, Mapping) else getattr(value, "__name__", None)
+    return name if isinstance(name, str) else type(value).__name__
