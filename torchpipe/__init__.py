@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Any
 from torchpipe import accumulators, callbacks, data, distributed, flow, loggers, metrics, pytorch, steps
 from torchpipe.accumulators import Collect, Max, Mean, Min, Std, Sum
 from torchpipe.callbacks import EarlyStop, Log, OnBest, Save, StopAfter, StopOnNan, Unfreeze
-from torchpipe.core.accumulator import Accumulator
 from torchpipe.core.context import Context, context
 from torchpipe.core.node import SKIP
 from torchpipe.core.operation import Operation, Pipeline
 from torchpipe.core.stateful import Stateful
+from torchpipe.core.traits import Traits
 from torchpipe.data import Feed, rng
 from torchpipe.flow import Every, Flatten, If, Lambda, Select, Split, To, ToAll
 from torchpipe.loop.epoch import Epoch
 from torchpipe.loop.loop import Loop
 from torchpipe.metrics import Accuracy, Metric
+from torchpipe.ops.accumulators import Accumulator
 from torchpipe.ops.stages import AtEnd, AtStart, Repeat
 from torchpipe.ops.wrappers import Evaluating, OnMain
 from torchpipe.pytorch import (
@@ -117,6 +118,7 @@ __all__ = [
     "To",
     "ToAll",
     "TorchpipeWarning",
+    "Traits",
     "Unfreeze",
     "UpdateGradScaler",
     "ZeroGrad",

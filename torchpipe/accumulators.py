@@ -1,5 +1,6 @@
 """Operators that take a value per batch and emit one result per epoch."""
 
-from torchpipe.ops.accumulators import Collect, Max, Mean, Min, Std, Sum
+from torchpipe.ops.accumulators import Max, Mean, Min, Std, Sum
+from torchpipe.ops.collect import Collect
 
 __all__ = ["Collect", "Max", "Mean", "Min", "Std", "Sum"]

@@ -1,5 +1,7 @@
 """Operators that log, save and stop."""
 
-from torchpipe.ops.callbacks import EarlyStop, Log, OnBest, Save, StopAfter, StopOnNan, Unfreeze
+from torchpipe.ops.callbacks import EarlyStop, OnBest, StopAfter, StopOnNan, Unfreeze
+from torchpipe.ops.log import Log
+from torchpipe.ops.save import Save
 
 __all__ = ["EarlyStop", "Log", "OnBest", "Save", "StopAfter", "StopOnNan", "Unfreeze"]

@@ -1,5 +1,6 @@
 """Metrics that are exact over an epoch."""
 
-from torchpipe.ops.metrics import Accuracy, Metric
+from torchpipe.ops.accuracy import Accuracy
+from torchpipe.ops.any_metric import Metric
 
 __all__ = ["Accuracy", "Metric"]

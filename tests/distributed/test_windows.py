@@ -11,7 +11,7 @@ from tests.distributed.test_ranks import assert_close, interrupt
 from tests.helpers import learn, plain_net, report, run, samples, sgd, step
 from tests.state.scenario import at_calls
 from torchpipe.distributed import launch, rank
-from torchpipe.loop import boundary
+from torchpipe.loop import batch_loop
 
 
 def saved_windows(folder):
@@ -31,7 +31,7 @@ def test_a_signal_waits_for_the_window_to_close(tmp_path):
 
 @pytest.mark.parametrize("processes", [1, 3])
 def test_a_window_that_takes_too_long_is_stored_once(processes, tmp_path, monkeypatch):
-    monkeypatch.setattr(boundary, "WINDOW_SECONDS", 0)
+    monkeypatch.setattr(batch_loop, "ACCUMULATION_SECONDS", 0)
     launch(lambda: interrupt(tmp_path, 3), 3)
     assert saved_windows(tmp_path) == (3, 1)
     assert_close(launch(lambda: relaunched(tmp_path), processes), outcome(*build()))

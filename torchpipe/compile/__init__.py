@@ -1,10 +1,8 @@
-"""What ``Epoch(..., compile=True)`` does: the Backend that runs compiled.
+"""``Epoch(..., compile=True)``. The chain runs in the same loop, and three of its nodes get faster implementations:
 
-The chain runs in the one loop as ever, and three of its parts get faster insides:
-
-- A Step runs as a guarded graph (``step``), which works out the gradients along with the loss (``graph``).
-- Backward then only hands those gradients over (``gradients``).
-- Optimize calls one fused kernel on the optimizer's own state (``optimizers``).
+- A Step runs as a guarded graph (``compiled_step``), which computes the gradients along with the loss (``graph``).
+- Backward then only hands those gradients to the parameters (``joint_gradients``).
+- Optimize calls one fused kernel on the optimizer's own state (``fused_optimizers``).
 """
 
 from typing import Any
@@ -15,29 +13,29 @@ from torch.optim import Optimizer
 from torchpipe.compile import fused_optimizers
 from torchpipe.compile.compiled_step import CompiledStep
 from torchpipe.core.plan import Plan
-from torchpipe.core.process_group import Backend, Call
-from torchpipe.ops.steps import RunningStep
+from torchpipe.core.protocols import Call
+from torchpipe.ops.steps import steps_among
 
 __all__ = ["Capture"]
 
 
-class CompiledBackend(Backend):
+class CompiledBackend:
     """The backend of one plan.
 
-    Its state says which graphs run compiled, so that a resumed run rounds exactly as the unbroken one does.
+    Its state says which graphs run compiled, so that a resumed run rounds exactly as an uninterrupted run does.
     """
 
     def __init__(self, plan: Plan) -> None:
-        self.steps = {step.number: CompiledStep(step, plan) for step in plan.steps if isinstance(step, RunningStep)}
+        self.steps = {step.number: CompiledStep(step, plan) for step in steps_among(plan.nodes)}
         self._feeding = {
             step.backward.number: step for step in self.steps.values() if step.backward and step.selects is not None
         }
 
-    def forward(self, node: int, eager: Call) -> Call:
-        return self.steps[node].run
+    def forward(self, step: int) -> Call:
+        return self.steps[step].run
 
-    def loss_to_differentiate(self, node: int, loss: Tensor) -> Tensor | None:
-        step = self._feeding.get(node)
+    def loss_to_differentiate(self, backward: int, loss: Tensor) -> Tensor | None:
+        step = self._feeding.get(backward)
         return loss if step is None else step.hand_over(loss)
 
     def step(self, optimizer: Optimizer) -> None:

@@ -20,18 +20,15 @@ from torchpipe.compile.dynamic_axes import Batches
 from torchpipe.compile.graph import Graph, mark_loss
 from torchpipe.compile.joint_gradients import Computed, even_share
 from torchpipe.compile.verify import Fallback, first_line
-from torchpipe.core.accumulator import AccumulatorNode
 from torchpipe.core.context import Scope, traced
-from torchpipe.core.linking import steps_before
-from torchpipe.core.node import Node, StepNode
+from torchpipe.core.node import Node, Role
 from torchpipe.core.plan import Plan
-from torchpipe.core.update import Role, UpdateNode
-from torchpipe.ops.flow import If, Select
-from torchpipe.ops.steps import RunningStep
+from torchpipe.core.update import LossNode, UpdateNode
+from torchpipe.ops.flow import pick
+from torchpipe.ops.steps import StepNode
 from torchpipe.utils.errors import warn
 from torchpipe.utils.modules import talks_in_forward
 from torchpipe.utils.nested import snapshot, tensors
-from torchpipe.utils.user_code import is_built_in
 
 MOST_GRAPHS = 16
 PATIENCE = 64  # how often a further graph must come up before it is worth compiling
@@ -39,7 +36,7 @@ _UNTRACED = object()
 _VALUE_GUARDS = ("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH")
 
 
-def _forward(step: RunningStep, scope: Scope, selects: tuple[Select, ...] | None, held: int, data: Any) -> Any:
+def _forward(step: StepNode, scope: Scope, selects: tuple[Any, ...] | None, held: int, data: Any) -> Any:
     """What is traced. Its own code runs only when no trace's guards hold."""
     if not torch.compiler.is_compiling():
         return _UNTRACED
@@ -48,8 +45,8 @@ def _forward(step: RunningStep, scope: Scope, selects: tuple[Select, ...] | None
     output = loss = step.run_eagerly(data)
     traced.scope, traced.calls = None, []
     if selects is not None:
-        for select in selects:
-            loss = select.forward(loss)
+        for key in selects:
+            loss = pick(loss, key)
         if isinstance(loss, Tensor):
             mark_loss(loss, held)
     return output, calls
@@ -69,7 +66,7 @@ class CompiledStep:
         refusal: Why the Step runs eagerly from now on.
     """
 
-    def __init__(self, node: RunningStep, plan: Plan) -> None:
+    def __init__(self, node: StepNode, plan: Plan) -> None:
         self.node = node
         self.plan = plan
         self.scope = node.scope
@@ -77,8 +74,8 @@ class CompiledStep:
         self.lengths: dict[str, list[int]] = {}
         self.batches = Batches()
         self.refusal: str | None = None
-        self.backward: UpdateNode[Any] | None = None
-        self.selects: tuple[Select, ...] | None = None
+        self.backward: LossNode[Any] | None = None
+        self.selects: tuple[Any, ...] | None = None
         self._warned = self._entered = False
         self._early_zeros: list[UpdateNode[Any]] = []
         self._computed: Computed | None = None
@@ -108,8 +105,8 @@ class CompiledStep:
         if self.scope.device.type not in ("cpu", "cuda"):
             return f"capture works on the CPU and on CUDA, and not on {self.scope.device.type}"
         backwards = [backward for update in plan.updates for backward in update.backwards]
-        fed = [backward for backward in backwards if node in steps_before(backward)]
-        if len(fed) > 1 or any(backward.keeps_graph for backward in fed):
+        fed = [backward for backward in backwards if node in backward.path.steps]
+        if len(fed) > 1 or any(backward.retains_graph for backward in fed):
             return "several Backwards share its graph. Add the losses up, or give each Backward a Step of its own"
         if any(backward.op.create_graph for backward in fed):
             return "its Backward has create_graph=True, and a compiled graph cannot be differentiated twice"
@@ -117,9 +114,11 @@ class CompiledStep:
         if fed:
             self.backward = backward = fed[0]
             between = plan.nodes[node.number + 1 : backward.number]
-            self.selects = None if any(map(_may_use_graph, between)) else _selects_between(node, backward)
+            is_direct = backward.condition is node.condition and backward.op.gradient is None
+            if is_direct and not any(map(_may_use_graph, between)):
+                self.selects = backward.path.selections()
             self._early_zeros = [
-                zero for zero in backward.updates[0].zeros if zero in between and zero.condition is node.condition
+                zero for zero in backward.updates[0].zero_grads if zero in between and zero.condition is node.condition
             ]
         return None
 
@@ -189,7 +188,7 @@ class CompiledStep:
     def _wanted(self) -> list[Tensor] | None:
         """The parameters to differentiate, or None for all."""
         update = None if self.backward is None else self.backward.updates[0]
-        return None if update is None or update.alone else update.parameters()
+        return None if update is None or update.is_only_update else update.parameters()
 
     def _warn(self, message: str) -> None:
         if not self._warned:
@@ -230,7 +229,7 @@ class CompiledStep:
         if seed is None:
             return graph.compiled(*inputs)
         for zero in self._early_zeros:
-            zero.act_without_value()  # or two sets of gradients would be held at once
+            zero.act_without_input()  # or two sets of gradients would be held at once
         outputs, self._computed = graph.run_with_gradients(inputs, seed)
         return outputs
 
@@ -282,21 +281,12 @@ def _entry(step: CompiledStep, graph: Graph) -> Callable[..., Any]:
     return lambda *inputs: step._run_graph(weak, inputs)
 
 
-def _selects_between(step: Node[Any], backward: UpdateNode[Any]) -> tuple[Select, ...] | None:
-    """The Selects that lead from a Step to its loss, if the gradients may be worked out as early as the Step."""
-    path = list(backward.upstream())
-    if step not in path or backward.condition is not step.condition or backward.op.gradient is not None:
-        return None
-    selects = tuple(node.op for node in reversed(path[: path.index(step)]))
-    return selects if all(isinstance(op, Select) and is_built_in(type(op)) for op in selects) else None
-
-
 def _may_use_graph(node: Node[Any]) -> bool:
-    if node.is_reduced or isinstance(node, AccumulatorNode):
+    """Whether a node between the Step and Backward may need the autograd graph, which a joint graph does not keep."""
+    if node.is_reduced or node.role is Role.ACCUMULATOR:
         return False
-    if isinstance(node, UpdateNode) and node.role in (Role.BACKWARD, Role.OPTIMIZE, Role.SCALER):
-        return True
-    return node.runs_users_code or isinstance(node, StepNode) or isinstance(node.op, If)
+    has_condition = node.traits.conditional and node.traits.returns_branch_output  # an If calls the user's function
+    return node.traits.is_opaque or has_condition or node.role in (Role.STEP, Role.BACKWARD, Role.OPTIMIZE, Role.SCALER)
 
 
 def _reason(error: Exception) -> str:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from torchpipe.compile import torch_private
-from torchpipe.core.update import UpdateNode
+from torchpipe.core.update import LossNode
 
 
-def even_share(backward: UpdateNode[Any]) -> int:
+def even_share(backward: LossNode[Any]) -> int:
     """What a loss is divided by in a window of equal batches. The true divisor is known only at Backward."""
-    return 1 if backward.adds else backward.updates[0].accumulation.length
+    return 1 if backward.sums_loss else backward.updates[0].accumulation.length
 
 
 class Computed:
@@ -23,7 +23,7 @@ class Computed:
     def __init__(self, loss: Tensor, seed: Tensor, leaves: list[Tensor], gradients: Sequence[Tensor]) -> None:
         self.loss, self.seed, self.leaves, self.gradients = loss, seed, leaves, gradients
 
-    def deposit(self, backward: UpdateNode[Any]) -> bool:
+    def deposit(self, backward: LossNode[Any]) -> bool:
         """Add them to each ``grad`` and return True, unless someone has to see them pass through autograd."""
         if backward.scope.process_group.size > 1:
             return False
@@ -31,7 +31,7 @@ class Computed:
             if not leaf.is_leaf or torch_private.has_gradient_hooks(leaf):
                 return False
         factor = even_share(backward) / backward.updates[0].divisor(backward)
-        if (share := backward.updates[0].share) is not None:
+        if (share := backward.updates[0].counted_fraction) is not None:
             for gradient in self.gradients:
                 gradient.mul_(share.to(gradient.device))
         totals, parts = [], []

@@ -1,1 +1,1 @@
-"""The engine of one process: operators, the places where they run, and updates."""
+"""The engine: operators, their nodes, updates, and the plan that runs a batch through them."""

@@ -1,4 +1,4 @@
-"""Where a run is: the part that operators see through ``tp.context()``, and the part that the engine keeps."""
+"""The position of a run: what operators see through ``tp.context()``, and what only the engine uses."""
 
 import contextlib
 import math
@@ -11,25 +11,30 @@ from typing import Any, Protocol
 import torch
 
 from torchpipe.core.directions import Direction
+from torchpipe.core.frequency import Frequency
 from torchpipe.core.metrics_buffer import Kind, Listener, MetricsBuffer, Record, one_number
-from torchpipe.core.process_group import Backend, Call, ProcessGroup, SingleProcess
-from torchpipe.storage.run_files import RunFiles
+from torchpipe.core.process_group import ProcessGroup
+from torchpipe.core.protocols import Backend, Call
+from torchpipe.core.traits import Traits
 from torchpipe.utils import launcher, rng_state
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.nested import snapshot
 
 
 class Run:
-    """What all the stages of one Loop share. A chain that is called directly has one to itself.
+    """What all the stages of one Loop share. A chain that is called directly has a Run of its own.
 
     Attributes:
-        stage: The number of the round's stage that runs, or is next.
-        cut_stage: The stage whose pass ``update_limit`` cut short. Its round is not over until that pass is.
-        switched_optimizers: Those that have a train mode and are in it, so that evaluation has to switch them.
-        stopping: Whether passes end at their next safe point.
+        stage: The number of the stage that is running, or is next.
+        cut_stage: The stage whose pass ``update_limit`` cut short. The epoch is not over until that pass is.
+        stopping: Passes end at their next step boundary.
+        evaluated: The number of batches evaluated so far.
+        evaluations: The number of finished evaluations, which seeds the next one.
+        updates: The number of steps that each optimizer has taken.
+        optimizers_in_train_mode: Optimizers that have ``train()`` and ``eval()``, and that evaluation has to switch.
         directions: Which way each logged value improves, by its full name, where that is known.
-        schedules: The places of each Schedule, by the operator's ``id``.
-        evaluations: How many evaluations are finished. It keeps their random numbers apart.
+        schedules: The nodes of each Schedule, by the operator's ``id``.
+        files: The ``RunFiles`` that the run folder and each Save share, once there is one of them.
     """
 
     def __init__(self, trial: bool = False) -> None:
@@ -37,11 +42,11 @@ class Run:
         self.trains = False
         self.modules: list[torch.nn.Module] = []
         self.plans: list[Any] = []
-        self.switched_optimizers: list[torch.optim.Optimizer] = []
+        self.optimizers_in_train_mode: list[torch.optim.Optimizer] = []
         self.directions: dict[str, Direction] = {}
         self.schedules: dict[int, list[Any]] = {}
         self.metrics_buffer = MetricsBuffer(warns=not trial)
-        self.files = RunFiles()
+        self.files: Any = None
         self.epoch_limit: int | None = None
         self.update_limit: int | None = None
         self.epoch = self.stage = self.step = self.evaluated = self.evaluations = self.skipped = 0
@@ -62,7 +67,7 @@ class Run:
 
     @property
     def axis(self) -> int:
-        """Where a value logged now lies on a chart. Without training, ``step`` would put all points at 0."""
+        """The x value of what is logged now. In a run without training, ``step`` would put all points at 0."""
         return self.step if self.trains else self.evaluated
 
     @property
@@ -70,8 +75,8 @@ class Run:
         return self.update_limit is not None and max(self.updates.values(), default=0) >= self.update_limit
 
     @contextlib.contextmanager
-    def own_random_numbers(self) -> Iterator[None]:
-        """Give an evaluation random numbers that no other evaluation draws, and leave those of training alone."""
+    def own_rng(self) -> Iterator[None]:
+        """Give an evaluation an RNG state that no other evaluation has, and restore training's afterwards."""
         with rng_state.preserved():
             rng_state.branch(self.evaluations)
             yield
@@ -82,13 +87,14 @@ class Run:
         self.stopping = self.diverged = False
 
 
-class Running(Protocol):
-    """What a context needs of the place that runs."""
+class RunningNode(Protocol):
+    """What a context needs from the node that is running."""
 
-    @property
-    def planned(self) -> int | None: ...
-
-    def mean_over_ranks(self, number: float) -> float | None: ...
+    number: int
+    traits: Traits
+    frequency: Frequency
+    is_reduced: bool
+    is_main_only: bool
 
 
 class Context:
@@ -101,7 +107,7 @@ class Context:
         module: What the Epoch was given as its module.
         device: Where the module and the batch are.
         sample: What the Step received.
-        size: The batch's weight: its samples, or what ``Epoch(size=...)`` gave.
+        size: The batch's item count: its samples, or what ``Epoch(size=...)`` gave.
     """
 
     def __init__(self, scope: "Scope") -> None:
@@ -116,7 +122,7 @@ class Context:
 
     @property
     def epoch(self) -> int:
-        """The Loop's round, from 0."""
+        """The Loop's epoch, from 0."""
         return self._scope.run.epoch
 
     @property
@@ -126,7 +132,7 @@ class Context:
 
     @property
     def updates(self) -> int:
-        """The optimizer steps taken so far. With several optimizers, those of the one that took the most."""
+        """The optimizer steps taken so far. With several optimizers, the highest count."""
         return max(self._scope.run.updates.values(), default=0)
 
     def updates_of(self, optimizer: torch.optim.Optimizer) -> int:
@@ -141,7 +147,7 @@ class Context:
     @property
     def planned(self) -> int | None:
         """How many values this operator will get here in the whole run, or None if that is not known."""
-        return self._scope.node.planned
+        return self._scope.node.frequency.total
 
     @property
     def seconds(self) -> float:
@@ -150,26 +156,36 @@ class Context:
 
     @property
     def modules(self) -> list[torch.nn.Module]:
-        """The Loop's modules: first those that its Epochs run, then those that its operators hold."""
+        """The Loop's modules: first the Epochs' modules, then the modules that operators hold."""
         return list(self._scope.run.modules)
 
     @property
     def trial(self) -> bool:
-        """Whether this run is only tried out, by ``tp.check`` or ``tp.profile``. It should then write no file."""
+        """Whether this is a dry run of ``tp.check`` or ``tp.profile``. An operator should then write no file."""
         return self._scope.run.trial
 
     @property
     def rank(self) -> int:
-        """This process's number, from 0."""
+        """This process's rank, from 0."""
         return launcher.rank()
 
     def mean_over_ranks(self, x: Any) -> float | None:
-        """A batch's number as a float, weighted over the processes, so that all of them decide alike.
+        """The mean of a number over the processes, weighted by their batch sizes, so that all of them decide alike.
 
-        It is None if a process did not come here. With one process, right of an accumulator or an Epoch, and inside
-        PerUpdate, it is ``x``. Reading a tensor waits for its device.
+        It is None if a process skipped this operator. With one process, after an accumulator or an Epoch, and inside
+        PerUpdate, it is ``x`` as a float. Reading a tensor is a host sync.
         """
-        return self._scope.node.mean_over_ranks(one_number("mean_over_ranks", x))
+        scope, node, number = self._scope, self._scope.node, one_number("mean_over_ranks", x)
+        if node.is_reduced or node.traits.reduces_branch_input:
+            return number
+        if node.is_main_only:
+            raise needs_all_ranks(node)
+        if scope.process_group.size == 1:
+            return number
+        sums = scope.process_group.all_reduce(node.number, number * scope.size if scope.size else 0, scope.size)
+        if sums is None:
+            return None
+        return sums[0] / sums[1] if sums[1] else math.nan
 
     def log(self, name: str, value: Any, *, kind: Kind | None = None) -> None:
         """Record a value, as :class:`torchpipe.Log` does."""
@@ -179,13 +195,13 @@ class Context:
             traced.calls.append((traced.scope, "record", (name, snapshot(value), kind), {}))
 
     def stop(self, reason: str, checkpoint: bool = True) -> None:
-        """End the run at the next safe point: a batch's end with no window open, or a stage's end.
+        """End the run after the present optimizer step, or at the end of the stage.
 
-        With ``checkpoint=False`` the run has diverged. It ends with this batch, an open window is dropped, and no
-        further checkpoint is written.
+        ``checkpoint=False`` says that the run has diverged. It then ends with this batch, accumulated gradients are
+        dropped, and no further checkpoint is written.
         """
         run = self._scope.run
-        if self._scope.replaying:
+        if self._scope.in_closure:
             return
         run.stopping = True
         run.diverged = run.diverged or not checkpoint
@@ -194,19 +210,21 @@ class Context:
 
 
 class Scope(Context):
-    """The context of one plan, with what only the engine uses.
+    """The context of one plan, with the attributes that only the engine uses.
 
     Attributes:
-        place: The place that runs.
-        samples: How many the batch holds.
-        tokens: The batch's weight, where that is its tokens. It may be a tensor on the device.
-        weighs_losses: A loss counts by what it is a mean over, and not by the batch's size.
+        node: The node that is running.
+        backend: The compiler, or None for an eager run.
+        samples: The number of samples in the batch.
+        tokens: The number of tokens in the batch, if its loss is a mean over tokens. It may be a tensor on the device.
+        counts_loss_items: A loss is weighted by what it is a mean over, and not by the batch's size.
         update_limit: No optimizer steps more often than this in the present pass.
-        replaying: A closure runs the Step again, so nothing is logged or accumulated.
-        padding: This process is out of data, and runs another's batch to stay in step. The same holds.
+        in_closure: A closure is running the Step again, so nothing is logged or accumulated.
+        is_padding: This process is out of data, and runs another's batch to stay in lockstep. Nothing is logged or
+            accumulated then either.
     """
 
-    node: Running
+    node: RunningNode
 
     def __init__(self, run: Run, name: str = "", training: bool = False, module: Any = None) -> None:
         super().__init__(self)
@@ -214,36 +232,46 @@ class Scope(Context):
         self.name = name
         self.training = training
         self.module = module
-        self.process_group: ProcessGroup = SingleProcess()
-        self.backend = Backend()
+        self.process_group = ProcessGroup()
+        self.backend: Backend | None = None
         self.summary: dict[str, Any] = {}
         self.directions: dict[str, Direction] = {}  # of the summary's entries
         self.samples = 0
         self.tokens: Any = None
-        self.weighs_losses = True
+        self.counts_loss_items = True
         self.update_limit: int | None = None
-        self.in_batch = self.replaying = self.padding = False
+        self.in_batch = self.in_closure = self.is_padding = False
 
     def record(self, name: str, value: Any, kind: Kind | None, writer: Listener | None = None) -> None:
-        if not (self.replaying or self.padding):
+        if not (self.in_closure or self.is_padding):
             run = self.run
             record = Record(name, value, kind, run.axis, run.epoch)
             run.metrics_buffer.add(record, self.name, self.summary, None if run.trial else writer)
 
-    def on_result(self, call: Call, value: Any) -> Any:
-        """Work on a value that all processes share, on which this one's own batch has no bearing."""
-        size, padding = self.size, self.padding
-        self.size, self.padding = 1, False
+    def call_on_result(self, call: Call, value: Any) -> Any:
+        """Call a node on a value that all processes share, to which this process's batch size does not apply."""
+        size, padding = self.size, self.is_padding
+        self.size, self.is_padding = 1, False
         try:
             return call(value)
         finally:
-            self.size, self.padding = size, padding
+            self.size, self.is_padding = size, padding
 
-    def weighted_mean(self, node: int, number: float) -> float | None:
-        sums = self.process_group.total(node, number * self.size if self.size else 0, self.size)
-        if sums is None:
-            return None
-        return sums[0] / sums[1] if sums[1] else math.nan
+    @contextlib.contextmanager
+    def closure(self) -> Iterator[None]:
+        self.in_closure = True
+        try:
+            yield
+        finally:
+            self.in_closure = False
+
+    def close(self) -> None:
+        """Drop the references to the user's objects, the run's too."""
+        self.module = self.sample = self.backend = None
+        self.process_group = ProcessGroup()
+        run = self.run
+        run.modules, run.plans, run.schedules, run.optimizers_in_train_mode = [], [], {}, []
+        run.updates.clear()
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -258,7 +286,7 @@ current: ContextVar[Scope | None] = ContextVar("torchpipe_context", default=None
 
 
 class Traced:
-    """Set only as the tracer of ``compile=True`` sees it, which cannot read a ContextVar or keep a logbook."""
+    """The scope while ``compile=True`` traces a Step. The tracer can neither read a ContextVar nor log."""
 
     scope: Scope | None = None
     calls: list[tuple[Any, str, tuple[Any, ...], dict[str, Any]]]  # methods to call once the graph has run
@@ -267,13 +295,20 @@ class Traced:
 traced = Traced()
 
 
+def needs_all_ranks(node: RunningNode) -> PipelineError:
+    return PipelineError(
+        f"{node} needs all processes, and OnMain runs in one.",
+        "Move it out, and give OnMain only what writes or sends its result.",
+    )
+
+
 def running_scope() -> Scope | None:
     """The scope, if a chain is running."""
     return traced.scope or current.get()
 
 
 def context() -> Context:
-    """Tell the running operator where it is."""
+    """The :class:`Context` of the operator that is running."""
     found = traced.scope or current.get()
     if found is None:
         raise PipelineError(

@@ -1,4 +1,4 @@
-"""Running a chain without a runner."""
+"""Calling a chain directly, without an Epoch."""
 
 import sys
 import time
@@ -17,22 +17,22 @@ from torchpipe.utils.errors import PipelineError, warn
 
 
 class DirectCalls:
-    """The state of a chain that is called by hand."""
+    """The plan and the running state of a chain that is called directly."""
 
     def __init__(self, op: Operator) -> None:
         self.run = Run()
         self.run.started = time.monotonic()
         self.scope = Scope(self.run, "valid")
         self.plan = Plan(op, self.scope)
-        self._started = False
+        self._started = self._is_bound = False
         if self.plan.trains:
             self.scope.name = "train"
             self.scope.training = self.run.trains = True
-        self.plan.root.expect(Frequency("batch"))
+        self.plan.root.infer(Frequency("batch"))
         check_update_order(self.plan)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        # At exit this file's globals may be gone, so the test comes as a default argument.
+        # At exit this file's globals may be gone, so the function is a default argument.
         if not is_finalizing() and hasattr(self, "plan"):
             self.plan.close()
 
@@ -44,7 +44,7 @@ class DirectCalls:
         outer = None if plan.trains else current.get()
         if outer is not None and len(args) == 1:
             # A helper chain inside another operator sees, and logs to, the pass that is running.
-            if not self._started:
+            if not self._is_bound:
                 self._bind(None)
             return plan.root.run(args[0])
         self._bind(args[0] if len(args) == 2 else None)
@@ -58,7 +58,8 @@ class DirectCalls:
         return result
 
     def _bind(self, module: Any) -> None:
-        if module is not self.scope.module or not self._started:
+        is_new = module is not self.scope.module or not self._started
+        if is_new:
             self.scope.module = module
             self.run.modules = self.plan.modules()
         self.plan.move()
@@ -66,7 +67,10 @@ class DirectCalls:
             with self.scope.entered():
                 self.plan.start(Probe())
             self._started = True
-        self.plan.bind()
+        if is_new or not self._is_bound:
+            self._is_bound = False  # if binding raises, the next call raises too
+            self.plan.bind()
+            self._is_bound = True
 
     def finish(self) -> dict[str, Any]:
         if not self._started:

@@ -1,4 +1,4 @@
-"""Whether a value improves by falling or by rising. Nodes hand this down the chain, as they hand down the value."""
+"""Whether a value improves by falling or by rising. A mapping has a direction for each entry."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -30,7 +30,7 @@ def under_name(known: Directions, name: str) -> Directions:
 
 
 def declared_by(metric: object) -> Directions:
-    """What a metric says of itself with ``higher_is_better``. A subclass with its own result says nothing."""
+    """The direction in a metric's ``higher_is_better``. A subclass that overrides ``calculate`` does not inherit it."""
     for holder in (metric, *type(metric).__mro__):
         attributes = getattr(holder, "__dict__", {})
         if "higher_is_better" in attributes:

@@ -29,7 +29,7 @@ class Editor:
         self.replaced = 0
 
     def _matches(self, parts: tuple[Operator, ...], start: int) -> int:
-        """How many parts from ``start`` on are the target."""
+        """The number of parts from ``start`` on that match the target, or 0."""
         if isinstance(self.target, type):
             return int(isinstance(parts[start], self.target))
         if not is_operator(self.target):
@@ -48,7 +48,7 @@ class Editor:
                     yield from self.find(branch)
 
     def replace(self, op: Operator, new: Operator) -> Operator:
-        """``op`` with ``new`` in place of each match. What holds no match is shared, since it is never changed."""
+        """``op`` with ``new`` in place of each match. Operators without a match are shared: they are immutable."""
         parts = op.__parts__()
         before = self.replaced
         edited: list[Operator] = []
@@ -76,11 +76,11 @@ class Editor:
         branches = {name: map_containers(edit, getattr(op, name)) for name in op.__make_node__().branch_names}
         if all(old is now for old, now in changes):
             return op
-        twin = shallow_copy(op)
-        vars(twin).update(branches)
-        vars(twin)[pickles.WRITTEN] = _respelled(repr(op), changes)
-        twin.__edited__()
-        return twin
+        copy = shallow_copy(op)
+        vars(copy).update(branches)
+        vars(copy)[pickles.WRITTEN] = _edited_repr(repr(op), changes)
+        copy.__edited__()
+        return copy
 
     def require_match(self, whole: object) -> None:
         if not self.replaced:
@@ -89,13 +89,13 @@ class Editor:
             )
 
 
-def _respelled(written: str, changes: list[tuple[Operator, Operator]]) -> str:
-    """A call as it was written, with the new branches in place of the old ones."""
+def _edited_repr(written: str, changes: list[tuple[Operator, Operator]]) -> str:
+    """An operator's repr, with the reprs of its new branches in place of the old ones."""
     done, bracket, rest = written.partition("(")
     done += bracket
     for old, now in changes:
-        spellings = [repr(old), short_repr(getattr(old, "fn", old))]  # a function is written without its Lambda
-        if found := next((spelling for spelling in spellings if spelling in rest), None):
+        reprs = [repr(old), short_repr(getattr(old, "fn", old))]  # a function is written without its Lambda
+        if found := next((text for text in reprs if text in rest), None):
             skipped, _, rest = rest.partition(found)
             done += skipped + (found if old is now else repr(now))
     return done + rest

@@ -1,4 +1,4 @@
-"""How often a place gets a value. Printed chains, scheduler factories and ``context().planned`` all go by this."""
+"""How often a node gets an input. Printed chains, scheduler factories and ``context().planned`` all use this."""
 
 import itertools
 from typing import Literal, NamedTuple
@@ -7,12 +7,12 @@ _PLURALS = {"batch": "batches", "update": "updates", "pass": "passes", "run": "r
 
 
 class Frequency(NamedTuple):
-    """Values come ``times`` times on every ``n``-th ``unit``.
+    """Inputs come ``times`` times on every ``n``-th ``unit``.
 
     Attributes:
         unit: None in a chain that does not show where it will be used.
-        counts: How many come in each planned pass, or for a stage in each round. None where that is not known.
-        sometimes: A condition lets only some of them through.
+        counts: The number of inputs in each planned pass, or for a stage in each epoch. None where that is not known.
+        sometimes: A condition lets only some inputs through.
     """
 
     unit: Literal["batch", "update", "pass", "run"] | None
@@ -34,23 +34,23 @@ class Frequency(NamedTuple):
         return None if self.counts is None else sum(self.counts)
 
     def conditional(self) -> "Frequency":
-        """Of the values that meet some condition."""
+        """The frequency of the inputs that meet some condition."""
         return self._replace(counts=None, sometimes=True)
 
     def repeated(self, times: int) -> "Frequency":
-        """With each value coming several times."""
+        """The frequency if each input comes several times."""
         counts = None if self.counts is None else [count * times for count in self.counts]
         # Each repeat of a stage is a pass of its own.
         return self._replace(counts=counts, times=self.times if self.unit == "pass" else self.times * times)
 
     def every(self, n: int) -> "Frequency":
-        """Of the nth, 2nth, ... value, counting across passes."""
+        """The frequency of the nth, 2nth, ... input, counting across passes."""
         if self.counts is None:
             return self._replace(n=self.n * n)
         turns = [total // n for total in itertools.accumulate(self.counts, initial=0)]
         return self._replace(n=self.n * n, counts=[after - before for before, after in itertools.pairwise(turns)])
 
     def grouped(self, n: int) -> "Frequency":
-        """With one value for each ``n``, and one for those left over when a pass ends."""
+        """The frequency of one output for each ``n`` inputs, and one for the remainder of each pass."""
         counts = None if self.counts is None else [-(-count // n) for count in self.counts]
         return self._replace(n=self.n * n, counts=counts)

@@ -1,11 +1,12 @@
-"""Grouping a chain's places into updates, and refusing the chains that cannot be right."""
+"""Grouping a chain's nodes into updates, and refusing the groupings that cannot be right."""
 
 from typing import Any
 
-from torchpipe.core.accumulation import Accumulation
-from torchpipe.core.node import Branch, Node, StepNode
+from torchpipe.core.loss_path import LossPath, is_step
+from torchpipe.core.node import Branch, Node, Role, owners, upstream
 from torchpipe.core.scaling import Scaling
-from torchpipe.core.update import Role, Update, UpdateNode
+from torchpipe.core.update import Accumulation, Update, UpdateNode, is_backward, is_update_node
+from torchpipe.core.update_segments import ApplySegment, GradsSegment
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.modules import overlap
 
@@ -15,190 +16,188 @@ _SHARE_A_BRANCH = (
 )
 
 
-def link(nodes: list[Node[Any]]) -> list[Update]:
-    """Check a chain's places, and return its updates in running order."""
-    members = [node for node in nodes if isinstance(node, UpdateNode) and not _is_inside_a_member(node)]
-    for member in members:
-        if member.by_position:
-            member.role = _role_by_position(member, members)
-    updates = _open_updates(members)
-    for member in members:
-        if member.role is Role.ZERO:
-            _join_zero(member, updates)
-        elif member.role in (Role.FOLLOW, Role.SCALER):
-            _join_follower(member, updates)
+def link(all_nodes: list[Node[Any]]) -> list[Update]:
+    """Check a chain's nodes, and return its updates in running order."""
+    nodes = [node for node in filter(is_update_node, all_nodes) if not _is_nested(node)]
+    for node in nodes:
+        if node.by_position:
+            node.role = _role_by_position(node, nodes)
+        if is_backward(node):
+            node.path = LossPath(node)
+    updates = _open_updates(nodes)
+    for node in nodes:
+        if node.role is Role.ZERO_GRAD:
+            _add_zero_grad(node, updates)
+        elif node.role in (Role.POST_STEP, Role.SCALER):
+            _add_post_step(node, updates)
     for update in updates:
-        _settle(update, updates, members)
-    _share_scalers(updates, members)
-    for node in reversed(nodes):  # so that a place can ask those in its branches
-        node.check()
+        _configure(update, updates)
+    _share_scalers(updates, nodes)
+    for each in reversed(all_nodes):  # so that a node can rely on the nodes in its branches
+        each.check()
     return updates
 
 
-def steps_before(node: Node[Any]) -> list[StepNode[Any]]:
-    """The Steps that the value at a place comes from."""
-    candidates = (inner for outer in node.upstream() for inner in (outer, *outer.inside()))
-    return [inner for inner in candidates if isinstance(inner, StepNode)]
-
-
-def _is_inside_a_member(member: UpdateNode[Any]) -> bool:
-    outer = next((owner for owner in member.owners() if isinstance(owner, UpdateNode)), None)
-    if outer is not None and not member.only_looks:
+def _is_nested(node: UpdateNode[Any]) -> bool:
+    """Whether a node stands inside another node of an update, such as PerUpdate. Only a read-only one may."""
+    outer = next(filter(is_update_node, owners(node)), None)
+    if outer is not None and not node.is_read_only:
         raise PipelineError(
-            f"{member} is a member of an update, and stands inside {type(outer.op).__name__}.",
+            f"{node} is a member of an update, and stands inside {type(outer.op).__name__}.",
             "Put it beside that in the chain: it acts once per update as it is.",
         )
     return outer is not None
 
 
-def _role_by_position(member: UpdateNode[Any], members: list[UpdateNode[Any]]) -> Role:
-    """GRADIENTS after a Backward or before a further Optimize of the same update, and FOLLOW after its last."""
-    marks = [m for m in members if m.condition is member.condition and m.role in (Role.BACKWARD, Role.OPTIMIZE)]
-    before = [mark.role for mark in marks if mark.number < member.number]
-    after = [mark for mark in marks if mark.number > member.number]
-    if not before or member.is_reduced:
+def _role_by_position(node: UpdateNode[Any], nodes: list[UpdateNode[Any]]) -> Role:
+    """PRE_STEP after a Backward or before another Optimize of the same update, and POST_STEP after the last."""
+    marks = [each for each in nodes if each.condition is node.condition and each.role in (Role.BACKWARD, Role.OPTIMIZE)]
+    before = [mark.role for mark in marks if mark.number < node.number]
+    after = [mark.role for mark in marks if mark.number > node.number]
+    if not before or node.is_reduced:
         raise PipelineError(
-            f"{member} is in no update.",
+            f"{node} is in no update.",
             "Put it between Backward and Optimize, or after Optimize, in their own If or Every branch. "
             "To act on every nth update, write tp.PerUpdate(tp.Every(n, op)), or in a subclass count the calls of op.",
         )
-    if before[-1] is Role.BACKWARD or (after and after[0].role is Role.OPTIMIZE):
-        return Role.GRADIENTS
-    return Role.FOLLOW
+    return Role.PRE_STEP if before[-1] is Role.BACKWARD or after[:1] == [Role.OPTIMIZE] else Role.POST_STEP
 
 
-def _open_updates(members: list[UpdateNode[Any]]) -> list[Update]:
-    """A Backward that comes first, or after an Optimize, opens an update. What works on its gradients joins it."""
+def _open_updates(nodes: list[UpdateNode[Any]]) -> list[Update]:
+    """A Backward that comes first, or after an Optimize, opens an update. The nodes that use its gradients join it."""
     updates: list[Update] = []
     latest: dict[Branch | None, Update] = {}
-    for member in members:
-        if member.role not in (Role.BACKWARD, Role.GRADIENTS, Role.OPTIMIZE):
+    for node in nodes:
+        if node.role not in (Role.BACKWARD, Role.PRE_STEP, Role.OPTIMIZE):
             continue
-        condition = member.condition
-        while member.only_looks and condition not in latest and condition is not None and condition.owner is not None:
+        condition = node.condition
+        while node.is_read_only and condition not in latest and condition is not None and condition.owner is not None:
             condition = condition.owner.condition  # as in Every(100, GradNorm())
-        update = None if member.is_reduced else latest.get(condition)
-        if member.role is Role.BACKWARD:
-            _check_graph(member)
+        update = None if node.is_reduced else latest.get(condition)
+        if node.role is Role.BACKWARD:
+            _check_graph(node)
             if update is not None and update.optimizes:
                 update = None
-        elif update is None and not member.brings_gradients:
-            elsewhere = any(other.role is Role.BACKWARD and other.number < member.number for other in members)
+        elif update is None and not node.has_own_closure:
+            is_elsewhere = any(other.role is Role.BACKWARD and other.number < node.number for other in nodes)
             raise PipelineError(
-                f"{member} has no Backward before it, so it has no gradients to work on.",
-                _SHARE_A_BRANCH if elsewhere else "Write ... ** tp.Backward() ** tp.Optimize(optimizer).",
+                f"{node} has no Backward before it, so it has no gradients to work on.",
+                _SHARE_A_BRANCH if is_elsewhere else "Write ... ** tp.Backward() ** tp.Optimize(optimizer).",
             )
         if update is None:
-            update = latest[member.condition] = Update(member.scope)
+            update = latest[node.condition] = Update(node.scope)
             updates.append(update)
-        update.join(member)
+        update.add_node(node)
     return updates
 
 
 def _check_graph(backward: UpdateNode[Any]) -> None:
-    for node in backward.upstream():
-        if isinstance(node, StepNode):
+    for node in upstream(backward):
+        if is_step(node):
             if node.gradient is False:
                 raise PipelineError(
                     f"{node} has gradient=False, so {backward} has no graph to follow.",
                     "Leave gradient unset, or take Backward out of this chain.",
                 )
             return
-        if node.cuts_graph or node.gathers:
+        if node.traits.cuts_graph or node.traits.reduces:
             raise PipelineError(
                 f"{node} cuts the graph between the Step and {backward}.",
                 "Move it after Backward, or into its own branch of a tp.Split.",
             )
 
 
-def _join_zero(zero: UpdateNode[Any], updates: list[Update]) -> None:
+def _add_zero_grad(zero_grad: UpdateNode[Any], updates: list[Update]) -> None:
+    """A ZeroGrad joins each update whose gradients it clears."""
     for update in updates:
-        cleared = [optimize for optimize in update.optimizes if overlap(zero.subject, optimize.subject)]
+        cleared = [optimize for optimize in update.optimizes if overlap(zero_grad.subject, optimize.subject)]
         for optimize in cleared:
-            if update.backwards and update.opener.number < zero.number < optimize.number:
+            if update.backwards and update.first.number < zero_grad.number < optimize.number:
                 raise PipelineError(
-                    f"{zero} erases the gradients between Backward and {optimize}.",
+                    f"{zero_grad} erases the gradients between Backward and {optimize}.",
                     "Move it before Backward or after Optimize.",
                 )
         if cleared or not update.optimizes:
-            update.join(zero)
+            update.add_node(zero_grad)
 
 
-def _join_follower(member: UpdateNode[Any], updates: list[Update]) -> None:
-    """It joins the update that it follows. Anywhere else it acts on every value."""
-    begun = [u for u in updates if u.condition is member.condition and u.optimizes and u.opener.number < member.number]
-    if member.is_reduced or not begun:
+def _add_post_step(node: UpdateNode[Any], updates: list[Update]) -> None:
+    """A node joins the update that it follows. If it follows none, it acts on every input."""
+    in_branch = [update for update in updates if update.condition is node.condition and update.optimizes]
+    begun = [update for update in in_branch if update.first.number < node.number]
+    if node.is_reduced or not begun:
         return
     candidates = begun[-1].optimizes
-    if member.subject is not None:
-        served = [o for update in begun for o in update.optimizes if overlap(member.subject, o.subject)]
+    if node.subject is not None:
+        served = [each for update in begun for each in update.optimizes if overlap(node.subject, each.subject)]
         candidates = served or candidates
-    done = [optimize for optimize in candidates if optimize.number < member.number]
-    if not done:
-        raise PipelineError(f"{member} follows an optimizer's step, but stands before it.", "Move it after Optimize.")
-    member.follows = done if member.by_position else done[-1:]
-    done[-1].updates[0].join(member)
+    earlier = [optimize for optimize in candidates if optimize.number < node.number]
+    if not earlier:
+        raise PipelineError(f"{node} follows an optimizer's step, but stands before it.", "Move it after Optimize.")
+    node.follows = earlier if node.by_position else earlier[-1:]
+    earlier[-1].updates[0].add_node(node)
 
 
-def _agreed(update: Update, name: str, unset: Any) -> Any:
-    given = [member for member in update.members if getattr(member, name) not in (unset, None)]
-    for member in given[1:]:
-        if getattr(member, name) != getattr(given[0], name):
+def _shared_argument(update: Update, name: str, default: Any) -> Any:
+    """An argument that any node may give for the whole update."""
+    giving = [node for node in update.nodes if getattr(node, name) not in (default, None)]
+    for node in giving[1:]:
+        if getattr(node, name) != getattr(giving[0], name):
             raise PipelineError(
-                f"{given[0]} and {member} belong to one update but disagree on {name}.",
+                f"{giving[0]} and {node} belong to one update but disagree on {name}.",
                 f"Give {name} once, on Optimize: it holds for the whole update.",
             )
-    return getattr(given[0], name) if given else unset
+    return getattr(giving[0], name) if giving else default
 
 
-def _settle(update: Update, updates: list[Update], members: list[UpdateNode[Any]]) -> None:
+def _configure(update: Update, updates: list[Update]) -> None:
     if not update.optimizes and len(updates) > 1:
-        raise PipelineError(f"{update.opener} has no Optimize after it.", _SHARE_A_BRANCH)
-    for member in update.members:
-        is_bounded = member.role is Role.GRADIENTS and update.optimizes
-        if is_bounded and not update.last < member.number < update.optimizes[-1].number:
-            raise PipelineError(f"{member} works on finished gradients.", "Move it between Backward and Optimize.")
-    update.accumulation = Accumulation(_agreed(update, "accumulate", 1))
-    update.alone = len(updates) == 1
-    update.steps_on_nothing = any(hasattr(optimizer, "noise_multiplier") for optimizer in update.optimizers())
-    in_fp16 = False
+        raise PipelineError(f"{update.first} has no Optimize after it.", _SHARE_A_BRANCH)
+    for node in update.nodes if update.optimizes else ():
+        if node.role is Role.PRE_STEP and not update.last_backward < node.number < update.optimizes[-1].number:
+            raise PipelineError(f"{node} works on finished gradients.", "Move it between Backward and Optimize.")
+    update.accumulation = Accumulation(_shared_argument(update, "accumulate", 1))
+    update.is_only_update = len(updates) == 1
+    update.steps_on_empty_batch = any(hasattr(optimizer, "noise_multiplier") for optimizer in update.optimizers())
     for backward in update.backwards:
-        steps = steps_before(backward)
-        in_fp16 = in_fp16 or any(step.precision == "fp16" for step in steps)
-        backward.adds = any(step.adds for step in steps)
-        later = [other for other in members if other.role is Role.BACKWARD and other.number > backward.number]
-        is_shared = any(not set(steps).isdisjoint(steps_before(other)) for other in later)
-        backward.keeps_graph = is_shared or any(owner.repeats for owner in backward.owners())
-    scaler = _agreed(update, "scaler", None)
-    update.scaling = Scaling(scaler, owned=scaler is None and in_fp16)
+        steps = set(backward.path.steps)
+        backward.sums_loss = any(step.sums_loss for step in steps)
+        later = [other for each in updates for other in each.backwards if other.number > backward.number]
+        is_shared = any(not steps.isdisjoint(other.path.steps) for other in later)
+        backward.retains_graph = is_shared or any(owner.traits.repeats for owner in owners(backward))
+    scaler = _shared_argument(update, "scaler", None)
+    in_fp16 = any(step.precision == "fp16" for backward in update.backwards for step in backward.path.steps)
+    update.scaling = Scaling(scaler, is_owned=scaler is None and in_fp16)
     if update.accumulation.length > 1:
-        _check_window(update, updates)
+        _check_accumulation(update, updates)
+    update.grads = GradsSegment(update)
+    update.apply = ApplySegment(update)
 
 
-def _share_scalers(updates: list[Update], members: list[UpdateNode[Any]]) -> None:
-    """A scaler adapts at an UpdateGradScaler that names it, or else after the last Optimize that uses it."""
+def _share_scalers(updates: list[Update], nodes: list[UpdateNode[Any]]) -> None:
+    """A scaler is updated at an UpdateGradScaler that names it, or else after the last Optimize that uses it."""
     for update in updates:
         scaler = update.scaling.scaler
         if scaler is None:
             continue
         peers = [other for other in updates if other.scaling.scaler is scaler]
-        naming = [member for member in members if member.role is Role.SCALER and member.scaler is scaler]
+        naming = [node for node in nodes if node.role is Role.SCALER and node.scaler is scaler]
         update.scaling = peers[0].scaling
-        update.adapts_scaler = not naming and update is peers[-1]
-        for member in naming:
-            member.scaling = update.scaling
+        update.updates_scaler = not naming and update is peers[-1]
+        for node in naming:
+            node.scaling = update.scaling
 
 
-def _check_window(update: Update, updates: list[Update]) -> None:
-    if len({backward.adds for backward in update.backwards}) > 1:
+def _check_accumulation(update: Update, updates: list[Update]) -> None:
+    if len({backward.sums_loss for backward in update.backwards}) > 1:
         raise PipelineError(
-            f"The update of {update.opener} accumulates losses with reduction='sum' and losses that are means.",
+            f"The update of {update.first} accumulates losses with reduction='sum' and losses that are means.",
             "Give all its criteria the same reduction.",
         )
     for other in updates:
         if other is not update and not set(update.parameters()).isdisjoint(other.parameters()):
             raise PipelineError(
                 f"{update.optimizes[0]} accumulates gradients of parameters that {other.optimizes[0]} also steps, so "
-                "their windows would mix.",
+                "their gradients would mix.",
                 "Sum the losses into one update, or drop accumulate.",
             )

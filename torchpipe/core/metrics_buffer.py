@@ -1,4 +1,4 @@
-"""Logged values wait here, on their device, and are read in bulk."""
+"""The buffer in which logged tensors stay on their device, until they are read in bulk with one host sync."""
 
 import collections
 import math
@@ -35,13 +35,13 @@ Listener = Callable[[Record], None]
 
 
 class MetricsBuffer:
-    """Hands each logged value, once it is read, to its pass's summary and to every listener.
+    """Buffers logged values, and delivers each to the summary of its pass and to every listener.
 
     Attributes:
-        round: The last value of each full name in this round.
-        writers_wait: Whether a value waits that has a writer of its own.
+        round: The last value of each full name in this epoch.
+        writers_wait: A buffered value has a SummaryWriter of its own.
         repeats: For each full name, how many of the next values the listeners have had already.
-        evaluations: The names of the Epochs that evaluate. There a metric may be undefined, and only a loss may not.
+        evaluations: The names of the Epochs that evaluate. There only a NaN loss gives a warning, and no NaN metric.
     """
 
     def __init__(self, warns: bool = True) -> None:
@@ -56,7 +56,7 @@ class MetricsBuffer:
         self._warned: set[str] = set()
 
     def add(self, record: Record, prefix: str, summary: dict[str, Any], writer: Listener | None = None) -> None:
-        """Note a value without reading it. Only the listeners get its name with ``prefix``."""
+        """Buffer a value without reading it. Only the listeners get its name with ``prefix``."""
         name, value, kind, step, epoch = record
         if isinstance(value, Tensor):
             value = value.detach().clone()  # the next batch may overwrite it in place
@@ -75,7 +75,7 @@ class MetricsBuffer:
             self.flush()
 
     def flush(self) -> None:
-        """Read all that waits, with one transfer per device and dtype, and deliver it."""
+        """Read all buffered values, with one transfer per device and dtype, and deliver them."""
         waiting = self._waiting
         self._waiting = []
         self._waiting_bytes = 0
@@ -126,18 +126,19 @@ def _kind_of(value: Any) -> Kind | None:
 
 
 def one_number(owner: str, value: Any) -> float:
-    """A value that ``owner`` decides by, read now."""
+    """The value that the operator ``owner`` watches, as a float. For a tensor this is a host sync."""
     try:
         return float(value.detach() if isinstance(value, Tensor) else value)
     except (TypeError, ValueError, RuntimeError):
         keys = f", one of {', '.join(map(repr, value))}" if isinstance(value, Mapping) and value else ""
         raise PipelineError(
-            f"{owner} watches one number, and got a {type(value).__name__}.", f"Pick it with tp.Select{keys}."
+            f"{owner} watches one number, and got a {type(value).__name__}.",
+            f"Pick it with tp.Select or fit's monitor={keys}.",
         ) from None
 
 
 def read_numbers(values: list[Any]) -> list[float]:
-    """Numbers and one-element tensors as floats. This is the one place where logging waits for a device."""
+    """Numbers and one-element tensors as floats. This is the only host sync of logging."""
     floats = [0.0] * len(values)
     groups: dict[Any, list[int]] = {}
     for index, value in enumerate(values):

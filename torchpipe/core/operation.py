@@ -7,24 +7,22 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, cast, overload
 
 from torchpipe.core.direct import DirectCalls
 from torchpipe.core.editing import Editor
-from torchpipe.core.node import Node, Skip, StatelessNode
+from torchpipe.core.node import Node
 from torchpipe.core.outline import outline
+from torchpipe.core.traits import Traits
 from torchpipe.upgrade import pickles
 from torchpipe.utils.diagram import diagram, text_tree
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.redaction import notice
 from torchpipe.utils.reprs import HasCallRepr, call_repr, short_repr
-from torchpipe.utils.user_code import is_built_in
 
 T = TypeVar("T")
 Operand = Callable[..., Any]
 """An operator, or a function that is wrapped in a Lambda."""
 
-_Skip = Skip  # pickles of SKIP name it so
-
 
 class _OperationType(abc.ABCMeta):
-    """Notes how each operator was written, and catches ``tp.Backward ** tp.Detach``."""
+    """Records each operator's constructor call for its repr, and catches ``tp.Backward ** tp.Detach``."""
 
     if not TYPE_CHECKING:
 
@@ -53,8 +51,8 @@ class Operation(HasCallRepr, metaclass=_OperationType):
     """The base of all operators. Write ``forward(data)``; calling ``super().__init__()`` is optional.
 
     Your operator is never copied. If it has ``state_dict`` and ``load_state_dict`` it is in every checkpoint;
-    if not, the modules, optimizers and random generators among its attributes are. For state that belongs to the place
-    where the operator is used, subclass :class:`Stateful`.
+    if not, the modules, optimizers and random generators among its attributes are. For state that belongs to one
+    position in a chain, subclass :class:`Stateful`. To declare more about it, set :class:`Traits`.
 
     Example::
 
@@ -79,11 +77,11 @@ class Operation(HasCallRepr, metaclass=_OperationType):
         return Pipeline(other, self)
 
     def __call__(self, *args: Any) -> Any:
-        """Run without a runner: ``chain(module, sample)``, or ``chain(data)`` where the chain holds no Step."""
+        """Run without an Epoch: ``chain(module, sample)``, or ``chain(data)`` where the chain holds no Step."""
         return _direct_calls(self).call(*args)
 
     def finish(self) -> dict[str, Any]:
-        """End a pass of direct calls: step an open window, empty the accumulators, and return the summary."""
+        """End a pass of direct calls: step on accumulated gradients, empty the accumulators, return the summary."""
         return _direct_calls(self).finish()
 
     @overload
@@ -138,7 +136,7 @@ class Pipeline(Operation):
 
     def __init__(self, *operators: Operand) -> None:
         self._operators = tuple(part for op in operators for part in as_operator(op).__parts__())
-        vars(self)[pickles.WRITTEN] = ""  # spelled on demand, which keeps a long chain cheap to build
+        vars(self)[pickles.WRITTEN] = ""  # the repr is made on demand, which keeps a long chain cheap to build
 
     def forward(self, data: Any) -> Any:
         return self(data)
@@ -164,7 +162,9 @@ class Pipeline(Operation):
 
 
 class Lambda(Operation):
-    """Apply a function. A plain callable next to an operator is wrapped in this by itself."""
+    """Apply a function. A plain callable next to an operator is wrapped in a Lambda automatically."""
+
+    traits = Traits(required_in_checkpoint=False)
 
     def __init__(self, fn: Callable[[Any], Any]) -> None:
         if not callable(fn):
@@ -175,16 +175,9 @@ class Lambda(Operation):
         return self.fn(data)
 
     def __make_node__(self) -> Node[Any]:
-        return _LambdaNode(self)
-
-
-class _LambdaNode(StatelessNode[Lambda]):
-    @property
-    def runs_users_code(self) -> bool:
-        return isinstance(self.op.fn, Operation) or not is_built_in(self.op.fn) or not is_built_in(type(self.op))
-
-    def label(self) -> str:
-        return short_repr(self.op.fn) if type(self.op) is Lambda else repr(self.op)
+        node = Node(self)
+        node.label = short_repr(self.fn) if type(self) is Lambda else None
+        return node
 
 
 def _direct_calls(op: Operation) -> DirectCalls:

@@ -8,32 +8,34 @@ from torch.optim import Optimizer
 
 
 class Scaling:
-    """Unscales each optimizer once, and lets the scaler adapt once it has been used.
+    """Unscales each optimizer's gradients once, and updates the scaler once it has been used.
 
     Args:
         scaler: The user's GradScaler, or None.
-        owned: Make one, since a Step runs in fp16.
+        is_owned: Make a GradScaler, since a Step runs in fp16.
+
+    Attributes:
+        is_present: There is a scaler, or will be one once the device is known.
+        is_used: The scaler has unscaled or stepped since its last update.
     """
 
-    def __init__(self, scaler: torch.amp.GradScaler | None = None, owned: bool = False) -> None:
+    def __init__(self, scaler: torch.amp.GradScaler | None = None, is_owned: bool = False) -> None:
         self.scaler = scaler
-        self.owned = owned
-        self.used = False
+        self.is_owned = is_owned
+        self.is_present = is_owned or scaler is not None
+        self.is_used = False
         self._unscaled: list[Optimizer] = []
 
     @property
-    def present(self) -> bool:
-        return self.owned or self.scaler is not None
-
-    @property
-    def enabled(self) -> bool:
+    def is_enabled(self) -> bool:
         return self.scaler is not None and self.scaler.is_enabled()
 
     def bind(self, device: torch.device) -> None:
-        if self.owned and self.scaler is None:
+        if self.is_owned and self.scaler is None:
             self.scaler = torch.amp.GradScaler(device.type)
-        # A scaler only makes its tensors at its first loss, and a loaded window may close before there is one.
-        self.scale(torch.zeros((), device=device))
+        if self.scaler is not None:
+            # A scaler makes its tensors at its first loss, and a resumed accumulation may step before there is one.
+            self.scaler.scale(torch.zeros((), device=device))
 
     def scale(self, loss: Tensor) -> Tensor:
         return loss if self.scaler is None else self.scaler.scale(loss)
@@ -42,15 +44,15 @@ class Scaling:
         if self.scaler is not None and optimizer not in self._unscaled:
             self._unscaled.append(optimizer)
             self.scaler.unscale_(optimizer)
-            self.used = True
+            self.is_used = True
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> bool:
-        """Step through the scaler, and say whether the weights really moved."""
+        """Step through the scaler. Returns False if the gradients overflowed, and the step was dropped."""
         assert self.scaler is not None
-        self.used = True
+        self.is_used = True
         overflows = []
         was_blank = not optimizer.state
-        # A scaler skips an ordinary optimizer's step, and hands a fused one its `found_inf` flag instead.
+        # A scaler skips an ordinary optimizer's step. A fused optimizer gets its `found_inf` flag instead.
         with optimizer.register_step_post_hook(lambda o, *_: overflows.append(getattr(o, "found_inf", None))):
             self.scaler.step(optimizer, *args, **kwargs)
         # Reading the flag is the one host sync of an update with a scaler.
@@ -59,8 +61,9 @@ class Scaling:
             optimizer.state.clear()  # fused SGD has made its momentum buffers, and left them uninitialised
         return stepped
 
-    def adapt(self) -> None:
-        if self.used and self.scaler is not None:
-            self.used = False
+    def update(self) -> None:
+        """Update the scale factor, if the scaler has been used."""
+        if self.is_used and self.scaler is not None:
+            self.is_used = False
             self._unscaled.clear()
             self.scaler.update()

@@ -1,12 +1,24 @@
-"""The base of operators whose state belongs to the place where they are used."""
+"""The base of operators that keep separate state at each position in a chain."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torchpipe.core.frequency import Frequency
-from torchpipe.core.node import SKIP, Branch, CopiedNode, Node, Operator, assigned_since, is_operator, operators_in
+from torchpipe.core.node import (
+    SKIP,
+    Branch,
+    CopiedNode,
+    Node,
+    Operator,
+    assigned_since,
+    barrier,
+    inside,
+    is_operator,
+    operators_in,
+    owners,
+)
 from torchpipe.core.operation import Operation
-from torchpipe.core.process_group import Call
+from torchpipe.core.protocols import Call
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.nested import map_containers
 from torchpipe.utils.state_dicts import objects_in
@@ -15,7 +27,7 @@ from torchpipe.utils.state_dicts import objects_in
 class Stateful(Operation):
     """The base of operators with running state or branches. Write ``reset()`` and ``forward(data)``.
 
-    Each place runs a shallow copy, so what ``__init__`` makes is shared between places, and state belongs in ``reset``.
+    Each position in a chain runs a shallow copy. What ``__init__`` makes is shared, and state belongs in ``reset``.
     Checkpoints hold what ``reset`` and later calls assign, or your ``state_dict`` if you write one, and always the
     modules, optimizers and random generators among the attributes.
 
@@ -40,7 +52,7 @@ class Stateful(Operation):
     """
 
     def reset(self) -> None:
-        """Assign blank state. It is called once for each place, when the modules are on their device."""
+        """Assign blank state. It is called once for each position, when the modules are on their device."""
 
     def end_pass(self) -> Any:
         """Return a value for the operators on the right, or ``tp.SKIP`` or None. A stage's pass is the whole run."""
@@ -61,21 +73,36 @@ S = TypeVar("S", bound=Stateful)
 
 
 class StatefulNode(CopiedNode[S]):
-    conditional = keeps_state = saves_all = True
+    saves_all = True
 
-    def __init__(self, op: S) -> None:
-        super().__init__(op)
+    def __init__(self, op: S, **traits: Any) -> None:
+        super().__init__(op, **{"conditional": True, "keeps_state": True, **traits})
         self.branch_names = tuple(name for name, value in vars(op).items() if operators_in(value))
 
     def check(self) -> None:
-        self.uses_collectives = not self.is_reduced  # it may call mean_over_ranks
+        self.traits = self.traits.replace(uses_collectives=not self.is_reduced)  # it may call mean_over_ranks
 
-    def expect(self, frequency: Frequency) -> Frequency:
-        leaving = super().expect(frequency)
+    def infer(self, frequency: Frequency) -> Frequency:
+        leaving = super().infer(frequency)
         return leaving if type(self.op).end_pass is Stateful.end_pass else Frequency(None)
 
     def start(self) -> None:
         super().start()
+        if not self.is_started:
+            self._replace_branches_by_calls()
+        self.live.reset()
+        for name, value in assigned_since(self.live, self.given).items():
+            if operators_in(value):
+                raise PipelineError(
+                    f"{self} makes the operator {name!r} in reset, too late for it to be a branch.",
+                    "Assign it in __init__. Each position still runs it with blank state.",
+                )
+            if objects_in({name: value}):
+                self.given[name] = value  # a checkpoint loads into this object, and does not replace it
+        if any(node.traits.reduces_branch_input for node in (self, *owners(self))):
+            self.traits = self.traits.replace(state_per_rank=False)
+
+    def _replace_branches_by_calls(self) -> None:
         branches = iter(self.branches)
 
         def as_call(value: Any) -> Any:
@@ -83,32 +110,14 @@ class StatefulNode(CopiedNode[S]):
 
         for name in self.branch_names:
             vars(self.live)[name] = self.given[name] = map_containers(as_call, self.given[name])
-        self._reset()
-        if any(owner.gathers_branches for owner in (self, *self.owners())):
-            self.per_rank = False
 
-    def join_late(self) -> None:
-        self.scope.node = self
-        with self.scope.entered(), self.scope.process_group.same_draws():
-            self._reset()  # it may copy the weights
+    def bind(self) -> Call:
+        has_collectives = any(node.traits.uses_collectives for node in inside(self))
+        return self._after_barrier if has_collectives and not self.is_reduced else self.live.forward
 
-    def _reset(self) -> None:
-        self.live.reset()
-        for name, value in assigned_since(self.live, self.given).items():
-            if operators_in(value):
-                raise PipelineError(
-                    f"{self} makes the operator {name!r} in reset, too late for it to be a branch.",
-                    "Assign it in __init__. Each place still runs it with blank state.",
-                )
-            if objects_in({name: value}):
-                self.given[name] = value  # a checkpoint loads into it, and does not replace it
-
-    def forward(self) -> Call:
-        return self._when_all_are_here if any(node.uses_collectives for node in self.inside()) else self.live.forward
-
-    def _when_all_are_here(self, data: Any) -> Any:
-        """Processes whose state had drifted apart would never meet in a branch again."""
-        return self.live.forward(data) if self.is_reduced or self.all_here() else SKIP
+    def _after_barrier(self, data: Any) -> Any:
+        """If the processes' states drifted apart, they would never enter a branch together again."""
+        return self.live.forward(data) if barrier(self) else SKIP
 
     def end_pass(self) -> Any:
         emitted = self.live.end_pass()  # first, since it may give its branches a last value
@@ -118,15 +127,9 @@ class StatefulNode(CopiedNode[S]):
     def end_run(self) -> Any:
         return self.live.end_run()
 
-    def label(self) -> str:
-        written = repr(self.op)
-        for branch in self.branch_operators():
-            written = written.replace(repr(branch), "...")
-        return written.removesuffix("(...)")
-
 
 class BranchCall:
-    """What a running copy has in place of an operator. Other attributes are those of the operator."""
+    """Replaces an operator among the attributes of a running copy, and runs its branch. It proxies other attributes."""
 
     def __init__(self, op: Operator, branch: Branch, owner: Node[Any]) -> None:
         self.__op = op

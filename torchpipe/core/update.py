@@ -1,171 +1,268 @@
-"""One update: the operators that serve one optimizer step, and what they share."""
+"""An update: the nodes that serve one optimizer step, and the gradient accumulation that they share."""
 
-import enum
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchpipe.core.accumulation import Accumulation, ItemCount
 from torchpipe.core.context import Scope
 from torchpipe.core.frequency import Frequency
-from torchpipe.core.node import Branch, CopiedNode, Op
+from torchpipe.core.loss_path import ItemCount, LossPath
+from torchpipe.core.node import Branch, CopiedNode, Node, Op, Role
 from torchpipe.core.process_group import GradientReducer
 from torchpipe.core.scaling import Scaling
+from torchpipe.core.traits import overridden_methods
 from torchpipe.utils.devices import named_roots, widest_float
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.modules import overlap, parameters_of, scale_gradients
 from torchpipe.utils.state_dicts import is_sharded
-from torchpipe.utils.user_code import is_built_in
+
+_UPDATE_ROLES = (Role.ZERO_GRAD, Role.BACKWARD, Role.PRE_STEP, Role.OPTIMIZE, Role.SCALER, Role.POST_STEP)
 
 
-class Role(enum.Enum):
-    ZERO = enum.auto()
-    BACKWARD = enum.auto()
-    GRADIENTS = enum.auto()  # works on the finished gradients
-    OPTIMIZE = enum.auto()
-    SCALER = enum.auto()
-    FOLLOW = enum.auto()  # acts after each real step
+class Loss(NamedTuple):
+    """A loss, and what it is a mean over. With ``items=None``, that is the batch's size."""
+
+    value: Any
+    items: ItemCount | None
 
 
 class UpdateNode(CopiedNode[Op]):
-    """A place that can be part of an update.
+    """A node that can be part of an update. The parameters of its ``subject`` decide which update it joins.
 
     Attributes:
-        role: What it does there.
-        subject: The optimizer or module whose parameters say which update it joins.
-        updates: Those that it has joined. Only a ZeroGrad may serve several.
-        follows: The Optimizes whose steps it waits for.
+        updates: The updates that it has joined. Only a ZeroGrad may serve several.
+        follows: The Optimize nodes whose steps it waits for.
     """
 
-    role = Role.FOLLOW
-    subject: Any = None
+    role = Role.POST_STEP
     accumulate = 1
     scaler: torch.amp.GradScaler | None = None
-    passes_input = True
-    needs_all_ranks = True
-    by_position = False  # it serves the optimizers next to it, and has no subject
-    only_looks = False  # it changes nothing, so it may stand in an If or Every branch of its own
-    brings_gradients = False  # an Optimize whose closure needs no Backward
-    adds = False  # a Backward whose loss is a sum, not a mean
-    keeps_graph = False  # a Backward whose graph is needed again
+    by_position = False  # it has no subject, and serves the optimizers next to it
+    is_read_only = False  # it changes nothing, so it may stand in an If or Every branch of its own
+    has_own_closure = False  # an Optimize whose closure makes the gradients, so that it needs no Backward
 
-    def __init__(self, op: Op) -> None:
-        super().__init__(op)
+    def __init__(self, op: Op, **traits: Any) -> None:
+        super().__init__(op, **{"passes_input": True, "needs_all_ranks": True, **traits})
         self.updates: list[Update] = []
         self.follows: list[UpdateNode[Any]] = []
         self.scaling = Scaling()
+        self._overrides_forward = "forward" in overridden_methods(op)
 
-    def act(self) -> None:
-        """Do its part, which needs no value."""
-
-    def act_without_value(self) -> None:
-        """Act when no value is passing: in a closure, or for a short last window."""
-        if is_built_in(type(self.op).forward):
-            self.act()
-        else:
-            self.live.forward(None)  # a subclass does its own work there
-
-    def expect(self, frequency: Frequency) -> Frequency:
+    def infer(self, frequency: Frequency) -> Frequency:
         is_per_update = self.updates and self.role is not Role.BACKWARD
-        super().expect(self.updates[0].frequency(frequency) if is_per_update else frequency)
+        super().infer(self.updates[0].frequency(frequency) if is_per_update else frequency)
         return frequency
+
+    def act(self) -> Any:
+        """Do this node's part of the update, which needs no input."""
+
+    def act_without_input(self) -> None:
+        """Act when no value is passing through the chain: in a closure, or after the last batch."""
+        if self._overrides_forward:
+            self.live.forward(None)
+        else:
+            self.act()
+
+
+class LossNode(UpdateNode[Op]):
+    """What the engine needs from the node of a Backward."""
+
+    role = Role.BACKWARD
+    path: LossPath
+    sums_loss = False  # its loss is a sum, not a mean
+    retains_graph = False  # a later backward pass needs its graph
+
+    def item_count(self, value: Any) -> ItemCount | None:
+        """What its input is a mean over. None if the batch's size stands for that."""
+        raise NotImplementedError
+
+    def backpropagate(self, value: Any) -> None:
+        """Add the gradients of a loss, weighted by its share of the update."""
+        raise NotImplementedError
+
+
+class Grads(Protocol):
+    """The segment that computes an update's gradients. ``update_segments.py`` documents the methods."""
+
+    def __call__(self) -> list[Loss]: ...
+
+    def record_inputs(self) -> None: ...
+
+    def latest(self) -> list[Loss]: ...
+
+    def forget_inputs(self) -> None: ...
+
+
+class Apply(Protocol):
+    """The segment that applies an update's gradients."""
+
+    def __call__(self) -> None: ...
+
+    def before(self, optimize: UpdateNode[Any]) -> None: ...
+
+
+def is_update_node(node: Node[Any]) -> TypeGuard[UpdateNode[Any]]:
+    return node.role in _UPDATE_ROLES
+
+
+def is_backward(node: Node[Any]) -> TypeGuard[LossNode[Any]]:
+    return node.role is Role.BACKWARD
+
+
+class Accumulation:
+    """Weights micro-batches as they come, without knowing the item counts of the later ones.
+
+    Each is weighted by ``items / (unit * length)``, where ``unit`` is the item count of the first. So equal
+    micro-batches repeat ``loss / accumulate`` bit for bit, and unequal ones need one correction at the end.
+
+    Attributes:
+        length: The number of micro-batches in one update.
+        seen: The number so far.
+        items: The sum of their item counts, over all processes.
+        divisor: The total by which the gradients are divided so far.
+        ignored: How many of this process's items do not count, if that is known only on the device.
+        is_open: Gradients are waiting for more micro-batches.
+    """
+
+    def __init__(self, length: int = 1) -> None:
+        self.length = length
+        self.ignored: Tensor | None = None
+        self.set(0, 0, 0)
+
+    def set(self, seen: int, unit: float, items: float) -> None:
+        self.seen = seen
+        self.unit = unit
+        self.items = items
+        self.divisor = unit * self.length
+        self.is_open = 0 < seen < self.length
+
+    def add(self, items: float, ignored: Tensor | None) -> bool:
+        """Count a micro-batch. Returns whether the optimizer steps now."""
+        if self.is_open:
+            self.set(self.seen + 1, self.unit or items, self.items + items)
+            if ignored is not None:
+                self.ignored = ignored if self.ignored is None else self.ignored + ignored
+        else:
+            self.set(1, items, items)
+            self.ignored = ignored
+        return self.seen == self.length and self.items > 0
+
+    def correction(self, ignored: Tensor | None) -> float | Tensor:
+        """The factor that turns the gradients into those of one large batch. ``ignored`` is over all processes."""
+        divisor = self.divisor
+        self.divisor = self.items
+        self.ignored = None
+        if ignored is None:
+            return divisor / self.items
+        counted = self.items - ignored
+        return (divisor / counted).where(counted > 0, 0)
 
 
 class Update:
-    """The shared state of one update's members.
+    """The nodes that serve one optimizer step, and the state that they share.
 
     Attributes:
-        alone: It is the only update of its chain.
-        leads: No other update steps more often, so ``Loop(updates=...)`` counts its steps.
-        steps_on_nothing: An empty batch makes a step too, as differential privacy requires.
-        adapts_scaler: Its last Optimize lets the scaler adapt.
-        size: This batch's size in this process.
-        share: How much of that size its loss counts, if that is only known on the device.
-        due: The optimizers step in this batch.
-        stepped: The Optimizes that really have.
-        leftovers: The gradients that no ZeroGrad clears, each with its Optimize, its parameter and its version.
+        grads: Runs the nodes from the Step to Backward again, and returns each Backward's ``Loss``.
+        apply: Runs the nodes after Backward: unscaling, clipping, the optimizer step, EMA and schedules.
+        is_only_update: Its chain has no other update.
+        sets_the_count: No other update steps more often, so ``Loop(updates=...)`` counts its steps.
+        steps_on_empty_batch: An empty batch makes a step too, as differential privacy requires.
+        updates_scaler: The gradient scaler is updated after its last Optimize.
+        items: The item count of this batch in this process.
+        counted_fraction: The fraction of those items that counts, if that is known only on the device.
+        is_due: The optimizers step in this batch.
+        stepped: The Optimize nodes that have stepped in this batch.
     """
+
+    grads: Grads
+    apply: Apply
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
-        self.members: list[UpdateNode[Any]] = []
-        self.zeros: list[UpdateNode[Any]] = []
-        self.backwards: list[UpdateNode[Any]] = []
+        self.nodes: list[UpdateNode[Any]] = []
+        self.zero_grads: list[UpdateNode[Any]] = []
+        self.backwards: list[LossNode[Any]] = []
         self.optimizes: list[UpdateNode[Any]] = []
         self.accumulation = Accumulation()
         self.scaling = Scaling()
-        self.reducer = GradientReducer()
-        self.alone = self.adapts_scaler = True
-        self.leads = self.due = self.steps_on_nothing = False
-        self.size: float = 0
-        self.share: Tensor | None = None
+        self.reducer: GradientReducer | None = None
+        self.is_only_update = self.updates_scaler = True
+        self.sets_the_count = self.is_due = self.steps_on_empty_batch = False
+        self.items: float = 0
+        self.counted_fraction: Tensor | None = None
         self.stepped: list[UpdateNode[Any]] = []
-        self._counted = self._finished = False
-        self.leftovers: list[tuple[UpdateNode[Any], Tensor, Tensor, int]] = []
+        self._is_counted = self._is_finished = False
+        self._uncleared: list[tuple[UpdateNode[Any], Tensor, Tensor, int]] = []
 
-    def join(self, member: UpdateNode[Any]) -> None:
-        member.updates.append(self)
-        self.members.append(member)
-        self.members.sort(key=lambda each: each.number)
-        self.zeros = [each for each in self.members if each.role is Role.ZERO]
-        self.backwards = [each for each in self.members if each.role is Role.BACKWARD]
-        self.optimizes = [each for each in self.members if each.role is Role.OPTIMIZE]
+    def add_node(self, node: UpdateNode[Any]) -> None:
+        node.updates.append(self)
+        self.nodes.append(node)
+        self.nodes.sort(key=lambda each: each.number)
+        self.zero_grads = [each for each in self.nodes if each.role is Role.ZERO_GRAD]
+        self.backwards = list(filter(is_backward, self.nodes))
+        self.optimizes = [each for each in self.nodes if each.role is Role.OPTIMIZE]
 
     @property
-    def opener(self) -> UpdateNode[Any]:
-        """The member that counts a batch into the window."""
-        return (self.backwards or self.optimizes)[0]
+    def first(self) -> UpdateNode[Any]:
+        """The node that adds each micro-batch to the accumulation."""
+        return self.backwards[0] if self.backwards else self.optimizes[0]
 
     @property
     def condition(self) -> Branch | None:
-        return self.opener.condition
+        return self.first.condition
 
     @property
-    def last(self) -> int:
-        """The number of the place after which the gradients are whole."""
-        return (self.backwards[-1] if self.backwards else self.opener).number
+    def last_backward(self) -> int:
+        """The number of the node after which the gradients are complete."""
+        return (self.backwards[-1] if self.backwards else self.first).number
 
     def optimizers(self, after: int = -1) -> list[Optimizer]:
         return [optimize.subject for optimize in self.optimizes if optimize.number > after]
 
     def parameters(self) -> list[Tensor]:
-        """Those of its optimizers, or of the modules where it has none. Asked afresh, since groups may be added."""
+        """The parameters of its optimizers, or without any those of the modules. Groups may be added at any time."""
         return parameters_of(*(self.optimizers() or named_roots(self.scope.module).values()))
 
     def frequency(self, batches: Frequency) -> Frequency:
-        """How often it steps, given how often its members get a value."""
+        """How often it steps, given how often its nodes get an input."""
         counts = batches.grouped(self.accumulation.length).counts
-        if counts is None and self.leads and self.scope.run.update_limit is not None:
+        if counts is None and self.sets_the_count and self.scope.run.update_limit is not None:
             counts = [self.scope.run.update_limit]
         return Frequency(batches.unit and "update", counts)
 
-    def enter(self, node: int, weight: ItemCount | None = None) -> bool:
-        """Count this batch in the window, by its size in all processes. False if one of them skipped ``place``."""
+    def add_microbatch(self, node: int, count: ItemCount | None = None) -> bool:
+        """Add a micro-batch to the gradient accumulation. Its item count is all-reduced.
+
+        Returns False if the batch is skipped: another process has skipped ``node``, or the run has all its updates.
+        """
         scope = self.scope
         if scope.update_limit is not None and self.has_reached_limit:
             return False
-        if self.leftovers:
+        if self._uncleared:
             self._check_cleared()
-        size, counted = weight[:2] if weight is not None and scope.size else (scope.size, None)
-        if self.steps_on_nothing and not scope.padding:
-            size = size or 1
-        sums = scope.process_group.total(node, size, counted is not None)
+        items, counted = count[:2] if count is not None and scope.size else (scope.size, None)
+        if self.steps_on_empty_batch and not scope.is_padding:
+            items = items or 1
+        sums: Sequence[float] | None = items, counted is not None
+        if scope.process_group.size > 1:
+            sums = scope.process_group.all_reduce(node, items, counted is not None)
         if sums is None:
             return False
-        if not self._counted:
-            if self.due:
-                self.end_batch()  # a branch that is repeated has come round again
-            self._counted = True
-            self.size = size
-            self.share = shortfall = None
-            if counted is not None and size:
-                self.share = counted / size
-                shortfall = size - counted
-            elif sums[1]:  # all processes must add theirs up together
-                shortfall = torch.zeros((), dtype=widest_float(scope.device), device=scope.device)
-            self.due = self.accumulation.add(sums[0], shortfall)
+        if not self._is_counted:
+            if self.is_due:
+                self.end_batch()  # a repeated branch has come round again
+            self._is_counted = True
+            self.items = items
+            self.counted_fraction = ignored = None
+            if counted is not None and items:
+                self.counted_fraction = counted / items
+                ignored = items - counted
+            elif sums[1]:  # another process has ignored items, and all must join the all-reduce
+                ignored = torch.zeros((), dtype=widest_float(scope.device), device=scope.device)
+            self.is_due = self.accumulation.add(sums[0], ignored)
         return True
 
     @property
@@ -174,53 +271,49 @@ class Update:
         limit, steps = self.scope.update_limit, self.scope.run.updates
         return limit is not None and bool(self.optimizes) and all(steps[each] >= limit for each in self.optimizers())
 
-    def note_leftovers(self, optimize: UpdateNode[Any]) -> None:
-        """After an optimizer's first step, note its gradients if no ZeroGrad clears them."""
-        if self.backwards and not any(overlap(zero.subject, optimize.subject) for zero in self.zeros):
-            held = parameters_of(optimize.subject)
-            self.leftovers += [
-                (optimize, each, each.grad, each.grad._version) for each in held if each.grad is not None
-            ]
+    def watch_uncleared(self, optimize: UpdateNode[Any]) -> None:
+        """After an optimizer's first step: if no ZeroGrad clears its gradients, check that other code does."""
+        if self.backwards and not any(overlap(zero.subject, optimize.subject) for zero in self.zero_grads):
+            held = [parameter for parameter in parameters_of(optimize.subject) if parameter.grad is not None]
+            self._uncleared += [(optimize, each, each.grad, version_of(each.grad)) for each in held]  # type: ignore[misc, arg-type]
 
     def _check_cleared(self) -> None:
-        leftovers, self.leftovers = self.leftovers, []
-        for optimize, parameter, gradient, version in leftovers:
-            if parameter.grad is gradient and gradient._version == version and gradient.any():
+        uncleared, self._uncleared = self._uncleared, []
+        for optimize, parameter, gradient, version in uncleared:
+            if parameter.grad is gradient and version_of(gradient) == version and gradient.any():
                 raise never_cleared(optimize)
 
-    def leave(self) -> None:
-        """The last Optimize has had its turn."""
-        self._counted = False
-        if self.adapts_scaler:
-            self.scaling.adapt()
+    def end_microbatch(self) -> None:
+        """The last Optimize has run."""
+        self._is_counted = False
+        if self.updates_scaler and self.scaling.is_used:
+            self.scaling.update()
 
-    def divisor(self, backward: UpdateNode[Any]) -> float:
-        """What this batch's loss is divided by. Processes' gradients are averaged, so it makes up for that too."""
+    def divisor(self, backward: LossNode[Any]) -> float:
+        """What this batch's loss is divided by. It also undoes the averaging of gradients over the processes."""
         processes = self.scope.process_group.size
-        if backward.adds:
+        if backward.sums_loss:
             return 1 / processes
-        return self.accumulation.assumed / (self.size * processes)
+        return self.accumulation.divisor / (self.items * processes)
 
     def finish_gradients(self, again: bool = False) -> None:
-        """Make the gradients those of the one joined batch. A later Backward may still add to them."""
-        if self._finished and not again:
+        """Make the gradients those of one large batch. A later Backward may still add to them."""
+        if self._is_finished and not again:
             return
-        self._finished = True
-        self.reducer.finish()
-        accumulation = self.accumulation
-        shortfall = (
-            None
-            if accumulation.shortfall is None
-            else self.scope.process_group.add_up(self.last, accumulation.shortfall)
-        )
-        if shortfall is not None and self.share is not None:
-            self.share = self.share * (accumulation.weight / (accumulation.weight - shortfall)).nan_to_num(0, 0, 0)
-        factor = accumulation.correction(shortfall)
-        if (isinstance(factor, Tensor) or factor != 1) and self.backwards and not self.backwards[0].adds:
+        self._is_finished = True
+        if self.reducer is not None:
+            self.reducer.finish()
+        items, ignored = self.accumulation.items, self.accumulation.ignored
+        if ignored is not None:
+            ignored = self.scope.process_group.all_reduce_tensor(self.last_backward, ignored)
+        if ignored is not None and self.counted_fraction is not None:
+            self.counted_fraction = self.counted_fraction * (items / (items - ignored)).nan_to_num(0, 0, 0)
+        factor = self.accumulation.correction(ignored)
+        if (isinstance(factor, Tensor) or factor != 1) and self.backwards and not self.backwards[0].sums_loss:
             scale_gradients(self.parameters(), factor)
 
-    def true_gradients(self, after: int) -> list[Tensor]:
-        """Finish and unscale the gradients of the optimizers after place ``after``. Returns their parameters."""
+    def unscale_gradients(self, after: int) -> list[Tensor]:
+        """Finish and unscale the gradients of the optimizers after node ``after``. Returns their parameters."""
         self.finish_gradients()
         ahead = self.optimizers(after)
         for optimizer in ahead:
@@ -228,58 +321,58 @@ class Update:
         return parameters_of(*ahead) or self.parameters()
 
     def end_batch(self) -> None:
-        self._counted = self._finished = self.due = False
+        self._is_counted = self._is_finished = self.is_due = False
         self.stepped.clear()
-        if self.scaling.used:  # the operator that lets it adapt did not run for this batch
-            self.scaling.adapt()
+        if self.scaling.is_used:  # the operator that updates the scaler did not run for this batch
+            self.scaling.update()
 
     def end_pass(self, step: bool) -> None:
-        """Close a short last window, by running the members that follow the last Backward."""
+        """If the last accumulation is short, step on its gradients, or with ``step=False`` drop it."""
         accumulation = self.accumulation
-        if accumulation.open:
-            accumulation.seen = accumulation.length
-            self.due = step and accumulation.weight > 0
+        if accumulation.is_open:
+            accumulation.set(accumulation.length, accumulation.unit, accumulation.items)
+            self.is_due = step and accumulation.items > 0
             try:
-                self._close_window()
+                self.apply()
+                if self.is_due:
+                    self.finish_gradients()
             finally:
                 self.end_batch()
         accumulation.set(0, 0, 0)
 
-    def _close_window(self) -> None:
-        for member in self.members:
-            if member.number > self.last and (not member.only_looks or member.condition is self.condition):
-                self.scope.node = member
-                try:
-                    member.act_without_value()
-                except Exception as error:
-                    member.annotate(error)
-                    raise
-        if self.due:
-            self.finish_gradients()
+    def drop_gradients(self) -> None:
+        """Forget the accumulated micro-batches and their gradients."""
+        self.end_pass(step=False)
+        for parameter in self.parameters():
+            parameter.grad = None
 
     def state_dict(self) -> dict[str, Any] | None:
-        """None where the first process speaks for all."""
+        """None on the ranks whose state is in rank 0's."""
         accumulation, scaler = self.accumulation, self.scaling.scaler
-        shortfall = accumulation.shortfall if accumulation.open else None
-        gradients = [parameter.grad for parameter in self.parameters()] if accumulation.open or not self.zeros else None
-        if gradients is not None and accumulation.open and not any(map(is_sharded, gradients)):
-            # They are averaged before the next step anyway, so that changes only how their sum rounds.
-            means = self.scope.process_group.mean_on_main([shortfall, *gradients])
+        ignored = accumulation.ignored if accumulation.is_open else None
+        keeps_gradients = accumulation.is_open or not self.zero_grads
+        gradients = [parameter.grad for parameter in self.parameters()] if keeps_gradients else None
+        if gradients is not None and accumulation.is_open and not any(map(is_sharded, gradients)):
+            # The gradients are averaged before the next step anyway, so this changes only how their sum rounds.
+            means = self.scope.process_group.mean_on_main([ignored, *gradients])
             if means is None:
                 return None
-            shortfall, *gradients = means
+            ignored, *gradients = means
         return {
             "seen": accumulation.seen,
             "unit": accumulation.unit,
-            "weight": accumulation.weight,
-            "shortfall": shortfall,
+            "weight": accumulation.items,
+            "shortfall": ignored,
             "gradients": gradients,
-            "scaler": scaler.state_dict() if scaler is not None and self.scaling.owned else None,
+            "scaler": scaler.state_dict() if scaler is not None and self.scaling.is_owned else None,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], of_all_ranks: Sequence[Any] | None = None) -> None:
+        """``of_all_ranks`` has what each process saved, if the world size has changed since."""
+        if of_all_ranks is not None:
+            state = _merged(of_all_ranks, self.scope.rank)
         self.accumulation.set(state["seen"], state["unit"], state["weight"])
-        self.accumulation.shortfall = state.get("shortfall")
+        self.accumulation.ignored = state.get("shortfall")
         parameters = self.parameters()
         for parameter, gradient in zip(parameters, state["gradients"] or [None] * len(parameters)):
             if gradient is None:
@@ -288,18 +381,12 @@ class Update:
                 parameter.grad = gradient.to(parameter.device)
             else:
                 parameter.grad = torch.empty_like(parameter).copy_(gradient)  # in the parameter's memory layout
-        if self.scaling.owned and self.scaling.scaler is not None and state["scaler"]:
+        if self.scaling.is_owned and self.scaling.scaler is not None and state["scaler"]:
             self.scaling.scaler.load_state_dict(state["scaler"])
 
-    def load_regrouped(self, states: list[dict[str, Any]], rank: int) -> None:
-        """Load what a different number of processes saved. What must be kept is the mean of their gradients."""
-        gradients = None
-        if states[0]["gradients"] is not None:
-            gradients = [_mean(shares) for shares in zip(*(state["gradients"] for state in states))]
-        shortfall = states[0].get("shortfall")
-        if shortfall is not None:  # the first process takes that of all
-            shortfall = sum(state["shortfall"] for state in states) * (rank == 0)
-        self.load_state_dict({**states[0], "gradients": gradients, "shortfall": shortfall})
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
 
 
 def never_cleared(optimize: UpdateNode[Any]) -> PipelineError:
@@ -309,8 +396,18 @@ def never_cleared(optimize: UpdateNode[Any]) -> PipelineError:
     )
 
 
-def _mean(shares: tuple[Tensor | None, ...]) -> Tensor | None:
-    held = [share for share in shares if share is not None]
+def _merged(states: Sequence[Any], rank: int) -> dict[str, Any]:
+    """One state with the mean of the ranks' gradients. Rank 0 takes all the ignored items."""
+    gradients, ignored = states[0]["gradients"], states[0].get("shortfall")
+    if gradients is not None:
+        gradients = [_mean(of_ranks) for of_ranks in zip(*(state["gradients"] for state in states))]
+    if ignored is not None:
+        ignored = sum(state["shortfall"] for state in states) * (rank == 0)
+    return {**states[0], "gradients": gradients, "shortfall": ignored}
+
+
+def _mean(gradients: tuple[Tensor | None, ...]) -> Tensor | None:
+    held = [gradient for gradient in gradients if gradient is not None]
     if not held:
         return None
-    return held[0] if is_sharded(held[0]) else sum(held[1:], held[0]) / len(shares)
+    return held[0] if is_sharded(held[0]) else sum(held[1:], held[0]) / len(gradients)

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.utils import draw_bounding_boxes, make_grid
 
-from torchpipe.core.accumulator import Accumulator
 from torchpipe.core.context import context
 from torchpipe.detection.arguments import Names, fraction, names_by_label
 from torchpipe.detection.boxes import PerImage, check, describe, join, read
+from torchpipe.ops.accumulators import Accumulator
 from torchpipe.utils import nested
 from torchpipe.utils.errors import whole_number
 

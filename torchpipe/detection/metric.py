@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchpipe.core.accumulator import Accumulator
 from torchpipe.core.context import context
 from torchpipe.detection import coco
 from torchpipe.detection.arguments import Names, fraction, names_by_label
 from torchpipe.detection.boxes import check, describe, join
+from torchpipe.ops.accumulators import Accumulator
 from torchpipe.utils.errors import PipelineError, whole_number
 
 __all__ = ["MeanAveragePrecision"]

@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchpipe.core.accumulator import AccumulatorNode
 from torchpipe.core.context import Scope
-from torchpipe.core.node import SKIP, Node, StepNode
+from torchpipe.core.node import SKIP, Node, Role, inside, owners
 from torchpipe.core.operation import Operation
 from torchpipe.core.outline import label_of
 from torchpipe.core.plan import Probe
-from torchpipe.core.process_group import Batch, Call, Data
-from torchpipe.core.update import Role, Update, UpdateNode
+from torchpipe.core.protocols import Batch, Call, Data
+from torchpipe.core.update import Update, is_update_node
 from torchpipe.diagnose import calls, holdings
 from torchpipe.diagnose.dry_run import DryRun, FewBatches, is_one_shot, last_batch_size
 from torchpipe.diagnose.findings import Diagnosed, Finding, layer_names, listing, name_of, parameter_names, shape_of
@@ -27,8 +26,9 @@ from torchpipe.diagnose.unsaved import Unsaved
 from torchpipe.diagnose.watch import Watch
 from torchpipe.loop.epoch_node import EpochNode
 from torchpipe.loop.loop import Loop
-from torchpipe.ops.flow import EveryNode
+from torchpipe.ops.flow import make_due
 from torchpipe.optim.mistakes import NoGradient
+from torchpipe.state.epochs import is_pass
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.errors import PipelineError, TorchpipeWarning, origin_of, whole_number
 from torchpipe.utils.modules import graph_of, parameters_of
@@ -144,7 +144,9 @@ class _Inspection(Probe):
         roots = [root for epoch in dry_run.epochs for root in named_roots(epoch.op.module).values()]
         try:
             dry_run.prepare()
-            self._add_all(Finding("foreign-model", name_of(node), *words) for node, *words in dry_run.runner.strays())
+            self._add_all(
+                Finding("foreign-model", name_of(node), *words) for node, *words in dry_run.runner.find_unused_objects()
+            )
             self.hoard = holdings.Hoard(
                 [*((self.layers[root], root) for root in roots), *_operators_that_may_hoard(dry_run.nodes)],
                 spared=[*(epoch.op.data for epoch in dry_run.epochs), *dry_run.nodes],
@@ -164,10 +166,9 @@ class _Inspection(Probe):
         return _WatchedBatches(source, self.count, before, lambda: self._add_all(self.hoard.after_batch()))
 
     def wrap(self, node: Node[Any], call: Call) -> Call:
-        if isinstance(node, EveryNode):
-            node.enter_next()  # or its branch would not be reached
-        is_step = isinstance(node, StepNode)
-        role = node.role if isinstance(node, UpdateNode) else None
+        make_due(node)  # or the branch of an Every would not be reached
+        is_step = node.role is Role.STEP
+        role = node.role if is_update_node(node) else None
         is_watched = not (node.branches or node.is_reduced or role or node.body)
 
         def inspected(data: Any) -> Any:
@@ -183,13 +184,9 @@ class _Inspection(Probe):
                     for handle in self.watch.tracer.watch_backward(data):
                         stack.enter_context(handle)
                 result = call(data)
-            if result is not SKIP or not isinstance(node, AccumulatorNode):
+            if result is not SKIP or node.role is not Role.ACCUMULATOR:
                 self.gave.setdefault(node, "" if result is data and not is_step else shape_of(result))
-            if (
-                isinstance(node, UpdateNode)
-                and node.updates
-                and (role is Role.BACKWARD or node is node.updates[0].opener)
-            ):
+            if is_update_node(node) and node.updates and (role is Role.BACKWARD or node is node.updates[0].first):
                 self._look_at_gradients(node.updates[0])
             elif is_step or (node.scope.run.diverged and result is SKIP):
                 for loss in tensors(getattr(result, "loss", None) if is_step else data):
@@ -205,7 +202,7 @@ class _Inspection(Probe):
             self.gave.setdefault(node, shape_of(result))
             return result
 
-        return emitting if isinstance(node, AccumulatorNode) else end_pass
+        return emitting if node.role is Role.ACCUMULATOR else end_pass
 
     def _look_at_loss(self, loss: Tensor, node: Node[Any]) -> None:
         if node.scope.size and not is_finite(loss):
@@ -216,14 +213,14 @@ class _Inspection(Probe):
             self.optimizers.update((optimize.subject, optimize) for optimize in update.optimizes)
         gradients = {p: p.grad for p in (*self.parameters, *update.parameters()) if p.grad is not None}
         self.with_gradient.update(gradients)
-        if update.scaling.enabled:
+        if update.scaling.is_enabled:
             return  # a scaler overflows on purpose, to find its factor
         if broken := [self.parameters.get(p, "a parameter") for p, grad in gradients.items() if not is_finite(grad)]:
             self._add(self.watch.tracer.blame_gradient(listing(map(repr, broken))))
 
     def _judge_parameters(self, nodes: list[Node[Any]], rollback: Rollback) -> None:
         changed = rollback.changed
-        named = [node.subject for node in nodes if isinstance(node, UpdateNode) and node.role is Role.OPTIMIZE]
+        named = [node.subject for node in nodes if node.role is Role.OPTIMIZE]
         # Any other optimizer counts if it has moved a parameter: the user's own operator then steps it.
         others = (found for found in rollback.objects if isinstance(found, torch.optim.Optimizer))
         held = set(parameters_of(*named, *(each for each in others if any(map(changed, parameters_of(each))))))
@@ -253,10 +250,10 @@ class _Inspection(Probe):
     def _shapes(self, nodes: list[Node[Any]]) -> list[tuple[str, str]]:
         rows = []
         for node in nodes:
-            if isinstance(node, EpochNode) and (scope := node.plan.scope) in self.batches:
+            if is_pass(node) and (scope := node.plan.scope) in self.batches:
                 rows.append((f"batch of {scope.name!r}", self.batches[scope]))
-            elif any(each in self.gave for each in (node, *node.inside())):
-                depth = len(list(node.owners())) + (not node.is_stage)
+            elif any(each in self.gave for each in (node, *inside(node))):
+                depth = len(list(owners(node))) + (not node.is_stage)
                 rows.append(("  " * depth + label_of(node), self.gave.get(node, "")))
         return rows
 

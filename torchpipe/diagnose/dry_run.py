@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from torchpipe.core.operation import Operation
 from torchpipe.core.plan import Probe
-from torchpipe.core.process_group import Batch
+from torchpipe.core.protocols import Batch
 from torchpipe.data.cursor import Cursor, data_parts
 from torchpipe.data.feed import Feed
 from torchpipe.data.table import is_indexed, length_of

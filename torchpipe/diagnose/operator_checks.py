@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchpipe.core.accumulator import Accumulator, AccumulatorNode
 from torchpipe.core.context import Run, Scope
+from torchpipe.core.node import Role
 from torchpipe.core.operation import Operand, Operation, as_operator
 from torchpipe.core.plan import Plan, Probe
 from torchpipe.core.stateful import Stateful
@@ -21,6 +21,7 @@ from torchpipe.diagnose.rollback import Rollback
 from torchpipe.distributed import ranks
 from torchpipe.loop.epoch import Epoch
 from torchpipe.loop.runner import Runner
+from torchpipe.ops.accumulators import Accumulator, accumulators_among
 from torchpipe.ops.flow import Split
 from torchpipe.utils import rng_state
 from torchpipe.utils.batches import samples_in
@@ -163,21 +164,21 @@ class _Subject:
             _compare({"outputs": alone[len(alone) // 2 :]}, {"outputs": alone[: len(alone) // 2]})
 
     def check_nodes(self) -> None:
-        def same_draws(data: Any) -> Any:
+        def shared_rng(data: Any) -> Any:
             rng_state.set_state(self.start)
             return data
 
         op, module = self._fresh()
-        once = self._ran(same_draws**op, module, train=False).outputs
+        once = self._ran(shared_rng**op, module, train=False).outputs
         op, module = self._fresh()
-        branch = same_draws**op
+        branch = shared_rng**op
         with self._failing("cannot be reused, as two places in one chain disturb each other", _ASSIGN_IN_RESET):
             twice = self._ran(Split(branch, branch, return_modified=True), module, train=False).outputs
             _compare({"outputs": twice}, {"outputs": [(output, output) for output in once]})
 
     def check_merge(self) -> None:
         node = self.op.__make_node__()
-        if not isinstance(node, AccumulatorNode) or node.every or type(node.op).merge is Accumulator.merge:
+        if node.role is not Role.ACCUMULATOR or node.traits.counts_inputs or type(node.op).merge is Accumulator.merge:
             return
         whole, first, second = (self._gathered(part) for part in (slice(None), slice(0, None, 2), slice(1, None, 2)))
         with self._failing("would be wrong on several processes", "Let merge(other) add all of the other's state."):
@@ -191,9 +192,10 @@ class _Subject:
         plan = Plan(op, Scope(Run(), "checked", module=module))
         with plan.scope.entered():
             plan.start(Probe())
+            plan.bind()
             for plan.scope.batch, sample in list(enumerate(_copied(self.samples)))[part]:
                 plan.run_batch(sample, samples_in(sample))
-        return next(node.own for node in plan.nodes if isinstance(node, AccumulatorNode))
+        return accumulators_among(plan.nodes)[0].own
 
     def check_carrying_on(self) -> None:
         repair = "Let end_run return a function that undoes its change, from a copy of what it overwrote."

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from torchpipe.core.context import Scope
-from torchpipe.core.node import Node, StepNode
+from torchpipe.core.loss_path import is_step
+from torchpipe.core.node import Node, Role
 from torchpipe.core.outline import label_of
 from torchpipe.core.plan import Probe
-from torchpipe.core.process_group import Batch, Call, Data
-from torchpipe.core.update import Role, UpdateNode
+from torchpipe.core.protocols import Batch, Call, Data
 from torchpipe.diagnose.dry_run import DryRun, FewBatches, is_one_shot
 from torchpipe.loop.epoch import Epoch
 from torchpipe.storage.files import PathLike, atomic
@@ -209,7 +209,7 @@ class _Stopwatch(Probe):
         seconds = (self.ended - self.began) / self.timed
         waiting = self.spent[_DATA] / self.timed
         # A branching operator of the user's own does work of its own too.
-        nodes = [p for p in self.plan.nodes if p in self.spent and (not p.branches or p.runs_users_code)]
+        nodes = [p for p in self.plan.nodes if p in self.spent and (not p.branches or p.traits.is_opaque)]
         spent = {node: self.spent[node] / self.timed for node in nodes}
         return Profile(
             operators=[(label_of(node), own) for node, own in spent.items()],
@@ -254,7 +254,7 @@ def _named(name: str, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _runs_the_model(node: Node[Any]) -> bool:
-    return isinstance(node, StepNode) or (isinstance(node, UpdateNode) and node.role is Role.BACKWARD)
+    return is_step(node) or (node.role is Role.BACKWARD)
 
 
 def _bottleneck(spent: dict[Node[Any], float], waiting: float, seconds: float, compiled: bool) -> str:
@@ -266,7 +266,7 @@ def _bottleneck(spent: dict[Node[Any], float], waiting: float, seconds: float, c
         (seconds - waiting - sum(spent.values()), _REST, "Use larger batches, and on a GPU Feed(device=...)."),
     ]
     for node, own in spent.items():
-        if isinstance(node, UpdateNode) and node.role is Role.OPTIMIZE:
+        if node.role is Role.OPTIMIZE:
             suspects.append((own, label_of(node), f"Try {first}fewer updates: a larger batch, or accumulate=."))
         elif not _runs_the_model(node):
             suspects.append((own, label_of(node), "Run it less often: inside tp.Every, or after an accumulator."))

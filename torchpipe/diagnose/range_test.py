@@ -10,10 +10,9 @@ import numpy as np
 
 from torchpipe.core.context import Scope
 from torchpipe.core.metrics_buffer import one_number
-from torchpipe.core.node import Node
+from torchpipe.core.node import Node, Role
 from torchpipe.core.plan import Probe
-from torchpipe.core.process_group import Batch, Call, Data
-from torchpipe.core.update import Role, UpdateNode
+from torchpipe.core.protocols import Batch, Call, Data
 from torchpipe.diagnose.dry_run import DryRun, FewBatches, is_one_shot
 from torchpipe.loop.epoch import Epoch
 from torchpipe.optim.schedule import Schedule, set_rate
@@ -124,7 +123,7 @@ class _Sweep(Probe):
             self._in_batch.append(one_number("find_learning_rate", loss))
             return call(loss)
 
-        return noting if isinstance(node, UpdateNode) and node.role is Role.BACKWARD else call
+        return noting if node.role is Role.BACKWARD else call
 
     def data(self, scope: Scope, source: Any) -> Data:
         return _SweptBatches(source, self)

@@ -17,7 +17,7 @@ from torchpipe.data.cursor import data_parts
 from torchpipe.diagnose.findings import Finding, listing, name_of, variable_in
 from torchpipe.diagnose.rollback import LARGEST_COPY
 from torchpipe.state import reach, search
-from torchpipe.state.epochs import PassNode
+from torchpipe.state.epochs import is_pass
 from torchpipe.state.objects import Objects
 from torchpipe.state.tracked import Tracked
 from torchpipe.state.variables import Variables
@@ -41,7 +41,7 @@ class Unsaved:
         self._lazy = {id(layer) for layer in layers if isinstance(layer, LazyModuleMixin)}
         self._loads: list[Callable[[], Any]] = [functools.partial(variables.load_state_dict, {})]
         for node in nodes:
-            if node.runs_users_code:
+            if node.traits.is_opaque:
                 self._note(node.state_dict, node.load_state_dict)
         for tracked in objects.named.values():
             if type(tracked) is Tracked and is_users(type(tracked.value)):
@@ -98,11 +98,11 @@ class Unsaved:
         return picture
 
     def _roots(self, node: Node[Any]) -> Members:
-        if node.runs_users_code:
+        if node.traits.is_opaque:
             own = self._members(node.live)
             return [(step, member) for step, member in own if not step.startswith(".__")]
         roots = [(step, member) for step, member in search.roots_of(node) if not step.startswith("._")]
-        if isinstance(node, PassNode):
+        if is_pass(node):
             for part in data_parts(node.op.data):
                 roots += [(f".{_title(part)}{step}", member) for step, member in _of_data(part)]
         return roots

@@ -1,7 +1,7 @@
-"""Several processes walking one chain in step.
+"""The process group of several processes, which run one chain in lockstep.
 
-Wherever a collective follows, the ranks first meet and compare places. A rank that skipped the place is already at a
-later one, so those at the earlier place skip it too, and no collective is ever out of step.
+Before each collective the ranks compare the numbers of their nodes. A rank that skipped a node is already at a later
+one, so the ranks at the earlier node skip it too, and no collective ever hangs.
 """
 
 import contextlib
@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchpipe.core.plan import Plan
-from torchpipe.core.process_group import Batch, Data, GradientReducer, ProcessGroup, SingleProcess, Totals
+from torchpipe.core.process_group import GradientReducer, ProcessGroup, Totals
+from torchpipe.core.protocols import Batch, Data
 from torchpipe.distributed import ranks
 from torchpipe.distributed.reducer import DDPReducer
 from torchpipe.distributed.wire import Column, wire
@@ -27,22 +28,22 @@ from torchpipe.utils.state_dicts import is_sharded
 T = TypeVar("T")
 
 _BETWEEN_BATCHES = math.inf
-# A rank that has another batch gives its own number, so the least says who can lend one.
+# A rank that has another batch offers its rank, so the minimum says which rank can lend a batch.
 _UNKNOWN = -1
 _NO_DATA = math.inf
 
 
 def process_group_for(plan: Plan) -> ProcessGroup:
-    """The processes that run this script."""
+    """The group of the processes that run this script."""
     if ranks.world_size() > 1:
         return MultiProcess(plan)
     if not ranks.is_connected():
         launcher.warn_of_lone_tasks()
-    return SingleProcess()
+    return ProcessGroup()
 
 
-class MultiProcess:
-    """The Team of several processes. Its messages stay on the host, so they never wait for a GPU."""
+class MultiProcess(ProcessGroup):
+    """Several processes. Their messages stay on the host, so they never wait for a GPU."""
 
     def __init__(self, plan: Plan) -> None:
         self.size = ranks.world_size()
@@ -50,9 +51,9 @@ class MultiProcess:
         self._scope = scope = plan.scope
         self._wire = wire()
         scope.module = _unwrapped(scope.module)
-        # Plain evaluation needs no message per batch: each rank works through its share alone.
-        self.in_step = (
-            scope.training or talks_in_forward(scope.module) or any(node.uses_collectives for node in plan.nodes)
+        # Plain evaluation needs no message per batch: each rank works through its shard alone.
+        self.in_lockstep = (
+            scope.training or talks_in_forward(scope.module) or any(node.traits.uses_collectives for node in plan.nodes)
         )
         self._supply = Column(_NO_DATA, _NO_DATA, _NO_DATA)
         self._loaded_buffers: list[Tensor] | None = None
@@ -71,23 +72,23 @@ class MultiProcess:
                 return columns if position == positions.most else None
 
     def _between_batches(self, *values: float) -> list[Column]:
-        """Each of ``values`` over the ranks. No rank can be past this point, and those before it are waited for."""
+        """Each of ``values`` over the ranks. No rank can be past this point, and this waits for slower ranks."""
         return self._exchange(_BETWEEN_BATCHES, *values) or []
 
-    def total(self, node: int, *values: float) -> list[float] | None:
+    def all_reduce(self, node: int, *values: float) -> list[float] | None:
         scope, nodes = self._scope, self._plan.nodes
         # The batch counts too, for ranks that work through an evaluation pass alone.
         columns = self._exchange(scope.batch * len(nodes) + node, *values)
         if columns is not None:
             return [column.total for column in columns]
-        if self.in_step and not self._warned:
+        if self.in_lockstep and not self._warned:
             self._warned = True
             warn(f"Only some ranks reached {nodes[node]} in batch {scope.batch}, so all of them skip it.")
         return None
 
-    def add_up(self, node: int, number: Tensor) -> Tensor | None:
+    def all_reduce_tensor(self, node: int, number: Tensor) -> Tensor | None:
         if number.is_cpu:  # reading it waits for nothing, and the wire is much faster than gloo
-            sums = self.total(node, number.item())
+            sums = self.all_reduce(node, number.item())
             return None if sums == [0] else number.new_tensor(sums).squeeze()
         total = number.clone()
         dist.all_reduce(total)
@@ -117,36 +118,36 @@ class MultiProcess:
                     tensor.detach().copy_(dense)
 
     @contextlib.contextmanager
-    def same_draws(self) -> Iterator[None]:
-        """Rank 0's generators move on as a single process's would. The others get their own back."""
+    def shared_rng(self) -> Iterator[None]:
+        """Rank 0's RNG state advances as a single process's would. The other ranks get their own back."""
         own = rng_state.get_state()
         device = self._scope.device
-        on_card = own["cuda"][device.index] if device.type == "cuda" and "cuda" in own else None
-        first, first_on_card = ranks.share((own, on_card))
+        on_gpu = own["cuda"][device.index] if device.type == "cuda" and "cuda" in own else None
+        first, first_on_gpu = ranks.share((own, on_gpu))
         if ranks.rank() == 0:
             yield
             return
         with rng_state.preserved():
             rng_state.set_state({name: state for name, state in first.items() if name != "cuda"})
-            if first_on_card is not None:
-                torch.cuda.set_rng_state(first_on_card, device)
+            if first_on_gpu is not None:
+                torch.cuda.set_rng_state(first_on_gpu, device)
             yield
 
     def reducer(self, parameters: Callable[[], list[Tensor]], node: int) -> GradientReducer:
         return DDPReducer(parameters, self._plan, node)
 
-    def agree(self, data: Data, signal: int, timer_is_due: bool) -> tuple[int, bool]:
-        if not self.in_step:
+    def sync_step(self, data: Data, signal: int, timer_is_due: bool) -> tuple[int, bool]:
+        if not self.in_lockstep:
             if not (signal and self._is_reading):
                 return 0, False
             self._is_reading = False
-            self._between_batches(0, 0, 0, signal)  # the others come here too, or to the end of their share
+            self._between_batches(0, 0, 0, signal)  # the others come here too, or to the end of their shard
             return signal, False
         if self._loaded_buffers is not None:
             for buffer, loaded in zip(self._buffers(), self._loaded_buffers):
                 buffer.detach().copy_(loaded)
             self._loaded_buffers = None
-        self._scope.padding = False
+        self._scope.is_padding = False
         own = _offer(data.has_next()), self._scope.run.stopping, signal, timer_is_due and ranks.rank() == 0
         self._supply, stops, signals, timer = self._between_batches(*own)
         if stops.most:
@@ -154,7 +155,7 @@ class MultiProcess:
         return int(signals.most), bool(timer.most)
 
     def _agree_on_stop(self) -> None:
-        """Give all ranks the first one's reason. Divergence comes before any other."""
+        """Give all ranks the stop reason of the lowest rank that has one. Divergence takes precedence."""
         run = self._scope.run
         reports = ranks.gather((run.stop_reason, run.diverged, run.stopping))
         run.diverged = any(diverged for _, diverged, _ in reports)
@@ -167,10 +168,10 @@ class MultiProcess:
 
     def batches(self, own: Iterator[Batch]) -> Iterator[Batch]:
         self._is_reading = True
-        return iter(lambda: self._filled(next(own, None)), None) if self.in_step else own
+        return iter(lambda: self._filled(next(own, None)), None) if self.in_lockstep else own
 
     def _filled(self, batch: Batch | None) -> Batch | None:
-        """This rank's batch; or another's, to count for nothing, while only others have data; or None at the end."""
+        """This rank's batch; another rank's as padding, while only other ranks have data; or None at the end."""
         if self._supply.least == _UNKNOWN:
             (self._supply,) = self._between_batches(_offer(batch is not None))
         if self._supply.most != _NO_DATA or self._supply.least == _NO_DATA:
@@ -180,12 +181,12 @@ class MultiProcess:
         padding = ranks.share(offered, source)
         if batch is not None:
             return batch
-        self._scope.padding = True
+        self._scope.is_padding = True
         return padding, 0
 
     def end_batches(self, samples: int, batches: int, tokens: float) -> Totals:
         self._is_reading = False
-        # A rank that skipped a place in the last batch lets the others pass it here.
+        # A rank that skipped a node in the last batch lets the other ranks skip it here.
         own = samples, batches, self._scope.run.stopping, 0, tokens
         all_samples, all_batches, stops, signals, all_tokens = self._between_batches(*own)
         if signals.most:

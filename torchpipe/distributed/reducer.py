@@ -8,14 +8,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchpipe.core.plan import Plan
-from torchpipe.core.process_group import GradientReducer
 from torchpipe.distributed import placement, ranks
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.modules import talks_in_forward
 from torchpipe.utils.state_dicts import is_sharded
 
 
-class _Reach(torch.autograd.Function):
+class _ReachAllParameters(torch.autograd.Function):
     """Passes the loss on, and leads backward to every parameter with no gradient, so that DDP waits for none.
 
     DDP's own ``find_unused_parameters`` would cost a second all-reduce for each update.
@@ -33,7 +32,7 @@ class _Reach(torch.autograd.Function):
         return gradients[0], None, *[None] * ctx.count
 
 
-class _Gate(nn.Module):
+class _ParameterHolder(nn.Module):
     """What DistributedDataParallel wraps: the parameters of one update, and a forward that passes the loss on.
 
     So the user's module stays unwrapped, any of its methods may be called, and a GAN's updates have their own buckets.
@@ -52,14 +51,14 @@ class _Gate(nn.Module):
         for weight in self.sparse:  # DDP insists on a gradient for each, if only an empty one
             no_rows = torch.zeros(0, dtype=torch.long, device=weight.device)
             loss = loss + nn.functional.embedding(no_rows, weight, sparse=True).sum().to(loss.device)
-        return _Reach.apply(loss, self._note_unused, *self.dense)
+        return _ReachAllParameters.apply(loss, self._note_unused, *self.dense)
 
     def _note_unused(self) -> None:
         self.unused = [index for index, parameter in enumerate(self.dense) if parameter.grad is None]
 
 
-class DDPReducer(GradientReducer):
-    """Averages once per window, while the window's last backward runs."""
+class DDPReducer:
+    """Averages once per update, during the backward pass of its last micro-batch."""
 
     def __init__(self, parameters: Callable[[], list[Tensor]], plan: Plan, node: int) -> None:
         self.needs_every_backward = talks_in_forward(plan.scope.module)
@@ -77,7 +76,7 @@ class DDPReducer(GradientReducer):
             sparse = self._sparse_layers(set(watched))
             self._watched, self._ddp = watched, None
             if parameters:
-                self._ddp = nn.parallel.DistributedDataParallel(_Gate(parameters, sparse), init_sync=False)
+                self._ddp = nn.parallel.DistributedDataParallel(_ParameterHolder(parameters, sparse), init_sync=False)
                 self._settle_buckets(parameters)
         return self._ddp
 
@@ -95,7 +94,7 @@ class DDPReducer(GradientReducer):
     def _settle_buckets(self, parameters: list[Tensor]) -> None:
         """DDP lays its buckets out anew after its first backward, which changes how sums round.
 
-        A resumed run must round as an unbroken one, so that first backward is an empty one, from last layer to first.
+        A resumed run must round as an uninterrupted one, so that backward is an empty one, from last layer to first.
         """
         kept = [parameter.grad for parameter in parameters]
         for parameter in parameters:
@@ -106,9 +105,9 @@ class DDPReducer(GradientReducer):
         for parameter, gradient in zip(parameters, kept):
             parameter.grad = gradient
 
-    def watch(self, loss: Tensor, closing: bool) -> Tensor:
-        """On a closing loss, backward averages the gradients."""
-        if not closing or (ddp := self._current()) is None:
+    def watch(self, loss: Tensor, is_last: bool) -> Tensor:
+        """The backward pass of the last micro-batch's loss averages the gradients."""
+        if not is_last or (ddp := self._current()) is None:
             return loss
         self._averaged = True
         watched: Tensor = ddp(loss)
@@ -119,17 +118,17 @@ class DDPReducer(GradientReducer):
         averaged, self._averaged = self._averaged, False
         if (ddp := self._ddp if averaged else self._current()) is None:
             return
-        condition = ddp.module
+        holder = ddp.module
         if not averaged:
             with torch.enable_grad():
-                ddp(torch.zeros((), device=next(condition.parameters()).device)).backward()
-        # DDP has given those zeros, which an optimizer would take for a step.
+                ddp(torch.zeros((), device=next(holder.parameters()).device)).backward()
+        # DDP has given unused parameters zero gradients, on which an optimizer would step.
         process_group = self._plan.scope.process_group
-        if process_group.total(self._node, bool(condition.unused)) == [process_group.size]:
+        if process_group.all_reduce(self._node, bool(holder.unused)) == [process_group.size]:
             # Gathering each rank's list would send the square of the ranks, for every update.
-            used = torch.ones(len(condition.dense), dtype=torch.uint8, device="cpu")
-            used[condition.unused] = 0
+            used = torch.ones(len(holder.dense), dtype=torch.uint8, device="cpu")
+            used[holder.unused] = 0
             dist.all_reduce(used, dist.ReduceOp.MAX, group=ranks.connect())
-            for parameter, is_used in zip(condition.dense, used.tolist()):
+            for parameter, is_used in zip(holder.dense, used.tolist()):
                 if not is_used:
                     parameter.grad = None

@@ -11,6 +11,7 @@ from torchpipe.core.context import Run, Scope
 from torchpipe.core.node import SKIP, Node, shallow_copy
 from torchpipe.core.operation import Operand, Operation, as_operator
 from torchpipe.core.plan import Plan
+from torchpipe.core.traits import Traits
 from torchpipe.data.cursor import Cursor
 from torchpipe.data.feed import Feed
 from torchpipe.loop.epoch_node import EpochNode
@@ -31,12 +32,13 @@ class Epoch(Operation):
         data: A Feed, a mapping of Feeds, or any re-iterable of batches.
         name: The prefix of what it logs: ``"train"`` or ``"valid"`` unless given.
         train: Whether the pass trains. By default, whether its chain holds a Backward or an Optimize.
-        batches: The length of a pass. Training carries on where it left off and wraps round the data; evaluation
+        batches: The length of a pass. Training continues where it left off and wraps round the data; evaluation
             starts over, and ends early if the data does.
-        size: A function of the batch that gives its weight in windows and means, such as its number of tokens.
-            Without it, a default Step's loss counts by what it is a mean over, and all else by the batch's samples.
+        size: A function of the batch that gives its item count, such as its number of tokens. It weights the batch in
+            gradient accumulation and in means. Without it, a default Step's loss is weighted by what it is a mean
+            over, and any other value by the batch's samples.
         compile: Run forward and backward as one compiled graph, and SGD, Adam and AdamW as fused kernels. What cannot
-            be captured runs eagerly, with one warning.
+            be compiled runs eagerly, with one warning.
 
     Example::
 
@@ -44,7 +46,8 @@ class Epoch(Operation):
         print(train.run()["loss"])
     """
 
-    __draws_freely__ = False  # evaluation uses up the global random numbers, as a plain loop does
+    traits = Traits(is_opaque=False)
+    __draws_freely__ = False  # evaluation advances the global RNG state, as a plain loop does
     __asked_train: bool | None = None
     __is_named = False
 
@@ -87,7 +90,7 @@ class Epoch(Operation):
         self.__check()
 
     def __check(self) -> None:
-        """Refuse what cannot be right, and derive from the chain what was not given."""
+        """Refuse a chain that cannot be right, and derive ``train`` and ``name`` from it if they were not given."""
         plan = Plan(self.pipeline, Scope(Run()))
         try:
             _check_plan(plan, self.__asked_train, self.batches)
@@ -95,7 +98,7 @@ class Epoch(Operation):
             if not self.__has_own_name():
                 self.name = "train" if self.train else "valid"
             Cursor(self.data, training=self.train)  # it refuses what cannot be data
-            lint.check_whole(plan)
+            lint.check_complete(plan)
         finally:
             plan.close()
 
@@ -143,6 +146,6 @@ def _check_plan(plan: Plan, train: bool | None, batches: int | None) -> None:
         length = update.accumulation.length
         if batches is not None and batches % length:
             raise PipelineError(
-                f"batches={batches} would cut a window of accumulate={length} short in every pass.",
+                f"batches={batches} would cut an accumulation of accumulate={length} short in every pass.",
                 f"Make it a multiple of {length}.",
             )

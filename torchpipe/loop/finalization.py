@@ -34,7 +34,7 @@ class Finalization:
         for plan in self.plans:
             with plan.scope.entered():
                 self._undos += plan.end_run()
-        if self._undos and self.run.switched_optimizers:
+        if self._undos and self.run.optimizers_in_train_mode:
             self._undos.append(self._leave_optimizers_in_eval_mode())
         weights, self._weights = self._weights, None
         for module, own in zip(self.run.modules, weights or ()):
@@ -42,7 +42,7 @@ class Finalization:
 
     def _leave_optimizers_in_eval_mode(self) -> Callable[[], None]:
         """Restored weights are those that were evaluated, and a later ``optimizer.eval()`` must not move them."""
-        training = self.run.switched_optimizers
+        training = self.run.optimizers_in_train_mode
         optimizers = list(training)
         switch_without_moving(optimizers, "eval")
         training.clear()

@@ -1,4 +1,4 @@
-"""What a pass switches while it runs: train or eval mode, autograd, and for evaluation the random generators."""
+"""What a pass switches while it runs: train or eval mode, autograd, and for evaluation the RNG state."""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,10 +19,10 @@ class Mode:
 
     Args:
         plan: The Epoch's chain.
-        draws_freely: Evaluation uses up the global random numbers, as a plain loop does.
+        draws_freely: Evaluation advances the global RNG state, as a plain loop does.
 
     Attributes:
-        generators: Where an evaluation pass had got with its random numbers when it broke off.
+        generators: The RNG state of an evaluation pass that was interrupted.
     """
 
     def __init__(self, plan: Plan, draws_freely: bool) -> None:
@@ -44,7 +44,7 @@ class Mode:
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
-        numbers = contextlib.nullcontext() if self._draws_freely else self.plan.scope.run.own_random_numbers()
+        numbers = contextlib.nullcontext() if self._draws_freely else self.plan.scope.run.own_rng()
         with numbers, evaluating(self.plan.modules()):
             if self.generators is not None:
                 rng_state.set_state(self.generators)
@@ -67,7 +67,7 @@ class Mode:
             left_asleep = _wake(root)
             if not plan.scope.batch:  # a pass that is resumed keeps its modes
                 _wake_trained_parts(root, left_asleep, {each for each in trained if each.requires_grad})
-        switched = plan.scope.run.switched_optimizers
+        switched = plan.scope.run.optimizers_in_train_mode
         for optimizer in filter(has_modes, (each for update in plan.updates for each in update.optimizers())):
             optimizer.train()  # type: ignore[attr-defined]
             if not any(optimizer is known for known in switched):

@@ -9,7 +9,7 @@ from torch import nn
 
 from torchpipe.distributed import ranks
 from torchpipe.loop.runner import Runner
-from torchpipe.ops.callbacks import SaveNode
+from torchpipe.ops.save import SaveNode, saves_among
 from torchpipe.state.snapshot import Snapshot
 from torchpipe.storage import frozen, manifest, reading
 from torchpipe.storage.checkpoint_files import Found
@@ -191,7 +191,7 @@ class OnDisk:
         return found.path.name, changes
 
     def _saves(self) -> list[SaveNode]:
-        return [node for plan in self._runner.plans for node in plan.nodes if isinstance(node, SaveNode)]
+        return saves_among(node for plan in self._runner.plans for node in plan.nodes)
 
     def _open_saves(self) -> None:
         for node in self._saves():

@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchpipe.core.accumulator import AccumulatorNode
 from torchpipe.core.context import Run
+from torchpipe.core.held_objects import objects_of
 from torchpipe.core.metrics_buffer import Record
-from torchpipe.core.process_group import Call
-from torchpipe.loop.boundary import PassSignals
+from torchpipe.core.node import Role
+from torchpipe.core.protocols import Call
+from torchpipe.loop.batch_loop import PassSignals
 from torchpipe.loop.epoch_node import EpochNode
 from torchpipe.utils.codec import decode, encode
 from torchpipe.utils.errors import CheckpointError
@@ -36,7 +37,7 @@ class Recovery:
 
     def watch(self, epoch: EpochNode) -> None:
         """Call it once, when the place has started."""
-        epoch.call = functools.partial(self._run_pass, epoch, epoch.call)
+        epoch.wrappers.append(lambda call: functools.partial(self._run_pass, epoch, call))
 
     def forget(self) -> None:
         self.broken: EpochNode | None = None
@@ -104,9 +105,9 @@ def _holders(epoch: EpochNode) -> Iterator[Any]:
     """Whatever the pass may change. Evaluation changes no module or optimizer, and those are large."""
     yield epoch
     for node in epoch.plan.nodes:
-        is_blank = isinstance(node, AccumulatorNode) and not epoch.plan.scope.batch
-        if (node.keeps_state or has_state(node.op)) and not is_blank and not isinstance(node.op, nn.Module):
+        is_blank = node.role is Role.ACCUMULATOR and not epoch.plan.scope.batch
+        if (node.traits.keeps_state or has_state(node.op)) and not is_blank and not isinstance(node.op, nn.Module):
             yield node
-        for held in node.objects().values():
+        for held in objects_of(node).values():
             if not isinstance(held, nn.Module) and not hasattr(held, "param_groups"):
                 yield held

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torchpipe.core.node import SKIP, Node
 from torchpipe.core.outline import label_of
 from torchpipe.core.plan import Plan
-from torchpipe.core.process_group import Call
+from torchpipe.core.protocols import Call
 from torchpipe.utils import rng_state
 from torchpipe.utils.codec import storable_part
 
@@ -41,7 +41,7 @@ class ReplayLog:
         """Call it once, when the places have started."""
         for stage in self._stages:
             for node in stage.nodes:
-                node.call = functools.partial(self._call, node, _path(node), node.call)
+                node.wrappers.append(lambda call, node=node: functools.partial(self._call, node, _path(node), call))  # type: ignore[misc]
 
     def run(self, stage: Plan, data: Any) -> Any:
         number = self._stages.index(stage)
@@ -88,8 +88,8 @@ class ReplayLog:
 
     def _start_of_turn(self, node: Node[Any], path: tuple[str, ...], position: int) -> int:
         """An operator that runs its branch again keeps count itself, as Repeat does. ToAll keeps none."""
-        owner = node.chain.owner
-        if owner is None or owner.repeats:
+        owner = node.segment.owner
+        if owner is None or owner.traits.repeats:
             return position
         return next((index for index, call in enumerate(self._calls[:position]) if call.path == path), position)
 
@@ -119,15 +119,15 @@ def _storable(output: Any) -> dict[str, Any]:
 
 def _path(node: Node[Any]) -> tuple[str, ...]:
     """A script that was repaired may have another operator here, whose output would be another."""
-    owner = node.chain.owner
+    owner = node.segment.owner
     if node.body is not None:
-        name = node.stored_name()
-    elif node.runs_users_code:
+        name = node.stored_name
+    elif node.traits.is_opaque:
         function = getattr(node.op, "fn", type(node.op).forward)
         name = f"{label_of(node)} {_digest(getattr(function, '__code__', None))}"
     else:
         name = label_of(node)
-    chain = () if owner is None else (*_path(owner), f"branch {node.chain.number}")
+    chain = () if owner is None else (*_path(owner), f"branch {node.segment.number}")
     return (*chain, f"{node.index}: {name}")
 
 

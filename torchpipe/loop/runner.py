@@ -1,4 +1,4 @@
-"""Puts a run together from its stages, and runs them round after round."""
+"""Assembles a run from its stages, and runs them epoch after epoch."""
 
 import contextlib
 import sys
@@ -9,24 +9,25 @@ from typing import Any
 from torchpipe.core import lint
 from torchpipe.core.context import Run, Scope
 from torchpipe.core.frequency import Frequency
-from torchpipe.core.node import SKIP, Node, Operator
+from torchpipe.core.held_objects import modules_of
+from torchpipe.core.node import SKIP, Node, Operator, Role
 from torchpipe.core.plan import Plan, Probe
 from torchpipe.data.classes import check_class_numbers
 from torchpipe.distributed import ranks
 from torchpipe.distributed.multi_process import process_group_for
 from torchpipe.distributed.placement import check_devices
-from torchpipe.loop.boundary import Boundary
+from torchpipe.loop.batch_loop import StepBoundary
 from torchpipe.loop.checkpointer import Checkpointer, WriteFailed
-from torchpipe.loop.epoch_node import EpochNode
+from torchpipe.loop.epoch_node import EpochNode, epochs_among
 from torchpipe.loop.finalization import Finalization
 from torchpipe.loop.recovery import Recovery
 from torchpipe.loop.replay_log import ReplayLog
 from torchpipe.loop.total_steps import TotalSteps
 from torchpipe.loop.unused_objects import UnusedObjects
-from torchpipe.ops.stages import OnceNode
 from torchpipe.report.history import Recorder
 from torchpipe.report.outputs import Outputs
 from torchpipe.state.snapshot import Snapshot
+from torchpipe.storage.run_files import RunFiles
 from torchpipe.utils import rng_state
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.errors import PipelineError, warn
@@ -38,7 +39,7 @@ class Runner:
     """The engine behind a Loop, ``epoch.run()`` and the checking tools.
 
     Attributes:
-        output: What the latest stage gave.
+        output: What the latest stage returned.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Runner:
         self._is_resumable = resumable
         self.stages: list[Plan] = []
         self.run = run = Run(trial)
+        run.files = RunFiles()
         self.probe = probe or Probe()
         self.recorder = Recorder(directions=run.directions)
         self.outputs = Outputs(run)
@@ -56,8 +58,8 @@ class Runner:
         self.stages = [Plan(stage, Scope(run), is_stage=True) for stage in stages]
         self.epochs = _epochs_of(self.stages)
         for plan in self.stages:
-            plan.root.expect(Frequency("pass"))
-            lint.check_whole(plan)
+            plan.root.infer(Frequency("pass"))
+            lint.check_complete(plan)
         self.plans = [*self.stages, *(epoch.plan for epoch in self.epochs.values())]
         check_class_numbers({epoch.plan.scope.name: epoch.op.data for epoch in self.epochs.values()})
         run.trains = any(epoch.op.train for epoch in self.epochs.values())
@@ -66,7 +68,7 @@ class Runner:
         self._at = {when: [s for s in self.stages if _when(s) == when] for when in ("start", "round", "end")}
         self.snapshot = Snapshot(self.stages, run, self.recorder, self.finalization, keeps_ending=bool(self._at["end"]))
         self.checkpointer = Checkpointer(self.snapshot, self.outputs.flush)
-        self.boundary = Boundary(self.outputs, self.checkpointer)
+        self.boundary = StepBoundary(self.outputs, self.checkpointer)
         self.replay_log = ReplayLog(self.stages)
         self.recovery = Recovery(run, self.boundary.signals)
         self.snapshot.extras |= {"journal": self.replay_log, "recovery": self.recovery, "rates": rates}
@@ -86,7 +88,7 @@ class Runner:
         for stage in self.stages:
             stage.close()
 
-    def strays(self) -> Iterator[tuple[Node[Any], str, str]]:
+    def find_unused_objects(self) -> Iterator[tuple[Node[Any], str, str]]:
         """The parts that hold a model or an optimizer which this run does not train."""
         return UnusedObjects(self.plans, list(self.epochs.values())).found()
 
@@ -112,7 +114,7 @@ class Runner:
 
     def _start(self) -> None:
         self._find_modules()
-        if any(node.keeps_state and node.runs_users_code for plan in self.plans for node in plan.nodes):
+        if any(node.traits.keeps_state and node.traits.is_opaque for plan in self.plans for node in plan.nodes):
             self._start_ranks_alike()  # a reset() may copy the weights
         for plan in self.plans:
             with plan.scope.entered():
@@ -127,7 +129,9 @@ class Runner:
 
     def _find_modules(self) -> None:
         run_by_epochs = (root for e in self.epochs.values() for root in named_roots(e.plan.scope.module).values())
-        held = (module for plan in self.plans for node in plan.nodes if node.body is None for module in node.modules())
+        held = (
+            module for plan in self.plans for node in plan.nodes if node.body is None for module in modules_of(node)
+        )
         self.run.modules = list(dict.fromkeys([*run_by_epochs, *held]))
         self.snapshot.find()
 
@@ -147,7 +151,7 @@ class Runner:
 
     def prepare(self, epochs: int | None, updates: int | None) -> None:
         """Get ready to run until there are so many rounds or updates."""
-        if updates is not None and not any(e.steps_optimizers and e.once is None for e in self.epochs.values()):
+        if updates is not None and not any(e.steps_optimizers and e.when is None for e in self.epochs.values()):
             raise PipelineError(f"updates={updates} is never reached: no Epoch holds an Optimize.", "Write epochs=.")
         if self.recovery.broken is not None:
             self.recovery.broken = None
@@ -157,7 +161,7 @@ class Runner:
         self.snapshot.variables.begin()
         self._bind()
         if not self._has_looked_for_strays:
-            for _, problem, repair in self.strays():
+            for _, problem, repair in self.find_unused_objects():
                 raise PipelineError(problem, repair)
             self._has_looked_for_strays = True
         self.finalization.undo()
@@ -181,7 +185,7 @@ class Runner:
             return False
         self.finalization.forget_stages()
         for stage in self._at["end"]:
-            _once(stage).done = False
+            _set_done(stage, False)
             if stage in self.epochs:
                 self.epochs[stage].abandon()
         return True
@@ -245,12 +249,12 @@ class Runner:
         stepped: list[Any] = [each for each in self.run.updates if has_modes(each)]
         for optimizer in stepped:
             optimizer.train()
-        self.run.switched_optimizers[:] = stepped
+        self.run.optimizers_in_train_mode[:] = stepped
 
     def _is_in_round(self) -> bool:
         if self.run.stage or self.replay_log.is_within(self._at["round"]):
             return True
-        epochs = [epoch for epoch in self.epochs.values() if epoch.once is None]
+        epochs = [epoch for epoch in self.epochs.values() if epoch.when is None]
         return self.run.cut_stage is None and any(epoch.plan.scope.batch for epoch in epochs)
 
     def _wants_round(self) -> bool:
@@ -276,7 +280,7 @@ class Runner:
     def _run_stage(self, stage: Plan) -> int:
         """Returns the signal to stop for, or 0."""
         trains = stage in self.epochs and self.epochs[stage].op.train
-        with stage.scope.entered(), in_eval_mode([] if trains else self.run.switched_optimizers):
+        with stage.scope.entered(), in_eval_mode([] if trains else self.run.optimizers_in_train_mode):
             self.output = self.replay_log.run(stage, dict(self.run.metrics_buffer.round))
         signal = self.boundary.end_stage(stage.scope)
         self.recorder.history.stop_reason = self.run.stop_reason
@@ -293,12 +297,12 @@ class Runner:
         self.checkpointer.save(again=run.cut_stage is not None)
 
     def _run_once(self, stage: Plan) -> None:
-        if _once(stage).done or self.run.diverged:
+        if _is_done(stage) or self.run.diverged:
             return
         signal = self._run_stage(stage)
         with stage.scope.entered():
             stage.end_pass()
-        _once(stage).done = True
+        _set_done(stage, True)
         self.checkpointer.save(again=True)
         if signal:
             self.boundary.interrupt(signal)
@@ -311,7 +315,7 @@ class Runner:
                 with stage.scope.entered():
                     stage.end_pass()
         self.finalization.apply()
-        waiting = [stage for stage in self._at["end"] if not _once(stage).done]
+        waiting = [stage for stage in self._at["end"] if not _is_done(stage)]
         if not waiting or self.run.diverged:
             return
         if not has_ended_before:
@@ -352,9 +356,7 @@ def _epochs_of(stages: list[Plan]) -> dict[Plan, EpochNode]:
     """The Epoch of each stage that has one. Such a stage logs under its name."""
     epochs: dict[Plan, EpochNode] = {}
     for stage in stages:
-        for node in stage.nodes:
-            if not isinstance(node, EpochNode):
-                continue
+        for node in epochs_among(stage.nodes):
             if stage in epochs or not _starts_stage(node):
                 raise PipelineError(f"{node} must start its stage.", "Give each Epoch to the Loop as its own stage.")
             name = node.plan.scope.name
@@ -372,16 +374,21 @@ def _epochs_of(stages: list[Plan]) -> dict[Plan, EpochNode]:
 
 
 def _starts_stage(node: Node[Any]) -> bool:
-    owner = node.chain.owner
+    owner = node.segment.owner
     if node.index or owner is None:
         return not node.index
-    return (owner.conditional or len(owner.branches) == 1) and _starts_stage(owner)
+    return (owner.traits.conditional or len(owner.branches) == 1) and _starts_stage(owner)
 
 
 def _when(stage: Plan) -> str:
-    return stage.nodes[0].when if stage.nodes and isinstance(stage.nodes[0], OnceNode) else "round"
+    role = stage.nodes[0].role if stage.nodes else None
+    return "start" if role is Role.AT_START else "end" if role is Role.AT_END else "round"
 
 
-def _once(stage: Plan) -> OnceNode:
-    assert isinstance(stage.nodes[0], OnceNode)
-    return stage.nodes[0]
+def _is_done(once: Plan) -> bool:
+    """Whether an AtStart or AtEnd stage has run."""
+    return bool(once.nodes[0].state_dict()["done"])
+
+
+def _set_done(once: Plan, done: bool) -> None:
+    once.nodes[0].load_state_dict({"done": done})

@@ -1,32 +1,35 @@
-"""Telling each place how many values the run plans for it."""
+"""Telling each node how many inputs it will get in the whole run, as a scheduler factory needs to know."""
 
 import bisect
 
 from torchpipe.core.context import Run
 from torchpipe.core.frequency import Frequency
+from torchpipe.core.node import Role
 from torchpipe.core.plan import Plan
 from torchpipe.loop.epoch_node import EpochNode
 
-# The work grows with the rounds, and a larger number usually stands for "until something stops it".
+# The work grows with the number of epochs, and a larger number usually stands for "until something stops it".
 MOST_ROUNDS = 100_000
 
 
 class TotalSteps:
-    """Works out the rounds and the lengths of their passes from ``epochs`` and ``updates``."""
+    """Works out the number of epochs and the lengths of their passes from ``epochs`` and ``updates``."""
 
     def __init__(self, run: Run, stages: list[Plan], epochs: list[EpochNode]) -> None:
         self.run = run
         self.stages = stages
         self.epochs = epochs
-        self.training = [e for e in epochs if e.steps_optimizers and (e.once is None or e.once.when == "start")]
-        self.is_needed = any(node.wants_total for plan in (*stages, *(e.plan for e in epochs)) for node in plan.nodes)
+        self.training = [e for e in epochs if e.steps_optimizers and e.when is not Role.AT_END]
+        self.is_needed = any(
+            node.traits.needs_total for plan in (*stages, *(e.plan for e in epochs)) for node in plan.nodes
+        )
 
     def make(self) -> None:
         for epoch in self.epochs:
             epoch.measure()
         updates = [update for epoch in self.training for update in epoch.plan.updates]
         for update in updates:
-            update.leads = False
+            update.sets_the_count = False
         rounds, limit = self.run.epoch_limit, self.run.update_limit
         if limit is not None and (enough := self._rounds_to_reach(limit)) is not None:
             self._cut_last_round(enough, limit)
@@ -34,14 +37,14 @@ class TotalSteps:
         if len(self.training) == 1 and (rounds is None or self._expect(1) is None):
             shortest = min(update.accumulation.length for update in updates)
             for update in updates:
-                update.leads = update.condition is None and update.accumulation.length == shortest
+                update.sets_the_count = update.condition is None and update.accumulation.length == shortest
         self._expect(rounds if self._is_within_reach(rounds) else None)
 
     def _is_within_reach(self, rounds: int | None) -> bool:
         return rounds is not None and rounds <= MOST_ROUNDS * (100 if self.is_needed else 1)
 
     def _rounds_to_reach(self, limit: int) -> int | None:
-        """None if that is not known, or ``epochs`` comes first."""
+        """The epochs that it takes to make ``limit`` updates. None if that is not known, or ``epochs`` comes first."""
         most = 1
         while self._is_within_reach(most):
             if self.run.epoch_limit is not None:
@@ -58,7 +61,7 @@ class TotalSteps:
         self._expect(rounds)
         whole = sum((epoch.length or 0) * self._passes_in_last_round(epoch) for epoch in self.training)
         batches = bisect.bisect_left(range(whole), limit, key=lambda batches: self._expect(rounds, batches) or 0)
-        # A window that is cut short would count as a step, but a pass is only cut where one has just been made.
+        # A partial accumulation would count as a step, but a pass is only cut right after a step.
         accumulation = max(update.accumulation.length for epoch in self.training for update in epoch.plan.updates)
         fuller = range(batches, min(batches + accumulation, whole + 1))
         self._expect(
@@ -66,12 +69,12 @@ class TotalSteps:
         )
 
     def _passes_in_last_round(self, epoch: EpochNode) -> int:
-        return epoch.frequency.counts[-1] if epoch.frequency.counts and epoch.once is None else 0
+        return epoch.frequency.counts[-1] if epoch.frequency.counts and epoch.when is None else 0
 
     def _expect(self, rounds: int | None, last_batches: int | None = None) -> int | None:
-        """Plan so many rounds, with so many training batches in the last. Returns the updates that they make."""
+        """Plan so many epochs, with so many training batches in the last. Returns the number of updates."""
         for stage in self.stages:
-            stage.root.expect(Frequency("pass", None if rounds is None else [1] * rounds))
+            stage.root.infer(Frequency("pass", None if rounds is None else [1] * rounds))
         steps: dict[int, int] = {}
         for epoch in self.training:
             if last_batches is not None and epoch.length is not None:
@@ -80,9 +83,9 @@ class TotalSteps:
                 for _ in range(cut):
                     lengths.append(min(epoch.length, last_batches))
                     last_batches -= lengths[-1]
-                epoch.plan.root.expect(Frequency("batch", lengths))
+                epoch.plan.root.infer(Frequency("batch", lengths))
             for optimize in (optimize for update in epoch.plan.updates for optimize in update.optimizes):
-                if optimize.planned is None:
+                if (planned := optimize.frequency.total) is None:
                     return None
-                steps[id(optimize.subject)] = steps.get(id(optimize.subject), 0) + optimize.planned
+                steps[id(optimize.subject)] = steps.get(id(optimize.subject), 0) + planned
         return max(steps.values(), default=0)

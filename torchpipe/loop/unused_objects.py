@@ -1,4 +1,4 @@
-"""Parts of a Loop that hold another model or optimizer than the Loop trains, as after a skipped notebook cell."""
+"""Finding operators that hold another model or optimizer than the Loop trains, as after a skipped notebook cell."""
 
 import functools
 from collections.abc import Iterator
@@ -6,12 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchpipe.core.node import Node
+from torchpipe.core.node import Node, Role
 from torchpipe.core.plan import Plan
 from torchpipe.loop.epoch_node import EpochNode
-from torchpipe.ops.callbacks import EarlyStop, Save, Unfreeze
-from torchpipe.optim.schedule import ScheduleNode
-from torchpipe.pytorch import EMA, ZeroGrad
 from torchpipe.state import reach
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.modules import parameters_of
@@ -20,7 +17,7 @@ _REPAIR = "Build it again from the {} in use. In a notebook, run its cell again.
 
 
 class UnusedObjects:
-    """Compares what each part holds with what the Loop trains, or may change in any other way."""
+    """Compares what each operator holds with what the Loop trains, or may change in any other way."""
 
     def __init__(self, plans: list[Plan], epochs: list[EpochNode]) -> None:
         self.nodes = [node for plan in plans for node in plan.nodes]
@@ -30,7 +27,7 @@ class UnusedObjects:
         self.trained = set(parameters_of(*trained, *self.optimizers))
 
     def found(self) -> Iterator[tuple[Node[Any], str, str]]:
-        """Each such part, with the problem and its repair."""
+        """The node of each such operator, with the problem and its repair."""
         if not self.trained:
             return
         for node in self.nodes:
@@ -38,15 +35,17 @@ class UnusedObjects:
             if module is not None and self._is_stray([module]):
                 problem = f"{node} holds a {type(module).__name__} that nothing in this Loop trains."
                 yield node, problem, _REPAIR.format("model")
-            elif isinstance(node, ScheduleNode) and self._is_never_stepped(node.optimizer):
+            elif node.role is Role.POST_STEP and self._is_never_stepped(node.subject):
                 problem = f"{node} sets the rate of an optimizer that nothing in this Loop steps."
                 yield node, problem, _REPAIR.format("optimizer")
         # What is evaluated only once, in AtStart or AtEnd, is a baseline.
-        evaluations = [epoch for epoch in self.epochs if not epoch.op.train and epoch.plan.steps and epoch.once is None]
-        strays = [epoch for epoch in evaluations if self._is_stray(list(named_roots(epoch.op.module).values()))]
+        evaluations = [epoch for epoch in self.epochs if not epoch.op.train and epoch.plan.steps and epoch.when is None]
+        find_unused_objects = [
+            epoch for epoch in evaluations if self._is_stray(list(named_roots(epoch.op.module).values()))
+        ]
         # Beside an evaluation of the trained model, that of another is a baseline.
-        if len(strays) == len(evaluations):
-            for epoch in strays:
+        if len(find_unused_objects) == len(evaluations):
+            for epoch in find_unused_objects:
                 problem = f"The Epoch {epoch.plan.scope.name!r} evaluates a model that nothing in this Loop trains."
                 repair = _REPAIR.format("model") + " If it is a baseline, freeze it with requires_grad_(False)."
                 yield epoch, problem, repair
@@ -68,12 +67,13 @@ class UnusedObjects:
 
     @functools.cached_property
     def _reached(self) -> list[Any]:
-        """All that the other operators can reach, and so may change."""
+        """All objects that the other operators can reach, and so may change."""
         roots = [epoch.op.module for epoch in self.epochs if epoch.op.train]
         for node in self.nodes:
-            if isinstance(node.op, EMA):
-                roots.append(node.op.module)
-            elif not (_module_of(node) or isinstance(node, (ScheduleNode, EpochNode)) or isinstance(node.op, ZeroGrad)):
+            is_checked = node.role is Role.POST_STEP and node.subject is not None
+            if is_checked or _module_of(node) is not None:
+                roots.append(node.holds.get("ema"))
+            elif node.role not in (Role.EPOCH, Role.ZERO_GRAD):
                 roots += [value for name, value in vars(node.live).items() if name not in node.branch_names]
                 roots.append(type(node.op))
         return [found for _, found in reach.reachable((("", root) for root in roots), set(map(id, self.nodes)))]
@@ -81,10 +81,4 @@ class UnusedObjects:
 
 def _module_of(node: Node[Any]) -> nn.Module | None:
     """The module of an operator that is pointless unless something trains it."""
-    op = node.op
-    if isinstance(op, EMA):
-        source: nn.Module = getattr(node, "subject")  # noqa: B009
-        return source
-    if isinstance(op, EarlyStop):
-        return op.restore
-    return op.module if isinstance(op, (Save, Unfreeze)) else None
+    return node.subject if isinstance(node.subject, nn.Module) and node.role is not Role.ZERO_GRAD else None

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchpipe.ops.criteria import call_criterion
+from torchpipe.ops.steps import call_criterion
 from torchpipe.utils.nested import tensors
 
 Criterion = Callable[[Any, Any], Tensor]

@@ -11,8 +11,8 @@ from torchpipe.core.context import running_scope
 from torchpipe.losses.combined import Criterion, added, checked, reduction_of
 from torchpipe.losses.focal import at_least_float32
 from torchpipe.models.calling import logits_of
-from torchpipe.ops.criteria import call_criterion, call_module
 from torchpipe.ops.item_counts import hugging_face_model, is_causal
+from torchpipe.ops.steps import call_criterion, call_module
 from torchpipe.utils.batches import IGNORED
 from torchpipe.utils.nested import tensors
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchpipe.ops.criteria import field_of
+from torchpipe.ops.steps import field_of
 from torchpipe.utils.modules import deep_copy, unwrap
 
 

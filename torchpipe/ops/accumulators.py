@@ -1,27 +1,193 @@
-"""Accumulators: they take a value per batch and emit one when the pass ends. None of them waits for the device."""
+"""Accumulators take a value per batch and emit one result at the end of the pass. None of these needs a host sync."""
 
-import itertools
 import numbers
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchpipe.core.accumulation import ItemCount
-from torchpipe.core.accumulator import A, Accumulator, AccumulatorNode
 from torchpipe.core.context import context, current
-from torchpipe.core.linking import steps_before
-from torchpipe.core.metrics_buffer import MAX_WAITING_BYTES
-from torchpipe.core.node import SKIP, Node, StepNode
-from torchpipe.core.process_group import Call
-from torchpipe.ops.joining import Padding, joined
-from torchpipe.state.blocks import Blocks
+from torchpipe.core.directions import declared_by
+from torchpipe.core.frequency import Frequency
+from torchpipe.core.loss_path import ItemCount, LossPath, ModelNode
+from torchpipe.core.node import SKIP, Node, Role, assigned_since, barrier, shallow_copy
+from torchpipe.core.operation import Operation
+from torchpipe.core.protocols import Call
+from torchpipe.core.traits import Traits
+from torchpipe.upgrade.pickles import NODE
+from torchpipe.utils.batches import targets_of, why_no_targets
 from torchpipe.utils.devices import widest_float
 from torchpipe.utils.errors import PipelineError, whole_number
-from torchpipe.utils.nested import map_tensors, snapshot, tensors
+from torchpipe.utils.nested import detach, map_tensors
 from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.state_dicts import has_state
+
+
+class Accumulator(Operation):
+    """The base of operators that reduce a pass to one result. Write ``reset()``, ``forward(data)`` and ``calculate()``.
+
+    Operators on its right run once, on what ``calculate`` returns when the pass ends. Each position runs a shallow
+    copy, so ``reset`` must assign fresh state; checkpoints save what it assigns. Define ``merge`` to run on several
+    processes. Set ``higher_is_better`` to tell ``mode="auto"`` which way the result improves.
+
+    Example::
+
+        class Count(tp.Accumulator):
+            def reset(self):
+                self.count = 0
+
+            def forward(self, targets):
+                self.count += len(targets)
+
+            def calculate(self):
+                return self.count
+
+        chain = step ** tp.Select("targets") ** Count() ** tp.Log("samples")
+        assert tp.Epoch(chain, net, feed).run()["samples"] == len(y)
+    """
+
+    def reset(self) -> None:
+        """Assign blank state."""
+        raise PipelineError(f"{type(self).__name__} needs a method reset(self) that assigns its blank state.")
+
+    def calculate(self) -> Any:
+        """Return the result for the values since ``reset``."""
+        raise PipelineError(f"{type(self).__name__} needs a method calculate(self) that returns its result.")
+
+    def merge(self, other: Any) -> None:
+        """Add what ``other``, the same accumulator in another process, has accumulated."""
+        raise PipelineError(
+            f"{type(self).__name__} cannot run on several processes yet.",
+            "Give it a method merge(self, other) that adds the other's state to its own.",
+        )
+
+    def __make_node__(self) -> Node[Any]:
+        return AccumulatorNode(self)
+
+
+A = TypeVar("A", bound=Accumulator)
+
+
+class AccumulatorNode(Node[A]):
+    """Feeds a copy of the accumulator, and merges the copies of all processes when it emits.
+
+    Args:
+        op: The accumulator.
+        every: Also emit after this many inputs.
+
+    Attributes:
+        own: The copy.
+    """
+
+    role = Role.ACCUMULATOR
+
+    def __init__(self, op: A, every: int | None = None) -> None:
+        super().__init__(op, reduces=True, keeps_state=True, counts_inputs=every is not None)
+        self.every = every
+        if not self.traits.keeps_direction or self.traits.is_opaque:
+            self.traits = self.traits.replace(keeps_direction=False)
+            self.output_directions = declared_by(op)
+
+    def check(self) -> None:
+        uses_collectives = self.every is not None and not self.is_reduced
+        self.traits = self.traits.replace(needs_all_ranks=not self.is_reduced, uses_collectives=uses_collectives)
+        if type(self.op).reset is Accumulator.reset:
+            self.op.reset()  # raises
+
+    def infer(self, frequency: Frequency) -> Frequency:
+        self.frequency = frequency
+        if self.is_stage and frequency.total is not None:
+            frequency = frequency._replace(counts=[frequency.total])  # the pass of a stage is the whole run
+        if self.every is not None:
+            return frequency.grouped(self.every)
+        counts = None if frequency.counts is None else [min(count, 1) for count in frequency.counts]
+        return Frequency(frequency.unit and ("run" if self.is_stage else "pass"), counts)
+
+    def start(self) -> None:
+        self.own = self._blank()
+        self.is_filled = False
+        self.count = 0
+
+    def bind(self) -> Call:
+        if self._is_sharded and type(self.op).merge is Accumulator.merge:
+            self.op.merge(None)  # raises now, and not after a whole pass
+        return self._add
+
+    @property
+    def _is_sharded(self) -> bool:
+        """Whether each process gets different inputs here."""
+        return self.scope.process_group.size > 1 and not self.is_reduced
+
+    def _add(self, data: Any) -> Any:
+        scope = current.get() or self.scope
+        if scope.in_closure or (self.traits.uses_collectives and not barrier(self)):
+            return SKIP
+        if not scope.is_padding:
+            self.own.forward((data.detach() if data.requires_grad else data) if type(data) is Tensor else detach(data))
+            self.is_filled = True
+        if self.every is None:
+            return SKIP
+        self.count += 1
+        return self.end_pass() if self.count >= self.every else SKIP
+
+    def end_pass(self) -> Any:
+        whole = self.own if self.is_filled else None
+        if self._is_sharded:
+            own = map_tensors(lambda tensor: tensor.cpu(), self.state_dict())
+            whole = self._merged(self.scope.process_group.gather(own))
+        result = SKIP if whole is None else whole.calculate()
+        self.is_filled = False
+        self.count = 0
+        self.own.reset()
+        return result
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"own": self._own_state(), "filled": self.is_filled, "count": self.count}
+
+    def load_state_dict(self, state: dict[str, Any], of_all_ranks: Sequence[Any] | None = None) -> None:
+        """If the world size has changed, rank 0 takes what all ranks had accumulated."""
+        state = state if of_all_ranks is None else of_all_ranks[0]
+        self.own = self._restored(state["own"])
+        self.is_filled = state["filled"]
+        self.count = state["count"]
+        if of_all_ranks is not None and not self.is_reduced:
+            whole = self._merged(of_all_ranks) if self.scope.rank == 0 else None
+            self.own = self._blank() if whole is None else whole
+            self.is_filled = whole is not None
+
+    def _blank(self) -> A:
+        copy = shallow_copy(self.op)
+        vars(copy)[NODE] = self
+        copy.reset()
+        return copy
+
+    def _merged(self, states: Sequence[dict[str, Any]]) -> A | None:
+        parts = [self._restored(state["own"]) for state in states if state["filled"]]
+        for part in parts[1:]:
+            parts[0].merge(part)
+        return parts[0] if parts else None
+
+    def _own_state(self) -> Any:
+        """What the copy has accumulated."""
+        return self.own.state_dict() if has_state(self.own) else assigned_since(self.own, {**vars(self.op), NODE: self})
+
+    def _restored(self, state: Any) -> A:
+        """A copy with the state that ``_own_state`` returned."""
+        copy = self._blank()
+        if has_state(copy):
+            copy.load_state_dict(state)
+        else:
+            vars(copy).update(state)
+        return copy
+
+
+def accumulators_among(nodes: Iterable[Node[Any]]) -> list[AccumulatorNode[Any]]:
+    return [node for node in nodes if isinstance(node, AccumulatorNode)]
+
+
+_KEEPS_DIRECTION = Traits(is_opaque=False, keeps_direction=True)  # the mean of a loss is a loss
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -31,10 +197,8 @@ def _wide(tensor: Tensor) -> Tensor:
 class _Statistic(Accumulator):
     """A statistic of a value, or of each value of a mapping.
 
-    A subclass says how to summarise one value, how to join two summaries, and what a summary means.
+    A subclass says how to summarise one value, how to join two summaries, and how to get the result.
     """
-
-    __keeps_direction__ = True  # the mean of a loss is a loss
 
     def reset(self) -> None:
         self.summaries: dict[Any, Any] = {}  # a value that is not in a mapping is under None
@@ -51,11 +215,13 @@ class _Statistic(Accumulator):
             return value
         if isinstance(value, (numbers.Real, np.ndarray, np.bool_)):
             return torch.tensor(value, dtype=torch.float64)
-        hint = "Give the Step a criterion and labelled batches" if value is None else "Pick one with tp.Select"
+        sample = context().sample
+        if value is None:
+            repair = why_no_targets(sample) if targets_of(sample) is None else "Pass criterion=."
+        else:
+            repair = "Pick one with tp.Select."
         got = "a tuple" if isinstance(value, tuple) else short_repr(value)
-        raise PipelineError(
-            f"{type(self).__name__} takes a number, a tensor or a mapping of them, not {got}.", f"{hint}."
-        )
+        raise PipelineError(f"{type(self).__name__} takes a number, a tensor or a mapping of them, not {got}.", repair)
 
     def _add(self, key: Any, value: Tensor, size: float) -> None:
         if value.numel():
@@ -92,6 +258,7 @@ class Mean(_Statistic):
     """
 
     __node__: "_MeanNode | None" = None
+    traits = _KEEPS_DIRECTION
     _every: int | None = None
 
     def __init__(self, every: int | None = None) -> None:
@@ -102,25 +269,25 @@ class Mean(_Statistic):
 
     def forward(self, data: Any) -> None:
         summary = self.summaries.get(None)
-        weight = None if (node := self.__node__) is None else node.weight
-        if node is not None and node.gets_sums and (size := context().size):
+        count = None if (node := self.__node__) is None else node.item_count
+        size = (current.get() or context()).size
+        if not size:
+            return
+        if node is not None and node.gets_sums:
             data = map_tensors(lambda total: total / size, data)
-        if weight is not None and context().size and self._is_one_number(data):
-            self._add_loss(self._number(data), weight)
+        if count is not None and (not data.ndim if isinstance(data, Tensor) else isinstance(data, numbers.Real)):
+            self._add_loss(self._number(data), count)
         elif summary is None or (data.ndim if type(data) is Tensor else type(data) is not float):
             super().forward(data)
-        elif size := context().size:  # nearly every call: one kernel, and nothing allocated
+        else:  # the fast path: one kernel, and nothing allocated
             summary[0].add_(data, alpha=size)
             summary[1] += size
 
-    def _is_one_number(self, data: Any) -> bool:
-        return isinstance(data, numbers.Real) or (isinstance(data, Tensor) and not data.ndim)
-
-    def _add_loss(self, loss: Tensor, weight: ItemCount) -> None:
-        if weight.counted is None:
-            self._include(None, [_wide(loss) * weight.terms, weight.terms])
-        else:  # a mean over nothing is NaN
-            counted = weight.counted.to(loss.device)
+    def _add_loss(self, loss: Tensor, count: ItemCount) -> None:
+        if count.counted is None:
+            self._include(None, [_wide(loss) * count.terms, count.terms])
+        else:  # a mean over no items is NaN
+            counted = count.counted.to(loss.device)
             self._include(None, [(loss * counted).where(counted > 0, 0), counted.clone()])
 
     def _add(self, key: Any, value: Tensor, size: float) -> None:
@@ -128,7 +295,7 @@ class Mean(_Statistic):
             raise PipelineError(
                 f"Mean takes one number for each batch or each sample, and got shape {tuple(value.shape)} for a batch "
                 f"of {size}.",
-                "Reduce it first, as in ... ** torch.mean ** tp.Mean().",
+                'Reduce it first, as in ... ** torch.mean ** tp.Mean(), or give the criterion reduction="mean".',
             )
         self._include(key, [_wide(value).mean() * size, size])
 
@@ -140,41 +307,45 @@ class Mean(_Statistic):
 
 
 class _MeanNode(AccumulatorNode[Mean]):
-    """Knows whether it gets a Step's loss.
+    """Knows whether the Mean gets a Step's loss.
 
     Attributes:
-        weight: That of the value at hand, if that is a Step's loss.
-        gets_sums: It gets the unaltered loss, or its parts, from a criterion that sums over the batch.
+        item_count: What the present input is a mean over, if it is a Step's loss.
+        gets_sums: The input is the unaltered loss, or its parts, from a criterion that sums over the batch.
     """
 
-    weight: ItemCount | None = None
+    item_count: ItemCount | None = None
     gets_sums = False
-    _step: StepNode[Any] | None = None
+    _step: ModelNode[Any] | None = None
 
     def check(self) -> None:
         super().check()
-        steps = steps_before(self)
-        if len(steps) == 1 and not self.is_reduced and steps[0] in self.upstream():
-            self._gets_loss = steps[0].is_loss_at(self)
-            after_step = list(itertools.takewhile(lambda node: node is not steps[0], self.upstream()))
-            picks_loss = self._gets_loss or any(node.selects == ("losses",) for node in after_step)
-            is_unaltered = all(node.selects or node.keeps_direction for node in after_step)
-            self.gets_sums = steps[0].adds and steps[0].is_default and picks_loss and is_unaltered
-            if self._gets_loss or not (after_step and after_step[-1].selects):
-                self._step = steps[0]
-                self._step.is_weighed = True
+        path = LossPath(self)
+        if path.step is None or self.is_reduced:
+            return
+        self._gets_loss = path.is_loss
+        traits = [node.traits for node in path.after_step]
+        picks_loss = path.is_loss or any(each.selects == ("losses",) for each in traits)
+        is_unaltered = all(each.selects or each.keeps_direction for each in traits)
+        self.gets_sums = path.step.sums_loss and path.step.traits.returns_step_output and picks_loss and is_unaltered
+        if path.is_loss or not (traits and traits[0].selects):
+            self._step = path.step
+            self._step.counts_items = True
 
-    def forward(self) -> Call:
-        return self._add if self._step is None else self._add_weighed
+    def bind(self) -> Call:
+        add = super().bind()
+        return add if self._step is None else self._add_with_count
 
-    def _add_weighed(self, data: Any) -> Any:
+    def _add_with_count(self, data: Any) -> Any:
         assert self._step is not None
-        self.weight = self._step.weight_of(data, self._gets_loss)
+        self.item_count = self._step.item_count(data, self._gets_loss)
         return self._add(data)
 
 
 class Sum(_Statistic):
     """The sum of all elements of all values, or of each key's."""
+
+    traits = _KEEPS_DIRECTION
 
     def _summarise(self, values: Tensor) -> Any:
         return values.sum()
@@ -186,6 +357,8 @@ class Sum(_Statistic):
 class Min(_Statistic):
     """The least of all elements of all values, or of each key's. A NaN among them gives NaN."""
 
+    traits = _KEEPS_DIRECTION
+
     def _summarise(self, values: Tensor) -> Any:
         return values.min()
 
@@ -195,6 +368,8 @@ class Min(_Statistic):
 
 class Max(_Statistic):
     """The greatest of all elements of all values, or of each key's. A NaN among them gives NaN."""
+
+    traits = _KEEPS_DIRECTION
 
     def _summarise(self, values: Tensor) -> Any:
         return values.max()
@@ -206,7 +381,7 @@ class Max(_Statistic):
 class Std(_Statistic):
     """The standard deviation of all elements of all values, or of each key's, as ``torch.std`` of them joined."""
 
-    __keeps_direction__ = False
+    traits = Traits(is_opaque=False)
 
     def _summarise(self, values: Tensor) -> Any:
         mean = values.mean()
@@ -224,91 +399,3 @@ class Std(_Statistic):
 
     def _result(self, summary: Any) -> Any:
         return (summary[2] / (summary[0] - 1)).sqrt()
-
-
-class Collect(Accumulator):
-    """Join the batches of a pass, on the CPU and in the data's order. Tuples and mappings are joined part by part.
-
-    Args:
-        pad: The value with which to fill batches up to one shape. Without it, ragged batches are an error.
-    """
-
-    __node__: Node[Any] | None = None
-    pad: float | None = None
-
-    def __init__(self, pad: float | None = None) -> None:
-        if pad is not None and not isinstance(pad, numbers.Real):
-            raise PipelineError(f"Collect's pad is the number to fill in, such as 0 or -100, not {short_repr(pad)}.")
-        self.pad = pad
-
-    def reset(self) -> None:
-        # Each is (batch, rank, samples, data). Checkpoints of format 1 have no samples.
-        self.batches = Blocks()
-        self.on_cpu = 0
-        self.device_bytes = 0
-
-    def forward(self, data: Any) -> None:
-        here = context()
-        gets_batches = self.__node__ is None or not self.__node__.is_reduced
-        samples = getattr(current.get(), "samples", None) if gets_batches else None
-        self.batches.append((here.batch, here.rank, samples, snapshot(data)))
-        self.device_bytes += sum(tensor.nbytes for tensor in tensors(data) if not tensor.is_cpu)
-        if self.device_bytes >= MAX_WAITING_BYTES:
-            self._to_cpu()
-
-    def _to_cpu(self) -> None:
-        """Copying waits for the device, so it is done for many batches at once."""
-        self.batches[self.on_cpu :] = map_tensors(lambda tensor: tensor.cpu(), self.batches[self.on_cpu :])
-        self.on_cpu = len(self.batches)
-        self.device_bytes = 0
-
-    def merge(self, other: Any) -> None:
-        self.batches += other.batches
-
-    def __make_node__(self) -> Node[Any]:
-        return CollectingNode(self)
-
-    def calculate(self) -> Any:
-        pad = self.pad
-        return self._joined(lambda data: data, None if pad is None else lambda _: pad)
-
-    def _joined(self, pick: Callable[[Any], Any], padding: Padding | None) -> Any:
-        self._to_cpu()
-        entries = sorted(self.batches, key=lambda entry: entry[:2])
-        sizes = [entry[2] if len(entry) == 4 else None for entry in entries]
-        return joined([pick(entry[-1]) for entry in entries], sizes, padding)
-
-
-class CollectingNode(AccumulatorNode[A]):
-    """Stores the ``batches`` of a Collect in blocks, so that a checkpoint does no work for each of them again."""
-
-    _is_emitting = False
-
-    def end_pass(self) -> Any:
-        self._is_emitting = True  # other processes get the batches as they are, with their classes
-        try:
-            return super().end_pass()
-        finally:
-            self._is_emitting = False
-
-    def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict()
-        batches = state["own"].get("batches") if isinstance(state["own"], dict) else None
-        if not isinstance(batches, Blocks) or self._is_emitting:
-            return state
-        blocks, rest = batches.packed(str(self))
-        return {**state, "own": {**state["own"], "batches": rest, "blocks": blocks}}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(_unpacked(state))
-
-    def load_regrouped(self, states: list[Any], rank: int) -> None:
-        super().load_regrouped(list(map(_unpacked, states)), rank)
-
-
-def _unpacked(state: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(state["own"], dict) or not isinstance(state["own"].get("batches"), list):
-        return state
-    own = dict(state["own"])
-    own["batches"] = Blocks.unpacked(own.pop("blocks", []), own["batches"])
-    return {**state, "own": own}

@@ -8,24 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipe.core.accumulator import AccumulatorNode
-from torchpipe.core.directions import Directions, of_entry, under_name
 from torchpipe.core.frequency import Frequency
-from torchpipe.core.node import SKIP, CopiedNode, Node, Op, StatelessNode
+from torchpipe.core.node import SKIP, CopiedNode, Node, Op, Role, barrier, branch_operators, inside
 from torchpipe.core.operation import Operand, Operation, as_operator
+from torchpipe.core.traits import Traits, overridden_methods
 from torchpipe.utils.codec import named_tuple
 from torchpipe.utils.devices import Device, resolve_device
 from torchpipe.utils.errors import PipelineError, whole_number
 from torchpipe.utils.nested import MAX_DEPTH, map_tensors, rebuild, to_device
 from torchpipe.utils.reprs import call_repr, short_repr
-from torchpipe.utils.user_code import is_built_in
 
-
-class _Stateless(Operation):
-    def __make_node__(self) -> Node[Any]:
-        node = StatelessNode(self)
-        node.keeps_direction = type(self) is To
-        return node
+_STATELESS = Traits(is_opaque=False, required_in_checkpoint=False)
 
 
 class Select(Operation):
@@ -39,6 +32,8 @@ class Select(Operation):
         assert tp.Select(2, 0)(["a", "b", "c"]) == ("c", "a")
     """
 
+    traits = _STATELESS
+
     def __init__(self, *keys: Any, **named: Any) -> None:
         self.keys = (*keys, *named.values())
         self._labels = () if keys else tuple(named)
@@ -48,28 +43,18 @@ class Select(Operation):
     def forward(self, data: Any) -> Any:
         keys = self.keys
         if len(keys) == 1:
-            return _pick(data, keys[0])
-        picked = tuple([_pick(data, key) for key in keys])
+            return pick(data, keys[0])
+        picked = tuple([pick(data, key) for key in keys])
         return named_tuple("Selected", self._labels)(*picked) if self._labels else picked
 
     def __make_node__(self) -> Node[Any]:
-        return _SelectNode(self)
+        node = Node(self) if "forward" in overridden_methods(self) else Node(self, selects=self.keys)
+        node.field_names = self._labels
+        return node
 
 
-class _SelectNode(StatelessNode[Select]):
-    def __init__(self, op: Select) -> None:
-        super().__init__(op)
-        self.selects = op.keys if is_built_in(type(op).forward) else ()
-
-    def directions(self, incoming: Directions) -> Directions:
-        picked = [of_entry(incoming, str(key)) for key in self.selects]
-        if len(picked) == 1:
-            return picked[0] or of_entry({}, "".join(self.op._labels))
-        fields = [*zip(map(str, range(len(picked))), picked), *zip(self.op._labels, picked)]
-        return {path: each for field, known in fields for path, each in under_name(known, field).items()}
-
-
-def _pick(data: Any, key: Any) -> Any:
+def pick(data: Any, key: Any) -> Any:
+    """An item or an attribute of ``data``."""
     try:
         if type(key) is str and (isinstance(data, tuple) or not isinstance(data, Mapping)) and hasattr(data, key):
             found = getattr(data, key)
@@ -82,7 +67,7 @@ def _pick(data: Any, key: Any) -> Any:
 
 
 def _offers(data: Any) -> tuple[str, str]:
-    """What the input is, and what could be selected from it."""
+    """For an error message: what the input is, and what could be selected from it."""
     kind = type(data).__name__
     if isinstance(data, Mapping):
         names = list(data)
@@ -100,10 +85,13 @@ def _offers(data: Any) -> tuple[str, str]:
 
 
 class BranchingNode(CopiedNode[Op]):
-    """The place of a flow operator, which keeps its branches in ``_inner``."""
+    """The node of an operator that keeps its branches in ``_inner``."""
 
     branch_names = ("_inner",)
-    recorded = False
+
+    def __init__(self, op: Op, **traits: Any) -> None:
+        super().__init__(op, **traits)
+        self.label = type(op).__name__ if branch_operators(self) else None
 
 
 class Split(Operation):
@@ -118,6 +106,7 @@ class Split(Operation):
     """
 
     __node__: "_SplitNode"
+    traits = _STATELESS
 
     def __init__(self, *branches: Operand, return_modified: bool = False) -> None:
         self._inner = tuple(map(as_operator, branches))
@@ -136,25 +125,21 @@ class Split(Operation):
 
 class _SplitNode(BranchingNode[Split]):
     def __init__(self, op: Split, passes_input: bool) -> None:
-        super().__init__(op)
-        self.passes_input = passes_input
-        self.gives_branch_output = not passes_input
+        super().__init__(op, passes_input=passes_input, returns_branch_output=not passes_input)
+        if self.label is not None and not passes_input:
+            self.label += "(return_modified=True)"
 
-    def expect(self, frequency: Frequency) -> Frequency:
+    def infer(self, frequency: Frequency) -> Frequency:
         self.frequency = frequency
-        leaving = [branch.expect(frequency) for branch in self.branches]
-        if self.passes_input:
+        leaving = [branch.infer(frequency) for branch in self.branches]
+        if self.traits.passes_input:
             return frequency
-        return (
-            leaving[0] if leaving and all(other == leaving[0] for other in leaving) else frequency._replace(counts=None)
-        )
+        are_equal = bool(leaving) and all(other == leaving[0] for other in leaving)
+        return leaving[0] if are_equal else frequency._replace(counts=None)
 
     def end_pass(self) -> Any:
         emitted = [branch.end_pass() for branch in self.branches]
-        return SKIP if self.passes_input else _together(emitted)
-
-    def label(self) -> str:
-        return super().label() + ("(return_modified=True)" if self.branches and not self.passes_input else "")
+        return SKIP if self.traits.passes_input else _together(emitted)
 
 
 def _together(outputs: list[Any]) -> Any:
@@ -171,6 +156,7 @@ class If(Operation):
     """
 
     __node__: "_IfNode"
+    traits = _STATELESS
     _gates = True
 
     def __init__(self, condition: Callable[[Any], Any] | bool, op: Operand, otherwise: Operand | None = None) -> None:
@@ -194,45 +180,42 @@ class If(Operation):
 
 
 class _IfNode(BranchingNode[If]):
-    gives_branch_output = True
-
     def __init__(self, op: If, conditional: bool) -> None:
-        super().__init__(op)
-        self.conditional = conditional
+        super().__init__(op, conditional=conditional, returns_branch_output=True)
+        if self.label is not None:
+            self.label = call_repr(self.label, op.condition)
 
-    def expect(self, frequency: Frequency) -> Frequency:
+    def infer(self, frequency: Frequency) -> Frequency:
         self.frequency = frequency
-        if not self.conditional:
-            return self.branches[0].expect(frequency) if self.branches else frequency
-        leaving = [branch.expect(frequency.conditional()) for branch in self.branches]
-        if self.gathers:
+        if not self.traits.conditional:
+            return self.branches[0].infer(frequency) if self.branches else frequency
+        leaving = [branch.infer(frequency.conditional()) for branch in self.branches]
+        if self.traits.reduces:
             return leaving[0]
-        return frequency.conditional() if any(node.gathers for node in self.inside()) else frequency
+        return frequency.conditional() if any(node.traits.reduces for node in inside(self)) else frequency
 
     def end_pass(self) -> Any:
         emitted = [branch.end_pass() for branch in self.branches]
-        return next((value for value in emitted if value is not SKIP), SKIP) if self.gathers else SKIP
-
-    def label(self) -> str:
-        return call_repr(type(self.op).__name__, self.op.condition) if self.branches else repr(self.op)
+        return next((value for value in emitted if value is not SKIP), SKIP) if self.traits.reduces else SKIP
 
 
 class Every(Operation):
     """Run ``op`` on the nth, 2nth, ... value that it gets, counting across passes, and pass the input on.
 
-    So it counts batches in an Epoch's chain, updates inside PerUpdate, and rounds as a stage.
+    So it counts batches in an Epoch's chain, updates inside PerUpdate, and epochs as a stage.
 
     Args:
         n: How many values apart.
         op: The branch.
-        last: As a stage, also run ``op`` in the round that reaches the Loop's ``epochs`` or ``updates``.
+        last: As a stage, also run ``op`` in the epoch that reaches the Loop's ``epochs`` or ``updates``.
 
     Example::
 
         tp.Loop(train, tp.Every(5, valid), epochs=10).run()
     """
 
-    __node__: "EveryNode"
+    __node__: "_EveryNode"
+    traits = Traits(is_opaque=False)
     __last = False
 
     def __init__(self, n: int, op: Operand, *, last: bool = False) -> None:
@@ -242,13 +225,13 @@ class Every(Operation):
 
     def forward(self, data: Any) -> Any:
         node = self.__node__
-        if node.uses_collectives and not node.all_here():
+        if node.traits.uses_collectives and not barrier(node):
             return data
         run = node.scope.run
         is_last = self.__last and (run.epoch + 1 == run.epoch_limit or run.has_all_updates)
         if is_last or (node.count + 1) % self.n == 0:
             node.branches[0].run(data)
-        # Only now, so that an Epoch in the branch that was interrupted or cut short is entered again.
+        # Counted only now, so that an Epoch in the branch that was interrupted or cut short is entered again.
         if not node.is_stage or run.cut_stage is None:
             node.count += 1
         return data
@@ -260,46 +243,43 @@ class Every(Operation):
         self.__node__.count = state["count"]
 
     def __make_node__(self) -> Node[Any]:
-        return EveryNode(self, self.__last)
+        return _EveryNode(self, self.__last)
 
 
-class EveryNode(BranchingNode[Every]):
-    conditional = counts_values = passes_input = keeps_state = recorded = True
-
+class _EveryNode(BranchingNode[Every]):
     def __init__(self, op: Every, last: bool) -> None:
-        super().__init__(op)
+        super().__init__(op, conditional=True, counts_inputs=True, passes_input=True, keeps_state=True)
         self.last = last
         self.count = 0
+        self.stored_name = f"{type(op).__name__}({op.n})"
+        self.label = f"{type(op).__name__}({op.n}{', last=True' * last})"
 
     def check(self) -> None:
         if self.last and not self.is_stage:
             raise PipelineError(f"{self} has last=True, which is for a stage of a Loop.", "Leave it out here.")
-        # Processes whose counts had drifted apart would never meet inside again.
-        self.uses_collectives = any(node.uses_collectives for node in self.inside())
+        # If the processes' counts drifted apart, they would never enter the branch together again.
+        self.traits = self.traits.replace(uses_collectives=any(node.traits.uses_collectives for node in inside(self)))
 
-    def expect(self, frequency: Frequency) -> Frequency:
+    def infer(self, frequency: Frequency) -> Frequency:
         self.frequency = frequency
         inner = frequency.every(self.op.n)
         if self.last and inner.counts and frequency.counts:
             inner.counts[-1] = frequency.counts[-1]
-        self.branches[0].expect(inner)
+        self.branches[0].infer(inner)
         return frequency
 
-    def enter_next(self) -> None:
-        """Run the branch on the next value."""
-        self.count = self.op.n - 1
 
-    def stored_name(self) -> str:
-        return f"{type(self.op).__name__}({self.op.n})"
-
-    def label(self) -> str:
-        return f"{type(self.op).__name__}({self.op.n}{', last=True' * self.last})"
+def make_due(node: Node[Any]) -> None:
+    """If ``node`` is an Every's, make it run its branch on the next input."""
+    if isinstance(node, _EveryNode):
+        node.count = node.op.n - 1
 
 
 class ToAll(Operation):
     """Apply ``op`` to each item of a tuple or list, or each value of a mapping, and keep the container's type."""
 
     __node__: "_ToAllNode"
+    traits = _STATELESS
 
     def __init__(self, op: Operand) -> None:
         self._inner = (as_operator(op),)
@@ -314,27 +294,27 @@ class ToAll(Operation):
         return SKIP if any(output is SKIP for output in outputs) else rebuild(data, outputs)
 
     def __make_node__(self) -> Node[Any]:
-        return _ToAllNode(self)
+        return _ToAllNode(self, repeats=True, returns_branch_output=True)
 
 
 class _ToAllNode(BranchingNode[ToAll]):
-    repeats = gives_branch_output = True
-
     def check(self) -> None:
-        if any(isinstance(node, AccumulatorNode) for node in self.inside()):
+        if any(node.role is Role.ACCUMULATOR for node in inside(self)):
             raise PipelineError(
                 f"{self.op!r} would pour all items into one accumulator.",
                 "Give Mean the whole mapping, or use tp.Split with a Select for each item.",
             )
 
-    def expect(self, frequency: Frequency) -> Frequency:
-        super().expect(frequency._replace(counts=None))
+    def infer(self, frequency: Frequency) -> Frequency:
+        super().infer(frequency._replace(counts=None))
         self.frequency = frequency
         return frequency
 
 
-class Flatten(_Stateless):
+class Flatten(Operation):
     """Turn nested tuples and lists into one flat tuple."""
+
+    traits = _STATELESS
 
     def forward(self, data: Any) -> Any:
         return tuple(_flat(data, 0))
@@ -348,12 +328,14 @@ def _flat(value: Any, depth: int) -> list[Any]:
     return [leaf for item in value for leaf in _flat(item, depth + 1)]
 
 
-class To(_Stateless):
+class To(Operation):
     """Move any nesting of tensors to a device, or cast it to a dtype.
 
     A lone tensor is always cast. Within a batch, a floating dtype takes the floating and uint8 tensors and an integer
     dtype the integer ones, so ``To(torch.float32)`` leaves class labels alone.
     """
+
+    traits = _STATELESS.replace(keeps_direction=True)
 
     def __init__(self, target: Device | torch.dtype) -> None:
         self.target = target if isinstance(target, torch.dtype) else resolve_device(target)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchpipe.core.accumulation import ItemCount
+from torchpipe.core.loss_path import ItemCount
 from torchpipe.utils.batches import IGNORED, are_tokens
 from torchpipe.utils.devices import named_roots, widest_float
 
@@ -24,10 +24,10 @@ _NOT_SHIFTING = ("XLNetLMHeadModel", "XLMWithLMHeadModel", "FlaubertWithLMHeadMo
 
 
 class Criterion:
-    """What can be seen of a criterion: a module, a function, or a ``functools.partial`` of one."""
+    """Inspects a criterion: a module, a function, or a ``functools.partial`` of one."""
 
     def __init__(self, criterion: Any) -> None:
-        # One of ours may say that it is a mean over the same things as another.
+        # A loss of tp.losses may declare that it is a mean over the same items as another criterion.
         while (inner := getattr(criterion, "__weighs_like__", None)) is not None and not isinstance(inner, type):
             criterion = inner
         self._given = criterion
@@ -49,8 +49,8 @@ class Criterion:
         index = self.option("ignore_index", IGNORED)
         return index if isinstance(index, int) else IGNORED
 
-    def weight(self, predictions: Any, targets: Any) -> ItemCount | None:
-        """None unless it is a mean whose terms can be counted."""
+    def item_count(self, predictions: Any, targets: Any) -> ItemCount | None:
+        """None unless the criterion is a mean whose terms can be counted."""
         if self.option("reduction", "mean") != "mean" or not isinstance(targets, Tensor):
             return None
         if self.is_by_element and isinstance(predictions, Tensor):
@@ -65,13 +65,13 @@ class Criterion:
         counts = is_counted(targets, self.ignore_index)
         counted = (class_weights[(targets * counts).long()] * counts).sum(dtype=widest_float(targets.device))
         if isinstance(predictions, Tensor) and predictions.grad_fn is not None:
-            # Targets that all have weight 0 give the gradient 0 / 0, which would spoil the whole window.
+            # Targets that all have weight 0 give the gradient 0 / 0, which would spoil the whole update.
             predictions.register_hook(lambda gradient: gradient if gradient is None else gradient.where(counted > 0, 0))
         return ItemCount(targets.numel(), counted)
 
 
 class OwnLoss:
-    """What can be seen of a model that takes ``labels`` and gives its own loss.
+    """Inspects a model that takes ``labels`` and returns its own loss.
 
     Attributes:
         shifts: Whether it compares each position's logits with the next position's label. None until that is known.
@@ -85,8 +85,8 @@ class OwnLoss:
         self.shifts: bool | None = None
         self.ignore_index = int(getattr(getattr(model, "config", None), "semantic_loss_ignore_index", IGNORED))
 
-    def weight(self, loss: Tensor, logits: Any, labels: Any, batch: Any) -> ItemCount | None:
-        """None unless it is a mean over labels that can be counted."""
+    def item_count(self, loss: Tensor, logits: Any, labels: Any, batch: Any) -> ItemCount | None:
+        """None unless the loss is a mean over labels that can be counted."""
         if not (isinstance(logits, Tensor) and has_class_indices(labels)):
             return None
         if self.is_known and isinstance(batch, Mapping) and batch.get("shift_labels") is not None:
@@ -99,7 +99,7 @@ class OwnLoss:
         return labels_that_count(labels, self.ignore_index) if counts_each else None
 
     def look_at(self, loss: Any, logits: Tensor, labels: Tensor) -> None:
-        """Find out whether it shifts, from the first loss: one host sync in a run."""
+        """Find out from the first loss whether the model shifts the labels. This is one host sync per run."""
         if self.shifts is not None:
             return
         self.shifts = labels.ndim > 1 and self.is_causal
@@ -137,7 +137,7 @@ def hugging_face_model(module: Any) -> nn.Module | None:
 
 
 def is_causal(module: Any) -> bool:
-    """Whether it holds a Hugging Face model whose logits predict the next position's label, going by its class."""
+    """Whether a module holds a Hugging Face model whose logits predict the next label, going by its class."""
     model = hugging_face_model(module)
     names, config = _class_names(model), getattr(model, "config", None)
     has_head = any(name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) for name in names)
@@ -163,7 +163,7 @@ def labels_that_count(labels: Tensor, ignore_index: int) -> ItemCount:
     return ItemCount(labels.numel(), counted, are_tokens(labels) and not labels.is_meta)
 
 
-class Unsure:
+class UnknownCountWatch:
     """Watches the first batches of a pass for a loss that is weighted by samples, and might be a mean over labels."""
 
     BATCHES = 64
@@ -173,17 +173,17 @@ class Unsure:
         self._has_warned = False
         self._seen: dict[int, tuple[ItemCount | None, float]] = {}
 
-    def note(self, batch: int, weight: ItemCount | None, size: float) -> None:
+    def note(self, batch: int, count: ItemCount | None, size: float) -> None:
         if size:
-            self._seen[batch] = weight, size
+            self._seen[batch] = count, size
             self.is_watching = len(self._seen) < self.BATCHES
 
     def end_pass(self) -> bool:
-        """Whether some labels counted less, and the two readings differed. It is True only once."""
+        """Whether weighting by labels would have differed from weighting by samples. It returns True only once."""
         seen = [
-            (weight.counted, weight.terms, size)
-            for weight, size in self._seen.values()
-            if weight is not None and weight.counted is not None and not weight.counted.is_meta
+            (count.counted, count.terms, size)
+            for count, size in self._seen.values()
+            if count is not None and count.counted is not None and not count.counted.is_meta
         ]
         self._seen = {}
         if len(seen) < 2:

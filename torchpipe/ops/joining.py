@@ -17,7 +17,7 @@ Padding = Callable[[Tensor], float]
 
 
 def joined(parts: list[Any], sizes: list[int | None], padding: Padding | None = None) -> Any:
-    """``parts`` are what each batch gave, and ``sizes`` how many samples each had, where that is known."""
+    """Join ``parts``, the outputs of the batches. ``sizes`` has each batch's number of samples, where that is known."""
     last = parts[-1]  # batches from before a restart may have lost their class
     if last is None:
         return None
@@ -51,7 +51,7 @@ def _are_samples(parts: list[Any], sizes: list[int | None]) -> bool:
 
 
 def _dimension_of_samples(shapes: list[tuple[int, ...]], sizes: list[int | None]) -> int:
-    """The first, unless they plainly lie along the second, as in an RNN's state or a time-first sequence."""
+    """The batch dimension: the first, unless the samples plainly lie along the second, as in an RNN's state."""
     known = [(shape, size) for shape, size in zip(shapes, sizes) if size is not None]
     if len(shapes) < 2 or all(shape[0] == size for shape, size in known):
         return 0
@@ -100,4 +100,8 @@ def _joined_arrays(parts: list[Any], sizes: list[int | None], padding: Padding |
 
 def _ragged(shapes: set[tuple[int, ...]]) -> PipelineError:
     problem = f"The batches cannot be joined, since their samples differ in shape: {sorted(shapes)[:3]}."
-    return PipelineError(problem, "Write tp.Collect(pad=0), or collect a list of samples: ... ** list ** tp.Collect().")
+    return PipelineError(
+        problem,
+        "Pass pad=0 to tp.Collect or tp.predict, or keep the samples apart: with stream=True in predict, "
+        "or with ... ** list ** tp.Collect().",
+    )

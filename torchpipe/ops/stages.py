@@ -1,16 +1,19 @@
 """Operators that say when a stage of a Loop runs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torchpipe.core.frequency import Frequency
-from torchpipe.core.node import SKIP, CopiedNode, Node
+from torchpipe.core.node import SKIP, CopiedNode, Node, Role, inside
 from torchpipe.core.operation import Operand, Operation, as_operator
-from torchpipe.core.update import UpdateNode
+from torchpipe.core.traits import Traits
+from torchpipe.core.update import is_update_node
 from torchpipe.utils.errors import PipelineError, whole_number
 
 
 class _Once(Operation):
-    __node__: "OnceNode"
+    __node__: "_OnceNode"
+    traits = Traits(is_opaque=False)
 
     def __init__(self, stage: Operand) -> None:
         self.stage = as_operator(stage)
@@ -20,57 +23,58 @@ class _Once(Operation):
 
 
 class AtStart(_Once):
-    """A stage that runs once, before the first round. An Epoch in it that has no name is called ``start``."""
+    """A stage that runs once, before the first epoch. An Epoch in it that has no name is called ``start``."""
 
     def __make_node__(self) -> Node[Any]:
-        return OnceNode(self, "start")
+        return _OnceNode(self, Role.AT_START)
 
 
 class AtEnd(_Once):
     """A stage that runs once, after a planned end or a stop. An Epoch in it that has no name is called ``end``.
 
     It sees the weights that ``EarlyStop(restore=...)`` put back, and does not run after divergence. Any other operator
-    in it gets the last round's summaries. If the run carries on, what it logged is dropped, and it runs again.
+    in it gets the last epoch's summaries. If the run is continued, what it logged is dropped, and it runs again.
     """
 
     def __make_node__(self) -> Node[Any]:
-        return OnceNode(self, "end")
+        return _OnceNode(self, Role.AT_END)
 
 
-class OnceNode(CopiedNode[_Once]):
-    """The Loop runs its stage apart from the rounds, and says when that is ``done``."""
+class _OnceNode(CopiedNode[_Once]):
+    """The Loop runs this stage apart from the epochs, and records in its state that it is done."""
 
     branch_names = ("stage",)
-    conditional = gives_branch_output = True
 
-    def __init__(self, op: _Once, when: str) -> None:
-        super().__init__(op)
-        self.when = when
-        self.done = False
+    def __init__(self, op: _Once, role: Role) -> None:
+        super().__init__(op, conditional=True, returns_branch_output=True)
+        self.role = role
+        self.label = type(op).__name__
+        self._is_done = False
 
     def check(self) -> None:
-        if not self.is_stage or self.index or self.chain.owner is not None:
+        if not self.is_stage or self.index or self.segment.owner is not None:
             name = type(self.op).__name__
             raise PipelineError(f"{self} must start a stage of a Loop.", f"Write tp.Loop(train, tp.{name}(stage)).")
 
-    def expect(self, frequency: Frequency) -> Frequency:
+    def infer(self, frequency: Frequency) -> Frequency:
         self.frequency = Frequency("run", [1])
-        return self.branches[0].expect(self.frequency)
+        return self.branches[0].infer(self.frequency)
 
     def end_pass(self) -> Any:
         return self.branches[0].end_pass()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"done": self.done}
+        return {"done": self._is_done}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.done = state["done"]
+    def load_state_dict(self, state: dict[str, Any], of_all_ranks: Sequence[Any] | None = None) -> None:
+        self._is_done = state["done"]
 
 
 class Repeat(Operation):
-    """Run a stage ``n`` times in a round, each time on the same input, and give its last output."""
+    """Run a stage ``n`` times in each epoch, each time on the same input, and give its last output."""
 
     __node__: "_RepeatNode"
+    traits = Traits(is_opaque=False)
 
     def __init__(self, n: int, stage: Operand) -> None:
         self.n = whole_number("Repeat's n", n)
@@ -85,27 +89,27 @@ class Repeat(Operation):
 
 class _RepeatNode(CopiedNode[Repeat]):
     branch_names = ("stage",)
-    conditional = counts_values = gives_branch_output = True
 
     def __init__(self, op: Repeat) -> None:
-        super().__init__(op)
+        super().__init__(op, conditional=True, counts_inputs=True, returns_branch_output=True)
+        self.label = self.stored_name = f"{type(op).__name__}({op.n})"
         self.finished = 0
 
     def check(self) -> None:
-        self.needs_all_ranks = self.is_stage
-        self._updates = {update for node in self.inside() if isinstance(node, UpdateNode) for update in node.updates}
+        self.traits = self.traits.replace(needs_all_ranks=self.is_stage)
+        self._updates = {update for node in filter(is_update_node, inside(self)) for update in node.updates}
 
     def repeat(self, data: Any, n: int) -> Any:
         run = self.scope.run
         cut_before = run.cut_stage
         if not self.is_stage:
-            self.finished = 0  # only a stage carries on in the middle
+            self.finished = 0  # only a stage resumes in the middle
         output = SKIP
         while self.finished < n and not (self._updates and all(each.has_reached_limit for each in self._updates)):
             earlier = output
             output = self.branches[0].run(data)
             if run.cut_stage != cut_before:
-                return earlier if output is SKIP else output  # this turn goes on when the run does
+                return earlier if output is SKIP else output  # this repetition continues if the run does
             self.finished += 1
             if self.is_stage:
                 self.scope.process_group.end_stage(signal=0)  # one process's own clock may have asked for a stop
@@ -114,10 +118,10 @@ class _RepeatNode(CopiedNode[Repeat]):
         self.finished = 0
         return output
 
-    def expect(self, frequency: Frequency) -> Frequency:
+    def infer(self, frequency: Frequency) -> Frequency:
         self.frequency = frequency
-        leaving = self.branches[0].expect(frequency.repeated(self.op.n))
-        return leaving if self.gathers else frequency
+        leaving = self.branches[0].infer(frequency.repeated(self.op.n))
+        return leaving if self.traits.reduces else frequency
 
     def end_pass(self) -> Any:
         return self.branches[0].end_pass()
@@ -125,11 +129,5 @@ class _RepeatNode(CopiedNode[Repeat]):
     def state_dict(self) -> dict[str, Any]:
         return {"finished": self.finished}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], of_all_ranks: Sequence[Any] | None = None) -> None:
         self.finished = state["finished"]
-
-    def stored_name(self) -> str:
-        return self.label()
-
-    def label(self) -> str:
-        return f"{type(self.op).__name__}({self.op.n})"

@@ -1,31 +1,42 @@
-"""Step: the operator that runs the model."""
+"""Step: the operator that runs the model, and its default forward."""
 
+import functools
 import inspect
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import torch
+from torch import Tensor, nn
+from torch.nn import functional
 
-from torchpipe.core.accumulation import ItemCount
-from torchpipe.core.context import running_scope
-from torchpipe.core.directions import Directions
-from torchpipe.core.node import SKIP, Node, StepNode
+from torchpipe.core.context import Scope, running_scope
+from torchpipe.core.loss_path import ItemCount, ModelNode
+from torchpipe.core.node import SKIP, Node, owners
 from torchpipe.core.operation import Operation
-from torchpipe.core.process_group import Call
-from torchpipe.ops.criteria import Scores, are_token_logits, call_criterion, call_module, field_of, scores_of
-from torchpipe.ops.item_counts import Criterion, OwnLoss, Unsure, has_class_indices, labels_that_count
-from torchpipe.utils.batches import targets_of
+from torchpipe.core.protocols import Call
+from torchpipe.core.traits import Traits
+from torchpipe.ops.criteria import Scores, call_without_broadcast, scores_of, squeezed_shape
+from torchpipe.ops.item_counts import (
+    Criterion,
+    OwnLoss,
+    UnknownCountWatch,
+    has_class_indices,
+    hugging_face_model,
+    is_causal,
+    labels_that_count,
+)
+from torchpipe.utils.batches import samples_in, targets_of
 from torchpipe.utils.devices import Device, resolve_device
 from torchpipe.utils.errors import PipelineError, one_of, warn
+from torchpipe.utils.modules import unwrap
 from torchpipe.utils.nested import tensors
 from torchpipe.utils.state_dicts import objects_in
-from torchpipe.utils.user_code import is_built_in
 
 Precision = Literal["bf16", "fp16"]
 
 _AUTOCAST = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
-_PASS_A_STEP = "Say how to use it: step=lambda module, sample: (loss, predictions, targets)."
+_OWN_FORWARD = "Write tp.Step(forward=lambda module, sample: ...), or in fit step=lambda module, sample: ..."
 _NAMES_OF_MODULES = {("module",), ("model",), ("net",), ("network",)}
 
 
@@ -62,6 +73,7 @@ class Step(Operation):
         energy = tp.Step(forward=lambda module, batch: module(batch[0]).square().mean())
     """
 
+    traits = Traits(is_opaque=False, returns_step_output=True)
     criterion: Any = None
     gradient: bool | None = None
     precision: Precision | None = None
@@ -110,7 +122,9 @@ class Step(Operation):
         return StepOutput(*default_forward(module, sample, self.criterion, self.criterion))
 
     def __make_node__(self) -> Node[Any]:
-        return RunningStep(self, self.__device, self.__forward is None and is_built_in(type(self).forward))
+        if self.__forward is None:
+            return StepNode(self, self.__device)
+        return StepNode(self, self.__device, is_opaque=True, returns_step_output=False)
 
 
 def default_forward(module: Any, sample: Any, criterion: Any, compute: Any) -> tuple[Any, Any, Any]:
@@ -118,12 +132,12 @@ def default_forward(module: Any, sample: Any, criterion: Any, compute: Any) -> t
     if not callable(module):
         raise PipelineError(
             f"The default Step calls one module, and got a {type(module).__name__}.",
-            "Say how to use it: tp.Step(forward=lambda modules, sample: ...).",
+            _OWN_FORWARD,
         )
     if isinstance(sample, (tuple, list)) and len(sample) not in (1, 2):
         raise PipelineError(
             f"The default Step takes a batch (inputs, targets), and this one has {len(sample)} parts.",
-            "Say how to use them: tp.Step(forward=lambda module, sample: ...).",
+            _OWN_FORWARD,
         )
     targets = targets_of(sample)
     output = call_module(module, sample, own_loss=criterion is None)
@@ -135,6 +149,79 @@ def default_forward(module: Any, sample: Any, criterion: Any, compute: Any) -> t
     if getattr(type(criterion), "__takes_all_heads__", False):
         return compute(output, targets), tensors(output)[0], targets
     return call_criterion(compute, predictions, targets), predictions, targets
+
+
+def field_of(output: Any, name: str, default: Any) -> Any:
+    return output.get(name, default) if isinstance(output, Mapping) else getattr(output, name, default)
+
+
+def call_module(module: Any, sample: Any, own_loss: bool) -> Any:
+    """The module's output for a batch. ``own_loss`` says that the module's own loss is wanted."""
+    if isinstance(sample, (tuple, list)):
+        return module(sample[0])
+    if not isinstance(sample, Mapping):
+        return module(sample)
+    # A column "label" is left out too, so that the missing targets are what gets reported.
+    unwanted = [key for key in ("labels", "label") if key in sample and not _takes(module, key)]
+    if not own_loss and _uses_labels_for_its_loss_only(module):
+        unwanted.append("labels")
+    return module(**({key: value for key, value in sample.items() if key not in unwanted} if unwanted else sample))
+
+
+def _uses_labels_for_its_loss_only(module: Any) -> bool:
+    """True of a Hugging Face model, unless it is an encoder-decoder, which makes its decoder's inputs from them."""
+    config = getattr(unwrap(module) if isinstance(module, nn.Module) else module, "config", None)
+    return getattr(config, "is_encoder_decoder", None) is False
+
+
+def _takes(module: Any, name: str) -> bool:
+    # The tracer of compile=True warns of any cache that it meets.
+    names = _names.__wrapped__ if torch.compiler.is_compiling() else _names
+    return not isinstance(module, nn.Module) or names(type(unwrap(module)).forward, name)
+
+
+@functools.lru_cache(maxsize=64)
+def _names(forward: Callable[..., Any], name: str) -> bool:
+    parameters = inspect.signature(forward).parameters.values()
+    return any(p.name == name or p.kind is inspect.Parameter.VAR_KEYWORD for p in parameters)
+
+
+def call_criterion(criterion: Any, predictions: Any, targets: Any) -> Any:
+    """``criterion(predictions, targets)``, with the shapes that torch's criteria expect."""
+    if not isinstance(predictions, Tensor) or not isinstance(targets, Tensor):
+        _check_predictions(criterion, predictions)
+        return criterion(predictions, targets)
+    if predictions.shape == targets.shape or (predictions.ndim == 2 and targets.ndim == 1 and predictions.shape[1] > 1):
+        return criterion(predictions, targets)  # the fast path
+    known = Criterion(criterion)
+    if known.is_by_element and squeezed_shape(predictions) == squeezed_shape(targets):
+        return criterion(predictions, targets.reshape(predictions.shape))
+    scope = running_scope()
+    if known.is_by_target and scope is not None and are_token_logits(scope, predictions, targets):
+        if is_causal(scope.module):
+            # Shifting the labels, and not the logits, spares a copy of a language model's largest tensor.
+            targets = functional.pad(targets[:, 1:], (0, 1), value=known.ignore_index)
+        return criterion(predictions.flatten(0, 1), targets.flatten())
+    return call_without_broadcast(criterion, predictions, targets)
+
+
+def are_token_logits(scope: Scope, logits: Any, labels: Any) -> bool:
+    """Whether a mapping batch has given logits ``(N, T, C)`` for labels ``(N, T)``, as Hugging Face models do."""
+    has_shapes = isinstance(logits, Tensor) and has_class_indices(labels) and logits.shape[:-1] == labels.shape
+    if not (isinstance(scope.sample, Mapping) and has_shapes and labels.ndim == 2):
+        return False
+    return logits.shape[1] != logits.shape[2] or hugging_face_model(scope.module) is not None  # torch's is (N, C, T)
+
+
+def _check_predictions(criterion: Any, predictions: Any) -> None:
+    """torch's criteria take one tensor, and torchvision's segmentation models give ``{"out": ...}``."""
+    if isinstance(predictions, Mapping) and str(getattr(criterion, "__module__", "")).startswith("torch."):
+        key = "out" if "out" in predictions else next(iter(predictions), "")
+        raise PipelineError(
+            f"The model gives a mapping with the keys {list(predictions)}, and the criterion takes one tensor.",
+            f"Pick it in the criterion, as lambda output, targets: criterion(output[{key!r}], targets), or train all "
+            "heads with tp.losses.Auxiliary(criterion).",
+        )
 
 
 class _FixedGradient(Step):
@@ -161,48 +248,43 @@ class Eval(_FixedGradient):
     gradient = False
 
 
-class RunningStep(StepNode[Step]):
-    """A Step at one place: sets autograd and autocast around the user's own object, and weighs its loss.
+def steps_among(nodes: Iterable[Node[Any]]) -> "list[StepNode]":
+    return [node for node in nodes if isinstance(node, StepNode)]
 
-    Args:
-        step: The Step.
-        device: The device that it names.
-        is_default: Its forward is ours, so its output is known to be ``(loss, predictions, targets)``.
+
+class StepNode(ModelNode[Step]):
+    """Sets autograd and autocast around a Step's forward, and counts the items that its loss is a mean over.
 
     Attributes:
-        wants_scores: A metric asks what the predictions are, and no batch has shown that yet.
-        scores: What they are, if that is known.
+        wants_scores: A metric asks whether the predictions are logits, and no batch has shown that yet.
+        scores: The answer, if it is known.
     """
 
-    def __init__(self, step: Step, device: Device | None, is_default: bool) -> None:
-        super().__init__(step)
+    def __init__(self, step: Step, device: Device | None, **traits: Any) -> None:
+        super().__init__(step, **traits)
         self.criterion = step.criterion
         self.gradient = step.gradient
         self.device = device
         self.precision = one_of("precision", step.precision, *_AUTOCAST)
         self.autocast = _AUTOCAST[step.precision]
-        self.is_default = is_default
+        self.holds = objects_in({"criterion": self.criterion})
+        self.output_directions = {"0": "min"} if self.traits.returns_step_output else {}
         self._criterion = Criterion(step.criterion)
-        self.adds = self._criterion.option("reduction", None) == "sum"
-        self._own_loss: OwnLoss | None = None
-        self._unsure = Unsure()
-        self._loss: Callable[[], Any] | None = None
-        self._weight: ItemCount | None = None
-        self._has_tokens_last = False
+        self.sums_loss = self._criterion.option("reduction", None) == "sum"
         self.wants_scores = False
         self.scores: Scores | None = None
+        self._own_loss: OwnLoss | None = None
+        self._unknown_counts = UnknownCountWatch()
+        self._loss: Callable[[], Any] | None = None
+        self._count: ItemCount | None = None
+        self._own_samples: ItemCount | None = None
+        self._has_tokens_last = False
 
-    def objects(self) -> dict[str, Any]:
-        return objects_in({"criterion": self.criterion}) | super().objects()
-
-    def directions(self, incoming: Directions) -> Directions:
-        return {"0": "min"} if self.is_default else {}
-
-    def bind(self) -> None:
-        self._run = self.scope.backend.forward(self.number, self.run_eagerly)
-        self._is_plain = self.autocast is None and self._run == self.run_eagerly
-
-    def forward(self) -> Call:
+    def bind(self) -> Call:
+        backend = self.scope.backend
+        self._run = self.run_eagerly if backend is None else backend.forward(self.number)
+        self._is_plain = self.autocast is None and backend is None
+        self._gets_slices = any(owner.traits.repeats for owner in owners(self))
         return self._forward
 
     def _forward(self, data: Any) -> Any:
@@ -210,7 +292,7 @@ class RunningStep(StepNode[Step]):
         scope.sample = data
         try:
             if self._is_plain and torch.is_grad_enabled() == self.wants_graph:
-                output = self.op.forward(scope.module, data)  # nearly every call, which is spared one more
+                output = self.op.forward(scope.module, data)  # the fast path
             else:
                 output = self._run(data)
         except ValueError as error:
@@ -219,62 +301,66 @@ class RunningStep(StepNode[Step]):
                     "BatchNorm cannot train on a batch of one sample. If it is the last, pass drop_last=True."
                 )
             raise
-        if self.is_default and self.is_weighed and not scope.replaying:
-            self._weigh(data, *output[:3])
+        if self.counts_items and not scope.in_closure:
+            if self.traits.returns_step_output:
+                self._count_items(data, *output[:3])
+            if self._gets_slices or self.source is not None:  # its input may not be the whole batch
+                samples = samples_in(data, None if self._gets_slices else scope.samples)
+                self._own_samples = None if samples == scope.samples else ItemCount(samples)
         if self.wants_scores and isinstance(output, tuple) and len(output) >= 3:
             self.wants_scores = False
             self.scores = scores_of(self.criterion, *output[:3])
         return output
 
-    def _weigh(self, batch: Any, loss: Any, predictions: Any, targets: Any) -> None:
-        self._loss = self._weight = None
-        self._has_tokens_last = self._criterion.is_by_target and are_token_logits(self.scope, predictions, targets)
+    def _count_items(self, batch: Any, loss: Any, predictions: Any, targets: Any) -> None:
+        scope = self.scope
+        self._loss = self._count = None
+        self._has_tokens_last = self._criterion.is_by_target and are_token_logits(scope, predictions, targets)
         if not isinstance(loss, torch.Tensor) or loss.ndim:
             return
         self._loss = weakref.ref(loss)
         if self.criterion is None:
-            self._weight = self._model().weight(loss, predictions, targets, batch)
-        elif self.scope.weighs_losses:
+            self._count = self._model().item_count(loss, predictions, targets, batch)
+        elif scope.counts_loss_items:
             is_shifted = self._has_tokens_last and self._model().is_causal
-            self._weight = self._criterion.weight(predictions, targets[:, 1:] if is_shifted else targets)
-        if self._weight is not None and self._weight.is_tokens and self.scope.weighs_losses and self.scope.samples:
-            self.scope.tokens = self._weight.counted
+            self._count = self._criterion.item_count(predictions, targets[:, 1:] if is_shifted else targets)
+        if self._count is not None and self._count.is_tokens and scope.counts_loss_items and scope.samples:
+            scope.tokens = self._count.counted
 
     def _model(self) -> OwnLoss:
         if self._own_loss is None or self._own_loss.module() is not self.scope.module:
             self._own_loss = OwnLoss(self.scope.module)
         return self._own_loss
 
-    def weight_of(self, value: Any, is_loss: bool) -> ItemCount | None:
+    def item_count(self, value: Any, is_loss: bool) -> ItemCount | None:
         scope = self.scope
-        if not scope.weighs_losses:
+        if not scope.counts_loss_items:
             return None
-        if self._weight is not None and self._loss is not None and (is_loss or value is self._loss()):
-            return self._weight
-        if self._unsure.is_watching and not self.adds:
-            targets = targets_of(scope.sample)
-            weight = self._weight
-            if weight is None and has_class_indices(targets) and targets.ndim > 1:
-                weight = labels_that_count(targets, self._criterion.ignore_index)
-            self._unsure.note(scope.batch, weight, scope.size)
-        return None
+        if self._count is not None and self._loss is not None and (is_loss or value is self._loss()):
+            return self._count
+        if self._unknown_counts.is_watching and not self.sums_loss:
+            targets, count = targets_of(scope.sample), self._count
+            if count is None and has_class_indices(targets) and targets.ndim > 1:
+                count = labels_that_count(targets, self._criterion.ignore_index)
+            self._unknown_counts.note(scope.batch, count, scope.size)
+        return self._own_samples if is_loss or value is not None else None
 
     @property
     def has_classes_second(self) -> bool:
-        """Whether its predictions went into one of torch's criteria, which take ``(N, C, ...)``."""
-        return self.is_default and self._criterion.is_by_target and not self._has_tokens_last
+        """Whether the predictions went into one of torch's criteria, which take ``(N, C, ...)``."""
+        return self.traits.returns_step_output and self._criterion.is_by_target and not self._has_tokens_last
 
     def labels(self) -> tuple[int, bool]:
-        """The label that its loss ignores, and whether that compares each position with the next one's label."""
+        """The label that the loss ignores, and whether the loss compares each position with the next label."""
         if self.criterion is None:
             model = self._model()
             return model.ignore_index, model.is_causal if model.shifts is None else model.shifts
-        # A causal model with a criterion of the user's own leaves the shifting to that.
+        # A causal model with the user's own criterion leaves the shifting to that criterion.
         may_shift = self._has_tokens_last or not self._criterion.is_by_target
         return self._criterion.ignore_index, may_shift and self._model().is_causal
 
     def end_pass(self) -> Any:
-        if self._unsure.end_pass():
+        if self._unknown_counts.end_pass():
             warn(
                 f"The batches of {self.scope.name!r} differ in how many of their labels count, and it cannot be seen "
                 "what the averaged value is a mean over, so each is weighted by its samples. Say which is right "
@@ -290,6 +376,6 @@ class RunningStep(StepNode[Step]):
         with torch.set_grad_enabled(self.wants_graph):
             if self.autocast is None:
                 return self.op.forward(scope.module, data)
-            # Entered for each forward: held open, autocast would keep its copies of weights that have since changed.
+            # If autocast were held open across batches, it would keep its copies of weights that have since changed.
             with torch.autocast(scope.device.type, self.autocast):
                 return self.op.forward(scope.module, data)

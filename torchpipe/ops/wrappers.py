@@ -1,4 +1,4 @@
-"""Operators that run a branch under other conditions: in one process only, or as evaluation."""
+"""Operators that run a branch on rank 0 only, or in eval mode."""
 
 import contextlib
 import functools
@@ -7,13 +7,17 @@ from typing import Any
 
 import torch
 
+from torchpipe.core.context import needs_all_ranks
 from torchpipe.core.frequency import Frequency
-from torchpipe.core.node import SKIP, CopiedNode, Node
+from torchpipe.core.node import SKIP, CopiedNode, Node, Role, barrier, inside
 from torchpipe.core.operation import Operand, Operation, as_operator
-from torchpipe.core.update import Role, UpdateNode
+from torchpipe.core.traits import Traits
+from torchpipe.core.update import is_update_node
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.modules import evaluating
 from torchpipe.utils.optimizer_modes import in_eval_mode
+
+_WRAPPER = Traits(is_opaque=False, required_in_checkpoint=False)
 
 
 class OnMain(Operation):
@@ -23,13 +27,14 @@ class OnMain(Operation):
     """
 
     __node__: "_OnMainNode"
+    traits = _WRAPPER
 
     def __init__(self, op: Operand) -> None:
         self.op = as_operator(op)
 
     def forward(self, data: Any) -> Any:
         node = self.__node__
-        if node.is_reduced or node.all_here():
+        if node.is_reduced or barrier(node):
             node.on_main(functools.partial(node.branches[0].run, data))
         return data
 
@@ -39,37 +44,30 @@ class OnMain(Operation):
 
 class _OnMainNode(CopiedNode[OnMain]):
     branch_names = ("op",)
-    conditional = passes_input = needs_all_ranks = True
-    recorded = False
+
+    def __init__(self, op: OnMain) -> None:
+        super().__init__(op, conditional=True, passes_input=True, needs_all_ranks=True)
+        self.label = type(op).__name__
 
     def check(self) -> None:
-        self.uses_collectives = not self.is_reduced
-        for node in self.inside():
-            if node.needs_all_ranks:
-                self._refuse(node)
-            node.uses_collectives = False
+        self.traits = self.traits.replace(uses_collectives=not self.is_reduced)
+        for node in inside(self):
+            if node.traits.needs_all_ranks:
+                raise needs_all_ranks(node)
+            node.traits = node.traits.replace(uses_collectives=False)
+            node.is_main_only = True
 
-    def allow_meeting(self, inner: Node[Any]) -> None:
-        if not inner.is_reduced:
-            self._refuse(inner)
-
-    def _refuse(self, inner: Node[Any]) -> None:
-        raise PipelineError(
-            f"{inner} needs all processes, and OnMain runs in one.",
-            "Move it out, and give OnMain only what writes or sends its result.",
-        )
+    def infer(self, frequency: Frequency) -> Frequency:
+        self.frequency = frequency
+        self.branches[0].infer(frequency)
+        return frequency
 
     def on_main(self, action: Callable[[], Any]) -> None:
-        def without_result() -> None:  # which might not be fit to send to the others
+        def without_result() -> None:  # the result would be sent to the other ranks, and may not pickle
             action()
 
         if not self.scope.run.trial:
             self.scope.process_group.on_main(without_result)
-
-    def expect(self, frequency: Frequency) -> Frequency:
-        self.frequency = frequency
-        self.branches[0].expect(frequency)
-        return frequency
 
     def end_pass(self) -> Any:
         self.on_main(self.branches[0].end_pass)
@@ -83,6 +81,7 @@ class Evaluating(Operation):
     """
 
     __node__: "_EvaluatingNode"
+    traits = _WRAPPER
 
     def __init__(self, op: Operand) -> None:
         self.op = as_operator(op)
@@ -97,13 +96,15 @@ class Evaluating(Operation):
 
 class _EvaluatingNode(CopiedNode[Evaluating]):
     branch_names = ("op",)
-    gives_branch_output = cuts_graph = True
-    recorded = False
+
+    def __init__(self, op: Evaluating) -> None:
+        super().__init__(op, returns_branch_output=True, cuts_graph=True)
+        self.label = type(op).__name__
 
     def check(self) -> None:
-        for node in self.inside():
-            trains = node.body is not None and any(isinstance(inner, UpdateNode) for inner in node.body.nodes)
-            if trains or (isinstance(node, UpdateNode) and node.role in (Role.BACKWARD, Role.OPTIMIZE)):
+        for node in inside(self):
+            is_training_epoch = node.body is not None and any(map(is_update_node, node.body.nodes))
+            if is_training_epoch or node.role in (Role.BACKWARD, Role.OPTIMIZE):
                 raise PipelineError(f"{node} trains, and stands inside Evaluating.", "Move it out.")
 
     @contextlib.contextmanager
@@ -114,17 +115,17 @@ class _EvaluatingNode(CopiedNode[Evaluating]):
         try:
             with (
                 torch.no_grad(),
-                scope.run.own_random_numbers(),
+                scope.run.own_rng(),
                 evaluating(scope.run.modules),
-                in_eval_mode(scope.run.switched_optimizers),
+                in_eval_mode(scope.run.optimizers_in_train_mode),
             ):
                 yield
         finally:
             scope.training, scope.sample = training, sample
 
-    def expect(self, frequency: Frequency) -> Frequency:
+    def infer(self, frequency: Frequency) -> Frequency:
         self.frequency = frequency
-        return self.branches[0].expect(frequency)
+        return self.branches[0].infer(frequency)
 
     def end_pass(self) -> Any:
         with self.evaluating():

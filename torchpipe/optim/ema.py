@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchpipe.core.node import Node
-from torchpipe.core.update import Role
+from torchpipe.core.node import Node, Role
+from torchpipe.core.traits import Traits
 from torchpipe.optim.per_update import PerUpdate, PerUpdateNode
 from torchpipe.utils.devices import device_of
 from torchpipe.utils.errors import PipelineError
@@ -25,21 +25,21 @@ class _Tensors(NamedTuple):
     def of(cls, module: nn.Module) -> "_Tensors":
         return cls(dict(module.named_parameters()), dict(module.named_buffers()))
 
-    def fit(self, other: "_Tensors") -> bool:
+    def match(self, other: "_Tensors") -> bool:
         if list(self.parameters) != list(other.parameters) or list(self.buffers) != list(other.buffers):
             return False
         return all(buffer.shape == other.buffers[name].shape for name, buffer in self.buffers.items())
 
 
 class EMA(PerUpdate):
-    """Keep an exponential moving average of a module's weights, once per real update.
+    """Keep an exponential moving average of a module's weights, updated after each optimizer step.
 
     Args:
         module: The module that is trained.
-        decay: The share that the average keeps, or for a warm-up a function of the number of averaging steps so far.
+        decay: The fraction that the average keeps, or for a warm-up a function of the number of averaging steps so far.
 
     Attributes:
-        module: The one shared, eval-mode, averaged copy. It follows its source's device and copies its buffers.
+        module: The averaged copy, in eval mode. It follows the trained module's device, and copies its buffers.
 
     Example::
 
@@ -47,6 +47,8 @@ class EMA(PerUpdate):
         tp.Epoch(step ** learn ** ema, net, feed).run()
         predictions = ema.module(x)
     """
+
+    traits = Traits(is_opaque=False)
 
     def __init__(self, module: nn.Module, decay: float | Callable[[int], float]) -> None:
         if not isinstance(module, nn.Module):
@@ -60,16 +62,16 @@ class EMA(PerUpdate):
         self.module = deep_copy(self._subject)
         self.module.eval()  # an override of train() may return nothing
         self.module.requires_grad_(False)
-        # This belongs to the average, which all places share. `wide` has float32 averages of 16-bit parameters, in
+        # This belongs to the average, which all nodes share. `wide` has float32 averages of 16-bit parameters, in
         # which a small step would round to nothing.
         self._shared: dict[str, Any] = {"count": 0, "wide": {}}
-        self._copied = _glimpse(self.module)
+        self._copied = _first_values(self.module)
 
     def reset(self) -> None:
         # The source may have been loaded or trained since it was copied. An average that the user has set stays.
-        if not self._shared["count"] and _glimpse(self.module) == self._copied != _glimpse(self._subject):
+        if not self._shared["count"] and _first_values(self.module) == self._copied != _first_values(self._subject):
             load_plain_weights(self.module, plain_weights(self._subject))
-            self._copied = _glimpse(self.module)
+            self._copied = _first_values(self.module)
         self._follow_device()
 
     def _follow_device(self) -> None:
@@ -80,7 +82,7 @@ class EMA(PerUpdate):
     def _pairs(self) -> tuple[_Pairs, _Pairs]:
         """The average's parameters and its buffers, each with its source. The source may be pruned or resized."""
         own, theirs = _Tensors.of(self.module), _Tensors.of(self._subject)
-        if not own.fit(theirs):
+        if not own.match(theirs):
             before = list(own.parameters.values())
             self._follow_shape()
             own = _Tensors.of(self.module)
@@ -97,7 +99,7 @@ class EMA(PerUpdate):
         reshape_like(self.module, buffers | weights, added=weights.keys() & buffers.keys())
 
     def op(self, parameters: list[Tensor]) -> None:
-        """Move the average of the whole module, whichever ``parameters`` were stepped."""
+        """Update the average of the whole module, whichever ``parameters`` were stepped."""
         self._follow_device()
         decay = self.decay(self._shared["count"]) if callable(self.decay) else self.decay
         self._shared["count"] += 1
@@ -127,21 +129,13 @@ class EMA(PerUpdate):
         self._shared.update(state)
 
     def __make_node__(self) -> Node[Any]:
-        return _EMANode(self, self._subject)
+        node = PerUpdateNode(self, Role.POST_STEP)
+        node.subject = self._subject  # it follows the optimizer that steps this module
+        node.holds = {"source": self._subject, "ema": self.module}
+        node.not_searched = ("_subject", "module")
+        return node
 
 
-class _EMANode(PerUpdateNode[EMA]):
-    """It follows the optimizer that steps its source. Where none stands before it, it acts on every value."""
-
-    def __init__(self, op: EMA, source: nn.Module) -> None:
-        super().__init__(op, Role.FOLLOW)
-        self.subject = source
-
-    def objects(self) -> dict[str, Any]:
-        others = {name: value for name, value in super().objects().items() if name not in ("subject", "module")}
-        return {"source": self.subject, "ema": self.op.module, **others}
-
-
-def _glimpse(module: nn.Module) -> list[Any]:
+def _first_values(module: nn.Module) -> list[Any]:
     """A few values of each parameter: enough to see that the weights have changed."""
     return [parameter.detach().flatten()[:4].tolist() for parameter in module.parameters() if not parameter.is_meta]

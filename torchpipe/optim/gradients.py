@@ -1,4 +1,4 @@
-"""Operators that clear, make, clip and measure gradients."""
+"""Operators that clear and compute gradients, and Detach."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,21 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipe.core.accumulation import ItemCount
-from torchpipe.core.context import context
-from torchpipe.core.directions import Directions
-from torchpipe.core.linking import steps_before
-from torchpipe.core.node import SKIP, Node, StatelessNode, StepNode
+from torchpipe.core.loss_path import ItemCount, ModelNode
+from torchpipe.core.node import SKIP, Node, Role
 from torchpipe.core.operation import Operation
-from torchpipe.core.update import Role, UpdateNode
-from torchpipe.optim.per_update import PerUpdate, PerUpdateNode
+from torchpipe.core.protocols import Call
+from torchpipe.core.traits import Traits
+from torchpipe.core.update import LossNode, UpdateNode
 from torchpipe.utils.batches import targets_of, why_no_targets
 from torchpipe.utils.errors import PipelineError, whole_number
 from torchpipe.utils.modules import graph_of, parameters_of
 from torchpipe.utils.nested import detach
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.state_dicts import is_sharded
-from torchpipe.utils.user_code import is_built_in
 
 _OWN_STEP = "Give each update a Step of its own: tp.Split(first_step ** ..., second_step ** ...)."
 
@@ -38,6 +35,7 @@ class ZeroGrad(Operation):
     """Clear the gradients of a module or an optimizer, once per update. It stands before Backward or after Optimize."""
 
     __node__: "_ZeroGradNode"
+    traits = Traits(is_opaque=False)
 
     def __init__(self, obj: torch.nn.Module | torch.optim.Optimizer, accumulate: int = 1) -> None:
         if not hasattr(obj, "zero_grad") or isinstance(obj, type):
@@ -54,29 +52,27 @@ class ZeroGrad(Operation):
 
 
 class _ZeroGradNode(UpdateNode[ZeroGrad]):
-    role = Role.ZERO
+    role = Role.ZERO_GRAD
 
     def __init__(self, op: ZeroGrad) -> None:
         super().__init__(op)
         self.subject = op.obj
         self.accumulate = op.accumulate
+        self.not_searched = tuple(vars(op))  # the operator that changes the object saves it
 
     def act(self) -> None:
-        waiting = [update for update in self.updates if update.accumulation.open]
-        if not waiting:
+        accumulating = [update for update in self.updates if update.accumulation.is_open]
+        if not accumulating:
             _zero_grad(self.subject)
-        elif len(waiting) < len(self.updates):
-            spared = {parameter for update in waiting for parameter in update.parameters()}
+        elif len(accumulating) < len(self.updates):
+            spared = {parameter for update in accumulating for parameter in update.parameters()}
             for parameter in parameters_of(self.subject):
                 if parameter not in spared:
                     parameter.grad = None
 
-    def objects(self) -> dict[str, Any]:
-        return {}  # it changes no state; whoever does names the object
-
 
 def _zero_grad(holder: Any) -> None:
-    """``holder.zero_grad()``. Where that is torch's own, its profiler and compiler wrappers cost more than its work."""
+    """``holder.zero_grad()``. The profiler and compiler wrappers of torch's own method cost more than its work."""
     if getattr(holder.zero_grad, "__func__", None) is not torch.optim.Optimizer.zero_grad:
         holder.zero_grad()
         return
@@ -86,7 +82,7 @@ def _zero_grad(holder: Any) -> None:
 
 
 class Backward(Operation):
-    """Backpropagate the loss, weighted by its batch's share of the window.
+    """Backpropagate the loss, weighted by its micro-batch's share of the update.
 
     Returns the loss divided by this operator's own ``accumulate``, never multiplied by the scaler's factor.
 
@@ -97,7 +93,8 @@ class Backward(Operation):
         create_graph: Passed to ``Tensor.backward``, for an optimizer that differentiates the gradients.
     """
 
-    __node__: "BackwardNode"
+    __node__: "_BackwardNode"
+    traits = Traits(is_opaque=False)
     create_graph = False
 
     def __init__(
@@ -114,127 +111,120 @@ class Backward(Operation):
 
     def forward(self, data: Any) -> Any:
         node = self.__node__
-        if not node.updates[0].enter(node.number, node.weight_of(data)):
+        if not node.updates[0].add_microbatch(node.number, node.item_count(data)):
             return SKIP
-        node.differentiate(data)
+        node.backpropagate(data)
         return data if self.accumulate == 1 else data / self.accumulate
 
     def __make_node__(self) -> Node[Any]:
-        return BackwardNode(self)
+        return _BackwardNode(self)
 
 
-class BackwardNode(UpdateNode[Backward]):
-    role = Role.BACKWARD
-    uses_collectives = True
-
+class _BackwardNode(LossNode[Backward]):
     def __init__(self, op: Backward) -> None:
-        super().__init__(op)
+        super().__init__(op, uses_collectives=True, passes_input=op.accumulate == 1, keeps_state=op.accumulate > 1)
         self.scaler = op.scaler
         self.accumulate = op.accumulate
-        self.passes_input = op.accumulate == 1
-        self.keeps_state = op.accumulate > 1
-        self._is_reentrant: bool | None = None
-        self._step: StepNode[Any] | None = None
+        self._has_reentrant_checkpoint: bool | None = None
+        self._counting_step: ModelNode[Any] | None = None
 
-    def directions(self, incoming: Directions) -> Directions:
-        return incoming or {"": "min"}  # whatever is backpropagated is a loss
+    def bind(self) -> Call:
+        update, steps = self.updates[0], self.path.steps
+        # The only loss of an update needs no weight, so its items are not counted.
+        is_weighted = update.accumulation.length > 1 or self.scope.process_group.size > 1
+        self._counting_step = steps[0] if is_weighted and len(steps) == 1 and not self.sums_loss else None
+        if self._counting_step is not None:
+            self._counting_step.counts_items = True
+            self._gets_loss = all(each.path.step is steps[0] and each.path.is_loss for each in update.backwards)
+        return super().bind()
 
-    def bind(self) -> None:
-        update = self.updates[0]
-        steps = steps_before(self)
-        # Alone in its window, a loss is right as it is.
-        if len(steps) != 1 or self.adds or (update.accumulation.length == 1 and self.scope.process_group.size == 1):
-            self._step = None
-            return
-        self._step = steps[0]
-        self._step.is_weighed = True
-        self._gets_loss = all(steps[0].is_loss_at(backward) for backward in update.backwards)
-
-    def weight_of(self, loss: Any) -> ItemCount | None:
-        if self._step is None:
+    def item_count(self, value: Any) -> ItemCount | None:
+        if self._counting_step is None:
             return None
-        # One correction serves the whole update, so its Backwards must all weigh alike.
-        return self._step.weight_of(loss if len(self.updates[0].backwards) == 1 else None, self._gets_loss)
+        # One correction serves the whole update, so all its Backwards must use the same count.
+        return self._counting_step.item_count(value if len(self.updates[0].backwards) == 1 else None, self._gets_loss)
 
-    def differentiate(self, value: Any) -> None:
-        """Add one loss's share to the gradients."""
-        update = self.updates[0]
-        closing = update.due and self is update.backwards[-1]
-        if update.size > 0 or update.reducer.needs_every_backward:
-            loss = self.scope.backend.loss_to_differentiate(self.number, value)
+    def backpropagate(self, value: Any) -> None:
+        update, backend = self.updates[0], self.scope.backend
+        is_last = update.is_due and self is update.backwards[-1]
+        if update.items > 0 or (update.reducer is not None and update.reducer.needs_every_backward):
+            loss = value if backend is None else backend.loss_to_differentiate(self.number, value)
             if loss is not None or value is None:
-                self._backward(self._weighted(loss), closing)
-        if closing:
+                self._backward(self._weighted(loss), is_last)
+        if is_last:
             update.finish_gradients(again=True)
 
     def _weighted(self, loss: Any) -> Tensor:
         if not isinstance(loss, Tensor) or not loss.requires_grad:
             raise _not_a_loss(loss, self.source, self.scope.sample)
         update = self.updates[0]
-        if update.size == 0:
+        if update.items == 0:
             loss = loss * 0
         elif (divisor := update.divisor(self)) != 1:
             loss = loss / divisor
-        if update.share is not None:
-            loss = loss * update.share.to(loss.device, torch.promote_types(loss.dtype, torch.float32))
-        return update.scaling.scale(loss)
+        if update.counted_fraction is not None:
+            loss = loss * update.counted_fraction.to(loss.device, torch.promote_types(loss.dtype, torch.float32))
+        return update.scaling.scale(loss) if update.scaling.is_present else loss
 
-    def _backward(self, loss: Tensor, closing: bool) -> None:
+    def _backward(self, loss: Tensor, is_last: bool) -> None:
         update = self.updates[0]
-        if update.alone:
-            self._call(update.reducer.watch(loss, closing), inputs=None)
+        if update.is_only_update:
+            self._call_backward(loss, is_last, inputs=None)
             return
-        # With several updates, each Backward reaches only its own parameters.
+        # With several updates, each Backward reaches only the parameters of its own.
         own = [parameter for parameter in update.parameters() if parameter.requires_grad]
         if not own:
             return
-        if self._is_reentrant is None:
-            self._is_reentrant = any(node.name() == "CheckpointFunctionBackward" for node in graph_of([loss]))
+        if self._has_reentrant_checkpoint is None:
+            names = (function.name() for function in graph_of([loss]))
+            self._has_reentrant_checkpoint = "CheckpointFunctionBackward" in names
         try:
-            if any(map(is_sharded, own)):  # the graph holds fully_shard's gathered copies, not these
-                self._call(update.reducer.watch(loss, closing), inputs=None)
-            elif self._is_reentrant:  # such activation checkpointing refuses `inputs`
-                with _gradients_kept(set(parameters_of(*self.scope.run.modules)).difference(own)):
-                    self._call(update.reducer.watch(loss, closing), inputs=None)
+            if any(map(is_sharded, own)):  # the graph holds the copies that fully_shard has gathered
+                self._call_backward(loss, is_last, inputs=None)
+            elif self._has_reentrant_checkpoint:  # reentrant activation checkpointing refuses `inputs`
+                with _gradients_preserved(set(parameters_of(*self.scope.run.modules)).difference(own)):
+                    self._call_backward(loss, is_last, inputs=None)
             else:
-                self._call(update.reducer.watch(loss, closing), inputs=own)
+                self._call_backward(loss, is_last, inputs=own)
         except RuntimeError as error:
             if "inplace operation" in str(error):
                 error.add_note(f"An earlier Optimize may have changed weights that this loss used. {_OWN_STEP}")
             raise
 
-    def _call(self, loss: Tensor, inputs: list[Tensor] | None) -> None:
-        op = self.live
-        loss.backward(op.gradient, self.keeps_graph or op.create_graph, op.create_graph, inputs)
+    def _call_backward(self, loss: Tensor, is_last: bool, inputs: list[Tensor] | None) -> None:
+        op, reducer = self.live, self.updates[0].reducer
+        if reducer is not None:
+            loss = reducer.watch(loss, is_last)
+        loss.backward(op.gradient, self.retains_graph or op.create_graph, op.create_graph, inputs)
 
     def end_pass(self) -> Any:
-        self._is_reentrant = None  # looking costs a walk of the graph, so it is done once a pass
+        self._has_reentrant_checkpoint = None  # finding out takes a walk of the graph, so it is done once per pass
         return SKIP
 
 
 @contextlib.contextmanager
-def _gradients_kept(parameters: set[Tensor]) -> Iterator[None]:
+def _gradients_preserved(parameters: set[Tensor]) -> Iterator[None]:
     """Drop whatever gradients the block gives these parameters."""
-    kept = {parameter: parameter.grad for parameter in parameters}
+    before = {parameter: parameter.grad for parameter in parameters}
     for parameter in parameters:
         parameter.grad = None
     try:
         yield
     finally:
-        for parameter, gradient in kept.items():
+        for parameter, gradient in before.items():
             parameter.grad = gradient
 
 
 def _not_a_loss(value: Any, source: Node[Any] | None, batch: Any) -> PipelineError:
     if value is None and targets_of(batch) is None:
-        repair = why_no_targets(batch)
-        problem = "There is no loss, since the batch has no targets."
-        return PipelineError(problem, f"{repair} Or compute the loss yourself: tp.Step(forward=...).")
+        return PipelineError(
+            "There is no loss, since the batch has no targets.",
+            f"{why_no_targets(batch)} Or compute the loss yourself: tp.Step(forward=...).",
+        )
     if value is None:
         return PipelineError(
             f"Backward got None as the loss{f', from {source}' if source else ''}.",
-            "Give the Step a criterion and the batch its targets, and see that each of your own operators returns its "
-            "value.",
+            "Pass criterion=, and see that each of your own operators returns its value.",
         )
     if isinstance(value, Tensor):
         return PipelineError(
@@ -242,71 +232,16 @@ def _not_a_loss(value: Any, source: Node[Any] | None, batch: Any) -> PipelineErr
             "Check that it was not detached or computed under no_grad, and that some parameter is not frozen. "
             "A Step outside this chain needs gradient=True.",
         )
-    kind = "a tuple" if isinstance(value, tuple) else short_repr(value)
     return PipelineError(
-        f"Backward needs a loss tensor, and got {kind}.",
-        'Pick the loss first: ... ** tp.Select("loss") ** tp.Backward().',
+        f"Backward needs a loss tensor, and got {'a tuple' if isinstance(value, tuple) else short_repr(value)}.",
+        'Pick the loss first: ... ** tp.Select("loss") ** tp.Backward(). Check what the criterion returns.',
     )
-
-
-class ClipGrad(PerUpdate):
-    """Clip the update's gradients, once, after unscaling: each element to ``value``, then their total to ``norm``."""
-
-    def __init__(self, norm: float | None = None, value: float | None = None) -> None:
-        limits = [limit for limit in (norm, value) if limit is not None]
-        if not limits or not all(isinstance(limit, (int, float)) and limit > 0 for limit in limits):
-            raise PipelineError("ClipGrad needs a positive norm or value, such as ClipGrad(norm=1.0).")
-        self.norm = norm
-        self.value = value
-
-    def op(self, parameters: list[Tensor]) -> None:
-        """Clip the gradients of ``parameters``."""
-        parameters = [parameter for parameter in parameters if parameter.grad is not None]
-        if self.value is not None and parameters:
-            torch.nn.utils.clip_grad_value_(parameters, self.value)
-        if self.norm is not None and parameters:
-            torch.nn.utils.clip_grad_norm_(parameters, self.norm)
-
-    def __make_node__(self) -> Node[Any]:
-        return PerUpdateNode(self, Role.GRADIENTS)
-
-
-class GradNorm(PerUpdate):
-    """Log the total norm of the update's true gradients, once per update.
-
-    It stands between Backward and Optimize. Inside a PerUpdate it measures the parameters that it gets.
-    """
-
-    def __init__(self, name: str = "grad_norm") -> None:
-        self.name = name
-
-    def forward(self, data: Any) -> Any:
-        if self.__node__.updates:
-            return super().forward(data)
-        self.op(data)
-        return data
-
-    def op(self, parameters: list[Tensor]) -> None:
-        """Log the norm of the gradients of ``parameters``."""
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        norm: Any = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
-        context().log(self.name, norm.full_tensor() if is_sharded(norm) else norm)
-
-    def __make_node__(self) -> Node[Any]:
-        node = PerUpdateNode(self, Role.GRADIENTS)
-        node.only_looks = True
-        node.recorded = False
-        return node
 
 
 class Detach(Operation):
     """Detach every tensor, in any nesting, from its graph."""
 
+    traits = Traits(is_opaque=False, cuts_graph=True, keeps_direction=True, required_in_checkpoint=False)
+
     def forward(self, data: Any) -> Any:
         return detach(data)
-
-    def __make_node__(self) -> Node[Any]:
-        node = StatelessNode(self)
-        node.cuts_graph = True
-        node.keeps_direction = is_built_in(type(self).forward)
-        return node

@@ -25,15 +25,15 @@ def first_step_at_zero(rate_at: Callable[[int], float], earlier: int, planned: i
     return next((step for step in range(earlier, min(planned, earlier + LOOKAHEAD)) if not rate_at(step)), None)
 
 
-def rehearsal(scheduler: Any, advance: Callable[[Any, int], Any]) -> Callable[[int], float]:
-    """A function that gives the highest learning rate at rising steps, by running a copy of the scheduler."""
+def simulate(scheduler: Any, advance: Callable[[Any, int], Any]) -> Callable[[int], float]:
+    """A function from a step to the highest learning rate. It runs a copy of the scheduler, so steps must not fall."""
     optimizer = copy.copy(scheduler.optimizer)
     optimizer.param_groups = [{**group, "lr": float(group["lr"])} for group in optimizer.param_groups]
-    twin = copy.deepcopy(scheduler, {id(scheduler.optimizer): optimizer})
+    copied = copy.deepcopy(scheduler, {id(scheduler.optimizer): optimizer})
 
     def rate_at(step: int) -> float:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the optimizer has not stepped
-            advance(twin, step)
+            advance(copied, step)
         return max(float(group["lr"]) for group in optimizer.param_groups)
 
     return rate_at

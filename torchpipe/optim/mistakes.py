@@ -1,20 +1,21 @@
 """Mistakes in an update that show only in the gradients, and so are found while it runs."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchpipe.core.node import Node
-from torchpipe.core.process_group import Call
-from torchpipe.core.update import Update, UpdateNode
+from torchpipe.core.node import Node, with_inside
+from torchpipe.core.protocols import Call
+from torchpipe.core.update import Update, UpdateNode, is_update_node
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.modules import parameters_of, plain_name
 
 
 class NoGradient(PipelineError):
-    """An optimizer was about to take its first step, and it holds other parameters than the model's."""
+    """An optimizer that was about to take its first step holds other parameters than the model's."""
 
 
 def check_gradients(optimize: UpdateNode[Any]) -> None:
@@ -29,7 +30,9 @@ def check_gradients(optimize: UpdateNode[Any]) -> None:
     in_modules, stepped = set(parameters_of(*run.modules)), set(parameters_of(*run.optimizers))
     if not any(each.requires_grad and each.grad is None and each not in in_modules for each in held):
         return
-    is_alone = optimize.updates[0].alone  # or else a Backward reaches only the parameters of its own optimizers
+    is_alone = optimize.updates[
+        0
+    ].is_only_update  # or else a Backward reaches only the parameters of its own optimizers
     for module in run.modules:
         for name, parameter in module.named_parameters():
             if parameter.requires_grad and parameter not in stepped and (parameter.grad is not None or not is_alone):
@@ -40,10 +43,18 @@ def check_gradients(optimize: UpdateNode[Any]) -> None:
                 )
 
 
-def refuse_unfinished_gradients(node: Node[Any], update: Update, call: Call, data: Any) -> Any:
-    """Call an operator between Backward and Optimize, and raise if it uses gradients that are partial or scaled."""
+def guard_unfinished_gradients(optimize: UpdateNode[Any]) -> None:
+    """Make each opaque operator between Backward and Optimize raise if it uses partial or scaled gradients."""
+    update = optimize.updates[0]
+    for node in with_inside(optimize.segment.nodes[: optimize.index]):
+        is_between = node.number > update.last_backward and not is_update_node(node) and not node.is_reduced
+        if is_between and node.traits.is_opaque and not node.branches:
+            node.wrappers.append(lambda call, node=node: functools.partial(_call_guarded, node, update, call))  # type: ignore[misc]
+
+
+def _call_guarded(node: Node[Any], update: Update, call: Call, data: Any) -> Any:
     accumulates = update.accumulation.length > 1
-    if not (accumulates or update.scaling.enabled):
+    if not (accumulates or update.scaling.is_enabled):
         return call(data)
     with _GradientUse() as use:
         output = call(data)
@@ -57,7 +68,7 @@ def refuse_unfinished_gradients(node: Node[Any], update: Update, call: Call, dat
 
 
 class _GradientUse(TorchFunctionMode):
-    """Notes whether a block reads or sets any ``grad``, and whether it calls a GradScaler's ``unscale_``."""
+    """Records whether a block reads or sets any ``grad``, and whether it calls a GradScaler's ``unscale_``."""
 
     touches = unscales = False
 

@@ -1,7 +1,6 @@
-"""The optimizer's step, with its scaler or its closure."""
+"""The optimizer step, and the update of a gradient scaler."""
 
 import difflib
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -9,24 +8,26 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from torchpipe.core.node import SKIP, Node
+from torchpipe.core.node import SKIP, Node, Role, barrier, with_inside
 from torchpipe.core.operation import Operation
-from torchpipe.core.update import Role, UpdateNode
-from torchpipe.optim.closure import Closures
+from torchpipe.core.protocols import Call
+from torchpipe.core.traits import Traits
+from torchpipe.core.update import UpdateNode
+from torchpipe.optim.closure import check_closure, make_closure
 from torchpipe.optim.gradients import checked_scaler
-from torchpipe.optim.mistakes import check_gradients, refuse_unfinished_gradients
+from torchpipe.optim.mistakes import check_gradients, guard_unfinished_gradients
 from torchpipe.utils.errors import PipelineError, whole_number
 from torchpipe.utils.modules import learning_rates, parameters_of
 from torchpipe.utils.reprs import short_repr
 
 
 class Optimize(Operation):
-    """Step the optimizer, once per window of ``accumulate`` micro-batches.
+    """Step the optimizer, once per ``accumulate`` micro-batches.
 
     Args:
         optimizer: The optimizer.
-        accumulate: How many micro-batches make one update. Each counts by its size, and a short last window is stepped
-            when the pass ends.
+        accumulate: How many micro-batches make one update. Each is weighted by its size. Micro-batches that are
+            left over at the end of a pass make one more step.
         closure: True gives ``step`` a closure that runs the chain's own ZeroGrad, Step, Backward and ClipGrad again,
             without side branches. LBFGS gets that unasked. A function is passed on as it is.
         scaler: A ``torch.amp.GradScaler`` for the whole update.
@@ -38,6 +39,7 @@ class Optimize(Operation):
     """
 
     __node__: "OptimizeNode"
+    traits = Traits(is_opaque=False)
 
     def __init__(
         self,
@@ -61,7 +63,7 @@ class Optimize(Operation):
         self.kwargs = kwargs
 
     def forward(self, data: Any) -> Any:
-        return data if self.__node__.take_turn() else SKIP
+        return data if self.__node__.act() else SKIP
 
     def state_dict(self) -> dict[str, Any]:
         return {"updates": self.__node__.scope.updates_of(self.optimizer)}
@@ -93,118 +95,101 @@ class OptimizeNode(UpdateNode[Optimize]):
     role = Role.OPTIMIZE
 
     def __init__(self, op: Optimize) -> None:
-        super().__init__(op)
+        super().__init__(op, keeps_state=op.accumulate > 1)
         self.subject = op.optimizer
         self.scaler = op.scaler
         self.accumulate = op.accumulate
-        self.keeps_state = op.accumulate > 1
-        self.brings_gradients = callable(op.closure)
-        self._has_had_gradients = self.brings_gradients
-        self._closures: Closures | None = None
+        self.has_own_closure = self._has_stepped = callable(op.closure)
+        self._is_lbfgs = isinstance(op.optimizer, torch.optim.LBFGS)
+        uses_closure = bool(op.closure) or (self._is_lbfgs and op.closure is None)
+        self._makes_closure = uses_closure and not self.has_own_closure
 
     def check(self) -> None:
-        update = self.updates[0]
-        is_lbfgs = isinstance(self.subject, torch.optim.LBFGS)
-        if not (self.op.closure or (is_lbfgs and self.op.closure is None)):
-            # An operator between the two might skip in one process only, and the weights would part.
-            next_to_backward = [each for each in update.members if update.last < each.number < self.number]
-            known = sum(1 + len(list(each.inside())) for each in next_to_backward)
-            self.uses_collectives = self.number - update.last - 1 > known
+        if self._makes_closure or self.has_own_closure:
+            check_closure(self)
             return
-        if update.scaling.present:
-            raise PipelineError(
-                f"{self} steps with a closure, which a GradScaler cannot do.",
-                'Drop the scaler; precision="bf16" needs none.',
-            )
-        if update.accumulation.length > 1:
-            raise PipelineError(
-                f"{self} steps with a closure, which runs one batch again and so cannot accumulate.",
-                "Drop accumulate and use a larger batch.",
-            )
-        for member in update.members:
-            if member.by_position and member.role is Role.GRADIENTS and member.number < self.number:
-                raise PipelineError(
-                    f"{member} would work on gradients that the closure of {self} then makes anew.",
-                    "Move it after Optimize, or put that work into the loss.",
-                )
-        if not self.brings_gradients:
-            self._closures = Closures(self, reuses_first=is_lbfgs)
+        # Any other operator between Backward and here might skip in one process only, and the weights would diverge.
+        update = self.updates[0]
+        between = [node for node in update.nodes if update.last_backward < node.number < self.number]
+        has_others = self.number - update.last_backward - 1 > len(list(with_inside(between)))
+        self.traits = self.traits.replace(uses_collectives=has_others)
 
     def start(self) -> None:
+        if self.is_started:
+            return
         super().start()
-        if self._closures is not None:
-            self._closures.start()
+        update = self.updates[0]
+        if self._makes_closure:
+            update.grads.record_inputs()
         # Gradients that are left on another model's parameters would pass for this run's, and damage that model.
         for parameter in set(parameters_of(self.subject)).difference(parameters_of(*self.scope.run.modules)):
             parameter.grad = None
-        update = self.updates[0]
-        if self is update.optimizes[0] and (update.accumulation.length > 1 or update.scaling.present):
-            for node in (each for outer in self.chain.nodes[: self.index] for each in (outer, *outer.inside())):
-                is_between = node.number > update.last and not isinstance(node, UpdateNode) and not node.is_reduced
-                if is_between and node.runs_users_code and not node.branches:
-                    node.call = functools.partial(refuse_unfinished_gradients, node, update, node.call)
+        if self is update.optimizes[0] and (update.accumulation.length > 1 or update.scaling.is_present):
+            guard_unfinished_gradients(self)
 
-    def bind(self) -> None:
+    def bind(self) -> Call:
         self._has_layer_decay = any("lr_scale" in group for group in self.subject.param_groups)
-        if self.brings_gradients and self.scope.process_group.size > 1:
+        if self.has_own_closure and self.scope.process_group.size > 1:
             raise PipelineError(
                 f"The closure of {self} makes gradients that no other process hears of.", "Write closure=True."
             )
+        return super().bind()
 
-    def act(self) -> None:
-        self.take_turn()
-
-    def take_turn(self) -> bool:
-        """Step if it is time. False if another process skipped this place."""
+    def act(self) -> bool:
+        """Step if that is due. Returns False if the batch is skipped, as when another process has skipped this node."""
         update, scope = self.updates[0], self.scope
-        if not update.backwards and not update.enter(self.number):
+        if not update.backwards and not update.add_microbatch(self.number):
             return False
-        if update.due:
-            if self.uses_collectives and scope.in_batch and not self.all_here():
+        if update.is_due:
+            if self.traits.uses_collectives and scope.process_group.size > 1 and scope.in_batch and not barrier(self):
                 return False
             update.finish_gradients()
-            if not self._has_had_gradients:
+            if not self._has_stepped:
                 check_gradients(self)
-            has_stepped = self._step_with_layer_decay() if self._has_layer_decay else self._step()
-            if not self._has_had_gradients:
-                update.note_leftovers(self)
-                self._has_had_gradients = True
-            if has_stepped:
+            weights_moved = self._step_with_layer_decay() if self._has_layer_decay else self._step()
+            if not self._has_stepped:
+                update.watch_uncleared(self)
+                self._has_stepped = True
+            if weights_moved:
                 update.stepped.append(self)
                 scope.run.updates[self.subject] += 1
             else:
                 scope.run.skipped += 1
         if self is update.optimizes[-1]:
-            update.leave()
+            update.end_microbatch()
+            if self._makes_closure:
+                update.grads.forget_inputs()
         return True
 
     def _step_with_layer_decay(self) -> bool:
         groups = self.subject.param_groups
-        given = [group["lr"] for group in groups]
-        for group, rate in zip(groups, learning_rates(self.subject)):
-            group["lr"] = rate
+        unscaled = [group["lr"] for group in groups]
+        for group, lr in zip(groups, learning_rates(self.subject)):
+            group["lr"] = lr
         try:
             return self._step()
         finally:
-            for group, rate in zip(groups, given):
-                group["lr"] = rate
+            for group, lr in zip(groups, unscaled):
+                group["lr"] = lr
 
     def _step(self) -> bool:
-        """Step, and say whether the weights really moved."""
-        op, scaling = self.live, self.updates[0].scaling
-        if scaling.enabled:
+        """Call ``optimizer.step``. Returns False if a gradient scaler has dropped the step."""
+        op, scaling, backend = self.live, self.updates[0].scaling, self.scope.backend
+        if scaling.is_present and scaling.is_enabled:
             return scaling.step(op.optimizer, *op.args, **op.kwargs)
-        closure = op.closure if self._closures is None else self._closures.for_this_batch()
+        closure = make_closure(self, reuses_first=self._is_lbfgs) if self._makes_closure else op.closure
         arguments: tuple[Any, ...] = (closure, *op.args) if closure else op.args
-        if arguments or op.kwargs:
+        if arguments or op.kwargs or backend is None:
             op.optimizer.step(*arguments, **op.kwargs)
         else:
-            self.scope.backend.step(op.optimizer)
+            backend.step(op.optimizer)
         return True
 
 
 class UpdateGradScaler(Operation):
-    """Let a ``torch.amp.GradScaler`` adapt, once per update. Without one, that happens after its last Optimize."""
+    """Call ``scaler.update()``, once per update. Without this operator, that happens after the last Optimize."""
+
+    traits = Traits(is_opaque=False)
 
     __node__: "_UpdateGradScalerNode"
 
@@ -229,4 +214,4 @@ class _UpdateGradScalerNode(UpdateNode[UpdateGradScaler]):
         self.scaler = op.scaler
 
     def act(self) -> None:
-        self.scaling.adapt()
+        self.scaling.update()

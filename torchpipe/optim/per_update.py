@@ -1,30 +1,30 @@
-"""Acting once per update."""
+"""Running an operator once per optimizer step, on the parameters."""
 
 import contextlib
 import math
 import operator
-from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
 from torchpipe.core.frequency import Frequency
-from torchpipe.core.node import Node
+from torchpipe.core.node import Node, Role, barrier
 from torchpipe.core.operation import Operand, as_operator
 from torchpipe.core.stateful import Stateful, StatefulNode
-from torchpipe.core.update import Role, UpdateNode
+from torchpipe.core.traits import Traits, overridden_methods
+from torchpipe.core.update import UpdateNode
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.modules import parameters_of
-from torchpipe.utils.user_code import is_built_in
 
 
 class PerUpdate(Stateful):
     """Give ``op`` a list of parameters once per update, under ``no_grad``, and pass the input on.
 
-    Between Backward and Optimize they are those of the optimizers ahead, with finished and unscaled gradients. After
-    Optimize they are those just stepped, on real steps only. Both include a short last window. Counters inside count
-    updates, and all processes draw the same random numbers there.
+    Between Backward and Optimize, ``op`` gets the parameters of the optimizers that are about to step, with finished
+    and unscaled gradients. After Optimize it gets the parameters that were just stepped, unless a scaler dropped the
+    step. Both hold for a short last accumulation too. An ``Every`` inside counts updates, and all processes draw the
+    same random numbers there.
 
     A subclass may write ``op(self, parameters)`` as a method instead, and has the state of any :class:`Stateful`.
     It may set ``works_on`` to ``"gradients"`` or ``"weights"``, and is then refused on the other side of Optimize.
@@ -39,7 +39,8 @@ class PerUpdate(Stateful):
     """
 
     __node__: "PerUpdateNode[Any]"
-    op: Callable[..., Any]
+    traits = Traits(is_opaque=False)
+    op: Any = None
     works_on: Literal["gradients", "weights"] | None = None
 
     def __init__(self, op: Operand | None = None) -> None:
@@ -58,79 +59,69 @@ P = TypeVar("P", bound=PerUpdate)
 
 
 class PerUpdateNode(StatefulNode[P], UpdateNode[P]):
-    """A built-in operator passes a ``role``, since it is wrong on the other side of Optimize."""
-
-    conditional = False
-    gathers_branches = True
+    """With a ``role``, the operator is refused on the other side of Optimize. Without one, its position decides."""
 
     def __init__(self, op: P, role: Role | None = None) -> None:
-        super().__init__(op)
-        self.role = role or Role.FOLLOW
-        self.by_position = self.saves_all = self.keeps_state = role is None
+        super().__init__(op, conditional=False, reduces_branch_input=True, keeps_state=role is None)
+        self.role = role or Role.POST_STEP
+        self.by_position = self.saves_all = role is None
         self._ordered: tuple[list[Tensor], list[Tensor]] = [], []
-        # Sharing the generators costs a message, and no built-in operator draws.
-        self._may_draw = not is_built_in(getattr(type(op), "op", None))
+        # Sharing the RNG state costs a message, and ClipGrad, GradNorm and EMA draw no random numbers.
+        self._may_draw = role is None or "op" in overridden_methods(op)
 
     def check(self) -> None:
-        if not hasattr(self.op, "op"):
+        if self.op.op is None:
             raise PipelineError(
                 f"{self} has nothing to give the parameters to.",
                 "Write tp.PerUpdate(op), or in a subclass a method op(self, parameters).",
             )
-        if self.op.works_on == "gradients" and self.role is Role.FOLLOW:
+        if self.op.works_on == "gradients" and self.role is Role.POST_STEP:
             raise PipelineError(f"{self} works on finished gradients.", "Move it between Backward and Optimize.")
-        if self.op.works_on == "weights" and self.role is Role.GRADIENTS:
+        if self.op.works_on == "weights" and self.role is Role.PRE_STEP:
             raise PipelineError(f"{self} follows an optimizer's step, but stands before it.", "Move it after Optimize.")
-        self.uses_collectives = self._may_draw and not self.is_reduced
+        self.traits = self.traits.replace(uses_collectives=self._may_draw and not self.is_reduced)
+
+    def infer(self, frequency: Frequency) -> Frequency:
+        leaving = super().infer(frequency)
+        # In Every(100, GradNorm()), it acts only if the branch runs on a batch that ends an accumulation.
+        if self.updates and self.condition is not self.updates[0].condition:
+            n = math.lcm(frequency.n, self.updates[0].accumulation.length)
+            self.frequency = self.frequency.conditional() if frequency.sometimes else Frequency(frequency.unit, n=n)
+        return leaving
 
     def start(self) -> None:
         super().start()
-        # Pruning reorders a model's parameters. A run that was resumed after it must still have this order.
-        self._first_order = parameters_of(*self.scope.run.modules)
+        if not self.is_started:
+            # Pruning reorders a model's parameters. A run that is resumed after pruning must still have this order.
+            self._first_order = parameters_of(*self.scope.run.modules)
 
-    def expect(self, frequency: Frequency) -> Frequency:
-        leaving = super().expect(frequency)
-        if self._has_own_gate and not frequency.sometimes:
-            self.frequency = Frequency(frequency.unit, n=math.lcm(frequency.n, self.updates[0].accumulation.length))
-        elif self._has_own_gate:
-            self.frequency = self.frequency.conditional()
-        return leaving
+    def act(self) -> None:
+        scope = self.scope
+        parameters = self._parameters()
+        if parameters is None or (self.traits.uses_collectives and scope.in_batch and not barrier(self)):
+            return
+        had_diverged = scope.run.diverged
+        with torch.no_grad(), scope.process_group.shared_rng() if self._may_draw else contextlib.nullcontext():
+            scope.call_on_result(self.live.op, parameters)
+        if scope.run.diverged and not had_diverged and self.updates:
+            self.updates[0].is_due = False  # keep these gradients away from the weights
 
-    @property
-    def _has_own_gate(self) -> bool:
-        """As in ``Every(100, GradNorm())``, where it acts only if the branch runs on a batch that ends a window."""
-        return bool(self.updates) and self.condition is not self.updates[0].condition
-
-    def parameters(self) -> list[Tensor] | None:
-        """What ``op`` gets now. None if this batch makes no step."""
+    def _parameters(self) -> list[Tensor] | None:
+        """The parameters that ``op`` gets now. None if this batch makes no step."""
         if not self.updates:
             return parameters_of(self.subject)
         update = self.updates[0]
-        if self.role is Role.GRADIENTS:
-            return self._in_model_order(update.true_gradients(after=self.number)) if update.due else None
+        if self.role is Role.PRE_STEP:
+            return self._in_model_order(update.unscale_gradients(after=self.number)) if update.is_due else None
         stepped = [optimize.subject for optimize in self.follows if optimize in update.stepped]
         return self._in_model_order(parameters_of(*stepped)) if stepped else None
 
     def _in_model_order(self, parameters: list[Tensor]) -> list[Tensor]:
-        """As a hand-written loop has them. In the order of the groups, a sum of norms would round differently."""
+        """The order of ``model.parameters()``. In the order of the groups, a sum of norms would round differently."""
         given, ordered = self._ordered
         if len(given) != len(parameters) or not all(map(operator.is_, given, parameters)):
             known = dict.fromkeys([*self._first_order, *parameters_of(*self.scope.run.modules)])
-            ranks = {parameter: rank for rank, parameter in enumerate(known)}
-            ordered = sorted(parameters, key=lambda parameter: ranks.get(parameter, len(ranks)))
+            positions = {parameter: position for position, parameter in enumerate(known)}
+            ordered = sorted(parameters, key=lambda parameter: positions.get(parameter, len(positions)))
             self._ordered = parameters, ordered
         return list(ordered)
-
-    def act(self) -> None:
-        scope = self.scope
-        parameters = self.parameters()
-        if parameters is None or (self.uses_collectives and scope.in_batch and not self.all_here()):
-            return
-        had_diverged = scope.run.diverged
-        with torch.no_grad(), scope.process_group.same_draws() if self._may_draw else contextlib.nullcontext():
-            scope.on_result(self.live.op, parameters)
-        if scope.run.diverged and not had_diverged and self.updates:
-            self.updates[0].due = False  # keep these gradients away from the weights
-
-    def mean_over_ranks(self, number: float) -> float | None:
-        return number

@@ -13,7 +13,7 @@ from torchpipe.data.cursor import Cursor
 from torchpipe.data.order import in_dataset_order
 from torchpipe.distributed import ranks
 from torchpipe.loop.epoch import Epoch
-from torchpipe.ops.accumulators import Collect
+from torchpipe.ops.collect import Collect
 from torchpipe.ops.flow import Split, To
 from torchpipe.ops.steps import Precision
 from torchpipe.recipes.parts import (
@@ -65,7 +65,7 @@ def _run(chain: Operation, module: nn.Module, batches: Any, **options: Any) -> d
     """One evaluation pass. It draws random numbers as a plain loop does, unless a Loop is running around it."""
     epoch, outer = Epoch(chain, module, batches, train=False, **options), current.get()
     epoch.__draws_freely__ = True
-    with contextlib.nullcontext() if outer is None else outer.run.own_random_numbers():
+    with contextlib.nullcontext() if outer is None else outer.run.own_rng():
         return epoch.run()
 
 
@@ -128,7 +128,7 @@ def _undisturbed(outputs: Generator[Any, None, None], module: nn.Module) -> Iter
     with contextlib.closing(outputs):
         while True:
             outer = current.get()
-            numbers = contextlib.nullcontext() if outer is None else outer.run.own_random_numbers()
+            numbers = contextlib.nullcontext() if outer is None else outer.run.own_rng()
             with numbers, evaluating([module]):
                 taken = list(itertools.islice(outputs, 1))
             if not taken:

@@ -6,14 +6,13 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from torchpipe.core.accumulator import Accumulator
 from torchpipe.core.operation import Operation
 from torchpipe.data import Feed
 from torchpipe.losses import Weighted
 from torchpipe.ops import flow
-from torchpipe.ops.accumulators import Mean
-from torchpipe.ops.callbacks import Log
-from torchpipe.ops.metrics import Metric
+from torchpipe.ops.accumulators import Accumulator, Mean
+from torchpipe.ops.any_metric import Metric
+from torchpipe.ops.log import Log
 from torchpipe.ops.steps import Precision, Step
 from torchpipe.recipes.steps import Scored, SelfScoring, Supervised
 from torchpipe.utils.devices import STREAMED, Device, device_of
@@ -107,6 +106,8 @@ def built_step(
 
 class Select(flow.Select):
     """Picks from what a user's own step gives. A tensor has entries too, and they would pass for the fields."""
+
+    traits = flow.Select.traits
 
     def forward(self, data: Any) -> Any:
         if isinstance(data, Mapping):

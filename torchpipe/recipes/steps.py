@@ -32,6 +32,8 @@ class Supervised(Step):
     mapping, which is summed.
     """
 
+    traits = Step.traits
+
     def forward(self, module: Any, sample: Any) -> Scored:  # type: ignore[override]
         criterion = self.criterion
         has_parts = isinstance(criterion, (Weighted, Distillation))
@@ -60,6 +62,8 @@ def _no_targets(sample: Any) -> PipelineError:
 class Autoencoder(Supervised):
     """A :class:`Supervised` step whose targets are its inputs. Labels in the batch are passed over."""
 
+    traits = Step.traits
+
     def forward(self, module: Any, sample: Any) -> Scored:  # type: ignore[override]
         if isinstance(sample, Mapping):
             raise PipelineError("Autoencoder takes a batch of inputs, or (inputs, labels), and not a mapping.")
@@ -74,6 +78,8 @@ class SelfScoring(Step):
     gives. ``loss`` may be a mapping, which is summed, and ``metrics`` maps names to the batch's means. The targets are
     the batch's ``targets`` or ``labels``, or a tuple's last part.
     """
+
+    traits = Step.traits
 
     def forward(self, module: Any, sample: Any) -> Scored:  # type: ignore[override]
         if self.criterion is not None:

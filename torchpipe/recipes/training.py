@@ -11,8 +11,9 @@ from torchpipe.core.operation import Operand, Operation, Pipeline
 from torchpipe.data.cursor import Cursor
 from torchpipe.loop.epoch import Epoch
 from torchpipe.loop.loop import Loop
-from torchpipe.ops.callbacks import EarlyStop, Mode, Save
+from torchpipe.ops.callbacks import EarlyStop, Mode
 from torchpipe.ops.flow import Every, Select, Split
+from torchpipe.ops.save import Save
 from torchpipe.ops.steps import Precision
 from torchpipe.optim.schedule import watches_a_value
 from torchpipe.pytorch import Backward, ClipGrad, Optimize, Schedule, ZeroGrad

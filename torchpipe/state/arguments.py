@@ -8,19 +8,15 @@ from typing import Any
 
 from torchpipe.core.node import Node
 from torchpipe.distributed import ranks
-from torchpipe.ops.callbacks import EarlyStop, LogNode, Save, StopAfter
-from torchpipe.ops.flow import Select
 from torchpipe.state.edits import Edits
 from torchpipe.state.entries import prefix_of, report_of
-from torchpipe.state.epochs import PassNode
+from torchpipe.state.epochs import is_pass
 from torchpipe.state.settings import Settings, argument_names, edits_between, plain_among
 from torchpipe.utils.redaction import redact_mapping
 
 # These say where or how fast a run goes, or are part of an entry's name.
 _NOT_COMPARED = ("device", "compile", "name", "accumulate", "args", "kwargs", "data", "module")
 
-# These arguments of callbacks say how long a run goes on, and which of its files are kept.
-_FREE = ("patience", "seconds", "keep", "top", "save_frozen")
 Record = Mapping[str, list[dict[str, Any]]]
 
 
@@ -30,7 +26,7 @@ class Arguments:
     def __init__(self, nodes: Sequence[Node[Any]]) -> None:
         self._known: dict[str, list[tuple[Node[Any], Settings]]] = {}
         for node in nodes:
-            if not isinstance(node, LogNode) and not isinstance(node.op, Select):
+            if node.logs is None and not node.traits.selects:
                 report = report_of(node)
                 name = prefix_of(node) + type(node.op).__name__ + (f" of {report!r}" if report else "")
                 settings = Settings(functools.partial(_arguments, node, _names(node)))
@@ -65,24 +61,24 @@ def _report(name: str, node: Node[Any], settings: Settings, saved: Mapping[str, 
 
 def _is_free(node: Node[Any], argument: str) -> bool:
     """Whether another value leaves training as it was."""
-    if isinstance(node, PassNode):
+    if is_pass(node):
         return argument.startswith("batch_size") and not node.plan.scope.training
-    return report_of(node) is not None or (argument in _FREE and isinstance(node.op, (EarlyStop, Save, StopAfter)))
+    return report_of(node) is not None or argument in node.free_arguments
 
 
 def _names(node: Node[Any]) -> set[str]:
     """The attributes that keep an argument: under its name, or with a value that the call shows."""
     op = node.op
     names = set(argument_names(type(op)))
-    if node.runs_users_code:
+    if node.traits.is_opaque:
         numbers = set(re.findall(r"(?<![\w.])-?\d[\d.e+-]*", repr(op)))
         names |= {name for name, value in vars(op).items() if type(value) in (int, float) and repr(value) in numbers}
-    return names.difference(_NOT_COMPARED, ["n"] if node.counts_values else [])
+    return names.difference(_NOT_COMPARED, ["n"] if node.traits.counts_inputs else [])
 
 
 def _arguments(node: Node[Any], names: set[str]) -> dict[str, Any]:
     values = redact_mapping(plain_among({name: value for name, value in vars(node.live).items() if name in names}))
-    if isinstance(node, PassNode):
+    if is_pass(node):
         # On another number of processes another size may well be the same run, so the two are not compared.
         key = "batch_size" if ranks.world_size() == 1 else f"batch_size on each of {ranks.world_size()} processes"
         values[key] = node.cursor.batch_size()

@@ -6,18 +6,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torchpipe.core.accumulator import AccumulatorNode
 from torchpipe.core.context import Scope
-from torchpipe.core.node import CopiedNode, Node
+from torchpipe.core.node import Node, Role, inside, owners
 from torchpipe.core.plan import Plan
-from torchpipe.core.update import Update, UpdateNode
-from torchpipe.ops.callbacks import LogNode
-from torchpipe.ops.flow import EveryNode
-from torchpipe.ops.stages import OnceNode
+from torchpipe.core.update import Update, is_update_node
 from torchpipe.state.edits import Edits
 from torchpipe.utils.errors import CheckpointError
 from torchpipe.utils.state_dicts import has_state
-from torchpipe.utils.user_code import is_built_in
 
 Label = tuple[str, str | None]
 """An entry's name and report."""
@@ -38,12 +33,12 @@ class Entry(NamedTuple):
 
     @property
     def per_rank(self) -> bool:
-        return isinstance(self.holder, Update) or self.holder.per_rank
+        return isinstance(self.holder, Update) or self.holder.traits.state_per_rank
 
     @property
     def may_hold_parameters(self) -> bool:
         """A user's ``reset`` may keep the model's own parameters, as a list or as the keys of a dict."""
-        return isinstance(self.holder, CopiedNode) and self.holder.runs_users_code
+        return not isinstance(self.holder, Update) and self.holder.runs_copy and self.holder.traits.is_opaque
 
 
 def nodes_of(stage: Plan) -> Iterator[Node[Any]]:
@@ -52,7 +47,7 @@ def nodes_of(stage: Plan) -> Iterator[Node[Any]]:
         yield node
         if node.body is not None:
             for outer in node.body.nodes:
-                yield from (outer, *outer.inside())
+                yield from (outer, *inside(outer))
 
 
 def prefix_of(node: Node[Any]) -> str:
@@ -61,31 +56,37 @@ def prefix_of(node: Node[Any]) -> str:
 
 def entries_of(node: Node[Any]) -> Iterator[Entry]:
     scope, prefix = node.scope, prefix_of(node)
-    name = prefix + node.stored_name()
-    if node.recorded:
+    name = prefix + node.stored_name
+    if node.traits.required_in_checkpoint:
         report = report_of(node)
         yield Entry(name, report and prefix + report, node, scope)
-    elif not is_built_in(type(node.op)) and (has_state(node.op) or isinstance(node, CopiedNode)):
+    elif has_state(node.op) or (node.traits.is_opaque and node.runs_copy):
         yield Entry(name, name, node, scope)  # a subclass may have state where its base has none
-    if isinstance(node, UpdateNode) and node.updates and node is node.updates[0].opener:
+    if is_update_node(node) and node.updates and node is node.updates[0].first:
         update = node.updates[0]
         yield Entry(f"{prefix}update(accumulate={update.accumulation.length})", None, update, scope)
 
 
 def report_of(node: Node[Any]) -> str | None:
     """The name of the Log that an accumulator or an Every serves, if it serves nothing else."""
-    if isinstance(node, AccumulatorNode):
-        served = node.chain.nodes[node.index + 1 :]
-        for owner in itertools.takewhile(lambda owner: not owner.passes_input, node.owners()):
-            served += owner.chain.nodes[owner.index + 1 :]
-    elif isinstance(node, EveryNode):
+    if node.role is Role.ACCUMULATOR:
+        served = node.segment.nodes[node.index + 1 :]
+        for owner in itertools.takewhile(lambda owner: not owner.traits.passes_input, owners(node)):
+            served += owner.segment.nodes[owner.index + 1 :]
+    elif _is_every(node):
         served = node.branches[0].nodes
     else:
         return None
-    inner = [each for outer in served for each in (outer, *outer.inside())]
-    if any(each.recorded and not isinstance(each, (AccumulatorNode, EveryNode)) for each in inner):
+    inner = [each for outer in served for each in (outer, *inside(outer))]
+    if any(
+        each.traits.required_in_checkpoint and not (each.role is Role.ACCUMULATOR or _is_every(each)) for each in inner
+    ):
         return None
-    return next((each.op.name for each in inner if isinstance(each, LogNode)), "-")
+    return next((each.logs for each in inner if each.logs is not None), "-")
+
+
+def _is_every(node: Node[Any]) -> bool:
+    return node.traits.counts_inputs and node.traits.passes_input
 
 
 def match(saved: Sequence[Label], own: Sequence[Label], blank: set[int], edits: Edits) -> dict[int, int]:
@@ -192,7 +193,7 @@ def _difference(saved: list[str], own: list[str]) -> str:
 
 def stage_labels(stages: Sequence[Plan]) -> list[str]:
     """What tells the stages of a round apart: the name of a stage's Epoch, or else the classes of its operators."""
-    in_rounds = [stage for stage in stages if not (stage.nodes and isinstance(stage.nodes[0], OnceNode))]
+    in_rounds = [stage for stage in stages if not (stage.nodes and stage.nodes[0].role in (Role.AT_START, Role.AT_END))]
     return [stage.scope.name or " ".join(type(node.op).__name__ for node in stage.nodes) for stage in in_rounds]
 
 

@@ -1,18 +1,17 @@
 """What a checkpoint needs of an Epoch."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
-from torchpipe.core.node import Node, Op
+from torchpipe.core.node import Node, Op, Role
 from torchpipe.core.plan import Plan
-from torchpipe.core.update import Update
-from torchpipe.data.cursor import Cursor
 
 
 class PassNode(Node[Op]):
     """A place that takes the batches of a cursor through a plan of its own."""
 
+    role = Role.EPOCH
     plan: Plan
-    cursor: Cursor
+    cursor: Any
 
     def start_over_from(self, state: dict[str, Any]) -> None:
         """Load a state whose position does not fit the data."""
@@ -23,8 +22,5 @@ class PassNode(Node[Op]):
         raise NotImplementedError
 
 
-def drop_window(update: Update) -> None:
-    """Forget the micro-batches of an open window, and their gradients."""
-    update.end_pass(step=False)
-    for parameter in update.parameters():
-        parameter.grad = None
+def is_pass(node: Node[Any]) -> TypeGuard[PassNode[Any]]:
+    return node.role is Role.EPOCH

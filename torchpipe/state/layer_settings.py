@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from torchpipe.core.node import Node, StepNode
+from torchpipe.core.held_objects import objects_of
+from torchpipe.core.loss_path import is_step
+from torchpipe.core.node import Node
 from torchpipe.state.edits import Edits
 from torchpipe.state.entries import prefix_of
 from torchpipe.state.settings import TYPE, Settings, argument_names, edits_between, in_function, plain_among
@@ -25,9 +27,9 @@ class Layers:
         self._described: dict[str, Any] = dict(modules)
         for node in nodes:
             if node.body is not None:  # a model without weights is not among `modules`
-                roots = {prefix_of(node) + role: unwrap(root) for role, root in node.objects().items()}
+                roots = {prefix_of(node) + role: unwrap(root) for role, root in objects_of(node).items()}
                 self._described |= {name: root for name, root in roots.items() if root not in modules.values()}
-        criteria = [(prefix_of(node), node.criterion) for node in nodes if isinstance(node, StepNode)]
+        criteria = [(prefix_of(node), node.criterion) for node in nodes if is_step(node)]
         for number, (prefix, criterion) in enumerate(criteria):
             earlier = [other for other, _ in criteria[:number]].count(prefix)
             self._described[f"{prefix}criterion{f'#{earlier + 1}' * bool(earlier)}"] = criterion

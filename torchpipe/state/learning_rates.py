@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torchpipe.core.node import Node
-from torchpipe.optim.schedule import ScheduleNode, set_rate, watches_a_value
+from torchpipe.optim.schedule import ScheduleNode, schedules_among, set_rate, watches_a_value
 from torchpipe.state.edits import Edits
 from torchpipe.state.entries import prefix_of
 from torchpipe.state.objects import Objects
@@ -34,7 +34,7 @@ class Rates:
 
     def __init__(self, optimizer: TrackedOptimizer, objects: Objects, nodes: Sequence[Node[Any]]) -> None:
         self.optimizer = optimizer
-        self.nodes = [each for each in nodes if isinstance(each, ScheduleNode) and self._is_own(each.optimizer)]
+        self.nodes = [each for each in schedules_among(nodes) if self._is_own(each.optimizer)]
         ready = [each for each in objects.of_kind(TrackedScheduler) if self._is_own(each.value.optimizer)]
         outermost = [*(each.value for each in ready), *(node.scheduler for node in self.nodes if node.scheduler)]
         held = {id(inner) for outer in outermost for inner in schedulers_in(outer)[1:]}
@@ -76,7 +76,7 @@ class Rates:
             self._plan_ready(each, sources)
         for node in self.nodes:
             is_same_kind = not any(edit.key == TYPE for edit in node.edits)
-            if node.settings is not None and node.op.use_data and is_same_kind and node.ticks:
+            if node.settings is not None and node.op.use_data and is_same_kind and node.steps:
                 self._with_history.append((node.scheduler, node.settings, node.edits))
 
     def _plan_ready(self, tracked: TrackedScheduler, sources: dict[Tracked, Saved]) -> None:
@@ -92,8 +92,8 @@ class Rates:
             sources.pop(each, None)
         if node is None:
             self._by_hand[scheduler] = ticks - scheduler.last_epoch
-        elif ticks is not None and not node.ticks:
-            node.ticks = ticks  # the first release kept no count
+        elif ticks is not None and not node.steps:
+            node.steps = ticks  # the first release kept no count
 
     def apply(self) -> None:
         """All is loaded. Advance the schedules from the script's first rates, and give the optimizer the result."""
@@ -134,8 +134,8 @@ class Rates:
         nodes = [node for node in self.nodes if not any(node.scheduler is each for each in kept)]
         for node in nodes:
             if node.op.use_data:
-                node.ticks = 0  # it is new, or of another kind, and has heard no value yet
-        turns = [(node.ticks, node.replay()) for node in nodes]
+                node.steps = 0  # it is new, or of another kind, and has heard no value yet
+        turns = [(node.steps, node.replay()) for node in nodes]
         turns += [(ticks, _steps(scheduler, ticks)) for scheduler, ticks in self._by_hand.items()]
         moments = [_moments(ticks, number) for number, (ticks, _) in enumerate(turns)]
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the optimizer has not stepped
@@ -204,8 +204,8 @@ def replan(node: ScheduleNode, is_new: bool, position: Mapping[str, Any], edits:
         if not is_new:
             edits.conflict(f"{name} now ticks {node.frequency}")
         _join(node, position)
-    elif node.wants_total and node.scope.run.update_limit is None and not node.is_stage:
-        node.progress.replan(node.frequency, node.ticks, starts_over=not node.scope.batch)
+    elif node.has_factory and node.scope.run.update_limit is None and not node.is_stage:
+        node.progress.replan(node.frequency, node.steps, starts_over=not node.scope.batch)
     total = node.wanted_total
     if node.total is None or total in (None, node.total) or node.keeps_total:
         return joins
@@ -217,9 +217,9 @@ def replan(node: ScheduleNode, is_new: bool, position: Mapping[str, Any], edits:
 def _join(node: ScheduleNode, position: Mapping[str, Any]) -> None:
     """Count the ticks that it would have had."""
     passes, counts = position["epoch"], node.frequency.counts or []
-    node.ticks = sum(counts[:passes])
+    node.steps = sum(counts[:passes])
     if node.op.use_data:
-        node.ticks = 0
+        node.steps = 0
     elif node.updates and node.condition is node.updates[0].condition:
-        node.ticks = node.scope.run.updates[node.follows[0].subject]
-    node.progress.join(node.frequency, passes, node.ticks)
+        node.steps = node.scope.run.updates[node.follows[0].subject]
+    node.progress.join(node.frequency, passes, node.steps)

@@ -8,10 +8,10 @@ from typing import Any
 from torchpipe.core.node import Node
 from torchpipe.core.update import Update
 from torchpipe.distributed import ranks
-from torchpipe.optim.schedule import ScheduleNode
+from torchpipe.optim.schedule import schedules_among
 from torchpipe.state.edits import OPTION, Edits
 from torchpipe.state.entries import Entry, match
-from torchpipe.state.epochs import PassNode, drop_window
+from torchpipe.state.epochs import PassNode, is_pass
 from torchpipe.state.learning_rates import Rates, rates_of, replan
 from torchpipe.state.objects import Objects
 from torchpipe.state.storing import Reader
@@ -92,7 +92,7 @@ class Loading:
             if (source := self._continues.get(index)) is None:
                 continue
             shares = [saved["operators"][source] for saved in self._state["ranks"]]
-            if isinstance(entry.holder, PassNode):
+            if not isinstance(entry.holder, Update) and is_pass(entry.holder):
                 starting_over += [] if self._load_epoch(entry, entry.holder, shares) else [entry.holder]
             elif isinstance(entry.holder, Update):
                 self._load_update(entry, entry.holder, shares, is_resized=self._chain[source][0] != entry.name)
@@ -101,11 +101,11 @@ class Loading:
         for epoch in starting_over:
             epoch.drop_pass()
             for update in epoch.plan.updates:
-                drop_window(update)
+                update.drop_gradients()
         for index, entry in enumerate(self._entries):
-            node, is_new = entry.holder, index not in self._continues
-            if isinstance(node, ScheduleNode) and replan(node, is_new, self._state["position"], self._edits):
-                self._to_advance.add(node)
+            for node in [] if isinstance(entry.holder, Update) else schedules_among([entry.holder]):
+                if replan(node, index not in self._continues, self._state["position"], self._edits):
+                    self._to_advance.add(node)
 
     def _load(self, entry: Entry, shares: list[Any]) -> None:
         """Load an entry from what each rank saved of it. A rank that saved nothing had rank 0's state."""
@@ -118,7 +118,8 @@ class Loading:
         elif len(shares) == ranks.world_size():
             entry.holder.load_state_dict(read(shares[ranks.rank()]))
         else:
-            entry.holder.load_regrouped(list(map(read, shares)), ranks.rank())
+            of_all_ranks = list(map(read, shares))
+            entry.holder.load_state_dict(of_all_ranks[ranks.rank() % len(shares)], of_all_ranks)
 
     def _load_epoch(self, entry: Entry, epoch: PassNode[Any], shares: list[Any]) -> bool:
         """False if the data is another, so that a pass in progress has to start over."""
@@ -155,13 +156,13 @@ class Loading:
         optimizers = [self._objects.tracked(optimizer) for optimizer in update.optimizers()]
         known = [each for each in optimizers if isinstance(each, TrackedOptimizer)]
         if any(each not in self._sources or each.is_regrouped for each in known):
-            drop_window(update)  # its gradients are those of other parameters
+            update.drop_gradients()  # its gradients are those of other parameters
             return
         self._load(entry, shares)
         if is_resized:
-            if update.accumulation.open:
+            if update.accumulation.is_open:
                 self._edits.conflict(f"the open window of {entry.scope.name} is dropped")
-            drop_window(update)
+            update.drop_gradients()
 
     def _load_found(self, tracked: Tracked, undo: contextlib.ExitStack) -> None:
         """Nobody has promised that an object which was only found is the same in each launch."""
@@ -213,6 +214,8 @@ class Loading:
         """Tell the operators that were added that the weights are loaded. Says whether there are any."""
         added = [entry.holder for index, entry in enumerate(self._entries) if index not in self._continues]
         for node in added:
-            if isinstance(node, Node):
-                node.join_late()
+            if not isinstance(node, Update):
+                node.scope.node = node
+                with node.scope.entered(), node.scope.process_group.shared_rng():
+                    node.start()  # a reset() may copy the weights
         return bool(added)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from torchpipe.core.held_objects import objects_of
 from torchpipe.core.node import Node
 from torchpipe.state.edits import Edits
 from torchpipe.state.scheduler_states import is_optimizer, is_scheduler
@@ -53,9 +54,9 @@ class Objects:
             scope = node.scope
             if self.device.type == "cpu":
                 self.device = scope.device
-            for role, value in node.objects().items():
+            for role, value in objects_of(node).items():
                 self._add(f"{scope.name}/{role}" if scope.name else role, value, earlier, is_found=False)
-        if all(node.has_started for node in nodes):
+        if all(node.is_started for node in nodes):
             self._add_found(list(search(nodes)), earlier)
             self._note_trained(nodes)
 
@@ -107,7 +108,7 @@ class Objects:
 
     def _note_trained(self, nodes: Sequence[Node[Any]]) -> None:
         stepped = set(parameters_of(*(each.value for each in self.of_kind(TrackedOptimizer))))
-        run = {id(unwrap(root)) for node in nodes if node.body is not None for root in node.objects().values()}
+        run = {id(unwrap(root)) for node in nodes if node.body is not None for root in objects_of(node).values()}
         for module in self.of_kind(TrackedModule):
             is_stepped = not stepped.isdisjoint(module.value.parameters())
             module.is_trained = is_stepped and id(module.value) in run

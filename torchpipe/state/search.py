@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchpipe.core.node import CopiedNode, Node
+from torchpipe.core.held_objects import attributes_of
+from torchpipe.core.node import Node
 from torchpipe.core.operation import Operation
 from torchpipe.data.feed import Feed
 from torchpipe.state import reach
 from torchpipe.state.entries import prefix_of
-from torchpipe.state.epochs import PassNode
+from torchpipe.state.epochs import is_pass
 from torchpipe.state.scheduler_states import is_optimizer, is_scheduler
 from torchpipe.utils.rng_state import is_generator
 from torchpipe.utils.state_dicts import has_state
@@ -48,14 +49,14 @@ def name_of(node: Node[Any]) -> str:
 
 def roots_of(node: Node[Any]) -> list[tuple[str, Any]]:
     """An operator's attributes, and its classes for the global variables that their methods use."""
-    attributes = [(f".{name}", value) for name, value in node.attributes().items()]
+    attributes = [(f".{name}", value) for name, value in attributes_of(node).items()]
     return [*attributes, *(("", base) for base in type(node.op).__mro__ if is_users(base))]
 
 
 def spared(nodes: Sequence[Node[Any]]) -> list[Any]:
     """What a checkpoint holds in other ways: the operators, the data and the global generators."""
     operators = [op for node in nodes for op in (node.op, node.live)]
-    data = [part for node in nodes if isinstance(node, PassNode) for part in node.cursor.covered()]
+    data = [part for node in nodes if is_pass(node) for part in node.cursor.covered()]
     # `from random import random` leads to these.
     shared = [getattr(function, "__self__", None) for function in (random.random, np.random.rand)]
     return [*operators, *data, *shared, torch.default_generator]
@@ -83,7 +84,7 @@ def _is_wanted(value: Any) -> bool:
     if isinstance(value, Tensor):
         return value.is_leaf and (value.requires_grad or isinstance(value, nn.Parameter))
     if isinstance(value, Operation):
-        return not isinstance(value.__make_node__(), CopiedNode) and has_state(value)
+        return not value.__make_node__().runs_copy and has_state(value)
     if isinstance(value, nn.Module):
         return not any(parameter.is_meta for parameter in value.parameters())  # torch.func's pattern, with no values
     return is_generator(value) or (has_state(value) and (isinstance(value, Feed) or not is_engine(value)))

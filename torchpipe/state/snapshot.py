@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 from torchpipe.core.context import Run
-from torchpipe.core.node import Node, Operator, operators_in
+from torchpipe.core.node import Node, Operator, branch_operators, operators_in
 from torchpipe.core.plan import Plan
 from torchpipe.distributed import ranks
 from torchpipe.report.history import Recorder
 from torchpipe.state.arguments import Arguments, compare_hparams, recorded_hparams
 from torchpipe.state.edits import Edits
 from torchpipe.state.entries import entries_of, moved_stage, nodes_of, stage_labels
-from torchpipe.state.epochs import PassNode
+from torchpipe.state.epochs import is_pass
 from torchpipe.state.layer_settings import Layers
 from torchpipe.state.learning_rates import rates_of
 from torchpipe.state.loading import Loading
@@ -92,7 +92,7 @@ class Snapshot:
         self._data()
 
     def _data(self) -> dict[str, dict[str, str]]:
-        epochs = (node for node in self._nodes if isinstance(node, PassNode))
+        epochs = (node for node in self._nodes if is_pass(node))
         return {epoch.plan.scope.name: dict(epoch.cursor.describe()) for epoch in epochs}
 
     def check_storable(self) -> None:
@@ -263,7 +263,7 @@ def _stored(tracked: Tracked, writer: Writer) -> dict[str, Any]:
 
 
 def _check_no_hidden_chain(node: Node[Any]) -> None:
-    for name, value in vars(node.op).items() if node.runs_users_code else ():
+    for name, value in vars(node.op).items() if node.traits.is_opaque else ():
         if name not in node.branch_names and any(map(_keeps_state, operators_in(value))):
             raise CheckpointError(
                 f"{node} holds a chain with running state in {name!r}, which no checkpoint would hold.",
@@ -273,4 +273,4 @@ def _check_no_hidden_chain(node: Node[Any]) -> None:
 
 def _keeps_state(op: Operator) -> bool:
     nodes = [part.__make_node__() for part in op.__parts__()]
-    return any(node.keeps_state or any(map(_keeps_state, node.branch_operators())) for node in nodes)
+    return any(node.traits.keeps_state or any(map(_keeps_state, branch_operators(node))) for node in nodes)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from torchpipe.core.node import CopiedNode, Node
+from torchpipe.core.node import Node
 from torchpipe.state import reach, search
 from torchpipe.state.holders import OF_EVERY_LAYER, Array, Container, Count, Holder, Variable
 from torchpipe.state.objects import Objects
@@ -171,7 +171,7 @@ def _roots_of(node: Node[Any]) -> list[tuple[str, Any]]:
 
 def _is_users_own_object(node: Node[Any]) -> bool:
     """A place that runs a copy of its operator saves what that assigns."""
-    return not isinstance(node, CopiedNode) and not is_built_in(type(node.op))
+    return not node.runs_copy and node.traits.is_opaque
 
 
 def _has_own_variables(value: Any) -> bool:

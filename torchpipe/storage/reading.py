@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchpipe.distributed import ranks
-from torchpipe.state.objects import weights_difference
+from torchpipe.state.tracked_modules import weights_difference
 from torchpipe.storage import checkpoint_files, frozen, frozen_files, shards
 from torchpipe.storage.checkpoint_files import Found
 from torchpipe.storage.files import PathLike

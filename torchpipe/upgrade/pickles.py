@@ -36,6 +36,7 @@ _MOVED_MODULES = {
     "checkpoint": (),
     "checkpoint.folder": ("storage.run_folder",),
     "conditions": ("ops.wrappers",),
+    "core.accumulator": ("ops.accumulators",),
     "core.errors": ("utils.errors",),
     "core.place": ("core.node",),
     "core.state": ("utils.codec",),
@@ -68,6 +69,8 @@ def alias_moved_modules() -> None:
     """Let pickles find the classes that they name by an earlier path."""
     for earlier, homes in _MOVED_MODULES.items():
         sys.modules[f"torchpipe.{earlier}"] = _MovedModule(f"torchpipe.{earlier}", homes)
+
+    vars(sys.modules["torchpipe.core.operation"])["_Skip"] = sys.modules["torchpipe.core.node"].Skip
 
 
 class _MovedModule(types.ModuleType):

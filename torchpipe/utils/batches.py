@@ -1,14 +1,14 @@
 """Reading a batch: where its targets are, how many samples it holds, and whether a list holds samples or fields."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchpipe.utils.nested import leaves
+from torchpipe.utils.nested import leaves, map_leaves, mover
 
 IGNORED = -100
 """The label that torch's criteria and Hugging Face's models leave out."""
@@ -135,3 +135,19 @@ def holds_samples(items: Sequence[Any], samples: int | None = None) -> bool | No
         return False
     is_one_kind = len({repr([(leaf.shape, leaf.dtype) for leaf in leaves(item)]) for item in items}) == 1
     return None if is_one_kind else False
+
+
+def batch_mover(device: torch.device) -> Callable[[Any], Any]:
+    """The function that takes a whole batch to ``device``."""
+    move = mover(device)
+
+    def move_batch(batch: Any) -> Any:
+        if type(batch) is tuple or type(batch) is list:
+            for field in batch:
+                if type(field) is not Tensor or field.device != device:
+                    break
+            else:
+                return batch  # nearly every batch: tensors that are there already
+        return map_leaves(move, batch)
+
+    return move_batch

@@ -1,5 +1,6 @@
 """Choosing a device, and what each kind can do."""
 
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -67,6 +68,7 @@ def device_of(module: Any) -> torch.device | None:
     return None
 
 
+@functools.cache
 def widest_float(device: torch.device) -> torch.dtype:
     """float64, in which a sum does not depend on how a pass was cut. Apple's GPUs have none."""
     return torch.float32 if device.type in WITHOUT_FLOAT64 else torch.float64

@@ -172,22 +172,6 @@ def mover(device: torch.device) -> Callable[[Any], Any]:
     return move
 
 
-def batch_mover(device: torch.device) -> Callable[[Any], Any]:
-    """The function that takes a whole batch to ``device``."""
-    move = mover(device)
-
-    def move_batch(batch: Any) -> Any:
-        if type(batch) is tuple or type(batch) is list:
-            for field in batch:
-                if type(field) is not Tensor or field.device != device:
-                    break
-            else:
-                return batch  # nearly every batch: tensors that are there already
-        return map_leaves(move, batch)
-
-    return move_batch
-
-
 def to_device(value: Any, device: torch.device) -> Any:
     """``value`` with all its tensors on ``device``."""
     return map_leaves(mover(device), value)

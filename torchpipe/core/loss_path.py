@@ -1,0 +1,94 @@
+"""The path from a Step to a node that gets its loss, and what that loss is a mean over."""
+
+import itertools
+from typing import Any, NamedTuple, TypeGuard
+
+from torch import Tensor
+
+from torchpipe.core.node import Node, Op, Role, upstream, with_inside
+from torchpipe.utils.devices import Device
+
+
+class ItemCount(NamedTuple):
+    """What a loss is a mean over.
+
+    Attributes:
+        terms: The number of terms, going by shapes.
+        counted: Their total weight, where some are ignored or weighted. It stays on its device.
+        is_tokens: ``counted`` is a number of tokens.
+    """
+
+    terms: float
+    counted: Tensor | None = None
+    is_tokens: bool = False
+
+
+class ModelNode(Node[Op]):
+    """What the engine needs from the node of a Step.
+
+    Attributes:
+        wants_graph: Autograd is on in its forward.
+        sums_loss: Its loss is a sum, not a mean.
+        counts_items: A node downstream asks for the item count of its loss.
+    """
+
+    role = Role.STEP
+    criterion: Any
+    gradient: bool | None
+    device: Device | None
+    precision: str | None
+    wants_graph = sums_loss = counts_items = False
+
+    def item_count(self, value: Any, is_loss: bool) -> ItemCount | None:
+        """The item count of the latest loss, if ``value`` is that loss. None if the batch's size stands for it.
+
+        ``is_loss`` says that the chain has made ``value`` from the loss alone.
+        """
+        raise NotImplementedError
+
+
+def is_step(node: Node[Any]) -> TypeGuard[ModelNode[Any]]:
+    return node.role is Role.STEP
+
+
+class LossPath:
+    """The nodes that make the input of ``target``, from the first Step on.
+
+    Attributes:
+        nodes: In running order. The first is a Step, or holds one in a branch. Empty if no Step is upstream.
+        steps: The Steps among them, and in their branches.
+        step: The Step, if there is exactly one and it is in no branch of these nodes.
+        after_step: The nodes between ``step`` and the target.
+        is_loss: The target's input was made from that Step's loss alone.
+    """
+
+    def __init__(self, target: Node[Any]) -> None:
+        self.target = target
+        nodes = reversed(list(upstream(target)))
+        self.nodes = list(itertools.dropwhile(lambda node: not any(map(is_step, with_inside([node]))), nodes))
+        self.steps = list(filter(is_step, with_inside(self.nodes)))
+        self.step = self.steps[0] if self.nodes and self.steps == self.nodes[:1] else None
+        self.after_step = [] if self.step is None else self.nodes[1:]
+        selections = (node.traits.selects for node in self.after_step)
+        # Select("loss", ...) only drops some of the other fields.
+        first = next(itertools.dropwhile(lambda keys: len(keys) > 1 and keys[0] == "loss", selections), None)
+        self.is_loss = first in (("loss",), (0,))
+
+    def selections(self) -> tuple[Any, ...] | None:
+        """The keys that lead from the Step's output to the target's input. None if a node does more than select."""
+        keys: list[Any] = []
+        narrowed: Node[Any] | None = None  # a Select of several keys, from whose result the next one picks
+        for node in self.after_step:
+            own = node.traits.selects
+            if narrowed is not None:
+                fields = dict(enumerate(narrowed.traits.selects)) | dict(
+                    zip(narrowed.field_names, narrowed.traits.selects)
+                )
+                if len(own) != 1 or own[0] not in fields:
+                    return None
+                own = (fields[own[0]],)
+            if not own:
+                return None
+            narrowed = node if len(own) > 1 else None
+            keys += own if narrowed is None else ()
+        return tuple(keys) if self.step is not None and narrowed is None else None

@@ -1,0 +1,41 @@
+"""What a plan needs from the data and from the compiler."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+Call = Callable[[Any], Any]
+Batch = tuple[Any, int | None]
+"""A batch, and its number of samples if the data counted them."""
+
+
+class Data(Protocol):
+    """A position in an Epoch's data. ``data/cursor.py`` documents the methods."""
+
+    def open(self) -> Iterator[Batch]: ...
+
+    def has_next(self) -> bool | None: ...
+
+    def advance(self) -> None: ...
+
+    def why_empty(self) -> str: ...
+
+    def release(self) -> None: ...
+
+
+class Backend(Protocol):
+    """Runs forward, backward and the optimizer step under ``compile=True``. Nodes are named by their numbers."""
+
+    def forward(self, step: int) -> Call:
+        """The function that runs a Step."""
+
+    def loss_to_differentiate(self, backward: int, loss: Tensor) -> Tensor | None:
+        """The tensor to call ``backward`` on, or None if the parameters have their gradients already."""
+
+    def step(self, optimizer: Optimizer) -> None: ...
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any) -> None: ...

@@ -1,0 +1,64 @@
+"""Log: recording a value for the History and the loggers."""
+
+import copy
+from typing import Any
+
+from torchpipe.core.context import current
+from torchpipe.core.metrics_buffer import KINDS, Kind, Listener
+from torchpipe.core.node import CopiedNode, Node
+from torchpipe.core.operation import Operation
+from torchpipe.core.traits import Traits
+from torchpipe.loggers import TensorBoard
+from torchpipe.loggers.base import GuardedLogger
+from torchpipe.utils.errors import PipelineError, one_of
+
+
+class Log(Operation):
+    """Record a value as ``<epoch name>/<name>``, for the History and the Loop's loggers.
+
+    Write ``Log(name)``, or ``Log(writer, name)`` to send it to a SummaryWriter too, under ``name`` exactly. A number is
+    a scalar, a larger tensor a histogram, and a string or a list of them text. A mapping logs each key under
+    ``name/key``.
+
+    Args:
+        kind: ``"image"``, ``"figure"``, ``"audio"``, ``"histogram"``, ``"text"`` or ``"scalar"``, to say otherwise.
+
+    Example::
+
+        chain = step ** tp.Select("loss") ** tp.Log("each batch") ** tp.Mean() ** tp.Log("each pass")
+    """
+
+    __node__: "_LogNode"
+    traits = Traits(is_opaque=False, passes_input=True, required_in_checkpoint=False)
+
+    def __init__(self, writer: Any = None, name: str | None = None, *, kind: Kind | None = None) -> None:
+        if name is None:
+            writer, name = None, writer
+        if not isinstance(name, str) or not name or not (writer is None or hasattr(writer, "add_scalar")):
+            raise PipelineError('Log needs a name, after the SummaryWriter if any: Log("loss") or Log(writer, "loss").')
+        self.writer = writer
+        self.name = name
+        self.kind = one_of("kind", kind, *KINDS)
+
+    def forward(self, data: Any) -> Any:
+        node = self.__node__
+        (current.get() or node.scope).record(self.name, data, self.kind, node.writer)
+        return data
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Log":
+        return copy.copy(self)  # a writer is an open file, which copies share
+
+    def __make_node__(self) -> Node[Any]:
+        return _LogNode(self)
+
+
+class _LogNode(CopiedNode[Log]):
+    def __init__(self, op: Log) -> None:
+        super().__init__(op)
+        self.logs = op.name
+        self.writer: Listener | None = None
+
+    def start(self) -> None:
+        super().start()
+        if self.op.writer is not None and self.scope.rank == 0:
+            self.writer = GuardedLogger(TensorBoard(self.op.writer)).record
