@@ -179,7 +179,7 @@ def test_valid_step_needs_no_loss_and_gets_the_precision():
     history = fit(net, batches(), (x, y), monitor="accuracy", restore=True, **options)
     assert set(history) == {"train/loss", "valid/accuracy"} and dtypes == {torch.bfloat16}
     assert history["valid/accuracy"] == pytest.approx([(net(x).argmin(1) == y).double().mean().item()])
-    with pytest.raises(tp.PipelineError, match="monitor='loss' is not logged"):
+    with pytest.raises(tp.PipelineError, match=r"'loss'.*Choose among 'accuracy'"):
         fit(net, batches(), (x, y), restore=True, **options)
 
 

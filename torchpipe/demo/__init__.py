@@ -18,11 +18,11 @@ Samples = tuple[Tensor, Tensor]
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 
-def hold_out(samples: Samples, share: float) -> tuple[Samples, Samples]:
-    """Most of the samples, and a random ``share`` of them."""
+def hold_out(samples: Samples, fraction: float) -> tuple[Samples, Samples]:
+    """Split off a random ``fraction`` of the samples. Return the remaining samples, then that fraction."""
     inputs, labels = samples
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    held, kept = order.tensor_split([round(share * len(labels))])
+    held, kept = order.tensor_split([round(fraction * len(labels))])
     return (inputs[kept], labels[kept]), (inputs[held], labels[held])
 
 
@@ -45,7 +45,7 @@ def fashion_mnist(root: Path, part: str) -> Samples:
 
 
 def train(known: Samples, test: Samples, epochs: int, run_dir: tp.RunDir) -> float:
-    """Train on ``known``, less a tenth that decides when to stop, and return the accuracy on ``test``."""
+    """Train on 90% of ``known``, stop early on the other 10%, and return the accuracy on ``test``."""
     training, validation = hold_out(known, 0.1)
     features, classes = known[0].shape[1], int(known[1].max()) + 1
     net = nn.Sequential(
@@ -66,11 +66,11 @@ def train(known: Samples, test: Samples, epochs: int, run_dir: tp.RunDir) -> flo
 
     tp.Loop(
         tp.Epoch(step ** tp.Split(learn, report), net, tp.Feed(training, 64, shuffle=True)),
-        tp.Epoch(step ** report, net, tp.Feed(validation, 1024)) ** stop,
+        tp.Epoch(step**report, net, tp.Feed(validation, 1024)) ** stop,
         epochs=epochs,
         run_dir=run_dir,
     ).run()
-    return float(tp.Epoch(step ** report, net, tp.Feed(test, 1024), name="test").run()["accuracy"])
+    return float(tp.Epoch(step**report, net, tp.Feed(test, 1024), name="test").run()["accuracy"])
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -79,7 +79,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--root", type=Path, default=DEBIAN_FASHION_MNIST, help="the folder of Fashion-MNIST's IDX files"
     )
-    parser.add_argument("--epochs", type=int, default=25, help="the most epochs to train")
+    parser.add_argument("--epochs", type=int, default=25, help="the maximum number of epochs")
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="where to make the run folder")
     options = parser.parse_args(arguments)
     if options.epochs < 1:

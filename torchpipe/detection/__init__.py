@@ -1,4 +1,4 @@
-"""Object detection through ordinary chains: SSD, YOLO, and COCO's mean average precision.
+"""Object detection with ordinary chains: SSD, YOLO, and COCO's mean average precision.
 
 Boxes follow torchvision: for each image, a mapping of ``boxes`` (left, top, right, bottom, in pixels), ``labels``,
 and ``scores`` or ``iscrowd``.

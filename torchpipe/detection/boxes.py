@@ -1,4 +1,4 @@
-"""A batch's ragged boxes: collating them, checking them, and joining them into flat tensors."""
+"""Collate, validate and flatten the boxes of a batch, in which each image has its own number of boxes."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -8,15 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-__all__ = ["collate"]
-
 PerImage = Sequence[Mapping[str, Any]]
 
 _DTYPES = {"boxes": torch.float32, "labels": torch.int64, "scores": torch.float32, "iscrowd": torch.int64}
 
 
-class Objects(NamedTuple):
-    """The boxes of all images in a batch, one row each, in the order of the images."""
+class FlatBoxes(NamedTuple):
+    """The boxes of a whole batch, one row each. ``image`` is a row's image index, ``counts`` the boxes per image."""
 
     boxes: Tensor
     labels: Tensor
@@ -26,29 +24,29 @@ class Objects(NamedTuple):
     counts: list[int]
 
     def learnable(self) -> Tensor:
-        """Which rows a model should learn from. A crowd is not one object, and a box with no area has no shape."""
+        """A mask of the rows to train on: all but crowd annotations and boxes with no area."""
         return ~self.crowd & (self.boxes[:, 2:] > self.boxes[:, :2]).all(1)
 
 
 class _Checked(list[dict[str, Any]]):
-    """Targets that were checked on the host, so that a loss need not stall a GPU to check them again.
+    """Targets that were validated on the CPU, so that a loss needs no host sync to validate them again.
 
-    What is known lives in the type, which survives pickling, pinning and moving to a device.
+    The result is recorded as the list's type, because the type survives pickling, pinning and moving to a device.
     """
 
-    least_label = 0
+    min_label = 0
 
 
 class _CheckedFromOne(_Checked):
     """Checked targets without the label 0, which an SSD would silently learn as background."""
 
-    least_label = 1
+    min_label = 1
 
 
 def collate(samples: Sequence[Any]) -> tuple[Tensor | list[Tensor], list[dict[str, Any]]]:
     """Batch ``(image, target)`` samples, for ``Feed(collate=...)`` or ``DataLoader(collate_fn=...)``.
 
-    Images of one shape are stacked; others stay a list. Targets become a list with one mapping per image.
+    Images are stacked if they have the same shape, and stay a list otherwise. Targets become one mapping per image.
     Their ``boxes``, ``labels`` and ``iscrowd`` become tensors and are checked. Other keys pass through.
     """
     images, given = [], []
@@ -62,16 +60,15 @@ def collate(samples: Sequence[Any]) -> tuple[Tensor | list[Tensor], list[dict[st
             )
         images.append(_as_tensor(sample[0]))
         given.append(sample[1])
-    targets = [read(given, index, "targets") for index in range(len(given))]
-    objects = join(targets, "targets")
-    check(objects, targets, "targets")
+    targets = [read_entry(given, index, "targets") for index in range(len(given))]
+    objects = checked_boxes(targets, "targets")
     if (objects.labels >= 0).all():
         targets = _CheckedFromOne(targets) if objects.labels.all() else _Checked(targets)
     return torch.stack(images) if len({image.shape for image in images}) == 1 else images, targets
 
 
 def describe(value: Any) -> str:
-    """Say in a few words what a wrong value is."""
+    """Describe a value's type and size, for an error message."""
     if isinstance(value, Tensor):
         return f"a tensor of shape {tuple(value.shape)}"
     if isinstance(value, Mapping):
@@ -79,7 +76,7 @@ def describe(value: Any) -> str:
     return f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, (tuple, list)) else "")
 
 
-def _name(entries: PerImage, index: int, role: str) -> str:
+def _entry_name(entries: PerImage, index: int, role: str) -> str:
     name = f"the {role} of image {index} of the batch"
     if isinstance(entries[index], Mapping) and (known := entries[index].get("image_id")) is not None:
         name += f" (image_id {known.tolist() if isinstance(known, (Tensor, np.ndarray, np.generic)) else known!r})"
@@ -89,24 +86,27 @@ def _name(entries: PerImage, index: int, role: str) -> str:
 def _as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value if type(value) is Tensor else value.as_subclass(Tensor)
-    # A copy, as torch takes neither a flipped nor a read-only array.
+    # Copy, because torch accepts neither negative strides nor read-only arrays.
     return torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else torch.as_tensor(value)
 
 
-def read(entries: PerImage, index: int, role: str, needs: tuple[str, ...] = ("boxes", "labels")) -> dict[str, Any]:
-    """One image's mapping, with its known fields as tensors that agree in length. No value is looked at."""
+def read_entry(entries: PerImage, index: int, role: str, needs: Sequence[str] = ("boxes", "labels")) -> dict[str, Any]:
+    """Return one image's mapping with its known fields as tensors. Shapes and dtypes are checked, but values are not.
 
-    def fault(text: str) -> ValueError:
-        return ValueError(f"In {_name(entries, index, role)}, {text}")
+    ``role`` names the entries in error messages, such as "targets".
+    """
+
+    def invalid(text: str) -> ValueError:
+        return ValueError(f"In {_entry_name(entries, index, role)}, {text}")
 
     entry = entries[index]
-    # This is how torchvision's COCO wrapper spells an image with no objects.
+    # This is how torchvision's COCO wrapper represents an image with no objects.
     if isinstance(entry, Mapping) and entry.keys() <= {"image_id"}:
         entry = {**entry, **dict.fromkeys(needs, ())}
     if not isinstance(entry, Mapping) or any(key not in entry for key in needs):
-        raise fault(f"there must be a mapping with the keys {list(needs)}, not {describe(entry)}.")
+        raise invalid(f"there must be a mapping with the keys {list(needs)}, not {describe(entry)}.")
     if (layout := getattr(entry["boxes"], "format", None)) is not None and getattr(layout, "name", "XYXY") != "XYXY":
-        raise fault(f'the boxes are {layout.name}. Add v2.ConvertBoundingBoxFormat("XYXY") to the transform.')
+        raise invalid(f'the boxes are {layout.name}. Add v2.ConvertBoundingBoxFormat("XYXY") to the transform.')
     result = dict(entry)
     for key, dtype in _DTYPES.items():
         if key not in entry:
@@ -114,28 +114,28 @@ def read(entries: PerImage, index: int, role: str, needs: tuple[str, ...] = ("bo
         try:
             value = _as_tensor(entry[key])
         except (TypeError, ValueError, RuntimeError) as error:
-            raise fault(f"{key} must be a tensor, an array or a list of numbers: {error}") from error
+            raise invalid(f"{key} must be a tensor, an array or a list of numbers: {error}") from error
         if not value.numel():
             value = value.new_zeros((0, 4) if key == "boxes" else 0, dtype=dtype)
         if key == "boxes":
             if value.ndim != 2 or value.shape[1] != 4:
-                raise fault(f"boxes must have one row (left, top, right, bottom) per box, not be {describe(value)}.")
+                raise invalid(f"boxes must have one row (left, top, right, bottom) per box, but is {describe(value)}.")
         elif value.shape != result["boxes"].shape[:1]:
-            raise fault(f"there are {len(result['boxes'])} boxes, but {key} is {describe(value)}. Give one per box.")
+            raise invalid(f"there are {len(result['boxes'])} boxes, but {key} is {describe(value)}. Give one per box.")
         if key == "labels" and value.is_floating_point():
-            raise fault(f"labels must be integers, not {value.dtype}. Convert them with .long().")
+            raise invalid(f"labels must be integers, not {value.dtype}. Convert them with .long().")
         is_wide_enough = value.dtype == dtype or (value.dtype == torch.float64 and dtype.is_floating_point)
         result[key] = value if is_wide_enough else value.to(dtype)
     return result
 
 
-def join(entries: PerImage, role: str, device: torch.device | None = None, scored: bool = False) -> Objects:
-    """Join one mapping per image into flat tensors on ``device``, or where they are. This never waits for a GPU."""
+def flatten_boxes(entries: PerImage, role: str, device: torch.device | None = None, scored: bool = False) -> FlatBoxes:
+    """Concatenate one mapping per image into flat tensors, on ``device`` if given. This needs no host sync."""
     if not isinstance(entries, (tuple, list)):
         repair = "Batch them with detection.collate." if role == "targets" else "Put SSDDecode or YoloDecode first."
         raise ValueError(f"The {role} must be a list with one mapping per image, not {describe(entries)}. {repair}")
     needs = ("boxes", "labels", "scores") if scored else ("boxes", "labels")
-    images = [read(entries, index, role, needs) for index in range(len(entries))]
+    images = [read_entry(entries, index, role, needs) for index in range(len(entries))]
     counts = [image["boxes"].shape[0] for image in images]
     filled = list(itertools.compress(images, counts))
 
@@ -148,28 +148,28 @@ def join(entries: PerImage, role: str, device: torch.device | None = None, score
     boxes = column("boxes")
     device = boxes.device
     image = torch.from_numpy(np.repeat(np.arange(len(counts)), counts)).to(device, non_blocking=True)
-    return Objects(boxes, column("labels"), column("iscrowd") != 0, column("scores"), image, counts)
+    return FlatBoxes(boxes, column("labels"), column("iscrowd") != 0, column("scores"), image, counts)
 
 
-def check(objects: Objects, entries: PerImage, role: str, labels: range | None = None) -> None:
-    """Name the first image with a box that is inverted or not finite, a NaN score, or a label outside ``labels``."""
+def check_boxes(objects: FlatBoxes, entries: PerImage, role: str, labels: range | None = None) -> None:
+    """Raise for the first box that is inverted or not finite, has a NaN score, or has a label outside ``labels``."""
     boxes = objects.boxes
-    least_label = 0 if labels is None else labels.start
-    if isinstance(entries, _Checked) and entries.least_label >= least_label and boxes.device.type != "cpu":
+    min_label = 0 if labels is None else labels.start
+    if isinstance(entries, _Checked) and entries.min_label >= min_label and boxes.device.type != "cpu":
         return
     sides = boxes[:, 2:] - boxes[:, :2]
-    finite, upright, scored = sides.isfinite().all(1), (sides >= 0).all(1), ~objects.scores.isnan()
-    good = finite & upright & scored
+    finite, is_ordered, scored = sides.isfinite().all(1), (sides >= 0).all(1), ~objects.scores.isnan()
+    good = finite & is_ordered & scored
     if labels is not None:
         good &= (objects.labels >= labels.start) & (objects.labels < labels.stop)
     if good.all():
         return
     row = int((~good).nonzero()[0])
     index = int(objects.image[row])
-    box = f"In {_name(entries, index, role)}, box {row - sum(objects.counts[:index])}"
+    box = f"In {_entry_name(entries, index, role)}, box {row - sum(objects.counts[:index])}"
     if not finite[row]:
         raise ValueError(f"{box} is not finite: {boxes[row].tolist()}. Repair or drop it.")
-    if not upright[row]:
+    if not is_ordered[row]:
         raise ValueError(
             f"{box} is inverted: {boxes[row].tolist()}. Boxes are (left, top, right, bottom); "
             "torchvision.ops.box_convert converts other formats."
@@ -183,10 +183,17 @@ def check(objects: Objects, entries: PerImage, role: str, labels: range | None =
     raise ValueError(f"{box} has the label {label}, but labels go from {labels.start} to {labels.stop - 1}. {repair}")
 
 
-def checked_targets(targets: PerImage, images: int, device: torch.device, labels: range) -> Objects:
-    """Join and check the targets that go with a model's outputs for ``images`` images."""
-    objects = join(targets, "targets", device)
+def checked_boxes(entries: PerImage, role: str, labels: range | None = None) -> FlatBoxes:
+    """Flatten and validate one mapping per image."""
+    objects = flatten_boxes(entries, role)
+    check_boxes(objects, entries, role, labels)
+    return objects
+
+
+def checked_targets(targets: PerImage, images: int, device: torch.device, labels: range) -> FlatBoxes:
+    """Flatten and validate a loss's targets. ``images`` is the batch size of the model's outputs."""
+    objects = flatten_boxes(targets, "targets", device)
     if len(targets) != images:
         raise ValueError(f"The model gave outputs for {images} images, but there are targets for {len(targets)}.")
-    check(objects, targets, "targets", labels)
+    check_boxes(objects, targets, "targets", labels)
     return objects

@@ -7,10 +7,8 @@ from torch import Tensor
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from torchpipe.detection.arguments import Size, height_and_width
-from torchpipe.detection.boxes import check, describe, join, read
-
-__all__ = ["SSDCrop"]
+from torchpipe.detection.argument_checks import Size, height_and_width
+from torchpipe.detection.boxes import checked_boxes, describe, read_entry
 
 _PER_BOX = ("labels", "iscrowd", "area", "difficult")
 
@@ -18,8 +16,8 @@ _PER_BOX = ("labels", "iscrowd", "area", "difficult")
 class SSDCrop:
     """The SSD paper's random crop, as a transform of one ``(image, target)`` sample.
 
-    It keeps the image whole, or takes a patch that overlaps an object by at least 0, 0.1, 0.3, 0.5, 0.7 or 0.9.
-    Objects whose centres lie in the patch are kept and cut to it. torchvision's ``RandomIoUCrop`` chooses the patch,
+    It keeps the image whole, or takes a patch whose IoU with an object is at least 0, 0.1, 0.3, 0.5, 0.7 or 0.9.
+    Objects whose centres lie in the patch are kept and clipped. torchvision's ``RandomIoUCrop`` chooses the patch,
     with torch's global generator.
 
     The image is a tensor ``(channels, height, width)`` or a PIL image. Of the target, ``boxes``, ``labels``,
@@ -35,12 +33,12 @@ class SSDCrop:
         self.resize = None if size is None else v2.Resize(height_and_width("size", size))
 
     def __call__(self, *sample: Any) -> tuple[Any, dict[str, Any]]:
-        # Feed and Compose pass the pair; a torchvision dataset's `transforms` passes its two halves.
+        # Feed and Compose pass the pair; a torchvision dataset's `transforms` passes two arguments.
         pair: Sequence[Any] = sample[0] if len(sample) == 1 else sample
         if not isinstance(pair, (tuple, list)) or len(pair) != 2:
             raise ValueError(f"SSDCrop takes a pair (image, target), not {describe(pair)}.")
-        image, target = pair[0], read(pair[1:], 0, "targets")
-        check(join([target], "targets"), [target], "targets")
+        image, target = pair[0], read_entry(pair[1:], 0, "targets")
+        checked_boxes([target], "targets")
         before = target["boxes"]
         parts = {"boxes": tv_tensors.BoundingBoxes(before, format="XYXY", canvas_size=v2.functional.get_size(image))}
         if "masks" in target:
@@ -60,7 +58,7 @@ class SSDCrop:
             values = target[key]
             target[key] = values[kept] if isinstance(values, Tensor) else [v for v, on in zip(values, kept) if on]
         for key, values in parts.items():
-            # What came as one of torchvision's tensor types stays one, so that its later transforms still see it.
+            # A TVTensor stays a TVTensor, so that later torchvision transforms still apply to it.
             is_typed = isinstance(pair[1].get(key), tv_tensors.TVTensor)
             target[key] = tv_tensors.wrap(values[kept], like=values) if is_typed else values[kept]
         return image, target

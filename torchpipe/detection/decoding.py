@@ -1,4 +1,4 @@
-"""From a score for every box and class to a few detections per image."""
+"""Turn scores for every box and class into detections, with a threshold and non-maximum suppression (NMS)."""
 
 from typing import Any
 
@@ -7,12 +7,12 @@ from torch import Tensor
 from torchvision.ops import batched_nms, clip_boxes_to_image
 
 from torchpipe.core.operation import Operation
-from torchpipe.detection.arguments import fraction
+from torchpipe.detection.argument_checks import fraction
 from torchpipe.utils.errors import whole_number
 
 
 class Decode(Operation):
-    """What SSDDecode and YoloDecode share: all but reading the model's outputs."""
+    """The base of SSDDecode and YoloDecode. A subclass implements ``_boxes_and_scores``."""
 
     _first_label = 0
 
@@ -21,7 +21,7 @@ class Decode(Operation):
         self.nms_threshold = fraction("nms_threshold", nms_threshold)
         self.max_detections = whole_number("max_detections", max_detections)
 
-    def _read(self, outputs: Any) -> tuple[Tensor, Tensor, tuple[int, int]]:
+    def _boxes_and_scores(self, outputs: Any) -> tuple[Tensor, Tensor, tuple[int, int]]:
         """Boxes ``(images, boxes, 4)``, scores ``(images, boxes, classes)``, and the images' height and width."""
         raise NotImplementedError
 
@@ -33,8 +33,8 @@ class Decode(Operation):
 
     @torch.no_grad()
     def _detect(self, outputs: Any) -> list[dict[str, Tensor]]:
-        boxes, scores, size = self._read(outputs)
-        # NaN passes no threshold, so a broken model would look like one that finds nothing.
+        boxes, scores, size = self._boxes_and_scores(outputs)
+        # NaN passes no threshold, so a diverged model would seem to find nothing.
         broken = ~(boxes.sum((1, 2)) + scores.sum((1, 2))).isfinite()
         if broken.any():
             raise ValueError(
@@ -47,14 +47,14 @@ class Decode(Operation):
         classes, scores = scores.shape[1], scores.flatten()
         candidates = (scores > self.score_threshold).nonzero()[:, 0]
         scores = scores[candidates]
-        # Only a better box can suppress a box. So once the best few candidates leave enough detections, the others
-        # cannot matter, and an untrained model's hundreds of thousands need not meet in quadratic NMS.
-        few = 2 * self.max_detections
+        # NMS is quadratic, and an untrained model has hundreds of thousands of candidates. Only a higher score can
+        # suppress a box, so run NMS on the top k, and raise k only if that leaves too few detections.
+        top_k = 2 * self.max_detections
         while True:
-            best_scores, best = scores.topk(min(few, len(scores)))
+            best_scores, best = scores.topk(min(top_k, len(scores)))
             best = candidates[best]
             best_boxes, labels = boxes[best // classes], best % classes + self._first_label
             kept = batched_nms(best_boxes, best_scores, labels, self.nms_threshold)[: self.max_detections]
-            if len(kept) == self.max_detections or few >= len(scores):
+            if len(kept) == self.max_detections or top_k >= len(scores):
                 return {"boxes": best_boxes[kept], "scores": best_scores[kept], "labels": labels[kept]}
-            few *= 4
+            top_k *= 4

@@ -1,4 +1,4 @@
-"""Pictures of detections."""
+"""Draw detections and ground-truth boxes on images."""
 
 import colorsys
 import math
@@ -12,15 +12,13 @@ from torchvision.utils import draw_bounding_boxes, make_grid
 
 from torchpipe.core.accumulator import Accumulator
 from torchpipe.core.context import context
-from torchpipe.detection.arguments import Names, fraction, names_by_label
-from torchpipe.detection.boxes import PerImage, check, describe, join, read
+from torchpipe.detection.argument_checks import Names, fraction, names_by_label
+from torchpipe.detection.boxes import PerImage, checked_boxes, describe, read_entry
 from torchpipe.utils import nested
 from torchpipe.utils.errors import whole_number
 
-__all__ = ["DrawBoxes", "draw_boxes"]
-
 # Smaller images are enlarged, or the captions would cover them.
-_LEAST_SIDE = 192
+_MIN_SIDE = 192
 
 
 def draw_boxes(
@@ -31,10 +29,10 @@ def draw_boxes(
     names: Names | None = None,
     score_threshold: float = 0.3,
 ) -> Tensor:
-    """One picture of ``images`` with their boxes, as an 8-bit tensor ``(3, height, width)``.
+    """Draw ``images`` with their boxes in a grid, and return it as a uint8 tensor ``(3, height, width)``.
 
     Args:
-        images: A batch or list of grey or RGB images, channels first. Floats outside 0 to 1 are stretched to fit.
+        images: A batch or list of grey or RGB images, channels first. Floats outside 0 to 1 are rescaled to fit.
         detections: For each image, boxes to draw in their class's colour with a caption. Scores are optional.
         targets: For each image, boxes to draw thin and white.
         names: The classes' names, as a list indexed by label or a mapping.
@@ -43,18 +41,18 @@ def draw_boxes(
     known, score_threshold = names_by_label("names", names), fraction("score_threshold", score_threshold)
     targets = [{}] * len(images) if targets is None else targets
     for role, entries in (("detections", detections), ("targets", targets)):
-        check(join(entries, role), entries, role)
+        checked_boxes(entries, role)
         if not len(entries) or len(entries) != len(images):
             raise ValueError(f"There are {len(images)} images to draw on, and {role} for {len(entries)}.")
     tiles = []
     for index, image in enumerate(images):
-        tile, zoom = _canvas(image, index)
-        if len(true_boxes := read(targets, index, "targets")["boxes"]):
+        tile, zoom = _to_rgb_canvas(image, index)
+        if len(true_boxes := read_entry(targets, index, "targets")["boxes"]):
             tile = draw_bounding_boxes(tile, true_boxes.detach().cpu() * zoom, colors="white")
-        found = read(detections, index, "detections")
+        found = read_entry(detections, index, "detections")
         labels = found["labels"].tolist()
         scores = found["scores"].tolist() if "scores" in found else [math.inf] * len(labels)
-        # The best are drawn last, on top.
+        # The highest scores are drawn last, on top.
         rows = sorted((row for row, score in enumerate(scores) if score >= score_threshold), key=scores.__getitem__)
         if rows:
             captions = [known.get(labels[row], str(labels[row])) for row in rows]
@@ -69,8 +67,8 @@ def draw_boxes(
     return grid
 
 
-def _canvas(image: Any, index: int) -> tuple[Tensor, int]:
-    """An image as 8-bit RGB on the host, and by how much it was enlarged."""
+def _to_rgb_canvas(image: Any, index: int) -> tuple[Tensor, int]:
+    """Return the image as uint8 RGB on the CPU, and the factor by which it was enlarged."""
     if not isinstance(image, Tensor) or image.ndim != 3 or len(image) not in (1, 3) or not image.numel():
         raise ValueError(f"Image {index} must be a tensor (1 or 3, height, width) to draw on, not {describe(image)}.")
     image = image.detach().cpu().as_subclass(Tensor)
@@ -80,19 +78,19 @@ def _canvas(image: Any, index: int) -> tuple[Tensor, int]:
         if low < 0 or high > 1:
             image = (image - low) / (high - low).clamp(min=1e-12)
         image = (image * 255).round().byte()
-    zoom = math.ceil(_LEAST_SIDE / max(image.shape[1:]))
+    zoom = math.ceil(_MIN_SIDE / max(image.shape[1:]))
     return image.expand(3, -1, -1).repeat_interleave(zoom, 1).repeat_interleave(zoom, 2), zoom
 
 
 def _color(label: int) -> tuple[int, ...]:
-    # Steps of the golden ratio keep the hues of near labels far apart.
+    # Steps of the golden ratio keep the hues of consecutive labels far apart.
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * 0.618034 % 1, 0.6, 1))
 
 
 class DrawBoxes(Accumulator):
-    """Draws a pass's first images with their boxes, and emits that one picture for ``Log(kind="image")``.
+    """Draws an epoch's first images with their boxes, and emits one picture for ``Log(kind="image")``.
 
-    It takes ``detections`` or ``(detections, targets)``, and finds the images first in the Step's batch.
+    It takes ``detections`` or ``(detections, targets)``. The images are the first image tensors in the Step's batch.
 
     Args:
         count: How many images to draw.
@@ -107,6 +105,7 @@ class DrawBoxes(Accumulator):
         self.score_threshold = fraction("score_threshold", score_threshold)
 
     def reset(self) -> None:
+        # For each image: its (batch, rank), its pixels, its detections and its targets.
         self.kept: list[tuple[tuple[int, int], Tensor, dict[str, Tensor], dict[str, Tensor]]] = []
 
     def forward(self, data: Any) -> None:
@@ -114,13 +113,13 @@ class DrawBoxes(Accumulator):
             return
         is_pair = isinstance(data, tuple) and len(data) == 2 and not isinstance(data[0], Mapping)
         detections, targets = data if is_pair else (data, None)
-        for role, entries in (("detections", detections), ("targets", [] if targets is None else targets)):
-            check(join(entries, role), entries, role)
+        checked_boxes(detections, "detections")
+        checked_boxes([] if targets is None else targets, "targets")
         now = context()
         images = _images(now.sample, len(detections))
         for index in range(min(len(detections), self.count - len(self.kept))):
-            found = _keep(read(detections, index, "detections"))
-            truth = {} if targets is None else _keep(read(targets, index, "targets"))
+            found = _copy_for_drawing(read_entry(detections, index, "detections"))
+            truth = {} if targets is None else _copy_for_drawing(read_entry(targets, index, "targets"))
             self.kept.append(((now.batch, now.rank), images[index].detach().to("cpu", copy=True), found, truth))
 
     def merge(self, other: "DrawBoxes") -> None:
@@ -131,18 +130,18 @@ class DrawBoxes(Accumulator):
         return draw_boxes(images, detections, targets, names=self.names, score_threshold=self.score_threshold)
 
 
-def _keep(entry: dict[str, Any]) -> dict[str, Tensor]:
-    """Host copies of what is drawn. The other keys may hold things that no checkpoint can store."""
+def _copy_for_drawing(entry: dict[str, Any]) -> dict[str, Tensor]:
+    """Copy the drawn fields to the CPU. Other keys may hold objects that a checkpoint cannot store."""
     return {key: entry[key].to("cpu", copy=True) for key in ("boxes", "labels", "scores") if key in entry}
 
 
 def _images(sample: Any, count: int) -> Any:
-    """The first batch of ``count`` images in what a Step received, be it a tensor or a list."""
+    """Find ``count`` images in the Step's batch, either as one 4-D tensor or as a list of 3-D tensors."""
     pictures = [tensor.as_subclass(Tensor) for tensor in nested.tensors(sample) if tensor.ndim >= 3]
     images = pictures[0] if pictures and pictures[0].ndim == 4 else pictures[:count]
     if len(images) != count:
         raise ValueError(
-            f"DrawBoxes found no batch of {count} images in what the Step received. "
+            f"DrawBoxes found no batch of {count} images in the Step's input. "
             "Put it after a Step whose batch is (images, targets), or call draw_boxes(images, detections) yourself."
         )
     return images

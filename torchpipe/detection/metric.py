@@ -11,25 +11,23 @@ import torch
 from torchpipe.core.accumulator import Accumulator
 from torchpipe.core.context import context
 from torchpipe.detection import coco
-from torchpipe.detection.arguments import Names, fraction, names_by_label
-from torchpipe.detection.boxes import check, describe, join
+from torchpipe.detection.argument_checks import Names, fraction, names_by_label
+from torchpipe.detection.boxes import check_boxes, describe, flatten_boxes
 from torchpipe.utils.errors import PipelineError, whole_number
-
-__all__ = ["MeanAveragePrecision"]
 
 
 class MeanAveragePrecision(Accumulator):
-    """COCO's mean average precision over a pass, from ``(predictions, targets)``, each a list with a mapping per image.
+    """COCO's mean average precision over an epoch, from ``(predictions, targets)``: lists with a mapping per image.
 
-    It emits a mapping: ``map``, the mean over classes and thresholds, and ``map_50`` and ``map_75`` where 0.5 and 0.75
-    are among the thresholds. A class counts if the pass holds an object of it that is not a crowd. With no such
-    object, the values are NaN.
+    It emits a mapping: ``map``, the mean over classes and thresholds, and ``map_50`` and ``map_75`` if 0.5 and 0.75
+    are among the thresholds. A class counts if the epoch has a target of that class that is not a crowd. With no such
+    target, the values are NaN.
 
     Args:
-        iou_thresholds: One overlap from which a detection is right, or several. The default is 0.5, 0.55, ..., 0.95.
-        recall_levels: At how many evenly spaced recalls precision is read. VOC 2007 used 11.
-        per_class: True adds each class's value as ``ap/<label>``. The classes' names, as a list indexed by label or
-            a mapping, add it as ``ap/<name>``.
+        iou_thresholds: The minimum IoU of a true positive, or several values. The default is 0.5, 0.55, ..., 0.95.
+        recall_levels: The number of evenly spaced recall values at which precision is sampled. VOC 2007 used 11.
+        per_class: True adds each class's value as ``ap/<label>``. Pass class names, as a list indexed by label or
+            as a mapping, to get ``ap/<name>`` instead.
         max_detections: How many detections count per image and class.
     """
 
@@ -57,9 +55,9 @@ class MeanAveragePrecision(Accumulator):
         self.names = {} if isinstance(per_class, bool) else names_by_label("per_class", per_class)
 
     def reset(self) -> None:
-        # For each batch: its place in the data, and its detections' labels, scores and outcomes.
+        # For each batch: its (batch, rank), and its detections' labels, scores and outcomes.
         self.judged: list[tuple[tuple[int, int], coco.Array, coco.Array, coco.Array]] = []
-        self.objects: dict[int, int] = {}
+        self.objects: dict[int, int] = {}  # the number of ground-truth objects of each label
 
     def forward(self, data: Any) -> None:
         if not isinstance(data, (tuple, list)) or len(data) != 2:
@@ -69,19 +67,20 @@ class MeanAveragePrecision(Accumulator):
             )
         predictions, targets = data
         host = torch.device("cpu")
-        # This waits for a GPU, as the NMS before it already has.
-        found, truth = join(predictions, "predictions", host, scored=True), join(targets, "targets", host)
+        # This is a host sync, but the NMS before it has already waited for the GPU.
+        found = flatten_boxes(predictions, "predictions", host, scored=True)
+        truth = flatten_boxes(targets, "targets", host)
         if len(predictions) != len(targets):
             raise ValueError(f"There are predictions for {len(predictions)} images, but targets for {len(targets)}.")
-        check(found, predictions, "predictions")
-        check(truth, targets, "targets")
+        check_boxes(found, predictions, "predictions")
+        check_boxes(truth, targets, "targets")
         now = context()
         outcomes = coco.match(found, truth, np.array(self.iou_thresholds), self.max_detections)
         self.judged.append(((now.batch, now.rank), *outcomes))
         self._count(Counter(truth.labels[~truth.crowd].tolist()))
 
     def merge(self, other: "MeanAveragePrecision") -> None:
-        # Equal scores rank in the data's order, so the batches go back into it.
+        # Ties between scores are broken by the data's order, so restore that order.
         self.judged = sorted(self.judged + other.judged, key=lambda batch: batch[0])
         self._count(other.objects)
 

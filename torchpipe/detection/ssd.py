@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from torchvision.models.detection import ssd as torchvision_ssd
 from torchvision.ops import box_convert, box_iou
 
-from torchpipe.detection.arguments import Features, Size, feature_list, fraction, height_and_width, one_per_map
-from torchpipe.detection.boxes import Objects, PerImage, check, checked_targets, describe, join
+from torchpipe.detection.argument_checks import Features, Size, feature_list, fraction, height_and_width, one_per_map
+from torchpipe.detection.boxes import FlatBoxes, PerImage, checked_boxes, checked_targets, describe
 from torchpipe.detection.decoding import Decode
+from torchpipe.losses.focal import at_least_float32
 from torchpipe.utils.errors import PipelineError, one_of, whole_number
-
-__all__ = ["DefaultBoxes", "SSDDecode", "SSDHead", "SSDLoss"]
 
 _SSD300_SIDES = {"coco": (21, 45, 99, 153, 207, 261, 315), "voc": (30, 60, 111, 162, 213, 264, 315)}
 # A box grows to at most 62.5 times its default, as in torchvision, so that exp cannot overflow.
@@ -23,16 +22,16 @@ _MAX_LOG_GROWTH = math.log(1000 / 16)
 
 
 class DefaultBoxes:
-    """The fixed boxes that an SSD's outputs are relative to.
+    """SSD's default boxes, also called anchors or priors. The model predicts offsets from these boxes.
 
     Args:
         image_size: The input's side in pixels, or ``(height, width)``.
         feature_maps: Each feature map's side in cells, or ``(rows, columns)``.
-        scales: Each map's box side as a fraction of the image, and one more. Every cell has a square of its map's
-            scale, and one halfway (geometrically) to the next.
-        aspect_ratios: For each map, its further ratios. Each adds a wide and a tall box to every cell.
-        steps: Each map's pixels from cell to cell. By default the cells tile the image.
-        clip: Whether to cut widths and heights down to the image's.
+        scales: Each map's box side as a fraction of the image, plus one final scale. Every cell has two square
+            boxes: one at its map's scale, and one at the geometric mean of that scale and the next.
+        aspect_ratios: For each map, its ratios other than 1. Each adds a wide and a tall box to every cell.
+        steps: Each map's stride in pixels. By default the cells tile the image.
+        clip: Whether to limit widths and heights to the image size.
         center_scale: The unit of an encoded centre, as a fraction of the default box's side.
         size_scale: The unit of an encoded size's logarithm.
 
@@ -99,48 +98,48 @@ class DefaultBoxes:
         return f"DefaultBoxes({len(self)} boxes for {self.image_size[0]}x{self.image_size[1]})"
 
     def encode(self, targets: PerImage, iou_threshold: float = 0.5) -> tuple[Tensor, Tensor]:
-        """What a model should predict: offsets ``(images, boxes, 4)`` and labels ``(images, boxes)``.
+        """Return the training targets: offsets ``(images, boxes, 4)`` and labels ``(images, boxes)``.
 
-        A default box takes the object that it overlaps most, if by ``iou_threshold`` or more, and each object claims
-        its best default box regardless. The other boxes get the background's label, 0, and offsets of 0.
+        A default box is matched to the object with the highest IoU, if that is at least ``iou_threshold``. Each object
+        also claims its best default box, whatever the IoU. The other boxes get the background label 0 and offsets of 0.
         """
-        objects = join(targets, "targets")
-        check(objects, targets, "targets", range(1, 2**31))
+        objects = checked_boxes(targets, "targets", range(1, 2**31))
         return self._encode(objects, fraction("iou_threshold", iou_threshold))
 
     def decode(self, offsets: Tensor) -> Tensor:
-        """The boxes, as (left, top, right, bottom) in pixels, that ``offsets`` of shape ``(..., boxes, 4)`` mean."""
-        centers, sizes = _centers_and_sizes(self._on(offsets.device))
-        offsets = offsets.to(torch.promote_types(offsets.dtype, torch.float32))
+        """Convert ``offsets`` of shape ``(..., boxes, 4)`` to boxes (left, top, right, bottom) in pixels."""
+        centers, sizes = _centers_and_sizes(self._boxes_on(offsets.device))
+        offsets = at_least_float32(offsets)
         centers = centers + offsets[..., :2] * self.center_scale * sizes
         half = (offsets[..., 2:] * self.size_scale).clamp(max=_MAX_LOG_GROWTH).exp() * sizes / 2
         return torch.cat([centers - half, centers + half], -1)
 
-    def _on(self, device: torch.device) -> Tensor:
+    def _boxes_on(self, device: torch.device) -> Tensor:
         if device not in self._copies:
             self._copies[device] = self.boxes.to(device)
         return self._copies[device]
 
-    def _encode(self, objects: Objects, iou_threshold: float) -> tuple[Tensor, Tensor]:
-        defaults = self._on(objects.boxes.device)
-        shape, none = (len(objects.counts), len(self)), len(objects.boxes)
-        if not none:
+    def _encode(self, objects: FlatBoxes, iou_threshold: float) -> tuple[Tensor, Tensor]:
+        defaults = self._boxes_on(objects.boxes.device)
+        shape = len(objects.counts), len(self)
+        no_object = len(objects.boxes)  # the index that marks an unmatched default box
+        if not len(objects.boxes):
             return defaults.new_zeros(*shape, 4), objects.labels.new_zeros(shape)
         overlaps = box_iou(objects.boxes, defaults).masked_fill_(~objects.learnable()[:, None], -1)
-        rows = torch.arange(none, device=defaults.device)
+        rows = torch.arange(no_object, device=defaults.device)
         image = objects.image[:, None].expand_as(overlaps)
 
         # Ties break as in torchvision, on every device: the first of equal overlaps wins, and the last of two claims.
         best = overlaps.new_full(shape, iou_threshold).scatter_reduce_(0, image, overlaps, "amax")
-        winners = torch.where(overlaps == best[objects.image], rows[:, None], none)
-        chosen = rows.new_full(shape, none).scatter_reduce_(0, image, winners, "amin")
-        overlap, favourite = overlaps.max(1)
+        winners = torch.where(overlaps == best[objects.image], rows[:, None], no_object)
+        chosen = rows.new_full(shape, no_object).scatter_reduce_(0, image, winners, "amin")
+        overlap, best_default = overlaps.max(1)
         claims = torch.full_like(chosen, -1)
-        place = objects.image * len(self) + favourite
-        claims.view(-1).scatter_reduce_(0, place, rows.masked_fill(overlap <= 0, -1), "amax")
+        flat_index = objects.image * len(self) + best_default
+        claims.view(-1).scatter_reduce_(0, flat_index, rows.masked_fill(overlap <= 0, -1), "amax")
         chosen = torch.where(claims >= 0, claims, chosen)
 
-        background, chosen = chosen == none, chosen.clamp(max=none - 1)
+        background, chosen = chosen == no_object, chosen.clamp(max=no_object - 1)
         centers, sizes = _centers_and_sizes(defaults)
         true_centers, true_sizes = (F.embedding(chosen, part) for part in _centers_and_sizes(objects.boxes))
         offsets = [(true_centers - centers) / sizes / self.center_scale, (true_sizes / sizes).log() / self.size_scale]
@@ -185,7 +184,7 @@ class SSDHead(nn.Module):
 
 
 def _unpack(outputs: Any, defaults: DefaultBoxes) -> tuple[Tensor, Tensor]:
-    """An SSD's offsets and logits, in at least single precision."""
+    """Check an SSD's outputs, and return the offsets and logits in at least float32."""
     parts = [outputs.get("bbox_regression"), outputs.get("cls_logits")] if isinstance(outputs, Mapping) else outputs
     if not (isinstance(parts, (tuple, list)) and len(parts) == 2 and all(isinstance(part, Tensor) for part in parts)):
         raise ValueError(
@@ -203,15 +202,15 @@ def _unpack(outputs: Any, defaults: DefaultBoxes) -> tuple[Tensor, Tensor]:
 
 
 class SSDLoss(nn.Module):
-    """The multibox loss of ``(outputs, targets)``: a mapping of its parts, ``box`` and ``class``, to be summed.
+    """The multibox loss of ``(outputs, targets)``. It returns a mapping of terms to sum: ``box`` and ``class``.
 
     Args:
         defaults: The default boxes.
-        iou_threshold: The overlap from which a default box has to find an object.
-        negative_ratio: How many of an image's hardest background boxes count, for each of its matched boxes.
-        per_image: By default the batch's loss is divided by the batch's matched boxes, as in the paper and in
-            torchvision. True divides each image's loss by its own, and averages. Only then is the loss a mean over
-            images, so that accumulated gradients and several processes give exactly the joined batch's update.
+        iou_threshold: The minimum IoU at which a default box is matched to an object.
+        negative_ratio: Hard negative mining: the number of background boxes that count per matched box of an image.
+        per_image: By default the batch's loss is divided by its number of matched boxes, as in the paper and in
+            torchvision. True normalizes each image by its own matches, and averages over images. Only then do gradient
+            accumulation and data parallelism give exactly the update of one large batch.
     """
 
     def __init__(
@@ -226,11 +225,11 @@ class SSDLoss(nn.Module):
     def forward(self, outputs: Any, targets: PerImage) -> dict[str, Tensor]:
         offsets, logits = _unpack(outputs, self.defaults)
         objects = checked_targets(targets, len(logits), logits.device, range(1, logits.shape[-1]))
-        wanted, labels = self.defaults._encode(objects, self.iou_threshold)
-        # Masks throughout: picking the matched boxes out would make a GPU wait for their number.
+        expected, labels = self.defaults._encode(objects, self.iou_threshold)
+        # Multiply by masks throughout: indexing with a mask would be a host sync.
         matched = labels > 0
         matches = matched.sum(1)
-        box = (F.smooth_l1_loss(offsets, wanted.to(offsets.dtype), reduction="none").sum(2) * matched).sum(1)
+        box = (F.smooth_l1_loss(offsets, expected.to(offsets.dtype), reduction="none").sum(2) * matched).sum(1)
         errors = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
         hardest = errors.masked_fill(matched, 0).sort(1, descending=True).values
         mined = torch.arange(len(self.defaults), device=logits.device) < self.negative_ratio * matches[:, None]
@@ -247,8 +246,8 @@ class SSDDecode(Decode):
     Args:
         defaults: The default boxes.
         score_threshold: The probability that a detection must exceed.
-        nms_threshold: The overlap above which the weaker of two boxes of one class is dropped.
-        max_detections: The most detections per image.
+        nms_threshold: The IoU above which the lower-scoring of two boxes of one class is dropped.
+        max_detections: The maximum number of detections per image.
     """
 
     _first_label = 1
@@ -264,6 +263,6 @@ class SSDDecode(Decode):
         super().__init__(score_threshold, nms_threshold, max_detections)
         self.defaults = defaults
 
-    def _read(self, outputs: Any) -> tuple[Tensor, Tensor, tuple[int, int]]:
+    def _boxes_and_scores(self, outputs: Any) -> tuple[Tensor, Tensor, tuple[int, int]]:
         offsets, logits = _unpack(outputs, self.defaults)
         return self.defaults.decode(offsets), logits.softmax(-1)[..., 1:], self.defaults.image_size

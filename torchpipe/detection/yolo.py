@@ -1,4 +1,4 @@
-"""YOLO with anchors: v3's groups, the bounded box formulas of later versions, and a GIoU loss."""
+"""Anchor-based YOLO: v3's anchor groups, the bounded box formulas of later versions, and a GIoU loss."""
 
 import functools
 import math
@@ -10,16 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import box_convert, generalized_box_iou
 
-from torchpipe.detection.arguments import Features, Size, feature_list, fraction, height_and_width, one_per_map
-from torchpipe.detection.boxes import Objects, PerImage, check, checked_targets, describe, join
+from torchpipe.detection.argument_checks import Features, Size, feature_list, fraction, height_and_width, one_per_map
+from torchpipe.detection.boxes import FlatBoxes, PerImage, checked_boxes, checked_targets, describe
 from torchpipe.detection.decoding import Decode
+from torchpipe.losses.focal import at_least_float32
 from torchpipe.utils.errors import PipelineError, whole_number
-
-__all__ = ["YoloAnchors", "YoloDecode", "YoloHead", "YoloLoss"]
 
 
 class Assignment(NamedTuple):
-    """Where in one group's output each object could be predicted, and whether it is (``used``).
+    """The candidate positions for each object in one anchor group's output. ``used`` marks the assigned positions.
 
     Every field has one row per object, anchor and nearby cell, so no shape depends on a tensor's values.
     """
@@ -34,11 +33,11 @@ class Assignment(NamedTuple):
 
 
 class YoloAnchors:
-    """The box shapes that a YOLO's outputs are relative to. They serve images of any size.
+    """YOLO's anchors: the box shapes that the model's outputs are relative to. They work for any image size.
 
     Args:
         groups: For each feature map, its anchors as ``(width, height)`` in pixels.
-        strides: Each feature map's pixels from cell to cell.
+        strides: Each feature map's stride in pixels.
     """
 
     def __init__(self, groups: Sequence[Sequence[Sequence[float]]], strides: Sequence[int]) -> None:
@@ -63,55 +62,54 @@ class YoloAnchors:
         return f"YoloAnchors({sum(map(len, self.groups))} anchors at strides {list(self.strides)})"
 
     def assign(self, targets: PerImage, feature_maps: Sequence[Size], iou_threshold: float = 0.2) -> list[Assignment]:
-        """Which predictions have to find which objects, for each group.
+        """Assign each object to the anchors and cells that must predict it.
 
-        An object goes to every anchor whose shape overlaps its own by more than ``iou_threshold``, and always to the
-        best one. It goes to the cell of its centre and to the nearer neighbour along each axis.
+        An object is assigned to every anchor whose shape has an IoU above ``iou_threshold`` with its own, and always to
+        the best anchor. Its cells are the cell of its centre and the nearer neighbour along each axis.
 
         Returns:
             For each group, a named tuple of ``image``, ``anchor``, ``row``, ``column``, ``boxes``, ``labels`` and
-            ``used``, with one row per possible place. The assignments are the rows where ``used`` is true.
+            ``used``, with one row per candidate position. The assignments are the rows where ``used`` is true.
         """
-        objects = join(targets, "targets")
-        check(objects, targets, "targets")
+        objects = checked_boxes(targets, "targets")
         feature_maps = one_per_map("feature_maps", feature_maps, len(self.groups))
         sizes = [height_and_width("feature_maps", size) for size in feature_maps]
         return self._assign(objects, sizes, fraction("iou_threshold", iou_threshold))
 
     def decode(self, outputs: Sequence[Tensor]) -> Tensor:
-        """All boxes ``(images, boxes, 4)`` that ``outputs`` mean, in pixels, by group, anchor, row and column."""
+        """Convert ``outputs`` to boxes ``(images, boxes, 4)`` in pixels, ordered by group, anchor, row and column."""
         boxes = []
         for output, group, stride in zip(self._unpack(outputs), self.groups, self.strides):
             cells, shapes = _grid(*output.shape[2:4], output.device), _constant(group, output.device)
-            boxes.append(_boxes(output[..., :4], cells, shapes[:, None, None], stride).flatten(1, 3))
+            boxes.append(_decode_boxes(output[..., :4], cells, shapes[:, None, None], stride).flatten(1, 3))
         return torch.cat(boxes, 1)
 
-    def _assign(self, objects: Objects, sizes: Sequence[Sequence[int]], iou_threshold: float) -> list[Assignment]:
+    def _assign(self, objects: FlatBoxes, sizes: Sequence[Sequence[int]], iou_threshold: float) -> list[Assignment]:
         device = objects.boxes.device
         centers, sides = box_convert(objects.boxes, "xyxy", "cxcywh").split(2, 1)
         shapes = _constant(sum(self.groups, ()), device)
         shared = torch.minimum(sides[:, None], shapes).prod(2)
         overlaps = shared / (sides.prod(1, keepdim=True) + shapes.prod(1) - shared)
-        suits = ((overlaps > iou_threshold) | (overlaps == overlaps.amax(1, True))) & objects.learnable()[:, None]
+        is_match = ((overlaps > iou_threshold) | (overlaps == overlaps.amax(1, True))) & objects.learnable()[:, None]
 
         moves = _constant(((0, 0), (1, 0), (0, 1)), device)
         result = []
-        for suited, stride, (rows, columns) in zip(suits.split(list(map(len, self.groups)), 1), self.strides, sizes):
+        matches_by_group = is_match.split(list(map(len, self.groups)), 1)
+        for matches, stride, (rows, columns) in zip(matches_by_group, self.strides, sizes):
             # Here a point is (x, y), and the axes are object, anchor and cell.
             position, last = centers[:, None] / stride, _constant(((columns - 1, rows - 1),), device)
-            home = torch.minimum(position.floor().clamp(min=0), last)
-            cells = home + moves * torch.where(position - home < 0.5, -1, 1)
+            center_cell = torch.minimum(position.floor().clamp(min=0), last)
+            cells = center_cell + moves * torch.where(position - center_cell < 0.5, -1, 1)
             inside = torch.minimum(cells.clamp(min=0), last)
-            # A cell's prediction reaches less than one cell from its middle.
+            # A cell can only predict a centre that is less than one cell from its own centre.
             usable = ((cells == inside) & ((position - cells - 0.5).abs() < 1)).all(2)
             column, row = inside.long()[:, None].unbind(3)
             index = torch.arange(len(centers), device=device)[:, None, None]
-            anchor = torch.arange(suited.shape[1], device=device)[:, None]
-            fields = torch.broadcast_tensors(index, anchor, row, column, suited[:, :, None] & usable[:, None])
+            anchor = torch.arange(matches.shape[1], device=device)[:, None]
+            fields = torch.broadcast_tensors(index, anchor, row, column, matches[:, :, None] & usable[:, None])
             index, anchor, row, column, used = (field.flatten() for field in fields)
-            result.append(
-                Assignment(objects.image[index], anchor, row, column, objects.boxes[index], objects.labels[index], used)
-            )
+            boxes, labels = objects.boxes[index], objects.labels[index]
+            result.append(Assignment(objects.image[index], anchor, row, column, boxes, labels, used))
         return result
 
     def _unpack(self, outputs: Any) -> list[Tensor]:
@@ -123,10 +121,10 @@ class YoloAnchors:
             and [part.shape[1] if part.ndim == 5 else None for part in parts] == list(map(len, self.groups))
             and all(part.shape[4] == parts[0].shape[4] > 5 for part in parts)
         ):
-            wanted = ", ".join(f"(images, {len(group)}, rows, columns, 5 + classes)" for group in self.groups)
+            expected = ", ".join(f"(images, {len(group)}, rows, columns, 5 + classes)" for group in self.groups)
             given = [tuple(part.shape) for part in parts] if is_list else describe(outputs)
-            raise ValueError(f"For these anchors a YOLO must give [{wanted}], as YoloHead does, not {given}.")
-        # Padding can round a map's size either way, but by less than a cell of the coarsest.
+            raise ValueError(f"For these anchors a YOLO must give [{expected}], as YoloHead does, not {given}.")
+        # Padding can round a map's size either way, but by less than one cell of the coarsest map.
         for axis in (2, 3):
             covered = [part.shape[axis] * stride for part, stride in zip(parts, self.strides)]
             if max(covered) - min(covered) >= max(self.strides):
@@ -137,7 +135,7 @@ class YoloAnchors:
         return list(parts)
 
 
-# Tensors made under inference_mode could not be used in training afterwards, so the caches step out of it.
+# Tensors made under inference_mode could not be used in training afterwards, so these caches turn it off.
 @functools.lru_cache(maxsize=256)
 def _constant(points: tuple[tuple[float, float], ...], device: torch.device) -> Tensor:
     with torch.inference_mode(False):
@@ -152,24 +150,21 @@ def _grid(rows: int, columns: int, device: torch.device) -> Tensor:
         return torch.stack(torch.meshgrid(*axes, indexing="xy"), -1)
 
 
-def _widen(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
-
-
-def _boxes(logits: Tensor, cells: Tensor, shapes: Tensor, stride: int) -> Tensor:
-    """A centre lies within one cell of its cell's middle, and a side within four times its anchor's."""
-    doubled = 2 * _widen(logits).sigmoid()
+def _decode_boxes(logits: Tensor, cells: Tensor, shapes: Tensor, stride: int) -> Tensor:
+    """Turn logits into boxes. A centre moves by at most one cell, and a side is at most four times the anchor's."""
+    doubled = 2 * at_least_float32(logits).sigmoid()
     centers, half = (doubled[..., :2] - 0.5 + cells) * stride, doubled[..., 2:].square() * shapes / 2
     return torch.cat([centers - half, centers + half], -1)
 
 
-def _giou(boxes: Tensor, to: Assignment) -> Tensor:
-    """Row by row. torchvision's own GIoU loss picks out the overlapping pairs, which makes a GPU wait."""
+def _giou(boxes: Tensor, assigned: Assignment) -> Tensor:
+    """The GIoU of each box with its assigned object. torchvision's GIoU loss indexes with a mask: a host sync."""
     if not len(boxes):
         return boxes.sum(1)
-    # Two boxes with no area would give 0 / 0, which no weight of 0 undoes.
-    wanted = torch.where(to.used[:, None], to.boxes.to(boxes.dtype), _constant(((0, 0), (1, 1)), boxes.device).view(4))
-    fit: Tensor = torch.vmap(generalized_box_iou)(boxes[:, None], wanted[:, None])
+    # Two boxes with no area would give NaN, even at a weight of 0. So unused rows get a unit box.
+    unit_box = _constant(((0, 0), (1, 1)), boxes.device).view(4)
+    expected = torch.where(assigned.used[:, None], assigned.boxes.to(boxes.dtype), unit_box)
+    fit: Tensor = torch.vmap(generalized_box_iou)(boxes[:, None], expected[:, None])
     return fit.flatten()
 
 
@@ -193,7 +188,7 @@ class YoloHead(nn.Module):
         for channels, group in zip(one_per_map("in_channels", in_channels, len(anchors.groups)), anchors.groups):
             convolution = nn.Conv2d(channels, len(group) * self.values, 1)
             assert convolution.bias is not None
-            # Start from what is known: few cells hold an object, and an object has one class of many.
+            # Initialize the biases with priors: few cells hold an object, and an object has one class of many.
             bias = convolution.bias.detach().view(len(group), self.values)
             bias[:, :4], bias[:, 4], bias[:, 5:] = 0, math.log(0.01), -math.log(num_classes)
             self.convolutions.append(convolution)
@@ -209,11 +204,11 @@ class YoloHead(nn.Module):
 
 
 class YoloLoss(nn.Module):
-    """The loss of ``(outputs, targets)``: a mapping of its parts, ``box``, ``object`` and ``class``, to be summed.
+    """The loss of ``(outputs, targets)``. It returns a mapping of terms to sum: ``box``, ``object`` and ``class``.
 
     In each image and group, ``box`` is the mean of 1 - GIoU and ``class`` the mean binary cross-entropy over the
-    assigned predictions. ``object`` is the mean binary cross-entropy over all predictions, against the GIoU that each
-    reaches, or 0. The parts are weighted, summed over groups and averaged over images.
+    assigned predictions. ``object`` is the mean binary cross-entropy over all predictions, with the GIoU as the
+    target if assigned and 0 if not. The terms are weighted, summed over groups and averaged over images.
 
     Args:
         anchors: The anchors.
@@ -247,29 +242,26 @@ class YoloLoss(nn.Module):
         objects = checked_targets(targets, images, device, range(outputs[0].shape[4] - 5))
         assignments = anchors._assign(objects, [output.shape[2:4] for output in outputs], self.iou_threshold)
         parts = []
-        for index, (output, to) in enumerate(zip(outputs, assignments)):
+        for index, (output, assigned) in enumerate(zip(outputs, assignments)):
             _, count, rows, columns, _ = output.shape
             flat = output.flatten(0, 3)
-            place = ((to.image * count + to.anchor) * rows + to.row) * columns + to.column
-            chosen = _widen(flat.index_select(0, place))
-            used = to.used.to(chosen.dtype)
-            share = used / used.new_zeros(images).index_add_(0, to.image, used).clamp(min=1)[to.image] / images
+            flat_index = ((assigned.image * count + assigned.anchor) * rows + assigned.row) * columns + assigned.column
+            chosen = at_least_float32(flat.index_select(0, flat_index))
+            used = assigned.used.to(chosen.dtype)
+            used_per_image = used.new_zeros(images).index_add_(0, assigned.image, used).clamp(min=1)
+            row_weights = used / used_per_image[assigned.image] / images
 
-            cells, shapes = torch.stack([to.column, to.row], 1), _constant(anchors.groups[index], device)[to.anchor]
-            fit = _giou(_boxes(chosen[:, :4], cells, shapes, anchors.strides[index]), to)
-            classes = torch.zeros_like(chosen[:, 5:]).scatter_(1, to.labels[:, None], 1)
+            cells = torch.stack([assigned.column, assigned.row], 1)
+            shapes = _constant(anchors.groups[index], device)[assigned.anchor]
+            giou = _giou(_decode_boxes(chosen[:, :4], cells, shapes, anchors.strides[index]), assigned)
+            classes = torch.zeros_like(chosen[:, 5:]).scatter_(1, assigned.labels[:, None], 1)
             classes = F.binary_cross_entropy_with_logits(chosen[:, 5:], classes, reduction="none").mean(1)
-            # A prediction that serves two objects is as sure as its better fit.
-            reached = fit.detach() * used
-            wanted = used.new_zeros(len(flat)).scatter_reduce_(0, place, reached, "amax")
-            objectness = F.binary_cross_entropy_with_logits(_widen(flat[:, 4]), wanted)
-            parts.append(
-                (
-                    self.box_weight * ((1 - fit) * share).sum(),
-                    self.object_weights[index] * objectness,
-                    self.class_weight * (classes * share).sum(),
-                )
-            )
+            # If a prediction is assigned to two objects, its objectness target is the higher GIoU.
+            expected = used.new_zeros(len(flat)).scatter_reduce_(0, flat_index, giou.detach() * used, "amax")
+            objectness = F.binary_cross_entropy_with_logits(at_least_float32(flat[:, 4]), expected)
+            box_loss = self.box_weight * ((1 - giou) * row_weights).sum()
+            class_loss = self.class_weight * (classes * row_weights).sum()
+            parts.append((box_loss, self.object_weights[index] * objectness, class_loss))
         return {name: torch.stack(part).sum() for name, part in zip(("box", "object", "class"), zip(*parts))}
 
 
@@ -281,8 +273,8 @@ class YoloDecode(Decode):
     Args:
         anchors: The anchors.
         score_threshold: The confidence, objectness times class probability, that a detection must exceed.
-        nms_threshold: The overlap above which the weaker of two boxes of one class is dropped.
-        max_detections: The most detections per image.
+        nms_threshold: The IoU above which the lower-scoring of two boxes of one class is dropped.
+        max_detections: The maximum number of detections per image.
     """
 
     def __init__(
@@ -296,10 +288,10 @@ class YoloDecode(Decode):
         super().__init__(score_threshold, nms_threshold, max_detections)
         self.anchors = anchors
 
-    def _read(self, outputs: Any) -> tuple[Tensor, Tensor, tuple[int, int]]:
+    def _boxes_and_scores(self, outputs: Any) -> tuple[Tensor, Tensor, tuple[int, int]]:
         outputs = self.anchors._unpack(outputs)
-        scores = torch.cat([_widen(output[..., 5:]).flatten(1, 3) for output in outputs], 1).sigmoid_()
-        scores *= torch.cat([_widen(output[..., 4:5]).flatten(1, 3) for output in outputs], 1).sigmoid_()
+        scores = torch.cat([at_least_float32(output[..., 5:]).flatten(1, 3) for output in outputs], 1).sigmoid_()
+        scores *= torch.cat([at_least_float32(output[..., 4:5]).flatten(1, 3) for output in outputs], 1).sigmoid_()
         stride = min(self.anchors.strides)
         rows, columns = outputs[self.anchors.strides.index(stride)].shape[2:4]
         return self.anchors.decode(outputs), scores, (rows * stride, columns * stride)

@@ -1,4 +1,4 @@
-"""Sample data, and a folder with everything."""
+"""Write sample inputs and outputs, and bundle them in one folder with the exported models."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchpipe.export.model_copy import Dynamic, ModelCopy, exporting, named_tensors
 from torchpipe.export.native import program, torchscript
-from torchpipe.export.subject import Dynamic, Subject, exporting, named_tensors
 from torchpipe.export.to_onnx import onnx
-from torchpipe.models.classes import class_names
+from torchpipe.models.class_indices import class_names
 from torchpipe.models.weights import save_weights
 from torchpipe.storage.files import PathLike, atomic
 from torchpipe.utils import nested
@@ -32,17 +32,17 @@ def samples(module: nn.Module, sample: Any, path: PathLike, *, labels: Any = Non
     """Write one batch's inputs, the module's outputs and the labels as ``.npz``, to test a deployment against.
 
     The keys are ``inputs/<name>`` and ``outputs/<name>``, with the default names of :func:`onnx`, and
-    ``labels/<name>``, which is ``labels/label`` for one tensor. ``labels`` defaults to those of a mapping ``sample``.
+    ``labels/<name>``, which is ``labels/label`` for one tensor. ``labels`` defaults to a mapping sample's labels.
     """
     if labels is None and isinstance(sample, Mapping):
         labels = sample.get("labels")
     if labels is not None and not nested.tensors(labels):
         labels = torch.as_tensor(labels)
     with exporting():
-        subject = Subject(module, sample)
+        model = ModelCopy(module, sample)
     groups = {
-        "inputs": zip(subject.input_names, subject.inputs),
-        "outputs": zip(subject.output_names, subject.outputs),
+        "inputs": zip(model.input_names, model.inputs),
+        "outputs": zip(model.output_names, model.outputs),
         "labels": named_tensors(labels, "label"),
     }
     arrays: Any = {f"{group}/{name}": _array(tensor) for group, named in groups.items() for name, tensor in named}
@@ -74,7 +74,7 @@ def bundle(
         labels: As in :func:`samples`.
         classes: The names of the classes, for the manifest.
         formats: Any of ``"onnx"`` (``model.onnx``), ``"program"`` (``model.pt2``) and ``"torchscript"``
-            (``torchscript.pt``), or a mapping from those to their functions' options.
+            (``torchscript.pt``), or a mapping from format names to the options of their export functions.
         dynamic: As in :func:`onnx`.
     """
     target = Path(path).expanduser().resolve()

@@ -1,4 +1,4 @@
-"""ONNX files."""
+"""Export to ONNX."""
 
 import os
 import tempfile
@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchpipe.export.branches import refusing_data_reads
-from torchpipe.export.checking import ExportError, check
-from torchpipe.export.subject import Dynamic, Subject, exporting
+from torchpipe.export.comparison import ExportError, check_outputs
+from torchpipe.export.data_dependence import forbid_data_reads
+from torchpipe.export.model_copy import Dynamic, ModelCopy, exporting
+from torchpipe.export.torch_private import share_contents
 from torchpipe.storage.files import PathLike, atomic
 from torchpipe.utils import nested
 from torchpipe.utils.errors import require, whole_number
 
-# Asked for an older one, the torch.export-based exporter may write this one instead and raise nothing.
-_FIRST_MODERN_OPSET = 18
-_WITHOUT_BRANCHES = f"Write it with torch.where, or with torch.cond and opset={_FIRST_MODERN_OPSET}."
+# Asked for an older opset, the exporter based on torch.export may silently write this opset instead.
+_FIRST_DYNAMO_OPSET = 18
+_BRANCH_REPAIR = f"Write it with torch.where, or with torch.cond and opset={_FIRST_DYNAMO_OPSET}."
 
 
 def onnx(
@@ -39,45 +40,46 @@ def onnx(
 
     Args:
         module: The model.
-        sample: One batch of inputs: a tensor, a tuple or a mapping. Whatever is not a tensor becomes a constant.
+        sample: One batch of inputs: a tensor, a tuple or a mapping. Values other than tensors become constants.
         path: The file. Weights over 2 GB go beside it, in ``<path>.data``.
         dynamic: The dimensions that may vary. True is the batch, which is dimension 0, and False is none.
-            ``{0: "batch", 1: "tokens"}`` holds for every input that has them; ``{"mask": {0: "batch"}}`` is per input.
+            ``{0: "batch", 1: "tokens"}`` applies to every input; ``{"mask": {0: "batch"}}`` is per input.
         input_names: A name for each input tensor, in the order of the sample. The default is a mapping's keys, else
             ``input``, or ``input_0``, ``input_1`` and so on.
-        output_names: The same for the outputs.
+        output_names: A name for each output tensor, with defaults chosen in the same way.
         opset: The file has this opset, or the export fails.
         fold_batch_norm: Whether a batch norm is merged into the convolution before it.
-        tolerance: How far an output may be off, as a share of its largest value. The default is 1e-4, or 0.05 for a
+        tolerance: The error allowed in an output, relative to its largest value. The default is 1e-4, or 0.05 for a
             quantized model.
 
     Raises:
-        ExportError: The model cannot be exported as asked, or the file gives other results.
+        ExportError: The model cannot be exported as requested, or the file gives different outputs.
     """
     for package in ("onnx", "onnxscript", "onnxruntime"):
         require(package, "onnx", "Exporting to ONNX")
     opset, target = whole_number("opset", opset), Path(path).expanduser()
     with exporting():
-        subject = Subject(module, sample)
-        subject.input_names = _names("input_names", input_names, subject.input_names, [])
-        subject.output_names = _names("output_names", output_names, subject.output_names, subject.input_names)
-        axes = subject.axes(dynamic)
-        # A large model refers to its weights by file name, so it is written under its own name in another folder.
+        model = ModelCopy(module, sample)
+        model.input_names = _checked_names("input_names", input_names, model.input_names, [])
+        model.output_names = _checked_names("output_names", output_names, model.output_names, model.input_names)
+        axes = model.axes(dynamic)
+        # A large model refers to its weights file by name, so write under the final name, in a temporary folder.
         with (
             atomic(target) as temporary,
-            tempfile.TemporaryDirectory(dir=target.parent, prefix=temporary.stem) as place,
+            tempfile.TemporaryDirectory(dir=target.parent, prefix=temporary.stem) as folder,
         ):
-            written = Path(place, target.name)
-            _write(subject, axes, written, opset, fold_batch_norm)
-            check(subject, _runner(subject, written), axes, tolerance)
+            written = Path(folder, target.name)
+            _write(model, axes, written, opset, fold_batch_norm)
+            check_outputs(model, _onnxruntime_function(model, written), axes, tolerance)
             os.replace(written, temporary)
-            for weights in Path(place).iterdir():
-                with atomic(target.with_name(weights.name)) as beside:
-                    os.replace(weights, beside)
+            for weights in Path(folder).iterdir():
+                with atomic(target.with_name(weights.name)) as weights_file:
+                    os.replace(weights, weights_file)
     return target
 
 
-def _names(argument: str, given: Sequence[str] | None, found: list[str], taken: list[str]) -> list[str]:
+def _checked_names(argument: str, given: Sequence[str] | None, found: list[str], taken: list[str]) -> list[str]:
+    """Return the names ``given`` by the user, or else the defaults ``found``. No name may repeat or be ``taken``."""
     names = [f"output_{name}" if name in taken else name for name in found] if given is None else given
     names = [names] if isinstance(names, str) else list(names)
     if len(names) != len(found) or len({*names, *taken}) != len(names) + len(taken):
@@ -85,48 +87,48 @@ def _names(argument: str, given: Sequence[str] | None, found: list[str], taken: 
     return names
 
 
-def _flattened(subject: Subject) -> nn.Module:
-    """The module with tensors in and tensors out, which is all that ONNX knows."""
+def _with_flat_signature(model: ModelCopy) -> nn.Module:
+    """Wrap the module so that it takes and returns flat tuples of tensors, as ONNX requires."""
 
     class Flat(nn.Module):
         # With *inputs, torch 2.9 loses the names in its shape guards.
         def forward(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            args, kwargs = subject.bind(inputs)
-            return tuple(nested.tensors(subject.module(*args, **kwargs)))
+            args, kwargs = model.bind(inputs)
+            return tuple(nested.tensors(model.module(*args, **kwargs)))
 
     flat = Flat()
-    # Sharing these tables, where a child would add a prefix, keeps the state dict's names in the file.
-    for table in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
-        vars(flat)[table] = getattr(subject.module, table)
+    share_contents(flat, model.module)  # adding the module as a child would prefix the weight names in the file
     return flat.eval()
 
 
-def _write(subject: Subject, axes: list[dict[int, str]], path: Path, opset: int, fold: bool) -> None:
-    flat, example = _flattened(subject), (tuple(subject.example(axes)),)
-    shared: Any = {"input_names": subject.input_names, "output_names": subject.output_names, "opset_version": opset}
+def _write(model: ModelCopy, axes: list[dict[int, str]], path: Path, opset: int, fold: bool) -> None:
+    flat, example = _with_flat_signature(model), (tuple(model.example(axes)),)
+    shared: Any = {"input_names": model.input_names, "output_names": model.output_names, "opset_version": opset}
     try:
-        # Only the older, tracing exporter knows eager quantization.
-        if subject.quantized or opset < _FIRST_MODERN_OPSET:
-            named = dict(zip(subject.input_names, axes))
-            with refusing_data_reads(example[0], _WITHOUT_BRANCHES):
+        # Only the older, tracing exporter supports eager quantization.
+        if model.quantized or opset < _FIRST_DYNAMO_OPSET:
+            named = dict(zip(model.input_names, axes))
+            with forbid_data_reads(example[0], _BRANCH_REPAIR):
                 torch.onnx.export(
                     flat, example, path, dynamo=False, dynamic_axes=named, do_constant_folding=fold, **shared
                 )
         else:
             shapes = (tuple(own or None for own in axes),)
-            made: Any = torch.onnx.export(flat, example, dynamic_shapes=shapes, optimize=fold, verbose=False, **shared)
+            exported: Any = torch.onnx.export(
+                flat, example, dynamic_shapes=shapes, optimize=fold, verbose=False, **shared
+            )
             if not fold:
                 optimizer = require("onnxscript.optimizer", "onnx", "Exporting to ONNX")
-                optimizer.fold_constants(made.model)
-                optimizer.remove_unused_nodes(made.model)
-            made.save(path)
+                optimizer.fold_constants(exported.model)
+                optimizer.remove_unused_nodes(exported.model)
+            exported.save(path)
     except (OSError, ExportError):
         raise
     except Exception as error:
         raise ExportError(
             f"torch could not export this model to ONNX opset {opset}; its reason is above. Try another opset= "
-            f"(those below {_FIRST_MODERN_OPSET} use torch's older exporter, which traces), or dynamic=False. "
-            f"If the reason is a branch on the data: {_WITHOUT_BRANCHES}"
+            f"(those below {_FIRST_DYNAMO_OPSET} use torch's older exporter, which traces), or dynamic=False. "
+            f"If the reason is a branch on the data: {_BRANCH_REPAIR}"
         ) from error
     stored = require("onnx", "onnx", "Exporting to ONNX").load(path, format="protobuf", load_external_data=False)
     for entry in stored.opset_import:
@@ -134,13 +136,13 @@ def _write(subject: Subject, axes: list[dict[int, str]], path: Path, opset: int,
             raise ExportError(f"torch wrote opset {entry.version} when asked for {opset}. Pass opset={entry.version}.")
 
 
-def _runner(subject: Subject, path: Path) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+def _onnxruntime_function(model: ModelCopy, path: Path) -> Callable[[Sequence[Tensor]], list[Tensor]]:
     runtime = require("onnxruntime", "onnx", "Exporting to ONNX")
     options = runtime.SessionOptions()
-    # The check is of the file. The runtime's integer kernels round in their own way.
+    # Check the file as it was written. Optimization would switch to integer kernels, which round differently.
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = torch.get_num_threads()
-    options.log_severity_level = 4  # what it would print, it also raises
+    options.log_severity_level = 4  # every error that it would log is also raised
     try:
         session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     except Exception as error:
@@ -150,7 +152,7 @@ def _runner(subject: Subject, path: Path) -> Callable[[Sequence[Tensor]], list[T
     used = {entry.name for entry in session.get_inputs()}  # the tracing exporter drops inputs that nothing reads
 
     def run(inputs: Sequence[Tensor]) -> list[Tensor]:
-        feed = {name: tensor.numpy() for name, tensor in zip(subject.input_names, inputs) if name in used}
-        return [torch.tensor(array) for array in session.run(subject.output_names, feed)]
+        feed = {name: tensor.numpy() for name, tensor in zip(model.input_names, inputs) if name in used}
+        return [torch.tensor(array) for array in session.run(model.output_names, feed)]
 
     return run

@@ -1,4 +1,4 @@
-"""A layer, then batch norm, then an activation."""
+"""Blocks of a linear or convolutional layer, then batch norm, then an activation."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,18 +9,20 @@ from torchpipe.layers import style
 
 Size = int | Sequence[int]
 
+_CONV_AND_NORM = {1: (nn.Conv1d, nn.BatchNorm1d), 2: (nn.Conv2d, nn.BatchNorm2d), 3: (nn.Conv3d, nn.BatchNorm3d)}
 
-class _Block(nn.Module):
+
+class _Block(nn.Module):  # checkpoints store this class name
     def __init__(
         self, layer: type[nn.Module], norm: type[nn.Module], inputs: int, outputs: int, options: dict[str, Any]
     ) -> None:
         super().__init__()
-        chosen = style.current().changed({key: options.pop(key) for key in style.OPTIONS if key in options})
-        options.setdefault("bias", not chosen.norm)  # batch norm would subtract it again
-        placement = {key: options[key] for key in ("device", "dtype") if key in options}
+        block_style = style.current().with_options({key: options.pop(key) for key in style.OPTIONS if key in options})
+        options.setdefault("bias", not block_style.norm)  # batch norm would cancel a bias
+        factory_kwargs = {key: options[key] for key in ("device", "dtype") if key in options}
         self.layer = layer(inputs, outputs, **options)
-        self.norm = chosen.new_norm(norm, outputs, **placement)
-        self.activation = chosen.new_activation().to(**placement)
+        self.norm = block_style.new_norm(norm, outputs, **factory_kwargs)
+        self.activation = block_style.new_activation().to(**factory_kwargs)
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self.activation(self.norm(self.layer(x)))
@@ -30,8 +32,8 @@ class _Block(nn.Module):
 class Linear(_Block):
     """``nn.Linear``, batch norm and an activation, as the children ``layer``, ``norm`` and ``activation``.
 
-    ``options`` are those of :func:`defaults` and of ``nn.Linear``. There is a bias only without batch norm, unless
-    ``bias`` says otherwise. The features are the last dimension, however many come before it.
+    ``options`` are those of :func:`defaults` and of ``nn.Linear``. By default the layer has a bias only if there is
+    no batch norm. The input may have any number of dimensions, with the features last.
     """
 
     def __init__(self, in_features: int, out_features: int, **options: Any) -> None:
@@ -39,77 +41,70 @@ class Linear(_Block):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.layer(x)
-        # BatchNorm1d would take the middle of (batch, tokens, features) for the features.
-        out: Tensor = self.activation(
-            self.norm(x) if x.dim() == 2 else self.norm(x.reshape(-1, x.shape[-1])).view_as(x)
-        )
+        # BatchNorm1d would normalize dimension 1 of (batch, tokens, features), so flatten the leading dimensions.
+        x = self.norm(x) if x.dim() == 2 else self.norm(x.reshape(-1, x.shape[-1])).view_as(x)
+        out: Tensor = self.activation(x)
         return out
 
 
-def _each(size: Size, dimensions: int) -> tuple[int, ...]:
+def _per_dimension(size: Size, dimensions: int) -> tuple[int, ...]:
     return tuple(size) if isinstance(size, Sequence) else (size,) * dimensions
 
 
-def _reach(kernel_size: Size, options: dict[str, Any], dimensions: int) -> list[int]:
-    """How far a kernel's last tap lies from its first, in each dimension."""
-    dilation = _each(options.get("dilation", 1), dimensions)
-    return [gap * (taps - 1) for taps, gap in zip(_each(kernel_size, dimensions), dilation)]
+def _kernel_span(kernel_size: Size, options: dict[str, Any], dimensions: int) -> list[int]:
+    """The distance from a dilated kernel's first element to its last, in each dimension."""
+    dilation = _per_dimension(options.get("dilation", 1), dimensions)
+    return [gap * (taps - 1) for taps, gap in zip(_per_dimension(kernel_size, dimensions), dilation)]
 
 
-def _convolution(kernel_size: Size, stride: Size, options: dict[str, Any], dimensions: int) -> dict[str, Any]:
-    padding = tuple(reach // 2 for reach in _reach(kernel_size, options, dimensions))
-    return {"kernel_size": kernel_size, "stride": stride, "padding": padding, **options}
+class _ConvBlock(_Block):
+    _dimensions: int
+
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_size: Size = 3, stride: Size = 1, **options: Any
+    ) -> None:
+        padding = tuple(span // 2 for span in _kernel_span(kernel_size, options, self._dimensions))
+        options = {"kernel_size": kernel_size, "stride": stride, "padding": padding, **options}
+        super().__init__(*_CONV_AND_NORM[self._dimensions], in_channels, out_channels, options)
 
 
-class Conv1d(_Block):
+class Conv1d(_ConvBlock):
     """:class:`Conv2d` for ``(batch, channels, length)``."""
 
-    def __init__(
-        self, in_channels: int, out_channels: int, kernel_size: Size = 3, stride: Size = 1, **options: Any
-    ) -> None:
-        options = _convolution(kernel_size, stride, options, 1)
-        super().__init__(nn.Conv1d, nn.BatchNorm1d, in_channels, out_channels, options)
+    _dimensions = 1
 
 
-class Conv2d(_Block):
+class Conv2d(_ConvBlock):
     """``nn.Conv2d``, batch norm and an activation, as the children ``layer``, ``norm`` and ``activation``.
 
-    ``options`` are those of :func:`defaults` and of ``nn.Conv2d``. Unless ``padding`` is given, an odd kernel keeps
-    the size, divided by the stride. There is a bias only without batch norm, unless ``bias`` says otherwise.
+    ``options`` are those of :func:`defaults` and of ``nn.Conv2d``. With the default ``padding`` and an odd kernel, the
+    output size is the input size divided by the stride. By default the layer has a bias only if there is no batch norm.
     """
 
-    def __init__(
-        self, in_channels: int, out_channels: int, kernel_size: Size = 3, stride: Size = 1, **options: Any
-    ) -> None:
-        options = _convolution(kernel_size, stride, options, 2)
-        super().__init__(nn.Conv2d, nn.BatchNorm2d, in_channels, out_channels, options)
+    _dimensions = 2
 
 
-class Conv3d(_Block):
+class Conv3d(_ConvBlock):
     """:class:`Conv2d` for ``(batch, channels, depth, height, width)``."""
 
-    def __init__(
-        self, in_channels: int, out_channels: int, kernel_size: Size = 3, stride: Size = 1, **options: Any
-    ) -> None:
-        options = _convolution(kernel_size, stride, options, 3)
-        super().__init__(nn.Conv3d, nn.BatchNorm3d, in_channels, out_channels, options)
+    _dimensions = 3
 
 
 class Deconv2d(_Block):
-    """:class:`Conv2d` with ``nn.ConvTranspose2d``. Unless ``padding`` is given, it multiplies the size by the stride.
+    """:class:`Conv2d` with ``nn.ConvTranspose2d``. With the default ``padding`` it multiplies the size by the stride.
 
-    An even kernel at stride 1 cannot do that, and gives one more row and column.
+    The exception is an even kernel at stride 1, which gives one more row and column.
     """
 
     def __init__(
         self, in_channels: int, out_channels: int, kernel_size: Size = 3, stride: Size = 1, **options: Any
     ) -> None:
         if "padding" not in options:
-            strides = _each(stride, 2)
-            excess = [reach + 1 - step for reach, step in zip(_reach(kernel_size, options, 2), strides)]
-            # Padding crops both sides and output_padding gives one side back, but only with a stride.
+            strides = _per_dimension(stride, 2)
+            excess = [span + 1 - step for span, step in zip(_kernel_span(kernel_size, options, 2), strides)]
+            # `padding` crops both sides. `output_padding` extends one side, and needs a stride above 1.
             padding = [max(0, (extra + (step > 1)) // 2) for extra, step in zip(excess, strides)]
-            returned = [max(0, 2 * cropped - extra) for cropped, extra in zip(padding, excess)]
-            options = {"padding": tuple(padding), "output_padding": tuple(returned), **options}
+            output_padding = [max(0, 2 * cropped - extra) for cropped, extra in zip(padding, excess)]
+            options = {"padding": tuple(padding), "output_padding": tuple(output_padding), **options}
         options = {"kernel_size": kernel_size, "stride": stride, **options}
         super().__init__(nn.ConvTranspose2d, nn.BatchNorm2d, in_channels, out_channels, options)

@@ -8,7 +8,9 @@ from torchpipe.layers import style
 from torchpipe.layers.blocks import Conv2d, Size
 
 
-class _Skipped(nn.Module):
+class _Skipped(nn.Module):  # checkpoints store this class name
+    """A body with a skip connection around it, followed by an activation."""
+
     def __init__(self, body: list[Conv2d], inputs: int, outputs: int, stride: Size) -> None:
         super().__init__()
         self.body = nn.Sequential(*body)
@@ -21,30 +23,25 @@ class _Skipped(nn.Module):
         return out
 
 
-def _odd(kernel_size: int) -> int:
+def _checked_odd(kernel_size: int) -> int:
     if kernel_size % 2 == 0:
         raise ValueError(f"kernel_size must be odd for the body to keep the shortcut's size, not {kernel_size}.")
     return kernel_size
 
 
 class Residual(_Skipped):
-    """Two convolutions added to their input, which passes through a 1x1 convolution if the shape changes.
+    """ResNet's basic block: two convolutions and a skip connection, which is a 1x1 convolution if the shape changes.
 
     ``out_channels`` defaults to ``in_channels``. ``options`` are those of :func:`defaults`.
     """
 
     def __init__(
-        self,
-        in_channels: int,
-        out_channels: int | None = None,
-        kernel_size: int = 3,
-        stride: Size = 1,
-        **options: Any,
+        self, in_channels: int, out_channels: int | None = None, kernel_size: int = 3, stride: Size = 1, **options: Any
     ) -> None:
         outputs = in_channels if out_channels is None else out_channels
         with style.defaults(**options):
             body = [
-                Conv2d(in_channels, outputs, _odd(kernel_size), stride),
+                Conv2d(in_channels, outputs, _checked_odd(kernel_size), stride),
                 Conv2d(outputs, outputs, kernel_size, activation=None),
             ]
             super().__init__(body, in_channels, outputs, stride)
@@ -71,7 +68,7 @@ class Bottleneck(_Skipped):
         with style.defaults(**options):
             body = [
                 Conv2d(in_channels, width, 1),
-                Conv2d(width, width, _odd(kernel_size), stride),
+                Conv2d(width, width, _checked_odd(kernel_size), stride),
                 Conv2d(width, outputs, 1, activation=None),
             ]
             super().__init__(body, in_channels, outputs, stride)

@@ -1,4 +1,4 @@
-"""What follows each layer of a model: which activation, and what kind of batch norm."""
+"""The default activation and batch norm options of the blocks."""
 
 import contextlib
 import copy
@@ -14,18 +14,20 @@ from torchpipe.models.surgery import freeze
 
 @dataclasses.dataclass(frozen=True)
 class Style:
+    """The options of :func:`defaults`."""
+
     activation: Callable[..., Any] | None = nn.ReLU
     activation_args: Mapping[str, Any] | None = None
     norm: bool = True
     frozen: bool = False
     momentum: float | None = 0.1
 
-    def changed(self, options: Mapping[str, Any]) -> "Style":
+    def with_options(self, options: Mapping[str, Any]) -> "Style":
         if unknown := options.keys() - OPTIONS:
             raise TypeError(f"There is no option {min(unknown)!r}. The options are {', '.join(OPTIONS)}.")
         if not isinstance(options.get("norm", True), bool):
             raise TypeError(f"norm turns batch norm on or off. Write True or False, not {options['norm']!r}.")
-        # One activation's arguments mean nothing to another.
+        # A new activation does not inherit the previous activation's arguments.
         reset: dict[str, Any] = {"activation_args": None} if "activation" in options else {}
         return dataclasses.replace(self, **{**reset, **options})
 
@@ -35,7 +37,7 @@ class Style:
         if isinstance(self.activation, nn.Module):
             if self.activation_args:
                 raise TypeError("activation_args needs the activation's class: write nn.ELU, not nn.ELU().")
-            return copy.deepcopy(self.activation)  # a PReLU's slope belongs to one layer
+            return copy.deepcopy(self.activation)  # blocks must not share a parameter, such as a PReLU's slope
         try:
             made: nn.Module = self.activation(**(self.activation_args or {}))
         except TypeError as error:
@@ -43,10 +45,10 @@ class Style:
             raise
         return made
 
-    def new_norm(self, kind: type[nn.Module], features: int, **placement: Any) -> nn.Module:
+    def new_norm(self, kind: type[nn.Module], features: int, **factory_kwargs: Any) -> nn.Module:
         if not self.norm:
             return nn.Identity()
-        norm = kind(features, momentum=self.momentum, **placement)
+        norm = kind(features, momentum=self.momentum, **factory_kwargs)
         if self.frozen:
             freeze(norm)
         return norm
@@ -62,18 +64,18 @@ def current() -> Style:
 
 @contextlib.contextmanager
 def defaults(**options: Any) -> Iterator[None]:
-    """Set the style of every block that is built inside the ``with``. It nests, and holds for this thread only.
+    """Set default options for every block built inside the ``with``. It can be nested, and affects only this thread.
 
-    Each block takes the same options, and its own win.
+    Each block takes the same options as arguments, which override these defaults.
 
     Keyword Args:
         activation: A module class, a module (each block gets a copy), or None. The default is ``nn.ReLU``.
-        activation_args: Keyword arguments for that class. Naming a new activation clears them.
+        activation_args: Keyword arguments for that class. Setting ``activation`` resets them.
         norm: Whether batch norm follows the layer. The default is True.
         frozen: Freeze the batch norm's statistics, scale and shift, until :func:`torchpipe.models.unfreeze`.
         momentum: The batch norm's momentum. The default is 0.1.
     """
-    token = _current.set(current().changed(options))
+    token = _current.set(current().with_options(options))
     try:
         yield
     finally:

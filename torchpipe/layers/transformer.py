@@ -9,18 +9,18 @@ from torchpipe.utils.errors import whole_number
 class VisionTransformer(nn.Module):
     """Classify ``(batch, channels, height, width)`` images: patches, a class token, pre-norm layers, a linear head.
 
-    It uses LayerNorm and GELU whatever :func:`defaults` says.
+    It always uses LayerNorm and GELU, and ignores :func:`defaults`.
 
     Args:
-        image_size: One side, or ``(height, width)``. Each is a multiple of ``patch_size``.
+        image_size: The side of a square image, or ``(height, width)``. Each side is a multiple of ``patch_size``.
         patch_size: The side of a square patch.
         classes: The number of logits. With 0 the output is the class token's features.
-        channels: The images' channels.
-        width: The size of a token, a multiple of ``heads``.
+        channels: The number of input channels.
+        width: The embedding dimension, a multiple of ``heads``.
         depth: The number of encoder layers.
         heads: The number of attention heads.
-        mlp_ratio: How many times wider than a token each layer's MLP is.
-        dropout: The rate, on the embeddings and inside each layer.
+        mlp_ratio: The hidden size of each layer's MLP, as a multiple of ``width``.
+        dropout: The dropout probability, on the embeddings and inside each layer.
     """
 
     def __init__(
@@ -49,13 +49,10 @@ class VisionTransformer(nn.Module):
         self.positions = nn.Parameter(0.02 * torch.randn(1, tokens, width))
         self.dropout = nn.Dropout(dropout)
         # nn.TransformerEncoder would start every layer from copies of the same weights.
-        self.layers = nn.Sequential()
+        self.layers, hidden = nn.Sequential(), int(width * mlp_ratio)
         for _ in range(whole_number("depth", depth)):
-            self.layers.append(
-                nn.TransformerEncoderLayer(
-                    width, heads, int(width * mlp_ratio), dropout, "gelu", batch_first=True, norm_first=True
-                )
-            )
+            layer = nn.TransformerEncoderLayer(width, heads, hidden, dropout, "gelu", batch_first=True, norm_first=True)
+            self.layers.append(layer)
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, classes) if whole_number("classes", classes, 0) else nn.Identity()
 

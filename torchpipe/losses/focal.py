@@ -1,4 +1,4 @@
-"""Focal losses: cross entropy that counts for less where the model is already right."""
+"""Focal losses: cross entropy that down-weights the samples that the model already gets right."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -14,6 +14,7 @@ Reduction = Literal["mean", "sum", "none"]
 
 
 def at_least_float32(logits: Tensor) -> Tensor:
+    """Upcast half precision to float32. float64 is kept."""
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
@@ -30,10 +31,10 @@ class _Focal(nn.Module):
 class BinaryFocal(_Focal):
     """``-alpha y (1 - p)^gamma log(p) - (1 - alpha) (1 - y) p^gamma log(1 - p)``, where ``p = sigmoid(logit)``.
 
-    Logits and targets have one shape, so it serves multi-label problems and masks too. Targets lie from 0 to 1.
+    Logits and targets have the same shape, so the loss also fits multi-label problems and masks. Targets are in [0, 1].
 
     Args:
-        gamma: How much less the easy cases count. 0 is ``BCEWithLogitsLoss``.
+        gamma: How strongly easy samples are down-weighted. 0 gives ``BCEWithLogitsLoss``.
         alpha: The weight of positives, from 0 to 1. With None both terms have weight 1.
         reduction: ``"mean"``, ``"sum"`` or ``"none"``.
     """
@@ -52,12 +53,12 @@ class BinaryFocal(_Focal):
             )
         logits = at_least_float32(logits)
         targets = targets.to(logits.dtype)
-        log_yes, log_no = F.logsigmoid(logits), F.logsigmoid(-logits)
+        log_p, log_not_p = F.logsigmoid(logits), F.logsigmoid(-logits)
         # Powers are taken in log space: for gamma below 1, 0 ** gamma has an infinite gradient.
-        positive = -targets * (self.gamma * log_no).exp() * log_yes
-        negative = (targets - 1) * (self.gamma * log_yes).exp() * log_no
-        each = positive + negative if self.alpha is None else self.alpha * positive + (1 - self.alpha) * negative
-        return each if self.reduction == "none" else each.sum() if self.reduction == "sum" else each.mean()
+        positive = -targets * (self.gamma * log_not_p).exp() * log_p
+        negative = (targets - 1) * (self.gamma * log_p).exp() * log_not_p
+        losses = positive + negative if self.alpha is None else self.alpha * positive + (1 - self.alpha) * negative
+        return losses if self.reduction == "none" else losses.sum() if self.reduction == "sum" else losses.mean()
 
 
 class MulticlassFocal(_Focal):
@@ -66,14 +67,14 @@ class MulticlassFocal(_Focal):
     Logits are ``(N, C)`` or ``(N, C, ...)`` and targets are class indices, as for ``CrossEntropyLoss``.
 
     Args:
-        gamma: How much less the easy cases count. 0 is ``CrossEntropyLoss``.
+        gamma: How strongly easy samples are down-weighted. 0 gives ``CrossEntropyLoss``.
         weight: A weight for each class. The mean divides by the targets' total weight.
-        ignore_index: Targets of this value count for nothing.
+        ignore_index: Targets with this value are left out of the loss.
         reduction: ``"mean"``, ``"sum"`` or ``"none"``.
     """
 
     weight: Tensor | None
-    __weighs_like__ = nn.CrossEntropyLoss
+    __weighs_like__ = nn.CrossEntropyLoss  # a batch's item count follows `weight` and `ignore_index` in the same way
 
     def __init__(
         self,
@@ -95,10 +96,10 @@ class MulticlassFocal(_Focal):
         targets = targets.long()
         entropy = F.cross_entropy(at_least_float32(logits), targets, ignore_index=self.ignore_index, reduction="none")
         # For gamma below 1, 0 ** gamma has an infinite gradient.
-        doubt = (-torch.expm1(-entropy)).clamp(min=torch.finfo(entropy.dtype).tiny)
+        one_minus_p = (-torch.expm1(-entropy)).clamp(min=torch.finfo(entropy.dtype).tiny)
         counted = targets != self.ignore_index
         weights = counted if self.weight is None else self.weight[targets * counted] * counted
-        each: Tensor = weights * doubt**self.gamma * entropy
+        losses: Tensor = weights * one_minus_p**self.gamma * entropy
         if self.reduction == "none":
-            return each
-        return each.sum() if self.reduction == "sum" else each.sum() / weights.sum()
+            return losses
+        return losses.sum() if self.reduction == "sum" else losses.sum() / weights.sum()

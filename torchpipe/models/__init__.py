@@ -1,8 +1,8 @@
 """Load, inspect, change and time a model."""
 
-from torchpipe.models.classes import class_names, one_hot
+from torchpipe.models.class_indices import class_names, one_hot
+from torchpipe.models.global_seed import seed
 from torchpipe.models.optimizers import decay_groups, learning_rates, set_learning_rate
-from torchpipe.models.seeding import seed
 from torchpipe.models.sizes import Memory, Summary, format_size, memory, parse_size, summary
 from torchpipe.models.surgery import find_layers, find_parameters, freeze, replace, unfreeze
 from torchpipe.models.tensors import density, mask_difference, sample, sparsity

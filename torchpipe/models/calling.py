@@ -1,4 +1,4 @@
-"""Calling a model on inputs whose form is not known in advance."""
+"""Prepare a model and its inputs for a call outside a Step. Benchmarking and export use this."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,24 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchpipe.ops.criteria import field_of
 from torchpipe.utils.modules import deep_copy, unwrap
+from torchpipe.utils.torch_private import own_modules
 
 
-def arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A tuple is positional arguments, a mapping keyword arguments less its ``labels``, and the rest one argument."""
+def args_and_kwargs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Read a tuple as ``*args``, a mapping without its ``labels`` as ``**kwargs``, and anything else as one input."""
     if isinstance(inputs, Mapping):
         return (), {key: value for key, value in inputs.items() if key != "labels"}
     return (tuple(inputs) if isinstance(inputs, tuple) else (inputs,)), {}
 
 
-def logits_of(output: Any) -> Any:
-    """The ``logits`` of an output that has them, as a Hugging Face model's does, and else the output."""
-    return field_of(output, "logits", output)
-
-
 def copy_to(module: nn.Module, device: torch.device) -> nn.Module:
-    """A copy without wrappers on ``device``. It takes no memory where the original lives."""
+    """Copy a module to ``device``, without its DataParallel, DDP and ``torch.compile`` wrappers.
+
+    Parameters go straight to ``device``, so they are never duplicated on the original's device.
+    """
     module = unwrap(module)
     copies: dict[int, Any] = {}
     for layer in module.modules():
@@ -33,9 +31,9 @@ def copy_to(module: nn.Module, device: torch.device) -> nn.Module:
         for value in vars(layer).values():
             if isinstance(value, Tensor) and not value.is_leaf:
                 copies[id(value)] = value.detach().to(device, copy=True)
-    twin = deep_copy(module, copies).to(device)
-    for layer in list(twin.modules()):
-        for name, child in list(layer._modules.items()):
+    copied = deep_copy(module, copies).to(device)
+    for layer in list(copied.modules()):
+        for name, child in list(own_modules(layer).items()):
             if child is not None and unwrap(child) is not child:
                 layer.add_module(name, unwrap(child))
-    return twin
+    return copied

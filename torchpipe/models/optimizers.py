@@ -1,4 +1,4 @@
-"""An optimizer's parameter groups."""
+"""Build an optimizer's parameter groups, and read or set their learning rates."""
 
 import math
 from collections.abc import Iterable
@@ -18,34 +18,34 @@ def learning_rates(optimizer: Optimizer) -> list[float]:
 def set_learning_rate(optimizer: Optimizer, rate: float, groups: int | Iterable[int] | None = None) -> None:
     """Set the learning rate of all parameter groups, or of those with the given indices.
 
-    A scheduler that computes the rate from its starting value, as LambdaLR does, overwrites it at its next step.
+    A scheduler that works from the initial learning rate, such as LambdaLR, overwrites the value at its next step.
     """
     if not 0 <= rate < math.inf:
         raise ValueError(f"A learning rate is a finite number of at least 0, not {rate!r}.")
-    every = optimizer.param_groups
-    indices = list(range(len(every)) if groups is None else [groups] if isinstance(groups, int) else groups)
-    if not all(-len(every) <= index < len(every) for index in indices):
-        raise IndexError(f"The optimizer has {len(every)} parameter groups, counted from 0, so not all of {indices}.")
-    for index in indices:
-        if isinstance(every[index]["lr"], Tensor):
-            shared = sum(group["lr"] is every[index]["lr"] for group in every) > 1
-            # A captured step reads the tensor that it was captured with, so that one is kept where it can be.
-            every[index]["lr"] = (every[index]["lr"].clone() if shared else every[index]["lr"]).fill_(rate)
+    count = len(optimizer.param_groups)
+    indices = list(range(count) if groups is None else [groups] if isinstance(groups, int) else groups)
+    if not all(-count <= index < count for index in indices):
+        raise IndexError(f"The optimizer has {count} parameter groups, counted from 0, so not all of {indices} exist.")
+    for group in (optimizer.param_groups[index] for index in indices):
+        if isinstance(group["lr"], Tensor):
+            is_shared = sum(other["lr"] is group["lr"] for other in optimizer.param_groups) > 1
+            # A compiled step or a CUDA graph keeps reading the same tensor, so write in place where possible.
+            group["lr"] = (group["lr"].clone() if is_shared else group["lr"]).fill_(rate)
         else:
-            every[index]["lr"] = float(rate)
+            group["lr"] = float(rate)
 
 
 def decay_groups(
     module: nn.Module, weight_decay: float, *, exclude: Pattern | Iterable[Pattern] = ()
 ) -> list[dict[str, Any]]:
-    """Two parameter groups for an optimizer: weights, which decay, then biases, norms and ``exclude``, which do not.
+    """Return two parameter groups: the weights with weight decay, and biases, norms and ``exclude`` without it.
 
     Frozen parameters are included, so that they train once they are unfrozen.
     """
     patterns = as_patterns(exclude)
-    spared = set(find_parameters(module, *patterns).values()) if patterns else set()
-    spared.update(parameter for parameter in module.parameters() if parameter.ndim < 2)
+    no_decay = set(find_parameters(module, *patterns).values()) if patterns else set()
+    no_decay.update(parameter for parameter in module.parameters() if parameter.ndim < 2)
     return [
-        {"params": [p for p in module.parameters() if p not in spared], "weight_decay": weight_decay},
-        {"params": [p for p in module.parameters() if p in spared], "weight_decay": 0.0},
+        {"params": [p for p in module.parameters() if p not in no_decay], "weight_decay": weight_decay},
+        {"params": [p for p in module.parameters() if p in no_decay], "weight_decay": 0.0},
     ]

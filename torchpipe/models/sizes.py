@@ -1,4 +1,4 @@
-"""How large a model is, and how much memory there is for it."""
+"""Measure a model's size and a device's memory, and format byte counts."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,7 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 
 def format_size(size: float) -> str:
-    """A number of bytes in binary units: ``format_size(1536) == "1.50 KiB"``."""
+    """Format a number of bytes in binary units: ``format_size(1536) == "1.50 KiB"``."""
     if abs(size) < 1024:
         return f"{size:.0f} B"
     power = 1
@@ -31,7 +31,7 @@ def format_size(size: float) -> str:
 
 
 def parse_size(text: str) -> int:
-    """The bytes in ``"1.5 GiB"`` (powers of 1024), ``"200MB"`` or ``"200M"`` (powers of 1000), or ``"512"``."""
+    """Parse ``"1.5 GiB"`` (powers of 1024), ``"200MB"`` or ``"200M"`` (powers of 1000), or ``"512"`` into bytes."""
     match = _SIZE.fullmatch(text)
     if match is None:
         raise ValueError(f'{text!r} is not a size. Write a number, with a point and no commas, and a unit: "1.5 GiB".')
@@ -52,10 +52,10 @@ class Memory(NamedTuple):
 
 
 def memory(device: Device = "cpu") -> Memory:
-    """The memory in use and in total.
+    """Return a device's used and total memory.
 
-    On the CPU that is this process's resident memory, and the machine's or the container's limit; outside Linux it
-    needs psutil. On CUDA it is the whole card's, with other processes' share.
+    On the CPU these are this process's resident memory and the machine's or container's limit. Outside Linux that
+    needs psutil. On CUDA they cover the whole GPU, including other processes.
     """
     chosen = resolve_device(device)
     if chosen.type == "cuda":
@@ -88,13 +88,13 @@ class Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """What :func:`summary` gives. It prints as a table.
+    """The result of :func:`summary`. It prints as a table.
 
     Attributes:
         rows: A named tuple for each tensor: ``name``, ``shape``, ``dtype``, ``numel``, ``bytes`` and ``role``, which is
             ``"trainable"``, ``"frozen"`` or ``"buffer"``.
-        parameters: How many numbers the parameters hold.
-        trainable: How many of those need a gradient.
+        parameters: The number of elements in all parameters.
+        trainable: The number of elements in the parameters that require a gradient.
         bytes: The size of parameters and buffers together.
     """
 

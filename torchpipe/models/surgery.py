@@ -1,4 +1,4 @@
-"""Finding, replacing and freezing the parts of a model."""
+"""Find, replace and freeze a model's layers and parameters."""
 
 import difflib
 import fnmatch
@@ -28,7 +28,7 @@ def _is_linear(layer: nn.Module) -> bool:
 
 
 def _is_quantizable(layer: nn.Module) -> bool:
-    # Attention reads its out_proj's weight without calling the layer, so torch marks that class to be left alone.
+    # MultiheadAttention uses the weight of `out_proj` without calling the layer, so torch exempts that class.
     exempt = isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear)
     return isinstance(layer, (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)) and not exempt
 
@@ -54,14 +54,14 @@ def matches(name: str, pattern: Pattern) -> bool:
     return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
 
-def covers(name: str, pattern: Pattern) -> bool:
-    """Whether ``pattern`` matches this name, or that of a layer which holds it."""
+def matches_or_is_inside(name: str, pattern: Pattern) -> bool:
+    """Whether ``pattern`` matches ``name``, or the name of a layer that contains it."""
     parts = name.split(".")
     return any(matches(".".join(parts[:end]), pattern) for end in range(len(parts), 0, -1))
 
 
-def _places(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Every place of every layer, under the name that it has without wrappers."""
+def _named_layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Like ``named_modules``, without wrappers and parametrizations. A shared layer appears under each of its names."""
     for name, layer in module.named_modules(remove_duplicate=False):
         if unwrap(layer) is layer and "parametrizations" not in name.split("."):
             yield plain_name(module, name), layer
@@ -73,18 +73,20 @@ def _is_kind(layer: nn.Module, kind: Kind | None) -> bool:
     return kind is None or isinstance(layer, kind)
 
 
-def _once(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Keep the first name of whatever is shared."""
+def _deduplicate(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Keep only the first name of each shared layer or tied parameter."""
     first: dict[int, tuple[str, Any]] = {}
     for name, item in named:
         first.setdefault(id(item), (name, item))
     return dict(first.values())
 
 
-def _layer_places(module: nn.Module, patterns: tuple[Pattern, ...], kind: Kind | None) -> list[tuple[str, nn.Module]]:
+def _matching_layers(
+    module: nn.Module, patterns: tuple[Pattern, ...], kind: Kind | None
+) -> list[tuple[str, nn.Module]]:
     return [
         (name, layer)
-        for name, layer in _places(module)
+        for name, layer in _named_layers(module)
         if _is_kind(layer, kind) and (not patterns or any(matches(name, pattern) for pattern in patterns))
     ]
 
@@ -93,19 +95,21 @@ def find_layers(module: nn.Module, *patterns: Pattern, kind: Kind | None = None)
     """The layers that match any of the patterns and are of the given kind, by name. A shared layer is listed once.
 
     Args:
-        module: The model. Names leave out what DataParallel, DDP and ``torch.compile`` add.
+        module: The model. Names leave out the prefixes that DataParallel, DDP and ``torch.compile`` add.
         patterns: Dotted names, globs such as ``"layer?.*.conv1"``, or compiled regular expressions. With none,
             every name matches.
-        kind: A class, a tuple of classes, or ``"convolution"``, ``"linear"``, ``"prunable"`` (both of those),
-            ``"quantizable"`` (those that torch's quantization-aware training covers) or ``"leaf"``.
+        kind: A class, a tuple of classes, or ``"convolution"``, ``"linear"``, ``"prunable"`` (both kinds),
+            ``"quantizable"`` (the layers that torch's quantization-aware training covers) or ``"leaf"``.
     """
-    return _once(_layer_places(module, patterns, kind))
+    return _deduplicate(_matching_layers(module, patterns, kind))
 
 
-def _owned(module: nn.Module, patterns: tuple[Pattern, ...], kind: Kind | None) -> list[tuple[str, nn.Module, Any]]:
-    """The chosen parameters, and the running statistics beside them, each with its name and its layer."""
+def _matching_tensors(
+    module: nn.Module, patterns: tuple[Pattern, ...], kind: Kind | None
+) -> list[tuple[str, nn.Module, Any]]:
+    """``(name, layer, tensor)`` for each matching parameter, and for the ``running_mean`` of each matching norm."""
     found: list[tuple[str, nn.Module, Any]] = []
-    for prefix, layer in _places(module):
+    for prefix, layer in _named_layers(module):
         if not _is_kind(layer, kind):
             continue
         own: dict[str, Any] = dict(layer.named_parameters(recurse=False))
@@ -115,7 +119,7 @@ def _owned(module: nn.Module, patterns: tuple[Pattern, ...], kind: Kind | None) 
             own["running_mean"] = layer.running_mean
         for key, tensor in own.items():
             name = f"{prefix}.{key}" if prefix else key
-            if not patterns or any(covers(name, pattern) for pattern in patterns):
+            if not patterns or any(matches_or_is_inside(name, pattern) for pattern in patterns):
                 found.append((name, layer, tensor))
     return found
 
@@ -123,16 +127,20 @@ def _owned(module: nn.Module, patterns: tuple[Pattern, ...], kind: Kind | None) 
 def find_parameters(module: nn.Module, *patterns: Pattern, kind: Kind | None = None) -> dict[str, nn.Parameter]:
     """The parameters that match any of the patterns and belong directly to a layer of the given kind, by name.
 
-    The arguments are those of :func:`find_layers`. A pattern that matches a layer takes all that is inside it.
+    The arguments are those of :func:`find_layers`. A pattern that matches a layer selects every parameter inside it.
     """
-    return _once((name, item) for name, _, item in _owned(module, patterns, kind) if isinstance(item, nn.Parameter))
+    return _deduplicate(
+        (name, item) for name, _, item in _matching_tensors(module, patterns, kind) if isinstance(item, nn.Parameter)
+    )
 
 
-def _insist(module: nn.Module, find: Callable[..., list[Any]], patterns: tuple[Pattern, ...], kind: Any) -> list[Any]:
-    """What ``find`` gives. A misspelt name must not pass for a change that was made."""
+def _find_or_raise(
+    module: nn.Module, find: Callable[..., list[Any]], patterns: tuple[Pattern, ...], kind: Any
+) -> list[Any]:
+    """Return the result of ``find``. Raise if a pattern matches nothing, so that a typo does not go unnoticed."""
     for pattern in patterns:
         if not find(module, (pattern,), kind):
-            names = [name for name, _ in _places(module) if name]
+            names = [name for name, _ in _named_layers(module) if name]
             near = difflib.get_close_matches(str(pattern), names) or [name for name in names if "." not in name]
             of_kind = "" if kind is None else f" with kind={kind!r}"
             raise ValueError(f"Nothing matches {pattern!r}{of_kind}. The model has layers such as {near[:10]}.")
@@ -151,14 +159,14 @@ def replace(
 ) -> dict[str, nn.Module]:
     """Replace, in place, the layers that :func:`find_layers` finds, and return the old ones by name.
 
-    ``new`` is a module, for one layer, or a function from an old layer to its replacement. Where a layer and one
-    inside it both match, the outer one is replaced. Build the optimizer afterwards.
+    ``new`` is a module, for one layer, or a function from an old layer to its replacement. If a layer and one of
+    its descendants both match, the outer layer is replaced. Build the optimizer afterwards.
     """
     places: dict[str, nn.Module] = {}
-    for name, layer in _insist(module, _layer_places, (pattern,), kind):
+    for name, layer in _find_or_raise(module, _matching_layers, (pattern,), kind):
         if name and not any(name.startswith(f"{outer}.") for outer in places):
             places[name] = layer
-    old = _once(places.items())
+    old = _deduplicate(places.items())
     if not old:
         raise ValueError(f"{pattern!r} matches only the model itself, which cannot be replaced in place.")
     if isinstance(new, type):
@@ -168,7 +176,7 @@ def replace(
     made = {id(layer): new if isinstance(new, nn.Module) else new(layer) for layer in old.values()}
     if not all(isinstance(layer, nn.Module) for layer in made.values()):
         raise TypeError("The function must return a module for every layer. Return the old layer to keep it.")
-    parents = dict(_places(module))
+    parents = dict(_named_layers(module))
     for name, layer in places.items():
         parent, _, child = name.rpartition(".")
         parents[parent].add_module(child, made[id(layer)])
@@ -176,6 +184,7 @@ def replace(
 
 
 def _stay_in_eval(layer: nn.Module, mode: bool = True) -> nn.Module:
+    """The ``train`` method of a frozen norm. Pickled models refer to this function by name."""
     return type(layer).train(layer, False)
 
 
@@ -184,18 +193,18 @@ def freeze(module: nn.Module, *patterns: Pattern, kind: Kind | None = None) -> N
 
     A batch norm that is matched as a whole keeps its running statistics too, even after ``module.train()``.
     """
-    for _, layer, tensor in _insist(module, _owned, patterns, kind):
+    for _, layer, tensor in _find_or_raise(module, _matching_tensors, patterns, kind):
         if isinstance(tensor, nn.Parameter):
             tensor.requires_grad = False
-            tensor.grad = None  # an optimizer steps whatever has a gradient
+            tensor.grad = None  # an optimizer updates every parameter that has a gradient
         else:
             vars(layer)["train"] = functools.partial(_stay_in_eval, layer)
             layer.eval()
 
 
 def unfreeze(module: nn.Module, *patterns: Pattern, kind: Kind | None = None) -> None:
-    """Undo :func:`freeze` for what matches. Batch norms go back to the mode of ``module``."""
-    for _, layer, tensor in _insist(module, _owned, patterns, kind):
+    """Undo :func:`freeze` for the matching parameters. Batch norms return to the mode of ``module``."""
+    for _, layer, tensor in _find_or_raise(module, _matching_tensors, patterns, kind):
         if isinstance(tensor, nn.Parameter):
             tensor.requires_grad = tensor.is_floating_point() or tensor.is_complex()
         elif vars(layer).pop("train", None):

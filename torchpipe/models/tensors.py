@@ -1,4 +1,4 @@
-"""Measures of weights and pruning masks."""
+"""Statistics of weights and pruning masks."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -12,16 +12,16 @@ Dims = int | Sequence[int] | None
 
 
 def _slices(tensor: Tensor, dim: Dims) -> Tensor:
-    """``tensor`` with the dimensions ``dim`` first, in that order, and all others joined into a last one."""
+    """Move the dimensions ``dim`` to the front, in that order, and flatten the others into one last dimension."""
     kept = () if dim is None else (dim,) if isinstance(dim, int) else tuple(dim)
     moved = tensor.detach().movedim(kept, tuple(range(len(kept))))
     return moved.reshape(*moved.shape[: len(kept)], math.prod(moved.shape[len(kept) :]))
 
 
 def sparsity(tensor: Tensor | Iterable[Tensor], dim: Dims = None) -> Tensor:
-    """The share of zeros in a tensor, or in several together, such as ``module.parameters()``.
+    """The fraction of zeros in a tensor, or in several tensors together, such as ``module.parameters()``.
 
-    With ``dim``, there is one share for each index of those dimensions: ``dim=0`` gives one per output channel.
+    With ``dim``, there is a fraction for each index of those dimensions: ``dim=0`` gives one per output channel.
     """
     parts = [_slices(part, dim) for part in ([tensor] if isinstance(tensor, Tensor) else tensor)]
     if not parts:
@@ -31,12 +31,12 @@ def sparsity(tensor: Tensor | Iterable[Tensor], dim: Dims = None) -> Tensor:
 
 
 def density(tensor: Tensor | Iterable[Tensor], dim: Dims = None) -> Tensor:
-    """The share of values that are not zero: ``1 - sparsity(tensor, dim)``."""
+    """The fraction of values that are not zero: ``1 - sparsity(tensor, dim)``."""
     return 1 - sparsity(tensor, dim)
 
 
 def mask_difference(old: Tensor, new: Tensor) -> Tensor:
-    """1 where ``new`` keeps a weight that ``old`` had masked, -1 where it masks one that was kept, and else 0."""
+    """Compare two pruning masks: 1 where only ``new`` keeps a weight, -1 where only ``old`` does, and 0 elsewhere."""
     if old.shape != new.shape:
         raise ValueError(f"The masks must have one shape, not {tuple(old.shape)} and {tuple(new.shape)}.")
     dtype = old.dtype if old.dtype.is_signed else torch.int8

@@ -1,4 +1,4 @@
-"""How long inference takes."""
+"""Measure inference latency and throughput."""
 
 import dataclasses
 import itertools
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchpipe.models.calling import arguments, copy_to
+from torchpipe.models.calling import args_and_kwargs, copy_to
 from torchpipe.ops.steps import Precision
 from torchpipe.utils import nested, rng_state
 from torchpipe.utils.batches import samples_in
@@ -23,23 +23,23 @@ _PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
-    """The time of each measured batch, in ``seconds``, and how many items it held, in ``sizes``."""
+    """The duration of each measured batch, in ``seconds``, and its number of samples, in ``sizes``."""
 
     seconds: list[float]
     sizes: list[int]
 
     @property
     def per_batch(self) -> float:
-        """Mean seconds for a batch."""
+        """The mean seconds per batch."""
         return sum(self.seconds) / len(self.seconds)
 
     @property
     def per_item(self) -> float:
-        """All seconds over all items."""
+        """The total seconds divided by the total number of samples."""
         return sum(self.seconds) / sum(self.sizes)
 
     def percentile(self, percent: float, *, per_item: bool = False) -> float:
-        """The seconds that this percentage of batches stayed within, or the same for their time per item."""
+        """A percentile of the seconds per batch, or with ``per_item`` of the seconds per sample."""
         return float(np.percentile(np.divide(self.seconds, self.sizes if per_item else 1), percent))
 
     def __repr__(self) -> str:
@@ -52,12 +52,12 @@ class Timing:
 
 @dataclasses.dataclass(frozen=True)
 class Benchmark:
-    """What :func:`benchmark` gives. Print it to read it.
+    """The result of :func:`benchmark`. It prints as a short report.
 
     Attributes:
         model: The forward pass alone.
         end_to_end: Copying the inputs to the device, the forward pass, and copying the outputs to the CPU.
-        device: Where it ran.
+        device: The device that ran the model.
     """
 
     model: Timing
@@ -78,13 +78,13 @@ def benchmark(
     warmup: int = 10,
     runs: int = 100,
 ) -> Benchmark:
-    """Time inference, in eval mode and without gradients. The module is left as it was.
+    """Time inference, in eval mode and without gradients. The module is not changed.
 
     Args:
         module: The model.
         batches: A list of batches, a Feed or a DataLoader. A batch is a tensor, ``(inputs, targets)`` or a mapping.
-            They are repeated if there are too few. Loading them is not timed.
-        device: Where to run. If the module is elsewhere, a copy is timed.
+            The batches are repeated if there are too few. Data loading is not timed.
+        device: Where to run. If the module is on another device, a copy is timed.
         precision: ``"bf16"`` or ``"fp16"`` for autocast.
         warmup: How many batches run before the clock starts.
         runs: How many batches are timed.
@@ -94,29 +94,29 @@ def benchmark(
     dtype = _PRECISIONS[one_of("precision", precision, *_PRECISIONS)]
     count = whole_number("warmup", warmup, 0) + whole_number("runs", runs)
     cpu = torch.device("cpu")
-    home = device_of(module) or cpu
-    where = home if device is None else resolve_device(device)
-    if where != home:
-        module = copy_to(module, where)
+    current = device_of(module) or cpu
+    target = current if device is None else resolve_device(device)
+    if target != current:
+        module = copy_to(module, target)
 
     def clock() -> float:
-        if where.type != "cpu":
-            torch.accelerator.synchronize(where)  # kernels run after the call that launched them has returned
+        if target.type != "cpu":
+            torch.accelerator.synchronize(target)  # kernel launches are asynchronous
         return time.perf_counter()
 
     rows = []
     with rng_state.preserved(), evaluating([module]), torch.no_grad():
         for batch in itertools.islice(itertools.cycle(batches), count):
-            inputs = arguments((batch[0],) if isinstance(batch, (tuple, list)) else batch)
-            began = clock()
-            args, kwargs = nested.to_device(inputs, where)
-            with torch.autocast(where.type, dtype, enabled=dtype is not None):
-                entered = clock()
+            inputs = args_and_kwargs((batch[0],) if isinstance(batch, (tuple, list)) else batch)
+            start = clock()
+            args, kwargs = nested.to_device(inputs, target)
+            with torch.autocast(target.type, dtype, enabled=dtype is not None):
+                forward_start = clock()
                 outputs = module(*args, **kwargs)
-                left = clock()
+                forward_end = clock()
             nested.to_device(outputs, cpu)
-            rows.append((left - entered, clock() - began, samples_in(batch)))
+            rows.append((forward_end - forward_start, clock() - start, samples_in(batch)))
     if not rows:
         raise ValueError("batches is empty.")
     model, end_to_end, sizes = map(list, zip(*rows[warmup:]))
-    return Benchmark(Timing(model, sizes), Timing(end_to_end, sizes), where)
+    return Benchmark(Timing(model, sizes), Timing(end_to_end, sizes), target)

@@ -1,4 +1,4 @@
-"""Weights in files, whoever wrote them."""
+"""Save, load and average weight files, including files that other libraries wrote."""
 
 import dataclasses
 import os
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchpipe.models.surgery import Pattern, as_patterns, covers
+from torchpipe.models.surgery import Pattern, as_patterns, matches_or_is_inside
 from torchpipe.storage import weight_files
 from torchpipe.storage.files import PathLike, is_passing
 from torchpipe.storage.remote import readable, writable
@@ -20,22 +20,23 @@ from torchpipe.utils.checksums import checksum, is_plain
 from torchpipe.utils.errors import CheckpointError, PipelineError
 from torchpipe.utils.modules import load_plain_weights, plain_name, plain_weights
 from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.torch_private import is_batch_or_instance_norm, is_convolution
 
-_ENVELOPES = ("state_dict", "model", "model_state_dict")
-_WRAPPERS = ("module", "_orig_mod")
+_STATE_DICT_KEYS = ("state_dict", "model", "model_state_dict")
+_WRAPPER_CHILDREN = ("module", "_orig_mod")
 
 
 @dataclasses.dataclass(frozen=True)
 class LoadReport:
-    """What :func:`load_weights` did, as lists of tensor names. Print it to read it.
+    """What :func:`load_weights` did, as lists of tensor names. It prints as a short report.
 
     Attributes:
         loaded: Taken from the file.
         missing: In the module only.
         unexpected: In the file only.
-        mismatched: Of different shapes: maps each name to the file's shape and the module's.
-        ignored: Left alone because of ``ignore``.
-        resized: Loaded, after taking the file's shape.
+        mismatched: Not loaded because the shapes differ. Maps each name to the file's shape and the module's shape.
+        ignored: Skipped because of ``ignore``.
+        resized: Loaded after the module's tensor was resized to the file's shape.
     """
 
     loaded: list[str]
@@ -63,12 +64,12 @@ class LoadReport:
 def save_weights(module: nn.Module, path: PathLike) -> Path:
     """Write a plain state dict, on the CPU and without the prefixes of wrappers. Return the path.
 
-    A path that ends in ``.safetensors`` gets that format (extra ``safetensors``), and any other gets ``torch.save``'s.
-    It may be a URL.
+    A path that ends in ``.safetensors`` gets that format, which needs the extra ``safetensors``. Any other path is
+    written with ``torch.save``. The path may be a URL.
     """
     weights = nested.map_tensors(Tensor.cpu, plain_weights(module))
     with writable(path) as temporary:
-        # Each key of a tied weight is in a safetensors file, so that load_state_dict takes it as it is.
+        # A safetensors file gets a tied weight under each of its keys, so that load_state_dict accepts the file.
         is_tied = not weight_files.is_safetensors(temporary)
         weight_files.write(weight_files.tie(weights, module) if is_tied else weights, temporary)
     return Path(path).expanduser()
@@ -85,15 +86,15 @@ def load_weights(
 ) -> LoadReport:
     """Load weights into ``module``, and report what did not match.
 
-    The file is safetensors, a state dict, or a dict with one under ``state_dict``, ``model`` or ``model_state_dict``.
-    Either side may be wrapped, at any depth, in DataParallel, DDP or ``torch.compile``.
+    The file is safetensors, a state dict, or a dict that holds a state dict under ``state_dict``, ``model`` or
+    ``model_state_dict``. The prefixes of DataParallel, DDP and ``torch.compile`` are ignored on both sides.
 
     Args:
-        module: The model. Its devices and dtypes stay.
+        module: The model. It keeps its devices and dtypes.
         path: The file, or its URL. It is read with ``weights_only=True``. If it was written with
             ``save_frozen=False``, the module must already hold the frozen values.
-        strict: Whether a missing, unexpected or differently shaped tensor is an error. Otherwise it is passed over.
-        ignore: Patterns, as in :func:`find_parameters`, for tensors that are neither loaded nor missed.
+        strict: Whether a missing, unexpected or differently shaped tensor is an error. Otherwise it is skipped.
+        ignore: Patterns, as in :func:`find_parameters`, for tensors that are not loaded or reported as missing.
         resize: Give layers the shapes that the file has, as for a model whose channels were pruned away.
         prefix: Read only this part of the file, such as ``"model"`` of a LightningModule that holds ``self.model``.
 
@@ -106,11 +107,11 @@ def load_weights(
     found = {key.removeprefix(start): value for key, value in stored.items() if key.startswith(start)}
 
     patterns = as_patterns(ignore)
-    ignored = [key for key in {**own, **found} if any(covers(key, pattern) for pattern in patterns)]
+    ignored = [key for key in {**own, **found} if any(matches_or_is_inside(key, pattern) for pattern in patterns)]
     for key in ignored:
         own.pop(key, None)
         found.pop(key, None)
-    _fill_left_out(found, own, path)
+    _fill_in_frozen(found, own, path)
     layers = {plain_name(module, name): layer for name, layer in module.named_modules(remove_duplicate=False)}
     owners = {key: layers.get(key.rpartition(".")[0]) for key in own}
     differing = [key for key in own if key in found and _shapes_differ(found[key], own[key], owners[key])]
@@ -124,7 +125,7 @@ def load_weights(
     report = LoadReport(loaded, missing, [key for key in found if key not in own], mismatched, ignored, resized)
 
     if (own and not loaded) or (strict and (report.missing or report.unexpected or report.mismatched)):
-        repair = _repair(report, stored, own)
+        repair = _repair_hint(report, stored, own)
         raise CheckpointError(
             f"{path} does not fit this {type(module).__name__}. Nothing was loaded.\n{report}\n{repair}"
         )
@@ -132,59 +133,58 @@ def load_weights(
         own[key].grad = None
         own[key].data = own[key].new_empty(found[key].shape)
     for layer in {owners[key] for key in resized}:
-        _adopt_shapes(layer)
+        _update_size_attributes(layer)
     load_plain_weights(module, {key: found[key] for key in loaded}, strict=False)
     return report
 
 
 def average_weights(paths: Iterable[PathLike]) -> dict[str, Any]:
-    """The mean of several weight files, as a state dict. They are read one by one, as :func:`load_weights` reads.
+    """Average several weight files into a state dict. The files are read one at a time, as by :func:`load_weights`.
 
-    What has no mean, such as BatchNorm's count of batches, is the first file's. What ``save_frozen=False`` left out of
-    the files is left out of the mean, so load that with ``strict=False``.
+    Entries that cannot be averaged, such as BatchNorm's ``num_batches_tracked``, come from the first file. Parameters
+    that ``save_frozen=False`` left out of the files are missing from the result, so load it with ``strict=False``.
     """
     files = [] if isinstance(paths, (str, os.PathLike)) else list(paths)
     if not files:
         raise PipelineError(
             f"average_weights needs a list of one or more files, and got {short_repr(paths)}.",
-            'For those of Save(top=...), write average_weights(Path(folder).glob("best*.pt")).',
+            'For the files of Save(top=...), write average_weights(Path(folder).glob("best*.pt")).',
         )
     first = _without_wrappers(_read(files[0]), ())
-    averaged = [key for key, value in first.items() if is_plain(value) and not _is_whole(value)]
+    averaged = [
+        key for key, value in first.items() if is_plain(value) and (value.is_floating_point() or value.is_complex())
+    ]
     totals = {key: first[key].to(torch.promote_types(first[key].dtype, torch.float64), copy=True) for key in averaged}
     for path in files[1:]:
         weights = _without_wrappers(_read(path), first)
-        if differing := [key for key in {**first, **weights} if _outline(first, key) != _outline(weights, key)]:
+        if differing := [key for key in {**first, **weights} if _signature(first, key) != _signature(weights, key)]:
             raise CheckpointError(
-                f"{path} and {files[0]} are not of one model: they differ in {', '.join(differing[:3])}. "
+                f"{path} and {files[0]} are from different models: they differ in {', '.join(differing[:3])}. "
                 "Average files of the same model only."
             )
         for key, total in totals.items():
             total += weights[key]
     means = {key: (total / len(files)).to(first[key].dtype) for key, total in totals.items()}
-    return {key: means.get(key, value) for key, value in first.items() if not isinstance(value, _LeftOut)}
+    return {key: means.get(key, value) for key, value in first.items() if not isinstance(value, _FrozenChecksum)}
 
 
-def _is_whole(tensor: Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex())
-
-
-def _outline(weights: Mapping[str, Any], key: str) -> Any:
-    """What two files must agree on to be averaged."""
+def _signature(weights: Mapping[str, Any], key: str) -> Any:
+    """What must be equal in all averaged files: an entry's presence and shape, or a frozen parameter's checksum."""
     value = weights.get(key)
-    return value if isinstance(value, _LeftOut) else (key in weights, getattr(value, "shape", None))
+    return value if isinstance(value, _FrozenChecksum) else (key in weights, getattr(value, "shape", None))
 
 
 @dataclasses.dataclass(frozen=True)
-class _LeftOut:
-    """Stands for a frozen parameter that a file has only the checksum of."""
+class _FrozenChecksum:
+    """A placeholder for a frozen parameter of which the file stores only a checksum."""
 
     checksum: str
 
 
-def _fill_left_out(found: dict[str, Any], own: Mapping[str, Any], path: PathLike) -> None:
+def _fill_in_frozen(found: dict[str, Any], own: Mapping[str, Any], path: PathLike) -> None:
+    """Replace each checksum in ``found`` with the module's own tensor, which must have that checksum."""
     for key, value in found.items():
-        if isinstance(value, _LeftOut) and key in own:
+        if isinstance(value, _FrozenChecksum) and key in own:
             if not is_plain(own[key]) or checksum(own[key]) != value.checksum:
                 raise CheckpointError(
                     f"{path} was written with save_frozen=False, and its frozen parameter {key} had other values than "
@@ -195,6 +195,7 @@ def _fill_left_out(found: dict[str, Any], own: Mapping[str, Any], path: PathLike
 
 
 def _read(path: PathLike) -> Mapping[str, Any]:
+    """Read the state dict in a file or at a URL."""
     with readable(path) as local:
         return _read_local(local, path)
 
@@ -204,34 +205,36 @@ def _read_local(local: Path, path: PathLike) -> Mapping[str, Any]:
         start = file.read(9)
     if start.startswith(b"version h"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
-    # Such a file starts with the length of its JSON header.
+    # A safetensors file starts with 8 bytes of length, followed by a JSON header.
     safetensors = weight_files.safetensors() if start[8:] == b"{" and not start.startswith(b"PK\3\4") else None
     try:
         if safetensors:
             content = safetensors.load_file(os.fspath(local))
             frozen = weight_files.left_out_of_safetensors(local)
         else:
-            _check_sums(local)
+            _verify_zip_checksums(local)
             content = torch.load(local, map_location="cpu", weights_only=True)
             frozen = getattr(content, weight_files.FROZEN, {})
     except pickle.UnpicklingError as error:
         raise CheckpointError(
-            f"{path} is not a file of tensors alone, and unpickling other objects could run code. If you trust it, "
+            f"{path} holds objects other than tensors, and unpickling them could run code. If you trust it, "
             "read it with torch.load(path, weights_only=False) and save only its state dict."
         ) from error
-    except Exception as error:  # a cut file raises almost anything
+    except Exception as error:  # a truncated file raises almost anything
         if is_passing(error):
             raise
         raise CheckpointError(f"{path} is damaged, or is not a weights file: {error}") from error
-    while isinstance(content, Mapping) and (keys := [k for k in _ENVELOPES if isinstance(content.get(k), Mapping)]):
+    while isinstance(content, Mapping) and (
+        keys := [k for k in _STATE_DICT_KEYS if isinstance(content.get(k), Mapping)]
+    ):
         content = content[keys[0]]
     if not isinstance(content, Mapping) or not all(isinstance(key, str) for key in content):
         raise CheckpointError(f"{path} holds a {type(content).__name__}, not a state dict. Save module.state_dict().")
-    return {**content, **{key: _LeftOut(text) for key, text in frozen.items()}}
+    return {**content, **{key: _FrozenChecksum(text) for key, text in frozen.items()}}
 
 
-def _check_sums(path: Path) -> None:
-    """torch.load reads a flipped bit without a word."""
+def _verify_zip_checksums(path: Path) -> None:
+    """Verify the archive's CRCs, because ``torch.load`` does not notice a flipped bit."""
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             has_sums = any(entry.CRC for entry in archive.infolist())  # torch can be told to leave them out
@@ -240,10 +243,10 @@ def _check_sums(path: Path) -> None:
 
 
 def _without_wrappers(weights: Mapping[str, Any], wanted: Collection[str], prefix: str = "") -> dict[str, Any]:
-    """Drop the parts of names that wrappers added.
+    """Remove the ``module.`` and ``_orig_mod.`` that wrappers added to the keys of a state dict.
 
-    A wrapper has one child and nothing of its own. So may a real layer whose child is called ``module``: the reading
-    that matches more of the ``wanted`` names wins.
+    A wrapper has one child and no tensors of its own, but so may a real layer whose child is called ``module``.
+    In that case, choose the keys that match more of the ``wanted`` keys.
     """
     named: dict[str, Any] = {}
     children: dict[str, dict[str, Any]] = {}
@@ -253,7 +256,7 @@ def _without_wrappers(weights: Mapping[str, Any], wanted: Collection[str], prefi
             children.setdefault(head, {})[rest] = value
         else:
             named[prefix + key] = value
-    may_wrap = not named and len(children) == 1 and next(iter(children)) in _WRAPPERS
+    may_wrap = not named and len(children) == 1 and next(iter(children)) in _WRAPPER_CHILDREN
     for head, inner in children.items():
         named.update(_without_wrappers(inner, wanted, f"{prefix}{head}."))
     if not may_wrap:
@@ -265,23 +268,23 @@ def _without_wrappers(weights: Mapping[str, Any], wanted: Collection[str], prefi
 def _shapes_differ(stored: Any, own: Any, layer: nn.Module | None) -> bool:
     if not isinstance(stored, Tensor) or not isinstance(own, Tensor) or nn.parameter.is_lazy(own):
         return False
-    # Observers of quantization take their shapes from what they load.
+    # Quantization observers resize their own buffers when they load.
     return stored.shape != own.shape and not hasattr(layer, "calculate_qparams")
 
 
-def _adopt_shapes(layer: Any) -> None:
-    """Bring a layer's sizes into line with its resized tensors."""
+def _update_size_attributes(layer: Any) -> None:
+    """Set attributes such as ``in_features`` from the layer's resized tensors."""
     if isinstance(layer, nn.Linear):
         layer.out_features, layer.in_features = layer.weight.shape
-    elif isinstance(layer, nn.modules.conv._ConvNd):
+    elif is_convolution(layer):
         first, per_group, *kernel = layer.weight.shape
-        if 1 < layer.groups == layer.in_channels:  # depthwise: the groups go with the channels
+        if 1 < layer.groups == layer.in_channels:  # depthwise: one group per input channel
             layer.groups = first if layer.transposed else first * layer.in_channels // layer.out_channels
         channels = (per_group * layer.groups, first)
         layer.in_channels, layer.out_channels = channels[::-1] if layer.transposed else channels
         layer.kernel_size = tuple(kernel)
-    elif isinstance(layer, nn.modules.batchnorm._NormBase):
-        layer.num_features = len(layer.weight if layer.affine else layer.running_mean)  # type: ignore[arg-type]
+    elif is_batch_or_instance_norm(layer):
+        layer.num_features = len(layer.weight if layer.affine else layer.running_mean)
     elif isinstance(layer, (nn.LayerNorm, nn.RMSNorm)):
         layer.normalized_shape = tuple(layer.weight.shape)
     elif isinstance(layer, nn.GroupNorm):
@@ -290,13 +293,13 @@ def _adopt_shapes(layer: Any) -> None:
         layer.num_embeddings, layer.embedding_dim = layer.weight.shape
 
 
-def _repair(report: LoadReport, stored: Mapping[str, Any], own: Collection[str]) -> str:
+def _repair_hint(report: LoadReport, stored: Mapping[str, Any], own: Collection[str]) -> str:
     if isinstance(stored.get("objects"), Mapping):
         return "For the checkpoint of a torchpipe run, use tp.load_checkpoint(path, module)."
     if not report.loaded:
         for key in stored:
             if suffixes := [name for name in own if key.endswith(f".{name}")]:
                 return f"Try prefix={key.removesuffix('.' + max(suffixes, key=len))!r}."
-        return f"Is it another model's? The file's names start with {list(stored)[:3]}."
+        return f"Is the file from another model? Its keys start with {list(stored)[:3]}."
     resize = ", resize=True to take the file's shapes" if report.mismatched else ""
     return f"Pass ignore=[names or patterns] to leave these out{resize}, or strict=False to load what matches."

@@ -1,4 +1,4 @@
-"""One pass that does not train."""
+"""Run a model over data once, without training: evaluate and predict."""
 
 import contextlib
 import itertools
@@ -7,29 +7,19 @@ from typing import Any
 
 from torch import nn
 
+from torchpipe.accumulators import Collect
 from torchpipe.core.context import current
 from torchpipe.core.operation import Operation
 from torchpipe.data.cursor import Cursor
 from torchpipe.data.order import in_dataset_order
 from torchpipe.distributed import ranks
+from torchpipe.flow import Split, To
 from torchpipe.loop.epoch import Epoch
-from torchpipe.ops.accumulators import Collect
-from torchpipe.ops.flow import Split, To
 from torchpipe.ops.steps import Precision
-from torchpipe.recipes.parts import (
-    AnyStep,
-    Collate,
-    Criteria,
-    Metrics,
-    Size,
-    batched,
-    built_step,
-    check_used,
-    predictions_of,
-    reports,
-)
+from torchpipe.recipes import option_checks, parts
+from torchpipe.recipes.parts import AnyStep, Collate, Criteria, Metrics, Size
 from torchpipe.recipes.steps import Supervised
-from torchpipe.utils.devices import Device
+from torchpipe.utils.devices import Device, named_roots
 from torchpipe.utils.modules import evaluating
 from torchpipe.utils.tracebacks import short_traceback
 
@@ -52,27 +42,14 @@ def evaluate(
 ) -> dict[str, Any]:
     """Return the loss and the metrics over ``data``, by name. The arguments are those of :func:`recipe`.
 
-    With metrics, the loss is left out if neither a criterion nor the model gives one. The module keeps its modes, and
-    its device unless one is given.
+    With metrics, the loss is left out if neither a criterion nor the model gives one. The module's train and eval modes
+    are restored afterwards. The module stays on its device unless ``device`` is given.
     """
-    forward = built_step(step, criterion, device, precision)
-    report = Split(*reports(forward, metrics, needs_loss=False))
-    batches = _batched(data, batch_size, collate=collate, workers=workers)
-    return _run(forward**report, module, batches, size=size, compile=compile)
-
-
-def _run(chain: Operation, module: nn.Module, batches: Any, **options: Any) -> dict[str, Any]:
-    """One evaluation pass. It draws random numbers as a plain loop does, unless a Loop is running around it."""
-    epoch, outer = Epoch(chain, module, batches, train=False, **options), current.get()
-    epoch.__draws_freely__ = True
-    with contextlib.nullcontext() if outer is None else outer.run.own_random_numbers():
-        return epoch.run()
-
-
-def _batched(data: Any, batch_size: int | None, **options: Any) -> Any:
-    batches = batched(data, batch_size, **options)
-    check_used(batches is not data, **options)
-    return batches
+    option_checks.check_model(module, step)
+    forward = parts.build_step(step, criterion, device, precision)
+    report = parts.logging_branches(forward, option_checks.checked_metrics("metrics", metrics), needs_loss=False)
+    batches = _as_batches(data, batch_size, collate=collate, workers=workers)
+    return _run_epoch(forward ** Split(*report), module, batches, size=size, compile=compile)
 
 
 @short_traceback
@@ -89,33 +66,53 @@ def predict(
     workers: int = 0,
     pad: float | None = None,
 ) -> Any:
-    """Return the module's outputs for ``data``, on the CPU and in the data's order. Targets are passed over.
+    """Return the module's outputs for ``data``, on the CPU and in the data's order. Targets are ignored.
 
-    Batches are joined part by part, and an output that has ``logits`` gives those. Several processes share the work,
-    and each gets the whole result. ``pad`` fills ragged batches up to one shape; without it they are an error.
-    The other arguments are those of :func:`evaluate`.
+    The batches' outputs are concatenated field by field. An output that has ``logits`` is reduced to its logits.
+    With several processes, the ranks share the batches and every rank gets the whole result. ``pad`` is the value that
+    pads batches of different shapes; without ``pad`` they are an error. The other arguments are as in :func:`evaluate`.
 
-    With ``stream=True`` it returns an iterator over each batch's outputs, which holds one batch at a time. All
-    processes must read it equally far.
+    ``stream=True`` returns an iterator over each batch's outputs, which keeps one batch in memory at a time.
+    Every rank must take the same number of batches from the iterator.
     """
-    forward = built_step(step, None, device, precision)
-    batches = in_dataset_order(_batched(data, batch_size, collate=collate, workers=workers))
-    chain = forward ** predictions_of(forward)
+    option_checks.check_model(module, step)
+    forward = parts.build_step(step, None, device, precision)
+    batches = in_dataset_order(_as_batches(data, batch_size, collate=collate, workers=workers))
+    chain = forward ** parts.select_fields(forward, "predictions")
     if stream:
         cursor = Cursor(batches, training=False, in_loop=False)
-        return _undisturbed(_streamed(chain ** To("cpu"), module, cursor), module)
+        return _each_in_eval_mode(_stream_outputs(chain ** To("cpu"), module, cursor), module)
     collected: list[Any] = []
-    _run(chain ** Collect(pad) ** collected.append, module, batches, name="predict")
+    _run_epoch(chain ** Collect(pad) ** collected.append, module, batches, name="predict")
     return collected[0]
 
 
-def _streamed(chain: Operation, module: nn.Module, cursor: Cursor) -> Generator[Any, None, None]:
-    """Batches are dealt to the processes in turn, so one from each, in the order of ranks, is the data's order."""
+def _as_batches(data: Any, batch_size: int | None, **feed_options: Any) -> Any:
+    batches = parts.as_batches(data, batch_size, **feed_options)
+    option_checks.check_batching_options(batches is not data, **feed_options)
+    return batches
+
+
+def _protect_training_rng() -> contextlib.AbstractContextManager[None]:
+    """Inside a running Loop, keep training's RNG state. Outside a Loop, use the global RNG as a plain loop does."""
+    outer = current.get()
+    return contextlib.nullcontext() if outer is None else outer.run.own_random_numbers()
+
+
+def _run_epoch(chain: Operation, module: nn.Module, batches: Any, **options: Any) -> dict[str, Any]:
+    epoch = Epoch(chain, module, batches, train=False, **options)
+    epoch.__draws_freely__ = True
+    with _protect_training_rng():
+        return epoch.run()
+
+
+def _stream_outputs(chain: Operation, module: nn.Module, cursor: Cursor) -> Generator[Any, None, None]:
+    """Yield each batch's outputs. Batches are sharded round-robin, so gathering one per rank keeps the data's order."""
     try:
         batches = cursor.open()
         while True:
-            own = [chain(module, batch) for batch, _ in itertools.islice(batches, 1)]
-            outputs = [output for share in ranks.gather(own) for output in share]
+            local = [chain(module, batch) for batch, _ in itertools.islice(batches, 1)]
+            outputs = [output for of_rank in ranks.gather(local) for output in of_rank]
             if not outputs:
                 return
             yield from outputs
@@ -123,13 +120,11 @@ def _streamed(chain: Operation, module: nn.Module, cursor: Cursor) -> Generator[
         cursor.release()
 
 
-def _undisturbed(outputs: Generator[Any, None, None], module: nn.Module) -> Iterator[Any]:
-    """The caller runs between batches, and finds its own modes there."""
+def _each_in_eval_mode(outputs: Generator[Any, None, None], module: nn.Module) -> Iterator[Any]:
+    """Compute each output in eval mode, and restore the modes before yielding to the caller."""
     with contextlib.closing(outputs):
         while True:
-            outer = current.get()
-            numbers = contextlib.nullcontext() if outer is None else outer.run.own_random_numbers()
-            with numbers, evaluating([module]):
+            with _protect_training_rng(), evaluating(named_roots(module).values()):
                 taken = list(itertools.islice(outputs, 1))
             if not taken:
                 return

@@ -1,16 +1,18 @@
-"""The Steps that recipes use."""
+"""The Steps that fit, evaluate and predict can use."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torchpipe.losses import Distillation, Weighted
-from torchpipe.losses.combined import added
+from torchpipe.losses.combined import sum_terms
 from torchpipe.ops.steps import Step, default_forward
 from torchpipe.utils.batches import why_no_targets
 from torchpipe.utils.errors import PipelineError
 
 
 class Scored(NamedTuple):
+    """The output of the Steps in this file. ``losses`` holds the named terms of the loss."""
+
     loss: Any
     predictions: Any
     targets: Any
@@ -20,37 +22,36 @@ class Scored(NamedTuple):
 
 def _scored(loss: Any, predictions: Any, targets: Any, metrics: Mapping[str, Any] | None = None) -> Scored:
     if isinstance(loss, Mapping):
-        return Scored(added(loss.values()), predictions, targets, loss, metrics or {})
+        return Scored(sum_terms(loss.values()), predictions, targets, loss, metrics or {})
     return Scored(loss, predictions, targets, {}, metrics or {})
 
 
 class Supervised(Step):
-    """The Step of :func:`recipe`. It gives ``(loss, predictions, targets, losses, metrics)``.
+    """The default Step of :func:`recipe`. It returns ``(loss, predictions, targets, losses, metrics)``.
 
-    It is :class:`torchpipe.Step`, and also keeps the parts of a loss in ``losses``. They come from a
-    :class:`~torchpipe.losses.Weighted`, a :class:`~torchpipe.losses.Distillation` or a criterion that returns a
-    mapping, which is summed.
+    It works like :class:`torchpipe.Step`, and also keeps the named terms of the loss in ``losses``. The terms come from
+    :class:`~torchpipe.losses.Weighted`, :class:`~torchpipe.losses.Distillation`, or a criterion that returns a
+    mapping, whose values are summed.
     """
 
     def forward(self, module: Any, sample: Any) -> Scored:  # type: ignore[override]
         criterion = self.criterion
         has_parts = isinstance(criterion, (Weighted, Distillation))
-        loss, predictions, targets = default_forward(
-            module, sample, criterion, criterion.parts if has_parts else criterion
-        )
+        compute_loss = criterion.parts if has_parts else criterion
+        loss, predictions, targets = default_forward(module, sample, criterion, compute_loss)
         if loss is None and targets is None and criterion is not None:
-            raise _no_targets(sample)
+            raise _no_targets_error(sample)
         if has_parts:
             return Scored(criterion.total(loss), predictions, targets, loss, {})
         return _scored(loss, predictions, targets)
 
 
-def _no_targets(sample: Any) -> PipelineError:
+def _no_targets_error(sample: Any) -> PipelineError:
     if isinstance(sample, Mapping):
         return PipelineError("The criterion needs targets.", why_no_targets(sample))
     length = f" of {len(sample)}" if isinstance(sample, (tuple, list)) else ""
     return PipelineError(
-        f'The criterion needs a batch (inputs, targets) or a mapping with "labels", and this one is a '
+        f'The criterion needs a batch (inputs, targets) or a mapping with "labels", and this batch is a '
         f"{type(sample).__name__}{length}.",
         "Give tensors as one tuple, as in tp.fit(module, (x, y)). To reconstruct the inputs, pass "
         "step=tp.recipes.Autoencoder; for anything else, step=lambda module, sample: (loss, predictions, targets).",
@@ -58,7 +59,7 @@ def _no_targets(sample: Any) -> PipelineError:
 
 
 class Autoencoder(Supervised):
-    """A :class:`Supervised` step whose targets are its inputs. Labels in the batch are passed over."""
+    """A :class:`Supervised` step whose targets are its inputs. Labels in the batch are ignored."""
 
     def forward(self, module: Any, sample: Any) -> Scored:  # type: ignore[override]
         if isinstance(sample, Mapping):
@@ -70,9 +71,9 @@ class Autoencoder(Supervised):
 class SelfScoring(Step):
     """The Step for a model whose forward returns ``(output, loss, metrics)``, as in tez.
 
-    A mapping batch goes to ``module(**batch)`` and a tuple to ``module(*batch)``. It gives what :class:`Supervised`
-    gives. ``loss`` may be a mapping, which is summed, and ``metrics`` maps names to the batch's means. The targets are
-    the batch's ``targets`` or ``labels``, or a tuple's last part.
+    It calls ``module(**batch)`` for a mapping and ``module(*batch)`` for a tuple, and returns the same fields as
+    :class:`Supervised`. ``loss`` may be a mapping, whose values are summed. ``metrics`` maps names to batch means.
+    The targets are the batch's ``targets`` or ``labels``, or the last element of a tuple.
     """
 
     def forward(self, module: Any, sample: Any) -> Scored:  # type: ignore[override]

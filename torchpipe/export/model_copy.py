@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from torchpipe.export import quantization
-from torchpipe.models.calling import arguments, copy_to
+from torchpipe.models.calling import args_and_kwargs, copy_to
 from torchpipe.utils import nested, rng_state
+from torchpipe.utils.modules import pruned_in
 
 Axes = Mapping[int, str]
 Dynamic = bool | Axes | Mapping[str, Axes]
@@ -30,28 +31,30 @@ def named_tensors(value: Any, name: str) -> list[tuple[str, Tensor]]:
     return [(name if len(found) == 1 else f"{name}_{index}", tensor) for index, tensor in enumerate(found)]
 
 
-class Subject:
-    """A private copy of a module, on the CPU and in eval mode, seen as a function from tensors to tensors.
+class ModelCopy:
+    """A copy of a module, on the CPU and in eval mode, that is called with a flat list of input tensors.
 
-    ``module`` is exported and ``reference`` says what it should give. They differ only for quantization.
+    ``module`` is exported, and ``reference`` computes the expected outputs. They differ only for quantized models.
     """
 
     def __init__(self, module: nn.Module, sample: Any) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"The first argument is the module to export, not a {type(module).__name__}.")
         self.reference = copy_to(module, torch.device("cpu")).eval()
-        _apply_pruning(self.reference)
+        for layer in self.reference.modules():
+            for name in pruned_in(layer):
+                prune.remove(layer, name)  # apply the mask to the weight, so that the file holds no masks
         self.quantized = quantization.is_quantized(self.reference)
-        self.module = quantization.settled(self.reference)
-        args, kwargs = arguments(sample)
-        self.arguments = nested.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), (args, kwargs))
-        self.inputs = nested.tensors(self.arguments)
+        self.module = quantization.with_fixed_scales(self.reference)
+        args, kwargs = args_and_kwargs(sample)
+        self.args_and_kwargs = nested.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), (args, kwargs))
+        self.inputs = nested.tensors(self.args_and_kwargs)
         self.input_names = [name for name, _ in named_tensors(kwargs or args, "input")]
         if not self.inputs:
             raise TypeError("sample holds no tensor. Pass one batch of inputs; torch.as_tensor converts an array.")
         try:
             if self.module is not self.reference:
-                self.call(self.inputs, self.module)  # a quantizer without scales says so here
+                self.call(self.inputs, self.module)  # an uncalibrated quantizer raises here
             outputs = named_tensors(self.call(self.inputs), "output")
         except Exception as error:
             error.add_note("The module failed on the sample, which is one batch of its inputs, without the targets.")
@@ -62,12 +65,12 @@ class Subject:
         self.outputs = [tensor for _, tensor in outputs]
 
     def bind(self, inputs: Sequence[Tensor]) -> Any:
-        """The sample's ``(args, kwargs)``, with these tensors in the places of its own."""
+        """The sample's ``(args, kwargs)``, with its tensors replaced by ``inputs``."""
         remaining = iter(inputs)
-        return nested.map_tensors(lambda _: next(remaining), self.arguments)
+        return nested.map_tensors(lambda _: next(remaining), self.args_and_kwargs)
 
     def call(self, inputs: Sequence[Tensor], function: Any = None) -> Any:
-        """Run the module, or its exported form, on copies of the inputs, which it may then change in place."""
+        """Run ``function``, by default ``reference``. The inputs are cloned, because a model may change them."""
         args, kwargs = self.bind([tensor.clone() for tensor in inputs])
         with torch.no_grad():
             return (self.reference if function is None else function)(*args, **kwargs)
@@ -93,11 +96,13 @@ class Subject:
         return axes
 
     def example(self, axes: list[dict[int, str]]) -> list[Tensor]:
-        """The inputs to trace with. torch takes a dimension of size 1 for a constant."""
-        return resized(self.inputs, axes, {name: 2 for name, size in sizes(self.inputs, axes).items() if size == 1})
+        """The inputs to trace with. A dynamic dimension of size 1 is grown to 2, because torch specializes on 1."""
+        return resized(
+            self.inputs, axes, {name: 2 for name, size in axis_sizes(self.inputs, axes).items() if size == 1}
+        )
 
 
-def sizes(inputs: Sequence[Tensor], axes: list[dict[int, str]]) -> dict[str, int]:
+def axis_sizes(inputs: Sequence[Tensor], axes: list[dict[int, str]]) -> dict[str, int]:
     """The size of each named dimension."""
     found: dict[str, int] = {}
     for tensor, own in zip(inputs, axes):
@@ -111,7 +116,7 @@ def sizes(inputs: Sequence[Tensor], axes: list[dict[int, str]]) -> dict[str, int
 
 
 def resized(inputs: Sequence[Tensor], axes: list[dict[int, str]], new: Mapping[str, int]) -> list[Tensor]:
-    """Copies of the inputs, cut or repeated along named dimensions, so that their values stay valid."""
+    """Copy the inputs with ``new`` sizes of named dimensions. Rows are dropped or repeated, so values stay valid."""
     copies = []
     for tensor, own in zip(inputs, axes):
         for dim, name in own.items():
@@ -121,19 +126,11 @@ def resized(inputs: Sequence[Tensor], axes: list[dict[int, str]], new: Mapping[s
     return copies
 
 
-def _apply_pruning(module: nn.Module) -> None:
-    """Put the zeros into the weights, so that the file holds no masks."""
-    for layer in module.modules():
-        for hook in list(layer._forward_pre_hooks.values()):
-            if isinstance(hook, prune.BasePruningMethod):
-                prune.remove(layer, hook._tensor_name)
-
-
 @contextlib.contextmanager
 def exporting() -> Iterator[None]:
-    """Keep the generators as they are, and hold back torch's deprecation notices, which are addressed to us."""
+    """Preserve the RNG state, and silence torch's deprecation warnings, which the user cannot act on."""
     with rng_state.preserved(), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         warnings.simplefilter("ignore", FutureWarning)
-        warnings.filterwarnings("ignore", "# The axis name")  # given whenever two inputs share a dimension
+        warnings.filterwarnings("ignore", "# The axis name")  # torch warns whenever two inputs share a dimension
         yield

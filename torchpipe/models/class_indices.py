@@ -1,4 +1,4 @@
-"""Class indices in other forms."""
+"""Convert class indices to one-hot tensors or to class names."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,17 +17,17 @@ def _as_indices(indices: Any) -> Tensor:
 
 
 def one_hot(indices: Any, classes: int, *, dim: int = -1, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Class indices as rows of 0 and 1, in a new dimension ``dim``. The index -100, for "ignore", gives all zeros."""
+    """One-hot encode class indices along a new dimension ``dim``. The ignore index, -100, gives all zeros."""
     tensor = _as_indices(indices).unsqueeze(-1)
     hot = tensor == torch.arange(whole_number("classes", classes), device=tensor.device)
-    stray = tensor[~hot.any(-1, keepdim=True) & (tensor != -100)]
-    if len(stray):
-        raise ValueError(f"The index {int(stray[0])} is not one of the {classes} classes, which count from 0.")
+    invalid = tensor[~hot.any(-1, keepdim=True) & (tensor != -100)]
+    if len(invalid):
+        raise ValueError(f"The index {int(invalid[0])} is not one of the {classes} classes, which count from 0.")
     return hot.to(dtype).movedim(-1, dim)
 
 
 def class_names(indices: Any, names: Sequence[str] | Mapping[int, str]) -> Any:
-    """The name of a class index, or lists of names in the shape of ``indices``.
+    """Return the name of a class index, or nested lists of names in the shape of ``indices``.
 
     ``names`` is a list, such as ``ImageFolder.classes``, or a mapping, such as a Hugging Face ``config.id2label``.
     """

@@ -1,4 +1,4 @@
-"""Checks of the arguments that several detection pieces take."""
+"""Check and normalize the arguments that several detection classes share."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -21,7 +21,7 @@ def fraction(name: str, value: Any) -> float:
 
 
 def height_and_width(name: str, value: Any) -> tuple[int, int]:
-    """Read one side of a square, or ``(height, width)``."""
+    """Return ``(height, width)``, given that pair or the side of a square."""
     sides = value if isinstance(value, (tuple, list)) else (value, value)
     if len(sides) != 2:
         raise PipelineError(f"{name} must be one number or (height, width), not {value!r}.")
@@ -31,12 +31,12 @@ def height_and_width(name: str, value: Any) -> tuple[int, int]:
 def one_per_map(name: str, values: Any, count: int) -> list[Any]:
     """Return ``values``, which must hold an entry for each of ``count`` feature maps."""
     if not hasattr(values, "__len__") or len(values) != count:
-        raise PipelineError(f"{name} must have one entry for each of the {count} feature maps, not be {values!r}.")
+        raise PipelineError(f"{name} must have one entry for each of the {count} feature maps, but is {values!r}.")
     return list(values)
 
 
 def feature_list(features: Features) -> list[Tensor]:
-    """A backbone's feature maps, however it returns them."""
+    """Return a backbone's feature maps as a list, given one tensor, a sequence or a mapping."""
     if isinstance(features, Tensor):
         return [features]
     return list(features.values() if isinstance(features, Mapping) else features)

@@ -1,4 +1,4 @@
-"""One seed for every global generator."""
+"""Seed every global random number generator at once."""
 
 import random
 
@@ -11,8 +11,8 @@ from torchpipe.utils.errors import whole_number
 def seed(value: int, *, deterministic: bool = False) -> None:
     """Seed the global generators of Python, NumPy and torch, on every device.
 
-    ``deterministic=True`` also makes torch choose repeatable kernels, and raise where it has none, for the rest of
-    the process.
+    ``deterministic=True`` also turns on ``torch.use_deterministic_algorithms`` for the rest of the process, so an
+    operation that has no deterministic kernel raises.
     """
     value = whole_number("The seed", value, 0)
     if value >= 2**32:  # NumPy refuses these, and torch's CPU generator drops the high bits
