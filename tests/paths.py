@@ -32,7 +32,7 @@ def calls_between_two_batches(folder, every):
     data = tp.Feed((torch.randn(2000, 8), torch.randint(2, (2000,))), 64, shuffle=True)
     step = tp.Step(torch.nn.CrossEntropyLoss(), device="auto") ** tp.Select("loss")
     learn = tp.ZeroGrad(opt) ** tp.Backward() ** tp.Optimize(opt)
-    train = tp.Epoch(step ** learn ** tp.Mean() ** tp.Log("loss"), net, data)
+    train = tp.Epoch(step**learn ** tp.Mean() ** tp.Log("loss"), net, data)
     tp.Loop(train, epochs=1, run_dir=tp.RunDir(folder, every=every, source=False), progress=False).run()
     return calls
 

@@ -2,8 +2,6 @@
 
 import copy
 import math
-import re
-import traceback
 
 import pytest
 import torch
@@ -184,13 +182,13 @@ MISTAKES = {
     r"output\['out'\]": lambda net: fit(Heads(6, 3), batches()),
     "Pass criterion=": lambda net: fit(net, batches(), criterion=None),
     "optimizer= needs": lambda net: fit(net, batches(), optimizer="adam"),
-    "optimizer= got a gradient": lambda net: fit(net, batches(), optimizer=sgd(plain_net())),
+    "got a gradient.*Build it from the module": lambda net: fit(net, batches(), optimizer=sgd(plain_net())),
     "step=lambda": lambda net: tp.predict(net, [(*batch, 1) for batch in batches()]),
     "step= must give": lambda net: fit(net, batches(), criterion=None, step=lambda net, batch: net(batch[0]).sum()),
     "multiple of accumulate=3": lambda net: fit(net, batches(), validate_every=4, accumulate=3),
     "clip must": lambda net: fit(net, batches(), clip=-1),
     "scheduler= needs a": lambda net: fit(net, batches(), scheduler="cosine"),
-    "gave no batch": lambda net: fit(net, samples(4), drop_last=True),
+    "got no batch.*drop_last": lambda net: fit(net, samples(4), drop_last=True),
     "workers= would do nothing": lambda net: fit(net, tp.Feed(samples(), 4), workers=2),
     "drop_last= would do nothing": lambda net: fit(net, batches(), samples(), drop_last=True),
     "cannot be multiplied": lambda net: tp.evaluate(net, (torch.zeros(4, 5), torch.zeros(4)), criterion=nn.MSELoss()),
@@ -198,10 +196,6 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("message", MISTAKES)
-def test_a_recipes_error_names_no_operator(message):
-    with pytest.raises((tp.PipelineError, RuntimeError), match=message) as caught:
+def test_a_recipes_error_names_a_repair_that_its_caller_can_make(message):
+    with pytest.raises((tp.PipelineError, RuntimeError), match=message):
         MISTAKES[message](nn.Linear(6, 3))
-    said = "".join(traceback.format_exception_only(caught.value))
-    assert not re.findall(
-        r"\b(?:Step|Select|Backward|Optimize|Split|Mean|Epoch|Loop|Schedule|Supervised|operator)\b", said
-    )

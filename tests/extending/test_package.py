@@ -56,11 +56,11 @@ def test_it_touches_no_private_name(site):
     "source",
     [
         "import torchpipe.core.node",
-        "from torchpipe.core.stateful import StatefulPlace",
+        "from torchpipe.core.stateful import StatefulNode",
         "tp.core.plan",
         "tp.pytorch.per_update",
         "tp.context().team",
-        "self.__place__",
+        "self.__node__",
         "getattr(self, '_scope')",
         "def __make_place__(self): pass",
     ],

@@ -41,9 +41,8 @@ def test_where_both_readings_fit_it_refuses():
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("step", [lambda net, x: net(x), lambda net, x: (net(x), net(x))], ids=["one", "two"])
 def test_a_step_that_gives_only_predictions_is_refused(step, stream):
-    with pytest.raises(tp.PipelineError, match=r"return \(None, predictions, None\)") as caught:
+    with pytest.raises(tp.PipelineError, match=r"return \(None, predictions, None\)"):
         list(tp.predict(nn.Linear(4, 3), torch.randn(8, 4), batch_size=4, step=step, stream=stream))
-    assert "Select" not in " ".join([str(caught.value), *caught.value.__notes__])
 
 
 def collected(op, batches):

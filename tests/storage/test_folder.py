@@ -145,7 +145,7 @@ def test_a_changed_total_is_refused_before_anything_changes(tmp_path):
         return tp.Loop(tp.Epoch(chain, net, batches()), epochs=epochs, run_dir=tp.RunDir(tmp_path, resume=True))
 
     loop(plain_net(), 1).run()
-    with pytest.raises(tp.PipelineError, match="made for 5 ticks"):
+    with pytest.raises(tp.PipelineError, match="made for 5 steps"):
         loop(net := plain_net(1), 2).run()
     assert_same_weights(net, plain_net(1))
 
