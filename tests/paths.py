@@ -4,6 +4,7 @@ import collections
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -33,7 +34,8 @@ def calls_between_two_batches(folder, every):
     step = tp.Step(torch.nn.CrossEntropyLoss(), device="auto") ** tp.Select("loss")
     learn = tp.ZeroGrad(opt) ** tp.Backward() ** tp.Optimize(opt)
     train = tp.Epoch(step**learn ** tp.Mean() ** tp.Log("loss"), net, data)
-    tp.Loop(train, epochs=1, run_dir=tp.RunDir(folder, every=every, source=False), progress=False).run()
+    with mock.patch("torchpipe.report.outputs.REFRESH_SECONDS", 3600):  # the display goes by the clock
+        tp.Loop(train, epochs=1, run_dir=tp.RunDir(folder, every=every, source=False), progress=False).run()
     return calls
 
 

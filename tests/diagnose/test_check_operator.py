@@ -100,7 +100,14 @@ class Forgetful(tp.Operation):
         return data * next(self.factors) + torch.rand(())
 
 
-class Counting(Forgetful):
+class Counting(tp.Operation):
+    def __init__(self):
+        self.count = 0
+
+    def forward(self, data):
+        self.count += 1
+        return data * self.count + torch.rand(())
+
     def state_dict(self):
         return {"count": self.count}
 

@@ -5,13 +5,14 @@ from typing import Any
 from torch import nn
 
 from torchpipe.core.node import Node, is_operator
-from torchpipe.upgrade.pickles import NODE
+from torchpipe.upgrade.pickles import NODE, RUNNER
 from torchpipe.utils.state_dicts import has_state, objects_in
 
 
 def objects_of(node: Node[Any]) -> dict[str, Any]:
     """The objects that a checkpoint saves for an operator, by name."""
-    attributes = {name: value for name, value in vars(node.live).items() if name not in (NODE, *node.not_searched)}
+    left_out = (NODE, RUNNER, *node.not_searched)
+    attributes = {name: value for name, value in vars(node.live).items() if name not in left_out}
     if node.runs_copy:
         return node.holds | objects_in(attributes)
     if has_state(node.live):

@@ -1,4 +1,4 @@
-"""Loop: stages, run in order, round after round."""
+"""Loop: stages that run in order, epoch after epoch."""
 
 import contextlib
 import copy
@@ -28,16 +28,16 @@ T = TypeVar("T")
 
 
 class Loop:
-    """Run stages in order, once per round.
+    """Run stages in order, once per epoch.
 
     Args:
         stages: Each an Epoch or a chain that starts with one, alone or inside ``Every``, ``Repeat``, ``AtStart`` or
-            ``AtEnd``. Any other operator gets the round's summaries so far, with their prefixes.
-        epochs: The number of rounds. With neither this nor ``updates``, it runs until an operator stops it.
+            ``AtEnd``. Any other operator gets the epoch's summaries so far, with their prefixes.
+        epochs: The number of epochs. With neither this nor ``updates``, it runs until an operator stops it.
         updates: End when ``context().updates`` reaches this, or after ``epochs`` if that comes first. The training
-            pass is cut there, and the round's later stages still run.
+            pass is cut there, and the epoch's later stages still run.
         run_dir: A :class:`RunDir`, or a path for one.
-        loggers: More places for logged values: see ``torchpipe.loggers``.
+        loggers: More destinations for logged values: see ``torchpipe.loggers``.
         hparams: Hyperparameters, for the loggers and the run folder: a mapping, a dataclass, a pydantic model or an
             ``argparse.Namespace``.
         progress: Whether to show progress.
@@ -91,11 +91,11 @@ class Loop:
 
     @short_traceback
     def run(self, epochs: int | None = None, *, updates: int | None = None, more: int | None = None) -> History:
-        """Run to the planned end, or to a new total of ``epochs`` or ``updates``. Called again, it carries on.
+        """Run to the planned end, or to a new total of ``epochs`` or ``updates``. Called again, it continues.
 
-        ``more=n`` runs n rounds beyond those that are done, whatever was planned.
+        ``more=n`` runs n more epochs, whatever was planned.
 
-        Ctrl-C stops at a clean point, checkpoints, and raises KeyboardInterrupt; a second one aborts at once.
+        Ctrl-C finishes the batch, checkpoints, and raises KeyboardInterrupt. A second Ctrl-C aborts at once.
         SIGTERM does the same and exits with 143. SIGUSR1 counts as SIGTERM, unless you handle it.
         """
         runner = self._runner
@@ -130,7 +130,7 @@ class Loop:
         self.updates = updates
 
     def _check_not_past(self, epochs: int | None) -> None:
-        """A relaunched script may well ask for a total that its checkpoint has passed, so that does not count."""
+        """Refuse a total that this Loop has passed. A restarted script may ask for one that its checkpoint has."""
         done = self._runner.run.epoch
         if epochs is not None and epochs < done and self._has_trained:
             raise PipelineError(
@@ -150,7 +150,7 @@ class Loop:
         runner.outputs.is_interrupted = bool(runner.boundary.signals.caught)
 
     def load_checkpoint(self) -> None:
-        """Load the run folder's newest checkpoint, and train nothing. A later ``run()`` carries on from it.
+        """Load the run folder's newest checkpoint, and train nothing. A later ``run()`` resumes from it.
 
         The folder is only read, so another process may be training in it. With several processes, all must call this.
         """
@@ -184,7 +184,7 @@ class Loop:
         return self._runner.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
-        """Carry on from what ``state_dict`` gave. ``allow_changes`` is as for a :class:`RunDir`."""
+        """Load what ``state_dict`` returned. ``allow_changes`` is as for a :class:`RunDir`."""
         self._runner.set_limits(self.epochs, self.updates)
         self._runner.load_state_dict(state, allow_changes)
 
