@@ -14,6 +14,33 @@ from tests.helpers import update
 STEP = tp.Step(functional.cross_entropy)
 
 
+class PickLoss(tp.Select):
+    def __init__(self):
+        super().__init__("loss")
+
+
+class DeclaredLoss(tp.Operation):
+    traits = tp.Traits(is_opaque=False, selects=(0,))
+
+    def forward(self, output):
+        return output[0]
+
+
+@pytest.mark.parametrize("select", [PickLoss(), DeclaredLoss(), tp.Select(a="targets", b="loss") ** tp.Select("b")])
+def test_a_users_selection_keeps_the_joint_graph(select, monkeypatch):
+    def run(compile):
+        net = network()
+        epoch = tp.Epoch(STEP**select ** update(sgd(net)), net, batches(), compile=compile)
+        epoch.run()
+        with monkeypatch.context() as patch:
+            if compile:
+                patch.delattr(torch.autograd, "backward")
+            epoch.run()
+        return net.state_dict()
+
+    assert_as_eager(run)
+
+
 def test_backward_needs_no_autograd_and_the_optimizer_no_python(monkeypatch):
     net = network()
     optimizer = torch.optim.Adam(net.parameters())

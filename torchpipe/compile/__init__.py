@@ -36,7 +36,7 @@ class CompiledBackend:
 
     def loss_to_differentiate(self, backward: int, loss: Tensor) -> Tensor | None:
         step = self._feeding.get(backward)
-        return loss if step is None else step.hand_over(loss)
+        return loss if step is None else step.hand_over_gradients(loss)
 
     def step(self, optimizer: Optimizer) -> None:
         if not fused_optimizers.fused_step(optimizer):

@@ -18,7 +18,7 @@ from torchpipe.compile.assignments import assign
 from torchpipe.compile.cpu import recurrent
 from torchpipe.compile.dynamic_axes import Batches
 from torchpipe.compile.graph import Graph, mark_loss
-from torchpipe.compile.joint_gradients import Computed, even_share
+from torchpipe.compile.joint_gradients import Computed, equal_batch_divisor
 from torchpipe.compile.verify import Fallback, first_line
 from torchpipe.core.context import Scope, traced
 from torchpipe.core.node import Node, Role
@@ -36,8 +36,8 @@ _UNTRACED = object()
 _VALUE_GUARDS = ("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH")
 
 
-def _forward(step: StepNode, scope: Scope, selects: tuple[Any, ...] | None, held: int, data: Any) -> Any:
-    """What is traced. Its own code runs only when no trace's guards hold."""
+def _forward(step: StepNode, scope: Scope, selects: tuple[Any, ...] | None, parameter_count: int, data: Any) -> Any:
+    """The function that is traced. Its own bytecode runs only when the guards of all traces fail."""
     if not torch.compiler.is_compiling():
         return _UNTRACED
     calls: list[Any] = []
@@ -48,62 +48,63 @@ def _forward(step: StepNode, scope: Scope, selects: tuple[Any, ...] | None, held
         for key in selects:
             loss = pick(loss, key)
         if isinstance(loss, Tensor):
-            mark_loss(loss, held)
+            mark_loss(loss, parameter_count)
     return output, calls
 
 
 def _call_later(owner: Any, method: str, /, *arguments: Any, **options: Any) -> None:
-    """What is traced in place of a call to a logger or to ``warnings.warn``."""
+    """Traced in place of a call to a logger or to ``warnings.warn``. The call is made after the graph has run."""
     traced.calls.append((owner, method, snapshot(arguments), options))
 
 
 class CompiledStep:
-    """Stands in for one place's eager Step.
+    """Runs the Step of one node as a compiled graph.
 
     Attributes:
-        met: How often each graph has run, up to ``PATIENCE``. This, and never a clock, decides what is compiled.
-        lengths: For each dynamic graph, the lengths of the batch that it was compiled at.
-        refusal: Why the Step runs eagerly from now on.
+        runs: How often each graph has run, up to ``PATIENCE``. This count, and never a clock, decides what is compiled.
+        lengths: For each dynamic graph, the lengths of the batch that it was compiled for.
+        fallback_reason: Why the Step runs eagerly from now on.
+        selects: The keys that lead from the Step's output to the loss, if the graph also computes the gradients.
     """
 
     def __init__(self, node: StepNode, plan: Plan) -> None:
         self.node = node
         self.plan = plan
         self.scope = node.scope
-        self.met: dict[str, int] = {}
+        self.runs: dict[str, int] = {}
         self.lengths: dict[str, list[int]] = {}
         self.batches = Batches()
-        self.refusal: str | None = None
+        self.fallback_reason: str | None = None
         self.backward: LossNode[Any] | None = None
         self.selects: tuple[Any, ...] | None = None
-        self._warned = self._entered = False
-        self._early_zeros: list[UpdateNode[Any]] = []
-        self._computed: Computed | None = None
-        self._shortfall: str | None = None
-        self._seed: Tensor | None = None
-        self._obstacle = self._read_chain()
+        self._warned = self._has_side_effects = False
+        self._early_zero_grads: list[UpdateNode[Any]] = []
+        self._gradients: Computed | None = None
+        self._partial_reason: str | None = None
+        self._grad_output: Tensor | None = None
+        self._chain_reason = self._read_chain()
         self._start_without_traces()
 
     def _start_without_traces(self) -> None:
         self._graphs: list[Graph] = []
         self._tracer: Callable[..., Any] | None = None
-        # Traces are kept with a function's code, so each place has a copy.
+        # Traces are kept with a function's code, so each node has a copy of the function.
         self._function = FunctionType(_forward.__code__.replace(), dict(globals()))
         self._run_traced = torch_private.without_tracing(self._function) or (lambda *_: _UNTRACED)
         self._forget_traces = torch_private.forget_traces_with(self, self._function)
 
     def _drop_traces(self) -> None:
-        """For when other axes are dynamic. A resumed run would not have the old traces, so this one must not."""
+        """The dynamic axes have changed. A resumed run would not have the old traces, so this run must drop them."""
         self._forget_traces()
         self._start_without_traces()
 
     def _read_chain(self) -> str | None:
-        """Find the Backward that this Step feeds, and the way to its loss. Returns what forbids capture."""
+        """Find the Backward that this Step feeds, and the path to it. Returns any reason to fall back to eager."""
         node, plan = self.node, self.plan
         if talks_in_forward(self.scope.module):
             return "its module talks to other processes in forward"
         if self.scope.device.type not in ("cpu", "cuda"):
-            return f"capture works on the CPU and on CUDA, and not on {self.scope.device.type}"
+            return f"compiling works on the CPU and on CUDA, and not on {self.scope.device.type}"
         backwards = [backward for update in plan.updates for backward in update.backwards]
         fed = [backward for backward in backwards if node in backward.path.steps]
         if len(fed) > 1 or any(backward.retains_graph for backward in fed):
@@ -117,52 +118,52 @@ class CompiledStep:
             is_direct = backward.condition is node.condition and backward.op.gradient is None
             if is_direct and not any(map(_may_use_graph, between)):
                 self.selects = backward.path.selections()
-            self._early_zeros = [
+            self._early_zero_grads = [
                 zero for zero in backward.updates[0].zero_grads if zero in between and zero.condition is node.condition
             ]
         return None
 
-    def hand_over(self, loss: Tensor) -> Tensor | None:
+    def hand_over_gradients(self, loss: Tensor) -> Tensor | None:
         """Give the parameters the gradients that came with ``loss``, or return a loss that autograd can take."""
-        computed, self._computed = self._computed, None
-        if computed is None or computed.loss is not loss or self.backward is None:
+        gradients_at_hand, self._gradients = self._gradients, None
+        if gradients_at_hand is None or gradients_at_hand.loss is not loss or self.backward is None:
             return loss
-        return None if computed.deposit(self.backward) else computed.attached()
+        return None if gradients_at_hand.deposit(self.backward) else gradients_at_hand.attached()
 
     def run(self, data: Any) -> Any:
-        self._computed = None
-        if reason := self._obstacle or self.refusal or torch_private.unguarded_hooks():
+        self._gradients = None
+        if reason := self._chain_reason or self.fallback_reason or torch_private.unguarded_hooks():
             self._warn(f"runs eagerly: {reason}")
             return self.node.run_eagerly(data)
-        self._entered = False
+        self._has_side_effects = False
         try:
-            output = self._run_captured(data)
+            output = self._run_compiled(data)
         except Exception as error:
-            if self._entered:
+            if self._has_side_effects:
                 raise
             reason = _reason(error)
         if reason:
-            # Nothing has run yet. If the fault is the Step's own, running it raises that, and capture stays on.
+            # Nothing has run yet. If the fault is the Step's own, running it raises that, and compiling stays on.
             output = self.node.run_eagerly(data)
-            self.refusal = reason
+            self.fallback_reason = reason
             self._warn(f"runs eagerly: {reason}")
-        elif self._shortfall:
-            self._warn(self._shortfall)
+        elif self._partial_reason:
+            self._warn(self._partial_reason)
         return output
 
-    def _run_captured(self, data: Any) -> Any:
+    def _run_compiled(self, data: Any) -> Any:
         batch = tensors(data)
         if self.batches.note(batch):
             self._drop_traces()
         # A new parameter group changes which gradients are wanted.
-        held = len(self._wanted() or ())
-        arguments = self.node, self.scope, self.selects, held, data
+        parameter_count = len(self._wanted() or ())
+        arguments = self.node, self.scope, self.selects, parameter_count, data
         result: Any = self._run_traced(*arguments)
         if result is _UNTRACED:
             result = self._trace(arguments, batch)
         if result is _UNTRACED:
             raise Fallback("torch.compile is switched off")
-        self._entered = True
+        self._has_side_effects = True
         output, calls = result
         for owner, method, given, options in calls:
             getattr(owner, method)(*given, **options)
@@ -171,13 +172,13 @@ class CompiledStep:
     def _trace(self, arguments: tuple[Any, ...], batch: list[Tensor]) -> Any:
         if self._tracer is None:
             # Made on first use, where a Python that torch.compile does not support leads to an eager run.
-            me = weakref.proxy(self)
+            this = weakref.proxy(self)
             self._tracer = torch.compile(
                 self._function,
-                backend=lambda module, inputs: _entry(me, me._add_graph(module, inputs)),
+                backend=lambda module, inputs: _entry(this, this._add_graph(module, inputs)),
                 fullgraph=True,
                 dynamic=False,  # but for the axes that are marked
-                options={"guard_filter_fn": lambda guards: me._note_guards(guards)},
+                options={"guard_filter_fn": lambda guards: this._note_guards(guards)},
             )
         with (
             torch_private.strict_tracing(2 * MOST_GRAPHS, _call_later, recurrent.STAND_INS),
@@ -210,44 +211,44 @@ class CompiledStep:
         return [True] * len(guards)
 
     def _run_graph(self, graph: Graph, inputs: tuple[Any, ...]) -> Any:
-        if self.met.get(graph.name, -1) < PATIENCE and not self._is_worth_compiling(graph.name):
-            self._entered = True
+        if self.runs.get(graph.name, -1) < PATIENCE and not self._is_worth_compiling(graph.name):
+            self._has_side_effects = True
             return graph.module(*inputs)
-        seed = None if graph.loss is None else self._next_seed()
+        grad_output = None if graph.loss is None else self._next_grad_output()
         if graph.compiled is None:
             wanted = None if (own := self._wanted()) is None else set(own)
             resident = set(map(id, inputs)) - set(map(id, tensors(self.scope.sample)))
             lengths = graph.lengths(inputs)
             if lengths:
                 lengths = self.lengths.setdefault(graph.name, lengths)
-            self._shortfall = graph.compile(inputs, lengths, seed, wanted, self._others_follow, resident)
+            self._partial_reason = graph.compile(inputs, lengths, grad_output, wanted, self._others_follow, resident)
         if not graph.fits(inputs):
             return self._run_graph(graph.for_other_lengths, inputs)
         if not graph.is_checked:
-            graph.check(inputs, seed)
-        self._entered = True
-        if seed is None:
+            graph.check(inputs, grad_output)
+        self._has_side_effects = True
+        if grad_output is None:
             return graph.compiled(*inputs)
-        for zero in self._early_zeros:
+        for zero in self._early_zero_grads:
             zero.act_without_input()  # or two sets of gradients would be held at once
-        outputs, self._computed = graph.run_with_gradients(inputs, seed)
+        outputs, self._gradients = graph.run_with_gradients(inputs, grad_output)
         return outputs
 
     def _is_worth_compiling(self, name: str) -> bool:
         """Count a graph. The first to come up twice is compiled: many models set something up in their first call."""
-        if name not in self.met and len(self.met) >= MOST_GRAPHS:
+        if name not in self.runs and len(self.runs) >= MOST_GRAPHS:
             raise Fallback(self._what_changes())
-        is_first = name in self.met and max(self.met.values()) < PATIENCE
-        self.met[name] = PATIENCE if is_first else min(self.met.get(name, 0) + 1, PATIENCE)
-        return self.met[name] == PATIENCE
+        is_first = name in self.runs and max(self.runs.values()) < PATIENCE
+        self.runs[name] = PATIENCE if is_first else min(self.runs.get(name, 0) + 1, PATIENCE)
+        return self.runs[name] == PATIENCE
 
-    def _next_seed(self) -> Tensor:
-        """The gradient of the loss itself. A scaler's factor has to be in it from the start, or fp16 underflows."""
+    def _next_grad_output(self) -> Tensor:
+        """The ``grad_output`` of the loss. A scaler's factor has to be in it from the start, or fp16 underflows."""
         assert self.backward is not None
-        if self._seed is None or self._seed.device != self.scope.device:
-            share = even_share(self.backward)
-            self._seed = torch.full((), 1 / share, dtype=torch.float64, device=self.scope.device)
-        return self.backward.updates[0].scaling.scale(self._seed)
+        if self._grad_output is None or self._grad_output.device != self.scope.device:
+            share = equal_batch_divisor(self.backward)
+            self._grad_output = torch.full((), 1 / share, dtype=torch.float64, device=self.scope.device)
+        return self.backward.updates[0].scaling.scale(self._grad_output)
 
     def _what_changes(self) -> str:
         before, now = [graph.facts for graph in [self._graphs[-1], *self._graphs][-2:]]
@@ -263,10 +264,10 @@ class CompiledStep:
 
     def state_dict(self) -> dict[str, Any]:
         lengths = {name: list(values) for name, values in self.lengths.items()}
-        return {"met": dict(self.met), "refusal": self.refusal, "usual": lengths, **self.batches.state_dict()}
+        return {"met": dict(self.runs), "refusal": self.fallback_reason, "usual": lengths, **self.batches.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.met, self.refusal = dict(state["met"]), state["refusal"]
+        self.runs, self.fallback_reason = dict(state["met"]), state["refusal"]
         self.lengths = dict(state.get("usual", {}))
         had_dynamic_axes = self.batches.has_dynamic_axes
         self.batches.load_state_dict(state)
@@ -290,7 +291,7 @@ def _may_use_graph(node: Node[Any]) -> bool:
 
 
 def _reason(error: Exception) -> str:
-    """The first line of what the tracer says, and the line of the user's code at which it stopped."""
+    """The first line of the tracer's error, and the line of the user's code at which it stopped."""
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, Fallback):
         cause = cause.__cause__ or cause.__context__

@@ -1,4 +1,4 @@
-"""Gradients that were worked out along with their loss, on their way to the parameters."""
+"""Gradients that a joint graph has computed along with the loss, and how they reach the parameters."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,27 +10,27 @@ from torchpipe.compile import torch_private
 from torchpipe.core.update import LossNode
 
 
-def even_share(backward: LossNode[Any]) -> int:
-    """What a loss is divided by in a window of equal batches. The true divisor is known only at Backward."""
+def equal_batch_divisor(backward: LossNode[Any]) -> int:
+    """What a loss is divided by in an accumulation of equal batches. The true divisor is known only at Backward."""
     return 1 if backward.sums_loss else backward.updates[0].accumulation.length
 
 
 class Computed:
-    """The gradients of ``loss * seed`` for ``leaves``, each in its own memory and in its leaf's layout."""
+    """The gradients of ``loss * grad_output`` for ``leaves``, each in its own memory and in its leaf's layout."""
 
-    __slots__ = ("gradients", "leaves", "loss", "seed")
+    __slots__ = ("grad_output", "gradients", "leaves", "loss")
 
-    def __init__(self, loss: Tensor, seed: Tensor, leaves: list[Tensor], gradients: Sequence[Tensor]) -> None:
-        self.loss, self.seed, self.leaves, self.gradients = loss, seed, leaves, gradients
+    def __init__(self, loss: Tensor, grad_output: Tensor, leaves: list[Tensor], gradients: Sequence[Tensor]) -> None:
+        self.loss, self.grad_output, self.leaves, self.gradients = loss, grad_output, leaves, gradients
 
     def deposit(self, backward: LossNode[Any]) -> bool:
-        """Add them to each ``grad`` and return True, unless someone has to see them pass through autograd."""
+        """Add the gradients to each ``grad``. Returns False if a hook or DDP has to see them pass through autograd."""
         if backward.scope.process_group.size > 1:
             return False
         for leaf in self.leaves:
             if not leaf.is_leaf or torch_private.has_gradient_hooks(leaf):
                 return False
-        factor = even_share(backward) / backward.updates[0].divisor(backward)
+        factor = equal_batch_divisor(backward) / backward.updates[0].divisor(backward)
         if (share := backward.updates[0].counted_fraction) is not None:
             for gradient in self.gradients:
                 gradient.mul_(share.to(gradient.device))
@@ -48,18 +48,20 @@ class Computed:
     def attached(self) -> Tensor:
         """The loss with a graph of one node, for hooks, other processes and operators left of the Step."""
         with torch.enable_grad():
-            loss: Tensor = _Known.apply(self.loss, self.seed, self.gradients, *self.leaves)
+            loss: Tensor = _PrecomputedGradients.apply(self.loss, self.grad_output, self.gradients, *self.leaves)
         return loss
 
 
-class _Known(torch.autograd.Function):
+class _PrecomputedGradients(torch.autograd.Function):
+    """Returns the loss, and in backward the gradients that are already known."""
+
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, seed: Tensor, gradients: Sequence[Tensor], *leaves: Tensor) -> Tensor:
-        ctx.seed, ctx.gradients = seed, gradients
+    def forward(ctx: Any, loss: Tensor, grad_output: Tensor, gradients: Sequence[Tensor], *leaves: Tensor) -> Tensor:
+        ctx.grad_output, ctx.gradients = grad_output, gradients
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        factor = incoming.reshape(()).to(ctx.seed.device) / ctx.seed
+        factor = incoming.reshape(()).to(ctx.grad_output.device) / ctx.grad_output
         gradients, ctx.gradients = ctx.gradients, None
         return None, None, None, *(gradient.mul_(factor.to(gradient.device)) for gradient in gradients)

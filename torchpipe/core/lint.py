@@ -7,6 +7,7 @@ from torchpipe.core.plan import Plan
 from torchpipe.core.update import Update, is_update_node, never_cleared
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.modules import overlap
+from torchpipe.utils.torch_private import has_step_post_hooks
 
 
 def check_update_order(plan: Plan) -> None:
@@ -48,7 +49,7 @@ def _check_cleared(update: Update) -> None:
     """Another library's optimizer, or a hook, may clear the gradients. The second update shows whether it has."""
     for optimize in update.optimizes if update.backwards else ():
         is_torchs = type(optimize.subject).__module__.startswith("torch.")
-        if is_torchs and not getattr(optimize.subject, "_optimizer_step_post_hooks", None):
+        if is_torchs and not has_step_post_hooks(optimize.subject):
             raise never_cleared(optimize)
 
 

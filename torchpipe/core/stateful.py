@@ -61,7 +61,7 @@ class Stateful(Operation):
     def end_run(self) -> Callable[[], Any] | None:
         """``run()`` has come to its planned end or to a stop. That may happen again, so change only memory.
 
-        Return a function that undoes the change if the run carries on, or None.
+        Return a function that undoes the change if the run is continued, or None.
         """
         return None
 

@@ -18,6 +18,7 @@ from torchpipe.utils.devices import named_roots, widest_float
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.modules import overlap, parameters_of, scale_gradients
 from torchpipe.utils.state_dicts import is_sharded
+from torchpipe.utils.torch_private import tensor_version
 
 _UPDATE_ROLES = (Role.ZERO_GRAD, Role.BACKWARD, Role.PRE_STEP, Role.OPTIMIZE, Role.SCALER, Role.POST_STEP)
 
@@ -274,13 +275,14 @@ class Update:
     def watch_uncleared(self, optimize: UpdateNode[Any]) -> None:
         """After an optimizer's first step: if no ZeroGrad clears its gradients, check that other code does."""
         if self.backwards and not any(overlap(zero.subject, optimize.subject) for zero in self.zero_grads):
-            held = [parameter for parameter in parameters_of(optimize.subject) if parameter.grad is not None]
-            self._uncleared += [(optimize, each, each.grad, version_of(each.grad)) for each in held]  # type: ignore[misc, arg-type]
+            for parameter in parameters_of(optimize.subject):
+                if parameter.grad is not None:
+                    self._uncleared.append((optimize, parameter, parameter.grad, tensor_version(parameter.grad)))
 
     def _check_cleared(self) -> None:
         uncleared, self._uncleared = self._uncleared, []
         for optimize, parameter, gradient, version in uncleared:
-            if parameter.grad is gradient and version_of(gradient) == version and gradient.any():
+            if parameter.grad is gradient and tensor_version(gradient) == version and gradient.any():
                 raise never_cleared(optimize)
 
     def end_microbatch(self) -> None:
@@ -383,10 +385,6 @@ class Update:
                 parameter.grad = torch.empty_like(parameter).copy_(gradient)  # in the parameter's memory layout
         if self.scaling.is_owned and self.scaling.scaler is not None and state["scaler"]:
             self.scaling.scaler.load_state_dict(state["scaler"])
-
-
-def version_of(tensor: Tensor) -> int:
-    return tensor._version
 
 
 def never_cleared(optimize: UpdateNode[Any]) -> PipelineError:

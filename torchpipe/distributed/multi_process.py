@@ -243,7 +243,7 @@ def _sum_over_ranks(own: Tensor | None, shape: torch.Size, dtype: torch.dtype, i
 def _unwrapped(module: Any) -> Any:
     """``module`` without a user's own DistributedDataParallel, which would reduce each gradient a second time."""
     if isinstance(module, nn.parallel.DistributedDataParallel):
-        warn("torchpipe averages gradients itself, so it passes over this DistributedDataParallel. Leave it out.")
+        warn("torchpipe averages gradients itself, so it bypasses this DistributedDataParallel. Leave it out.")
         return module.module
     if isinstance(module, (Mapping, tuple, list)):
         items = list(module.values() if isinstance(module, Mapping) else module)

@@ -12,6 +12,7 @@ from torchpipe.distributed import placement, ranks
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.modules import talks_in_forward
 from torchpipe.utils.state_dicts import is_sharded
+from torchpipe.utils.torch_private import call_after_backward, own_parameters
 
 
 class _ReachAllParameters(torch.autograd.Function):
@@ -28,7 +29,7 @@ class _ReachAllParameters(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         # This is the first node to run, so its callback comes before the one in which DDP fills in all gradients.
-        torch.autograd.Variable._execution_engine.queue_callback(ctx.at_end)
+        call_after_backward(ctx.at_end)
         return gradients[0], None, *[None] * ctx.count
 
 
@@ -44,7 +45,7 @@ class _ParameterHolder(nn.Module):
         self.sparse = [layer.weight for layer in sparse_layers]
         self.dense = [parameter for parameter in parameters if not any(parameter is each for each in self.sparse)]
         for index, parameter in enumerate(self.dense):
-            self._parameters[f"parameter{index}"] = parameter  # type: ignore[assignment]
+            own_parameters(self)[f"parameter{index}"] = parameter
         self.unused: list[int] = []
 
     def forward(self, loss: Tensor) -> Any:

@@ -150,7 +150,7 @@ class EpochNode(PassNode[EpochSettings]):
 
     def drop_pass(self) -> None:
         self.plan.abandon_pass()
-        self.mode.generators = None
+        self.mode.rng_states = None
 
     def state_dict(self) -> dict[str, Any]:
         scope = self.plan.scope
@@ -158,7 +158,7 @@ class EpochNode(PassNode[EpochSettings]):
             "batch": scope.batch,
             "weighs_by_size": self._weighs_by_size,
             "summary": storable_part(scope.summary),
-            "generators": self.mode.generators,
+            "generators": self.mode.rng_states,
             "data": self.cursor.state_dict(),
             "buffers": scope.process_group.state_dict(),
             "capture": None if scope.backend is None else scope.backend.state_dict(),
@@ -178,7 +178,7 @@ class EpochNode(PassNode[EpochSettings]):
         scope.batch = state["batch"]
         self._weighs_by_size = state.get("weighs_by_size", True)
         scope.summary = dict(state["summary"])
-        self.mode.generators = state["generators"]
+        self.mode.rng_states = state["generators"]
         scope.process_group.load_state_dict(state["buffers"])
         if state.get("capture") is not None and scope.backend is not None:
             scope.backend.load_state_dict(state["capture"])

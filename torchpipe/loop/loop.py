@@ -118,7 +118,7 @@ class Loop:
         except KeyboardInterrupt as error:
             if runner.outputs.is_interrupted:
                 saved = "" if self.run_dir is None else f", with a checkpoint in {self.run_dir}"
-                in_place_of_traceback(error, f"Interrupted at step {runner.run.step}{saved}. loop.run() carries on.")
+                in_place_of_traceback(error, f"Interrupted at step {runner.run.step}{saved}. loop.run() resumes.")
             raise
         return self.history
 

@@ -12,6 +12,7 @@ from torchpipe.utils import rng_state
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.modules import evaluating
 from torchpipe.utils.optimizer_modes import has_modes
+from torchpipe.utils.torch_private import own_buffers
 
 
 class Mode:
@@ -22,12 +23,12 @@ class Mode:
         draws_freely: Evaluation advances the global RNG state, as a plain loop does.
 
     Attributes:
-        generators: The RNG state of an evaluation pass that was interrupted.
+        rng_states: The RNG state of an evaluation pass that was interrupted.
     """
 
     def __init__(self, plan: Plan, draws_freely: bool) -> None:
         self.plan = plan
-        self.generators: dict[str, Any] | None = None
+        self.rng_states: dict[str, Any] | None = None
         self._draws_freely = draws_freely
 
     @contextlib.contextmanager
@@ -46,13 +47,13 @@ class Mode:
     def _evaluating(self) -> Iterator[None]:
         numbers = contextlib.nullcontext() if self._draws_freely else self.plan.scope.run.own_rng()
         with numbers, evaluating(self.plan.modules()):
-            if self.generators is not None:
-                rng_state.set_state(self.generators)
-                self.generators = None
+            if self.rng_states is not None:
+                rng_state.set_state(self.rng_states)
+                self.rng_states = None
             try:
                 yield
             except BaseException:
-                self.generators = rng_state.get_state()
+                self.rng_states = rng_state.get_state()
                 raise
 
     def _train(self) -> None:
@@ -64,9 +65,9 @@ class Mode:
             }
             if not trained:
                 continue
-            left_asleep = _wake(root)
+            left_in_eval = _to_train_mode(root)
             if not plan.scope.batch:  # a pass that is resumed keeps its modes
-                _wake_trained_parts(root, left_asleep, {each for each in trained if each.requires_grad})
+                _trained_submodules_to_train_mode(root, left_in_eval, {each for each in trained if each.requires_grad})
         switched = plan.scope.run.optimizers_in_train_mode
         for optimizer in filter(has_modes, (each for update in plan.updates for each in update.optimizers())):
             optimizer.train()  # type: ignore[attr-defined]
@@ -74,47 +75,47 @@ class Mode:
                 switched.append(optimizer)
 
 
-def _wake(root: nn.Module) -> set[nn.Module]:
-    """Put a module in train mode. Returns the parts that stay in eval mode only because the user left them so."""
+def _to_train_mode(root: nn.Module) -> set[nn.Module]:
+    """Put a module in train mode. Returns the submodules that stay in eval mode only because the user left them so."""
     if not root.training:
         root.train()
         return set()
-    asleep = [part for part in root.modules() if not part.training]
+    in_eval = [part for part in root.modules() if not part.training]
     overriding = {part for part in root.modules() if type(part).train is not nn.Module.train}
     if not overriding:
-        return set(asleep)
+        return set(in_eval)
     # A new module is in train mode although its train() has never run, and that may be what freezes its BatchNorm.
     root.train()
-    woken = {part for part in asleep if part.training}
-    flags = {part: part.training and part not in woken for part in root.modules()}
-    for part in asleep:
-        if part in woken and part in overriding:
-            part.train(False)  # it may have work to undo
+    switched_on = {part for part in in_eval if part.training}
+    flags = {part: part.training and part not in switched_on for part in root.modules()}
+    for part in in_eval:
+        if part in switched_on and part in overriding:
+            part.train(False)  # its override of train() may have work to undo
     for part, training in flags.items():
         part.training = training
-    return woken
+    return switched_on
 
 
-def _wake_trained_parts(module: nn.Module, asleep: set[nn.Module], trained: set[Tensor]) -> None:
+def _trained_submodules_to_train_mode(module: nn.Module, in_eval: set[nn.Module], trained: set[Tensor]) -> None:
     """Put each part in train mode that is in eval mode while its parameters are trained, as after ``from_pretrained``.
 
     Frozen parts keep their modes, and so do single dropout and normalization layers.
     """
-    if not asleep:
+    if not in_eval:
         return
     for part in module.children():
         layers = [layer for layer in part.modules() if not _has_running_statistics(layer)]
-        if part in asleep and any(each in trained for layer in layers for each in layer.parameters(recurse=False)):
+        if part in in_eval and any(each in trained for layer in layers for each in layer.parameters(recurse=False)):
             flags = {layer: layer.training for frozen in _frozen_parts(part, trained) for layer in frozen.modules()}
             part.train()
             for layer, training in flags.items():
                 layer.training = training
         else:
-            _wake_trained_parts(part, asleep, trained)
+            _trained_submodules_to_train_mode(part, in_eval, trained)
 
 
 def _has_running_statistics(layer: nn.Module) -> bool:
-    return "running_mean" in layer._buffers
+    return "running_mean" in own_buffers(layer)
 
 
 def _frozen_parts(module: nn.Module, trained: set[Tensor]) -> Iterator[nn.Module]:

@@ -7,14 +7,16 @@ from typing import Any
 
 from torch.optim.lr_scheduler import CosineAnnealingLR, SequentialLR
 
+from torchpipe.utils.torch_private import sequential_milestones, sequential_schedulers
+
 LOOKAHEAD = 100_000
 
 
 def last_step(scheduler: Any) -> int | None:
     """The step after which a cosine climbs again, or a OneCycleLR raises."""
     if isinstance(scheduler, SequentialLR):
-        end = last_step(scheduler._schedulers[-1])
-        return None if end is None else end + max(scheduler._milestones, default=0)
+        end = last_step(sequential_schedulers(scheduler)[-1])
+        return None if end is None else end + max(sequential_milestones(scheduler), default=0)
     return scheduler.T_max if isinstance(scheduler, CosineAnnealingLR) else getattr(scheduler, "total_steps", None)
 
 

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -12,6 +11,7 @@ from torchpipe.core.protocols import Call
 from torchpipe.core.update import Update, UpdateNode, is_update_node
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.modules import parameters_of, plain_name
+from torchpipe.utils.torch_private import is_unscale_kernel
 
 
 class NoGradient(PipelineError):
@@ -74,5 +74,5 @@ class _GradientUse(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.touches |= getattr(func, "__self__", None) is Tensor.grad
-        self.unscales |= func is torch._amp_foreach_non_finite_check_and_unscale_
+        self.unscales |= is_unscale_kernel(func)
         return func(*args, **(kwargs or {}))

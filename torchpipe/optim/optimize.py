@@ -131,7 +131,8 @@ class OptimizeNode(UpdateNode[Optimize]):
         self._has_layer_decay = any("lr_scale" in group for group in self.subject.param_groups)
         if self.has_own_closure and self.scope.process_group.size > 1:
             raise PipelineError(
-                f"The closure of {self} makes gradients that no other process hears of.", "Write closure=True."
+                f"The closure of {self} makes gradients that are not averaged over the processes.",
+                "Write closure=True.",
             )
         return super().bind()
 

@@ -13,7 +13,6 @@ from torchpipe.data import Feed
 from torchpipe.flow import If, Select  # older pickles look for Select in this module
 from torchpipe.losses import Weighted
 from torchpipe.metrics import Metric
-from torchpipe.ops import flow
 from torchpipe.ops.steps import Precision, Step
 from torchpipe.recipes.steps import Scored, SelfScoring, Supervised
 from torchpipe.utils.devices import Device
