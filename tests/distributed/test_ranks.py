@@ -254,7 +254,7 @@ def test_a_users_own_wrapper_is_passed_over_and_leaves_no_prefix(tmp_path):
         return net
 
     def wrapped():
-        with pytest.warns(tp.TorchpipeWarning, match="passes over this DistributedDataParallel"):
+        with pytest.warns(tp.TorchpipeWarning, match="bypasses this DistributedDataParallel"):
             trained(nn.parallel.DistributedDataParallel, tmp_path)
 
     launch(wrapped, 2)

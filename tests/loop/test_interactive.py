@@ -147,5 +147,5 @@ def test_a_clean_interrupt_says_how_to_carry_on_and_an_abort_does_not(tmp_path):
         return frames(looped(at_step(4, press), run_dir=tmp_path / str(times)).run, KeyboardInterrupt)[1]
 
     [note] = pickle.loads(pickle.dumps(interrupted(1))).__notes__
-    assert note == f"Interrupted at step 5, with a checkpoint in {tmp_path / '1'}. loop.run() carries on."
+    assert note == f"Interrupted at step 5, with a checkpoint in {tmp_path / '1'}. loop.run() resumes."
     assert not hasattr(interrupted(2), "__notes__")

@@ -88,7 +88,7 @@ def test_an_interrupted_cell_carries_on_to_the_unbroken_result(kernel):
     *displays, error = kernel.run("loop.run();", interrupt_on="valid/loss")
     assert error["content"]["ename"] == "KeyboardInterrupt" and "interrupted at step" in html(displays[-1])
     [message] = error["content"]["traceback"]
-    assert message.startswith("Interrupted at step") and "loop.run() carries on" in message
+    assert message.startswith("Interrupted at step") and "loop.run() resumes" in message
     assert 0 < kernel.value("len(loop.history['valid/loss'])") < 400
     kernel.run("pause = 0")
     first, *_, last = kernel.run("loop.run();")
