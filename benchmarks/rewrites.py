@@ -1,7 +1,7 @@
-"""What each rewrite in ``torchpipe.compile.cpu`` gains, on a layer of the kind that it is for.
+"""What each decomposition in ``torchpipe.compile.cpu`` gains, on a layer of the kind that it is for.
 
-Run ``python -m benchmarks.rewrites``. Forward and backward are compiled twice, with all rewrites and without the one in
-question, and take turns on one thread.
+Run ``python -m benchmarks.rewrites``. Forward and backward are compiled twice, with all decompositions and without the
+one in question, and take turns on one thread.
 """
 
 import argparse
@@ -14,7 +14,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from torchpipe.compile import cpu, torch_private
+from torchpipe.compile import cpu
+from torchpipe.compile.torch_private import inductor
 
 
 class Attention(nn.Module):
@@ -53,7 +54,7 @@ CASES = {
 }
 
 
-def compiled(net, x, rewrites):
+def compiled(net, x, decompositions):
     """What runs forward and backward."""
     state = net.state_dict()
     learned = dict(net.named_parameters())
@@ -66,7 +67,7 @@ def compiled(net, x, rewrites):
         return loss.detach(), *torch.autograd.grad(loss, [leaf for leaf in leaves if leaf.requires_grad])
 
     inputs = [x, *state.values()]
-    kernel = torch_private.generate_kernels(torch_private.lower(joint, inputs, rewrites), inputs, None)
+    kernel = inductor.generate_kernels(inductor.lower(joint, inputs, decompositions), inputs, None)
     return functools.partial(kernel, *inputs)
 
 
@@ -84,8 +85,10 @@ def main():
     for name in parser.parse_args().cases:
         part, shape, layers = CASES[name]
         net, x = nn.Sequential(*layers()), torch.randn(shape)
-        others = {each: rewrite for each, rewrite in cpu.rewrites().items() if part not in str(each)}
-        runs = compiled(net, x, others), compiled(net, x, cpu.rewrites())
+        others = {
+            each: function for each, function in cpu.plugin().make_decompositions().items() if part not in str(each)
+        }
+        runs = compiled(net, x, others), compiled(net, x, cpu.plugin().make_decompositions())
         without, with_it = zip(*([timed(run) for run in runs] for _ in range(101)))
         gain = statistics.median(map(operator.truediv, without, with_it))
         print(f"{name:24}{shape!s:22}{statistics.median(with_it) * 1e3:8.2f} ms{gain:7.2f}x", flush=True)

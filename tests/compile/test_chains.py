@@ -1,4 +1,4 @@
-"""Capture composes with the rest of a chain."""
+"""compile=True works with the rest of a chain."""
 
 import pytest
 import torch
@@ -28,7 +28,7 @@ def test_backward_needs_no_autograd_and_the_optimizer_no_python(monkeypatch):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_uneven_windows_clipping_schedule_and_ema(reduction, device):
+def test_uneven_accumulation_clipping_schedule_and_ema(reduction, device):
     def run(compile):
         net = network().to(device)
         optimizer, ema = torch.optim.AdamW(net.parameters(), 0.05), tp.EMA(net, 0.8)
@@ -54,7 +54,7 @@ def test_precision_with_a_scaler_that_skips_its_first_steps(precision, device):
     assert (assert_as_eager(run, tolerance=2e-3)[2] < 2**20) == (precision == "fp16")
 
 
-def test_evaluation_is_captured_and_leaves_training_alone(compiled):
+def test_evaluation_is_compiled_and_leaves_training_alone(compiled):
     def run(compile):
         net = network(nn.BatchNorm1d(8), nn.Dropout(0.5))
         report = STEP ** tp.Select("predictions", "targets") ** tp.Accuracy() ** tp.Log("accuracy")
@@ -90,7 +90,7 @@ def test_a_head_that_the_loss_leaves_out_gets_no_gradient(operator_between):
     assert_as_eager(run, warns="depend on different parameters" if operator_between else None)
 
 
-def test_an_operator_left_of_the_step_is_trained_too(compiled):
+def test_an_operator_before_the_step_is_trained_too(compiled):
     def run(compile):
         nets = nn.ModuleList([nn.Linear(4, 4), network()])
         chain = (lambda batch: (nets[0](batch[0]), batch[1])) ** STEP ** tp.Select(0) ** update(sgd(nets), accumulate=2)

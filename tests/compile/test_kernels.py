@@ -1,4 +1,4 @@
-"""Generated kernels, the check on them, and the ways back when one of them fails."""
+"""Generated kernels, the check on them, and the fallbacks when one of them fails."""
 
 import os
 import subprocess
@@ -14,10 +14,11 @@ import torchpipe as tp
 from tests.compile.runs import assert_as_eager, batches, network, sgd, training
 from tests.helpers import update
 from torchpipe.compile import torch_private
+from torchpipe.compile.torch_private import inductor
 
 
 class Mixed(nn.Module):
-    """A little of everything that is rewritten, with dropout after the layouts that change."""
+    """A little of everything that the CPU plug-in replaces, with dropout after the layouts that change."""
 
     def __init__(self):
         super().__init__()
@@ -67,11 +68,11 @@ def test_generated_code_is_called_directly_only_where_that_is_the_same(gives_vie
         return [x.add_(1)[1:] if gives_view else x.add_(1) * 2]
 
     x, expected = torch.zeros(3), torch.zeros(3)
-    kernel = torch_private.generate_kernels(torch_private.lower(function, [x], {}), [x], None)
+    kernel = inductor.generate_kernels(inductor.lower(function, [x], {}), [x], None)
     for _ in range(3):
-        version = torch_private.version(x)
+        version = torch_private.tensor_version(x)
         torch.testing.assert_close((kernel(x), x), (function(expected), expected))
-        assert torch_private.version(x) != version  # or autograd would miss the write
+        assert torch_private.tensor_version(x) != version  # or autograd would miss the write
         assert torch.is_grad_enabled()
     assert kernel._is_direct != gives_view
 
@@ -93,23 +94,16 @@ def test_without_a_cpp_compiler(tmp_path):
 
 
 def test_wrong_kernels_are_caught_before_they_are_used(monkeypatch):
-    monkeypatch.setattr(torch_private, "generate_kernels", lambda graph, *_: lambda *given: [-t for t in graph(*given)])
+    monkeypatch.setattr(inductor, "generate_kernels", lambda graph, *_: lambda *given: [-t for t in graph(*given)])
     assert_as_eager(trained, warns="other results than an eager step")
 
 
 @pytest.mark.inductor
 @pytest.mark.parametrize("other", ["cpu", "meta"])
 def test_settings_for_the_cpu_reach_no_other_device(other, monkeypatch):
-    heard = {}
-    monkeypatch.setattr("torch._inductor.compile", lambda graph, inputs, settings: heard.update(settings) or graph)
-    torch_private.generate_kernels(torch.fx.symbolic_trace(nn.ReLU()), [torch.ones(2, device=other)], None)
-    assert heard["fallback_random"]
+    received = {}
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, inputs, settings: received.update(settings) or graph)
+    inductor.generate_kernels(torch.fx.symbolic_trace(nn.ReLU()), [torch.ones(2, device=other)], None)
+    assert received["fallback_random"]
     for name in ("pattern_matcher", "emulate_precision_casts", "size_asserts", "alignment_asserts"):
-        assert (name in heard) == (other == "cpu")
-
-
-def test_a_torch_without_the_private_parts(monkeypatch):
-    monkeypatch.setattr(torch_private, "without_tracing", lambda function: None)
-    monkeypatch.setattr(torch_private, "fused_sgd", None)
-    monkeypatch.setattr(torch_private, "lower", None)
-    assert_as_eager(trained, warns="runs eagerly", tolerance=0)
+        assert (name in received) == (other == "cpu")

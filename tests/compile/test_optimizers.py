@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.optim import SGD, Adam, AdamW
 
-from torchpipe.compile import torch_private
 from torchpipe.compile.fused_optimizers import fused_step
 
 KINDS = {
@@ -79,8 +78,3 @@ def test_a_gradient_in_another_layout_than_its_parameter():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.complex64])
 def test_other_dtypes_are_left_to_the_optimizer(dtype):
     assert not any(fused_steps(KINDS["Adam"], dtype=dtype))
-
-
-def test_a_torch_without_the_kernel(monkeypatch):
-    monkeypatch.setattr(torch_private, "fused_adam", None)
-    assert not any(fused_steps(KINDS["Adam"]))

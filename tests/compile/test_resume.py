@@ -10,7 +10,9 @@ from torch.nn import functional
 import torchpipe as tp
 from tests.compile.runs import batches, network, one_warning
 from tests.helpers import update
-from torchpipe.compile import compiled_step, torch_private
+from torchpipe.compile import compiled_step
+from torchpipe.compile.torch_private import inductor
+from torchpipe.compile.torch_private.dynamic_shapes import size_hint
 
 
 def run(path, compile=True, stop_at=None, forward=None, sizes=(8, 8, 5)):
@@ -35,14 +37,14 @@ def run(path, compile=True, stop_at=None, forward=None, sizes=(8, 8, 5)):
 @pytest.fixture
 def rounds_differently(monkeypatch):
     """Compiled kernels that are a little off, so that it shows if one run uses them where another does not."""
-    generate = torch_private.generate_kernels
+    generate = inductor.generate_kernels
 
-    def skewed(graph, inputs, edit):
-        kernel = generate(graph, inputs, edit)
-        skew = 1.001 + sum(torch_private.usual(n) for n in inputs if isinstance(n, torch.SymInt)) / 1e4
+    def skewed(graph, inputs, graph_pass):
+        kernel = generate(graph, inputs, graph_pass)
+        skew = 1.001 + sum(size_hint(n) for n in inputs if isinstance(n, torch.SymInt)) / 1e4
         return lambda *given: [result * skew for result in kernel(*given)]
 
-    monkeypatch.setattr(torch_private, "generate_kernels", skewed)
+    monkeypatch.setattr(inductor, "generate_kernels", skewed)
     monkeypatch.setattr(compiled_step, "PATIENCE", 3)
 
 

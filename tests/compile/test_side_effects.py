@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import torchpipe as tp
 from tests.compile.runs import assert_as_eager, batches, network, training
-from torchpipe.compile import torch_private
+from torchpipe.compile.torch_private import inductor
 
 
 class Meddling(nn.Linear):
@@ -60,13 +60,13 @@ def writing_through_data(layer, x):
 
 
 @pytest.mark.parametrize("meddle", [hooking, averaging, assigning_twice, writing_through_data])
-def test_it_is_captured_and_kept(meddle, compiled):
+def test_a_side_effect_is_compiled_and_kept(meddle, compiled):
     assert_as_eager(meddled(meddle))
     assert len(compiled) == 2
 
 
 @pytest.mark.inductor
-def test_generated_kernels_keep_it_too():
+def test_generated_kernels_keep_side_effects_too():
     assert_as_eager(meddled(lambda layer, x: writing_through_data(layer, assigning_twice(layer, hooking(layer, x)))))
 
 
@@ -91,5 +91,5 @@ def test_kernels_that_write_other_values_than_an_eager_step_are_caught(spoil, mo
         return training(network(nn.BatchNorm1d(8)), compile, step=step).run(), total.clone()
 
     total = torch.zeros(4)
-    monkeypatch.setattr(torch_private, "generate_kernels", generate)
+    monkeypatch.setattr(inductor, "generate_kernels", generate)
     assert_as_eager(run, warns="other results than an eager step")

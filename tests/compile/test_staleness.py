@@ -13,8 +13,7 @@ from torch.nn import functional
 
 import torchpipe as tp
 from tests.compile.runs import assert_as_eager, batches, network, sgd, training
-from torchpipe.compile import compiled_step as capture
-from torchpipe.compile import torch_private
+from torchpipe.compile import compiled_step
 
 GAIN = 1.0
 
@@ -72,9 +71,9 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_change_between_passes_is_seen(dynamic, change, compiled, monkeypatch):
+def test_a_change_between_epochs_is_seen(dynamic, change, compiled, monkeypatch):
     if dynamic:
-        monkeypatch.setattr("torchpipe.compile.dynamic_axes.MOST_LENGTHS", 0)
+        monkeypatch.setattr("torchpipe.compile.dynamic_axes.MAX_STATIC_SIZES", 0)
 
     def run(compile, change=CHANGES[change]):
         net, step, data = network(nn.BatchNorm1d(8), Scaled()), Annealed(nn.CrossEntropyLoss()), batches()
@@ -145,8 +144,8 @@ def test_side_effects_happen_once_per_batch(compiled):
     assert len(compiled) == 1
 
 
-def test_a_counter_is_right_and_its_recaptures_are_bounded(compiled, monkeypatch):
-    monkeypatch.setattr(capture, "PATIENCE", 64)
+def test_a_counter_is_right_and_its_retraces_are_bounded(compiled, monkeypatch):
+    monkeypatch.setattr(compiled_step, "PATIENCE", 64)
 
     class Counting(tp.Step):
         calls = 0
@@ -164,7 +163,7 @@ def test_a_counter_is_right_and_its_recaptures_are_bounded(compiled, monkeypatch
 
 
 def test_a_rare_shape_is_compiled_only_once_it_has_come_up_often(compiled, monkeypatch):
-    monkeypatch.setattr(capture, "PATIENCE", 3)
+    monkeypatch.setattr(compiled_step, "PATIENCE", 3)
     epoch, counts = training(network(), True, data=batches(8, 8, 3)), []
     for _ in range(4):
         epoch.run()
@@ -214,7 +213,7 @@ def printing(loss):
 
 
 @pytest.mark.parametrize("finish", [branching, mixing, printing])
-def test_what_cannot_be_captured_runs_eagerly_with_one_warning(finish, capsys):
+def test_what_cannot_be_compiled_runs_eagerly_with_one_warning(finish, capsys):
     def run(compile):
         np.random.seed(0)
         net = network()
@@ -246,23 +245,7 @@ def test_a_hook_for_all_modules_fires():
     assert_as_eager(run, warns="for all modules")
 
 
-def test_a_torch_that_has_renamed_a_guard_setting_runs_eagerly(compiled, monkeypatch):
-    monkeypatch.setitem(torch_private.tracer._TRACER_SETTINGS, "skip_guards_of_old", False)
-    monkeypatch.setattr(torch_private.tracer, "_HAS_ALL_SETTINGS", "2.0")
-    assert_as_eager(lambda compile: training(network(), compile).run(), warns="no tracer setting skip_guards_of_old")
-    assert not compiled
-    monkeypatch.setattr(torch_private.tracer, "_HAS_ALL_SETTINGS", "99.0")
-    assert_as_eager(lambda compile: training(network(), compile).run())
-    assert compiled
-
-
-def test_a_torch_that_has_renamed_a_hook_table_runs_eagerly(compiled, monkeypatch):
-    monkeypatch.setattr(torch_private, "_GLOBAL_HOOK_TABLES", ["_global_hooks_of_old"])
-    assert_as_eager(lambda compile: training(network(), compile).run(), warns="no hook table _global_hooks_of_old")
-    assert not compiled
-
-
-def test_a_fault_in_the_step_is_raised_as_it_is_and_capture_goes_on(compiled):
+def test_a_fault_in_the_step_is_raised_as_it_is_and_compiling_continues(compiled):
     data = [(torch.ones(2, 5), torch.zeros(2).long())]
     epoch = training(network(), True, data=data)
     with pytest.raises(RuntimeError, match="cannot be multiplied"):

@@ -8,7 +8,8 @@ from torch.nn import functional
 
 import torchpipe as tp
 from tests.compile.runs import batches, network, sgd
-from torchpipe.compile import compiled_step, torch_private
+from torchpipe.compile import compiled_step
+from torchpipe.compile.torch_private import inductor
 
 
 def train(compile, batch_size):
@@ -26,7 +27,7 @@ if __name__ == "__main__":
     warnings.simplefilter("error", tp.TorchpipeWarning)
     compiled = []
     compiled_step.PATIENCE = 0
-    torch_private.generate_kernels = lambda graph, *_: compiled.append(graph) or torch.no_grad()(graph.forward)
+    inductor.generate_kernels = lambda graph, *_: compiled.append(graph) or torch.no_grad()(graph.forward)
     result = train(True, 4)
     assert compiled
     torch.save(result, f"{sys.argv[1]}/{tp.distributed.rank()}.pt")

@@ -1,4 +1,4 @@
-"""Making one CUDA graph. This has not run on a GPU: the order of its calls is tested with a stand-in."""
+"""Capture one CUDA graph. This version has not run on a GPU: the order of its CUDA calls is tested with a mock."""
 
 import contextlib
 import gc
@@ -16,71 +16,81 @@ from torchpipe.compile import torch_private
 _SYNC_MESSAGE = "called a synchronizing CUDA operation"
 
 
-class Recording(NamedTuple):
-    """``replay`` overwrites ``results``, and may overwrite those of any other recording in its pool."""
+class CapturedGraph(NamedTuple):
+    """A CUDA graph. ``replay`` overwrites ``results``, and may overwrite the results of other graphs in its pool."""
 
     replay: Callable[[], None]
     results: Any
     pool: Any = None
 
 
-class _Pool:
-    """The memory that recordings share. It has one stream, since the allocator keeps each stream's memory apart."""
+class _MemoryPool:
+    """The memory that CUDA graphs share. It has one stream, because the allocator keeps each stream's memory apart."""
 
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream()
         self.handle = torch.cuda.graph_pool_handle()
-        # torch frees a pool with its last graph, and then refuses its handle.
-        self._keeper = torch.cuda.CUDAGraph()
-        with self.capturing(self._keeper):
+        # torch frees a pool with its last graph, and then rejects the pool's handle.
+        self._keep_alive = torch.cuda.CUDAGraph()
+        with self.capturing(self._keep_alive):
             torch.zeros(1, device=device)  # torch warns of an empty graph
 
     @contextlib.contextmanager
     def capturing(self, graph: Any) -> Iterator[None]:
-        with (
-            _without_collecting(),
-            # If a capture fails, `torch.cuda.graph` leaves its stream current. This puts the caller's back.
-            torch.cuda.stream(self.stream),
-            # In the default mode, a thread that pins or copies the next batch would break the recording.
-            torch.cuda.graph(graph, pool=self.handle, stream=self.stream, capture_error_mode="thread_local"),
-        ):
-            yield
+        was_collecting = gc.isenabled()
+        gc.disable()  # the garbage collector may free an older graph, which CUDA forbids during a capture
+        try:
+            with (
+                # If a capture fails, `torch.cuda.graph` leaves its stream current. This restores the caller's stream.
+                torch.cuda.stream(self.stream),
+                # In the default error mode, a thread that pins or copies the next batch would break the capture.
+                torch.cuda.graph(graph, pool=self.handle, stream=self.stream, capture_error_mode="thread_local"),
+            ):
+                yield
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
-# Recordings may share memory only if their replays cannot overlap, so each thread and stream has a pool.
-_pools: weakref.WeakValueDictionary[tuple[int, Any], _Pool] = weakref.WeakValueDictionary()
-_broken_graphs: list[Any] = []  # the allocators may still point to them
+# Graphs may share memory only if their replays cannot overlap, so there is one pool per thread and stream.
+_pools: weakref.WeakValueDictionary[tuple[int, Any], _MemoryPool] = weakref.WeakValueDictionary()
+_failed_graphs: list[Any] = []  # kept alive, because the allocators may still point to them
 
 
-def record(kernel: Callable[..., Any], inputs: Sequence[Tensor]) -> Recording | None:
-    """A recording of ``kernel`` on the memory of ``inputs``, or None if it makes the host wait for the device."""
+def capture(kernel: Callable[..., Any], inputs: Sequence[Tensor]) -> CapturedGraph | None:
+    """Capture ``kernel`` on the memory of ``inputs``. Return None if the kernel syncs with the host."""
     device = inputs[0].device
     with torch.cuda.device(device):
-        user = threading.get_ident(), torch.cuda.current_stream()
-        pool = _pools.get(user) or _pools.setdefault(user, _Pool(device))
+        key = threading.get_ident(), torch.cuda.current_stream()
+        pool = _pools.get(key) or _pools.setdefault(key, _MemoryPool(device))
         if not _warm_up(kernel, inputs, pool.stream):
             return None
         graph = torch.cuda.CUDAGraph()
         try:
-            with torch_private.own_cublas_workspace(), pool.capturing(graph):
+            with torch_private.protecting_capture(device, pool.handle), pool.capturing(graph):
                 results = kernel(*inputs)
         except BaseException:
-            _broken_graphs.append(graph)
-            torch_private.stop_allocating_to_pool(device, pool.handle)
-            # Some releases leave the generator marked as capturing, until a capture ends well. A new pool makes one.
-            _pools[user] = _Pool(device)
+            _failed_graphs.append(graph)
+            # Some releases leave the RNG in capture mode until a capture succeeds. Creating a pool runs such a capture.
+            _pools[key] = _MemoryPool(device)
             raise
-    return Recording(graph.replay, results, pool)
+    return CapturedGraph(graph.replay, results, pool)
 
 
 def _warm_up(kernel: Callable[..., Any], inputs: Sequence[Tensor], stream: Any) -> bool:
-    """Run ``kernel`` on the stream that will record it, and say whether it does without a host sync."""
+    """Run ``kernel`` on the stream that will capture it. Return False if the kernel syncs with the host."""
     stream.wait_stream(torch.cuda.current_stream())
+    sync_mode = torch.cuda.get_sync_debug_mode()
     try:
         with torch.cuda.stream(stream):
-            kernel(*inputs)  # libraries set themselves up for a new stream, and may sync to do so
-            with _refusing_syncs():
+            kernel(*inputs)  # libraries initialise themselves for a new stream, and may sync to do so
+            # Some operators, such as `linalg.inv`, read a status from the GPU, which the traced graph does not show.
+            with warnings.catch_warnings(action="ignore"):  # torch warns that this mode is a prototype
+                torch.cuda.set_sync_debug_mode("error")
+            try:
                 kernel(*inputs)
+            finally:
+                torch.cuda.set_sync_debug_mode(sync_mode)
     except RuntimeError as error:
         if _SYNC_MESSAGE in str(error):
             return False
@@ -88,27 +98,3 @@ def _warm_up(kernel: Callable[..., Any], inputs: Sequence[Tensor], stream: Any) 
     finally:
         torch.cuda.current_stream().wait_stream(stream)
     return True
-
-
-@contextlib.contextmanager
-def _refusing_syncs() -> Iterator[None]:
-    """Some operators, such as ``linalg.inv``, read a status from the device, and nothing in a graph shows it."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
-
-
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """The garbage collector may free an older graph, which CUDA does not allow during a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -1,8 +1,8 @@
-"""Replaying a compiled step as a CUDA graph. This has not run on a GPU: its logic is tested with a stand-in."""
+"""Replay a compiled step as a CUDA graph. This version has not run on a GPU: its logic is tested with a mock."""
 
 import collections
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,123 +10,119 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from torchpipe.compile import torch_private
-from torchpipe.compile.cuda_capture import Recording, record
-from torchpipe.compile.verify import dry_run
+from torchpipe.compile.cuda_capture import CapturedGraph, capture
+from torchpipe.compile.torch_private import inductor
+from torchpipe.compile.verify import Kernel, dry_run, is_strided
 from torchpipe.utils.errors import warn
 from torchpipe.utils.nested import tensors
 
-RECORDERS = {"cuda": record}
-SETTLED_REPLAYS = 64  # a tensor that stays in place this long is cheaper to record again than to copy
+CAPTURE_BY_DEVICE = {"cuda": capture}
+MIN_STATIC_REPLAYS = 64  # if a tensor keeps its address this long, capturing again costs less than copying it each step
 
 
-class _Slot:
-    """Fixed memory for an input that moves. It has the input's strides, since generated kernels have them built in."""
+class _InputBuffer:
+    """Fixed memory for an input whose address changes. It has the input's strides, which generated kernels rely on."""
 
     def __init__(self, like: Tensor) -> None:
         self.tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
-        # An expanded axis holds one row, and torch refuses to write to it as if it had many.
-        self._own_rows = None
+        # torch rejects a write to an expanded axis, so only its one stored row is copied.
+        self._stored_part = None
         if 0 in like.stride():
-            self._own_rows = tuple(slice(None if stride else 1) for stride in like.stride())
+            self._stored_part = tuple(slice(None if stride else 1) for stride in like.stride())
         self.fill(like)
 
-    def fill(self, given: Tensor) -> None:
-        if self._own_rows is None:
-            self.tensor.copy_(given)
+    def fill(self, source: Tensor) -> None:
+        if self._stored_part is None:
+            self.tensor.copy_(source)
         else:
-            self.tensor[self._own_rows].copy_(given[self._own_rows])
+            self.tensor[self._stored_part].copy_(source[self._stored_part])
 
-    def holds(self, given: Tensor) -> bool:
-        return torch.allclose(self.tensor, given, rtol=0, atol=0, equal_nan=True)
+    def equals(self, other: Tensor) -> bool:
+        return torch.allclose(self.tensor, other, rtol=0, atol=0, equal_nan=True)
 
 
-class Replayed:
-    """A kernel, run as a recording where it can be. A recording holds addresses, so values are copied to and from it.
+class CudaGraphRunner:
+    """Runs a kernel as a CUDA graph where possible. A graph has fixed addresses, so values are copied in and out.
 
     Args:
-        kernel: A function of tensors that all lie on one device.
-        inputs: Its inputs for one batch, which recording may write to.
-        resident: The ``id`` of each tensor that is expected to stay where it is. One that does not gets a slot later.
+        kernel: A function of tensors that are all on one device.
+        inputs: The inputs of one batch. The capture may write to them.
+        static_ids: The ``id`` of each input that is read in place. If its address changes soon, it is copied instead.
     """
 
-    def __init__(self, kernel: Callable[..., Any], inputs: Sequence[Tensor], resident: set[int]) -> None:
+    def __init__(self, kernel: Kernel, inputs: Sequence[Tensor], static_ids: set[int]) -> None:
         self._kernel = kernel
-        self._resident = [number for number, tensor in enumerate(inputs) if id(tensor) in resident]
-        self._recording: Recording | None = None
-        self._record(*inputs)
+        self._static = [index for index, tensor in enumerate(inputs) if id(tensor) in static_ids]
+        self._graph: CapturedGraph | None = None
+        self._capture(*inputs)
 
     @torch.no_grad()
-    def _record(self, *inputs: Tensor) -> None:
+    def _capture(self, *inputs: Tensor) -> None:
         self._replays = 0
-        self._addresses = self._addresses_in(inputs)
-        fixed = [tensor.detach() for tensor in inputs]
-        moving = set(range(len(inputs))).difference(self._resident)
-        slots = {number: _Slot(inputs[number]) for number in sorted(moving)}
-        for number, slot in slots.items():
-            fixed[number] = slot.tensor
+        self._addresses = self._static_addresses(inputs)
+        copied = set(range(len(inputs))).difference(self._static)
+        buffers = {index: _InputBuffer(inputs[index]) for index in sorted(copied)}
+        fixed = [buffers[index].tensor if index in copied else tensor.detach() for index, tensor in enumerate(inputs)]
         before = _versions(fixed)
-        recording = RECORDERS[inputs[0].device.type](self._kernel, fixed)
-        written = {number for number, version in _versions(fixed).items() if version != before[number]}
-        # BatchNorm's own kernels write the running statistics and leave their version.
-        written.update(number for number, slot in slots.items() if not slot.holds(inputs[number]))
-        if recording is None or _slots_hide_a_write(inputs, written, moving):
+        graph = CAPTURE_BY_DEVICE[inputs[0].device.type](self._kernel, fixed)
+        mutated = {index for index, version in _versions(fixed).items() if version != before[index]}
+        # BatchNorm's own kernels write the running statistics without changing their version.
+        mutated.update(index for index, buffer in buffers.items() if not buffer.equals(inputs[index]))
+        if graph is None or _mutates_shared_memory(inputs, mutated, copied):
             return
-        self._recording, self._slots = recording, slots
-        self._written_slots = sorted(written & moving)
-        self._written_in_place = sorted(written - moving)
+        self._graph, self._buffers = graph, buffers
+        self._mutated_buffers, self._mutated_static = sorted(mutated & copied), sorted(mutated - copied)
 
-    def _addresses_in(self, inputs: Sequence[Tensor]) -> list[int]:
-        return [inputs[number].data_ptr() for number in self._resident]
+    def _static_addresses(self, inputs: Sequence[Tensor]) -> list[int]:
+        return [inputs[index].data_ptr() for index in self._static]
 
-    def _follow(self, inputs: Sequence[Tensor]) -> None:
-        """Record again, for tensors that have moved."""
-        if self._replays < SETTLED_REPLAYS:
-            known = zip(self._resident, self._addresses)
-            self._resident = [number for number, address in known if inputs[number].data_ptr() == address]
-        self._recording, self._slots = None, {}  # first, so that the new one can have their memory
+    def _capture_again(self, inputs: Sequence[Tensor]) -> None:
+        """Replace the graph after the address of a static input has changed."""
+        if self._replays < MIN_STATIC_REPLAYS:
+            known = zip(self._static, self._addresses)
+            self._static = [index for index, address in known if inputs[index].data_ptr() == address]
+        self._graph, self._buffers = None, {}  # freed first, so that the new graph can reuse the memory
         try:
-            dry_run(self._record, inputs)
+            dry_run(self._capture, inputs)
         except Exception as error:
-            warn(f"Despite compile=True, a Step goes on without a CUDA graph: {error}")
+            warn(f"Despite compile=True, a Step continues without a CUDA graph: {error}")
 
     @torch.no_grad()
     def __call__(self, *inputs: Tensor) -> Any:
-        if self._recording is not None and self._addresses_in(inputs) != self._addresses:
-            self._follow(inputs)
-        if self._recording is None:
+        if self._graph is not None and self._static_addresses(inputs) != self._addresses:
+            self._capture_again(inputs)
+        if self._graph is None:
             return self._kernel(*inputs)
-        for number, slot in self._slots.items():
-            slot.fill(inputs[number])
-        self._recording.replay()
+        for index, buffer in self._buffers.items():
+            buffer.fill(inputs[index])
+        self._graph.replay()
         self._replays += 1
-        for number in self._written_slots:
-            inputs[number].copy_(self._slots[number].tensor)
-        if self._written_in_place:
-            # Autograd and a Feed go by a tensor's version, which a replay does not move.
-            torch.autograd.graph.increment_version([inputs[number] for number in self._written_in_place])
-        # The next replay of any recording overwrites the results, while a window still needs its gradients.
-        return torch_private.copies(self._recording.results)
+        for index in self._mutated_buffers:
+            inputs[index].copy_(self._buffers[index].tensor)
+        if self._mutated_static:
+            # Autograd and a Feed detect writes by a tensor's version, which a replay does not change.
+            torch.autograd.graph.increment_version([inputs[index] for index in self._mutated_static])
+        # The next replay of any graph overwrites the results, while gradient accumulation still needs them.
+        return torch_private.clone_each(self._graph.results)
 
 
-def _versions(inputs: Sequence[Tensor]) -> dict[int, object]:
-    return {n: torch_private.version(tensor) for n, tensor in enumerate(inputs) if not tensor.is_inference()}
+def _versions(inputs: Sequence[Tensor]) -> dict[int, int]:
+    return {i: torch_private.tensor_version(tensor) for i, tensor in enumerate(inputs) if not tensor.is_inference()}
 
 
-def _slots_hide_a_write(inputs: Sequence[Tensor], written: set[int], moving: set[int]) -> bool:
-    """Whether a write reaches memory that several inputs share. Their slots would not share it."""
-    sharers = collections.defaultdict(set)
-    for number, tensor in enumerate(inputs):
-        sharers[tensor.untyped_storage().data_ptr()].add(number)
-    return any(len(group) > 1 and group & moving and group & written for group in sharers.values())
+def _mutates_shared_memory(inputs: Sequence[Tensor], mutated: set[int], copied: set[int]) -> bool:
+    """Whether the kernel writes to memory that a copied input shares with another. The copy would not share it."""
+    by_storage = collections.defaultdict(set)
+    for index, tensor in enumerate(inputs):
+        by_storage[tensor.untyped_storage().data_ptr()].add(index)
+    return any(len(group) > 1 and group & copied and group & mutated for group in by_storage.values())
 
 
-def can_replay(lowered: GraphModule, inputs: Sequence[Any]) -> bool:
-    """Whether there is a recorder for this graph. A value from the host would be frozen in a recording."""
-    if not inputs or not all(isinstance(value, Tensor) and value.layout is torch.strided for value in inputs):
+def can_capture(lowered: GraphModule, inputs: Sequence[Any]) -> bool:
+    """Whether the whole graph runs on one GPU, with no known sync. A CUDA graph would freeze a value from the host."""
+    if not inputs or not all(map(is_strided, inputs)):
         return False
     # Only an operator's first result counts: attention also returns its random seed, on the host.
-    results = (tensors(node.meta.get("val")) for node in lowered.graph.nodes if node.target is not operator.getitem)
-    devices = {each[0].device for each in results if each}
-    if len(devices) != 1 or devices.pop().type not in RECORDERS:
-        return False
-    return not torch_private.is_known_to_sync(lowered)
+    nodes = [node for node in lowered.graph.nodes if node.target is not operator.getitem]
+    devices = {results[0].device for node in nodes if (results := tensors(inductor.fake_value(node)))}
+    return len(devices) == 1 and devices.pop().type in CAPTURE_BY_DEVICE and not inductor.is_known_to_sync(lowered)

@@ -1,57 +1,55 @@
-"""What a Step's batches have shown so far, and how the tracer is to see the next one."""
+"""Decide which axes of a Step's batches are traced with dynamic sizes."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-MOST_LENGTHS = 2  # of a static axis: a full batch and a short last one
+MAX_STATIC_SIZES = 2  # an axis stays static with the sizes of a full batch and of a short last batch
 
 
 class Batches:
-    """The tracer could keep this record itself, but no checkpoint would hold it. A tensor goes by its position.
+    """The sizes seen in a Step's batches. Dynamo can track them too, but its record would not be in checkpoints.
 
     Attributes:
-        lengths: The first few lengths of each axis of each tensor.
+        sizes: The first few different sizes, by the tensor's position in the batch and the axis.
     """
 
     def __init__(self) -> None:
-        self.lengths: dict[tuple[int, int], list[int]] = {}
-        self._last: list[torch.Size] = []
+        self.sizes: dict[tuple[int, int], list[int]] = {}
+        self._last_shapes: list[torch.Size] = []
 
     def note(self, batch: list[Tensor]) -> bool:
-        """Take in a batch's shapes, and say whether they have made a further axis dynamic."""
+        """Record a batch's shapes, and return whether they made another axis dynamic."""
         shapes = [tensor.shape for tensor in batch]
-        if shapes == self._last:
+        if shapes == self._last_shapes:
             return False
-        self._last = shapes
-        widened = False
-        for number, shape in enumerate(shapes):
-            for axis, length in enumerate(shape):
-                lengths = self.lengths.setdefault((number, axis), [])
-                # Lengths of 0 and 1 get traces of their own in any case.
-                if length > 1 and len(lengths) <= MOST_LENGTHS and length not in lengths:
-                    lengths.append(length)
-                    widened = widened or len(lengths) > MOST_LENGTHS
-        return widened
+        self._last_shapes, became_dynamic = shapes, False
+        for position, shape in enumerate(shapes):
+            for axis, size in enumerate(shape):
+                sizes = self.sizes.setdefault((position, axis), [])
+                # Dynamo always traces the sizes 0 and 1 separately.
+                if size > 1 and len(sizes) <= MAX_STATIC_SIZES and size not in sizes:
+                    sizes.append(size)
+                    became_dynamic |= len(sizes) > MAX_STATIC_SIZES
+        return became_dynamic
 
     @property
     def has_dynamic_axes(self) -> bool:
-        return any(len(lengths) > MOST_LENGTHS for lengths in self.lengths.values())
+        return any(len(sizes) > MAX_STATIC_SIZES for sizes in self.sizes.values())
 
     def dynamic_axes(self, batch: list[Tensor]) -> list[tuple[Tensor, int]]:
-        """Those of the batch that was noted last."""
+        """Each dynamic axis of ``batch``, with its tensor. The batch's shapes must have been recorded."""
         return [
             (tensor, axis)
-            for number, tensor in enumerate(batch)
+            for position, tensor in enumerate(batch)
             for axis in range(tensor.ndim)
-            if len(self.lengths[number, axis]) > MOST_LENGTHS
+            if len(self.sizes[position, axis]) > MAX_STATIC_SIZES
         ]
 
     def state_dict(self) -> dict[str, Any]:
-        lengths = [[*axis, *lengths] for axis, lengths in self.lengths.items()]
-        return {"lengths": lengths}
+        return {"lengths": [[*key, *sizes] for key, sizes in self.sizes.items()]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.lengths = {(number, axis): lengths for number, axis, *lengths in state.get("lengths", [])}
-        self._last = []
+        self.sizes = {(position, axis): sizes for position, axis, *sizes in state.get("lengths", [])}
+        self._last_shapes = []

@@ -1,7 +1,7 @@
-"""Fused kernels for SGD, Adam and AdamW, run on the optimizer's own state and settings.
+"""Step SGD, Adam and AdamW with torch's fused kernels, on the optimizer's own state and settings.
 
-Tensors and settings are looked up at every step, so nothing can be stale, and the optimizer is never switched to
-``fused=True``. Any step that is out of the ordinary is left to ``optimizer.step``.
+Tensors and settings are read at every step, so they cannot go stale. The optimizer is never set to ``fused=True``.
+Any unusual case is left to ``optimizer.step``.
 """
 
 import functools
@@ -16,19 +16,17 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from torchpipe.compile import torch_private
 
-_DTYPES = (torch.float32, torch.float64)
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a Python number would be made a tensor once per parameter
-_PLAIN = (nn.Parameter, Tensor)
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a Python number would become a tensor once per parameter
 _NO_STATE: dict[str, Any] = {}
-# For each group of each optimizer: a test for the layouts that were last found fit. It holds no tensors.
-_fit_layouts: WeakKeyDictionary[Optimizer, dict[tuple[int, ...], Callable[..., bool]]] = WeakKeyDictionary()
+# For each parameter group: a guard for the layouts that last passed `_checked_tensor_lists`. It holds no tensors.
+_layout_guards: WeakKeyDictionary[Optimizer, dict[tuple[int, ...], Callable[..., bool]]] = WeakKeyDictionary()
 
 
 def fused_step(optimizer: Optimizer) -> bool:
-    """Step all groups and return True, or step none and return False."""
+    """Step all parameter groups and return True, or step none and return False."""
     if type(optimizer) not in (SGD, Adam, AdamW) or torch_private.has_step_hooks(optimizer):
         return False
-    prepare = _sgd if type(optimizer) is SGD else _adam
+    prepare = _prepare_sgd if type(optimizer) is SGD else _prepare_adam
     steps = []
     for group in optimizer.param_groups:
         parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
@@ -40,45 +38,42 @@ def fused_step(optimizer: Optimizer) -> bool:
     with torch.no_grad():
         for step in steps:
             step()
-    torch_private.note_step(optimizer)
+    torch_private.mark_stepped(optimizer)
     return True
 
 
-def _columns(optimizer: Optimizer, parameters: list[Tensor], names: tuple[str, ...]) -> list[list[Any]] | None:
-    """The gradients, then the state under each name; or None if a fused kernel would get them wrong."""
+def _tensor_lists(optimizer: Optimizer, parameters: list[Tensor], names: tuple[str, ...]) -> Any:
+    """A list of the gradients, then a list for each state name. None if a fused kernel cannot take these tensors."""
     states = [optimizer.state.get(parameter, _NO_STATE) for parameter in parameters]
-    columns = [[parameter.grad for parameter in parameters], *([state.get(name) for state in states] for name in names)]
-    checks, key = _fit_layouts.setdefault(optimizer, {}), (id(parameters[0]), len(parameters), len(names))
-    if key in checks and checks[key](*parameters, *itertools.chain(*columns)):
-        return columns
-    inspected = _inspected_columns(optimizer, parameters, names)
-    if inspected is not None:
-        checks[key] = torch_private.layout_check([*parameters, *itertools.chain(*inspected)])
-    return inspected
+    lists = [[parameter.grad for parameter in parameters], *([state.get(name) for state in states] for name in names)]
+    guards, key = _layout_guards.setdefault(optimizer, {}), (id(parameters[0]), len(parameters), len(names))
+    if key in guards and guards[key](*parameters, *itertools.chain(*lists)):
+        return lists
+    checked = _checked_tensor_lists(parameters, states, names)
+    if checked is not None:
+        guards[key] = torch_private.layout_guard([*parameters, *itertools.chain(*checked)])
+    return checked
 
 
-def _inspected_columns(
-    optimizer: Optimizer, parameters: list[Tensor], names: tuple[str, ...]
-) -> list[list[Any]] | None:
+def _checked_tensor_lists(parameters: list[Tensor], states: list[dict[str, Any]], names: tuple[str, ...]) -> Any:
+    """The slow path of ``_tensor_lists``: check each tensor, and give state tensors their parameter's layout."""
     dtype, device = parameters[0].dtype, parameters[0].device
-    if dtype not in _DTYPES or device.type not in ("cpu", "cuda"):
+    if dtype not in (torch.float32, torch.float64) or device.type not in ("cpu", "cuda"):
         return None
     rows = []
-    for parameter in parameters:
+    for parameter, state in zip(parameters, states):
         gradient: Any = parameter.grad
-        if type(parameter) not in _PLAIN or parameter.dtype is not dtype or parameter.device != device:
+        if type(parameter) not in (nn.Parameter, Tensor) or parameter.dtype is not dtype or parameter.device != device:
             return None
         if gradient.layout is not torch.strided or not _is_dense(parameter):
             return None
-        # State is made by the optimizer itself: fused SGD cannot start some momentum buffers later than others.
-        state = optimizer.state.get(parameter, {})
         row = [gradient, *map(state.get, names)]
-        # The kernels walk all tensors in memory order, and do not check that it is the same order.
-        shape, strides = parameter.shape, parameter.stride()
         for column, tensor in enumerate(row):
-            if tensor is None or tensor.dtype is not dtype or tensor.shape != shape:
+            # The optimizer creates missing state: fused SGD cannot start some momentum buffers later than others.
+            if tensor is None or tensor.dtype is not dtype or tensor.shape != parameter.shape:
                 return None
-            if tensor.stride() != strides and not _same_order(tensor, parameter):
+            # The kernels read all tensors in memory order, and do not check that their orders agree.
+            if tensor.stride() != parameter.stride() and not _same_order(tensor, parameter):
                 if column == 0:
                     return None
                 row[column] = state[names[column - 1]] = torch.empty_like(parameter).copy_(tensor)
@@ -91,57 +86,39 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def _same_order(one: Tensor, other: Tensor) -> bool:
-    return one.is_cpu and all(a == b for a, b, length in zip(one.stride(), other.stride(), one.shape) if length > 1)
+    return one.is_cpu and all(a == b for a, b, size in zip(one.stride(), other.stride(), one.shape) if size > 1)
 
 
-def _sgd(optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor]) -> Callable[[], None] | None:
-    columns = _columns(optimizer, parameters, ("momentum_buffer",) if group["momentum"] else ())
-    if columns is None or torch_private.fused_sgd is None or isinstance(group["weight_decay"], Tensor):
+def _prepare_sgd(optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor]) -> Callable[[], None] | None:
+    kernel = torch_private.fused_kernel("sgd")
+    lists = kernel and _tensor_lists(optimizer, parameters, ("momentum_buffer",) if group["momentum"] else ())
+    if lists is None or isinstance(group["weight_decay"], Tensor):
         return None
-    return functools.partial(
-        torch_private.fused_sgd,
-        parameters,
-        columns[0],
-        columns[1] if group["momentum"] else [],
-        weight_decay=group["weight_decay"],
-        momentum=group["momentum"],
-        lr=group["lr"],
-        dampening=group["dampening"],
-        nesterov=group["nesterov"],
-        maximize=group["maximize"],
-        is_first_step=False,
-    )
+    settings = {name: group[name] for name in ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize")}
+    buffers = lists[1] if group["momentum"] else []
+    return functools.partial(kernel, parameters, lists[0], buffers, is_first_step=False, **settings)
 
 
-def _adam(optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor]) -> Callable[[], None] | None:
+def _prepare_adam(optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor]) -> Callable[[], None] | None:
     names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if group["amsgrad"] else ("exp_avg", "exp_avg_sq")
-    columns = _columns(optimizer, parameters, names)
-    kernel = torch_private.fused_adamw if group["decoupled_weight_decay"] else torch_private.fused_adam
+    kernel = torch_private.fused_kernel("adamw" if group["decoupled_weight_decay"] else "adam")
+    lists = kernel and _tensor_lists(optimizer, parameters, names)
     beta1, beta2 = group["betas"]
-    if columns is None or kernel is None or isinstance(beta1, Tensor):
+    if lists is None or isinstance(beta1, Tensor):
         return None
+    settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
     counts = [optimizer.state[parameter]["step"] for parameter in parameters]
 
     def step() -> None:
         torch_private.add_to_each(counts, [_ONE] * len(counts) if counts[0].is_cpu else 1)
-        kernel(
-            parameters,
-            *columns[:3],
-            columns[3] if group["amsgrad"] else [],
-            counts if parameters[0].is_cpu else _mirrored(counts, parameters[0].device),
-            lr=group["lr"],
-            beta1=beta1,
-            beta2=beta2,
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=group["amsgrad"],
-            maximize=group["maximize"],
-        )
+        on_device = counts if parameters[0].is_cpu else _counts_on_device(counts, parameters[0].device)
+        maxima = lists[3] if group["amsgrad"] else []
+        kernel(parameters, *lists[:3], maxima, on_device, beta1=beta1, beta2=beta2, **settings)
 
     return step
 
 
-def _mirrored(counts: list[Tensor], device: torch.device) -> list[Tensor]:
-    """An unfused Adam counts its steps on the host, and the kernel reads them on the device."""
+def _counts_on_device(counts: list[Tensor], device: torch.device) -> list[Tensor]:
+    """An unfused Adam counts its steps on the host, and the fused kernel reads them on the device."""
     on_device = functools.cache(lambda count: torch.full((), count, dtype=torch.float32, device=device))
     return [on_device(count.item()) if count.is_cpu else count for count in counts]

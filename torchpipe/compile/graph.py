@@ -1,4 +1,4 @@
-"""One trace of a Step: joined with its backward pass, compiled, and checked against an eager run."""
+"""One trace of a Step: joined with its backward pass, compiled, and compared with eager mode."""
 
 import copy
 import functools
@@ -10,204 +10,201 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from torchpipe.compile import torch_private
 from torchpipe.compile.assignments import defer_assignments
-from torchpipe.compile.compiling import detached, fastest, generated
 from torchpipe.compile.joint_gradients import Computed
-from torchpipe.compile.verify import Fallback, Kernel, Trial, dry_run
+from torchpipe.compile.lowering import compile_function, compile_with_inductor
+from torchpipe.compile.torch_private.dynamic_shapes import SymbolicInputs
+from torchpipe.compile.torch_private.dynamo import example_value
+from torchpipe.compile.verify import Fallback, Kernel, compare_with_eager, detached, dry_run, is_strided
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def mark_loss(loss: Tensor, held: int) -> Tensor:
-    """Leave a node in the trace that says which tensor is the loss, and a guard on ``held``."""
+def mark_loss(loss: Tensor, num_parameters: int) -> Tensor:
+    """Mark the loss with a node in the trace. Passing ``num_parameters`` makes Dynamo guard on that number."""
     return loss
 
 
 class Graph:
-    """A trace, and what runs in its place.
+    """A graph that Dynamo traced, and its compiled form.
 
     Attributes:
-        module: The trace itself, which runs eager kernels under autograd.
-        loss: Which of its outputs is the loss, if the gradients are worked out along with it.
-        facts: The shapes and Python values that it holds for, by where they were read.
-        name: A digest of those facts.
-        assigned: The inputs whose ``data`` it assigns to. Their new values are its last outputs.
-        compiled: What runs in its place.
-        is_checked: Whether that has been compared with an eager step.
+        module: The traced graph, which runs eager kernels under autograd.
+        loss: The index of the loss among the outputs, if the compiled form also computes the gradients.
+        facts: The shapes and Python values that the trace is guarded on, by the expression that read them.
+        name: A hash of the values in ``facts``. Checkpoints store it, so the text of those values must not change.
+        assigned: The indices of the inputs whose ``data`` is assigned to. Their new values are the last outputs.
+        compiled: The compiled form, or None before ``compile``.
+        is_checked: Whether the compiled form has been compared with eager mode.
     """
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
-        self.module, self.name, nodes = module, "", module.graph
+        self.module, self.name, graph = module, "", module.graph
         self.compiled: Any = None
         self.loss: int | None = None
         self.facts: dict[str, str] = {}
         self.is_checked = False
-        placeholders = nodes.find_nodes(op="placeholder")
-        self._lengths = [number for number, value in enumerate(inputs) if not isinstance(value, Tensor)]
-        self._traced = [torch_private.traced_value(node) for node in placeholders] if self._lengths else []
-        for node, value in zip(placeholders, self._traced or inputs):
+        placeholders = graph.find_nodes(op="placeholder")
+        self._size_indices = [index for index, value in enumerate(inputs) if not isinstance(value, Tensor)]
+        self._fake_inputs = list(map(example_value, placeholders)) if self._size_indices else []
+        for node, value in zip(placeholders, self._fake_inputs or inputs):
             if isinstance(value, Tensor):
                 kind = f"{tuple(value.shape)} {value.dtype}{' with a gradient' * value.requires_grad}"
                 self.facts[f"the tensor {node.name.strip('_').removeprefix('l_')}"] = kind
-        self.assigned = defer_assignments(nodes, inputs)
-        outputs = nodes.find_nodes(op="output")[0].args[0]
-        # Only a separate backward pass saves the memory that activation checkpointing is there to save.
-        recomputes = any("checkpoint" in str(node.target) for node in nodes.nodes if node.op == "call_function")
-        for mark in nodes.find_nodes(op="call_function", target=mark_loss):
+        self.assigned = defer_assignments(graph, inputs)
+        outputs = graph.find_nodes(op="output")[0].args[0]
+        # Activation checkpointing saves memory only if the backward pass is compiled separately.
+        recomputes = any("checkpoint" in str(node.target) for node in graph.nodes if node.op == "call_function")
+        for mark in graph.find_nodes(op="call_function", target=mark_loss):
             if mark.args[0] in outputs and not recomputes:
                 self.loss = outputs.index(mark.args[0])
-            nodes.erase_node(mark)
+            graph.erase_node(mark)
         module.recompile()
-        self._outputs = len(outputs)
-        self._leaves: list[int] = []
-        self._shared: list[int] = []
+        self._num_outputs = len(outputs)
+        self._leaf_indices: list[int] = []
 
     def take_name(self) -> None:
-        """Once the facts are complete. Branches on a dynamic length are no facts, but show in the code."""
-        known = repr(sorted(self.facts.values())) + (self.module.code if self._lengths else "")
-        self.name = hashlib.sha256(known.encode()).hexdigest()[:16]
+        """Set ``name``, once ``facts`` is complete. A branch on a dynamic size shows only in the graph's code."""
+        text = repr(sorted(self.facts.values())) + (self.module.code if self._size_indices else "")
+        self.name = hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def compile(
         self,
         inputs: Sequence[Any],
-        lengths: list[int],
-        seed: Tensor | None,
-        wanted: set[Tensor] | None,
-        others_follow: bool,
-        resident: set[int],
+        size_hints: list[int],
+        grad_output: Tensor | None,
+        parameters: set[Tensor] | None,
+        has_later_backward: bool,
+        static_ids: set[int],
     ) -> str | None:
-        """Set ``compiled``, and say in what it falls short. The inputs and the random generators stay as they are.
+        """Set ``compiled``, and return a warning if a stage failed. The inputs and the RNG state do not change.
 
         Args:
             inputs: This batch's inputs.
-            lengths: The usual value of each dynamic length, by which kernels are chosen.
-            seed: The gradient of the loss itself, if there is a loss.
-            wanted: The parameters to differentiate, or None for all.
-            others_follow: Whether the chain goes on to a Backward that this graph does not feed.
-            resident: The ``id`` of each input that is not the batch's, such as a parameter.
+            size_hints: The typical value of each dynamic size, by which kernels are chosen.
+            grad_output: The gradient of the loss itself, if there is a loss.
+            parameters: The parameters that need gradients, or None for all.
+            has_later_backward: Whether a later Backward in the chain takes its loss from another Step.
+            static_ids: The ``id`` of each input that is not part of the batch, such as a parameter.
         """
-        reaches = dry_run(self._reaches, inputs)
-        eager: Kernel = self.module
+        dependencies, _ = dry_run(self._dependencies, inputs)
+        self._eager: Kernel = self.module
         if self.loss is not None:
-            reached = reaches[self.loss]
-            self._leaves = [n for n in reached if wanted is None or inputs[n] in wanted or not inputs[n].is_leaf]
-            if not self._leaves:
-                raise Fallback("its loss reaches none of the parameters that are optimized")
-            if others_follow and any(reach and set(self._leaves).isdisjoint(reach) for reach in reaches):
-                raise Fallback("it leaves a tensor with a graph that a later Step might use. Detach it")
-            eager, inputs = self._joint(self.loss), [*inputs, seed]
-        elif len({tuple(reach) for reach in reaches if reach}) > 1:
-            # A compiled backward pass gives zeros where autograd gives None, and an optimizer tells the two apart.
+            used = dependencies[self.loss]
+            leaves = [i for i in used if parameters is None or inputs[i] in parameters or not inputs[i].is_leaf]
+            self._leaf_indices = leaves
+            if not leaves:
+                raise Fallback("its loss depends on none of the parameters that are optimized")
+            if has_later_backward and any(each and set(leaves).isdisjoint(each) for each in dependencies):
+                raise Fallback("it leaves a tensor with an autograd graph that a later Step might use. Detach it")
+            self._eager, inputs = self._forward_and_backward(self.loss), [*inputs, grad_output]
+        elif len({tuple(each) for each in dependencies if each}) > 1:
+            # A compiled backward pass gives zeros where autograd gives None, and optimizers treat those differently.
             raise Fallback(
-                "its outputs depend on different parameters. Work out the loss in the Step, and put none of your own "
-                "operators between it and Backward"
+                "its outputs depend on different parameters. Compute the loss in the Step, and put none of your own "
+                "operators between the Step and Backward"
             )
-        symbols = torch_private.Symbols(self._traced, lengths) if lengths else None
-        examples = inputs if symbols is None else [*symbols.inputs, *map(symbols.fake, inputs[len(self._traced) :])]
-        if self.loss is None and any(reaches):
+        examples, symbolic = inputs, SymbolicInputs(self._fake_inputs, size_hints) if size_hints else None
+        if symbolic is not None:
+            examples = [*symbolic.inputs, *map(symbolic.fake, inputs[len(self._fake_inputs) :])]
+        if self.loss is None and any(dependencies):
             if self.module.graph.find_nodes(op="call_method", target="requires_grad_"):
-                raise Fallback("it differentiates by its inputs, and one of your operators stands before its Backward")
-            self.compiled, shortfall = generated(self.module, examples), None
+                raise Fallback("it needs gradients for its inputs, and one of your operators comes before Backward")
+            self.compiled, warning = compile_with_inductor(self.module, examples), None
         else:
-            self.compiled, shortfall = fastest(eager, examples, Trial(eager, inputs, self._outputs), resident)
-        self._eager = eager
-        if symbols is not None:
-            self._holds_for = symbols.conditions()
-        return shortfall
+            self.compiled, warning = compile_function(self._eager, examples, inputs, self._num_outputs, static_ids)
+        if symbolic is not None:
+            self._size_guard = symbolic.guard()
+        return warning
 
     def lengths(self, inputs: Sequence[Any]) -> list[int]:
-        """This batch's value for each dynamic length."""
-        return [inputs[number] for number in self._lengths]
+        """This batch's value for each dynamic size."""
+        return [inputs[index] for index in self._size_indices]
 
     def fits(self, inputs: Sequence[Any]) -> bool:
-        """Whether the kernels hold for these lengths. A long sum, for one, is added up otherwise than a short one."""
-        return not self._lengths or self._holds_for(*self.lengths(inputs))
+        """Whether the kernels are valid for this batch's sizes. A long sum needs another kernel than a short one."""
+        return not self._size_indices or self._size_guard(*self.lengths(inputs))
 
     @functools.cached_property
     def for_other_lengths(self) -> "Graph":
-        """The same trace, yet to be compiled, for the batches that do not fit."""
-        twin = copy.copy(self)
-        twin.name = f"{self.name}+"
-        twin.compiled, twin.is_checked = None, False
-        return twin
+        """An uncompiled copy of this trace, for the batches that the kernels are not valid for."""
+        other = copy.copy(self)
+        other.name, other.compiled, other.is_checked = f"{self.name}+", None, False
+        return other
 
-    def check(self, inputs: Sequence[Any], seed: Tensor | None) -> None:
-        """Compare the compiled form with an eager step, on a batch that fits."""
-        trial = Trial(self._eager, inputs if seed is None else [*inputs, seed], self._outputs)
-        outcome = trial.run(self.compiled)
-        if not trial.accepts(outcome):
-            raise Fallback("its compiled form gave other results than an eager step")
-        self._shared = self._shared_gradients(outcome.results, trial.inputs)
+    def check(self, inputs: Sequence[Any], grad_output: Tensor | None) -> None:
+        """Compare the compiled form with eager mode, on a batch that the kernels are valid for."""
+        inputs = inputs if grad_output is None else [*inputs, grad_output]
+        results = compare_with_eager("its compiled form", self.compiled, self._eager, inputs, self._num_outputs)
+        self._gradients_to_copy = self._find_gradients_to_copy(results, inputs)
         self.is_checked = True
 
-    def run_with_gradients(self, inputs: Sequence[Any], seed: Tensor) -> tuple[Sequence[Any], Computed]:
-        """The trace's outputs, and the gradients of its loss."""
-        results = self.compiled(*inputs, seed)
-        leaves = [inputs[number] for number in self._leaves]
-        gradients = list(results[self._outputs :])
-        for number in self._shared:
-            gradients[number] = torch.empty_like(leaves[number]).copy_(gradients[number])
-        return results[: self._outputs], Computed(results[self.loss], seed, leaves, gradients)
+    def run_with_gradients(self, inputs: Sequence[Any], grad_output: Tensor) -> tuple[Sequence[Any], Computed]:
+        """Return the trace's outputs, and the gradients of its loss."""
+        results = self.compiled(*inputs, grad_output)
+        leaves = [inputs[index] for index in self._leaf_indices]
+        gradients = list(results[self._num_outputs :])
+        for index in self._gradients_to_copy:
+            gradients[index] = torch.empty_like(leaves[index]).copy_(gradients[index])
+        return results[: self._num_outputs], Computed(results[self.loss], grad_output, leaves, gradients)
 
-    def _reaches(self, *given: Any) -> list[list[int]]:
-        """For each output, the inputs that its gradient would reach."""
-        inputs = [v.detach().requires_grad_(v.requires_grad) if isinstance(v, Tensor) else v for v in given]
-        numbers = {id(value): number for number, value in enumerate(inputs)}
-        before = _memory(inputs)
+    def _dependencies(self, *args: Any) -> list[list[int]]:
+        """For each output, the indices of the inputs that its backward pass would give a gradient."""
+        inputs = [v.detach().requires_grad_(v.requires_grad) if isinstance(v, Tensor) else v for v in args]
+        indices = {id(value): index for index, value in enumerate(inputs)}
+        before = _addresses_and_layouts(inputs)
         outputs = self.module(*inputs)
-        if _memory(inputs) != before:
+        if _addresses_and_layouts(inputs) != before:
             raise Fallback(
-                "it gives a parameter or an input other memory or another shape, as `weight.data = ...` does. "
+                "it replaces the memory or the shape of a parameter or an input, as `weight.data = ...` does. "
                 "Write `weight.data.copy_(...)`"
             )
-        reaches = []
+        dependencies = []
         for output in outputs:
-            seen, waiting = set(), [getattr(output, "grad_fn", None)]
-            while waiting:
-                if (node := waiting.pop()) is not None and node not in seen:
+            seen, stack = set(), [getattr(output, "grad_fn", None)]
+            while stack:
+                if (node := stack.pop()) is not None and node not in seen:
                     seen.add(node)
-                    waiting += [earlier for earlier, _ in node.next_functions]
-            found = (numbers.get(id(getattr(node, "variable", None))) for node in seen)
-            reaches.append(sorted(number for number in found if number is not None))
-        return reaches
+                    stack += [earlier for earlier, _ in node.next_functions]
+            found = (indices.get(id(getattr(node, "variable", None))) for node in seen)
+            dependencies.append(sorted(index for index in found if index is not None))
+        return dependencies
 
-    def _joint(self, position: int) -> Kernel:
-        """The function from the inputs and the seed to the outputs and the gradients."""
-        module, numbers = self.module, self._leaves
+    def _forward_and_backward(self, loss_index: int) -> Kernel:
+        """The joint function: from the inputs and ``grad_output`` to the outputs and the gradients."""
+        module, leaf_indices = self.module, self._leaf_indices
 
-        def joint(*given: Any) -> list[Any]:
-            *inputs, seed = detached(given)
-            leaves = [inputs[number].requires_grad_() for number in numbers]
+        def joint(*args: Any) -> list[Any]:
+            *inputs, grad_output = detached(args)
+            leaves = [inputs[index].requires_grad_() for index in leaf_indices]
             with torch.enable_grad():
                 outputs = module(*inputs)
-                loss = outputs[position]
+                loss = outputs[loss_index]
                 if loss.numel() != 1:
-                    raise Fallback("its loss is not one number")
-                gradients = torch.autograd.grad(loss, leaves, seed.to(loss).expand_as(loss))
-            if any(gradient.layout is not torch.strided for gradient in gradients):
+                    raise Fallback("its loss is not a single number")
+                gradients = torch.autograd.grad(loss, leaves, grad_output.to(loss).expand_as(loss))
+            if not all(map(is_strided, gradients)):
                 raise Fallback("it has sparse gradients")
-            return [*detached(outputs), *map(_laid_out, gradients, leaves)]
+            return [*detached(outputs), *map(_in_layout_of_leaf, gradients, leaves)]
 
         return joint
 
-    def _shared_gradients(self, results: Sequence[Any], inputs: Sequence[Any]) -> list[int]:
-        """Those that are not theirs alone to overwrite, as when two parameters are added and get the same tensor."""
-        others = [*inputs, *results[: self._outputs], *self.module.buffers()]
-        taken = {v.untyped_storage().data_ptr() for v in others if isinstance(v, Tensor) and v.layout is torch.strided}
-        shared = []
-        for number, (gradient, leaf) in enumerate(zip(results[self._outputs :], self._leaves)):
+    def _find_gradients_to_copy(self, results: Sequence[Any], inputs: Sequence[Any]) -> list[int]:
+        """The gradients that have the wrong strides or share memory, as those of two added parameters do."""
+        others = [*inputs, *results[: self._num_outputs], *self.module.buffers()]
+        in_use = {value.untyped_storage().data_ptr() for value in others if is_strided(value)}
+        to_copy = []
+        for index, (gradient, leaf) in enumerate(zip(results[self._num_outputs :], self._leaf_indices)):
             address = gradient.untyped_storage().data_ptr()
-            if address in taken or gradient.stride() != inputs[leaf].stride():
-                shared.append(number)
-            taken.add(address)
-        return shared
+            if address in in_use or gradient.stride() != inputs[leaf].stride():
+                to_copy.append(index)
+            in_use.add(address)
+        return to_copy
 
 
-def _memory(values: Sequence[Any]) -> list[Any]:
-    dense = [value for value in values if isinstance(value, Tensor) and value.layout is torch.strided]
-    return [(tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in dense]
+def _addresses_and_layouts(values: Sequence[Any]) -> list[Any]:
+    return [(value.data_ptr(), value.shape, value.stride()) for value in values if is_strided(value)]
 
 
-def _laid_out(gradient: Tensor, leaf: Tensor) -> Tensor:
-    """``gradient`` in the memory layout that autograd would give ``leaf.grad``."""
+def _in_layout_of_leaf(gradient: Tensor, leaf: Tensor) -> Tensor:
+    """``gradient`` with the strides that autograd would give ``leaf.grad``."""
     return gradient if gradient.stride() == leaf.stride() else torch.empty_like(leaf).copy_(gradient)

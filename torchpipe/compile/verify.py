@@ -1,96 +1,78 @@
-"""Trying a compiled function out, beside the eager one, without leaving a trace."""
+"""Compare a compiled function with the eager one, in dry runs that leave the inputs and the RNG state unchanged."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchpipe.utils import rng_state
-from torchpipe.utils.nested import detach
 
 Kernel = Callable[..., Any]
-TOLERANCE = 0.1  # of a tensor's norm: it is there to catch gross faults, also in half precision
-ROUNDING = 1e-5
+TOLERANCE = 0.1  # relative to a tensor's norm: the comparison is for gross errors, also in half precision
+ROUNDING = 1e-5  # the largest in-place change that may be a rounding error
 
 
 class Fallback(Exception):
-    """A Step that was traced, and still has to run eagerly. The message says why."""
+    """Raised where a Step cannot be compiled and has to run eagerly. The message is the fallback reason."""
 
 
 def first_line(error: BaseException) -> str:
+    """The first line of an error's message, for use inside a warning."""
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
 
 
-def dry_run(function: Kernel, inputs: Sequence[Any]) -> Any:
-    """Call ``function``, then undo its random draws and what it wrote to its inputs, such as running statistics."""
-    with _undone(inputs):
-        return function(*inputs)
+def detached(values: Sequence[Any]) -> list[Any]:
+    """``values`` with each tensor detached."""
+    return [value.detach() if isinstance(value, Tensor) else value for value in values]
 
 
-@contextlib.contextmanager
-def _undone(inputs: Sequence[Any]) -> Iterator[dict[int, Tensor]]:
-    """After the block, the dict holds the changes that were undone."""
-    before = {
-        number: value.detach().clone()
-        for number, value in enumerate(inputs)
-        if isinstance(value, Tensor) and value.layout is torch.strided
-    }
+def is_strided(value: Any) -> bool:
+    """Whether ``value`` is a tensor that is not sparse."""
+    return isinstance(value, Tensor) and value.layout is torch.strided
+
+
+def dry_run(function: Kernel, inputs: Sequence[Any]) -> tuple[Any, dict[int, Tensor]]:
+    """Call ``function``, then restore the RNG state and the inputs that it changed, such as running statistics.
+
+    Returns its result, and the difference that it made to each changed input, by index.
+    """
+    saved = {index: value.detach().clone() for index, value in enumerate(inputs) if is_strided(value)}
     changes: dict[int, Tensor] = {}
     try:
         with rng_state.preserved():
-            yield changes
+            return function(*inputs), changes
     finally:
-        for number, earlier in before.items():
-            value = inputs[number].data
-            if not torch.equal(value, earlier):
-                dtype = torch.promote_types(value.dtype, torch.float64)
-                changes[number] = (value.to(dtype) - earlier.to(dtype)).nan_to_num(0, 0, 0)
-                value.copy_(earlier)
+        for index, before in saved.items():
+            after = inputs[index].data
+            if not torch.equal(after, before):
+                dtype = torch.promote_types(after.dtype, torch.float64)
+                changes[index] = (after.to(dtype) - before.to(dtype)).nan_to_num(0, 0, 0)
+                after.copy_(before)
 
 
-class Outcome(NamedTuple):
-    """All that a function did: its results, and how much each input that it wrote to has changed."""
+def compare_with_eager(name: str, kernel: Kernel, eager: Kernel, inputs: Sequence[Any], num_outputs: int) -> Any:
+    """Return the results of a dry run of ``kernel``. Raise Fallback if they or its writes differ from eager's.
 
-    results: list[Any]
-    changes: dict[int, Tensor]
-
-
-class Trial:
-    """What an eager step does with one batch. Its results are ``outputs`` outputs, and then gradients."""
-
-    def __init__(self, eager: Kernel, inputs: Sequence[Any], outputs: int) -> None:
-        self.inputs, self.outputs = inputs, outputs
-        self._eager = eager
-
-    @functools.cached_property
-    def expected(self) -> Outcome:
-        return self.run(self._eager)
-
-    def run(self, kernel: Kernel) -> Outcome:
-        with _undone(self.inputs) as changes:
-            results = detach(list(kernel(*self.inputs)))
-        return Outcome(results, changes)
-
-    def accepts(self, outcome: Outcome) -> bool:
-        pairs = list(zip(outcome.results, self.expected.results, strict=True))
-        if not _alike(pairs[: self.outputs]) or not _alike(pairs[self.outputs :]):
-            return False
-        got, wanted = outcome.changes, self.expected.changes
-        # A write that only one of them makes is a fault, however small it is beside the other writes.
-        for number in got.keys() ^ wanted.keys():
-            if (got | wanted)[number].abs().max() > ROUNDING:
-                return False
-        return _alike([(got[number], wanted[number]) for number in got.keys() & wanted.keys()])
+    Both functions return ``num_outputs`` outputs, and then gradients. ``name`` describes the kernel in the message.
+    """
+    results, changes = dry_run(lambda *args: detached(kernel(*args)), inputs)
+    expected, eager_changes = dry_run(lambda *args: detached(eager(*args)), inputs)
+    pairs = list(zip(results, expected, strict=True))
+    writes = [(changes[index], eager_changes[index]) for index in changes.keys() & eager_changes.keys()]
+    # A write that only one side makes is an error, however small it is compared with the other writes.
+    one_sided = [(changes | eager_changes)[index] for index in changes.keys() ^ eager_changes.keys()]
+    is_close = all(map(_are_close, (pairs[:num_outputs], pairs[num_outputs:], writes)))
+    if not is_close or any(change.abs().max() > ROUNDING for change in one_sided):
+        raise Fallback(f"{name} gave other results than an eager step")
+    return results
 
 
-def _alike(pairs: list[tuple[Any, Any]]) -> bool:
-    # An overflow, as under a gradient scaler that has yet to settle, leaves nothing to compare.
+def _are_close(pairs: list[tuple[Any, Any]]) -> bool:
+    # An eager result that overflowed, as in a GradScaler's first steps, cannot be compared.
     pairs = [(a, b) for a, b in pairs if isinstance(b, Tensor) and b.is_floating_point() and b.isfinite().all()]
-    sizes = [float(wanted.double().norm()) for _, wanted in pairs]
-    # Some gradients are nothing but rounding, such as that of a bias before a BatchNorm.
-    floor = TOLERANCE * max(sizes, default=0) + 1e-6
-    errors = [float((got.double() - wanted.double()).norm()) for got, wanted in pairs]
-    return all(error <= TOLERANCE * (size + floor) for error, size in zip(errors, sizes))
+    norms = [float(expected.double().norm()) for _, expected in pairs]
+    # Some gradients are only rounding error, such as that of a bias before a BatchNorm.
+    floor = TOLERANCE * max(norms, default=0) + 1e-6
+    errors = [float((actual.double() - expected.double()).norm()) for actual, expected in pairs]
+    return all(error <= TOLERANCE * (norm + floor) for error, norm in zip(errors, norms))

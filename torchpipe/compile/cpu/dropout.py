@@ -1,18 +1,18 @@
-"""Dropout's masks: the very ones that an eager step draws, in its order, from a vectorised Mersenne Twister."""
+"""Dropout masks from a vectorised Mersenne Twister: the same masks as in eager mode, drawn in the same order."""
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchpipe.compile import torch_private
-from torchpipe.compile.cpu.operators import aten, define
+from torchpipe.compile.cpu.op_helpers import aten, define_op
+from torchpipe.compile.torch_private.cpp import build_kernel
+from torchpipe.compile.torch_private.inductor import untraced
 
-# torch takes two words of the twister for each element, and compares their low 53 bits with p.
-_TWISTER = """
+# For each element, torch takes two 32-bit words from the generator, and compares their low 53 bits with p.
+_SOURCE = """
 #include <algorithm>
 #include <cstdint>
 
@@ -66,75 +66,76 @@ extern "C" void kernel(uint8_t* bytes, uint8_t* __restrict mask, int64_t count, 
 """
 
 
-def _draw(twister: Any, mask: Tensor, p: float, generator: torch.Generator) -> Tensor:
+def _draw(kernel: Any, mask: Tensor, p: float, generator: torch.Generator) -> Tensor:
     state = generator.get_state()
-    twister(state, mask, mask.numel(), math.ceil(p * 2**53))
+    kernel(state, mask, mask.numel(), math.ceil(p * 2**53))
     generator.set_state(state)
     return mask
 
 
 @functools.cache
-def _twister() -> Any:
-    """The kernel, if it can be built and agrees with torch, whose state and method are not promised to stay."""
+def _kernel() -> Any:
+    """The C++ kernel, or None if the build fails or its masks differ from torch's, whose algorithm may change."""
     ours, theirs = torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)
     if ours.get_state().numel() != 5056:
         return None
-    twister = torch_private.build(["uint8_t*", "uint8_t*", "int64_t", "int64_t"], _TWISTER)
-    for count in (5, 1000, 40_000) if twister else ():
-        mask = _draw(twister, torch.empty(count, dtype=torch.uint8, device="cpu"), 0.7, ours)
+    kernel = build_kernel(["uint8_t*", "uint8_t*", "int64_t", "int64_t"], _SOURCE)
+    for count in (5, 1000, 40_000) if kernel else ():
+        mask = _draw(kernel, torch.empty(count, dtype=torch.uint8, device="cpu"), 0.7, ours)
         expected = torch.empty(count, device="cpu").bernoulli_(0.7, generator=theirs)
         later = [torch.rand(1, generator=generator, device="cpu") for generator in (ours, theirs)]
         if not torch.equal(mask, expected) or not torch.equal(*later):
             return None
-    return twister
+    return kernel
 
 
-def _blank(shape: list[int], strides: list[int], *_: Any) -> Tensor:
+def _empty_mask(shape: list[int], strides: list[int], *_: Any) -> Tensor:
     return torch.empty_strided(shape, strides, dtype=torch.uint8, device="cpu")
 
 
 def _bernoulli(shape: list[int], strides: list[int], p: float, _: list[Tensor]) -> Tensor:
-    mask, twister = _blank(shape, strides), _twister()
-    if twister is None or not mask.numel():
+    mask, kernel = _empty_mask(shape, strides), _kernel()
+    if kernel is None or not mask.numel():
         return mask.bernoulli_(p)
-    return _draw(twister, mask, p, torch.default_generator)
+    return _draw(kernel, mask, p, torch.default_generator)
 
 
-bernoulli = define(
+bernoulli = define_op(
     "bernoulli",
     "(SymInt[] shape, SymInt[] strides, float p, Tensor[] after) -> Tensor",
     _bernoulli,
-    _blank,
+    _empty_mask,
     torch.Tag.flexible_layout,
     torch.Tag.nondeterministic_seeded,
 )
 
 
-def _mask(drawn: list[Tensor], like: Tensor, p: float) -> Tensor:
-    """In its eager layout, and after the mask before it. Inductor would change both."""
-    dense = torch_private.untraced(torch.empty_like, like)
-    after = drawn[-1:] or [like.new_empty(0)]
-    drawn.append(bernoulli(list(dense.shape), list(dense.stride()), p, after))
-    return drawn[-1]
+def _next_mask(masks: list[Tensor], like: Tensor, p: float) -> Tensor:
+    """Draw a mask with its eager strides. It depends on the previous mask, so that Inductor keeps their order."""
+    dense = untraced(torch.empty_like, like)
+    after = masks[-1:] or [like.new_empty(0)]
+    masks.append(bernoulli(list(dense.shape), list(dense.stride()), p, after))
+    return masks[-1]
 
 
-def _fill(drawn: list[Tensor], x: Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
+def _bernoulli_in_place(masks: list[Tensor], x: Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
     if not x.is_cpu or generator is not None or not 0 <= p <= 1:
         return NotImplemented
-    return x.copy_(_mask(drawn, x, p))
+    return x.copy_(_next_mask(masks, x, p))
 
 
-def _dropout(drawn: list[Tensor], x: Tensor, p: float, train: bool | None) -> Any:
-    """What dropout is traced as when shapes are dynamic."""
+def _native_dropout(masks: list[Tensor], x: Tensor, p: float, train: bool | None) -> Any:
+    """Dropout is traced as ``native_dropout`` with dynamic shapes, and otherwise as ``bernoulli_``."""
     if not x.is_cpu or train is False or not 0 < p < 1:
         return NotImplemented
-    mask = _mask(drawn, x, 1 - p)
+    mask = _next_mask(masks, x, 1 - p)
     return x * mask * (1 / (1 - p)), mask != 0
 
 
-def rewrites() -> dict[Any, Callable[..., Any]]:
-    drawn: list[Tensor] = []
+def decompositions() -> dict[Any, Any]:
+    """A new table for one graph."""
+    masks: list[Tensor] = []
     return {
-        aten.bernoulli_.float: functools.partial(_fill, drawn),
-        aten.native_dropout.default: functools.partial(_dropout, drawn),
+        aten.bernoulli_.float: functools.partial(_bernoulli_in_place, masks),
+        aten.native_dropout.default: functools.partial(_native_dropout, masks),
     }

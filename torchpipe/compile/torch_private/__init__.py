@@ -1,132 +1,125 @@
-"""Every private part of torch that capture uses. Where one is missing, its caller takes a slower, public route."""
+"""All private torch API that ``compile=True`` uses. ``lookup`` says what happens when a name is missing.
+
+This file covers tensors, hooks, optimizers and CUDA. The other files cover torch's compiler.
+"""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
 from torch.optim import Optimizer
 
-from torchpipe.compile.torch_private.compiler import generate_kernels as generate_kernels
-from torchpipe.compile.torch_private.compiler import in_memory as in_memory
-from torchpipe.compile.torch_private.compiler import is_fake as is_fake
-from torchpipe.compile.torch_private.compiler import lower as lower
-from torchpipe.compile.torch_private.compiler import untraced as untraced
-from torchpipe.compile.torch_private.cpp import build as build
-from torchpipe.compile.torch_private.finding import find, unknown
-from torchpipe.compile.torch_private.finding import version as version
-from torchpipe.compile.torch_private.symbols import Symbols as Symbols
-from torchpipe.compile.torch_private.symbols import usual as usual
-from torchpipe.compile.torch_private.tracer import forget_traces_with as forget_traces_with
-from torchpipe.compile.torch_private.tracer import marked_dynamic as marked_dynamic
-from torchpipe.compile.torch_private.tracer import strict_tracing as strict_tracing
-from torchpipe.compile.torch_private.tracer import traced_value as traced_value
-from torchpipe.compile.torch_private.tracer import without_tracing as without_tracing
+from torchpipe.compile.torch_private.dynamo import forget_traces_with as forget_traces_with
+from torchpipe.compile.torch_private.dynamo import marked_dynamic as marked_dynamic
+from torchpipe.compile.torch_private.dynamo import strict_tracing as strict_tracing
+from torchpipe.compile.torch_private.dynamo import without_tracing as without_tracing
+from torchpipe.compile.torch_private.lookup import MissingTorchName, optional, require
 
 _GLOBAL_HOOK_TABLES = [f"_global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")]
-
-
-def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """What tells, in one call, whether as many other tensors have these types, dtypes, devices, shapes and strides."""
-    guards = find("torch._C._dynamo.guards", "TensorGuards")
-    if guards is None:
-        return lambda *_: False
-    check: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    return check
-
-
-def suggested_format(tensor: Tensor) -> torch.memory_format:
-    """The layout that most of torch's kernels give their result for this input."""
-    suggested: torch.memory_format = find("torch._prims_common", "suggest_memory_format")(tensor)
-    return suggested
-
-
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    """Whether something waits to hear of this tensor's gradient from autograd."""
-    return bool(getattr(tensor, "_backward_hooks", True) or getattr(tensor, "_post_accumulate_grad_hooks", True))
-
-
-def is_known_to_sync(graph: GraphModule) -> bool:
-    """Whether Inductor would keep this graph from a CUDA graph. Without its check, the warm-up finds the sync."""
-    first_unfit_node = find("torch._inductor.utils", "get_first_incompatible_cudagraph_node")
-    return first_unfit_node is not None and first_unfit_node(graph) is not None
-
-
-def own_cublas_workspace() -> contextlib.AbstractContextManager[Any]:
-    """Around a capture. Inductor frees cuBLAS's usual workspaces whenever it records a graph of its own."""
-    manager: Callable[[], contextlib.AbstractContextManager[Any]]
-    manager = find("torch._inductor.cudagraph_trees", "clear_cublas_manager") or contextlib.nullcontext
-    return manager()
-
-
-def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
-    """After a failed capture. While the allocator takes one to be under way, it holds back memory that was freed."""
-    stop = find("torch._C", "_cuda_endAllocateToPool")
-    if stop is not None:
-        with contextlib.suppress(RuntimeError):  # torch has seen to it
-            stop(device.index, pool)
+_TENSOR_GUARDS = "torch._C._dynamo.guards:TensorGuards"
+_NOT_FUSED = "optimizers run their own step"
 
 
 def unguarded_hooks() -> str | None:
-    """Why a trace cannot be trusted at the moment. The tracer sets no guard on hooks for all modules."""
+    """Return a fallback reason if a hook is registered for all modules. Dynamo has no guard for such hooks."""
     for name in _GLOBAL_HOOK_TABLES:
         table = getattr(torch.nn.modules.module, name, None)
         if table is None:
-            return unknown(f"hook table {name}")
+            return str(MissingTorchName(f"torch.nn.modules.module:{name}"))
         if table:
             return "a hook is registered for all modules"
     return None
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Whether the tensor has a hook that autograd must call with its gradient."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def tensor_version(tensor: Tensor) -> int:
+    """Autograd's count of the in-place changes to ``tensor``."""
+    return tensor._version
+
+
+def clone_each(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Clone the tensors in few kernel launches."""
+    clones = [torch.empty_like(tensor) for tensor in tensors]
+    # A list of mixed dtypes would be copied one tensor at a time.
+    for dtype in {tensor.dtype for tensor in tensors}:
+        torch._foreach_copy_([t for t in clones if t.dtype is dtype], [t for t in tensors if t.dtype is dtype])
+    return clones
+
+
+def add_to_each(tensors: list[Tensor], others: Any, **alpha: float) -> None:
+    """Add a number, or the matching tensor of a list, to each tensor in place."""
+    torch._foreach_add_(tensors, others, **alpha)
+
+
+def suggested_format(tensor: Tensor) -> Any:
+    """The memory format that most of torch's kernels give their result for this input."""
+    return require("torch._prims_common:suggest_memory_format")(tensor)
+
+
+@functools.cache
+def private_op(name: str) -> Any:
+    """An ATen operator that torch does not document."""
+    return require(f"torch:ops.aten.{name}.default")
+
+
+def data_assignment_op() -> Any:
+    """The operator that Dynamo traces for ``tensor.data = value``, or None."""
+    return optional("torch:ops.aten.shallow_copy_data_", "a Step that assigns to `tensor.data` runs eagerly")
+
+
+def fused_kernel(name: str) -> Any:
+    """The fused optimizer kernel "sgd", "adam" or "adamw", or None if torch lacks a name that a fused step needs."""
+    has_helpers = optional("torch:_foreach_add_", _NOT_FUSED) and optional(_TENSOR_GUARDS, _NOT_FUSED)
+    return optional(f"torch:_fused_{name}_", _NOT_FUSED) if has_helpers else None
+
+
+def layout_guard(tensors: Sequence[Tensor]) -> Any:
+    """A fast function that tells whether its arguments have these tensors' types, dtypes, devices and layouts."""
+    return require(_TENSOR_GUARDS)(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def has_step_hooks(optimizer: Optimizer) -> bool:
-    """Whether ``optimizer.step`` does more than its class does, other than tell a scheduler that it ran."""
-    own, base = vars(optimizer), sys.modules[Optimizer.__module__]
-    return bool(
-        own.get("_optimizer_step_pre_hooks", True)
-        or own.get("_optimizer_step_post_hooks", True)
-        or getattr(base, "_global_optimizer_pre_hooks", True)
-        or getattr(base, "_global_optimizer_post_hooks", True)
-        or ("step" in own and not _only_tells_scheduler(own["step"], optimizer))
-    )
+    """Whether ``optimizer.step`` has hooks, or a wrapper other than the one that a scheduler adds."""
+    base = sys.modules[Optimizer.__module__]
+    try:
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            return True
+        if base._global_optimizer_pre_hooks or base._global_optimizer_post_hooks:
+            return True
+    except AttributeError as error:
+        optional(f"{base.__name__}:{error.name}", _NOT_FUSED)  # it warns, once
+        return True
+    wrapper = vars(optimizer).get("step")
+    wraps_own_step = getattr(wrapper, "__wrapped__", None) is type(optimizer).step
+    return wrapper is not None and not (wraps_own_step and hasattr(wrapper, "_wrapped_by_lr_sched"))
 
 
-def _only_tells_scheduler(step: Any, optimizer: Optimizer) -> bool:
-    return hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step
-
-
-def note_step(optimizer: Any) -> None:
-    """Keep a scheduler from warning that it ticked before the optimizer's first step."""
+def mark_stepped(optimizer: Any) -> None:
+    """Keep a scheduler from warning that it stepped before the optimizer did."""
     optimizer._opt_called = True
 
 
-assign_data = find("torch", "ops", "aten", "shallow_copy_data_")
-onednn_lstm = find("torch", "ops", "aten", "mkldnn_rnn_layer", "default")
-onednn_lstm_backward = find("torch", "ops", "aten", "mkldnn_rnn_layer_backward", "default")
-cpu_attention = find("torch", "ops", "aten", "_scaled_dot_product_flash_attention_for_cpu", "default")
-cpu_attention_backward = find("torch", "ops", "aten", "_scaled_dot_product_flash_attention_for_cpu_backward", "default")
-fused_adam = find("torch", "_fused_adam_")
-fused_adamw = find("torch", "_fused_adamw_")
-fused_sgd = find("torch", "_fused_sgd_")
+@contextlib.contextmanager
+def protecting_capture(device: torch.device, pool: Any) -> Iterator[None]:
+    """Work around two problems of CUDA graph capture.
 
-
-def copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A copy of each tensor, in few kernel launches."""
-    if not hasattr(torch, "_foreach_copy_"):
-        return [tensor.clone() for tensor in tensors]
-    twins = [torch.empty_like(tensor) for tensor in tensors]
-    # One stray dtype would send the whole list down the slow path.
-    for dtype in {tensor.dtype for tensor in tensors}:
-        torch._foreach_copy_([t for t in twins if t.dtype is dtype], [t for t in tensors if t.dtype is dtype])
-    return twins
-
-
-def add_to_each(tensors: list[Tensor], others: Any, **scale: float) -> None:
-    """Add one number, or a tensor each, in place."""
-    if hasattr(torch, "_foreach_add_"):
-        torch._foreach_add_(tensors, others, **scale)
-    else:
-        for index, tensor in enumerate(tensors):
-            tensor.add_(others[index] if isinstance(others, list) else others, **scale)
+    The graph needs a cuBLAS workspace of its own: Inductor frees the usual one whenever it captures a graph.
+    After a failed capture, the allocator may stay in capture mode, in which it never reuses freed memory.
+    """
+    end_capture_mode = require("torch._C:_cuda_endAllocateToPool")
+    own_workspace = require("torch._inductor.cudagraph_trees:clear_cublas_manager")
+    try:
+        with own_workspace():
+            yield
+    except BaseException:
+        with contextlib.suppress(RuntimeError):  # torch has already ended it
+            end_capture_mode(device.index, pool)
+        raise

@@ -1,4 +1,4 @@
-"""Building C++, with Inductor's flags and its cache on disk."""
+"""Build C++ code with Inductor's compiler flags and its cache on disk."""
 
 import contextlib
 import functools
@@ -8,49 +8,56 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchpipe.compile.torch_private.finding import find, known, replaced
+from torchpipe.compile.torch_private.lookup import checked_settings, optional, patched, require
+
+_CACHE = "torch._inductor.codecache:CppPythonBindingsCodeCache"
+_BUILD = "torch._inductor.async_compile:AsyncCompile.cpp_pybinding"
+_WAIT = "torch._inductor.async_compile:AsyncCompile.wait"
+_THREADS = "torch._inductor.async_compile:get_compile_threads"
 
 
-@contextlib.contextmanager
-def building_together() -> Iterator[None]:
-    """Run the C++ compiler once for each of its threads. Inductor runs it for each kernel, mostly to read headers."""
-    builder = find("torch._inductor.async_compile", "AsyncCompile")
-    build_one, wait = getattr(builder, "cpp_pybinding", None), getattr(builder, "wait", None)
-    if build_one is None or wait is None:
-        yield
-        return
-
-    def build_all(self: Any, scope: dict[str, Any]) -> None:
-        sources = {name: value for name, value in scope.items() if isinstance(value, _Source)}
-        threads = find("torch._inductor.async_compile", "get_compile_threads")()
-        shares = [list(sources)[first::threads] for first in range(min(threads, len(sources)))]
-        submit = self.submit if threads > 1 else None  # it would run at once, under a lock that it needs
-        try:
-            builds = [_start_build([sources[name] for name in names], submit) for names in shares]
-            for names, build in zip(shares, builds):
-                scope.update({name: functools.partial(build().kernel, number) for number, name in enumerate(names)})
-        except Exception:
-            scope.update({name: build_one(self, *source) for name, source in sources.items()})
-        wait(self, scope)
-
-    with replaced(builder, "cpp_pybinding", lambda _, *given: _Source(*given)), replaced(builder, "wait", build_all):
-        yield
-
-
-class _Source(NamedTuple):
+class _KernelSource(NamedTuple):
     types: list[str]
     code: str
 
 
-def _start_build(sources: list[_Source], submit: Any) -> Any:
-    """What waits for a module whose ``kernel(n, ...)`` calls the kernel of the n-th source."""
-    cache = find("torch._inductor.codecache", "CppPythonBindingsCodeCache")
-    code = calls = ""
-    for number, source in enumerate(sources):
-        code += re.sub(r"\bvoid\s+kernel\(", f"void kernel_{number}(", source.code)
-        kinds = [kind.replace("const ", "") for kind in source.types]
-        arguments = ", ".join(f"parse_arg<{kind}>(args, {position})" for position, kind in enumerate(kinds, 1))
-        calls += f"case {number}: kernel_{number}({arguments}); break;\n"
+@contextlib.contextmanager
+def batched_builds() -> Iterator[None]:
+    """Run the C++ compiler once per compile thread, which more than halves the warm-up.
+
+    Inductor runs it once per kernel, and most of that time goes to reading headers.
+    """
+    needed = _BUILD, _WAIT, _THREADS, f"{_CACHE}.suffix_template", f"{_CACHE}.load_async"
+    if not all(optional(path, "compiling takes about twice as long") for path in needed):
+        yield
+        return
+    build_one = require(_BUILD)
+
+    def build_all(wait: Any, builder: Any, scope: dict[str, Any]) -> None:
+        sources = {name: value for name, value in scope.items() if isinstance(value, _KernelSource)}
+        threads = require(_THREADS)()
+        groups = [list(sources)[first::threads] for first in range(min(threads, len(sources)))]
+        submit = builder.submit if threads > 1 else None  # with one thread, it would deadlock on the cache's lock
+        try:
+            builds = [_start_build([sources[name] for name in names], submit) for names in groups]
+            for names, build in zip(groups, builds):
+                scope.update({name: functools.partial(build().kernel, index) for index, name in enumerate(names)})
+        except Exception:
+            scope.update({name: build_one(builder, *source) for name, source in sources.items()})
+        wait(builder, scope)
+
+    with patched(_BUILD, lambda _original, _builder, *source: _KernelSource(*source)), patched(_WAIT, build_all):
+        yield
+
+
+def _start_build(sources: list[_KernelSource], submit: Any) -> Any:
+    """Return a function that waits for a module, whose ``kernel(n, ...)`` calls the kernel of the n-th source."""
+    cache, code, calls = require(_CACHE), "", ""
+    for index, source in enumerate(sources):
+        code += re.sub(r"\bvoid\s+kernel\(", f"void kernel_{index}(", source.code)
+        types = [name.replace("const ", "") for name in source.types]
+        args = ", ".join(f"parse_arg<{name}>(args, {position})" for position, name in enumerate(types, 1))
+        calls += f"case {index}: kernel_{index}({args}); break;\n"
     code += cache.suffix_template.format(
         entry_func="kernel",
         arg_len="PyTuple_GET_SIZE(args)",
@@ -60,15 +67,15 @@ def _start_build(sources: list[_Source], submit: Any) -> Any:
     return cache.load_async(code, "cpu", submit_fn=submit)
 
 
-def build(types: list[str], code: str) -> Any:
-    """The C++ function ``kernel``, to be called with a tensor for each pointer. None if it cannot be built."""
-    config, cache = find("torch._inductor.config"), find("torch._inductor.codecache", "CppPythonBindingsCodeCache")
-    # Inductor vectorises its own loops, and tells the C++ compiler not to. Its headers are not needed.
-    flags = ["-ftree-loop-vectorize", "-fno-math-errno"]
+def build_kernel(types: list[str], code: str) -> Any:
+    """Build the C++ function ``kernel``, which then takes a tensor for each pointer. Return None if the build fails."""
+    load, config = require(f"{_CACHE}.load_pybinding"), "torch._inductor.config"
+    settings = checked_settings(config, {"cpp_cache_precompile_headers": False})  # our kernels use none of its headers
+    flags = ["-ftree-loop-vectorize", "-fno-math-errno"]  # Inductor turns the C++ compiler's vectorisation off
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         flags.append("-mprefer-vector-width=512")
     try:
-        with config.patch(known(config, {"cpp_cache_precompile_headers": False})):
-            return cache.load_pybinding(types, code, extra_flags=flags)
+        with require(config).patch(settings):
+            return load(types, code, extra_flags=flags)
     except Exception:
         return None

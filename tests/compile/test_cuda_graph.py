@@ -1,4 +1,4 @@
-"""Replaying a recorded step: against a stand-in for the recording, and as a CUDA graph where there is a GPU."""
+"""Replaying a step as a CUDA graph: against a mock of the capture, and for real where there is a GPU."""
 
 import copy
 
@@ -15,26 +15,26 @@ from torchpipe.compile import cuda_capture, cuda_graph
 CHECKS = 2  # replays that are compared with an eager step
 
 
-class Recorder:
-    """Counts recordings and replays. ``memory`` has the addresses that each recording was made on."""
+class CaptureSpy:
+    """Counts captures and replays. ``memory`` has the input addresses of each capture."""
 
-    def __init__(self, record):
-        self.record, self.replays, self.memory = record, 0, []
+    def __init__(self, capture):
+        self.capture, self.replays, self.memory = capture, 0, []
 
     def __call__(self, kernel, inputs):
         self.memory.append({tensor.data_ptr() for tensor in inputs})
-        if (recording := self.record(kernel, inputs)) is None:
+        if (graph := self.capture(kernel, inputs)) is None:
             return None
 
         def replay():
             self.replays += 1
-            recording.replay()
+            graph.replay()
 
-        return recording._replace(replay=replay)
+        return graph._replace(replay=replay)
 
 
 def on_the_cpu(kernel, inputs):
-    """As a CUDA graph, it reads the memory that it was made on, moves no version, and overwrites one set of results."""
+    """Like a CUDA graph, it reads fixed memory, changes no tensor's version, and overwrites one set of results."""
     results = [result.clone().zero_() for result in kernel(*inputs)]
     memory = [tensor.data for tensor in inputs]
 
@@ -42,15 +42,15 @@ def on_the_cpu(kernel, inputs):
         for result, value in zip(results, kernel(*memory)):
             result.copy_(value)
 
-    return cuda_capture.Recording(replay, results)
+    return cuda_capture.CapturedGraph(replay, results)
 
 
 @pytest.fixture
-def recorder(monkeypatch, request):
+def spy(monkeypatch, request):
     device = request.getfixturevalue("device") if "device" in request.fixturenames else "cpu"
-    recorder = Recorder(on_the_cpu if device == "cpu" else cuda_capture.record)
-    monkeypatch.setitem(cuda_graph.RECORDERS, device, recorder)
-    return recorder
+    spy = CaptureSpy(on_the_cpu if device == "cpu" else cuda_capture.capture)
+    monkeypatch.setitem(cuda_graph.CAPTURE_BY_DEVICE, device, spy)
+    return spy
 
 
 def with_forward(forward, net, compile, data=None):
@@ -58,22 +58,22 @@ def with_forward(forward, net, compile, data=None):
     return training(net, compile, step=step, data=data)
 
 
-def test_replay_keeps_gradients_and_outputs_and_follows_a_moved_parameter(recorder):
+def test_replay_keeps_gradients_and_outputs_and_follows_a_moved_parameter(spy):
     assert_as_eager(trained)
-    assert (recorder.replays, len(recorder.memory)) == (CHECKS + 8, 2)
+    assert (spy.replays, len(spy.memory)) == (CHECKS + 8, 2)
 
 
-def test_a_step_is_replayed(recorder, device):
+def test_a_step_is_replayed(spy, device):
     def run(compile):
         net = network(nn.BatchNorm1d(8), nn.Dropout(0.5)).to(device)
         return training(net, compile, accumulate=2).run(), net.state_dict(), torch.rand(3, device=device)
 
     assert_as_eager(run, tolerance=1e-4)
-    assert (recorder.replays, len(recorder.memory)) == (CHECKS + 4, 1)
+    assert (spy.replays, len(spy.memory)) == (CHECKS + 4, 1)
 
 
 @pytest.mark.inductor
-def test_slots_keep_the_strides_that_the_kernels_were_generated_for(recorder, device):
+def test_input_buffers_keep_the_strides_that_the_kernels_were_generated_for(spy, device):
     def loss(net, inputs, mask, scale, windows):
         return ((net(inputs) * mask * scale).sum(1) * windows.sum(1)).square().mean()
 
@@ -89,10 +89,10 @@ def test_slots_keep_the_strides_that_the_kernels_were_generated_for(recorder, de
         return with_forward(loss, net, compile, views).run(), net.state_dict()
 
     assert_as_eager(run, tolerance=1e-3)
-    assert recorder.replays == CHECKS + 4
+    assert spy.replays == CHECKS + 4
 
 
-def test_teachers_and_other_tensors_outside_the_batch_are_read_in_place(recorder, device):
+def test_teachers_and_other_tensors_outside_the_batch_are_read_in_place(spy, device):
     outside = []
 
     def run(compile):
@@ -105,12 +105,12 @@ def test_teachers_and_other_tensors_outside_the_batch_are_read_in_place(recorder
         return first, epoch.run()
 
     assert_as_eager(run, tolerance=1e-4)
-    (memory,) = recorder.memory
+    (memory,) = spy.memory
     assert {tensor.data_ptr() for tensor in outside} <= memory
 
 
-def test_a_tensor_that_keeps_moving_gets_a_slot_and_one_that_had_settled_does_not(recorder, monkeypatch):
-    monkeypatch.setattr(cuda_graph, "SETTLED_REPLAYS", 6)
+def test_a_tensor_that_keeps_moving_is_copied_and_one_that_had_settled_is_not(spy, monkeypatch):
+    monkeypatch.setattr(cuda_graph, "MIN_STATIC_REPLAYS", 6)
 
     def run(compile):
         net, state = network(nn.BatchNorm1d(8)), {"carried": torch.zeros(3)}
@@ -123,15 +123,15 @@ def test_a_tensor_that_keeps_moving_gets_a_slot_and_one_that_had_settled_does_no
         epoch = with_forward(loss, net, compile, batches(*[8] * 8))
         epoch.run()
         net[0].weight.data = net[0].weight.data * 2
-        recorder.weight = net[0].weight
+        spy.weight = net[0].weight
         return epoch.run(), net.state_dict()
 
     assert_as_eager(run)
-    assert (recorder.replays, len(recorder.memory)) == (CHECKS + 16, 3)
-    assert recorder.weight.data_ptr() in recorder.memory[-1]
+    assert (spy.replays, len(spy.memory)) == (CHECKS + 16, 3)
+    assert spy.weight.data_ptr() in spy.memory[-1]
 
 
-def test_running_statistics_that_have_moved_are_still_written(recorder):
+def test_running_statistics_that_have_moved_are_still_written(spy):
     def run(compile):
         net = network(nn.BatchNorm1d(8))
         epoch = training(net, compile)
@@ -140,10 +140,10 @@ def test_running_statistics_that_have_moved_are_still_written(recorder):
         return epoch.run(), net.state_dict()
 
     assert_as_eager(run)
-    assert len(recorder.memory) == 2
+    assert len(spy.memory) == 2
 
 
-def test_what_the_step_writes_in_place_arrives_with_a_new_version(recorder, device):
+def test_what_the_step_writes_in_place_arrives_with_a_new_version(spy, device):
     def run(compile):
         total, data = torch.zeros(4, device=device), [(x.to(device), y) for x, y in batches()]
         net = network().to(device)
@@ -153,25 +153,25 @@ def test_what_the_step_writes_in_place_arrives_with_a_new_version(recorder, devi
         return epoch.run(), total, data, total._version > version
 
     assert_as_eager(run, tolerance=1e-4)
-    assert recorder.replays == CHECKS + 8
+    assert spy.replays == CHECKS + 8
 
 
-def test_a_write_to_memory_that_inputs_share_is_not_replayed(recorder):
+def test_a_write_to_memory_that_inputs_share_is_not_replayed(spy):
     rows = torch.ones(3)
-    replayed = cuda_graph.Replayed(lambda a, b: [a.add_(1).sum() + b.sum()], [rows[:2], rows[1:]], set())
-    assert replayed(rows[:2], rows[1:]) == [4 + 3] and recorder.replays == 0
+    replayed = cuda_graph.CudaGraphRunner(lambda a, b: [a.add_(1).sum() + b.sum()], [rows[:2], rows[1:]], set())
+    assert replayed(rows[:2], rows[1:]) == [4 + 3] and spy.replays == 0
 
 
-def test_a_first_replay_that_is_wrong_falls_back(recorder):
-    recorder.record = lambda kernel, inputs: on_the_cpu(kernel, inputs)._replace(replay=lambda: None)
+def test_a_first_replay_that_is_wrong_falls_back(spy):
+    spy.capture = lambda kernel, inputs: on_the_cpu(kernel, inputs)._replace(replay=lambda: None)
     assert_as_eager(trained, warns="without a CUDA graph: its first replay")
-    assert recorder.replays == 1
+    assert spy.replays == 1
 
 
-def test_a_later_recording_that_fails_falls_back(recorder):
-    recorder.record = lambda kernel, inputs: on_the_cpu(kernel, inputs) if len(recorder.memory) == 1 else 1 / 0
-    assert_as_eager(trained, warns="goes on without a CUDA graph: division by zero")
-    assert recorder.replays == CHECKS + 4
+def test_a_later_capture_that_fails_falls_back(spy):
+    spy.capture = lambda kernel, inputs: on_the_cpu(kernel, inputs) if len(spy.memory) == 1 else 1 / 0
+    assert_as_eager(trained, warns="continues without a CUDA graph: division by zero")
+    assert spy.replays == CHECKS + 4
 
 
 SYNCS = {
@@ -181,26 +181,26 @@ SYNCS = {
 
 
 @pytest.mark.parametrize("name", SYNCS)
-def test_a_step_whose_graph_shows_a_sync_is_never_recorded(recorder, device, compiled, name):
+def test_a_step_whose_graph_shows_a_sync_is_never_captured(spy, device, compiled, name):
     def loss(net, x, y):
         return SYNCS[name](functional.cross_entropy(net(x), y, reduction="none"), y)
 
     assert_as_eager(lambda compile: with_forward(loss, network().to(device), compile).run(), tolerance=1e-4)
-    assert compiled and not recorder.memory
+    assert compiled and not spy.memory
 
 
-def test_a_step_whose_warm_up_syncs_runs_its_kernels_without_a_warning(recorder):
-    recorder.record = lambda kernel, inputs: None
+def test_a_step_whose_warm_up_syncs_runs_its_kernels_without_a_warning(spy):
+    spy.capture = lambda kernel, inputs: None
     assert_as_eager(trained)
-    assert len(recorder.memory) == 1
+    assert len(spy.memory) == 1
 
 
 @pytest.mark.cuda
-def test_a_sync_that_only_the_card_shows_is_found_before_recording(monkeypatch):
-    monkeypatch.setitem(cuda_graph.RECORDERS, "cuda", recorder := Recorder(cuda_capture.record))
+def test_a_sync_that_only_the_gpu_shows_is_found_before_the_capture(monkeypatch):
+    monkeypatch.setitem(cuda_graph.CAPTURE_BY_DEVICE, "cuda", spy := CaptureSpy(cuda_capture.capture))
 
     def loss(net, x, _):
         return torch.linalg.inv(net(x)[:3] + 9 * torch.eye(3, device=x.device)).sum()
 
     assert_as_eager(lambda compile: with_forward(loss, network().cuda(), compile).run(), tolerance=1e-4)
-    assert recorder.replays == 0
+    assert spy.replays == 0

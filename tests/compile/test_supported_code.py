@@ -1,4 +1,4 @@
-"""What people write is captured: changing shapes, messages, gradients in forward, recurrent layers."""
+"""Code that compiles: changing shapes, messages, gradients in forward, recurrent layers."""
 
 import logging
 import warnings
@@ -11,7 +11,8 @@ from torch.nn import functional
 import torchpipe as tp
 from tests.compile.runs import assert_as_eager, batches, network, sgd, training
 from tests.helpers import update
-from torchpipe.compile import compiled_step, torch_private
+from torchpipe.compile import compiled_step
+from torchpipe.compile.torch_private import inductor
 
 LOGGER = logging.getLogger(__name__)
 
@@ -39,16 +40,16 @@ def test_a_branch_on_a_dynamic_length_is_taken_afresh():
 
 
 def test_lengths_that_the_kernels_do_not_hold_for_get_kernels_of_their_own(compiled, monkeypatch):
-    generate = torch_private.generate_kernels
+    generate = inductor.generate_kernels
 
-    def relying_on_the_length(graph, inputs, edit):
-        kernel, lengths = generate(graph, inputs, edit), [n for n in inputs if isinstance(n, torch.SymInt)]
+    def relying_on_the_length(graph, inputs, graph_pass):
+        kernel, lengths = generate(graph, inputs, graph_pass), [n for n in inputs if isinstance(n, torch.SymInt)]
         if not lengths:
             return kernel
         is_long = bool(lengths[0] > 6)
         return lambda *given: kernel(*given) if (next(n for n in given if isinstance(n, int)) > 6) == is_long else None
 
-    monkeypatch.setattr(torch_private, "generate_kernels", relying_on_the_length)
+    monkeypatch.setattr(inductor, "generate_kernels", relying_on_the_length)
     assert_as_eager(lambda compile: training(network(), compile, data=batches(3, 4, 5, 9, 6, 7)).run())
     assert len(compiled) == 2 + 2
 
@@ -108,14 +109,14 @@ def test_gradients_in_forward(forward, compiled):
     assert len(compiled) == (forward is slopes)
 
 
-def test_gradients_in_forward_are_not_compiled_apart():
+def test_gradients_in_forward_are_not_compiled_separately():
     def run(compile):
         net = network()
         chain = tp.Step(forward=slopes) ** (lambda losses: losses[0]) ** update(sgd(net))
         tp.Epoch(chain, net, batches(), compile=compile).run()
         return net.state_dict()
 
-    assert_as_eager(run, warns="differentiates by its inputs")
+    assert_as_eager(run, warns="needs gradients for its inputs")
 
 
 def recurrent(make, lengths=(5, 5)):

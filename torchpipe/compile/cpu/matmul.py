@@ -1,4 +1,7 @@
-"""A matrix product for AVX-512. It reads both operands in any layout, so that nothing is transposed for it."""
+"""An AVX-512 matrix multiplication, used where it is faster than BLAS.
+
+The kernel reads both operands in any layout, so nothing has to be transposed for it.
+"""
 
 import functools
 import platform
@@ -8,16 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipe.compile import torch_private
-from torchpipe.compile.cpu.operators import define
+from torchpipe.compile.cpu.op_helpers import aten, define_op, is_cpu_float32
+from torchpipe.compile.torch_private.cpp import build_kernel
+from torchpipe.compile.torch_private.dynamic_shapes import size_hint
 
+MIN_MULTIPLICATIONS = 2**19  # below this, calling our kernel costs more than it saves
+MIN_SIDE = 8  # of the result: a thinner result would leave most of a tile empty
 _SOURCE = """
 #include <algorithm>
 #include <cstdint>
 #include <immintrin.h>
 #define UNROLLED _Pragma("GCC unroll 16")
 
-// A panel is DEPTH by WIDTH numbers of the right operand. It and HEIGHT rows of the left one fit the second cache.
+// A panel is DEPTH by WIDTH elements of the right operand. A panel and HEIGHT left rows fit in the L2 cache.
 constexpr int64_t LANES = 16, WIDTH = 4 * LANES, DEPTH = 256, HEIGHT = 528;
 struct Size { int64_t rows, depth, columns; };
 struct Matrix {
@@ -29,7 +35,7 @@ struct Matrix {
 static inline __mmask16 first(int64_t lanes) { return 0xFFFF >> (LANES - std::clamp<int64_t>(lanes, 0, LANES)); }
 
 // Interleaving the two halves of 16 vectors four times transposes them.
-static inline void turn(const Matrix block, int64_t depth, int64_t columns, float* panel) {
+static inline void transpose(const Matrix block, int64_t depth, int64_t columns, float* panel) {
     const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
     const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
     __m512 now[LANES], next[LANES];
@@ -43,12 +49,12 @@ static inline void turn(const Matrix block, int64_t depth, int64_t columns, floa
     UNROLLED for (int k = 0; k < LANES; k++) _mm512_store_ps(panel + k * WIDTH, now[k]);
 }
 
-// Rows are filled up with zeros to whole vectors.
+// Copy a panel into contiguous memory. Rows are padded with zeros to whole vectors.
 static void pack(const Matrix right, const Size s, float* panel) {
     if (right.across != 1 && right.down == 1) {
         for (int64_t j = 0; j < s.columns; j += LANES)
             for (int64_t k = 0; k < s.depth; k += LANES)
-                turn(right.from(k, j), s.depth - k, s.columns - j, panel + k * WIDTH + j);
+                transpose(right.from(k, j), s.depth - k, s.columns - j, panel + k * WIDTH + j);
         return;
     }
     for (int64_t k = 0; k < s.depth; k++, panel += WIDTH) {
@@ -96,7 +102,7 @@ static void strip(const Matrix left, const float* panel, const Matrix before, co
 
 constexpr decltype(&strip<1, 1>) STRIPS[] = {strip<8, 1>, strip<8, 2>, strip<6, 3>, strip<6, 4>};
 
-// Each number is added up in one order, whichever block it falls in, so the number of threads changes no bit.
+// Each element is summed in the same order in any block, so the result does not depend on the number of threads.
 static void block(const Matrix left, const Matrix right, float* bias, const Matrix result, const Size whole) {
     alignas(64) float panel[DEPTH * WIDTH], zeros[WIDTH] = {};
     for (int64_t k = 0; k < whole.depth; k += DEPTH)
@@ -134,33 +140,52 @@ extern "C" void kernel(int64_t threads, int64_t outer, int64_t inner, int64_t ro
 
 @functools.cache
 def kernel() -> Any:
-    """None where it cannot be built."""
+    """The built C++ kernel, or None if the build fails."""
     operand = ["float*", *["int64_t"] * 4]
-    return torch_private.build([*["int64_t"] * 6, *operand, *operand, "float*", "float*", "int64_t"], _SOURCE)
+    return build_kernel([*["int64_t"] * 6, *operand, *operand, "float*", "float*", "int64_t"], _SOURCE)
 
 
 @functools.cache
 def beats_blas() -> bool:
-    """On AMD's processors with AVX-512, MKL stays well below what they can do."""
-    description = Path("/proc/cpuinfo")
-    processor = description.read_text() if description.exists() else platform.processor()
-    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return is_wide and "AuthenticAMD" in processor and torch.backends.mkl.is_available() and kernel() is not None
+    """Whether our kernel is the faster one: MKL is far below the peak of AMD's processors with AVX-512."""
+    cpuinfo = Path("/proc/cpuinfo")
+    processor = cpuinfo.read_text() if cpuinfo.exists() else platform.processor()
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512 and "AuthenticAMD" in processor and torch.backends.mkl.is_available() and kernel() is not None
 
 
-def _blank(left: Tensor, right: Tensor, _: Tensor | None = None) -> Tensor:
+def _empty_result(left: Tensor, right: Tensor, _: Tensor | None = None) -> Tensor:
     return left.new_empty((*left.shape[:-1], right.shape[-1]))
 
 
-def _multiply(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    result, absent = _blank(left, right), (1,) * (4 - left.ndim)
-    if not left.numel() or not result.numel():  # a length that depends on the batch may be 0
+def _matmul(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    result, padding = _empty_result(left, right), (1,) * (4 - left.ndim)
+    if not left.numel() or not result.numel():  # a size that depends on the data may be 0
         return result.zero_() if bias is None else result.copy_(bias)
-    operands = left, *absent, *left.stride(), right, *absent, *right.stride()
-    added = (result, 0) if bias is None else (bias.contiguous(), 1)
-    kernel()(torch.get_num_threads(), *absent, *left.shape, right.shape[-1], *operands, result, *added)
+    operands = left, *padding, *left.stride(), right, *padding, *right.stride()
+    bias_args = (result, 0) if bias is None else (bias.contiguous(), 1)
+    kernel()(torch.get_num_threads(), *padding, *left.shape, right.shape[-1], *operands, result, *bias_args)
     return result
 
 
-# Both operands have the same leading axes, and two at most.
-multiply = define("multiply", "(Tensor left, Tensor right, Tensor? bias) -> Tensor", _multiply, _blank)
+# Both operands have the same batch axes, of which there are at most two.
+matmul_op = define_op("matmul", "(Tensor left, Tensor right, Tensor? bias) -> Tensor", _matmul, _empty_result)
+
+
+def prefers_our_kernel(left: Tensor, right: Tensor) -> bool:
+    """Whether ``matmul_op`` can multiply these operands, and is faster than BLAS for them."""
+    rows, columns = size_hint(left.shape[-2]), size_hint(right.shape[-1])
+    is_large = size_hint(left.numel()) * columns >= MIN_MULTIPLICATIONS and min(rows, columns) >= MIN_SIDE
+    return is_cpu_float32(left, right) and is_large and beats_blas()
+
+
+def _mm(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
+    return matmul_op(left, right, bias) if prefers_our_kernel(left, right) else NotImplemented
+
+
+def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+    is_linear_layer = beta == alpha == 1 and bias.shape == right.shape[1:] and is_cpu_float32(bias)
+    return _mm(left, right, bias) if is_linear_layer else NotImplemented
+
+
+DECOMPOSITIONS = {aten.mm.default: _mm, aten.bmm.default: _mm, aten.addmm.default: _addmm}

@@ -1,4 +1,4 @@
-"""Making a CUDA graph: the calls to CUDA against a stand-in, and what only a card can tell."""
+"""Capturing a CUDA graph: the calls to CUDA against a mock, and what only a GPU can show."""
 
 import contextlib
 import gc
@@ -9,8 +9,9 @@ import weakref
 import pytest
 import torch
 
-from torchpipe.compile import cuda_capture, torch_private
-from torchpipe.compile.cuda_capture import record
+from torchpipe.compile import cuda_capture
+from torchpipe.compile.cuda_capture import capture
+from torchpipe.compile.torch_private.lookup import MissingTorchName, require
 
 
 class Stream:
@@ -24,7 +25,7 @@ class Graph:
 
 
 class Cuda:
-    """The part of ``torch.cuda`` that recording uses, with the faults that torch 2.11 has after a failed capture."""
+    """The part of ``torch.cuda`` that a capture uses, with the faults that torch 2.11 has after a failed capture."""
 
     Stream, CUDAGraph, graph_pool_handle = Stream, Graph, Graph
     device = staticmethod(contextlib.nullcontext)
@@ -100,25 +101,36 @@ def doubled(x):
     return [x * 2]
 
 
-def test_this_torch_has_the_private_parts_that_recording_uses():
-    assert not isinstance(torch_private.own_cublas_workspace(), contextlib.nullcontext)
-    assert hasattr(torch._C, "_cuda_endAllocateToPool")
+def test_this_torch_has_the_private_names_that_a_capture_uses():
+    assert require("torch._inductor.cudagraph_trees:clear_cublas_manager")
+    assert require("torch._C:_cuda_endAllocateToPool")
 
 
-def test_recordings_share_a_pool_and_its_stream_for_as_long_as_one_lives(fake):
+@pytest.mark.parametrize(
+    "name", ["torch._inductor.cudagraph_trees.clear_cublas_manager", "torch._C._cuda_endAllocateToPool"]
+)
+def test_nothing_is_captured_without_a_private_name_that_makes_it_safe(name, fake, monkeypatch):
+    monkeypatch.delattr(name)
+    capturing = []
+    with pytest.raises(MissingTorchName, match=name):
+        capture(lambda x: capturing.append(fake.is_capturing), [torch.ones(2)])
+    assert not any(capturing)
+
+
+def test_graphs_share_a_pool_and_its_stream_for_as_long_as_one_lives(fake):
     inputs = [torch.ones(2)]
-    recordings = [record(doubled, inputs) for _ in range(3)]
+    graphs = [capture(doubled, inputs) for _ in range(3)]
     assert len(set(fake.captures)) == 1
-    thread = threading.Thread(target=record, args=(doubled, inputs))
+    thread = threading.Thread(target=capture, args=(doubled, inputs))
     thread.start()
     thread.join()
     assert len(set(fake.captures)) == 2
-    recordings.clear()
-    record(doubled, inputs)
+    graphs.clear()
+    capture(doubled, inputs)
     assert len(set(fake.captures)) == 3 and gc.isenabled()
 
 
-def test_a_kernel_that_syncs_is_not_recorded_and_one_that_only_sets_up_is(fake):
+def test_a_kernel_that_syncs_is_not_captured_and_one_that_only_sets_up_is(fake):
     stream, calls = fake.current, []
 
     def kernel(x, always):
@@ -127,22 +139,22 @@ def test_a_kernel_that_syncs_is_not_recorded_and_one_that_only_sets_up_is(fake):
             fake.sync()
         return [x]
 
-    assert record(lambda x: kernel(x, False), [torch.ones(2)]) is not None
+    assert capture(lambda x: kernel(x, False), [torch.ones(2)]) is not None
     calls.clear()
-    assert record(lambda x: kernel(x, True), [torch.ones(2)]) is None
+    assert capture(lambda x: kernel(x, True), [torch.ones(2)]) is None
     assert not any(calls) and fake.sync_mode == 0 and fake.current is stream
 
 
 def test_a_failed_capture_leaves_the_stream_the_generator_and_the_allocator_usable(fake):
-    stream, earlier = fake.current, record(doubled, [torch.ones(2)])
+    stream, earlier = fake.current, capture(doubled, [torch.ones(2)])
     with pytest.raises(RuntimeError, match="during capture"):
-        record(lambda x: fake.do_what_no_graph_may(), [torch.ones(2)])
+        capture(lambda x: fake.do_what_no_graph_may(), [torch.ones(2)])
     assert fake.current is stream and not fake.generator_is_capturing and not fake.allocating_to and gc.isenabled()
-    assert record(doubled, [torch.ones(2)]).pool is not earlier.pool
+    assert capture(doubled, [torch.ones(2)]).pool is not earlier.pool
 
 
 @pytest.mark.cuda
-def test_after_a_failed_capture_the_card_draws_records_and_replays():
+def test_after_a_failed_capture_the_gpu_draws_captures_and_replays():
     def noisy(x):
         return [x + torch.rand_like(x)]
 
@@ -150,26 +162,26 @@ def test_after_a_failed_capture_the_card_draws_records_and_replays():
         return [x.sum().item() if torch.cuda.is_current_stream_capturing() else x]
 
     zeros, stream = torch.zeros(4, device="cuda"), torch.cuda.current_stream()
-    earlier = record(noisy, [zeros])
+    earlier = capture(noisy, [zeros])
     with pytest.raises(RuntimeError):
-        record(failing, [zeros])
+        capture(failing, [zeros])
     assert torch.cuda.current_stream() == stream
-    for recording in (earlier, record(noisy, [zeros])):
+    for graph in (earlier, capture(noisy, [zeros])):
         torch.manual_seed(1)
         expected = torch.rand_like(zeros)
         torch.manual_seed(1)
-        recording.replay()
-        assert torch.equal(recording.results[0], expected)
+        graph.replay()
+        assert torch.equal(graph.results[0], expected)
 
 
 @pytest.mark.cuda
-def test_eight_recordings_hold_the_activations_of_one():
+def test_eight_graphs_hold_the_activations_of_one():
     def hungry(x):
         return [x.repeat(1 << 24).exp().sum()]
 
-    recordings, reserved = [], []
+    graphs, reserved = [], []
     for number in range(8):
-        recordings.append(record(hungry, [torch.full((4,), float(number), device="cuda")]))
+        graphs.append(capture(hungry, [torch.full((4,), float(number), device="cuda")]))
         torch.cuda.empty_cache()
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[-1] - reserved[0] < 1 << 28  # one of its tensors

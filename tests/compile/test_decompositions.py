@@ -1,4 +1,4 @@
-"""Each rewrite against the operator that it replaces."""
+"""Each decomposition of the CPU plug-in against the operator that it replaces."""
 
 from unittest import mock
 
@@ -8,8 +8,9 @@ import torch
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from torchpipe.compile import cpu, torch_private
-from torchpipe.compile.cpu import dropout, norms, products, tiles, windows
+from torchpipe.compile import cpu
+from torchpipe.compile.cpu import convolution_kernels, dropout, matmul, norms
+from torchpipe.compile.torch_private import inductor
 
 
 def operators_after_lowering(function, *inputs, for_inputs=slice(None)):
@@ -21,7 +22,7 @@ def operators_after_lowering(function, *inputs, for_inputs=slice(None)):
         result = function(*given)
         return result.detach(), *torch.autograd.grad(result.sin().sum(), leaves)
 
-    lowered = torch_private.lower(joint, inputs, cpu.rewrites())
+    lowered = inductor.lower(joint, inputs, cpu.plugin().make_decompositions())
     results, expected = lowered(*inputs), joint(*inputs)
     torch.testing.assert_close(results, expected, atol=2e-4, rtol=1e-4)
     assert results[0].stride() == expected[0].stride()
@@ -71,22 +72,22 @@ def test_group_norm(affine, layout):
     assert "group_norm" not in operators_after_lowering(lambda x, *t: functional.group_norm(x, 2, *t), *inputs)
 
 
-@pytest.mark.parametrize("most_cached", [1, 999])
+@pytest.mark.parametrize("max_cached", [1, 999])
 @pytest.mark.parametrize("affine", [0, 2])
-def test_batch_norm_and_its_running_statistics(affine, most_cached, monkeypatch):
+def test_batch_norm_and_its_running_statistics(affine, max_cached, monkeypatch):
     def normalise(x, *parameters):
         running = torch.arange(6.0), torch.arange(6.0) + 1
         first, second = (functional.batch_norm(each, *running, *parameters, training=True) for each in (x, x.cos()))
         return first + second + (running[0] * running[1])[:, None, None]
 
-    monkeypatch.setattr(norms, "MOST_CACHED", most_cached)
+    monkeypatch.setattr(norms, "MAX_CACHED", max_cached)
     assert "batch_norm" not in operators_after_lowering(normalise, torch.randn(2, 6, 4, 5) + 3, *torch.randn(affine, 6))
 
 
 def test_tanh_is_exact_to_rounding_at_every_size():
     x = torch.cat([torch.logspace(-30, 30, 999), torch.linspace(0, 3, 9999), torch.tensor([torch.inf, torch.nan])])
     x = torch.cat([x, -x])
-    lowered = torch_private.lower(torch.tanh, [x], cpu.rewrites())
+    lowered = inductor.lower(torch.tanh, [x], cpu.plugin().make_decompositions())
     assert "tanh" not in lowered.code
     torch.testing.assert_close(lowered(x).double(), x.double().tanh(), atol=0, rtol=1e-6, equal_nan=True)
 
@@ -99,7 +100,7 @@ def test_masks_and_the_draws_after_them_are_torchs_own(has_kernel, monkeypatch):
         return [(draw(count, p).float(), torch.rand(1), torch.randn(1)) for count, p in cases]
 
     if not has_kernel:
-        monkeypatch.setattr(dropout, "_twister", lambda: None)
+        monkeypatch.setattr(dropout, "_kernel", lambda: None)
     expected = draws(lambda count, p: torch.empty(count).bernoulli_(p))
     torch.testing.assert_close(
         draws(lambda n, p: dropout.bernoulli([n], [1], p, [torch.empty(0)])), expected, atol=0, rtol=0
@@ -107,7 +108,7 @@ def test_masks_and_the_draws_after_them_are_torchs_own(has_kernel, monkeypatch):
 
 
 def test_a_convolution_without_a_cpp_compiler(monkeypatch):
-    monkeypatch.setattr(windows, "kernel", lambda: None)
+    monkeypatch.setattr(convolution_kernels, "kernel", lambda: None)
     assert "torchpipe" not in operators_after_lowering(functional.conv2d, *torch.randn(2, 4, 2, 3, 3))
 
 
@@ -120,7 +121,7 @@ def test_other_convolutions_stay():
 @pytest.mark.parametrize("settings", [(2,), (3, 2, 1), ((2, 3), 1, 0, 2, True)])
 def test_max_pooling_with_ties(settings, layout):
     x = torch.randn(2, 3, 9, 8).round().to(memory_format=layout)
-    assert "torchpipe.max_unpool" in operators_after_lowering(lambda x: functional.max_pool2d(x, *settings), x)
+    assert "torchpipe.max_pool_backward" in operators_after_lowering(lambda x: functional.max_pool2d(x, *settings), x)
 
 
 @pytest.mark.parametrize("settings", [{}, {"is_causal": True, "scale": 0.3}, {"attn_mask": "rows"}])
@@ -134,12 +135,12 @@ def test_attention_over_few_tokens(settings):
 
 
 @pytest.fixture
-def tiled(monkeypatch):
+def our_matmul(monkeypatch):
     if torch.backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("needs AVX-512")
-    monkeypatch.setattr(tiles, "beats_blas", lambda: True)
-    monkeypatch.setattr(products, "LEAST_PRODUCT", 1)
-    monkeypatch.setattr(products, "LEAST_SIDE", 1)
+    monkeypatch.setattr(matmul, "beats_blas", lambda: True)
+    monkeypatch.setattr(matmul, "MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(matmul, "MIN_SIDE", 1)
 
 
 def spaced(layout, *shape):
@@ -163,23 +164,23 @@ LENGTHS = st.integers(0, 70) | st.sampled_from([128, 256, 257, 530, 1100])
 @hypothesis.given(
     LENGTHS, LENGTHS, LENGTHS, LAYOUTS, LAYOUTS, st.sampled_from([(), (3,), (2, 2)]), st.booleans(), st.integers(1, 5)
 )
-def test_our_product_in_any_shape_and_layout(tiled, rows, depth, columns, one, other, leading, has_bias, threads):
+def test_our_matmul_in_any_shape_and_layout(our_matmul, rows, depth, columns, one, other, leading, has_bias, threads):
     hypothesis.assume(rows * depth * columns < 10**8)
     left, right = spaced(one, *leading, rows, depth), spaced(other, *leading, depth, columns)
     bias = spaced("neither", 1, columns)[0] if has_bias else None
     with mock.patch.object(torch, "get_num_threads", lambda: threads):
-        result = tiles.multiply(left, right, bias)
+        result = matmul.matmul_op(left, right, bias)
     assert torch.equal(result, left @ right + (bias if has_bias else 0))
 
 
-def test_threads_change_no_bit_of_our_product(tiled, monkeypatch):
+def test_threads_change_no_bit_of_our_matmul(our_matmul, monkeypatch):
     left, right = torch.randn(77, 600), torch.randn(600, 150)
-    alone = tiles.multiply(left, right, None)
+    alone = matmul.matmul_op(left, right, None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    assert torch.equal(tiles.multiply(left, right, None), alone)
+    assert torch.equal(matmul.matmul_op(left, right, None), alone)
 
 
-def test_layers_use_our_product(tiled):
+def test_layers_use_our_matmul(our_matmul):
     def layer(x, weight, bias):
         hidden = functional.linear(x, weight, bias)
         return hidden @ hidden.mT / 40
@@ -191,7 +192,7 @@ def test_layers_use_our_product(tiled):
 
 @pytest.mark.parametrize("mask", [None, "causal", "rows", "added"])
 @pytest.mark.parametrize(("queries", "is_rewritten"), [(70, True), (300, False)])
-def test_attention_through_our_product(tiled, queries, is_rewritten, mask):
+def test_attention_through_our_matmul(our_matmul, queries, is_rewritten, mask):
     masks = {"rows": torch.arange(65) < torch.arange(queries)[:, None], "added": torch.randn(2, 1, 1, 65)}
 
     def attend(*inputs):
@@ -203,7 +204,7 @@ def test_attention_through_our_product(tiled, queries, is_rewritten, mask):
 
 @pytest.mark.parametrize("settings", [{}, {"stride": 2, "padding": 3}, {"dilation": 3, "groups": 16}])
 @pytest.mark.parametrize("window", [1, 5])
-def test_a_signal_is_convolved_and_normalised_as_an_image(window, settings):
+def test_a_1d_input_is_convolved_and_normalised_as_an_image(window, settings):
     def block(x, weight, bias, scale):
         x = functional.conv1d(x, weight, bias, **settings)
         return functional.batch_norm(x, None, None, scale, training=True) + functional.group_norm(x, 4, scale)
