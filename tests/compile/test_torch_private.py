@@ -29,6 +29,7 @@ def hide(monkeypatch):
     def clear_caches():
         lookup.optional.cache_clear()
         torch_private.private_op.cache_clear()
+        torch_private.fused_kernel.cache_clear()
 
     monkeypatch.setattr(pkgutil, "resolve_name", lambda path: resolve("torch:gone" if path in hidden else path))
     clear_caches()

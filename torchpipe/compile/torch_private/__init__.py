@@ -75,6 +75,7 @@ def data_assignment_op() -> Any:
     return optional("torch:ops.aten.shallow_copy_data_", "a Step that assigns to `tensor.data` runs eagerly")
 
 
+@functools.cache
 def fused_kernel(name: str) -> Any:
     """The fused optimizer kernel "sgd", "adam" or "adamw", or None if torch lacks a name that a fused step needs."""
     has_helpers = optional("torch:_foreach_add_", _NOT_FUSED) and optional(_TENSOR_GUARDS, _NOT_FUSED)
