@@ -94,9 +94,19 @@ def _prepare_sgd(optimizer: Optimizer, group: dict[str, Any], parameters: list[T
     lists = kernel and _tensor_lists(optimizer, parameters, ("momentum_buffer",) if group["momentum"] else ())
     if lists is None or isinstance(group["weight_decay"], Tensor):
         return None
-    settings = {name: group[name] for name in ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize")}
-    buffers = lists[1] if group["momentum"] else []
-    return functools.partial(kernel, parameters, lists[0], buffers, is_first_step=False, **settings)
+    return functools.partial(
+        kernel,
+        parameters,
+        lists[0],
+        lists[1] if group["momentum"] else [],
+        lr=group["lr"],
+        weight_decay=group["weight_decay"],
+        momentum=group["momentum"],
+        dampening=group["dampening"],
+        nesterov=group["nesterov"],
+        maximize=group["maximize"],
+        is_first_step=False,
+    )
 
 
 def _prepare_adam(optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor]) -> Callable[[], None] | None:
@@ -106,14 +116,23 @@ def _prepare_adam(optimizer: Optimizer, group: dict[str, Any], parameters: list[
     beta1, beta2 = group["betas"]
     if lists is None or isinstance(beta1, Tensor):
         return None
-    settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
     counts = [optimizer.state[parameter]["step"] for parameter in parameters]
 
     def step() -> None:
         torch_private.add_to_each(counts, [_ONE] * len(counts) if counts[0].is_cpu else 1)
-        on_device = counts if parameters[0].is_cpu else _counts_on_device(counts, parameters[0].device)
-        maxima = lists[3] if group["amsgrad"] else []
-        kernel(parameters, *lists[:3], maxima, on_device, beta1=beta1, beta2=beta2, **settings)
+        kernel(
+            parameters,
+            *lists[:3],
+            lists[3] if group["amsgrad"] else [],
+            counts if parameters[0].is_cpu else _counts_on_device(counts, parameters[0].device),
+            beta1=beta1,
+            beta2=beta2,
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=group["amsgrad"],
+            maximize=group["maximize"],
+        )
 
     return step
 
