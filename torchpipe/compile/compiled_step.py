@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from torchpipe.compile import torch_private
+from torchpipe.compile import cpu, torch_private
 from torchpipe.compile.assignments import assign
-from torchpipe.compile.cpu import recurrent
-from torchpipe.compile.dynamic_axes import Batches
+from torchpipe.compile.dynamic_axes import BatchShapes
 from torchpipe.compile.graph import Graph, mark_loss
-from torchpipe.compile.joint_gradients import Computed, equal_batch_divisor
+from torchpipe.compile.joint_gradients import JointGradients, equal_batch_divisor
 from torchpipe.compile.verify import Fallback, first_line
 from torchpipe.core.context import Scope, traced
 from torchpipe.core.node import Node, Role
@@ -73,13 +72,13 @@ class CompiledStep:
         self.scope = node.scope
         self.runs: dict[str, int] = {}
         self.lengths: dict[str, list[int]] = {}
-        self.batches = Batches()
+        self.batches = BatchShapes()
         self.fallback_reason: str | None = None
         self.backward: LossNode[Any] | None = None
         self.selects: tuple[Any, ...] | None = None
         self._warned = self._has_side_effects = False
         self._early_zero_grads: list[UpdateNode[Any]] = []
-        self._gradients: Computed | None = None
+        self._gradients: JointGradients | None = None
         self._partial_reason: str | None = None
         self._grad_output: Tensor | None = None
         self._chain_reason = self._read_chain()
@@ -91,7 +90,7 @@ class CompiledStep:
         # Traces are kept with a function's code, so each node has a copy of the function.
         self._function = FunctionType(_forward.__code__.replace(), dict(globals()))
         self._run_traced = torch_private.without_tracing(self._function) or (lambda *_: _UNTRACED)
-        self._forget_traces = torch_private.forget_traces_with(self, self._function)
+        self._forget_traces = torch_private.free_traces_with(self, self._function)
 
     def _drop_traces(self) -> None:
         """The dynamic axes have changed. A resumed run would not have the old traces, so this run must drop them."""
@@ -132,7 +131,7 @@ class CompiledStep:
 
     def run(self, data: Any) -> Any:
         self._gradients = None
-        if reason := self._chain_reason or self.fallback_reason or torch_private.unguarded_hooks():
+        if reason := self._chain_reason or self.fallback_reason or torch_private.global_hook_reason():
             self._warn(f"runs eagerly: {reason}")
             return self.node.run_eagerly(data)
         self._has_side_effects = False
@@ -181,7 +180,7 @@ class CompiledStep:
                 options={"guard_filter_fn": lambda guards: this._note_guards(guards)},
             )
         with (
-            torch_private.strict_tracing(2 * MOST_GRAPHS, _call_later, recurrent.STAND_INS),
+            torch_private.strict_tracing(2 * MOST_GRAPHS, _call_later, cpu.plugin().substitutes),
             torch_private.marked_dynamic(self.batches.dynamic_axes(batch)),
         ):
             return self._tracer(*arguments)
@@ -206,8 +205,8 @@ class CompiledStep:
             graph = self._graphs[-1]
             for guard in guards:
                 if guard.guard_type in _VALUE_GUARDS and isinstance(guard.value, (int, float, str)):
-                    graph.facts[guard.name] = repr(guard.value)
-            graph.take_name()
+                    graph.guarded_values[guard.name] = repr(guard.value)
+            graph.set_name()
         return [True] * len(guards)
 
     def _run_graph(self, graph: Graph, inputs: tuple[Any, ...]) -> Any:
@@ -222,8 +221,8 @@ class CompiledStep:
             if lengths:
                 lengths = self.lengths.setdefault(graph.name, lengths)
             self._partial_reason = graph.compile(inputs, lengths, grad_output, wanted, self._others_follow, resident)
-        if not graph.fits(inputs):
-            return self._run_graph(graph.for_other_lengths, inputs)
+        if not graph.is_valid_for(inputs):
+            return self._run_graph(graph.for_other_sizes, inputs)
         if not graph.is_checked:
             graph.check(inputs, grad_output)
         self._has_side_effects = True
@@ -251,7 +250,7 @@ class CompiledStep:
         return self.backward.updates[0].scaling.scale(self._grad_output)
 
     def _what_changes(self) -> str:
-        before, now = [graph.facts for graph in [self._graphs[-1], *self._graphs][-2:]]
+        before, now = [graph.guarded_values for graph in [self._graphs[-1], *self._graphs][-2:]]
         changed = [
             f"{_readable(name)} went from {before[name]} to {now[name]}"
             for name in now

@@ -15,6 +15,7 @@ from torchpipe.compile.torch_private import inductor
 from torchpipe.compile.verify import Kernel, dry_run, is_strided
 from torchpipe.utils.errors import warn
 from torchpipe.utils.nested import tensors
+from torchpipe.utils.torch_private import tensor_version
 
 CAPTURE_BY_DEVICE = {"cuda": capture}
 MIN_STATIC_REPLAYS = 64  # if a tensor keeps its address this long, capturing again costs less than copying it each step
@@ -107,7 +108,7 @@ class CudaGraphRunner:
 
 
 def _versions(inputs: Sequence[Tensor]) -> dict[int, int]:
-    return {i: torch_private.tensor_version(tensor) for i, tensor in enumerate(inputs) if not tensor.is_inference()}
+    return {i: tensor_version(tensor) for i, tensor in enumerate(inputs) if not tensor.is_inference()}
 
 
 def _mutates_shared_memory(inputs: Sequence[Tensor], mutated: set[int], copied: set[int]) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 MAX_STATIC_SIZES = 2  # an axis stays static with the sizes of a full batch and of a short last batch
 
 
-class Batches:
+class BatchShapes:
     """The sizes seen in a Step's batches. Dynamo can track them too, but its record would not be in checkpoints.
 
     Attributes:

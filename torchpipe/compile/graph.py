@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from torchpipe.compile.assignments import defer_assignments
-from torchpipe.compile.joint_gradients import Computed
+from torchpipe.compile.joint_gradients import JointGradients
 from torchpipe.compile.lowering import compile_function, compile_with_inductor
 from torchpipe.compile.torch_private.dynamic_shapes import SymbolicInputs
 from torchpipe.compile.torch_private.dynamo import example_value
@@ -30,8 +30,8 @@ class Graph:
     Attributes:
         module: The traced graph, which runs eager kernels under autograd.
         loss: The index of the loss among the outputs, if the compiled form also computes the gradients.
-        facts: The shapes and Python values that the trace is guarded on, by the expression that read them.
-        name: A hash of the values in ``facts``. Checkpoints store it, so the text of those values must not change.
+        guarded_values: The shapes and Python values that the trace is guarded on, by the expression that read them.
+        name: A hash of the values in ``guarded_values``. Checkpoints store it, so the text of those values must not change.
         assigned: The indices of the inputs whose ``data`` is assigned to. Their new values are the last outputs.
         compiled: The compiled form, or None before ``compile``.
         is_checked: Whether the compiled form has been compared with eager mode.
@@ -41,7 +41,7 @@ class Graph:
         self.module, self.name, graph = module, "", module.graph
         self.compiled: Any = None
         self.loss: int | None = None
-        self.facts: dict[str, str] = {}
+        self.guarded_values: dict[str, str] = {}
         self.is_checked = False
         placeholders = graph.find_nodes(op="placeholder")
         self._size_indices = [index for index, value in enumerate(inputs) if not isinstance(value, Tensor)]
@@ -49,7 +49,7 @@ class Graph:
         for node, value in zip(placeholders, self._fake_inputs or inputs):
             if isinstance(value, Tensor):
                 kind = f"{tuple(value.shape)} {value.dtype}{' with a gradient' * value.requires_grad}"
-                self.facts[f"the tensor {node.name.strip('_').removeprefix('l_')}"] = kind
+                self.guarded_values[f"the tensor {node.name.strip('_').removeprefix('l_')}"] = kind
         self.assigned = defer_assignments(graph, inputs)
         outputs = graph.find_nodes(op="output")[0].args[0]
         # Activation checkpointing saves memory only if the backward pass is compiled separately.
@@ -62,9 +62,9 @@ class Graph:
         self._num_outputs = len(outputs)
         self._leaf_indices: list[int] = []
 
-    def take_name(self) -> None:
-        """Set ``name``, once ``facts`` is complete. A branch on a dynamic size shows only in the graph's code."""
-        text = repr(sorted(self.facts.values())) + (self.module.code if self._size_indices else "")
+    def set_name(self) -> None:
+        """Set ``name``, once ``guarded_values`` is complete. A branch on a dynamic size shows only in the graph's code."""
+        text = repr(sorted(self.guarded_values.values())) + (self.module.code if self._size_indices else "")
         self.name = hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def compile(
@@ -120,12 +120,12 @@ class Graph:
         """This batch's value for each dynamic size."""
         return [inputs[index] for index in self._size_indices]
 
-    def fits(self, inputs: Sequence[Any]) -> bool:
+    def is_valid_for(self, inputs: Sequence[Any]) -> bool:
         """Whether the kernels are valid for this batch's sizes. A long sum needs another kernel than a short one."""
         return not self._size_indices or self._size_guard(*self.lengths(inputs))
 
     @functools.cached_property
-    def for_other_lengths(self) -> "Graph":
+    def for_other_sizes(self) -> "Graph":
         """An uncompiled copy of this trace, for the batches that the kernels are not valid for."""
         other = copy.copy(self)
         other.name, other.compiled, other.is_checked = f"{self.name}+", None, False
@@ -138,14 +138,14 @@ class Graph:
         self._gradients_to_copy = self._find_gradients_to_copy(results, inputs)
         self.is_checked = True
 
-    def run_with_gradients(self, inputs: Sequence[Any], grad_output: Tensor) -> tuple[Sequence[Any], Computed]:
+    def run_with_gradients(self, inputs: Sequence[Any], grad_output: Tensor) -> tuple[Sequence[Any], JointGradients]:
         """Return the trace's outputs, and the gradients of its loss."""
         results = self.compiled(*inputs, grad_output)
         leaves = [inputs[index] for index in self._leaf_indices]
         gradients = list(results[self._num_outputs :])
         for index in self._gradients_to_copy:
             gradients[index] = torch.empty_like(leaves[index]).copy_(gradients[index])
-        return results[: self._num_outputs], Computed(results[self.loss], grad_output, leaves, gradients)
+        return results[: self._num_outputs], JointGradients(results[self.loss], grad_output, leaves, gradients)
 
     def _dependencies(self, *args: Any) -> list[list[int]]:
         """For each output, the indices of the inputs that its backward pass would give a gradient."""

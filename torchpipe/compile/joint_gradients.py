@@ -15,7 +15,7 @@ def equal_batch_divisor(backward: LossNode[Any]) -> int:
     return 1 if backward.sums_loss else backward.updates[0].accumulation.length
 
 
-class Computed:
+class JointGradients:
     """The gradients of ``loss * grad_output`` for ``leaves``, each in its own memory and in its leaf's layout."""
 
     __slots__ = ("grad_output", "gradients", "leaves", "loss")

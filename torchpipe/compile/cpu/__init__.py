@@ -41,7 +41,7 @@ class Plugin(NamedTuple):
 def plugin() -> Plugin:
     """The plug-in, for the current number of threads. Dynamo guards on that number."""
     graph_pass = index_checks.insert_index_checks if torch.get_num_threads() > 1 else None
-    return Plugin(recurrent.STAND_INS, _make_decompositions, graph_pass)
+    return Plugin(recurrent.SUBSTITUTES, _make_decompositions, graph_pass)
 
 
 def _make_decompositions() -> dict[Any, Any]:

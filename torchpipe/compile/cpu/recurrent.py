@@ -150,7 +150,7 @@ def rnn_relu(*args: Any) -> Any:
 
 
 # Maps torch's functions to the functions that Dynamo traces in their place.
-STAND_INS = {
+SUBSTITUTES = {
     getattr(torch, function.__name__): torch.compiler.allow_in_graph(function)
     for function in (lstm, gru, rnn_tanh, rnn_relu)
 }

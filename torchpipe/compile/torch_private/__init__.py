@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchpipe.compile.torch_private.dynamo import forget_traces_with as forget_traces_with
+from torchpipe.compile.torch_private.dynamo import free_traces_with as free_traces_with
 from torchpipe.compile.torch_private.dynamo import marked_dynamic as marked_dynamic
 from torchpipe.compile.torch_private.dynamo import strict_tracing as strict_tracing
 from torchpipe.compile.torch_private.dynamo import without_tracing as without_tracing
@@ -24,7 +24,7 @@ _TENSOR_GUARDS = "torch._C._dynamo.guards:TensorGuards"
 _NOT_FUSED = "optimizers run their own step"
 
 
-def unguarded_hooks() -> str | None:
+def global_hook_reason() -> str | None:
     """Return a fallback reason if a hook is registered for all modules. Dynamo has no guard for such hooks."""
     for name in _GLOBAL_HOOK_TABLES:
         table = getattr(torch.nn.modules.module, name, None)
@@ -38,11 +38,6 @@ def unguarded_hooks() -> str | None:
 def has_gradient_hooks(tensor: Tensor) -> bool:
     """Whether the tensor has a hook that autograd must call with its gradient."""
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
-
-
-def tensor_version(tensor: Tensor) -> int:
-    """Autograd's count of the in-place changes to ``tensor``."""
-    return tensor._version
 
 
 def clone_each(tensors: Sequence[Tensor]) -> list[Tensor]:

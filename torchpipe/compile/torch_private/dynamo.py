@@ -135,7 +135,7 @@ def without_tracing(function: FunctionType) -> Callable[..., Any] | None:
     return None if run is None else run(function)
 
 
-def forget_traces_with(owner: object, function: FunctionType) -> Callable[[], Any]:
+def free_traces_with(owner: object, function: FunctionType) -> Callable[[], Any]:
     """Free a function's traces when ``owner`` is freed or the result is called. The garbage collector misses them."""
     forget = weakref.finalize(owner, find(_RESET_CODE) or (lambda _: None), function.__code__)
     forget.atexit = False
