@@ -34,7 +34,7 @@ def trained():
 def job_with_a_free_port(environment):
     for job in range(os.getpid(), os.getpid() + 100):
         environment({**ADDRESS, "SLURM_JOB_ID": str(job)})
-        port = int(launcher.meeting_point().rpartition(":")[2])
+        port = int(launcher.rendezvous_url().rpartition(":")[2])
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return
     pytest.fail("no port is free")

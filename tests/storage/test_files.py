@@ -222,8 +222,8 @@ def out_of_memory(*args, **kwargs):
 
 
 PASSING = {
-    "read": (checkpoint_files, "crc32", failing(errno.EIO), tp.CheckpointError, "could not be read.*may pass"),
-    "stale": (torch, "load", failing(errno.ESTALE), tp.CheckpointError, "could not be read.*may pass"),
+    "read": (checkpoint_files, "crc32", failing(errno.EIO), tp.CheckpointError, "could not be read.*may be temporary"),
+    "stale": (torch, "load", failing(errno.ESTALE), tp.CheckpointError, "could not be read.*may be temporary"),
     "listing": (os, "listdir", failing(errno.EIO), OSError, "Input/output"),
     "python's memory": (checkpoint_files, "crc32", lambda *_: bytes(1 << 60), MemoryError, None),
     "torch's memory": (torch, "load", out_of_memory, RuntimeError, "allocate"),

@@ -24,7 +24,7 @@ from torch import nn
 import torchpipe as tp
 from tests.helpers import Spy, assert_same_weights, batches, learn, noisy_net, plain_net, report, run, sgd, step
 from tests.state.scenario import at_calls
-from torchpipe.storage import checkpoint_files, source_copy
+from torchpipe.storage import checkpoint_files, source_code
 from torchpipe.utils.codec import decode, encode
 
 
@@ -68,7 +68,7 @@ def test_any_flipped_bit_is_noticed(tmp_path_factory):
         damaged = bytearray(sound)
         damaged[index] ^= 1 << bit
         path.write_bytes(damaged)
-        with pytest.raises(checkpoint_files.Damaged):
+        with pytest.raises(checkpoint_files.DamagedFile):
             checkpoint_files.read(path)
 
     for index in [*range(0, len(sound), 97), *range(-60, 0)]:
@@ -305,7 +305,7 @@ def test_the_folder_records_how_to_repeat_the_run(finished):
 
 def test_the_text_log_and_the_source_copy_are_capped(tmp_path, monkeypatch):
     monkeypatch.setattr("torchpipe.storage.log_files.TEXT_LOG_BYTES", 200)
-    monkeypatch.setattr(source_copy, "TOTAL_BYTES", 5000)
+    monkeypatch.setattr(source_code, "MAX_TOTAL_BYTES", 5000)
     loop_in(tmp_path, epochs=12).run()
     assert [path.stat().st_size <= 200 for path in tmp_path.glob("log.txt*")] == [True] * 3
     assert 0 < sum(path.stat().st_size for path in tmp_path.glob("source/**/*.py")) <= 5000

@@ -11,12 +11,12 @@ import torchpipe as tp
 from tests.helpers import assert_same_weights
 from tests.storage.on_disk import Died, contents, loop_at, names
 from tests.storage.test_weight_files import FROZEN_BYTES, fine_tuning, mostly_frozen
-from torchpipe.storage import checkpoint_files, frozen_files
+from torchpipe.storage import checkpoint_files, frozen
 
 
 @pytest.fixture(autouse=True)
 def _small_models_count(monkeypatch, tmp_path):
-    monkeypatch.setattr(frozen_files, "LEAST_BYTES", FROZEN_BYTES)
+    monkeypatch.setattr(frozen, "MIN_BYTES", FROZEN_BYTES)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
@@ -71,7 +71,7 @@ def overwrite_now_and_then(net):
 def test_a_frozen_parameter_that_changes_goes_into_the_checkpoint(tmp_path, monkeypatch, change):
     for epochs in (1, 2, 3, 4):
         best = tuned(tmp_path / "run", change, epochs=epochs, seed=epochs - 1)
-    monkeypatch.setattr(frozen_files, "LEAST_BYTES", 1 << 60)
+    monkeypatch.setattr(frozen, "MIN_BYTES", 1 << 60)
     assert_same_weights(best, tuned(tmp_path / "whole", change))
     assert_same_weights(*(tp.load_checkpoint(tmp_path / name, mostly_frozen(9)) for name in ("run", "whole")))
     assert len(names(tmp_path / "run", "checkpoints/*.weights")) == 1
@@ -136,7 +136,7 @@ def test_a_copied_checkpoint_gives_a_student_without_its_teachers_file(tmp_path)
 def test_small_frozen_parts_and_an_emas_copy_stay_in_the_checkpoint(tmp_path, monkeypatch, kind):
     net = mostly_frozen()
     if kind == "few bytes":
-        monkeypatch.setattr(frozen_files, "LEAST_BYTES", 2 * FROZEN_BYTES)
+        monkeypatch.setattr(frozen, "MIN_BYTES", 2 * FROZEN_BYTES)
     elif kind == "small share":
         net.register_parameter("spare", nn.Parameter(torch.zeros(1000, 1000)))
     else:

@@ -238,6 +238,26 @@ def test_a_best_file_that_a_killed_launch_had_not_sent_is_sent_by_the_next(store
     assert names(store.path) == ["best-0001.pt", "best.pt"]
 
 
+def test_a_stale_mirror_does_not_overwrite_a_newer_best_file(store, tmp_path):
+    saving(store, (5,), run_dir=tmp_path / "run").run()
+    store.use_machine("second")
+    saving(store, (5, 4), run_dir=tmp_path / "run").run()
+    newer = contents(store.path)
+    store.use_machine("first")
+    saving(store, (5, 4), run_dir=tmp_path / "run").run()
+    assert contents(store.path) == newer
+
+
+def test_a_resumed_save_sets_aside_a_file_that_replaced_its_own_at_the_url(store, tmp_path):
+    saving(store, (5,), run_dir=tmp_path / "run").run()
+    own = (store.path / "best.pt").read_bytes()
+    tp.models.save_weights(plain_net(7), f"{store.url}/best.pt")
+    saving(store, (5,), run_dir=tmp_path / "run").run()
+    assert (store.path / "best.pt").read_bytes() == own
+    (earlier,) = store.path.glob("earlier-*")
+    assert_same_weights(torch.load(earlier), plain_net(7))
+
+
 def test_fit_takes_a_url(store):
     net, url = plain_net(), "memory://bucket/fitted"
     options = {"optimizer": torch.optim.Adam(net.parameters()), "criterion": torch.nn.CrossEntropyLoss()}

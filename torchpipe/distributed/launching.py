@@ -25,7 +25,7 @@ from torchpipe.utils.signals import NOTICES, Signals
 
 T = TypeVar("T")
 
-_GRACE_SECONDS = 30.0  # as torchrun gives
+_GRACE_SECONDS = 30.0  # the same as torchrun's
 _STOPPING = (signal.SIGTERM, *NOTICES)
 
 
@@ -35,7 +35,7 @@ def launch(fn: Callable[[], T], processes: int) -> T:
     The first exception of any rank is raised here, and ends the others. Ctrl-C, SIGTERM and SIGUSR1 are passed on to
     them, and they get SIGTERM if this process dies. After SIGTERM or SIGUSR1 they have 30 seconds to checkpoint.
 
-    The processes are forked where that is safe. Elsewhere, as on any machine with a GPU, they start afresh: a script
+    The processes are forked where that is safe. Elsewhere, as on any machine with a GPU, they are spawned: a script
     then needs ``if __name__ == "__main__":``, and a lambda or a function from a notebook cell needs the extra
     ``launch``.
     """
@@ -43,7 +43,7 @@ def launch(fn: Callable[[], T], processes: int) -> T:
     if world_size() > 1:
         raise PipelineError("This script already runs as several processes. Call the function itself, without launch.")
     forks = _can_fork()
-    task = fn if forks else _portable(fn)
+    task = fn if forks else _spawnable(fn)
     starter: Any = multiprocessing.get_context("fork" if forks else "spawn")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -59,7 +59,7 @@ def launch(fn: Callable[[], T], processes: int) -> T:
             children[receiver] = child
         signals = Signals()
         with signals.deferred():
-            result: T = _results(children, signals)
+            result: T = _wait_for_ranks(children, signals)
         return result
     finally:
         for receiver, child in children.items():
@@ -70,7 +70,7 @@ def launch(fn: Callable[[], T], processes: int) -> T:
 
 
 def _kill_group(leader: int) -> None:
-    """A rank's group holds its loaders' workers too."""
+    """Kill a rank's OS process group, which includes its DataLoader workers."""
     if hasattr(os, "killpg"):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(leader, signal.SIGKILL)
@@ -80,7 +80,7 @@ def _can_fork() -> bool:
     """Whether a forked child could train. Neither CUDA nor autograd's threads survive a fork."""
     if sys.platform != "linux" or torch.cuda.is_available():
         return False
-    # Nothing says whether those threads have started, and torch.compile may start them even with no GPU.
+    # torch cannot be asked whether those threads have started, and torch.compile may start them even with no GPU.
     probe = multiprocessing.get_context("fork").Process(target=_try_backward)
     probe.start()
     probe.join()
@@ -94,7 +94,7 @@ def _try_backward() -> None:
         sys.exit(1)
 
 
-def _portable(fn: Callable[[], T]) -> Callable[[], T]:
+def _spawnable(fn: Callable[[], T]) -> Callable[[], T]:
     """``fn`` in a form that a new interpreter can load."""
     if getattr(fn, "__module__", None) != "__main__" or hasattr(sys.modules["__main__"], "__file__"):
         with contextlib.suppress(pickle.PicklingError, AttributeError):
@@ -108,24 +108,27 @@ def _call_pickled(content: bytes) -> Any:
     return pickle.loads(content)()  # the bytes come from the parent process
 
 
-def _results(children: dict[Any, Any], signals: Signals) -> Any:
-    """Rank 0's result, unless it leaves a signal in ``signals``."""
+def _wait_for_ranks(children: dict[Any, Any], signals: Signals) -> Any:
+    """Wait for the ranks, and forward signals to them. Returns rank 0's result, or raises the earliest error.
+
+    If a signal has stopped a rank, the signal is left in ``signals.caught``.
+    """
     waiting, outcomes = dict(children), {}
-    passed_on, deadline = 0, math.inf
+    forwarded, deadline = 0, math.inf
     while waiting and time.monotonic() < deadline:
-        if signals.caught != passed_on:
-            passed_on = signals.caught
-            deadline = time.monotonic() + _GRACE_SECONDS if passed_on in _STOPPING else math.inf
+        if signals.caught != forwarded:
+            forwarded = signals.caught
+            deadline = time.monotonic() + _GRACE_SECONDS if forwarded in _STOPPING else math.inf
             for child in waiting.values():
-                os.kill(child.pid, passed_on)
+                os.kill(child.pid, forwarded)
         ready = wait([*waiting, *(child.sentinel for child in waiting.values())], timeout=0.1)
         failures = []
         for receiver, child in list(waiting.items()):
             if receiver in ready or not child.is_alive():
                 del waiting[receiver]
-                when, outcomes[child.name], error = _outcome(receiver, child)
+                when, outcomes[child.name], error = _receive_outcome(receiver, child)
                 if stopped_by := _signal_behind(error):
-                    signals.caught = passed_on = max(signals.caught, stopped_by)
+                    signals.caught = forwarded = max(signals.caught, stopped_by)
                 elif error is not None:
                     failures.append((when, error))
         if failures:
@@ -136,19 +139,20 @@ def _results(children: dict[Any, Any], signals: Signals) -> Any:
     return outcomes.get("0")
 
 
-def _outcome(receiver: Any, child: Any) -> tuple[float, Any, BaseException | None]:
-    """When a rank failed, its result, and its error."""
+def _receive_outcome(receiver: Any, child: Any) -> tuple[float, Any, BaseException | None]:
+    """What a finished rank has sent: the time of its error, its result, and its error."""
     try:
         when, result, error = pickle.loads(receiver.recv_bytes() if receiver.poll() else b"")
     except EOFError:
         child.join()
-        if -child.exitcode in _STOPPING:  # outside a run
+        if -child.exitcode in _STOPPING:  # the signal arrived outside a run
             return 0.0, None, SystemExit(128 - child.exitcode)
         return 0.0, None, RuntimeError(f"Rank {child.name} died with exit code {child.exitcode}.")
     return when, result, error
 
 
 def _signal_behind(error: BaseException | None) -> int:
+    """The signal that a KeyboardInterrupt or SystemExit stands for, or 0."""
     if isinstance(error, KeyboardInterrupt):
         return signal.SIGINT
     code = error.code if isinstance(error, SystemExit) else None
@@ -156,6 +160,7 @@ def _signal_behind(error: BaseException | None) -> int:
 
 
 def _end_with_parent() -> None:
+    """Wait for the parent process to die. Then let this rank checkpoint, and kill it."""
     parent: Any = multiprocessing.parent_process()
     while os.getppid() == parent.pid and parent.is_alive():
         time.sleep(0.2)
@@ -171,17 +176,16 @@ def _run_rank(fn: Callable[[], Any], number: int, processes: int, port: int, sen
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": processes, "LOCAL_WORLD_SIZE": processes}
-    os.environ.update(
-        {name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
-    )
+    sizes = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": processes, "LOCAL_WORLD_SIZE": processes}
+    variables = {**sizes, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    os.environ.update({name: str(value) for name, value in variables.items()})
     torch.set_num_threads(1)  # as torchrun does; the parent's OpenMP threads do not survive a fork
     try:
         if processes > 1:
             ranks.connect()
         result = fn()
         message = pickle.dumps((0.0, result if number == 0 else None, None))
-        ranks.gather(None)  # no rank leaves while another may still need it
+        ranks.gather(None)  # a barrier: no rank exits while another may still need it
     except BaseException as error:
         when, trace = time.time(), f"On rank {number}:\n{traceback.format_exc()}"
         message = pickle.dumps((when, None, RuntimeError(trace)))

@@ -1,4 +1,4 @@
-"""Which process this is, and small messages between processes. Everything here also works with one process."""
+"""Ranks, starting the process group, and collectives on Python objects. Everything also works in a single process."""
 
 import atexit
 import contextlib
@@ -20,37 +20,50 @@ from torchpipe.utils import launcher
 from torchpipe.utils.devices import resolve_device
 from torchpipe.utils.launcher import alone as alone
 from torchpipe.utils.launcher import is_connected as is_connected
-from torchpipe.utils.launcher import rank as rank
-from torchpipe.utils.launcher import world_size as world_size
+from torchpipe.utils.torch_private import process_group_timeouts
 
 T = TypeVar("T")
 
-_SMALL_BYTES = 1 << 12  # a message of its own would cost more than a copy
+_SMALL_BYTES = 1 << 12  # below this, pickling a tensor is cheaper than a separate broadcast
 
-_host_groups: dict[Any, Any] = {}
+_cpu_groups: dict[Any, Any] = {}
 _in_main_first = False
 
 
+def rank() -> int:
+    """This process's rank, from 0. It is correct even before the process group is initialized."""
+    return launcher.rank() if _may_be_distributed() else 0
+
+
+def world_size() -> int:
+    """The number of processes that run this script. It is correct even before the process group is initialized."""
+    return launcher.world_size() if _may_be_distributed() else 1
+
+
+def _may_be_distributed() -> bool:
+    """False for an ordinary script, which has neither a launcher nor a process group."""
+    return "MASTER_ADDR" in os.environ or (dist.is_available() and dist.is_initialized())
+
+
 def connect() -> Any:
-    """Start the process group unless there is one, and return a group for messages that stay on the host."""
+    """Initialize the default process group if necessary, and return a gloo group for collectives on the CPU."""
     if not is_connected():
         _start_group()
     world = dist.group.WORLD
-    if world not in _host_groups:
-        _host_groups.clear()
+    if world not in _cpu_groups:
+        _cpu_groups.clear()
         # Through NCCL every message would wait for the GPU.
         has_gloo = "gloo" in dist.get_backend()
-        _host_groups[world] = world if has_gloo else dist.new_group(backend="gloo", timeout=timeout())
-    return _host_groups[world]
+        _cpu_groups[world] = world if has_gloo else dist.new_group(backend="gloo", timeout=timeout())
+    return _cpu_groups[world]
 
 
 def timeout() -> datetime.timedelta:
-    """How long the process group waits for a rank. torch has no public way to ask."""
-    world: Any = dist.group.WORLD
-    found: list[datetime.timedelta] = []
+    """How long the default process group waits for a rank."""
+    timeouts = []
     with contextlib.suppress(AttributeError):  # not every backend has options
-        found = [world._get_backend(device).options._timeout for device in world._device_types]
-    return max(found, default=dist.constants.default_pg_timeout)
+        timeouts = process_group_timeouts(dist.group.WORLD)
+    return max(timeouts, default=dist.constants.default_pg_timeout)
 
 
 def _start_group() -> None:
@@ -58,17 +71,17 @@ def _start_group() -> None:
     if torch.cuda.is_available() and dist.is_nccl_available():
         backend = "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(resolve_device("cuda"))
-    store, me, world = next(dist.rendezvous(launcher.meeting_point(), rank(), world_size()))  # type: ignore[attr-defined]
+    store, me, world = next(dist.rendezvous(launcher.rendezvous_url(), rank(), world_size()))  # type: ignore[attr-defined]
     store = dist.PrefixStore(_fresh_prefix(store, me, world), store)  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=me, world_size=world)
     atexit.register(_disconnect, os.getpid())
 
 
 def _fresh_prefix(store: Any, me: int, world: int) -> str:
-    """A name for this attempt that all its ranks share, and no earlier attempt had.
+    """Agree on a new prefix for the keys in the rendezvous store.
 
-    torchrun's store outlives a restart, so without it new ranks would read dead ranks' addresses. Its restart count
-    will not do: a node that is restarted because another one failed does not count that.
+    torchrun's store outlives a restart, so without a prefix new ranks would read the addresses of dead ranks.
+    torchrun's restart count is no help: a node that restarts because another node failed does not increment it.
     """
     own = f"torchpipe/{secrets.token_hex(8)}"
     if me != 0:
@@ -78,7 +91,7 @@ def _fresh_prefix(store: Any, me: int, world: int) -> str:
         return prefix
     deadline = time.monotonic() + store.timeout.total_seconds()
     for other in range(1, world):
-        # The question that is there may be a dead rank's, so rank 0 answers until it is heard.
+        # The request in the store may be from a dead rank, so rank 0 answers until it gets an acknowledgement.
         while not store.check([f"{own}/heard/{other}"]):
             store.set(f"{store.get(f'torchpipe/asks/{other}').decode()}/answer", own)
             if time.monotonic() > deadline:
@@ -88,14 +101,14 @@ def _fresh_prefix(store: Any, me: int, world: int) -> str:
 
 
 def _disconnect(owner: int) -> None:
-    _host_groups.clear()
+    _cpu_groups.clear()
     # After an uncaught exception the others may be inside a collective, which NCCL would wait for.
     if os.getpid() == owner and is_connected() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's ``value``, in the order of ranks. All ranks must call it."""
+    """All-gather: every rank's ``value``, in rank order. All ranks must call it."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
@@ -104,7 +117,7 @@ def gather(value: T) -> list[T]:
 
 
 def share(value: T, source: int = 0) -> T:
-    """The ``value`` of rank ``source``. All ranks must call it."""
+    """Broadcast: the ``value`` of rank ``source``. All ranks must call it."""
     if world_size() == 1:
         return value
     box = [value]
@@ -113,7 +126,7 @@ def share(value: T, source: int = 0) -> T:
 
 
 def on_main(fn: Callable[[], T]) -> T:
-    """Call ``fn`` on rank 0 alone. Every rank gets its result, or its error. All ranks must call this."""
+    """Call ``fn`` on rank 0 only. Every rank gets its result, or its error. All ranks must call this."""
     if world_size() == 1:
         return fn()
     outcome: tuple[Any, Exception | None] = None, None
@@ -122,7 +135,7 @@ def on_main(fn: Callable[[], T]) -> T:
             outcome = fn(), None
         except Exception as error:
             outcome = None, error
-    shared = share(outcome if outcome[1] is None else (None, _sendable(outcome[1])))
+    shared = share(outcome if outcome[1] is None else (None, _picklable(outcome[1])))
     result, failure = outcome if rank() == 0 else shared
     if failure is not None:
         raise failure
@@ -133,21 +146,21 @@ def share_tensors(value: T) -> T:
     """Like ``share`` from rank 0, for a value with large CPU tensors. They arrive in place, and are never pickled."""
     if world_size() == 1:
         return value
-    outline = io.BytesIO()
-    pickler = _WithoutTensors(outline)
+    pickled = io.BytesIO()
+    pickler = _TensorPickler(pickled)
     if rank() == 0:
         pickler.dump(value)
     buffers = [torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage) for storage in pickler.storages]
-    content, sizes = share((outline.getvalue(), [len(buffer) for buffer in buffers]))
+    content, sizes = share((pickled.getvalue(), [len(buffer) for buffer in buffers]))
     if rank() != 0:
         buffers = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in sizes]
     for buffer in buffers:
         dist.broadcast(buffer, src=0, group=connect())
-    return value if rank() == 0 else cast(T, _WithTensors(content, buffers).load())
+    return value if rank() == 0 else cast(T, _TensorUnpickler(content, buffers).load())
 
 
-class _WithoutTensors(pickle.Pickler):
-    """Sets the storages of large tensors aside, each once."""
+class _TensorPickler(pickle.Pickler):
+    """Pickles references to large tensors, and collects their storages, each once."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -168,8 +181,8 @@ class _WithoutTensors(pickle.Pickler):
         return self._numbers[storage.data_ptr()], value.dtype, value.storage_offset(), value.shape, value.stride()
 
 
-class _WithTensors(pickle.Unpickler):
-    """Its bytes come from rank 0 of this job."""
+class _TensorUnpickler(pickle.Unpickler):
+    """Rebuilds the tensors from the broadcast buffers. The pickle comes from rank 0 of this job, so it is trusted."""
 
     def __init__(self, content: bytes, buffers: list[torch.Tensor]) -> None:
         super().__init__(io.BytesIO(content))
@@ -180,8 +193,8 @@ class _WithTensors(pickle.Unpickler):
         return torch.empty(0, dtype=dtype, device="cpu").set_(self._buffers[number].untyped_storage(), *layout)
 
 
-def _sendable(error: Exception) -> Exception:
-    """Not every exception survives pickling, and the other ranks must not be left waiting for it."""
+def _picklable(error: Exception) -> Exception:
+    """A picklable version of ``error``. If pickling failed during the broadcast, the other ranks would hang."""
     try:
         pickle.dumps(error)
         return copy.copy(error)  # this rebuilds it from its arguments, as unpickling does
@@ -191,7 +204,7 @@ def _sendable(error: Exception) -> Exception:
 
 @contextlib.contextmanager
 def main_first() -> Iterator[None]:
-    """Run the block on rank 0 first, and on the other ranks once it is through: for downloads and caches.
+    """Run the block on rank 0 first, and then on the other ranks. Use it for downloads and caches.
 
     All ranks must enter it. If rank 0 fails inside, the others raise instead of waiting.
     """

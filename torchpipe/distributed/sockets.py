@@ -1,4 +1,4 @@
-"""Opening a socket from each rank to rank 0."""
+"""Opening a TCP socket from each rank to rank 0, for the fast all-reduce in ``wire.py``."""
 
 import contextlib
 import os
@@ -11,12 +11,12 @@ import time
 from torchpipe.distributed import ranks
 from torchpipe.utils import launcher
 
-_GREETING = struct.Struct("<16sI")  # a secret that went through the process group, and the rank
+_HANDSHAKE = struct.Struct("<16sI")  # a secret that was broadcast through the process group, and the rank
 PATIENCE_SECONDS = 10.0
 
 
 def connect() -> dict[int, socket.socket]:
-    """This rank's sockets, by the rank at their other end. All ranks must call it, and all get none if one fails."""
+    """This rank's sockets, by the rank at their other end. All ranks call this. If any fails, all get ``{}``."""
     host = _host()
     peers: dict[int, socket.socket] = {}
     with contextlib.ExitStack() as listening:
@@ -32,8 +32,8 @@ def connect() -> dict[int, socket.socket]:
                 peers = _accept(server, secret, ranks.world_size() - 1)
             elif port is not None:
                 peers[0] = socket.create_connection((host, port), PATIENCE_SECONDS)
-                peers[0].sendall(_GREETING.pack(secret, ranks.rank()))
-    # Only rank 0 knows that every greeting has arrived.
+                peers[0].sendall(_HANDSHAKE.pack(secret, ranks.rank()))
+    # Only rank 0 knows that every handshake has arrived.
     if not ranks.share(len(peers) == ranks.world_size() - 1):
         for peer in peers.values():
             peer.close()
@@ -44,9 +44,9 @@ def connect() -> dict[int, socket.socket]:
 
 
 def _host() -> str | None:
-    """The one address at which rank 0 listens, as the last rank finds it.
+    """The address at which rank 0 listens, as the last rank resolves it.
 
-    Rank 0's own machine may take its name to mean the loopback, as Debian's do.
+    Rank 0's own machine may resolve its host name to a loopback address, as Debian does.
     """
     launch = launcher.launch()
     address = None
@@ -59,47 +59,49 @@ def _host() -> str | None:
 
 
 def _accept(server: socket.socket, secret: bytes, count: int) -> dict[int, socket.socket]:
-    """The callers that know the secret. All are heard at once, so a stray one that stays silent holds up no rank."""
+    """Accept the clients that send the secret. All are read concurrently, so a silent stranger delays no rank."""
     found: dict[int, socket.socket] = {}
-    heard: dict[socket.socket, bytes] = {}
+    received: dict[socket.socket, bytes] = {}
     deadline = time.monotonic() + PATIENCE_SECONDS
     server.setblocking(False)
     with selectors.DefaultSelector() as selector:
         selector.register(server, selectors.EVENT_READ, server)
         try:
             while len(found) < count and (left := deadline - time.monotonic()) > 0:
-                for caller in [key.data for key, _ in selector.select(left)]:
-                    if caller is server:
-                        with contextlib.suppress(ConnectionError, BlockingIOError):  # it has hung up already
-                            caller, _ = server.accept()
-                            heard[caller] = b""
-                            selector.register(caller, selectors.EVENT_READ, caller)
+                for client in [key.data for key, _ in selector.select(left)]:
+                    if client is server:
+                        with contextlib.suppress(
+                            ConnectionError, BlockingIOError
+                        ):  # the client has disconnected already
+                            client, _ = server.accept()
+                            received[client] = b""
+                            selector.register(client, selectors.EVENT_READ, client)
                         continue
-                    part = _read(caller, _GREETING.size - len(heard[caller]))
-                    heard[caller] += part
-                    if part and len(heard[caller]) < _GREETING.size:
+                    part = _read(client, _HANDSHAKE.size - len(received[client]))
+                    received[client] += part
+                    if part and len(received[client]) < _HANDSHAKE.size:
                         continue
-                    selector.unregister(caller)
-                    if (rank := _rank_in(heard.pop(caller), secret)) is None:
-                        caller.close()
+                    selector.unregister(client)
+                    if (rank := _rank_in(received.pop(client), secret)) is None:
+                        client.close()
                     else:
-                        found[rank] = caller
+                        found[rank] = client
                         deadline = time.monotonic() + PATIENCE_SECONDS
         finally:
-            for caller in heard:
-                caller.close()
+            for client in received:
+                client.close()
     return found
 
 
-def _read(caller: socket.socket, most: int) -> bytes:
+def _read(client: socket.socket, most: int) -> bytes:
     try:
-        return caller.recv(most)
+        return client.recv(most)
     except OSError:
         return b""
 
 
-def _rank_in(greeting: bytes, secret: bytes) -> int | None:
-    if len(greeting) != _GREETING.size:
+def _rank_in(handshake: bytes, secret: bytes) -> int | None:
+    if len(handshake) != _HANDSHAKE.size:
         return None
-    given, rank = _GREETING.unpack(greeting)
+    given, rank = _HANDSHAKE.unpack(handshake)
     return int(rank) if secrets.compare_digest(given, secret) else None

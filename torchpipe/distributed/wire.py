@@ -1,7 +1,7 @@
-"""The sum, the least and the greatest of a few numbers from every rank, quickly.
+"""A fast all-reduce of a few numbers, which gives their sum, minimum and maximum over the ranks.
 
-The ranks compare notes a few times a batch. A gloo all-reduce takes about a millisecond however small it is, which is
-as long as a small model's whole step; a message through rank 0 takes a fiftieth of that.
+The ranks exchange item counts and flags a few times per batch. A gloo all-reduce takes about a millisecond however
+small it is, as long as a small model's whole step. Plain sockets to rank 0 take a fiftieth of that.
 """
 
 import functools
@@ -21,7 +21,7 @@ _REPLY = struct.Struct(f"<{3 * ROW_LENGTH}d")
 
 
 class Column(NamedTuple):
-    """One number, over all ranks."""
+    """The sum, minimum and maximum of one number over all ranks."""
 
     total: float
     least: float
@@ -29,9 +29,9 @@ class Column(NamedTuple):
 
 
 class Wire:
-    """Rank 0 hears each rank's row and answers with the columns, so that traffic grows only linearly with the ranks.
+    """Each rank sends a row of numbers to rank 0, which replies with the reduced columns. Traffic grows linearly.
 
-    Where sockets cannot be had, the process group carries the same messages.
+    If the sockets cannot be opened, the process group carries the same messages.
     """
 
     def __init__(self, group: Any) -> None:
@@ -45,7 +45,7 @@ class Wire:
             weakref.finalize(self, peer.close)
 
     def columns(self, values: Sequence[float]) -> list[Column]:
-        """A Column for each of ``values``. All ranks must call it; one that gives fewer values gives zeros."""
+        """All-reduce each of ``values``. All ranks must call this. A shorter row is padded with zeros."""
         row = [*values, *[0.0] * (ROW_LENGTH - len(values))]
         reply = self._by_socket(row) if self._peers else self._by_group(row)
         return [Column(*reply[start : start + 3]) for start in range(0, 3 * len(values), 3)]
@@ -58,7 +58,7 @@ class Wire:
         packed = _REPLY.pack(*reply)
         for other in self._peers:
             self._send(other, packed)
-        return _REPLY.unpack(packed)  # as floats, as the others have it
+        return _REPLY.unpack(packed)  # the same floats that the other ranks get
 
     def _by_group(self, row: list[float]) -> Sequence[float]:
         own = torch.tensor(row, dtype=torch.float64, device="cpu")
@@ -94,7 +94,7 @@ class Wire:
 
 
 def _reply(rows: Iterable[Sequence[float]]) -> list[float]:
-    """The rows come in the order of ranks, so a sum always rounds alike."""
+    """Reduce the rows. They are in rank order, so the sums are deterministic."""
     return [number for column in zip(*rows) for number in (sum(column), min(column), max(column))]
 
 
@@ -106,5 +106,5 @@ _wire_of = functools.lru_cache(maxsize=1)(Wire)
 
 
 def wire() -> Wire:
-    """The one wire of this process group. All ranks must make their first call together."""
+    """The Wire of the default process group. All ranks must make their first call together."""
     return _wire_of(ranks.connect())

@@ -1,8 +1,7 @@
-"""The logger protocol, and the guard that keeps a logger that fails in a run from ending it."""
+"""The Logger base class, the wrapper that keeps a failing logger from ending a run, and flattening hyperparameters."""
 
 import argparse
 import dataclasses
-import os
 import types
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,8 +11,6 @@ from torch import Tensor
 
 from torchpipe.core.metrics_buffer import Record
 from torchpipe.loggers import media
-from torchpipe.storage.files import PathLike
-from torchpipe.storage.remote import url_of
 from torchpipe.utils.errors import PipelineError, warn
 from torchpipe.utils.redaction import notice_globals, redact_mapping, redact_value, redacting_errors
 from torchpipe.utils.reprs import short_repr
@@ -22,16 +19,16 @@ Status = Literal["finished", "stopped", "interrupted", "diverged", "failed"]
 
 
 class Logger:
-    """The base of loggers. Override what yours can show; the rest is dropped.
+    """The base class of loggers. Override the methods for the kinds of value that yours can show; others are dropped.
 
     Only rank 0's loggers are called. ``step`` is the number of training batches finished when the value was logged.
     """
 
     def identify(self, run_id: str) -> None:
-        """Before ``open``: a name that is the same whenever this run carries on, in another process too."""
+        """Called before ``open`` with the run id, which stays the same when the run resumes, even in a new process."""
 
     def open(self, step: int) -> None:
-        """A run starts, or carries on, at ``step``. An exception here ends the run before it trains."""
+        """Called when a run starts or resumes at ``step``. An exception here ends the run before it trains."""
 
     def hparams(self, values: Mapping[str, Any]) -> None:
         """Take ``Loop(hparams=...)``, flattened to numbers, booleans and strings, with secrets redacted."""
@@ -49,7 +46,7 @@ class Logger:
         """Take a uint8 RGB image, channels first, on the CPU. Batches arrive as a grid, and figures drawn."""
 
     def audio(self, name: str, value: tuple[Tensor, int], step: int, epoch: int) -> None:
-        """Take mono samples between -1 and 1, and their rate."""
+        """Take mono samples between -1 and 1, and their sample rate."""
 
     def file(self, path: Path) -> None:
         """Take a file that describes the run, such as the run folder's ``pipeline.txt``."""
@@ -58,14 +55,14 @@ class Logger:
         """Write out what is buffered."""
 
     def ended(self, status: Status, reason: str) -> None:
-        """Before ``close``: ``"finished"``, ``"stopped"``, ``"interrupted"``, ``"diverged"`` or ``"failed"``."""
+        """Called before ``close``. ``status`` is finished, stopped, interrupted, diverged or failed, as a string."""
 
     def close(self) -> None:
-        """``run()`` is returning. ``open`` follows if it is called again."""
+        """Called when ``run()`` returns. If ``run()`` is called again, so is ``open``."""
 
 
 class GuardedLogger:
-    """Calls one logger. Once it is open, its first failure in each method is a warning."""
+    """Wraps a logger. A failure to open is an error. After that, the first failure of each method is only a warning."""
 
     def __init__(self, logger: Logger) -> None:
         self.logger = logger
@@ -86,9 +83,10 @@ class GuardedLogger:
         try:
             getattr(self.logger, method)(*args)
         except Exception as error:
-            self._complain(method, error)
+            self._warn_once(method, error)
 
     def record(self, record: Record) -> None:
+        """Convert a logged value, and pass it to the logger's method for its kind."""
         name, value, kind, step, epoch = record
         method = "image" if kind == "figure" else kind
         # Preparing a value may copy it from the device, which is a waste for a logger that would drop it.
@@ -99,26 +97,16 @@ class GuardedLogger:
             if prepared is not None:
                 getattr(self.logger, method)(name, prepared, step, epoch)
         except Exception as error:
-            self._complain(f"{method}({name!r})", error)
+            self._warn_once(f"{method}({name!r})", error)
 
-    def _complain(self, what: str, error: Exception) -> None:
+    def _warn_once(self, what: str, error: Exception) -> None:
         method = what.partition("(")[0]
         if method not in self._warned:
             self._warned.add(method)
-            warn(f"The logger {type(self.logger).__name__} failed in {what}, and the run goes on: {error!r}")
+            warn(f"The logger {type(self.logger).__name__} failed in {what}, and the run continues: {error!r}")
 
 
-def local_path(logger: str, path: PathLike) -> Path:
-    """Where a logger appends."""
-    if (url := url_of(os.fspath(path))) is not None:  # a RunDir stands for its mirror
-        raise PipelineError(
-            f"{logger} writes to this machine's disk, and {url!r} is a URL.",
-            "Give the Loop a run_dir at that URL: it gets TensorBoard events and metrics.csv.",
-        )
-    return Path(path).expanduser()
-
-
-def _settings(value: Any) -> Mapping[Any, Any] | None:
+def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, (argparse.Namespace, types.SimpleNamespace)):
         return vars(value)
     if dataclasses.is_dataclass(type(value)):
@@ -136,13 +124,14 @@ def flat_hparams(values: Any) -> dict[str, Any]:
 
 
 def _flattened(values: Any, prefix: str) -> dict[str, Any]:
-    if (settings := _settings(values)) is None:
+    if (settings := _as_mapping(values)) is None:
         raise PipelineError(
-            f"hparams= takes a mapping, a dataclass, a pydantic model or an argparse.Namespace, not {short_repr(values)}."
+            "hparams= takes a mapping, a dataclass, a pydantic model or an argparse.Namespace, "
+            f"not {short_repr(values)}."
         )
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        if _settings(value) is not None:
+        if _as_mapping(value) is not None:
             flat |= _flattened(value, f"{prefix}{key}/")
         else:
             value = value.item() if getattr(value, "ndim", None) == 0 else value

@@ -1,4 +1,4 @@
-"""Bringing logged tensors, figures and sounds into the one form of each that loggers get."""
+"""Converting logged texts, tensors, figures and audio to the formats that the methods of Logger take."""
 
 import io
 import math
@@ -21,19 +21,19 @@ def _on_cpu(value: Any) -> Tensor:
     return value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
 
 
-def paragraphs(value: Any) -> str:
-    """Several strings are set apart by an empty line, which TensorBoard's Markdown keeps too."""
+def to_text(value: Any) -> str:
+    """``value`` as text. A list of strings is joined by empty lines, which TensorBoard's Markdown preserves."""
     return "\n\n".join(value) if are_strings(value) else str(value)
 
 
-def finite_values(value: Any) -> Tensor | None:
+def to_histogram(value: Any) -> Tensor | None:
     flat = _on_cpu(value).flatten().double()
     finite = flat[flat.isfinite()]
     return finite if len(finite) else None
 
 
-def picture(value: Any) -> Tensor:
-    """One image, a batch or a list of them as a grid. Floats outside 0 to 1 are stretched to fit."""
+def to_image(value: Any) -> Tensor:
+    """An image as uint8 RGB. A batch or list becomes a grid. Floats are rescaled if any lie outside 0 to 1."""
     if isinstance(value, (list, tuple)):
         images = [_on_cpu(image) for image in value]
     else:
@@ -64,7 +64,8 @@ def _rgb(image: Tensor) -> Tensor:
     return image[:3].expand(3, -1, -1)
 
 
-def drawing(figure: Any) -> Tensor:
+def render_figure(figure: Any) -> Tensor:
+    """Render a matplotlib figure as a uint8 RGB image."""
     own_canvas = figure.canvas
     canvas = require("matplotlib.backends.backend_agg", "plot", "Logging a figure").FigureCanvasAgg(figure)
     try:
@@ -74,8 +75,8 @@ def drawing(figure: Any) -> Tensor:
         figure.set_canvas(own_canvas)
 
 
-def sound(value: Any) -> tuple[Tensor, int]:
-    """Samples, or ``(samples, rate)``. Several channels are mixed."""
+def to_audio(value: Any) -> tuple[Tensor, int]:
+    """Samples, or ``(samples, sample rate)``, as mono samples between -1 and 1 with their sample rate."""
     samples, rate = value if isinstance(value, tuple) else (value, DEFAULT_SAMPLE_RATE)
     mono = _on_cpu(samples).float().squeeze()
     if mono.ndim == 2:
@@ -86,7 +87,7 @@ def sound(value: Any) -> tuple[Tensor, int]:
 
 
 def wav(samples: Tensor, rate: int) -> bytes:
-    """What ``sound`` gave, as a 16-bit WAV file."""
+    """Mono samples as a 16-bit WAV file."""
     encoded = io.BytesIO()
     with wave.open(encoded, "wb") as file:
         file.setparams((1, 2, rate, len(samples), "NONE", ""))
@@ -96,9 +97,9 @@ def wav(samples: Tensor, rate: int) -> bytes:
 
 PREPARE: dict[str | None, Callable[[Any], Any]] = {
     "scalar": float,
-    "text": paragraphs,
-    "histogram": finite_values,
-    "image": picture,
-    "figure": drawing,
-    "audio": sound,
+    "text": to_text,
+    "histogram": to_histogram,
+    "image": to_image,
+    "figure": render_figure,
+    "audio": to_audio,
 }

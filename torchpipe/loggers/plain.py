@@ -1,4 +1,4 @@
-"""Loggers made from what a user already has: a function, a SummaryWriter, or a logger of Python's ``logging``."""
+"""Adapters that turn a function, a SummaryWriter or a ``logging.Logger`` into a Logger."""
 
 import inspect
 import logging
@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchpipe.loggers.base import Logger
-from torchpipe.loggers.tensorboard import TensorBoard
+from torchpipe.loggers.local import TensorBoard
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.text import printable
 
 
-class Function(Logger):
+class FunctionLogger(Logger):
     """Call ``fn(name, value, step)`` for each number."""
 
     def __init__(self, fn: Callable[[str, float, int], Any]) -> None:
@@ -22,7 +22,7 @@ class Function(Logger):
         self.fn(name, value, step)
 
 
-class Logging(Logger):
+class LoggingLogger(Logger):
     """One INFO line for each number and text. The record also carries ``metric``, ``value``, ``step`` and ``epoch``."""
 
     def __init__(self, logger: "logging.Logger | logging.LoggerAdapter[Any]") -> None:
@@ -43,7 +43,7 @@ class Logging(Logger):
 
 
 def as_logger(value: Any) -> Logger:
-    """What ``Loop(loggers=...)`` was given, as a logger."""
+    """Turn an item of ``Loop(loggers=...)`` into a Logger."""
     if isinstance(value, type):
         raise PipelineError(
             f"loggers= needs an instance, and {value.__name__} is a class. Write {value.__name__}(...)."
@@ -51,22 +51,22 @@ def as_logger(value: Any) -> Logger:
     if isinstance(value, Logger):
         return value
     if isinstance(value, (logging.Logger, logging.LoggerAdapter)):
-        return Logging(value)
+        return LoggingLogger(value)
     if hasattr(value, "add_scalar"):
         return TensorBoard(value)
-    if callable(value) and _takes_three(value):
-        return Function(value)
+    if callable(value) and _takes_three_arguments(value):
+        return FunctionLogger(value)
     raise PipelineError(
         "loggers= takes a list of tp.loggers.Logger instances, SummaryWriters, logging.Loggers and functions "
         f"fn(name, value, step), and {short_repr(value)} is none of these."
     )
 
 
-def _takes_three(fn: Any) -> bool:
+def _takes_three_arguments(fn: Any) -> bool:
     try:
         inspect.signature(fn).bind("name", 0.0, 0)
     except ValueError:
-        return True  # some built-in functions do not say what they take
+        return True  # some built-in functions have no signature
     except TypeError:
         return False
     return True

@@ -1,4 +1,4 @@
-"""Weights & Biases."""
+"""The Weights & Biases logger."""
 
 import html
 import os
@@ -17,10 +17,10 @@ from torchpipe.utils.errors import PipelineError, require
 from torchpipe.utils.redaction import REDACTED, redact_command
 from torchpipe.utils.reprs import short_repr
 
-# wandb drops a value whose own step lies before the last one, as it may after a resume. So the step is a column.
+# wandb drops values whose step is lower than the last, as happens after a resume. So the step is logged as a metric.
 STEP = "global_step"
 _BINS = 64
-# Any other than 0 marks a run as failed. wandb itself gives 255 for Ctrl-C.
+# Any code but 0 marks a run as failed. wandb itself gives 255 for Ctrl-C.
 _EXIT_CODES = {"finished": 0, "stopped": 0, "interrupted": 255, "diverged": 1, "failed": 1}
 
 
@@ -29,7 +29,7 @@ class WandB(Logger):
 
     Args:
         run: A run from ``wandb.init``, which is left open. Without one, a run is started when the Loop runs, on rank 0
-            only, and finished when ``run()`` returns, as failed if it did; a later ``run()`` resumes it.
+            only, and finished when ``run()`` returns, as failed after an error; a later ``run()`` resumes it.
         options: For ``wandb.init``, such as ``project="digits"`` or ``mode="offline"``.
     """
 
@@ -52,7 +52,7 @@ class WandB(Logger):
         self._exit_code = 0
 
     def _start_run(self) -> Any:
-        """wandb records the host's name and the command line, and has a setting for the first only."""
+        """Call ``wandb.init`` without the host name, and with a command line whose secrets are redacted."""
         settings = {"host": os.environ.get("WANDB_HOST", REDACTED)}
         command, sys.argv = sys.argv, redact_command(sys.argv)
         try:
@@ -88,7 +88,7 @@ class WandB(Logger):
         self._run.save(path, base_path=path.parent, policy="now")
 
     def _add(self, name: str, value: Any, step: int, epoch: int) -> None:
-        """Values of one step share a row, so that they can be charted against each other."""
+        """Add a value to the current row. Values of one step share a row, so they can be plotted against each other."""
         if name in self._row or (self._row.get(STEP), self._row.get("epoch")) != (step, epoch):
             self.flush()
         if name not in self._charted:

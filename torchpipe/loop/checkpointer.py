@@ -1,4 +1,4 @@
-"""When a checkpoint is written."""
+"""Deciding when a checkpoint is due, and preparing the run's state for the disk."""
 
 import math
 import time
@@ -8,32 +8,30 @@ from typing import Any, Protocol
 
 from torchpipe.distributed import ranks
 from torchpipe.state.snapshot import Snapshot
-from torchpipe.utils.errors import CheckpointError
+from torchpipe.storage.frozen import FrozenWeights
+from torchpipe.utils.errors import WriteFailed as WriteFailed
+from torchpipe.utils.modules import overlap, tie
 
 
-class WriteFailed(CheckpointError):
-    """A checkpoint could not be written. That harms nothing in memory."""
-
-
-class Store(Protocol):
-    """Where checkpoints go."""
+class CheckpointTarget(Protocol):
+    """Where checkpoints go: a run folder's CheckpointWriter, or memory for ``tp.testing``."""
 
     def save(self, state: dict[str, Any]) -> None: ...
 
     def mark_logs(self) -> None:
-        """Note how long the logs are, before AtEnd adds to them."""
+        """Record the sizes of the logs before AtEnd adds to them."""
 
 
 class Checkpointer:
-    """Saves a run at a clean point, unless it is saved as it stands or has diverged.
+    """Saves a checkpoint at a step boundary, unless nothing has changed since the last one or the run has diverged.
 
     Args:
-        snapshot: What is saved.
-        flush: Writes out all that was logged, so that a checkpoint can note the logs' lengths.
+        snapshot: Collects the state to save.
+        flush: Flushes the loggers, so that a checkpoint can record the sizes of the logs.
 
     Attributes:
-        next_step: The step at which the next checkpoint within a pass is due.
-        next_time: The same, on the monotonic clock.
+        next_step: The step at which the next mid-epoch checkpoint is due.
+        next_time: The ``time.monotonic()`` at which it is due.
     """
 
     def __init__(self, snapshot: Snapshot, flush: Callable[[], None]) -> None:
@@ -43,12 +41,14 @@ class Checkpointer:
         self._saved_at: tuple[int, ...] | None = None
         self.use(None)
 
-    def use(self, store: Store | None, every: int | timedelta | None = None) -> None:
-        self._store = store
+    def use(self, target: CheckpointTarget | None, every: int | timedelta | None = None) -> None:
+        """Save to ``target`` from now on, or nowhere for None. ``every`` is as for a RunDir."""
+        self._target = target
         self._every = every
         self.plan_next()
 
     def plan_next(self) -> None:
+        """Set when the next mid-epoch checkpoint is due."""
         self.next_step = self.next_time = math.inf
         if isinstance(self._every, timedelta):
             self.next_time = time.monotonic() + self._every.total_seconds()
@@ -56,16 +56,16 @@ class Checkpointer:
             self.next_step = (self._run.step // self._every + 1) * self._every
 
     def save(self, again: bool = False) -> bool:
-        """``again`` says that the run has changed although no counter has. Returns whether it is saved as it stands."""
+        """Returns whether the present state is now saved. ``again`` saves even if no counter has changed."""
         if again:
             self.forget_saved()
-        if self._store is not None and not self._run.diverged and self._position() != self._saved_at:
+        if self._target is not None and not self._run.diverged and self._position() != self._saved_at:
             self._flush()
             with self._snapshot.taken() as state:
-                self._store.save(state)
+                self._target.save(state)
             self.note_saved()
         self.plan_next()
-        return self._store is not None and not self._run.diverged
+        return self._target is not None and not self._run.diverged
 
     def note_saved(self) -> None:
         self._saved_at = self._position()
@@ -74,11 +74,27 @@ class Checkpointer:
         self._saved_at = None
 
     def mark_logs(self) -> None:
-        if self._store is not None:
+        if self._target is not None:
             self._flush()
-            self._store.mark_logs()
+            self._target.mark_logs()
 
     def _position(self) -> tuple[int, ...]:
         run = self._run
-        # Ranks evaluate different numbers of batches, and must all decide alike.
+        # Ranks evaluate different numbers of batches, but must all make the same decision.
         return run.epoch, run.stage, run.step, ranks.share(run.evaluated)
+
+
+def prepare_for_disk(snapshot: Snapshot, frozen: FrozenWeights, state: dict[str, Any]) -> dict[str, Any]:
+    """``state`` with tied weights stored once, and with placeholders for the frozen weights that are left out."""
+    modules = snapshot.objects.modules()
+    objects = dict(state["objects"])
+    for name, module in modules.items():
+        objects[name] = {**objects[name], "weights": tie(objects[name]["weights"], module)}
+    # The modules that each optimizer trains. `load_checkpoint` needs this to tell optimizers of equal shapes apart.
+    trains = {
+        name: [other for other, module in modules.items() if overlap(tracked.value, module)]
+        for name, tracked in snapshot.objects.named.items()
+        if "shapes" in objects[name]
+    }
+    state = {**state, "objects": objects, "trains": trains}
+    return frozen.leave_out(state, modules) if frozen.uses_files or not snapshot.run.files.saves_frozen else state

@@ -10,8 +10,8 @@ from torchpipe.core.operation import Operand, Operation, Pipeline, as_operator
 from torchpipe.core.outline import outline
 from torchpipe.distributed import ranks
 from torchpipe.loggers.base import GuardedLogger, flat_hparams
+from torchpipe.loggers.local import run_folder_loggers
 from torchpipe.loggers.plain import as_logger
-from torchpipe.loggers.run_status import StatusInManifest
 from torchpipe.loop.on_disk import OnDisk
 from torchpipe.loop.runner import Runner
 from torchpipe.report.history import History
@@ -165,8 +165,8 @@ class Loop:
         if folder is None:
             stack.enter_context(runner.outputs.opened(self._loggers, display, None))
         else:
-            status = GuardedLogger(StatusInManifest(folder.path, lambda: self.history._directions))
-            loggers = [*self._loggers, *folder.logs.loggers, status]  # the folder holds a run once its own are open
+            # The folder's loggers open last: from then on, the folder counts as holding a run.
+            loggers = [*self._loggers, *run_folder_loggers(folder.path, runner.recorder.known_directions)]
             changing = [folder.path / manifest.MANIFEST]
             stack.enter_context(runner.outputs.opened(loggers, display, folder.logs.note, changing))
         if self.hparams:

@@ -1,1 +1,1 @@
-"""What a run shows and records: its History, its progress and its loggers."""
+"""What a run shows and records: its History, plots and progress displays."""

@@ -1,4 +1,4 @@
-"""Several runs in one figure."""
+"""``tp.compare``: plotting several runs in one figure."""
 
 import glob
 import os
@@ -8,8 +8,8 @@ from typing import Any
 from torchpipe.report.history import History
 from torchpipe.report.plots import figure_of
 from torchpipe.storage.files import PathLike
+from torchpipe.storage.layout import METRICS
 from torchpipe.storage.remote import url_of
-from torchpipe.storage.run_files import TABLE
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.reprs import short_repr
 
@@ -29,7 +29,7 @@ def compare(
         skip: How many first epochs to leave out.
         log: Use a logarithmic scale for the values.
     """
-    runs: Any = _matching(histories) if _is_path(histories) else histories
+    runs: Any = _glob_runs(histories) if _is_path(histories) else histories
     if not isinstance(runs, Mapping) and isinstance(runs, Iterable) and all(map(_is_path, folders := list(runs))):
         runs = _by_name(folders)
     if not isinstance(runs, Mapping) or not all(_is_path(each) or hasattr(each, "steps") for each in runs.values()):
@@ -45,7 +45,7 @@ def _is_path(value: Any) -> bool:
     return isinstance(value, (str, os.PathLike))
 
 
-def _matching(pattern: Any) -> list[PathLike]:
+def _glob_runs(pattern: Any) -> list[PathLike]:
     text = os.path.expanduser(pattern)
     if url_of(pattern) is not None or _holds_run(text):  # a folder's name may have brackets in it
         return [pattern]
@@ -55,11 +55,11 @@ def _matching(pattern: Any) -> list[PathLike]:
 
 
 def _holds_run(folder: str) -> bool:
-    return os.path.isfile(os.path.join(folder, TABLE))
+    return os.path.isfile(os.path.join(folder, METRICS))
 
 
 def _by_name(folders: list[PathLike]) -> dict[str, PathLike]:
-    """By the last part of their paths, or by as many as it takes to tell them apart."""
+    """Name each folder by the last part of its path, or by as many parts as make the names unique."""
     parts = [(url_of(folder) or os.path.abspath(folder)).replace(os.sep, "/").split("/") for folder in folders]
     distinct = len(set(map(tuple, parts)))
     length = 1

@@ -12,16 +12,17 @@ import torch
 
 from torchpipe.core.directions import Direction, Directions, direction_of
 from torchpipe.core.metrics_buffer import Record
-from torchpipe.loggers.table import COLUMNS
 from torchpipe.report.plots import figure_of
-from torchpipe.storage import run_record
 from torchpipe.storage.files import PathLike, atomic, csv_text
+from torchpipe.storage.layout import METRICS_COLUMNS
+from torchpipe.storage.log_files import read_metrics
+from torchpipe.storage.manifest import read_latest
 from torchpipe.utils.errors import PipelineError, one_of, require
 from torchpipe.utils.text import html_table, text_table
 
-# Arrays take 8 bytes an entry, and go into a checkpoint without a loop over them.
+# Arrays take 8 bytes per entry, and convert to tensors for a checkpoint without a Python loop.
 _TYPES = {"values": "d", "epochs": "q", "steps": "q"}
-_UNASKED = re.compile(r".+/(lr(/\d+)?|samples_per_second|tokens_per_second|skipped_updates)", re.DOTALL)
+_AUTOMATIC_NAME = re.compile(r".+/(lr(/\d+)?|samples_per_second|tokens_per_second|skipped_updates)", re.DOTALL)
 
 
 class History(Mapping[str, list[float]]):
@@ -40,8 +41,8 @@ class History(Mapping[str, list[float]]):
 
     def __init__(self) -> None:
         self._series: dict[str, dict[str, array[Any]]] = {}
-        self._others: dict[str, Record] = {}  # the latest of each name that is no number
-        self._unasked: History | None = None  # the learning rates, and what else no Log has asked for
+        self._others: dict[str, Record] = {}  # the latest value of each name that is not a scalar
+        self._unasked: History | None = None  # what is logged automatically, such as learning rates
         self._directions: dict[str, Direction | None] = {}
         self.stop_reason: str | None = None
         self.hparams: dict[str, Any] = {}
@@ -58,16 +59,18 @@ class History(Mapping[str, list[float]]):
     def load(cls, run_dir: PathLike) -> Self:
         """The numbers and the ``hparams`` of a run, from its folder or its URL. The run may still be going on."""
         history = cls()
-        for record in run_record.records_in(run_dir):
-            (history._aside() if _UNASKED.fullmatch(record.name) else history)._add(record)
-        manifest = run_record.manifest_in(run_dir)
+        for name, epoch, step, value in read_metrics(run_dir):
+            target = history._automatic() if _AUTOMATIC_NAME.fullmatch(name) else history
+            target._add(Record(name, value, "scalar", step, epoch))
+        manifest = read_latest(run_dir)
         history.hparams = manifest["hparams"]
         directions = manifest.get("directions")
         history._directions = directions if isinstance(directions, dict) else {}
         history.stop_reason = manifest.get("reason") if manifest.get("status") in ("stopped", "diverged") else None
         return history
 
-    def _aside(self) -> "History":
+    def _automatic(self) -> "History":
+        """A second History for the values that are logged automatically, which are not among this History's keys."""
         if self._unasked is None:
             self._unasked = History()
         return self._unasked
@@ -84,15 +87,15 @@ class History(Mapping[str, list[float]]):
         series["steps"].append(record.step)
 
     def last(self, name: str) -> Any:
-        """The latest value of any kind: a number, an image, a matrix, a text, or a rate such as ``"train/lr"``.
+        """The latest value of any kind: a number, an image, a matrix, a text, or the learning rate ``"train/lr"``.
 
-        Only numbers are kept across a restart.
+        Only numbers are kept when a run resumes.
         """
-        for history in (self, self._aside()):
+        for history in (self, self._automatic()):
             if name in history._series:
                 return history._series[name]["values"][-1]
         if name not in self._others:
-            names = ", ".join(map(repr, [*self, *self._others, *self._aside()]))
+            names = ", ".join(map(repr, [*self, *self._others, *self._automatic()]))
             raise KeyError(f"Nothing is held under {name!r}. There are: {names or 'none'}.")
         return self._others[name].value
 
@@ -111,10 +114,8 @@ class History(Mapping[str, list[float]]):
         return len(self._series)
 
     def __repr__(self) -> str:
-        counts = ((name, series["values"]) for name, series in self._series.items())
-        return (
-            f"History({', '.join(f'{name!r}: {len(values)} values, last {values[-1]:.4g}' for name, values in counts)})"
-        )
+        items = (f"{name!r}: {len(values)} values, last {values[-1]:.4g}" for name, values in self.items())
+        return f"History({', '.join(items)})"
 
     def __str__(self) -> str:
         return text_table(*self._overview())
@@ -142,7 +143,7 @@ class History(Mapping[str, list[float]]):
         return figure_of({"": self}, names, skip, log)
 
     def epochs(self, name: str) -> list[int]:
-        """The round, from 0, in which each value of ``name`` was logged."""
+        """The epoch, from 0, in which each value of ``name`` was logged."""
         return self._column(name, "epochs")
 
     def steps(self, name: str) -> list[int]:
@@ -174,16 +175,18 @@ class History(Mapping[str, list[float]]):
         """Write one row ``name,epoch,step,value`` for each value."""
         with atomic(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
             rows = csv.writer(file)
-            rows.writerow(COLUMNS)
+            rows.writerow(METRICS_COLUMNS)
             rows.writerows((csv_text(name), *numbers) for name, *numbers in self._rows())
 
     def to_pandas(self) -> Any:
         """A DataFrame with one row for each value, and the columns ``name``, ``epoch``, ``step`` and ``value``."""
-        return require("pandas", "pandas", "History.to_pandas").DataFrame(list(self._rows()), columns=list(COLUMNS))
+        return require("pandas", "pandas", "History.to_pandas").DataFrame(
+            list(self._rows()), columns=list(METRICS_COLUMNS)
+        )
 
 
 class Recorder:
-    """Fills a History, which its users only read."""
+    """Adds logged values to a History, and saves and restores them. Users only read the History."""
 
     def __init__(self, history: History | None = None, directions: Directions | None = None) -> None:
         self._directions = {} if directions is None else directions
@@ -194,15 +197,19 @@ class Recorder:
             self.history._directions[record.name] = direction_of(self._directions, record.name)
         self.history._add(record)
 
+    def known_directions(self) -> dict[str, Direction]:
+        """Whether "min" or "max" is best, for each logged name for which that is known."""
+        return {name: direction for name, direction in self.history._directions.items() if direction}
+
     def unasked(self) -> "Recorder":
-        """The Recorder of what is kept beside the History's own keys."""
-        return Recorder(self.history._aside())
+        """A Recorder for the values that are logged automatically, such as learning rates."""
+        return Recorder(self.history._automatic())
 
     def lengths(self) -> dict[str, int]:
         return {name: len(series["values"]) for name, series in self.history._series.items()}
 
     def cut(self, lengths: Mapping[str, int]) -> None:
-        """Drop what was recorded since ``lengths``."""
+        """Truncate each series to the length that ``lengths()`` gave earlier."""
         self.history._series = {
             name: {column: entries[:length] for column, entries in self.history._series[name].items()}
             for name, length in lengths.items()

@@ -12,19 +12,19 @@ from typing import Any
 
 from torchpipe.core.context import Context, Run
 from torchpipe.core.metrics_buffer import Record
-from torchpipe.report import media, plots
+from torchpipe.report import cards, plots
 from torchpipe.report.history import History
-from torchpipe.report.progress import Progress, numbers_line
+from torchpipe.report.progress import Display, numbers_line
 from torchpipe.utils.errors import warn
 from torchpipe.utils.text import html_table, html_text, printable
 
 UPDATE_SECONDS = 0.4
-DRAWING_SHARE = 0.04  # of the run's time, at most
+DRAWING_FRACTION = 0.04  # of the run's time, at most
 FIRST_DRAWING_SECONDS = 1.0
-MOST_PANELS = 6
-MOST_COLUMNS = 8
-MOST_EPOCHS = 8
-MOST_CARDS = 4
+MAX_PANELS = 6
+MAX_COLUMNS = 8
+MAX_EPOCHS = 8
+MAX_CARDS = 4
 _DOTS_PER_INCH, _PIXELS_PER_INCH = 135, 90
 
 
@@ -34,8 +34,8 @@ def in_notebook() -> bool:
     return ipython is not None and getattr(ipython.get_ipython(), "kernel", None) is not None
 
 
-class Live(Progress):
-    """Plain HTML with a picture in it, so that it needs no extension and stays in the saved file."""
+class NotebookDisplay(Display):
+    """For notebooks: plain HTML with an embedded image, which needs no extension and stays in the saved notebook."""
 
     def __init__(self, run: Run, history: History) -> None:
         super().__init__(run)
@@ -47,33 +47,32 @@ class Live(Progress):
         self._can_draw = plots.can_draw()
         self._drawn = True
         self._drawn_at = ""
-        self._began, self._first_round = time.monotonic(), run.epoch
-        self._round = run.epoch - 1  # the latest that has begun
-        self._seconds_a_round: float | None = None
-        self._round_began = self._began
+        self._began, self._first_epoch = time.monotonic(), run.epoch
+        self._epoch = run.epoch - 1  # the latest epoch that has begun
+        self._seconds_per_epoch: float | None = None
+        self._epoch_began = self._began
         self._next_update, self._next_drawing = 0.0, self._began + FIRST_DRAWING_SECONDS
 
     def record(self, record: Record) -> None:
         super().record(record)
         self._drawn = False
 
-    def begin_pass(self, where: Context, total: int | None) -> None:
-        super().begin_pass(where, total)
-        self._round = where.epoch
+    def begin_pass(self, context: Context, total: int | None) -> None:
+        super().begin_pass(context, total)
+        self._epoch = context.epoch
         self.show()
 
     def end_round(self, epoch: int, summaries: Mapping[str, Any]) -> None:
-        self._round_began = time.monotonic()
-        self._seconds_a_round = (self._round_began - self._began) / (epoch + 1 - self._first_round)
+        self._epoch_began = time.monotonic()
+        self._seconds_per_epoch = (self._epoch_began - self._began) / (epoch + 1 - self._first_epoch)
 
     def show(self) -> None:
         now = time.monotonic()
-        if self.where is None or now < self._next_update:
+        if self.context is None or now < self._next_update:
             return
         if now >= self._next_drawing and not self._drawn:
             self._draw()
-        batches = f"{self.where.batch}" + ("" if self.total is None else f"/{self.total}")
-        self._publish(f"{self.where.name} batch {batches}", self._time_left(now))
+        self._publish(self.batch_text(self.context), self._time_left(now))
 
     def close(self, outcome: str | None) -> None:
         self._draw()
@@ -83,49 +82,49 @@ class Live(Progress):
         print(printable(line))
 
     def _time_left(self, now: float) -> float | None:
-        if self.epochs is None or self._seconds_a_round is None or self.is_at_end:
+        if self.epochs is None or self._seconds_per_epoch is None or self.is_at_end:
             return None
-        this_round = max(self._seconds_a_round - (now - self._round_began), 0)
-        return this_round + self._seconds_a_round * (self.epochs - self.run.epoch - 1)
+        this_epoch = max(self._seconds_per_epoch - (now - self._epoch_began), 0)
+        return this_epoch + self._seconds_per_epoch * (self.epochs - self.run.epoch - 1)
 
-    def _share_done(self) -> float | None:
-        """Of the run, or of the pass where the run has no planned end. Evaluation is taken to end its round."""
+    def _fraction_done(self) -> float | None:
+        """Progress of the run, or of this epoch if the run has no planned end. Evaluation counts as an epoch's end."""
         if self.run.update_limit:
-            by_rounds = self.run.epoch / self.epochs if self.epochs else 0
-            return min(max(max(self.run.updates.values(), default=0) / self.run.update_limit, by_rounds), 1.0)
-        where, within = self.where, 0.0
-        if where is not None and where.batch and self.total:
-            within = where.batch / self.total if where.training or not self.run.trains else 1.0
+            by_epochs = self.run.epoch / self.epochs if self.epochs else 0
+            return min(max(max(self.run.updates.values(), default=0) / self.run.update_limit, by_epochs), 1.0)
+        context, within = self.context, 0.0
+        if context is not None and context.batch and self.total:
+            within = context.batch / self.total if context.training or not self.run.trains else 1.0
         if not self.epochs:
             return within if self.total else None
         return min((self.run.epoch + within) / self.epochs, 1.0)
 
     def _draw(self) -> None:
         if self._can_draw:
-            importlib.import_module("matplotlib.figure")  # paid once, so it does not count as the cost of drawing
+            importlib.import_module("matplotlib.figure")  # a one-time cost, which should not count as drawing time
         started = time.monotonic()
         self._draw_curves()
         self._draw_cards()
         self._drawn = True
-        self._drawn_at = f"epoch {self._round + 1}, step {self.run.axis}"
-        self._next_drawing = started + (time.monotonic() - started) / DRAWING_SHARE
+        self._drawn_at = f"epoch {self._epoch + 1}, step {self.run.axis}"
+        self._next_drawing = started + (time.monotonic() - started) / DRAWING_FRACTION
 
     def _draw_curves(self) -> None:
         if not self._can_draw or not self._history:
             return
-        quantities = list(dict.fromkeys(plots.split_name(name)[1] for name in self._history))[:MOST_PANELS]
+        quantities = list(dict.fromkeys(plots.split_name(name)[1] for name in self._history))[:MAX_PANELS]
         try:
             self._picture = _picture(plots.figure_of({"": self._history}, quantities))
         except Exception as error:
             self._can_draw = False
-            warn(f"The live curves could not be drawn, and the run goes on: {error!r}")
+            warn(f"The live curves could not be drawn, and the run continues: {error!r}")
 
     def _draw_cards(self) -> None:
-        for record in list(filter(media.can_show, self._history._others.values()))[:MOST_CARDS]:
+        for record in list(filter(cards.can_show, self._history._others.values()))[:MAX_CARDS]:
             if record.name in self._cards and self._cards[record.name][0] is record:
                 continue
             try:
-                card = media.card(record)
+                card = cards.card(record)
             except Exception as error:
                 card = f"<div>{html_text(f'{record.name} cannot be shown: {error}')}</div>"
             self._cards[record.name] = record, card
@@ -134,12 +133,12 @@ class Live(Progress):
         from IPython.display import display
 
         clock = _clock(self.run.seconds) + ("" if seconds_left is None else f", about {_clock(seconds_left)} left")
-        title, rest = self.title(self._round), printable(f" · {state} · {clock}")
+        title, rest = self.title(self._epoch), printable(f" · {state} · {clock}")
         pictures = "".join(card for _, card in self._cards.values())
         lag = "" if self._drawn or not (self._picture or pictures) else f"As of {self._drawn_at}:"
         parts = [
             f"<div><b>{title}</b>{html_text(rest)}</div>",
-            _bar(self._share_done()),
+            _bar(self._fraction_done()),
             _table(self._history),
             f'<div style="opacity:.7;min-height:1.4em">{lag}</div>',
             self._picture,
@@ -158,13 +157,13 @@ class Live(Progress):
 
 def _table(history: History) -> str:
     """The last value of each name in each of the latest epochs, and the first learning rate."""
-    series = dict(list(history._series.items())[:MOST_COLUMNS])
+    series = dict(list(history._series.items())[:MAX_COLUMNS])
     left_out = len(history) - len(series)
-    series |= {name: each for name, each in list(history._aside()._series.items())[:1] if name not in series}
+    series |= {name: each for name, each in list(history._automatic()._series.items())[:1] if name not in series}
     if not series:
         return ""
     last = max(each["epochs"][-1] for each in series.values())
-    epochs = range(max(last + 1 - MOST_EPOCHS, 0), last + 1)
+    epochs = range(max(last + 1 - MAX_EPOCHS, 0), last + 1)
     rows = [[str(epoch + 1), str(epoch), *(_cell(each, epoch) for each in series.values())] for epoch in epochs]
     more = f'<div style="opacity:.7">and {left_out} more in the History</div>' if left_out else ""
     return html_table(["epoch", "index", *series], rows, left=0) + more
@@ -179,18 +178,18 @@ def _clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds))).removeprefix("0:")
 
 
-def _bar(share: float | None) -> str:
-    if share is None:
+def _bar(fraction: float | None) -> str:
+    if fraction is None:
         return ""
     return (
         '<div style="max-width:610px;margin:4px 0;border-radius:3px;background:rgba(128,128,128,.25)">'
-        f'<div style="width:{share:.1%};height:6px;border-radius:3px;background:#3b82f6"></div></div>'
+        f'<div style="width:{fraction:.1%};height:6px;border-radius:3px;background:#3b82f6"></div></div>'
     )
 
 
 def _picture(figure: Any) -> str:
     for axes in figure.axes:
-        plots.suit_any_theme(axes)  # whatever style the user has set
+        plots.use_neutral_colours(axes)  # whatever style the user has set
     with warnings.catch_warnings(action="ignore"):  # a glyph that the font lacks would be reported at every drawing
         encoded = base64.b64encode(plots.png(figure, dpi=_DOTS_PER_INCH, transparent=True)).decode()
     width = round(figure.get_figwidth() * _PIXELS_PER_INCH)

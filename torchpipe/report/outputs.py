@@ -1,4 +1,4 @@
-"""Where a run's values go while it runs: the loggers, the display and the text log."""
+"""Sending a run's logged values to the loggers, the progress display and the text log."""
 
 import contextlib
 import sys
@@ -13,9 +13,9 @@ from torchpipe.core.plan import Plan
 from torchpipe.core.process_group import Totals
 from torchpipe.loggers.base import GuardedLogger, Status
 from torchpipe.report.history import History
-from torchpipe.report.notebook import Live, in_notebook
-from torchpipe.report.progress import Bar, Lines, Progress, numbers_line
-from torchpipe.storage.run_files import new_mark
+from torchpipe.report.notebook import NotebookDisplay, in_notebook
+from torchpipe.report.progress import BarDisplay, Display, LineDisplay, numbers_line
+from torchpipe.storage.run_files import new_id
 from torchpipe.utils.modules import learning_rates
 from torchpipe.utils.redaction import redact
 
@@ -23,55 +23,55 @@ REFRESH_SECONDS = 0.5
 FLUSH_SECONDS = 5.0
 
 
-def display_for(run: Run, history: History) -> Progress:
-    """The display that suits where this process runs."""
+def display_for(run: Run, history: History) -> Display:
+    """The progress display for this process: for a notebook, a terminal or a log file."""
     if in_notebook():
-        return Live(run, history)
+        return NotebookDisplay(run, history)
     in_terminal = getattr(sys.stderr, "isatty", bool)()
-    return Bar(run) if in_terminal else Lines(run)
+    return BarDisplay(run) if in_terminal else LineDisplay(run)
 
 
 class Outputs:
-    """Shows and records nothing, except within ``opened``.
+    """The loggers, the progress display and the text log of a run. Outside ``opened`` there are none.
 
     Attributes:
-        next_refresh: When logged values are next read, on the monotonic clock.
-        is_interrupted: A signal has ended this call of ``run``.
-        rates: The learning rates. One that is a tensor waits on its device, as a logged value does.
+        next_refresh: The ``time.monotonic()`` at which buffered values are next read from the device.
+        is_interrupted: Whether a signal has ended this call of ``run``.
+        rates: Buffers the learning rates, so that a tensor learning rate causes no device sync per step.
     """
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self.progress = Progress(run)
+        self.progress = Display(run)
         self.is_interrupted = False
         self.rates = MetricsBuffer(warns=False)
-        self._id = new_mark()  # for a run that has no folder to remember one
+        self._fallback_id = new_id()  # the run id if there is no run folder to store one
         self._loggers: list[GuardedLogger] = []
-        self._note: Callable[[str], None] | None = None
+        self._write_log: Callable[[str], None] | None = None
         self.next_refresh = self._next_flush = 0.0
 
     @contextlib.contextmanager
     def opened(
         self,
         loggers: list[GuardedLogger],
-        display: Progress | None,
+        display: Display | None,
         note: Callable[[str], None] | None,
         changing_files: Sequence[Path] = (),
     ) -> Iterator[None]:
-        """Use these for one call of ``run``.
+        """Open the loggers and the display for one call of ``run``.
 
         ``note`` takes the lines of the text log. The loggers get ``changing_files`` again at the end.
         """
         run = self._run
         self._loggers = []
-        self._note = note
-        self.progress = display or Progress(run)
+        self._write_log = note
+        self.progress = display or Display(run)
         self.is_interrupted = False
         self.next_refresh = time.monotonic() + REFRESH_SECONDS
         self._next_flush = time.monotonic() + FLUSH_SECONDS
         try:
             for logger in loggers:
-                logger.open((run.files.folder and run.files.mark) or self._id, run.axis)
+                logger.open((run.files.folder and run.files.run_id) or self._fallback_id, run.axis)
                 self._loggers.append(logger)
             yield
         except BaseException as error:
@@ -80,7 +80,7 @@ class Outputs:
         self._close(*self._outcome(None), changing_files)
 
     def _outcome(self, error: BaseException | None) -> tuple[Status, str | None]:
-        """How the run ended, and why unless it came to its planned end."""
+        """How the run ended, and why. The reason is None if the run reached its planned end."""
         run = self._run
         if isinstance(error, KeyboardInterrupt) or (error is None and self.is_interrupted):
             return "interrupted", f"interrupted at step {run.step}"
@@ -93,9 +93,9 @@ class Outputs:
     def _close(self, status: Status, reason: str | None, changing_files: Sequence[Path]) -> None:
         line = redact(reason or "the planned end is reached")
         try:
-            if self._note is not None:
-                self._note(line)
-            is_idle = self.progress.where is None and status in ("finished", "stopped", "diverged")
+            if self._write_log is not None:
+                self._write_log(line)
+            is_idle = self.progress.context is None and status in ("finished", "stopped", "diverged")
             if is_idle:
                 self.progress.say(self._why_idle())
             else:
@@ -106,8 +106,8 @@ class Outputs:
                 self.tell_loggers("file", path)
             self.tell_loggers("close")
             self._loggers = []
-            self._note = None
-            self.progress = Progress(self._run)
+            self._write_log = None
+            self.progress = Display(self._run)
 
     def _why_idle(self) -> str:
         run = self._run
@@ -121,6 +121,7 @@ class Outputs:
             logger.record(record)
 
     def refresh(self) -> None:
+        """Read the buffered values and update the display. Every few seconds, also flush the loggers."""
         self._run.metrics_buffer.flush()
         self.rates.flush()
         self.progress.show()
@@ -130,6 +131,7 @@ class Outputs:
         self.next_refresh = time.monotonic() + REFRESH_SECONDS
 
     def flush(self) -> None:
+        """Read the buffered values and flush the loggers."""
         self._run.metrics_buffer.flush()
         self.rates.flush()
         self.tell_loggers("flush")
@@ -144,28 +146,29 @@ class Outputs:
         for index, rate in enumerate(rates):
             if rate is not None:
                 name = "lr" if len(rates) == 1 else f"lr/{index}"
-                self._log_unasked(plan.scope, name, rate)
+                self._log_automatic(plan.scope, name, rate)
                 record = Record(name, rate, "scalar", self._run.axis, self._run.epoch)
                 self.rates.add(record, plan.scope.name, summary={})
 
     def end_pass(self, scope: Scope, totals: Totals, seconds: float) -> None:
+        """Log the throughput of one iteration over the data."""
         self.rates.flush()
         seconds = max(seconds, 1e-9)
-        self._log_unasked(scope, "samples_per_second", totals.samples / seconds)
-        if totals.tokens > totals.samples:  # or else size= counts the samples
-            self._log_unasked(scope, "tokens_per_second", totals.tokens / seconds)
+        self._log_automatic(scope, "samples_per_second", totals.samples / seconds)
+        if totals.tokens > totals.samples:  # otherwise size= counts samples, not tokens
+            self._log_automatic(scope, "tokens_per_second", totals.tokens / seconds)
         if self._run.skipped and scope.training:
-            self._log_unasked(scope, "skipped_updates", self._run.skipped)
+            self._log_automatic(scope, "skipped_updates", self._run.skipped)
 
-    def _log_unasked(self, scope: Scope, name: str, value: Any) -> None:
-        """Send a number to the loggers only."""
+    def _log_automatic(self, scope: Scope, name: str, value: Any) -> None:
+        """Log a number that no Log operator asked for. It goes to the loggers, but not to the History."""
         for logger in self._loggers:
             logger.record(Record(f"{scope.name}/{name}", value, "scalar", self._run.axis, self._run.epoch))
 
     def end_round(self, summaries: Mapping[str, Any]) -> None:
-        """The round that the run is in, or AtEnd, is over."""
+        """Report the end of the current epoch, or of AtEnd."""
         run = self._run
         self.progress.end_round(run.epoch, summaries)
-        if self._note is not None:
+        if self._write_log is not None:
             what = "AtEnd" if self.progress.is_at_end else f"epoch {run.epoch + 1}"
-            self._note(f"{what} is over, at step {run.step}: {numbers_line(summaries)}")
+            self._write_log(f"{what} is over, at step {run.step}: {numbers_line(summaries)}")

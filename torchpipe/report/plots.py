@@ -1,4 +1,4 @@
-"""Curves of one History or of several. Figures are made without pyplot, so none is left open or shown twice."""
+"""Plotting one or several Histories. Figures are made without pyplot, so none is left open or shown twice."""
 
 import functools
 import importlib.util
@@ -15,7 +15,7 @@ PANEL_INCHES = (3.4, 2.4)
 INK = "#868686"  # legible on white and on black
 COLOURS = ("#3b82f6", "#ea7c14", "#16a36e", "#d946a0", "#8b5cf6", "#0eaec4", "#dc4444", "#9a9a2a")
 _DASHES = ("-", "--", ":", "-.")
-_MOST_MARKERS = 30
+_MAX_MARKERS = 30
 
 
 class Curves(Protocol):
@@ -39,13 +39,13 @@ class _Curve(NamedTuple):
 
 
 def split_name(name: str) -> tuple[str, str]:
-    """``"valid/loss"`` as the Epoch's name and the quantity."""
+    """Split ``"valid/loss"`` into the Epoch's name and the metric's name."""
     prefix, slash, quantity = name.partition("/")
     return (prefix, quantity) if slash else ("", name)
 
 
 def figure_of(histories: Mapping[str, Curves], names: Sequence[str], skip: int = 0, log: bool = False) -> Any:
-    """One panel for each quantity, which all Epochs and runs share."""
+    """A figure with one panel per metric. All Epochs and runs share that panel."""
     panels = _panels(histories, names, whole_number("skip", skip, least=0))
     columns = 2 if len(panels) == 4 else min(len(panels), COLUMNS)
     rows = math.ceil(len(panels) / columns)
@@ -67,7 +67,7 @@ def figure_of(histories: Mapping[str, Curves], names: Sequence[str], skip: int =
                 color=COLOURS[colour % len(COLOURS)],
                 linestyle=_DASHES[dash % len(_DASHES)],
                 linewidth=1.5 if len(curve.values) < 200 else 0.8,
-                marker="." if len(curve.values) <= _MOST_MARKERS else "",
+                marker="." if len(curve.values) <= _MAX_MARKERS else "",
             )
         axes.xaxis.get_major_locator().set_params(integer=True, nbins=6, min_n_ticks=1)
         if log:
@@ -77,20 +77,21 @@ def figure_of(histories: Mapping[str, Curves], names: Sequence[str], skip: int =
 
 
 def can_draw() -> bool:
+    """Whether matplotlib is installed."""
     return importlib.util.find_spec("matplotlib") is not None
 
 
 def new_figure(rows: int, columns: int) -> Any:
     size = (PANEL_INCHES[0] * max(columns, 1.4), PANEL_INCHES[1] * rows)
     figure = require("matplotlib.figure", "plot", "Plotting").Figure(figsize=size, layout="constrained")
-    # Jupyter can show a figure only after pyplot was used, unless the figure brings its own picture.
+    # Jupyter can show a figure only after pyplot was used, unless the figure has this method.
     figure._repr_png_ = functools.partial(png, figure)
     return figure
 
 
 def _panels(histories: Mapping[str, Curves], names: Sequence[str], skip: int) -> dict[str, list[_Curve]]:
     chosen = list(dict.fromkeys(name for history in histories.values() for name in history))
-    logged = list(dict.fromkeys([*chosen, *(name for history in histories.values() for name in _unasked(history))]))
+    logged = list(dict.fromkeys([*chosen, *(name for history in histories.values() for name in _automatic(history))]))
     if names:
         chosen = []
     for wanted in names:
@@ -100,9 +101,9 @@ def _panels(histories: Mapping[str, Curves], names: Sequence[str], skip: int) ->
         chosen += found
     panels: dict[str, list[_Curve]] = {}
     for run, history in histories.items():
-        for name in dict.fromkeys(name for name in chosen if name in history or name in _unasked(history)):
+        for name in dict.fromkeys(name for name in chosen if name in history or name in _automatic(history)):
             prefix, quantity = split_name(name)
-            curves = history if name in history else _unasked(history)
+            curves = history if name in history else _automatic(history)
             epochs = curves.epochs(name)
             first = sum(epoch < skip for epoch in epochs)
             if first < len(epochs):
@@ -114,28 +115,29 @@ def _panels(histories: Mapping[str, Curves], names: Sequence[str], skip: int) ->
     return panels
 
 
-def _unasked(history: Curves) -> Any:
+def _automatic(history: Curves) -> Any:
+    """The curves that were logged automatically, such as learning rates."""
     return getattr(history, "_unasked", None) or ()
 
 
-def dress(axes: Any, title: str, along: str) -> None:
-    # Users' names are not formulas, whatever dollar signs they hold.
+def dress(axes: Any, title: str, x_label: str) -> None:
+    """Add the title, the x label, a grid and a legend. Dollar signs in users' names are not parsed as math."""
     axes.set_title(printable(title), fontsize=10, parse_math=False)
-    axes.set_xlabel(along, fontsize=9)
+    axes.set_xlabel(x_label, fontsize=9)
     axes.tick_params(labelsize=8, which="both")
     axes.grid(color="#808080", alpha=0.2)
     axes.spines[["top", "right"]].set_visible(False)
     if named := [line for line in axes.lines if not line.get_label().startswith("_child")]:
         legend = axes.legend(named, ["-"] * len(named), fontsize=8, frameon=False)
         for text, line in zip(legend.get_texts(), named):
-            text.set(text=line.get_label(), parse_math=False)  # given to `legend`, one like "_best" may be dropped
+            text.set(text=line.get_label(), parse_math=False)  # `legend` itself would drop a label such as "_best"
     is_styled = require("matplotlib", "plot", "Plotting").rcParams["text.color"] != "black"
     if not is_styled:
-        suit_any_theme(axes)
+        use_neutral_colours(axes)
 
 
-def suit_any_theme(axes: Any) -> None:
-    """Grey on a clear ground, since a picture cannot know the theme of the notebook that shows it."""
+def use_neutral_colours(axes: Any) -> None:
+    """Use grey on a transparent background, which is legible in both light and dark notebooks."""
     axes.figure.set_facecolor("none")
     axes.set_facecolor("none")
     axes.tick_params(colors=INK, which="both")
@@ -145,7 +147,7 @@ def suit_any_theme(axes: Any) -> None:
 
 
 def png(figure: Any, **options: Any) -> bytes:
-    """A figure's picture."""
+    """The figure as a PNG file."""
     encoded = io.BytesIO()
     figure.savefig(encoded, format="png", **options)
     return encoded.getvalue()

@@ -1,4 +1,4 @@
-"""Progress: one bar in a terminal, plain lines anywhere else."""
+"""Progress displays: a bar for a terminal, and plain lines for a log file."""
 
 import sys
 import time
@@ -19,39 +19,43 @@ def numbers_line(values: Mapping[str, Any]) -> str:
     return "  ".join(f"{printable(name)}={value:.4g}" for name, value in values.items() if isinstance(value, float))
 
 
-class Progress:
-    """Follows a run and shows nothing. Subclasses show it."""
+class Display:
+    """The base class of progress displays. It tracks the run's position and latest values, and shows nothing."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
         self.epochs = run.epoch_limit
         self.is_at_end = False
         self.latest: dict[str, float] = {}
-        self.where: Context | None = None
+        self.context: Context | None = None
         self.total: int | None = None
 
     def record(self, record: Record) -> None:
         if record.kind == "scalar":
             self.latest[record.name] = record.value
 
-    def begin_pass(self, where: Context, total: int | None) -> None:
-        self.where, self.total = where, total
+    def begin_pass(self, context: Context, total: int | None) -> None:
+        """An iteration over ``total`` batches begins."""
+        self.context, self.total = context, total
 
     def show(self) -> None:
-        """Called about twice a second within a pass, right after logged values were read."""
+        """Called about twice a second during an epoch, right after logged values were read."""
 
     def end_round(self, epoch: int, summaries: Mapping[str, Any]) -> None:
-        """Round ``epoch``, counted from 0, is over."""
+        """``epoch``, counted from 0, has ended."""
 
     def begin_end(self) -> None:
-        """The rounds are over, and AtEnd is about to run."""
+        """The last epoch has ended, and AtEnd is about to run."""
         self.is_at_end = True
 
     def close(self, outcome: str | None) -> None:
-        """The run is over. ``outcome`` says why, unless it came to its planned end."""
+        """The run has ended. ``outcome`` says why, or is None if the run reached its planned end."""
 
     def say(self, line: str) -> None:
-        """Show this in place of any progress."""
+        """Show a message instead of any progress."""
+
+    def batch_text(self, context: Context) -> str:
+        return f"{context.name} batch {context.batch}" + ("" if self.total is None else f"/{self.total}")
 
     def title(self, epoch: int) -> str:
         if self.is_at_end:
@@ -62,54 +66,48 @@ class Progress:
         return title
 
 
-class Lines(Progress):
-    """For log files: a line per round, and one now and then in a long pass."""
+class LineDisplay(Display):
+    """For log files: one line per epoch, and further lines during a long epoch."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._round_began = self._last_line = time.monotonic()
+        self._epoch_began = self._last_line = time.monotonic()
 
     def show(self) -> None:
-        if self.where is not None and time.monotonic() - self._last_line >= LINE_SECONDS:
-            batches = f"{self.where.batch}" + ("" if self.total is None else f"/{self.total}")
-            self._print(
-                f"{self.title(self.where.epoch)}  {self.where.name} batch {batches}  {numbers_line(self.latest)}"
-            )
+        if self.context is not None and time.monotonic() - self._last_line >= LINE_SECONDS:
+            self.say(f"{self.title(self.context.epoch)}  {self.batch_text(self.context)}  {numbers_line(self.latest)}")
 
     def end_round(self, epoch: int, summaries: Mapping[str, Any]) -> None:
-        self._print(f"{self.title(epoch)}  {time.monotonic() - self._round_began:.1f}s  {numbers_line(summaries)}")
-        self._round_began = self._last_line
+        self.say(f"{self.title(epoch)}  {time.monotonic() - self._epoch_began:.1f}s  {numbers_line(summaries)}")
+        self._epoch_began = self._last_line
 
     def close(self, outcome: str | None) -> None:
         if outcome is not None:
-            self._print(outcome)
+            self.say(outcome)
 
     def say(self, line: str) -> None:
-        self._print(line)
-
-    def _print(self, line: str) -> None:
         self._last_line = time.monotonic()
         print(printable(line).rstrip(), file=sys.stderr, flush=True)
 
 
-class _Bar(tqdm):  # type: ignore[type-arg]
+class _Tqdm(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # tqdm's monitor thread would outlive the run
 
 
-class Bar(Progress):
-    """For terminals: one bar, which each pass takes over, with the latest values."""
+class BarDisplay(Display):
+    """For terminals: one tqdm bar with the latest values, reused for training and evaluation."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._bar: Any = None
 
-    def begin_pass(self, where: Context, total: int | None) -> None:
-        super().begin_pass(where, total)
-        title = printable(f"{self.title(where.epoch)} {where.name}")
+    def begin_pass(self, context: Context, total: int | None) -> None:
+        super().begin_pass(context, total)
+        title = printable(f"{self.title(context.epoch)} {context.name}")
         if self._bar is None:
             # The short layout leaves room for values on a line of 80 columns.
             layout = "{desc} {n_fmt}/{total_fmt} |{bar:10}| {elapsed}<{remaining}{postfix}"
-            self._bar = _Bar(
+            self._bar = _Tqdm(
                 desc=title, total=total, file=sys.stderr, dynamic_ncols=True, bar_format=layout, miniters=0
             )
         self._bar.set_description_str(title, refresh=False)
@@ -118,9 +116,11 @@ class Bar(Progress):
         self._bar.reset()
 
     def show(self) -> None:
-        if self.where is not None:
-            self._bar.set_description_str(printable(f"{self.title(self.where.epoch)} {self.where.name}"), refresh=False)
-            self._draw(self.where.batch)
+        if self.context is not None:
+            self._bar.set_description_str(
+                printable(f"{self.title(self.context.epoch)} {self.context.name}"), refresh=False
+            )
+            self._draw(self.context.batch)
 
     def end_round(self, epoch: int, summaries: Mapping[str, Any]) -> None:
         if self._bar is not None:

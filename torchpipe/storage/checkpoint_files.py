@@ -1,4 +1,4 @@
-"""Checkpoint files: written whole, and verified to the bit when read."""
+"""Checkpoint files: their names, writing and pruning them, and reading them with a checksum check."""
 
 import contextlib
 import os
@@ -7,182 +7,262 @@ import re
 import struct
 import threading
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
+from torchpipe.distributed import ranks
 from torchpipe.state.snapshot import check_format
-from torchpipe.storage import shards
-from torchpipe.storage.files import atomic, crc32, is_passing, names_in
-from torchpipe.utils.errors import CheckpointError, warn
+from torchpipe.storage import layout, shards
+from torchpipe.storage.files import atomic, crc32, is_passing, names_in, partial_beside, remove, sync
+from torchpipe.storage.run_files import RunFiles
+from torchpipe.upgrade.run_folders import HOST_NAME
+from torchpipe.utils.errors import CheckpointError, WriteFailed, warn
 
-FOLDER = "checkpoints"
-DAMAGED = ".pt.damaged"
-FROZEN = ".weights"
+State = dict[str, Any]
+
+DAMAGED_SUFFIX = ".pt.damaged"
+FROZEN_SUFFIX = ".weights"
 
 _NAME = re.compile(r"([0-9]{6,})-step-[0-9]+(\.pt|\.pt\.damaged|\.shards)")
-# The checksum is the zip archive's comment, which `torch.load` passes over.
-_SEAL = b"torchpipe crc32 %08x"
-_SEAL_LENGTH = len(_SEAL % 0)
-_TAIL_LENGTH = 2 + _SEAL_LENGTH
-_FOLLOW_SECONDS = 0.002
+# The checksum is stored as the comment of the zip archive, which `torch.load` ignores.
+_COMMENT = b"torchpipe crc32 %08x"
+_POLL_SECONDS = 0.002
 
 
-class Damaged(Exception):
-    """A file that is not as it was written."""
+class DamagedFile(Exception):
+    """A file has changed since it was written."""
 
 
-class Found(NamedTuple):
-    """A folder's newest sound checkpoint, and the damaged ones that are newer.
+class LoadedCheckpoint(NamedTuple):
+    """A checkpoint that has been read.
 
     Attributes:
-        unfilled: Why ``state`` lacks frozen weights that a file beside the checkpoint should hold.
+        damaged: The newer checkpoints that were skipped because they are damaged.
+        frozen_error: The error message if a file of frozen weights that ``state`` refers to could not be read.
     """
 
     path: Path
-    state: dict[str, Any]
+    state: State
     damaged: list[Path]
-    unfilled: str | None = None
+    frozen_error: str | None = None
 
 
-def file_name(serial: int, step: int) -> str:
-    return f"{serial:06d}-step-{step}.pt"
+class CheckpointWriter:
+    """Writes numbered checkpoints into a run folder, and prunes old ones. All ranks call each method.
 
+    Args:
+        folder: The run folder.
+        run_files: The state shared with the run's Saves.
+        to_disk: Turns a state into what is written. It is called on rank 0.
+        upload: Queues an upload, and returns the names of the checkpoints that uploads still need.
 
-def frozen_name(digest: str) -> str:
-    """Its suffix keeps it out of a search for checkpoints."""
-    return f"frozen-{digest}{FROZEN}"
+    Attributes:
+        keep: How many checkpoints to keep.
+        serial: The serial number of the newest checkpoint.
+        sizes_before_end: The sizes that the logs had before AtEnd ran, or None.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        run_files: RunFiles,
+        to_disk: Callable[[State], State],
+        upload: Callable[[], Collection[str]] | None,
+    ) -> None:
+        self.path = folder / layout.CHECKPOINTS
+        self.keep = 1
+        self.serial = 0
+        self.sizes_before_end: dict[str, int] | None = None
+        self._folder = folder
+        self._run_files = run_files
+        self._to_disk = to_disk
+        self._upload = upload
+        self._pruning: threading.Thread | None = None
+
+    def save(self, state: State) -> None:
+        """Write a checkpoint, and only then prune old ones. The caller has flushed the loggers."""
+        self.wait_for_pruning()  # the disk space may be needed
+        path = self.path / f"{self.serial + 1:06d}-step-{state['position']['step']}.pt"
+        if "shards" in state:
+            ranks.on_main(lambda: remove(shards.folder_of(path)))  # a killed run may have left some
+            state["shard_files"] = shards.write(path, state.pop("shards"))
+        ranks.on_main(lambda: self._write(state, path))
+        self.serial += 1
+        if self._upload is not None:
+            ranks.on_main(self._run_files.uploads.report)
+
+    def mark_logs(self) -> None:
+        """Record the sizes of the logs before AtEnd adds to them."""
+        if ranks.rank() == 0:
+            self.sizes_before_end = self._log_sizes()
+
+    def wait_for_pruning(self) -> None:
+        if self._pruning is not None:
+            self._pruning.join()
+
+    def _write(self, state: State, path: Path) -> None:
+        try:
+            if (self._folder / layout.METRICS).exists():
+                sync(self._folder / layout.METRICS)
+            run_id = self._run_files.run_id
+            extras = {"logs": self._log_sizes(), "logs before AtEnd": self.sizes_before_end, "mark": run_id}
+            write(self._to_disk(state) | {key: value for key, value in extras.items() if value is not None}, path)
+        except (OSError, RuntimeError) as error:
+            raise WriteFailed(
+                f"The checkpoint {path} could not be written, most likely for lack of disk space: {error}. "
+                "Earlier checkpoints are intact. Free some space, then call run() again or restart with resume=True."
+            ) from error
+        self._prune(needed=() if self._upload is None else self._upload())
+
+    def _log_sizes(self) -> dict[str, int]:
+        names = filter(layout.METRIC_LOG.fullmatch, names_in(self._folder))
+        return {HOST_NAME.sub("", name): (self._folder / name).stat().st_size for name in names}
+
+    def _prune(self, needed: Collection[str]) -> None:
+        """Rename old checkpoints now, and delete them in a thread: deleting takes a third as long as writing."""
+        old = [path for path in list_checkpoints(self.path)[: -self.keep] if path.name not in needed]
+        renamed = [path.rename(partial_beside(path)) for path in old]
+        for name in checkpoint_names(names_in(self.path), ".shards"):
+            folder = self.path / name
+            if not any(folder.with_suffix(suffix).exists() for suffix in (".pt", DAMAGED_SUFFIX)):
+                renamed.append(folder.rename(partial_beside(folder)))
+        self._pruning = threading.Thread(target=lambda: list(map(remove, renamed)), name="torchpipe-prune")
+        self._pruning.start()
 
 
 def serial_of(name: str) -> int:
     return int(name.partition("-")[0])
 
 
-def named_by_us(names: Iterable[str], *suffixes: str) -> list[str]:
-    """The names that a run gives, with one of these suffixes, oldest first. A user's copies have other names."""
-    matches = (_NAME.fullmatch(name) for name in set(names))
-    own = [match[0] for match in matches if match is not None and match[2] in suffixes]
-    return sorted(own, key=lambda name: (serial_of(name), name))
+def checkpoint_names(names: Iterable[str], *suffixes: str) -> list[str]:
+    """The names like ``000001-step-5`` with one of ``suffixes``, oldest first. A user's copies have other names."""
+    matching = [name for name in set(names) if (match := _NAME.fullmatch(name)) and match[2] in suffixes]
+    return sorted(matching, key=lambda name: (serial_of(name), name))
 
 
-def listed(folder: Path, elsewhere: Iterable[str] = ()) -> list[Path]:
-    """The checkpoints in a folder, with those that can be fetched into it, oldest first."""
-    here = (name for name in names_in(folder) if not (folder / name).is_dir())
-    return [folder / name for name in named_by_us([*here, *elsewhere], ".pt")]
+def list_checkpoints(folder: Path, remote_names: Iterable[str] = ()) -> list[Path]:
+    """The checkpoints that are in ``folder`` or can be downloaded into it, oldest first."""
+    local_names = (name for name in names_in(folder) if not (folder / name).is_dir())
+    return [folder / name for name in checkpoint_names([*local_names, *remote_names], ".pt")]
 
 
-def _tail(checksum: int) -> bytes:
-    """What a checkpoint ends with: the comment's length, and the comment."""
-    return struct.pack("<H", _SEAL_LENGTH) + _SEAL % checksum
-
-
-def _follow(path: Path, is_written: threading.Event) -> int:
-    """The checksum of an archive that is being appended to, without its last two bytes: the comment's length."""
-    checksum, is_whole = 0, False
-    with path.open("rb") as file:
-        while not is_whole:
-            is_whole = is_written.wait(_FOLLOW_SECONDS)
-            checksum = crc32(file, os.fstat(file.fileno()).st_size - 2 - file.tell(), checksum)
-    return checksum
-
-
-def write(state: dict[str, Any], path: Path) -> None:
+def write(state: State, path: Path) -> None:
+    """``torch.save``, atomically and with a checksum of the whole file."""
     is_written = threading.Event()
     with atomic(path) as temporary, ThreadPoolExecutor(1) as pool:
         temporary.touch()
         try:
-            checksum = pool.submit(_follow, temporary, is_written)  # afterwards, it would add up to half the time
+            # Computing the checksum afterwards would take up to 50% longer.
+            checksum = pool.submit(_checksum_while_written, temporary, is_written)
             torch.save(state, os.fspath(temporary))
         finally:
             is_written.set()
-        tail = _tail(checksum.result())
+        trailer = _trailer(checksum.result())
         with temporary.open("r+b") as file:
             file.seek(-2, os.SEEK_END)
-            file.write(tail)
+            file.write(trailer)
+
+
+def _trailer(checksum: int) -> bytes:
+    """The last bytes of a checkpoint: the length of the zip comment, and the comment."""
+    return struct.pack("<H", len(_COMMENT % checksum)) + _COMMENT % checksum
+
+
+def _checksum_while_written(path: Path, is_written: threading.Event) -> int:
+    """The CRC-32 of a zip archive that is still growing, without its last two bytes: the length of its comment."""
+    checksum, is_complete = 0, False
+    with path.open("rb") as file:
+        while not is_complete:
+            is_complete = is_written.wait(_POLL_SECONDS)
+            checksum = crc32(file, os.fstat(file.fileno()).st_size - 2 - file.tell(), checksum)
+    return checksum
+
+
+def load(path: Path) -> State:
+    """Check a file from ``write``, and load it onto the CPU with torch's safe loader."""
+    with _read_errors(path), path.open("rb") as file:
+        _verify(file)
+        file.seek(0)
+        content: State = torch.load(file, map_location="cpu", weights_only=True)
+    return content
+
+
+def read(path: Path) -> State:
+    """Load a checkpoint and check its shards. Raises DamagedFile, or CheckpointError for an intact, unusable file."""
+    state = load(path)
+    check_format(state)
+    with _read_errors(path):
+        if shard := shards.first_damaged(path, state):
+            raise DamagedFile(f"its shard {shard} is missing or changed")
+    return state
+
+
+def read_newest(paths: list[Path], download: Callable[[Path], None] | None = None) -> LoadedCheckpoint | None:
+    """Read the newest intact checkpoint of those that ``list_checkpoints`` gave. None if ``paths`` is empty."""
+    damaged: dict[Path, DamagedFile] = {}
+    for path in reversed(paths):
+        if download is not None:
+            download(path)
+        try:
+            state = read(path)
+        except DamagedFile as error:
+            damaged[path] = error
+            continue
+        for skipped, reason in damaged.items():
+            warn(f"The checkpoint {skipped} is damaged: {reason}. Falling back to {path.name}.")
+        return LoadedCheckpoint(path, state, list(damaged))
+    if damaged:
+        reasons = "; ".join(f"{path.name}: {reason}" for path, reason in damaged.items())
+        raise CheckpointError(
+            f"Every checkpoint in {paths[0].parent} is damaged ({reasons}). "
+            "Nothing was deleted. Restore a copy, or move the files away to start from scratch."
+        )
+    return None
 
 
 def _verify(file: BinaryIO) -> None:
-    end = file.seek(0, os.SEEK_END) - _TAIL_LENGTH
+    end = file.seek(0, os.SEEK_END) - len(_trailer(0))
     if end < 0:
-        raise Damaged("it is cut short")
+        raise DamagedFile("it is truncated")
     file.seek(end)
-    tail = file.read()
+    trailer = file.read()
     file.seek(0)
-    has_no_comment = tail[-22:-18] == b"PK\x05\x06" and tail.endswith(b"\0\0")
-    if not (_has_sound_members(file) if has_no_comment else tail == _tail(crc32(file, end))):
-        raise Damaged("its checksum does not match")
+    has_no_comment = trailer[-22:-18] == b"PK\x05\x06" and trailer.endswith(b"\0\0")
+    if not (_passes_zip_test(file) if has_no_comment else trailer == _trailer(crc32(file, end))):
+        raise DamagedFile("its checksum does not match")
 
 
-def _has_sound_members(file: BinaryIO) -> bool:
-    """A state that a user saved with torch.save has no seal. Its tensors still have the archive's own checksums."""
+def _passes_zip_test(file: BinaryIO) -> bool:
+    """Check a state that a user saved with ``torch.save``. It lacks our checksum, but each zip member has its own."""
     try:
         with zipfile.ZipFile(file) as archive:
             return archive.testzip() is None
     except Exception as error:
-        # zipfile takes an error in reading the directory for a bad archive.
+        # zipfile reports an I/O error in the archive's directory as a bad archive.
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         if is_passing(cause):
             raise cause from None
-        raise Damaged(f"it is no whole archive ({error})") from error
-
-
-def read(path: Path) -> dict[str, Any]:
-    """A checkpoint, with its tensors on the CPU. Raises Damaged, or CheckpointError for a sound but unusable file."""
-    state = load(path)
-    check_format(state)
-    with _reading(path):
-        shards.verify(path, state, Damaged)
-    return state
-
-
-def load(path: Path) -> dict[str, Any]:
-    """The inverse of ``write``."""
-    with _reading(path), path.open("rb") as file:
-        _verify(file)
-        file.seek(0)
-        content: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
-    return content
+        raise DamagedFile(f"it is not a complete zip archive ({error})") from error
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _read_errors(path: Path) -> Iterator[None]:
+    """Turn errors that do not mean damage into a CheckpointError that names the repair."""
     try:
         yield
     except pickle.UnpicklingError as error:
         raise CheckpointError(
-            f"{path} is intact, but holds a type that torch's safe loader refuses. If that is a special kind of "
-            "tensor, import the package that defines it first."
+            f"{path} is intact, but holds a type that torch's safe loader refuses. If that is a tensor subclass, "
+            "import the package that defines it first."
         ) from error
     except FileNotFoundError:
         raise
     except OSError as error:
         raise CheckpointError(
-            f"{path} could not be read: {error}. That may pass, so nothing was changed. Try again, or move the file "
-            "away to fall back to an earlier checkpoint."
+            f"{path} could not be read: {error}. The error may be temporary, so nothing was changed. Try again, or "
+            "move the file away to fall back to an earlier checkpoint."
         ) from error
-
-
-def newest_good(paths: list[Path], fetch: Callable[[Path], None] | None = None) -> Found | None:
-    """The newest sound one of the checkpoints that ``listed`` gave. None if there are none."""
-    damaged: dict[Path, Damaged] = {}
-    for path in reversed(paths):
-        if fetch is not None:
-            fetch(path)
-        try:
-            state = read(path)
-        except Damaged as error:
-            damaged[path] = error
-            continue
-        for bad, why in damaged.items():
-            warn(f"The checkpoint {bad} is damaged: {why}. Falling back to {path.name}.")
-        return Found(path, state, list(damaged))
-    if damaged:
-        reasons = "; ".join(f"{path.name}: {why}" for path, why in damaged.items())
-        raise CheckpointError(
-            f"Every checkpoint in {paths[0].parent} is damaged ({reasons}). "
-            "Nothing was deleted. Put back a copy, or move them away to start afresh."
-        )
-    return None

@@ -1,4 +1,4 @@
-"""The one way to write a file: whole or not at all, and never over one that is somebody else's."""
+"""Local files: atomic writes, and small helpers for listing, renaming and removing."""
 
 import contextlib
 import errno
@@ -15,15 +15,16 @@ from typing import BinaryIO
 from torchpipe.utils.errors import PipelineError, warn
 
 PathLike = str | os.PathLike[str]
+FileVersion = tuple[int, ...]
 UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
-"""What a mount answers to a call that it does not offer."""
+"""The error numbers of a file system that does not support a call."""
 
 _BLOCK_BYTES = 1 << 18
 _PARTIAL = re.compile(r"\.partial-[0-9a-f]{8}\..*")
 
 
 def partial_beside(path: Path) -> Path:
-    """A free name that ``remove_partials`` knows. It keeps the suffix, by which some writers choose a format."""
+    """A temporary name beside ``path``. It keeps the suffix, by which some writers choose a format."""
     return path.with_name(f".partial-{secrets.token_hex(4)}{path.suffix or '.tmp'}")
 
 
@@ -33,9 +34,9 @@ def is_partial(name: str) -> bool:
 
 @contextlib.contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
-    """Give a temporary path beside ``path``. The file or folder made there is synced and renamed to ``path``.
+    """Yield a temporary path. The file or folder written there is then synced to disk and renamed to ``path``.
 
-    On an error the temporary is removed and ``path`` stays as it was. A folder replaces only a missing or empty one.
+    After an error, ``path`` is unchanged and no temporary file is left. A folder can replace only an empty folder.
     """
     if "://" in os.fspath(path):
         raise PipelineError(f"{os.fspath(path)!r} is a URL, and this file is written to a disk. Give a local path.")
@@ -52,8 +53,14 @@ def atomic(path: PathLike) -> Iterator[Path]:
     sync(target.parent)
 
 
+def write_bytes(path: Path, content: bytes) -> None:
+    """``Path.write_bytes``, atomically."""
+    with atomic(path) as temporary:
+        temporary.write_bytes(content)
+
+
 def sync(path: Path) -> None:
-    """Wait until the disk holds a file, or a folder's list of names."""
+    """``fsync`` a file, or the list of names in a folder."""
     is_folder = path.is_dir()
     if os.name == "nt" and is_folder:
         return
@@ -65,17 +72,17 @@ def sync(path: Path) -> None:
     except OSError as error:
         if not is_folder or error.errno not in UNSUPPORTED:
             raise
-        # The text names no folder, so that Python shows it once.
+        # The message names no folder, so that Python shows the warning only once.
         warn(
-            "This file system cannot sync a folder. Files are still written whole, but after a power cut the newest "
-            "may be missing. To rule that out, write to a local disk."
+            "This file system cannot sync a folder. Files are still written atomically, but after a power cut the "
+            "newest may be missing. To rule that out, write to a local disk."
         )
     finally:
         os.close(descriptor)
 
 
 def crc32(file: BinaryIO, length: int, checksum: int = 0) -> int:
-    """Of the next ``length`` bytes. They are read in blocks, since all that is mapped counts as memory in use."""
+    """The CRC-32 of the next ``length`` bytes. It reads blocks, since a memory map would count as memory in use."""
     while length > 0 and (block := file.read(min(length, _BLOCK_BYTES))):
         checksum = zlib.crc32(block, checksum)
         length -= len(block)
@@ -83,23 +90,32 @@ def crc32(file: BinaryIO, length: int, checksum: int = 0) -> int:
 
 
 def is_passing(error: BaseException) -> bool:
-    """Whether reading failed for a reason that says nothing of the file: a lack of memory, or the system's error."""
+    """Whether a read error is transient, such as an I/O error or a lack of memory, and so does not mean damage."""
     if isinstance(error, OSError):
-        return error.errno not in (None, errno.EINVAL)  # a damaged archive has its reader seek to nowhere
+        return error.errno not in (None, errno.EINVAL)  # EINVAL: a damaged archive causes an invalid seek
     # torch's allocator raises a plain RuntimeError.
     return isinstance(error, MemoryError) or "allocate memory" in str(error) or "not enough memory" in str(error)
 
 
 def names_in(folder: Path) -> list[str]:
-    """What a folder holds. Unlike with ``Path.glob``, one that cannot be read does not pass for an empty one."""
+    """The sorted entries of a folder, if it exists. Unlike ``Path.glob``, this raises for an unreadable folder."""
     try:
         return sorted(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
 
 
+def file_version(path: Path) -> FileVersion | None:
+    """The size, modification time and inode, which change whenever the file does. None if the file is missing."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
 def set_aside(paths: Sequence[Path], taken: Collection[str] = ()) -> list[Path]:
-    """Rename files to ``earlier-<number>-<name>``, all with one number that is free, and return the new paths."""
+    """Rename files to ``earlier-<number>-<name>``, all with the same unused number. Returns the new paths."""
     for number in itertools.count(1):
         targets = [path.with_name(f"earlier-{number}-{path.name}") for path in paths]
         if not any(os.path.lexists(target) or target.name in taken for target in targets):
@@ -108,17 +124,11 @@ def set_aside(paths: Sequence[Path], taken: Collection[str] = ()) -> list[Path]:
 
 
 def remove(path: Path) -> None:
-    """Remove a file or folder, if it is there."""
+    """Remove a file or folder, if it exists."""
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
-
-
-def remove_partials(folder: Path) -> None:
-    """Remove what killed writers left behind. The caller must be the folder's only writer."""
-    for name in filter(is_partial, names_in(folder)):
-        remove(folder / name)
 
 
 def encodable(text: str) -> str:
@@ -127,7 +137,7 @@ def encodable(text: str) -> str:
 
 
 def csv_text(text: str) -> str:
-    """A text cell that can be written, and that a spreadsheet does not run as a formula."""
+    """``text`` as a CSV cell: valid UTF-8, and escaped so that a spreadsheet does not run it as a formula."""
     return encodable(f"'{text}" if _is_formula(text) else text)
 
 

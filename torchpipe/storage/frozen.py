@@ -1,96 +1,216 @@
-"""``save_frozen=False``: on a state's way to the disk, checksums take the place of frozen parameters."""
+"""Leaving frozen weights out of checkpoints, and putting them back.
+
+In a checkpoint, a *placeholder* with a checksum, a shape and a dtype replaces each frozen tensor that is left out.
+The values come back from one of two places:
+
+- ``save_frozen=True``: from a file that is written once, beside the checkpoints. The placeholder then has an ``id``.
+- ``save_frozen=False``: from the model that the script has built.
+"""
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+import hashlib
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from torchpipe.storage.shards import outline
-from torchpipe.utils.checksums import Frozen, checksum, is_plain
+from torchpipe.storage import checkpoint_files
+from torchpipe.storage.checkpoint_files import FROZEN_SUFFIX, DamagedFile, LoadedCheckpoint, State
+from torchpipe.storage.files import FileVersion, file_version
+from torchpipe.storage.run_files import RunFiles
+from torchpipe.storage.shards import meta_tensor
+from torchpipe.utils.checksums import checksum, is_plain
 from torchpipe.utils.codec import TAG
 from torchpipe.utils.errors import CheckpointError
-from torchpipe.utils.modules import plain_weights
+from torchpipe.utils.modules import parameters_by_key, plain_weights
 
-LEAVES_OUT = "leaves out frozen"
-_MAY_HOLD_COPIES = ("ranks", "ending")  # of weights, such as EarlyStop's
+# Below either limit, a self-contained checkpoint is worth more than the disk space that a separate file saves.
+MIN_BYTES = 10_000_000
+MIN_FRACTION = 0.1
+
+_HAS_PLACEHOLDERS = "leaves out frozen"
+_INDEX = "frozen files"  # for each tensor's id: its file, and its module name and key in that file
+_MAY_HOLD_COPIES = ("ranks", "ending")  # of weights, such as the best weights of EarlyStop
 _REPAIR = (
     "With save_frozen=False, a checkpoint has only a checksum of a frozen parameter. Build the model from the "
     "same base weights, in the same dtype, and seed whatever is both random and frozen."
 )
 
-
-def map_weights(
-    state: dict[str, Any], own: Callable[[str, str, Any], Any], copy: Callable[[Any], Any]
-) -> dict[str, Any]:
-    """Apply ``own(name, key, value)`` to each module's weights, and ``copy`` to what may be a copy of one."""
-    objects = dict(state["objects"])
-    for name, saved in state["objects"].items():
-        if "weights" in saved:
-            objects[name] = {**saved, "weights": {key: own(name, key, it) for key, it in saved["weights"].items()}}
-    return {**state, **{key: _mapped(copy, state[key]) for key in _MAY_HOLD_COPIES if key in state}, "objects": objects}
+Modules = Mapping[str, nn.Module]
+Weights = Mapping[str, Mapping[str, Any]]
 
 
-def leave_out(state: dict[str, Any], modules: Mapping[str, nn.Module], frozen: Frozen) -> dict[str, Any]:
-    """``state`` without the frozen values. A module's own are known by their keys, and copies by their checksums."""
-    unchanged = {name: frozen.unchanged(module, state["objects"][name]["weights"]) for name, module in modules.items()}
-    known = frozen.checksums_by_shape()
+class FrozenWeights:
+    """Decides which weights the checkpoints in ``folder`` leave out, and writes their files. Only rank 0 uses it.
 
-    def own(name: str, key: str, value: Any) -> Any:
-        return stand_in(value, unchanged[name][key]) if key in unchanged.get(name, ()) else value
+    A file is named by its content, and is never deleted, since a copy of a checkpoint may still refer to the file.
+    Only values that the process started with go into a file, so a target network that changes adds no files.
 
-    def copy(value: Any) -> Any:
-        if is_plain(value) and value.shape in known and (text := checksum(value)) in known[value.shape]:
-            return stand_in(value, text)
-        return value
+    Attributes:
+        uses_files: Whether any weights are in a separate file, or are large enough for one.
+    """
 
-    return {**map_weights(state, own, copy), LEAVES_OUT: True}
+    def __init__(self, folder: Path, run_files: RunFiles) -> None:
+        self.uses_files = False
+        self._folder = folder
+        self._run_files = run_files
+        self._initial_ids: set[str] = set()
+        self._index: dict[str, tuple[str, str, str]] = {}
+        self._versions: dict[str, FileVersion | None] = {}
+
+    def note_initial_values(self, modules: Collection[nn.Module]) -> None:
+        """Record the present values of the frozen parameters as those that may go into a file."""
+        frozen = [each for each in _parameters(modules) if not each.requires_grad and is_plain(each)]
+        self._initial_ids = set(map(_tensor_id, frozen)) if _is_worth_a_file(frozen, modules) else set()
+        self.uses_files = bool(self._initial_ids or self._index)
+
+    def reuse_files(self, checkpoint: LoadedCheckpoint) -> None:
+        """Keep referring to the files of the checkpoint that the run resumes from."""
+        self._index = {} if checkpoint.frozen_error else dict(checkpoint.state.get(_INDEX, {}))
+        self._versions = {file: file_version(self._folder / file) for file, _, _ in self._index.values()}
+        self.uses_files = bool(self._initial_ids or self._index)
+
+    def select(self, weights: Weights, modules: Modules) -> dict[str, dict[str, str]]:
+        """The weights to leave out, by module and key, each with its id or checksum. Writes a file if one is due."""
+        if not self._run_files.saves_frozen:
+            return {name: self._run_files.frozen.unchanged(module, weights[name]) for name, module in modules.items()}
+        intact = {file for file, old in self._versions.items() if old and old == file_version(self._folder / file)}
+        self._index = {id_: entry for id_, entry in self._index.items() if entry[0] in intact}
+        identify = _id_matcher({*self._initial_ids, *self._index})
+        ids = {
+            (name, key): id_
+            for name, module in modules.items()
+            for key, parameter in parameters_by_key(module).items()
+            if not parameter.requires_grad and (id_ := identify(weights[name].get(key)))
+        }
+        self._write_file({path: id_ for path, id_ in ids.items() if id_ not in self._index}, weights, modules.values())
+        selected: dict[str, dict[str, str]] = {name: {} for name in modules}
+        for (name, key), id_ in ids.items():
+            if id_ in self._index:
+                selected[name][key] = id_
+        return selected
+
+    def _write_file(self, ids: Mapping[tuple[str, str], str], weights: Weights, modules: Collection[nn.Module]) -> None:
+        tensors = {id_: weights[name][key] for (name, key), id_ in ids.items()}
+        if not _is_worth_a_file(tensors.values(), modules):
+            return
+        # An EMA's copy of a trained parameter is frozen too, but the first update will change it.
+        trained = set(map(_id_matcher(tensors), (each for each in _parameters(modules) if each.requires_grad)))
+        tensors = {id_: tensor for id_, tensor in tensors.items() if id_ not in trained}
+        if not _is_worth_a_file(tensors.values(), modules):
+            return
+        on_cpu = {id_: tensor.cpu() for id_, tensor in tensors.items()}
+        ids = {path: id_ for path, id_ in ids.items() if id_ in on_cpu}
+        content: dict[str, dict[str, Tensor]] = {}
+        for (name, key), id_ in ids.items():
+            content.setdefault(name, {})[key] = on_cpu[id_]
+        file = f"frozen-{hashlib.sha256(repr(ids).encode()).hexdigest()[:16]}{FROZEN_SUFFIX}"
+        checkpoint_files.write(content, self._folder / file)
+        self._versions[file] = file_version(self._folder / file)
+        self._index |= {id_: (file, *path) for path, id_ in ids.items()}
+
+    def leave_out(self, state: State, modules: Modules) -> State:
+        """``state`` with placeholders for the selected weights, and for any copies of them."""
+        selected = self.select({name: state["objects"][name]["weights"] for name in modules}, modules)
+        in_files = self._run_files.saves_frozen
+        identify = _id_matcher(self._index) if in_files else self._run_files.frozen.identify
+        used = {}
+
+        def replace(tensor: Any, id_: str | None) -> Any:
+            if id_ is None:
+                return tensor
+            digest = id_.rpartition("-")[2]
+            placeholder = {TAG: "frozen", "checksum": digest, "shape": tuple(tensor.shape), "dtype": tensor.dtype}
+            if in_files:
+                used[id_] = self._index[id_]
+                placeholder["id"] = id_
+            return placeholder
+
+        slim = _map_weights(state, lambda name, key, value: replace(value, selected.get(name, {}).get(key)))
+        slim = _map_copies(slim, lambda value: replace(value, identify(value))) | {_HAS_PLACEHOLDERS: True}
+        if not in_files:
+            return slim
+        return slim | {_INDEX: used} if used else state
 
 
-def put_back(state: dict[str, Any], modules: Mapping[str, nn.Module]) -> dict[str, Any]:
-    """The inverse of ``leave_out``, from the values that the script has given the modules. Others are refused."""
-    if not state.get(LEAVES_OUT):
+def restore_from_files(
+    checkpoint: LoadedCheckpoint, download: Callable[[Path], None] | None = None
+) -> LoadedCheckpoint:
+    """Fill in the weights that are stored beside a checkpoint. If a file cannot be read, set ``frozen_error``."""
+    if not (index := checkpoint.state.get(_INDEX)):
+        return checkpoint
+    contents = {}
+    for file in {file for file, _, _ in index.values()}:
+        path = checkpoint.path.with_name(file)
+        try:
+            if download is not None:
+                download(path)
+            if not path.exists():  # the checkpoint may be a symlink, such as latest.pt
+                path = checkpoint.path.resolve().with_name(file)
+            contents[file] = checkpoint_files.load(path)
+        except (FileNotFoundError, DamagedFile) as error:
+            problem = f"is damaged: {error}" if isinstance(error, DamagedFile) else "is missing"
+            return checkpoint._replace(
+                frozen_error=f"The frozen weights of the checkpoint {checkpoint.path.name} are in {file}, which "
+                f"{problem}. Nothing was changed. Put an intact copy of that file beside the checkpoint. If the script "
+                "builds the same frozen weights, tp.RunDir(..., save_frozen=False) resumes without the file."
+            )
+
+    def stored(value: Any) -> Any:
+        if not is_placeholder(value):
+            return value
+        file, name, key = index[value["id"]]
+        return contents[file][name][key]
+
+    state = _map_weights(checkpoint.state, lambda name, key, value: stored(value))
+    state = _map_copies(state, lambda value: stored(value).clone() if is_placeholder(value) else value)
+    return checkpoint._replace(state=state | {_HAS_PLACEHOLDERS: False})
+
+
+def restore_from_modules(state: State, modules: Modules) -> State:
+    """Fill the placeholders with the values that the script has given ``modules``. Raise if a checksum differs."""
+    if not state.get(_HAS_PLACEHOLDERS):
         return state
-    objects = dict(state["objects"])
-    sources: dict[str, Tensor] = {}
-    for name, saved in state["objects"].items():
-        if "weights" not in saved:
-            continue
-        stored = saved["weights"]
-        weights = filled(stored, modules[name], name) if name in modules else _filled_from_any(stored, modules)
-        objects[name] = {**saved, "weights": weights}
-        left_out = (key for key, value in stored.items() if is_stand_in(value) and not weights[key].is_meta)
-        sources |= {stored[key]["checksum"]: weights[key] for key in left_out}
+    saved = {name: entry["weights"] for name, entry in state["objects"].items() if "weights" in entry}
+    filled = {
+        name: fill_from_module(weights, modules[name], name) if name in modules else _fill_from_any(weights, modules)
+        for name, weights in saved.items()
+    }
+    by_checksum = {
+        value["checksum"]: filled[name][key]
+        for name, weights in saved.items()
+        for key, value in weights.items()
+        if is_placeholder(value) and not filled[name][key].is_meta
+    }
 
     @functools.cache
-    def source_of(text: str, shape: tuple[int, ...]) -> Tensor:
-        if text in sources:
-            return sources[text]
-        # The parameter has been trained since the copy was made. The script still gives it its first values.
-        for module in modules.values():
-            for parameter in module.parameters():
-                if is_plain(parameter) and parameter.shape == shape and checksum(parameter) == text:
-                    return parameter
+    def find(digest: str, shape: tuple[int, ...]) -> Any:
+        if digest in by_checksum:
+            return by_checksum[digest]
+        # The parameter was trained after the copy was made, but the script still gives it its initial values.
+        for parameter in _parameters(modules.values()):
+            if is_plain(parameter) and parameter.shape == shape and checksum(parameter) == digest:
+                return parameter
         raise CheckpointError(f"No parameter of shape {shape} has the values that this checkpoint left out. {_REPAIR}")
 
-    def with_copy(value: Any) -> Any:
-        if is_stand_in(value):
-            return source_of(value["checksum"], value["shape"]).detach().to("cpu", copy=True)
-        return value
+    def copy(value: Any) -> Any:
+        return find(value["checksum"], value["shape"]).detach().to("cpu", copy=True) if is_placeholder(value) else value
 
-    copies = {key: _mapped(with_copy, state[key]) for key in _MAY_HOLD_COPIES if key in state}
-    return {**state, **copies, "objects": objects, LEAVES_OUT: False}
+    state = _map_weights(state, lambda name, key, value: filled[name][key])
+    return _map_copies(state, copy) | {_HAS_PLACEHOLDERS: False}
 
 
-def filled(weights: Mapping[str, Any], module: nn.Module, name: str) -> dict[str, Any]:
-    """``weights`` with the module's own tensors for those left out."""
+def fill_from_module(weights: Mapping[str, Any], module: nn.Module, name: str) -> dict[str, Any]:
+    """``weights`` with each placeholder replaced by the module's own tensor. ``name`` is for error messages."""
     own = plain_weights(module)
     result = dict(weights)
     for key, value in weights.items():
-        if not is_stand_in(value):
+        if not is_placeholder(value):
             continue
-        # Pruning renames a parameter, and the script's module may not be pruned yet, or no longer.
+        # Pruning renames a parameter, and the script's module may be pruned differently.
         tensor: Any = next((own[it] for it in (key, key.removesuffix("_orig"), f"{key}_orig") if it in own), None)
         if not is_plain(tensor) or tensor.shape != value["shape"]:
             raise CheckpointError(
@@ -102,31 +222,68 @@ def filled(weights: Mapping[str, Any], module: nn.Module, name: str) -> dict[str
     return result
 
 
-def _filled_from_any(weights: Mapping[str, Any], modules: Mapping[str, nn.Module]) -> dict[str, Any]:
-    """An edit to the script has renamed the module that had these weights, or removed it."""
+def _fill_from_any(weights: Mapping[str, Any], modules: Modules) -> dict[str, Any]:
+    """Fill the weights of a module that an edit to the script has renamed or removed."""
     for name, module in modules.items():
         with contextlib.suppress(CheckpointError):
-            return filled(weights, module, name)
-    return outlined(weights)
+            return fill_from_module(weights, module, name)
+    return fill_with_meta(weights)
 
 
-def outlined(weights: Mapping[str, Any]) -> dict[str, Any]:
-    """``weights`` with a tensor that has only a shape for each one left out."""
-    return {key: outline(value) if is_stand_in(value) else value for key, value in weights.items()}
+def fill_with_meta(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """``weights`` with each placeholder replaced by a tensor on the meta device."""
+    return {key: meta_tensor(value) if is_placeholder(value) else value for key, value in weights.items()}
 
 
-def stand_in(tensor: Tensor, text: str) -> dict[str, Any]:
-    return {TAG: "frozen", "checksum": text, "shape": tuple(tensor.shape), "dtype": tensor.dtype}
-
-
-def is_stand_in(value: Any) -> bool:
+def is_placeholder(value: Any) -> bool:
     return type(value) is dict and value.get(TAG) == "frozen"
 
 
-def _mapped(fn: Callable[[Any], Any], value: Any) -> Any:
-    """Like ``map_leaves`` for an encoded state, in which a stand-in is one leaf."""
-    if isinstance(value, dict) and not is_stand_in(value):
-        return type(value)({key: _mapped(fn, item) for key, item in value.items()})
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(fn, item) for item in value)
-    return fn(value)
+def _map_weights(state: State, fn: Callable[[str, str, Any], Any]) -> State:
+    """``state`` with ``fn(module name, key, value)`` applied to the weights of each module."""
+    objects = dict(state["objects"])
+    for name, entry in state["objects"].items():
+        if "weights" in entry:
+            objects[name] = {**entry, "weights": {key: fn(name, key, it) for key, it in entry["weights"].items()}}
+    return {**state, "objects": objects}
+
+
+def _map_copies(state: State, fn: Callable[[Any], Any]) -> State:
+    """``state`` with ``fn`` applied to each leaf that may be a copy of a weight. A placeholder counts as a leaf."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, dict) and not is_placeholder(value):
+            return type(value)({key: visit(item) for key, item in value.items()})
+        return type(value)(map(visit, value)) if type(value) in (list, tuple) else fn(value)
+
+    return state | {key: visit(state[key]) for key in _MAY_HOLD_COPIES if key in state}
+
+
+def _parameters(modules: Iterable[nn.Module]) -> set[Tensor]:
+    return {parameter for module in modules for parameter in module.parameters() if not is_lazy(parameter)}
+
+
+def _is_worth_a_file(tensors: Iterable[Tensor], modules: Iterable[nn.Module]) -> bool:
+    size = sum(tensor.nbytes for tensor in tensors)
+    return size >= MIN_BYTES and size >= MIN_FRACTION * sum(p.numel() * p.element_size() for p in _parameters(modules))
+
+
+def _prefix_checksum(tensor: Tensor) -> str:
+    """A checksum of the first values only, which is cheap and tells most tensors apart."""
+    return checksum(tensor.detach().flatten()[: min(1024, (tensor.numel() + 1) // 2)])[:16]
+
+
+def _tensor_id(tensor: Tensor) -> str:
+    """Two checksums: ``checksum`` alone has 32 bits for a small tensor, too few to tell thousands of tensors apart."""
+    return f"{_prefix_checksum(tensor)}-{checksum(tensor)}"
+
+
+def _id_matcher(ids: Collection[str]) -> Callable[[Any], str | None]:
+    """A function that returns a tensor's id if that is in ``ids``. Of other tensors it reads only the first values."""
+    prefixes = {id_.partition("-")[0] for id_ in ids}
+
+    def identify(value: Any) -> str | None:
+        id_ = _tensor_id(value) if prefixes and is_plain(value) and _prefix_checksum(value) in prefixes else None
+        return id_ if id_ in ids else None
+
+    return identify

@@ -1,4 +1,4 @@
-"""The files of one Save: the one at its path, and the numbered ones beside it."""
+"""The weight files of one Save: ``best.pt``, and numbered files such as ``best-0003.pt`` beside it."""
 
 import re
 import shutil
@@ -8,141 +8,115 @@ from typing import Any
 
 from torchpipe.storage import weight_files
 from torchpipe.storage.files import atomic, names_in, remove, set_aside
-from torchpipe.storage.remote import Mirror
-from torchpipe.storage.run_files import RunFiles, new_mark
-from torchpipe.storage.weight_files import Mark, mark_of
+from torchpipe.storage.mirror import Mirror
+from torchpipe.storage.run_files import RunFiles, new_id
+from torchpipe.storage.weight_files import FileTag, read_tag
 
 
 class KeptWeights:
-    """Each file is marked with its run and its value's number, so it is known whatever a restart has forgotten.
+    """Writes and deletes the weight files of one Save, and never overwrites a file of another run.
 
-    Methods take the numbers of the values that are kept. The last is the one at ``path``.
+    Save numbers the values that it receives. Each file is tagged with the run id and that number, so a resumed run
+    recognizes a file that was written after its checkpoint. The methods take the numbers of the values whose files are
+    kept. The last number is that of the file at ``path``.
 
     Args:
-        path: With ``url``, the file in the mirror.
-        url: Where the file is sent, if anywhere.
-        shared: The run's.
+        path: The main file. With ``url``, its path in the mirror.
+        url: Where the main file is uploaded to, or None.
+        run_files: The state shared with the run folder and the other Saves.
     """
 
-    def __init__(self, path: Path, url: str | None, shared: RunFiles) -> None:
+    def __init__(self, path: Path, url: str | None, run_files: RunFiles) -> None:
         self.path = path
-        self._url = url
-        self._shared = shared
-        stem, suffix = re.escape(path.stem), re.escape(path.suffix)
-        self._own_name = re.compile(rf"{stem}(-\d{{4,}})?{suffix}")
-        self._earlier_name = re.compile(rf"earlier-\d+-{self._own_name.pattern}")
-        self._stored_names: list[str] = []
+        self._url = url or ""
+        self._run_files = run_files
+        self._is_own_name = re.compile(rf"{re.escape(path.stem)}(-\d{{4,}})?{re.escape(path.suffix)}").fullmatch
 
     def holds(self, numbers: Sequence[int]) -> bool:
-        """Whether ``path`` has the last of these values, or a later one from before a restart."""
+        """Whether ``path`` has the weights of the last of ``numbers``, or later ones from before a resume."""
         self._prepare(numbers)
-        mark = mark_of(self.path)
-        return mark is not None and self._is_ours(mark) and (mark.number or numbers[-1]) >= numbers[-1]
+        number = self._own_number(self.path)
+        return number is not None and (number == 0 or number >= numbers[-1])
 
     def open(self, numbers: Sequence[int]) -> None:
-        """Reach a URL now and not an epoch later, and send what an earlier launch could not."""
-        if self._url is not None:
+        """Connect to the URL now, not an epoch later, and upload what an earlier process could not."""
+        if self._url:
             self._prepare(numbers)
-            self._send()
+            self._queue_push()
 
     def write(
         self, weights: Mapping[str, Any], frozen: Mapping[str, str], before: Sequence[int], after: Sequence[int]
     ) -> None:
-        """Add the newest value of ``after``, and drop those that are only in ``before``."""
+        """Write ``weights`` for the highest number in ``after``, and delete the files that are only in ``before``."""
         self._prepare(before)
         number = max(after)
         if not before:
-            self._set_other_runs_aside()
-        if number == after[-1] and before and before[-1] in after:
-            self._copy_to_numbered(before[-1])
+            # Move all of another run's files at once, so that none stays among ours. An untagged file may be anything.
+            tagged = [path for path in self._local_files() if (read_tag(path) or FileTag()).run_id]
+            self._set_aside_foreign(*tagged)
+        # After a resume, the numbered copy may already exist, and `path` may be newer than that copy.
+        if number == after[-1] and before and before[-1] in after and self._own_number(self.path) in (before[-1], 0):
+            with atomic(self._numbered(before[-1])) as temporary:
+                shutil.copyfile(self.path, temporary)
+                self._set_aside_foreign(self._numbered(before[-1]))
         target = self.path if number == after[-1] else self._numbered(number)
         with atomic(target) as temporary:
-            weight_files.write(weights, temporary, frozen, Mark(self._shared.mark or "", number))
-            self._make_room(target)
-        for dropped in set(before) - set(after):
-            if self._is_ours(mark_of(self._numbered(dropped))):
-                remove(self._numbered(dropped))
-        self._send()
+            weight_files.write(weights, temporary, frozen, FileTag(self._run_files.run_id or "", number))
+            self._set_aside_foreign(target)
+        for path in map(self._numbered, set(before) - set(after)):
+            if self._own_number(path) is not None:
+                remove(path)
+        self._queue_push()
 
     def _numbered(self, number: int) -> Path:
         return self.path.with_name(f"{self.path.stem}-{number:04d}{self.path.suffix}")
 
-    def _is_ours(self, mark: Mark | None) -> bool:
-        return mark is not None and mark.run == self._shared.mark
-
-    def _copy_to_numbered(self, number: int) -> None:
-        mark, target = mark_of(self.path), self._numbered(number)
-        # After a restart the copy may be there already, and `path` newer than it.
-        if mark is not None and self._is_ours(mark) and mark.number in (number, None):
-            with atomic(target) as temporary:
-                shutil.copyfile(self.path, temporary)
-                self._make_room(target)
-
-    def _make_room(self, path: Path) -> None:
-        mark = mark_of(path)
-        if mark is not None and not self._is_ours(mark):
-            set_aside([path], self._stored_names)
-
-    def _set_other_runs_aside(self) -> None:
-        """All at once, so that no numbered file of theirs is left among ours. An unmarked one may be no weights."""
-        marks = {path: mark_of(path) for path in self._local_files()}
-        others = [path for path, mark in marks.items() if mark and mark.run and not self._is_ours(mark)]
-        set_aside(others, self._stored_names)
-
     def _local_files(self) -> list[Path]:
-        paths = [self.path.with_name(name) for name in names_in(self.path.parent) if self._own_name.fullmatch(name)]
+        paths = map(self.path.with_name, filter(self._is_own_name, names_in(self.path.parent)))
         return [path for path in paths if path.is_file()]
 
+    def _own_number(self, path: Path) -> int | None:
+        """The number in the file's tag. None if the file is missing or belongs to another run."""
+        tag = read_tag(path)
+        return tag.number if tag is not None and tag.run_id == self._run_files.run_id else None
+
+    def _set_aside_foreign(self, *paths: Path) -> None:
+        mirror = self._run_files.mirrors.get(self._url)
+        foreign = [path for path in paths if path.exists() and self._own_number(path) is None]
+        set_aside(foreign, () if mirror is None else mirror.remote_names)
+
     def _prepare(self, numbers: Sequence[int]) -> None:
-        if self._url is not None and self._url not in self._shared.mirrors and not self._is_sent_with_folder():
-            self._shared.mirrors[self._url] = self._fetched(self._url)
-        if self._shared.mark is None:
-            # A state that did not come from a run folder has no mark. If it has written, the file is taken for its own.
-            found = mark_of(self.path) if numbers else None
-            self._shared.mark = new_mark() if found is None else found.run
+        """On first use, download the remote files and choose the run id."""
+        files = self._run_files
+        if self._url and self._url not in files.mirrors and not (files.is_mirrored and files.in_folder(self.path)):
+            mirror = Mirror(self._url.rpartition("/")[0], self._is_own_name)
+            self._pull(mirror)
+            files.mirrors[self._url] = mirror
+        if files.run_id is None:
+            # Only a run folder stores the run id. If a state from elsewhere has written a file, adopt that file's id.
+            tag = read_tag(self.path) if numbers else None
+            files.run_id = new_id() if tag is None else tag.run_id
 
-    def _is_sent_with_folder(self) -> bool:
-        return self._shared.is_mirrored and self._shared.in_folder(self.path)
-
-    def _fetched(self, url: str) -> Mirror:
-        """A mirror with the store's files, and with this run's own where a killed launch got further than those."""
-        mirror = Mirror(url.rpartition("/")[0])
-        self._stored_names = mirror.store.names(deep=False)
-        for name in names_in(mirror.path):
-            is_left_over = self._earlier_name.fullmatch(name) or self._own_name.fullmatch(name)
-            if is_left_over and not self._is_ours(mark_of(mirror.path / name)):
+    def _pull(self, mirror: Mirror) -> None:
+        """Download the remote files, but keep newer files of this run that a killed process did not upload."""
+        mirror.list_remote()
+        for name in mirror.local_names():
+            if self._own_number(mirror.path / name) is None:
                 remove(mirror.path / name)
-        for name in filter(self._own_name.fullmatch, self._stored_names):
-            self._fetch_unless_older(mirror, name)
-        return mirror
-
-    def _fetch_unless_older(self, mirror: Mirror, name: str) -> None:
-        path = mirror.path / name
-        local = mark_of(path)
-        if local is None:
-            mirror.fetch(name)
-            return
-        (held,) = set_aside([path], self._stored_names)
+        paths = [path for path in self._local_files() if path.name in mirror.remote_names]
+        local_copies = dict(zip(paths, set_aside(paths, mirror.remote_names)))
         try:
-            mirror.fetch(name)
-            stored = mark_of(path) or Mark()
-            if not self._is_ours(stored):
-                self._make_room(path)
-            elif (stored.number or 0) >= (local.number or 0):
-                remove(held)
+            mirror.pull()
+            for path, local in local_copies.items():
+                if (remote_number := self._own_number(path)) is None:
+                    set_aside([path], mirror.remote_names)
+                elif remote_number >= (self._own_number(local) or 0):
+                    remove(local)
         finally:
-            if held.exists():
-                held.replace(path)
+            for path, local in local_copies.items():
+                if local.exists():
+                    local.replace(path)
 
-    def _send(self) -> None:
-        mirror = self._shared.mirrors.get(self._url or "")
-        if mirror is None:
-            return
-
-        def job() -> None:
-            names = names_in(mirror.path)
-            # What was set aside goes first, since its old name is about to be written over.
-            mirror.send([*filter(self._earlier_name.fullmatch, names), *filter(self._own_name.fullmatch, names)])
-            mirror.drop(name for name in mirror.sent if name not in names and self._own_name.fullmatch(name))
-
-        self._shared.uploads.add(self._url or "", job)
+    def _queue_push(self) -> None:
+        if mirror := self._run_files.mirrors.get(self._url):
+            self._run_files.uploads.add(self._url, mirror.push)

@@ -1,4 +1,4 @@
-"""One writer per run folder."""
+"""The file lock that allows only one writer per run folder."""
 
 import contextlib
 import errno
@@ -11,18 +11,17 @@ from pathlib import Path
 from typing import BinaryIO
 
 from torchpipe.storage.files import UNSUPPORTED
+from torchpipe.storage.layout import LOCK
 from torchpipe.utils.errors import CheckpointError, warn
 
-LOCK = ".lock"
-
-# By the folder's real path. This keeps two Loops of one process apart on any mount.
+# The open lock files, by their folder's real path. This keeps two Loops of one process apart on any file system.
 _held: dict[str, BinaryIO] = {}
 _held_guard = threading.Lock()
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Hold a folder's lock. It dies with its process, and forked loader workers do not keep it."""
+    """Hold the lock of ``folder``. The lock ends with the process, and forked DataLoader workers do not keep it."""
     _watch_forks()
     key = os.path.realpath(folder)
     in_use = CheckpointError(
@@ -40,7 +39,7 @@ def locked(folder: Path) -> Iterator[None]:
         except OSError as error:
             if error.errno not in (*UNSUPPORTED, errno.ENOLCK):
                 raise
-            warn(f"{folder} is on a file system without locks. See to it that no second run writes there meanwhile.")
+            warn(f"{folder} is on a file system without locks. Make sure that no second run writes there meanwhile.")
         yield
     finally:
         _release(file)
@@ -55,7 +54,7 @@ def _lock(file: BinaryIO) -> None:
     else:
         import fcntl
 
-        # This one belongs to the open file. lockf's would end as soon as a backup in this process had read the file.
+        # Not lockf: its lock would be released as soon as other code in this process, such as a backup, read the file.
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
@@ -76,6 +75,6 @@ def _watch_forks() -> None:
 
 
 def _close_copies() -> None:
-    """A forked child shares the lock, and would hold it after its parent was killed."""
+    """Close the lock files in a forked child, which would otherwise hold the locks after its parent was killed."""
     while _held:
         _held.popitem()[1].close()

@@ -1,4 +1,4 @@
-"""Reading a checkpoint from a place that is left as it is: a file or a run folder, here or at a URL."""
+"""Reading a checkpoint from a file or a run folder, local or at a URL, without changing anything there."""
 
 import contextlib
 import tempfile
@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 
 from torchpipe.distributed import ranks
 from torchpipe.state.objects import weights_difference
-from torchpipe.storage import checkpoint_files, frozen, frozen_files, shards
-from torchpipe.storage.checkpoint_files import Found
+from torchpipe.storage import checkpoint_files, frozen, shards
+from torchpipe.storage.checkpoint_files import DamagedFile, LoadedCheckpoint, list_checkpoints, read_newest
 from torchpipe.storage.files import PathLike
-from torchpipe.storage.mirror import reaching
-from torchpipe.storage.remote import Store, url_of
+from torchpipe.storage.layout import CHECKPOINTS
+from torchpipe.storage.remote import RemoteFolder, connection_errors, url_of
 from torchpipe.utils.codec import decode
 from torchpipe.utils.errors import CheckpointError, PipelineError
 from torchpipe.utils.modules import keep_state_dtypes, load_plain_weights, parameters_of
@@ -24,82 +24,80 @@ from torchpipe.utils.reprs import short_repr
 M = TypeVar("M", bound=nn.Module)
 
 
-def on_all_ranks(find: Callable[[], Found | None], parameters: list[Tensor]) -> Found | None:
-    """What rank 0 finds; the others need not see its disk. Shards are read in the layout of ``parameters``."""
-    own: list[Found | None] = []
-    ranks.on_main(lambda: own.append(find()))
-    found = ranks.share_tensors(own.pop() if own else None)
-    if found is None:
+def broadcast(read: Callable[[], LoadedCheckpoint | None], parameters: list[Tensor]) -> LoadedCheckpoint | None:
+    """Call ``read`` on rank 0, and send the checkpoint to the other ranks, which need not see the same disk.
+
+    Each rank reads its own shards, and shards them like ``parameters``.
+    """
+    result: list[LoadedCheckpoint | None] = []
+    ranks.on_main(lambda: result.append(read()))
+    checkpoint = ranks.share_tensors(result.pop() if result else None)
+    if checkpoint is None:
         return None
-    parts = {}
-    if "shard_files" in found.state:
-        parts = shards.read(found.path, found.state, parameters)
-        ranks.gather(None)  # a download stays until all have read it
-    return found._replace(state={**found.state, "shards": parts})
+    sharded = {}
+    if "shard_files" in checkpoint.state:
+        sharded = shards.read(checkpoint.path, checkpoint.state, parameters)
+        ranks.gather(None)  # a barrier: a download must stay until all ranks have read it
+    return checkpoint._replace(state={**checkpoint.state, "shards": sharded})
 
 
-def read_on_all_ranks(source: PathLike, parameters: list[Tensor]) -> Found:
+def read_on_all_ranks(source: PathLike, parameters: list[Tensor]) -> LoadedCheckpoint:
     with contextlib.ExitStack() as stack:
-        found = on_all_ranks(lambda: stack.enter_context(opened(source)), parameters)
-    assert found is not None
-    return found
+        checkpoint = broadcast(lambda: stack.enter_context(_opened(source)), parameters)
+    assert checkpoint is not None
+    return checkpoint
 
 
 @contextlib.contextmanager
-def opened(source: PathLike) -> Iterator[Found]:
-    """A checkpoint file, or a folder's newest good one. Its shards are on this machine for the block."""
-    url = url_of(source)
-    if url is None:
-        yield frozen_files.filled(_find(Path(source).expanduser()))
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        yield _download(url, Path(folder))
+def _opened(source: PathLike) -> Iterator[LoadedCheckpoint]:
+    """Read a checkpoint file, or the newest intact checkpoint of a folder. Its shards are local during the block."""
+    if (url := url_of(source)) is not None:
+        with tempfile.TemporaryDirectory() as folder:
+            yield _download(url, Path(folder))
+    elif (path := Path(source).expanduser()).is_dir():
+        paths = list_checkpoints(path / CHECKPOINTS if (path / CHECKPOINTS).is_dir() else path)
+        yield frozen.restore_from_files(_read_newest(path, paths))
+    else:
+        yield frozen.restore_from_files(_read_file(path, path))
 
 
-def _find(path: Path) -> Found:
-    if not path.is_dir():
-        return _read_file(path, path)
-    folder = path / checkpoint_files.FOLDER if (path / checkpoint_files.FOLDER).is_dir() else path
-    return _required(path, checkpoint_files.newest_good(checkpoint_files.listed(folder)))
+def _download(url: str, folder: Path) -> LoadedCheckpoint:
+    def download_checkpoint(path: Path) -> None:
+        with connection_errors(url):
+            for name in (*remote.names(shards.folder_of(path).name), path.name):
+                remote.get(name, folder / name)
 
+    def download_if_present(path: Path) -> None:
+        with connection_errors(url), contextlib.suppress(FileNotFoundError):
+            remote.get(path.name, path)
 
-def _download(url: str, folder: Path) -> Found:
-    def fetch(store: Store, path: Path) -> None:
-        with reaching(url):
-            for name in (*store.names(shards.folder_of(path).name), path.name):
-                store.get(name, folder / name)
-
-    def fetch_if_there(store: Store, path: Path) -> None:
-        with reaching(url), contextlib.suppress(FileNotFoundError):
-            store.get(path.name, path)
-
-    with reaching(url):
-        is_file = Store(url).is_file()
+    with connection_errors(url):
+        is_file = RemoteFolder(url).is_file()
     if is_file:
         parent, _, name = url.rpartition("/")
-        store = Store(parent)
-        fetch(store, folder / name)
-        return frozen_files.filled(_read_file(folder / name, url), lambda path: fetch_if_there(store, path))
-    for store in (Store(f"{url}/{checkpoint_files.FOLDER}"), Store(url)):
-        with reaching(url):
-            paths = checkpoint_files.listed(folder, store.names(deep=False))
-        if paths:
-            break
-    found = _required(url, checkpoint_files.newest_good(paths, lambda path: fetch(store, path)))
-    return frozen_files.filled(found, lambda path: fetch_if_there(store, path))
+        remote = RemoteFolder(parent)
+        download_checkpoint(folder / name)
+        return frozen.restore_from_files(_read_file(url, folder / name), download_if_present)
+    for remote in (RemoteFolder(f"{url}/{CHECKPOINTS}"), RemoteFolder(url)):
+        with connection_errors(url):
+            if paths := list_checkpoints(folder, remote.names(recursive=False)):
+                break
+    return frozen.restore_from_files(_read_newest(url, paths, download_checkpoint), download_if_present)
 
 
-def _read_file(path: Path, shown: PathLike) -> Found:
+def _read_file(source: PathLike, path: Path) -> LoadedCheckpoint:
     try:
-        return Found(path, checkpoint_files.read(path), [])
-    except checkpoint_files.Damaged as error:
-        raise CheckpointError(f"{shown} is damaged: {error}. Give the run folder to use an earlier one.") from error
+        return LoadedCheckpoint(path, checkpoint_files.read(path), [])
+    except DamagedFile as error:
+        raise CheckpointError(f"{source} is damaged: {error}. Give the run folder to use an earlier one.") from error
 
 
-def _required(source: PathLike, found: Found | None) -> Found:
-    if found is None:
+def _read_newest(
+    source: PathLike, paths: list[Path], download: Callable[[Path], None] | None = None
+) -> LoadedCheckpoint:
+    if (checkpoint := read_newest(paths, download)) is None:
         raise CheckpointError(f"{source} holds no checkpoint yet.")
-    return found
+    return checkpoint
 
 
 def load_checkpoint(
@@ -110,20 +108,21 @@ def load_checkpoint(
     These are the weights at the moment of the checkpoint, not those that ``EarlyStop(restore=...)`` put back.
 
     Args:
-        path_or_run_dir: A checkpoint file, or a run folder for its newest good one. Either may be a URL.
+        path_or_run_dir: A checkpoint file, or a run folder for its newest intact checkpoint. Either may be a URL.
         module: The module to fill. It may be wrapped in DDP or ``torch.compile`` at any depth. After
             ``save_frozen=False`` it must already hold the frozen values.
         name: Which of the checkpoint's modules, such as ``"train/module/generator"`` or ``"train/ema"``. By default,
-            the one that fits among those that the first Epoch ran.
-        optimizer: One to load too, with its rates, from the checkpoint's optimizer of that class and those parameters.
+            the module of the first Epoch whose keys and shapes match.
+        optimizer: An optimizer to load too, with its learning rates. The checkpoint must have an optimizer of the same
+            class over the same parameter groups.
     """
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise PipelineError(f"optimizer= takes an optimizer that is already made, not {short_repr(optimizer)}.")
-    with opened(path_or_run_dir) as (path, state, _, unfilled):
+    with _opened(path_or_run_dir) as (path, state, _, frozen_error):
         chosen = _choose_module(state, module, name)
-        if unfilled and any(map(frozen.is_stand_in, state["objects"][chosen]["weights"].values())):
-            raise CheckpointError(unfilled)
-        wanted = {"weights": frozen.filled(state["objects"][chosen]["weights"], module, chosen)}
+        if frozen_error and any(map(frozen.is_placeholder, state["objects"][chosen]["weights"].values())):
+            raise CheckpointError(frozen_error)
+        wanted = {"weights": frozen.fill_from_module(state["objects"][chosen]["weights"], module, chosen)}
         if optimizer is not None:
             wanted["optimizer"] = state["objects"][_choose_optimizer(state, optimizer, chosen)]
         stored = shards.read(path, wanted, list(module.parameters()))
@@ -138,7 +137,9 @@ def _choose_module(state: Mapping[str, Any], module: nn.Module, name: str | None
     saved = {key: value["weights"] for key, value in state["objects"].items() if "weights" in value}
     if name is not None and name not in saved:
         raise CheckpointError(f"This checkpoint has no module {name!r}. It has {', '.join(map(repr, saved))}.")
-    candidates = {key: decode(frozen.outlined(saved[key]), shards.outline) for key in ([name] if name else saved)}
+    candidates = {
+        key: decode(frozen.fill_with_meta(saved[key]), shards.meta_tensor) for key in ([name] if name else saved)
+    }
     differences = {key: weights_difference(weights, module) for key, weights in candidates.items()}
     fitting = [key for key, difference in differences.items() if not difference]
     if not fitting:
@@ -166,14 +167,14 @@ def _choose_optimizer(state: Mapping[str, Any], optimizer: Optimizer, module_nam
             f"Several optimizers in this checkpoint fit: {', '.join(fitting)}. Nothing was loaded. Build the run's "
             "Loop, and call loop.load_checkpoint()."
         )
-    held = "; ".join(f"{key} is {_described(value['type'], value['shapes'])}" for key, value in saved.items())
+    held = "; ".join(f"{key} is {_describe_optimizer(value['type'], value['shapes'])}" for key, value in saved.items())
     raise CheckpointError(
-        f"No optimizer in this checkpoint fits this {_described(kind, shapes)}: {held or 'it has none'}. Nothing was "
-        "loaded. Build it as the run did, with the same parameters in the same groups, or leave optimizer= out."
+        f"No optimizer in this checkpoint fits this {_describe_optimizer(kind, shapes)}: {held or 'it has none'}. "
+        "Nothing was loaded. Build it as the run did, with the same parameter groups, or leave optimizer= out."
     )
 
 
-def _described(kind: str, shapes: list[list[Any]]) -> str:
+def _describe_optimizer(kind: str, shapes: list[list[Any]]) -> str:
     return f"{kind} over {' + '.join(str(len(group)) for group in shapes)} parameters"
 
 
@@ -181,8 +182,8 @@ def _load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any], module: nn.M
     optimizer.load_state_dict(saved["state"])
     keep_state_dtypes(optimizer, saved["state"])
     in_module = set(module.parameters())
-    loose = [parameter for parameter in parameters_of(optimizer) if parameter not in in_module]
-    # The parameters that were in no module, such as a learned temperature, are stored with their optimizer.
-    if [parameter.shape for parameter in loose] == [value.shape for value in saved["loose"]]:
-        for parameter, value in zip(loose, saved["loose"]):
+    outside = [parameter for parameter in parameters_of(optimizer) if parameter not in in_module]
+    # Parameters that were in no module, such as a learned temperature, are stored with their optimizer.
+    if [parameter.shape for parameter in outside] == [value.shape for value in saved["loose"]]:
+        for parameter, value in zip(outside, saved["loose"]):
             parameter.detach().copy_(value)

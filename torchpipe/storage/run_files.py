@@ -1,39 +1,38 @@
-"""What all that writes files in one run shares."""
+"""The state that a run folder and the Save operators of one run share."""
 
 import secrets
 from pathlib import Path
 
-from torchpipe.storage.remote import Mirror
+from torchpipe.storage.mirror import Mirror
 from torchpipe.storage.uploads import Uploads
-from torchpipe.utils.checksums import Frozen
-
-MANIFEST = "run.json"
-TABLE = "metrics.csv"
+from torchpipe.utils.checksums import FrozenChecksums
 
 
-def new_mark() -> str:
+def new_id() -> str:
     return secrets.token_hex(8)
 
 
 class RunFiles:
-    """The part of a run that its folder and its Saves have in common.
+    """The state that a run folder and the Save operators of one run share.
 
     Attributes:
-        mark: Tells this run's weight files from another's, across restarts. None until that is needed or known.
-        folder: The run folder on this machine.
-        is_mirrored: That folder is sent to a URL.
-        saves_frozen: Files in that folder hold frozen parameters.
-        mirrors: Those of the Saves to a URL, by URL.
+        run_id: Tells this run's weight files from those of other runs, also after a resume. None until it is needed.
+        folder: The local path of the run folder, or None.
+        is_mirrored: Whether the run folder is uploaded to a URL.
+        saves_frozen: Whether files in the run folder contain frozen parameters.
+        frozen: The checksums that replace frozen parameters under ``save_frozen=False``.
+        mirrors: The Mirror of each Save that writes to a URL outside the run folder, by that URL.
     """
 
     def __init__(self) -> None:
-        self.mark: str | None = None
+        self.run_id: str | None = None
         self.folder: Path | None = None
         self.is_mirrored = False
         self.saves_frozen = True
-        self.frozen = Frozen()
+        self.frozen = FrozenChecksums()
         self.uploads = Uploads()
         self.mirrors: dict[str, Mirror] = {}
 
     def in_folder(self, path: Path) -> bool:
+        """Whether the file ``path`` is inside the run folder."""
         return self.folder is not None and path.parent.resolve().is_relative_to(self.folder.resolve())

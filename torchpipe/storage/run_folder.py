@@ -1,12 +1,12 @@
-"""The run folder: its checkpoints, and who may write to it."""
+"""RunDir, the public settings of a run folder, and RunFolder, which opens that folder for writing."""
 
 import contextlib
+import functools
 import itertools
 import os
 import secrets
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
@@ -14,53 +14,46 @@ from typing import Any, Self
 from torch import Tensor
 
 from torchpipe.distributed import ranks
-from torchpipe.loop.checkpointer import WriteFailed
-from torchpipe.storage import checkpoint_files, frozen_files, manifest, reading, shards
-from torchpipe.storage.checkpoint_files import Found
-from torchpipe.storage.files import PathLike, names_in, partial_beside, remove, remove_partials, set_aside
+from torchpipe.storage import checkpoint_files, frozen, manifest, reading
+from torchpipe.storage.checkpoint_files import DAMAGED_SUFFIX, CheckpointWriter, LoadedCheckpoint, State
+from torchpipe.storage.files import PathLike, is_partial, names_in, remove, set_aside
+from torchpipe.storage.folder_mirror import RunFolderMirror
+from torchpipe.storage.layout import CHECKPOINTS, MANIFEST, METRICS
 from torchpipe.storage.lock import locked
-from torchpipe.storage.log_files import Logs, without_host
-from torchpipe.storage.mirror import FolderMirror
-from torchpipe.storage.remote import Located, mirror_of, url_of
-from torchpipe.storage.run_files import TABLE, RunFiles, new_mark
-from torchpipe.storage.run_record import manifest_in
+from torchpipe.storage.log_files import Logs
+from torchpipe.storage.remote import MaybeRemote, mirror_of, url_of
+from torchpipe.storage.run_files import RunFiles, new_id
+from torchpipe.upgrade.run_folders import RUN_DIR_DEFAULTS, without_host_names
 from torchpipe.utils.errors import CheckpointError, PipelineError, warn, whole_number
 from torchpipe.utils.redaction import redact
-
-State = dict[str, Any]
 
 _EVERY = timedelta(minutes=10)
 
 
-class RunDir(Located):
+class RunDir(MaybeRemote):
     """A folder for one run: TensorBoard events, ``metrics.csv``, ``checkpoints/``, and what is needed to repeat it.
 
-    A checkpoint is written at each round's end and on interruption. A RunDir can be used wherever a path can.
+    A checkpoint is written after each epoch and when the run is interrupted. A RunDir can be used as a path.
 
     Args:
         path: The folder, or its URL, such as ``"s3://bucket/run"``. The attribute ``path`` is then a local mirror,
             whose files are uploaded in the background after each checkpoint.
-        resume: Carry on from the newest good checkpoint, or start afresh where there is none. Without it, a folder
-            that holds a run is refused.
+        resume: Resume from the newest intact checkpoint, or start from scratch if there is none. With False, a folder
+            that already holds a run is refused.
         every: Also checkpoint every so many training batches, or after each ``timedelta``. With None, only at
             the end of each epoch.
         keep: How many checkpoints to keep.
         source: Copy the main script and the imported files that git tracks, or a list of files and folders. Secrets in
             them are redacted.
-        allow_changes: When resuming, let what was edited in the script since the checkpoint win.
+        allow_changes: When resuming, use the script's settings where they differ from the checkpoint's.
         start_from: A checkpoint or run folder to branch from while this folder has no checkpoint. It is only read.
         save_frozen: Whether the folder stores parameters that are frozen and unchanged. Large ones are stored once,
-            beside the checkpoints. With False, a checksum stands for each, and the script has to give the same values.
+            beside the checkpoints. With False, only checksums are stored, and the script must build the same values.
 
     Example::
 
         tp.Loop(train, epochs=3, run_dir=tp.RunDir("runs/first", resume=True, every=100)).run()
     """
-
-    # For pickles from before these options.
-    allow_changes = False
-    start_from: PathLike | None = None
-    save_frozen = True
 
     def __init__(
         self,
@@ -86,6 +79,9 @@ class RunDir(Located):
         self.start_from = None if start_from is None else url_of(start_from) or Path(start_from).expanduser()
         self.save_frozen = save_frozen
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(RUN_DIR_DEFAULTS | state)
+
     @classmethod
     def new(
         cls,
@@ -98,9 +94,9 @@ class RunDir(Located):
         start_from: PathLike | None = None,
         save_frozen: bool = True,
     ) -> Self:
-        """A fresh subfolder of ``root``, named for the date and time."""
+        """A RunDir for a new subfolder of ``root``, named for the date and time."""
         return cls(
-            ranks.on_main(lambda: _fresh_folder(root)),
+            ranks.on_main(lambda: _new_subfolder(root)),
             every=every,
             keep=keep,
             source=source,
@@ -130,14 +126,14 @@ def _source_paths(source: PathLike | Iterable[PathLike]) -> list[Path]:
     return paths
 
 
-def _fresh_folder(root: PathLike) -> PathLike:
-    stamp = time.strftime("%Y%m%d-%H%M%S")
+def _new_subfolder(root: PathLike) -> PathLike:
+    timestamp = time.strftime("%Y%m%d-%H%M%S")
     if (url := url_of(root)) is not None:
-        return f"{url}/{stamp}-{secrets.token_hex(3)}"  # a store cannot reserve a name
+        return f"{url}/{timestamp}-{secrets.token_hex(3)}"  # a name cannot be reserved at a URL
     parent = Path(root).expanduser()
     parent.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
-        path = parent / (stamp if number == 1 else f"{stamp}-{number}")
+        path = parent / (timestamp if number == 1 else f"{timestamp}-{number}")
         with contextlib.suppress(FileExistsError):
             path.mkdir()
             break
@@ -145,198 +141,146 @@ def _fresh_folder(root: PathLike) -> PathLike:
 
 
 class RunFolder:
-    """One Loop's use of its RunDir. Only rank 0 touches the disk, apart from a sharded model's parts.
+    """A RunDir as one Loop uses it. All ranks call each method, but only rank 0 touches the disk, except for shards.
 
     Args:
         settings: The RunDir.
-        shared: The run's.
-        to_disk: Gives what is written for a state, on rank 0.
+        run_files: The state shared with the run's Saves.
+        to_disk: Turns a state into what is written. It is called on rank 0.
 
     Attributes:
-        claimed: The folder is as this Loop left it.
-        may_resume: A run that the folder holds is this Loop's to carry on.
+        claimed: Whether this Loop has taken the folder over, so that the folder should be as this Loop left it.
+        may_resume: Whether this Loop may resume a run that it finds in the folder.
     """
 
     def __init__(
-        self, settings: RunDir, shared: RunFiles, to_disk: Callable[[State, frozen_files.FrozenFiles], State]
+        self, settings: RunDir, run_files: RunFiles, to_disk: Callable[[frozen.FrozenWeights, State], State]
     ) -> None:
         self.settings = settings
         self.path = settings.path.absolute()
-        self.checkpoints = self.path / checkpoint_files.FOLDER
         self.logs = Logs(self.path)
-        self.frozen = frozen_files.FrozenFiles(self.checkpoints)
+        self.frozen = frozen.FrozenWeights(self.path / CHECKPOINTS, run_files)
         url = url_of(settings)
-        self.mirror = None if url is None else FolderMirror(url, settings.keep, shared.uploads)
+        self.mirror = None if url is None else RunFolderMirror(url, settings.keep, run_files.uploads)
+        upload = None if self.mirror is None else self.mirror.queue_push
+        self.checkpoints = CheckpointWriter(self.path, run_files, functools.partial(to_disk, self.frozen), upload)
         self.claimed = False
         self.may_resume = settings.resume
-        self._shared = shared
-        self._to_disk = to_disk
-        self._serial = 0
-        self._marked_sizes: dict[str, int] | None = None
-        self._pruning: threading.Thread | None = None
+        self._run_files = run_files
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the folder's only writer for the block."""
+        """Be the folder's only writer during the block. Raise if the folder holds a run that may not be resumed."""
+        self.checkpoints.keep = self.settings.keep
         with contextlib.ExitStack() as stack:
             ranks.on_main(lambda: self._lock(stack))
-            stack.callback(self._finish_pruning)
+            stack.callback(self.checkpoints.wait_for_pruning)
             yield
 
-    def newest(self, parameters: list[Tensor]) -> Found | None:
-        """The checkpoint to carry on from. A sharded one is read in the layout of ``parameters``."""
+    def read_newest(self, parameters: list[Tensor]) -> LoadedCheckpoint | None:
+        """Read the checkpoint to resume from, if there is any. Sharded tensors are sharded like ``parameters``."""
 
-        def find() -> Found | None:
-            paths = checkpoint_files.listed(self.checkpoints, self._elsewhere())
-            found = checkpoint_files.newest_good(paths, None if self.mirror is None else self.mirror.fetch)
-            return found and frozen_files.filled(found)
+        def read() -> LoadedCheckpoint | None:
+            paths = checkpoint_files.list_checkpoints(self.checkpoints.path, self._remote_checkpoints())
+            download = None if self.mirror is None else self.mirror.download_checkpoint
+            checkpoint = checkpoint_files.read_newest(paths, download)
+            return checkpoint and frozen.restore_from_files(checkpoint)
 
-        return reading.on_all_ranks(find, parameters)
+        return reading.broadcast(read, parameters)
 
-    def claim(self, found: Found | None) -> None:
-        """Make the folder this Loop's, as it was at the checkpoint that the Loop has loaded."""
-        self._serial = ranks.on_main(lambda: self._tidy(found))
-        marked = None if found is None else found.state.get("logs before AtEnd")
-        self._marked_sizes = marked and without_host(marked)
-        if found is not None:
-            self._shared.mark = found.state.get("mark")
+    def claim(self, checkpoint: LoadedCheckpoint | None) -> None:
+        """Take the folder over, and roll it back to the checkpoint that the Loop has loaded."""
+        self.checkpoints.serial = ranks.on_main(lambda: self._roll_back(checkpoint))
+        sizes = None if checkpoint is None else checkpoint.state.get("logs before AtEnd")
+        self.checkpoints.sizes_before_end = sizes and without_host_names(sizes)
+        if checkpoint is not None:
+            self._run_files.run_id = checkpoint.state.get("mark")
         self.claimed = True
 
-    def _elsewhere(self) -> list[str]:
-        return [] if self.mirror is None else self.mirror.stored_checkpoints()
-
-    def _refuse_a_run(self) -> None:
-        if self.mirror is None:
-            names = [*names_in(self.path), *names_in(self.checkpoints)]
-        else:
-            names = [*self.mirror.look(), *self._elsewhere()]
-        has_results = TABLE in names or checkpoint_files.named_by_us(names, ".pt")
-        if not self.may_resume and (has_results or (manifest.MANIFEST in names and not self._never_started())):
-            raise CheckpointError(
-                f"{self.settings} already holds a run, and was left as it is. Carry on with "
-                f"tp.RunDir({str(self.settings)!r}, resume=True), or start a new one with tp.RunDir.new(folder)."
-            )
-
-    def _never_started(self) -> bool:
-        """Whether the folder only describes a launch that failed before its loggers were open."""
-        described = manifest_in(self.settings)
-        return described.get("format") == manifest.FORMAT and "status" not in described
+    def cut_logs_to_mark(self) -> None:
+        """Remove from the logs what AtEnd logged."""
+        if ranks.rank() == 0 and self.checkpoints.sizes_before_end is not None:
+            self.logs.truncate(self.checkpoints.sizes_before_end)
+        self.checkpoints.sizes_before_end = None
 
     def _lock(self, stack: contextlib.ExitStack) -> None:
         if self.path.is_file():
             raise PipelineError(f"run_dir={str(self.settings)!r} is a file. Name a folder.")
         if not self.claimed and self.mirror is None:
-            self._refuse_a_run()  # before the lock adds its file
+            self._refuse_existing_run()  # before the lock adds its file
         self.path.mkdir(parents=True, exist_ok=True)
         stack.enter_context(locked(self.path))
         if self.claimed:
-            self._carry_on()
+            self._reopen()
         else:
-            self._refuse_a_run()
+            self._refuse_existing_run()
             if self.mirror is not None:
                 self.mirror.pull()
         manifest.check_version(self.path)
 
-    def _carry_on(self) -> None:
-        if self._newest_serial() > self._serial or (self.mirror is not None and not self.mirror.is_writer()):
+    def _refuse_existing_run(self) -> None:
+        if self.mirror is None:
+            names = [*names_in(self.path), *names_in(self.checkpoints.path)]
+        else:
+            names = [*self.mirror.all_names(), *self.mirror.remote_checkpoints()]
+        has_results = METRICS in names or checkpoint_files.checkpoint_names(names, ".pt")
+        if not self.may_resume and (has_results or (MANIFEST in names and not self._never_started())):
+            raise CheckpointError(
+                f"{self.settings} already holds a run, and was left as it is. Resume it with "
+                f"tp.RunDir({str(self.settings)!r}, resume=True), or start a new run with tp.RunDir.new(folder)."
+            )
+
+    def _never_started(self) -> bool:
+        """Whether the folder only describes a run that failed before its loggers were open."""
+        described = manifest.read_latest(self.settings)
+        return described.get("format") == manifest.FORMAT and "status" not in described
+
+    def _reopen(self) -> None:
+        """Prepare for a further call of ``run()`` on the same Loop."""
+        if self._newest_serial() > self.checkpoints.serial or (self.mirror is not None and not self.mirror.is_writer()):
             raise CheckpointError(
                 f"Another run has written to {self.settings} since this Loop last did. "
-                "Build a new Loop with resume=True to carry on from there."
+                "Build a new Loop with resume=True to continue from there."
             )
         if self.mirror is not None:
-            self.mirror.claim()
-        self.logs.drop_half_row()
+            self.mirror.become_writer()
+        self.logs.drop_incomplete_row()
+
+    def _remote_checkpoints(self) -> list[str]:
+        return [] if self.mirror is None else self.mirror.remote_checkpoints()
 
     def _newest_serial(self) -> int:
-        names = checkpoint_files.named_by_us(
-            [*names_in(self.checkpoints), *self._elsewhere()], ".pt", checkpoint_files.DAMAGED
-        )
-        return checkpoint_files.serial_of(names[-1]) if names else 0
+        names = [*names_in(self.checkpoints.path), *self._remote_checkpoints()]
+        serials = map(checkpoint_files.serial_of, checkpoint_files.checkpoint_names(names, ".pt", DAMAGED_SUFFIX))
+        return max(serials, default=0)
 
-    def _tidy(self, found: Found | None) -> int:
-        """Take the folder back to the moment of the checkpoint, so that each point is logged once."""
+    def _roll_back(self, checkpoint: LoadedCheckpoint | None) -> int:
+        """Undo what was written after ``checkpoint``. Returns the newest serial number that is in use."""
         if self.mirror is not None:
-            self.mirror.claim()
-        self.checkpoints.mkdir(exist_ok=True)
-        for folder in (self.path, self.checkpoints):
-            remove_partials(folder)
-        if found is None:
+            self.mirror.become_writer()
+        self.checkpoints.path.mkdir(exist_ok=True)
+        for folder in (self.path, self.checkpoints.path):
+            for name in filter(is_partial, names_in(folder)):  # the temporary files of killed processes
+                remove(folder / name)
+        if checkpoint is None:
             self._clear()
             return self._newest_serial()
-        self.frozen.adopt(found)
-        for path in found.damaged:
-            path.rename(path.with_suffix(checkpoint_files.DAMAGED))
-        # A state that the user saved says nothing of the logs, and those of a folder with no manifest are not ours.
-        if "logs" in found.state and (self.path / manifest.MANIFEST).exists():
-            self.logs.cut(found.state["logs"])
-        self.logs.drop_half_row()
+        self.frozen.reuse_files(checkpoint)
+        for path in checkpoint.damaged:
+            path.rename(path.with_suffix(DAMAGED_SUFFIX))
+        # A state that the user saved has no log sizes, and logs in a folder without a manifest are not torchpipe's.
+        if "logs" in checkpoint.state and (self.path / MANIFEST).exists():
+            self.logs.truncate(checkpoint.state["logs"])
+        self.logs.drop_incomplete_row()
         return self._newest_serial()
 
     def _clear(self) -> None:
-        """Make room for a run that starts afresh."""
-        self._shared.mark = self._shared.mark or new_mark()
+        """Make room for a run that starts from scratch, without losing any file."""
+        self._run_files.run_id = self._run_files.run_id or new_id()
         if manifest.read(self.path) is not None:
             self.logs.archive(self.path / name for name in manifest.DESCRIPTIONS)
-            self.logs.cut({})
+            self.logs.truncate({})
             return
-        in_the_way = [self.path / name for name in (manifest.MANIFEST, TABLE) if (self.path / name).exists()]
+        in_the_way = [self.path / name for name in (MANIFEST, METRICS) if (self.path / name).exists()]
         for path, moved in zip(in_the_way, set_aside(in_the_way)):
-            warn(f"{path} is not this run's, which needs that name. It is now {moved.name}.")
-
-    def mark_logs(self) -> None:
-        if ranks.rank() == 0:
-            self._marked_sizes = self.logs.sizes()
-
-    def cut_logs_to_mark(self) -> None:
-        """Drop what AtEnd logged."""
-        if ranks.rank() == 0 and self._marked_sizes is not None:
-            self.logs.cut(self._marked_sizes)
-        self._marked_sizes = None
-
-    def save(self, state: State) -> None:
-        """Write a checkpoint, and only then drop old ones. The loggers have been flushed."""
-        self._finish_pruning()  # the room may be needed
-        path = self.checkpoints / checkpoint_files.file_name(self._serial + 1, state["position"]["step"])
-        if "shards" in state:
-            ranks.on_main(lambda: remove(shards.folder_of(path)))  # a killed run may have begun it
-            state["shard_files"] = shards.write(path, state.pop("shards"))
-        ranks.on_main(lambda: self._write(state, path))
-        self._serial += 1
-        if self.mirror is not None:
-            ranks.on_main(self._shared.uploads.report)
-
-    def _write(self, state: State, path: Path) -> None:
-        try:
-            self.logs.sync()
-            checkpoint_files.write({**self._to_disk(state, self.frozen), **self._records()}, path)
-        except (OSError, RuntimeError) as error:
-            raise WriteFailed(
-                f"The checkpoint {path} could not be written, most likely for lack of disk space: {error}. "
-                "The earlier ones are intact. Make room, then call run() again or restart with resume=True."
-            ) from error
-        if self.mirror is not None:
-            self.mirror.send()
-        self._prune()
-
-    def _records(self) -> Mapping[str, Any]:
-        """What a checkpoint notes of the files around it."""
-        records = {"logs": self.logs.sizes(), "logs before AtEnd": self._marked_sizes, "mark": self._shared.mark}
-        return {key: value for key, value in records.items() if value is not None}
-
-    def _prune(self) -> None:
-        """Freeing a large file's blocks takes a third as long as writing it, so training does not wait for that."""
-        in_use = [] if self.mirror is None else self.mirror.in_use()
-        old = [
-            path for path in checkpoint_files.listed(self.checkpoints)[: -self.settings.keep] if path.name not in in_use
-        ]
-        dropped = [path.rename(partial_beside(path)) for path in old]
-        for name in checkpoint_files.named_by_us(names_in(self.checkpoints), ".shards"):
-            parts = self.checkpoints / name
-            if not any(parts.with_suffix(suffix).exists() for suffix in (".pt", checkpoint_files.DAMAGED)):
-                dropped.append(parts.rename(partial_beside(parts)))
-        self._pruning = threading.Thread(target=lambda: list(map(remove, dropped)), name="torchpipe-prune")
-        self._pruning.start()
-
-    def _finish_pruning(self) -> None:
-        if self._pruning is not None:
-            self._pruning.join()
+            warn(f"{path} does not belong to this run, which needs that name. The file is now {moved.name}.")

@@ -1,4 +1,4 @@
-"""Tensors that ``fully_shard`` has spread over processes. They lie in a folder beside their checkpoint."""
+"""Saving and loading the DTensors of ``fully_shard``. The shards are in a folder beside their checkpoint."""
 
 import pickle
 import warnings
@@ -14,8 +14,8 @@ from torchpipe.storage.files import crc32, names_in
 from torchpipe.utils.codec import TAG
 from torchpipe.utils.errors import CheckpointError
 from torchpipe.utils.state_dicts import is_sharded
+from torchpipe.utils.torch_private import DCP_METADATA_GLOBALS
 
-_METADATA_NAMES = {("torch", "Size"), ("torch.serialization", "_get_layout"), ("collections", "OrderedDict")}
 _METADATA_MODULES = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
 
 
@@ -29,7 +29,7 @@ def _checksum(path: Path) -> int:
 
 
 def write(checkpoint: Path, tensors: dict[str, Tensor]) -> dict[str, int]:
-    """Each rank writes its own parts. Returns the files' checksums, for the checkpoint that will make them count."""
+    """Write each rank's shards. All ranks call this. Returns the files' checksums, for the checkpoint to store."""
     import torch.distributed.checkpoint as dcp
 
     folder = folder_of(checkpoint)
@@ -41,23 +41,22 @@ def write(checkpoint: Path, tensors: dict[str, Tensor]) -> dict[str, int]:
             "folder on a file system that all machines share; for a URL, point XDG_CACHE_HOME at one."
         )
     own = ranks.share(names_in(folder))[ranks.rank() :: ranks.world_size()]
-    return {
-        name: crc
-        for part in ranks.gather({name: _checksum(folder / name) for name in own})
-        for name, crc in part.items()
-    }
+    per_rank = ranks.gather({name: _checksum(folder / name) for name in own})
+    return {name: checksum for checksums in per_rank for name, checksum in checksums.items()}
 
 
-def verify(checkpoint: Path, state: dict[str, Any], damaged: type[Exception]) -> None:
+def first_damaged(checkpoint: Path, state: dict[str, Any]) -> Path | None:
+    """The first shard file of a checkpoint that is missing or has a wrong checksum."""
     for name, checksum in state.get("shard_files", {}).items():
         path = folder_of(checkpoint) / name
         if not path.is_file() or _checksum(path) != checksum:
-            raise damaged(f"its shard {path} is missing or changed")
+            return path
+    return None
 
 
-def outline(tagged: dict[str, Any]) -> Tensor:
-    """A stand-in with the stored tensor's shape."""
-    return torch.empty(tagged["shape"], dtype=tagged["dtype"], device="meta")
+def meta_tensor(reference: dict[str, Any]) -> Tensor:
+    """A tensor on the meta device, with the shape and dtype of a tensor that is stored outside the checkpoint."""
+    return torch.empty(reference["shape"], dtype=reference["dtype"], device="meta")
 
 
 def _references(value: Any) -> Iterator[dict[str, Any]]:
@@ -68,11 +67,11 @@ def _references(value: Any) -> Iterator[dict[str, Any]]:
             yield from _references(item)
 
 
-class _MetadataOnly(pickle.Unpickler):
-    """torch keeps a sharded checkpoint's index as a pickle. This reads it without running what it might name."""
+class _SafeMetadataUnpickler(pickle.Unpickler):
+    """Reads the pickled index of a sharded checkpoint, without running arbitrary code."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if "." not in name and (module, name) in _METADATA_NAMES:
+        if "." not in name and (module, name) in DCP_METADATA_GLOBALS:
             return super().find_class(module, name)
         if "." not in name and module in ("torch", "pathlib", "pathlib._local", *_METADATA_MODULES):
             found = super().find_class(module, name)
@@ -83,27 +82,25 @@ class _MetadataOnly(pickle.Unpickler):
 
 
 def read(checkpoint: Path, state: Any, parameters: list[Tensor]) -> dict[str, Tensor]:
-    """The tensors that ``state`` refers to: sharded like the parameter of the same shape, or whole if there is none."""
-    models = {tuple(parameter.shape): parameter for parameter in parameters if is_sharded(parameter)}
+    """Load the tensors that ``state`` refers to. Each is sharded like a parameter of its shape, if there is any."""
+    templates = {tuple(parameter.shape): parameter for parameter in parameters if is_sharded(parameter)}
     tensors = {}
-    for tagged in _references(state):
-        model, dtype = models.get(tuple(tagged["shape"])), tagged["dtype"]
-        blank = (
-            torch.empty(tagged["shape"], dtype=dtype)
-            if model is None
-            else torch.empty_like(model.detach(), dtype=dtype)
-        )
-        tensors[tagged["key"]] = blank
+    for reference in _references(state):
+        template, dtype = templates.get(tuple(reference["shape"])), reference["dtype"]
+        if template is None:
+            tensors[reference["key"]] = torch.empty(reference["shape"], dtype=dtype)
+        else:
+            tensors[reference["key"]] = torch.empty_like(template.detach(), dtype=dtype)
     if not tensors:
         return {}
     import torch.distributed.checkpoint as dcp
 
-    class Reader(dcp.FileSystemReader):  # type: ignore[name-defined, misc]
+    class SafeReader(dcp.FileSystemReader):  # type: ignore[name-defined, misc]
         def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
             with (folder_of(checkpoint) / ".metadata").open("rb") as file:
-                return _MetadataOnly(file).load()
+                return _SafeMetadataUnpickler(file).load()
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")  # each rank reads on its own, on purpose
-        dcp.load(tensors, storage_reader=Reader(folder_of(checkpoint)), no_dist=True)  # type: ignore[attr-defined]
+        dcp.load(tensors, storage_reader=SafeReader(folder_of(checkpoint)), no_dist=True)  # type: ignore[attr-defined]
     return tensors

@@ -1,4 +1,4 @@
-"""Uploads that run beside training, and are tried again when they fail."""
+"""Uploading in a background thread, with retries."""
 
 import contextlib
 import threading
@@ -9,27 +9,27 @@ from torchpipe.utils.errors import CheckpointError, warn
 
 FIRST_WAIT_SECONDS = 1.0
 LONGEST_WAIT_SECONDS = 60.0
-LAST_TRIES = 3
+FINAL_TRIES = 3
 
 Job = Callable[[], None]
 
 
-class Refused(CheckpointError):
-    """An upload that must not be tried again."""
+class UploadRefused(CheckpointError):
+    """An upload that must not be retried."""
 
 
 class Uploads:
-    """One run's uploads. A job brings one URL up to date, so a later job for that URL replaces one that still waits."""
+    """The upload queue of one run. A job brings one URL up to date, so it replaces a waiting job for the same URL."""
 
     def __init__(self) -> None:
-        self._worker: _Worker | None = None
+        self._worker: _UploadWorker | None = None
         self._left_over: dict[str, Job] = {}
-        self._last: set[str] = set()
+        self._last_urls: set[str] = set()
 
     @contextlib.contextmanager
     def in_background(self) -> Iterator[None]:
-        """Run jobs in a thread for the block. ``finish`` waits for them, and those that are left wait for next time."""
-        worker = self._worker = _Worker(self._last)
+        """Run jobs in a thread during the block. Jobs that are unfinished at its end are queued in the next block."""
+        worker = self._worker = _UploadWorker(self._last_urls)
         try:
             while self._left_over:
                 worker.add(*self._left_over.popitem())
@@ -39,133 +39,128 @@ class Uploads:
             self._left_over = worker.cancel()
 
     def add(self, url: str, job: Job, last: bool = False) -> None:
-        """Outside ``in_background`` the job runs at once. ``last`` puts it behind those of other URLs."""
+        """Queue ``job``, or run it at once outside ``in_background``. ``last`` runs it after other URLs' jobs."""
         if last:
-            self._last.add(url)
+            self._last_urls.add(url)
         if self._worker is None:
             job()
-            return
-        self._worker.add(url, job)
+        else:
+            self._worker.add(url, job)
 
-    def unfinished(self) -> list[Job]:
-        return [] if self._worker is None else self._worker.unfinished()
+    def unfinished(self, url: str) -> list[Job]:
+        """The running job and the waiting job for ``url``, where there are any."""
+        return [] if self._worker is None else self._worker.unfinished(url)
 
     def report(self) -> None:
-        """Tell of what has failed, in the thread that trains: once for each spell of failures."""
-        if self._worker is None:
-            return
-        for url, error in self._worker.news():
-            if isinstance(error, Refused):
+        """Warn in the training thread, once for each series of failures. Raise if an upload was refused."""
+        for url, error in () if self._worker is None else self._worker.take_new_failures():
+            if isinstance(error, UploadRefused):
                 raise error
-            warn(f"An upload to {url} failed, and is tried again while the run goes on: {error!r}")
+            warn(f"An upload to {url} failed, and is tried again while training continues: {error!r}")
 
     def finish(self) -> None:
-        """Wait until all is uploaded, or raise."""
-        if self._worker is None:
-            return
-        for url, error in self._worker.finish().items():
-            if isinstance(error, Refused):
+        """Wait until everything is uploaded. Raise if an upload still fails."""
+        for url, error in () if self._worker is None else self._worker.finish().items():
+            if isinstance(error, UploadRefused):
                 raise error
             raise CheckpointError(
-                f"The upload to {url} failed {LAST_TRIES} more times at the end of the run: {error!r}. What it "
-                f"lacks is kept in {mirror_of(url)}. Once the store answers, call run() again, or restart on this "
-                "machine with resume=True."
+                f"The upload to {url} failed {FINAL_TRIES} more times at the end of the run: {error!r}. The missing "
+                f"files are kept in {mirror_of(url)}. Once the URL can be reached, call run() again, or restart on "
+                "this machine with resume=True."
             ) from error
         self.report()
 
 
-class _Worker:
-    """The thread, and what it shares with the one that trains."""
+class _UploadWorker:
+    """The upload thread, and the state that it shares with the training thread."""
 
-    def __init__(self, last: set[str]) -> None:
-        self._last = last
+    def __init__(self, last_urls: set[str]) -> None:
+        self._last_urls = last_urls
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._waiting: dict[str, Job] = {}
         self._running: dict[str, Job] = {}
         self._failing: dict[str, Exception] = {}
-        self._news: list[tuple[str, Exception]] = []
-        self._is_ending = False
+        self._new_failures: list[tuple[str, Exception]] = []
+        self._is_finishing = False
         self._is_cancelled = False
 
     def add(self, url: str, job: Job) -> None:
         with self._changed:
             self._waiting[url] = job
             if self._thread is None:
-                # A daemon, so that a second Ctrl-C ends the process although an upload hangs.
+                # A daemon thread, so that a second Ctrl-C ends the process even if an upload hangs.
                 self._thread = threading.Thread(target=self._work, name="torchpipe-upload", daemon=True)
                 self._thread.start()
 
-    def unfinished(self) -> list[Job]:
+    def unfinished(self, url: str) -> list[Job]:
         with self._changed:
-            return [*self._running.values(), *self._waiting.values()]
+            return [jobs[url] for jobs in (self._running, self._waiting) if url in jobs]
 
-    def news(self) -> list[tuple[str, Exception]]:
+    def take_new_failures(self) -> list[tuple[str, Exception]]:
         with self._changed:
-            news = self._news
-            self._news = []
-            return news
+            failures, self._new_failures = self._new_failures, []
+            return failures
 
     def finish(self) -> dict[str, Exception]:
-        """Wait for the last tries, and return what still fails."""
+        """Wait for the final tries, and return the error of each URL that still fails."""
         with self._changed:
-            self._is_ending = True
+            self._is_finishing = True
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._thread is None)
             return dict(self._failing)
 
     def cancel(self) -> dict[str, Job]:
+        """Start no more jobs, and return the unfinished ones."""
         with self._changed:
             self._is_cancelled = True
             self._changed.notify_all()
             return self._running | self._waiting
 
     def _work(self) -> None:
+        """Retry with exponential backoff during training, and ``FINAL_TRIES`` more times once ``finish`` is called."""
         wait = FIRST_WAIT_SECONDS
-        tries_left = LAST_TRIES
-        while self._take(tries_left):
-            is_last_try = self._is_ending
-            if self._run_taken():
+        tries_left = FINAL_TRIES
+        while self._take_jobs(tries_left):
+            is_final = self._is_finishing
+            if self._run_jobs():
                 wait = FIRST_WAIT_SECONDS
                 continue
-            tries_left -= is_last_try
+            tries_left -= is_final
             if tries_left:
-                self._pause(FIRST_WAIT_SECONDS if is_last_try else wait, is_last_try)
+                self._pause(FIRST_WAIT_SECONDS if is_final else wait, is_final)
             wait = min(2 * wait, LONGEST_WAIT_SECONDS)
 
-    def _take(self, tries_left: int) -> bool:
+    def _take_jobs(self, tries_left: int) -> bool:
+        """Move the waiting jobs to ``_running``. Returns False if the thread should end instead."""
         with self._changed:
             if self._is_cancelled or not self._waiting or not tries_left:
                 self._thread = None
                 self._changed.notify_all()
                 return False
-            self._running = dict(sorted(self._waiting.items(), key=lambda pair: pair[0] in self._last))
+            self._running = dict(sorted(self._waiting.items(), key=lambda item: item[0] in self._last_urls))
             self._waiting = {}
             return True
 
-    def _run_taken(self) -> bool:
-        """Says whether no job has to be tried again."""
-        again = {}
+    def _run_jobs(self) -> bool:
+        """Returns whether no job needs a retry."""
+        retries = {}
         for url, job in self._running.items():
             try:
                 job()
-            except Exception as error:
-                self._note_failure(url, error)
-                if not isinstance(error, Refused):
-                    again[url] = job
-            else:
                 self._failing.pop(url, None)
+            except Exception as error:
+                with self._changed:
+                    if url not in self._failing or isinstance(error, UploadRefused):
+                        self._new_failures.append((url, error))
+                    self._failing[url] = error
+                if not isinstance(error, UploadRefused):
+                    retries[url] = job
         with self._changed:
-            self._waiting = again | self._waiting
+            self._waiting = retries | self._waiting
             self._running = {}
-        return not again
+        return not retries
 
-    def _note_failure(self, url: str, error: Exception) -> None:
+    def _pause(self, seconds: float, was_finishing: bool) -> None:
         with self._changed:
-            if url not in self._failing or isinstance(error, Refused):
-                self._news.append((url, error))
-            self._failing[url] = error
-
-    def _pause(self, seconds: float, was_ending: bool) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._is_cancelled or self._is_ending != was_ending, seconds)
+            self._changed.wait_for(lambda: self._is_cancelled or self._is_finishing != was_finishing, seconds)

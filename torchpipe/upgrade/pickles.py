@@ -39,6 +39,8 @@ _MOVED_MODULES = {
     "core.errors": ("utils.errors",),
     "core.place": ("core.node",),
     "core.state": ("utils.codec",),
+    "loggers.table": ("loggers.local",),
+    "loggers.tensorboard": ("loggers.local",),
     "pytorch.averaging": ("pytorch",),
     "pytorch.gradients": ("pytorch",),
     "pytorch.optimize": ("pytorch",),

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of chains."""
+"""General helpers that do not depend on operators or chains."""

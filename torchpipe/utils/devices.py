@@ -1,4 +1,4 @@
-"""Choosing a device, and what each kind can do."""
+"""Choosing a device, and what each device type supports."""
 
 import itertools
 from collections.abc import Mapping
@@ -11,14 +11,14 @@ from torchpipe.utils.errors import PipelineError
 
 Device = str | int | torch.device
 
-STREAMED = {"cuda"}  # the kinds of device that copy from pinned memory while the host goes on
+STREAMED = {"cuda"}  # the device types that can copy from pinned memory asynchronously
 WITHOUT_FLOAT64 = {"mps"}
 
 
 def resolve_device(device: Device) -> torch.device:
     """Turn ``"auto"``, ``"cuda"`` and the like into the device, with its index, that tensors will report."""
     if device == "auto":
-        device = _best_kind()
+        device = _best_device_type()
     try:
         chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     except (RuntimeError, TypeError) as error:
@@ -34,14 +34,14 @@ def resolve_device(device: Device) -> torch.device:
     count = torch.cuda.device_count()
     if chosen.index is None:
         local_rank = launcher.local_rank()
-        # A scheduler may show each process only its own card.
+        # A job scheduler may make only one GPU visible to each process.
         return torch.device("cuda", torch.cuda.current_device() if local_rank is None else local_rank % count)
     if chosen.index >= count:
         raise PipelineError(f'device={device!r} is not among the {count} GPUs here. Write device="auto".')
     return chosen
 
 
-def _best_kind() -> str:
+def _best_device_type() -> str:
     if torch.cuda.is_available():
         return "cuda"
     launch = launcher.launch()
@@ -50,7 +50,7 @@ def _best_kind() -> str:
 
 
 def named_roots(module: Any) -> dict[str, torch.nn.Module]:
-    """The modules in what an Epoch was given: a module (named ``""``), or a tuple or mapping of them."""
+    """The modules in an Epoch's ``module`` argument, by name: one module (named ``""``), or a tuple or mapping."""
     if isinstance(module, torch.nn.Module):
         return {"": module}
     if isinstance(module, (Mapping, tuple, list)):
@@ -60,7 +60,7 @@ def named_roots(module: Any) -> dict[str, torch.nn.Module]:
 
 
 def device_of(module: Any) -> torch.device | None:
-    """Where the first parameter or buffer of a module, or of a tuple or mapping of them, lives."""
+    """The device of the first parameter or buffer of a module, or of a tuple or mapping of modules."""
     for root in named_roots(module).values():
         for tensor in itertools.chain(root.parameters(), root.buffers()):
             return tensor.device
@@ -68,18 +68,18 @@ def device_of(module: Any) -> torch.device | None:
 
 
 def widest_float(device: torch.device) -> torch.dtype:
-    """float64, in which a sum does not depend on how a pass was cut. Apple's GPUs have none."""
+    """The dtype for sums: float64, so that the batch size hardly affects the result, or float32 on Apple's GPUs."""
     return torch.float32 if device.type in WITHOUT_FLOAT64 else torch.float64
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A copy of a CPU tensor on ``device``, for which the host does not wait if the device has streams."""
+    """Copy a CPU tensor to ``device``, through pinned memory and without blocking if the device supports that."""
     if device.type not in STREAMED:
         return tensor.to(device)
-    # Pinning keeps strides: it allocates all that a view spans, and fails for one that is expanded.
-    compact = tensor if _fills_its_span(tensor) else tensor.clone()
+    # Pinning keeps strides: it allocates the whole range that a view spans, and fails for an expanded tensor.
+    compact = tensor if _is_dense(tensor) else tensor.clone()
     return compact.pin_memory().to(device, non_blocking=True)  # torch keeps pinned memory until its copy is over
 
 
-def _fills_its_span(tensor: torch.Tensor) -> bool:
+def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() or tensor.stride() == torch.empty_like(tensor, device="meta").stride()

@@ -1,4 +1,4 @@
-"""The library's errors and warnings, and the checks that several modules share."""
+"""The library's errors and warnings, and common argument checks."""
 
 import contextlib
 import importlib
@@ -17,7 +17,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class PipelineError(ValueError):
-    """A chain, Epoch or Loop that cannot be right. The message names the repair."""
+    """A chain, Epoch or Loop is set up wrongly. The message says how to fix it."""
 
     def __init__(self, problem: object = "", repair: object = "") -> None:
         self.problem = redact(str(problem))
@@ -29,12 +29,16 @@ class CheckpointError(PipelineError):
     """A checkpoint or run folder that cannot be written, read or used. Nothing was changed."""
 
 
+class WriteFailed(CheckpointError):
+    """A checkpoint could not be written. The state in memory is unharmed."""
+
+
 class TorchpipeWarning(UserWarning):
     """The category of every warning that torchpipe gives."""
 
 
 def warn(message: str) -> None:
-    """Warn, pointing at the user's line and not at ours."""
+    """Give a TorchpipeWarning that points at the user's line, with secrets redacted."""
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
@@ -43,7 +47,7 @@ def warn(message: str) -> None:
 
 
 def note_origin(error: BaseException, where: str, when: str) -> None:
-    """Tell an exception where in a run it came from, unless something further in has."""
+    """Add a note that says where and when in a run the error was raised, unless the error already has such a note."""
     if origin_of(error) is None:
         where = redact(where)
         vars(error)["__origin__"] = f"{where}, {when}"
@@ -51,26 +55,26 @@ def note_origin(error: BaseException, where: str, when: str) -> None:
 
 
 def origin_of(error: BaseException) -> str | None:
-    """What ``note_origin`` was told."""
+    """The place and time that ``note_origin`` recorded, or None."""
     return vars(error).get("__origin__")
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
-    """Return ``value`` as an int, or say what the argument ``name`` has to be."""
+    """Return ``value`` as an int, or raise if the argument ``name`` is not an integer of at least ``least``."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise PipelineError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return operator.index(value)
 
 
 def one_of(name: str, value: T, *choices: object) -> T:
-    """Return ``value``, or list what the argument ``name`` may be."""
+    """Return ``value``, or raise if the argument ``name`` is not among ``choices``."""
     if value not in choices:
         raise PipelineError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
 
 
 def require(module: str, extra: str, purpose: str) -> Any:
-    """Import an optional package, or give the command that installs it."""
+    """Import an optional package, or raise an error with the command that installs it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

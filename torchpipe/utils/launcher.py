@@ -1,4 +1,4 @@
-"""What torchrun or Slurm's srun has told this process, through its environment."""
+"""This process's rank and world size, from the environment variables that torchrun or Slurm's srun sets."""
 
 import contextlib
 import functools
@@ -11,13 +11,13 @@ from torch import distributed as dist
 from torchpipe.utils.errors import warn
 
 _LOWEST_PORT = 20_000
-_PORTS = 10_000  # they end below those that Linux hands out by itself
+_PORTS = 10_000  # the range ends below Linux's ephemeral ports
 
 _alone = False
 
 
 class Launch(NamedTuple):
-    """This process's place among those that were started together."""
+    """What the launcher's environment variables say about this process."""
 
     rank: int
     world_size: int
@@ -26,7 +26,7 @@ class Launch(NamedTuple):
 
 
 def launch() -> Launch | None:
-    """None for a process that is to work alone."""
+    """Read the environment. None if this process is not part of a distributed job."""
     if "MASTER_ADDR" not in os.environ:
         return None
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
@@ -38,34 +38,34 @@ def launch() -> Launch | None:
 
 
 def local_rank() -> int | None:
-    """This process's number on its machine, if it is one of several."""
+    """This process's rank on its machine, or None if no launcher has set one."""
     started = launch()
     number = os.environ.get("SLURM_LOCALID" if started and started.by_srun else "LOCAL_RANK")
     return None if number is None else int(number)
 
 
 def _srun_tasks() -> int:
-    """How many tasks srun has started with this script, unless they were told to work apart."""
+    """How many tasks srun has started with this script. 1 if ``WORLD_SIZE=1`` marks them as independent."""
     if "SLURM_PROCID" not in os.environ or "SLURM_PTY_PORT" in os.environ or os.environ.get("WORLD_SIZE") == "1":
-        return 1  # with a terminal, the task is a shell, and only this one runs the script
+        return 1  # with a terminal, the task is a shell, and only this process runs the script
     if "SLURM_STEP_NUM_TASKS" in os.environ:
         return int(os.environ["SLURM_STEP_NUM_TASKS"])
     # A batch script is task 0 and has the job's number of tasks too, though it runs only once.
     return 1 if os.environ["SLURM_PROCID"] == "0" else int(os.environ.get("SLURM_NTASKS", 1))
 
 
-def meeting_point() -> str:
-    """The URL at which the processes find each other."""
+def rendezvous_url() -> str:
+    """The rendezvous URL, as for ``init_process_group(init_method=...)``."""
     if "MASTER_PORT" in os.environ or "SLURM_JOB_ID" not in os.environ:
         return "env://"
-    # Jobs and steps that share a node must not meet each other.
+    # Jobs and steps that share a node must use different ports.
     step = int(os.environ["SLURM_JOB_ID"]) * 101 + int(os.environ.get("SLURM_STEP_ID", 0))
     host = os.environ["MASTER_ADDR"]
     return f"tcp://{f'[{host}]' if ':' in host else host}:{_LOWEST_PORT + step % _PORTS}"
 
 
 def warn_of_lone_tasks() -> None:
-    """Several tasks may be meant as one run or as a sweep, and joining those of a sweep would spoil it."""
+    """Warn if srun has started several tasks without MASTER_ADDR. They may be a sweep, so they are not joined."""
     if launch() is None and (tasks := _srun_tasks()) > 1:
         _warn_once(tasks)
 
@@ -80,6 +80,7 @@ def _warn_once(tasks: int) -> None:
 
 
 def is_connected() -> bool:
+    """Whether the default process group is initialized."""
     return dist.is_available() and dist.is_initialized()
 
 
@@ -93,18 +94,18 @@ def _rank_and_size() -> tuple[int, int]:
 
 
 def rank() -> int:
-    """This process's number, from 0. It is right before any process group exists."""
+    """The rank from the process group, or else from the environment."""
     return _rank_and_size()[0]
 
 
 def world_size() -> int:
-    """How many processes run this script. It is right before any process group exists."""
+    """The world size from the process group, or else from the environment."""
     return _rank_and_size()[1]
 
 
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
-    """Act for the block as if this were the only process."""
+    """Report rank 0 and a world size of 1 during the block, so that no collective runs."""
     global _alone
     before, _alone = _alone, True
     try:

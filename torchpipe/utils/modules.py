@@ -1,4 +1,7 @@
-"""A module's parameters and graph, its weights without the names that wrappers add, and its train/eval flags."""
+"""Helpers for modules and optimizers.
+
+*Plain* weights and names lack the ``module.`` and ``_orig_mod.`` parts that DDP and ``torch.compile`` add.
+"""
 
 import contextlib
 import copy
@@ -12,9 +15,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import prune
 
+from torchpipe.utils import torch_private
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.nested import map_tensors, tensors
 from torchpipe.utils.state_dicts import is_sharded
+from torchpipe.utils.torch_private import COMPILED_CHILD, own_buffers, own_modules, own_parameters
 
 
 def parameters_of(*holders: Any) -> list[Tensor]:
@@ -30,10 +35,10 @@ def parameters_of(*holders: Any) -> list[Tensor]:
 
 
 def learning_rates(optimizer: Any) -> list[Any]:
-    """The learning rate at which each group steps.
+    """The effective learning rate of each parameter group.
 
-    timm's layer decay gives each group an ``lr_scale``, which neither torch's nor timm's optimizers read. It is applied
-    here unless a scheduler has done that, which shows in that no two groups with different scales share a rate.
+    timm's layer decay gives each group an ``lr_scale``, which neither torch's nor timm's optimizers read. The scale is
+    applied here unless a scheduler has applied it, in which case groups with different scales have different rates.
     """
     groups = optimizer.param_groups
     rates, scales = [group.get("lr") for group in groups], [group.get("lr_scale", 1.0) for group in groups]
@@ -61,13 +66,14 @@ def keep_state_dtypes(optimizer: Any, loaded: Any, recast: Collection[Tensor] = 
 
 
 def scale_gradients(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
+    """Multiply the gradients by ``factor``, in place."""
     for parameter in parameters:
         if (gradient := parameter.grad) is not None:
             gradient.mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
 
 
 def deep_copy(module: nn.Module, copies: dict[int, Any] | None = None) -> nn.Module:
-    """``copy.deepcopy``, which refuses the computed weights that pruning and weight_norm keep."""
+    """``copy.deepcopy`` that also copies the non-leaf weights of pruning and weight_norm. ``copies`` is its memo."""
     copies = dict(copies or {})
     for layer in module.modules():
         for value in vars(layer).values():
@@ -82,7 +88,7 @@ def overlap(first: Any, second: Any) -> bool:
 
 
 def graph_of(tensors: Iterable[Tensor]) -> Iterator[Any]:
-    """Each node of the tensors' graphs, once."""
+    """Each node of the tensors' autograd graphs, once."""
     nodes = list({tensor.grad_fn for tensor in tensors} - {None})
     seen = {None, *nodes}
     for node in nodes:
@@ -94,7 +100,7 @@ def graph_of(tensors: Iterable[Tensor]) -> Iterator[Any]:
 
 
 def talks_in_forward(module: Any) -> bool:
-    """Whether a module runs collectives of its own, so that all ranks must run it equally often."""
+    """Whether ``forward`` runs collectives (SyncBatchNorm, FSDP), so that all ranks must call it equally often."""
     parts = (part for root in named_roots(module).values() for part in root.modules())
     return any(isinstance(part, nn.SyncBatchNorm) or hasattr(part, "set_requires_gradient_sync") for part in parts)
 
@@ -103,7 +109,7 @@ def _wrapped_child(module: nn.Module) -> str | None:
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return "module"
     # Testing for torch.compile's wrapper class would import the whole compiler.
-    return "_orig_mod" if "_orig_mod" in module._modules else None
+    return COMPILED_CHILD if COMPILED_CHILD in own_modules(module) else None
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -120,7 +126,8 @@ def plain_name(module: nn.Module, name: str) -> str:
     for part in name.split("."):
         if owner is None or part != _wrapped_child(owner):
             kept.append(part)
-        owner = owner._modules[part] if owner is not None and part in owner._modules else None
+        children = {} if owner is None else own_modules(owner)
+        owner = children[part] if part in children else None  # noqa: SIM401 (a scripted module's table has no `get`)
     return ".".join(kept)
 
 
@@ -129,8 +136,23 @@ def plain_weights(module: nn.Module) -> dict[str, Any]:
     return {plain_name(module, key): value for key, value in module.state_dict().items()}
 
 
+def parameters_by_key(module: nn.Module) -> dict[str, Tensor]:
+    """A module's parameters under their keys in ``plain_weights``. A tied parameter has several keys."""
+    return {plain_name(module, name): value for name, value in module.named_parameters(remove_duplicate=False)}
+
+
+def tie(weights: Mapping[str, Any], module: nn.Module) -> dict[str, Any]:
+    """``weights`` with one tensor for all keys of a tied parameter. Copying or moving them key by key unties them."""
+    first_keys: dict[Tensor, str] = {}
+    tied = dict(weights)
+    for key, parameter in parameters_by_key(module).items():
+        if key in weights:
+            tied[key] = weights[first_keys.setdefault(parameter, key)]
+    return tied
+
+
 def copy_of_weights(module: nn.Module) -> dict[str, Any]:
-    """A copy of ``plain_weights``, in main memory unless it is sharded."""
+    """A copy of ``plain_weights``, on the CPU except for sharded tensors."""
     return dict(map_tensors(lambda t: t.clone() if is_sharded(t) else t.to("cpu", copy=True), plain_weights(module)))
 
 
@@ -139,9 +161,9 @@ def load_plain_weights(module: nn.Module, weights: Mapping[str, Any], strict: bo
     reshape_like(module, weights, is_whole=strict)
     own = module.state_dict()
     keys = {plain_name(module, key): key for key in own}
-    renamed: Any = OrderedDict((keys.get(key, key), value) for key, value in weights.items())
-    # Without the layers' version numbers, torch takes the weights for ones in a layout of long ago.
-    renamed._metadata = getattr(own, "_metadata", None)
+    renamed = OrderedDict((keys.get(key, key), value) for key, value in weights.items())
+    # Without the layers' version numbers, torch would convert the weights as if they had an old layout.
+    torch_private.copy_state_dict_metadata(own, renamed)
     result = module.load_state_dict(renamed, strict=strict)
     for layer in module.modules():
         for name, method in pruned_in(layer).items():
@@ -156,13 +178,13 @@ def layers_of(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def pruned_in(layer: nn.Module) -> dict[str, prune.BasePruningMethod]:
-    """The tensors that ``torch.nn.utils.prune`` computes for this very layer, each with its method."""
-    hooks = layer._forward_pre_hooks.values()
-    return {hook._tensor_name: hook for hook in hooks if isinstance(hook, prune.BasePruningMethod)}
+    """The tensors that ``torch.nn.utils.prune`` computes for this layer itself, by name, with their methods."""
+    hooks = torch_private.forward_pre_hooks(layer).values()
+    return {torch_private.pruned_tensor_name(it): it for it in hooks if isinstance(it, prune.BasePruningMethod)}
 
 
 def as_unpruned(weights: Mapping[str, Any]) -> dict[str, Any]:
-    """``weights`` without pruning's masks, and under the keys that they had before it."""
+    """``weights`` without pruning's masks, and under the keys that they had before pruning."""
     pruned = {key.removesuffix("_orig") for key in weights if key.endswith("_orig") and f"{key[:-5]}_mask" in weights}
     renamed = {f"{key}_orig": key for key in pruned}
     masks = {f"{key}_mask" for key in pruned}
@@ -172,13 +194,13 @@ def as_unpruned(weights: Mapping[str, Any]) -> dict[str, Any]:
 def reshape_like(
     module: nn.Module, weights: Mapping[str, Any], is_whole: bool = True, added: Collection[str] = ()
 ) -> None:
-    """Prune a module and size its buffers as they were when it had ``weights``. No tensor is written to.
+    """Prune a module and resize its buffers so that ``weights`` can be loaded. No tensor's values are changed.
 
     Args:
         module: The module.
         weights: What ``plain_weights`` gave.
-        is_whole: A buffer that they lack was None.
-        added: Keys that are buffers, whether the module knows them or not.
+        is_whole: Whether ``weights`` is complete. A buffer that is missing from it is then set to None.
+        added: Keys of buffers, which are registered if the module lacks them.
     """
     own = plain_weights(module)
     positions = {key: position for position, key in enumerate(weights)}
@@ -189,7 +211,7 @@ def reshape_like(
             layers[prefix + dot].register_buffer(name, None)
     for prefix, layer in layers.items():
         _prune_like(layer, prefix, weights)
-        for name, buffer in list(layer._buffers.items()):
+        for name, buffer in list(own_buffers(layer).items()):
             saved = weights.get(prefix + name)
             if saved is None and is_whole and prefix + name in own and prefix + name not in weights:
                 setattr(layer, name, None)
@@ -197,8 +219,8 @@ def reshape_like(
                 beside = next(module.parameters(), saved) if buffer is None else buffer
                 setattr(layer, name, torch.empty_like(saved, device=beside.device))
         if is_whole:
-            _order_like(layer._parameters, prefix, positions)
-            _order_like(layer._buffers, prefix, positions)
+            _order_like(own_parameters(layer), prefix, positions)
+            _order_like(own_buffers(layer), prefix, positions)
 
 
 def _prune_like(layer: nn.Module, prefix: str, weights: Mapping[str, Any]) -> None:
@@ -208,14 +230,14 @@ def _prune_like(layer: nn.Module, prefix: str, weights: Mapping[str, Any]) -> No
             unmasked = parameter.data
             prune.remove(layer, name)
             parameter.data = unmasked
-    for name, _ in list(layer._parameters.items()):
+    for name, _ in list(own_parameters(layer).items()):
         if f"{prefix}{name}_orig" in weights and f"{prefix}{name}_mask" in weights:
             prune.identity(layer, name)
 
 
 def _order_like(members: Any, prefix: str, positions: Mapping[str, int]) -> None:
-    """Pruning moves a parameter to the end of its layer, and a sum over the parameters rounds by their order."""
-    if isinstance(members, dict):  # a scripted module's are fixed
+    """Restore the order of a layer's tensors. Pruning changes the order, which affects the rounding of sums."""
+    if isinstance(members, dict):  # the order in a scripted module is fixed
         names = [name for name in members if prefix + name in positions]
         ordered = sorted(names, key=lambda name: positions[prefix + name])
         if ordered != names:
@@ -224,7 +246,7 @@ def _order_like(members: Any, prefix: str, positions: Mapping[str, int]) -> None
 
 @contextlib.contextmanager
 def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Put modules in eval mode for the block, then give each submodule its own flag back."""
+    """Put modules in eval mode for the block, then restore each submodule's own mode."""
     roots = [(root, root.training) for root in modules]
     flags = [(part, part.training) for root, _ in roots for part in root.modules()]
     try:

@@ -1,4 +1,4 @@
-"""Optimizers that have ``train()`` and ``eval()``. A schedule-free one steps some weights, and is judged by others."""
+"""Schedule-free optimizers, whose ``train()`` and ``eval()`` swap between training and evaluation weights."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -16,9 +16,9 @@ def has_modes(optimizer: Any) -> bool:
 
 @contextlib.contextmanager
 def in_eval_mode(training: list[Any]) -> Iterator[None]:
-    """Switch the optimizers in ``training`` for the block, and have that list empty meanwhile.
+    """Put the optimizers in ``training`` in eval mode during the block. The list is empty meanwhile.
 
-    Switching back rounds, so each weight that the block left alone gets its bits back.
+    Switching back causes rounding errors, so each weight that the block did not change is restored exactly.
     """
     optimizers = list(training)
     training.clear()
@@ -34,19 +34,19 @@ def in_eval_mode(training: list[Any]) -> Iterator[None]:
         for optimizer in optimizers:
             optimizer.train()
         training[:] = optimizers
-        for parameter, bits, is_untouched in zip(parameters, trained, untouched):
+        for parameter, values, is_untouched in zip(parameters, trained, untouched):
             if is_untouched:
-                parameter.detach().copy_(bits)
+                parameter.detach().copy_(values)
 
 
 def switch_without_moving(optimizers: list[Any], mode: str) -> None:
-    """Set their mode, for weights that are already those of that mode."""
+    """Set the optimizers' mode without changing the weights, which are already the weights of that mode."""
     parameters = parameters_of(*optimizers)
     kept = _copies(parameters)
     for optimizer in optimizers:
         getattr(optimizer, mode)()
-    for parameter, bits in zip(parameters, kept):
-        parameter.detach().copy_(bits)
+    for parameter, values in zip(parameters, kept):
+        parameter.detach().copy_(values)
 
 
 def _copies(parameters: Iterable[Tensor]) -> list[Tensor]:

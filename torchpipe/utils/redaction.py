@@ -1,7 +1,7 @@
 """Redacting passwords, tokens and keys from whatever torchpipe records or prints.
 
-A secret is known by its name, by its place in a URL, or by its issuer's prefix. Once known it is redacted wherever else
-it turns up in this process. The environment and the command line are searched unasked.
+A secret is recognized by its name, by its position in a URL, or by a known prefix such as ``hf_``. Its value is then
+remembered, and redacted wherever else it appears. The environment and the command line are always searched.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ REDACTED = "***"
 
 _PASSWORDS = {"password", "passwords", "passwd", "passphrase"}
 _SECRETS = {*_PASSWORDS, "secret", "secrets", "credential", "credentials", "authorization", "apikey", "authtoken"}
-# These are secrets after a word of _ACCESS, and most often something else: sort_key, max_tokens, low_pass.
+# These are secrets after a word of _ACCESS, but usually mean something else: sort_key, max_tokens, low_pass.
 _AMBIGUOUS = {"key", "keys", "token", "tokens", "pass", "pwd", "auth", "cookie"}
 _ACCESS = {"api", "access", "account", "auth", "basic", "bearer", "db", "encryption", "license", "private", "refresh"}
 _ACCESS |= {"secret", "session", "signing", "smtp", "ssh", "aws", "comet", "hf", "hub", "mlflow", "openai", "wandb"}
@@ -45,7 +45,7 @@ _OUTSIDE_PYTHON = (  # in Python, a value without quotes is an expression
     r"""(?m)^[ \t-]*+(?P<name>[\w.-]++)(?::| =) +(?P<value>[^\s"']\S*+)(?= *\r?$| +#)""",  # YAML and INI
 )
 
-_seen: set[str] = set()
+_known_secrets: set[str] = set()
 
 
 @functools.lru_cache(4096)
@@ -54,6 +54,7 @@ def _words(name: str) -> tuple[str, ...]:
 
 
 def _is_secret(name: str, value: str) -> bool:
+    """Judge a value by the last words of its name, and by how the value looks."""
     before, last = ("", "", *_words(name))[-2:]
     in_secrets = any(part.lower() in _SECRETS for part in re.split("[./]", name)[:-1])
     if not (last in _SECRETS or last in _AMBIGUOUS or in_secrets):
@@ -72,12 +73,12 @@ def _is_secret(name: str, value: str) -> bool:
 
 
 def _remember(value: str) -> None:
-    """A short value, a plain word such as "postgres", or the path of a key file would be found in innocent text."""
+    """Remember a secret, unless harmless text could contain it: a short value, a word like "postgres", or a path."""
     if len(value) >= (16 if value.isalpha() else 8) and not os.path.exists(value):
-        _seen.update((value, unquote(value)))
+        _known_secrets.update((value, unquote(value)))
 
 
-def _found_in(text: str, patterns: Sequence[str]) -> Iterator[tuple[int, int]]:
+def _secret_spans(text: str, patterns: Sequence[str]) -> Iterator[tuple[int, int]]:
     for pattern in patterns:
         for match in re.finditer(pattern, text):
             name, value = match.groupdict().get("name"), match["value"]
@@ -120,12 +121,12 @@ def notice_globals() -> None:
 
 def redact(text: str, is_python: bool = False) -> str:
     """``text`` with ``***`` for each secret. Python source stays valid."""
-    if len(text) < 8:  # too short for a secret that is known by its value, or with its name
+    if len(text) < 8:  # too short to contain a remembered secret, or a name with a value
         return text
     for name, value in (*os.environ.items(), *_named_arguments(sys.argv)):
         _notice(name, value)
-    spans = list(_found_in(text, _IN_ANY_TEXT if is_python else (*_IN_ANY_TEXT, *_OUTSIDE_PYTHON)))
-    for secret in [secret for secret in _seen.copy() if secret in text]:
+    spans = list(_secret_spans(text, _IN_ANY_TEXT if is_python else (*_IN_ANY_TEXT, *_OUTSIDE_PYTHON)))
+    for secret in [secret for secret in _known_secrets.copy() if secret in text]:
         spans += (match.span() for match in re.finditer(re.escape(secret), text))
     pieces, done = [], 0
     for start, end in sorted(spans):
@@ -136,7 +137,7 @@ def redact(text: str, is_python: bool = False) -> str:
 
 
 def redact_value(name: str, value: Any) -> Any:
-    """A named value, redacted whole if it is a secret, and otherwise in each string of its dicts and lists."""
+    """A named value, replaced by ``***`` if it is a secret. Otherwise the strings inside it are redacted."""
     if isinstance(value, dict):
         notice(value)  # first, since an earlier item may quote a later one
         return {key: redact_value(f"{name}/{key}", item) for key, item in value.items()}
@@ -161,11 +162,11 @@ def redact_command(command: Sequence[str]) -> list[str]:
 
 @contextlib.contextmanager
 def redacting_errors() -> Iterator[None]:
-    """Replace another library's exception if it, or one in its chain, quotes a secret. An OSError keeps its kind."""
+    """Replace another library's exception if it, or one in its chain, quotes a secret. An OSError keeps its type."""
     try:
         yield
     except Exception as error:
-        texts = ["".join([*traceback.format_exception_only(each), repr(each)]) for each in _chain(error)]
+        texts = ["".join([*traceback.format_exception_only(each), repr(each)]) for each in _exception_chain(error)]
         if all(redact(text) == text for text in texts):
             raise
         built_in = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
@@ -173,7 +174,7 @@ def redacting_errors() -> Iterator[None]:
         raise kind(redact(f"{type(error).__name__}: {error}")) from None
 
 
-def _chain(error: BaseException | None) -> list[BaseException]:
+def _exception_chain(error: BaseException | None) -> list[BaseException]:
     """The exceptions that a traceback prints."""
     chain: list[BaseException] = []
     while error is not None and error not in chain:

@@ -1,4 +1,4 @@
-"""Naming values as their author would recognise them."""
+"""Short reprs for messages and for printing chains, without secrets."""
 
 import os
 import reprlib
@@ -13,7 +13,7 @@ class HasCallRepr:
 
 
 def call_repr(name: str, /, *args: Any, **kwargs: Any) -> str:
-    """A call as its author would recognise it."""
+    """``name(args, key=value)``, with a short repr of each argument."""
     named = [f"{key}={short_repr(_unless_secret(key, value))}" for key, value in kwargs.items()]
     return f"{name}({', '.join([*map(short_repr, args), *named])})"
 
@@ -23,13 +23,13 @@ def _unless_secret(name: Any, value: Any) -> Any:
 
 
 def short_repr(value: Any, _depth: int = 0) -> str:
-    """A short, one-line name for an argument, without secrets."""
+    """A one-line repr without secrets. Functions appear by name, and large or unknown objects by their class name."""
     if isinstance(value, HasCallRepr) or type(value).__name__ in ("dtype", "device", "timedelta"):
         return repr(value)
     if isinstance(value, os.PathLike):
         return repr(redact(os.fsdecode(value)))
     if isinstance(value, str):
-        value = redact(value)  # before a cut can hide what it is
+        value = redact(value)  # first, since a truncated secret might not be recognized
         return repr(value if len(value) <= 200 else value[:197] + "...")
     if value is None or isinstance(value, (int, float, slice)):
         return reprlib.repr(value)

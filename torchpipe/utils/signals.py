@@ -1,4 +1,4 @@
-"""Putting off Ctrl-C, SIGTERM and SIGUSR1 until a clean point."""
+"""Deferring Ctrl-C, SIGTERM and SIGUSR1 until a step boundary, where the run can be checkpointed."""
 
 import contextlib
 import ctypes
@@ -13,53 +13,53 @@ PATIENCE_SECONDS = 3.0
 _REMINDER_SECONDS = 0.25
 
 NOTICES = (signal.SIGUSR1,) if hasattr(signal, "SIGUSR1") else ()
-"""What Slurm jobs ask to be sent before their time is up. They count as SIGTERM, unless the user has a handler."""
+"""The signals that warn a Slurm job of its time limit. They count as SIGTERM, unless the user has set a handler."""
 
 
 def unhandled_notices() -> list[signal.Signals]:
-    """``signal.getsignal`` would miss a handler that was set in C, as by ``faulthandler.register``."""
+    """The ``NOTICES`` without a handler. ``signal.getsignal`` would miss a handler set in C, as by ``faulthandler``."""
     handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
     return [notice for notice in NOTICES if handler_of(notice) is None]
 
 
 class Interrupted(BaseException):
-    """Unwinds a pass from a clean point, for the run to checkpoint."""
+    """Raised at a step boundary after a signal, to leave the epoch so that the run can be checkpointed."""
 
 
 class Signals:
-    """``caught`` is the signal that waits to be acted on, or 0."""
+    """Defers signals. ``caught`` is the number of the pending signal, or 0."""
 
     caught = 0
 
     def remind(self, frame: FrameType | None) -> None:
-        """Called in the main thread, again and again, once a signal has waited for some seconds. It may raise."""
+        """Called repeatedly in the main thread once a signal has been pending for some seconds. Overrides may raise."""
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """Note SIGINT, SIGTERM and the notices in ``caught`` during the block, and act on them when it ends normally.
+        """Record SIGINT, SIGTERM and ``NOTICES`` in ``caught``, and act on the signal when the block ends normally.
 
-        Earlier handlers are restored and then called, so one that exits cannot pre-empt the checkpoint.
+        A second Ctrl-C raises at once. Earlier handlers run only at the end, so they cannot prevent a checkpoint.
         """
         earlier: dict[int, Any] = {}
         owner = os.getpid()
         interrupts = self.caught = 0
         reminders = _Reminders()
 
-        def note(number: int, frame: FrameType | None) -> None:
+        def handle(number: int, frame: FrameType | None) -> None:
             nonlocal interrupts
             if os.getpid() != owner:  # a forked child inherits handlers
                 if number == signal.SIGTERM:
                     signal.signal(number, signal.SIG_DFL)
                     signal.raise_signal(number)
                 return
-            if number == signal.SIGTERM and reminders.are_sent:
+            if number == signal.SIGTERM and reminders.has_begun:
                 self.remind(frame)
                 return
             interrupts += number == signal.SIGINT
             if interrupts > 1:
                 raise KeyboardInterrupt
             self.caught = max(self.caught, number)
-            # The signal may have killed loader workers too, and torch would raise for that in the middle of an update.
+            # The signal may have killed DataLoader workers too, and torch would then raise in the middle of an update.
             child = getattr(signal, "SIGCHLD", None)
             if child is not None and child not in earlier and callable(signal.getsignal(child)):
                 earlier[child] = signal.signal(child, lambda *_: None)
@@ -70,9 +70,9 @@ class Signals:
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGINT, signal.SIGTERM):
                     if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                        earlier[number] = signal.signal(number, note)
+                        earlier[number] = signal.signal(number, handle)
                 for notice in unhandled_notices():
-                    earlier[notice] = signal.signal(notice, note)
+                    earlier[notice] = signal.signal(notice, handle)
             yield
         finally:
             reminders.stop()
@@ -85,10 +85,10 @@ class Signals:
 
 
 class _Reminders:
-    """Sends SIGTERM to the main thread, since only a signal wakes it from a blocking call."""
+    """Sends SIGTERM to the main thread repeatedly, since only a signal wakes it from a blocking call."""
 
     def __init__(self) -> None:
-        self.are_sent = False
+        self.has_begun = False
         self._is_over = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -98,8 +98,8 @@ class _Reminders:
             self._thread.start()
 
     def _send(self, main_thread: int) -> None:
-        while not self._is_over.wait(_REMINDER_SECONDS if self.are_sent else PATIENCE_SECONDS):
-            self.are_sent = True
+        while not self._is_over.wait(_REMINDER_SECONDS if self.has_begun else PATIENCE_SECONDS):
+            self.has_begun = True
             signal.pthread_kill(main_thread, signal.SIGTERM)
 
     def stop(self) -> None:

@@ -1,11 +1,11 @@
-"""Showing users' text safely, alone or in small tables whose first ``left`` columns are set flush left."""
+"""Escaping users' text for a terminal or HTML, and small tables whose first ``left`` columns are left-aligned."""
 
 from collections.abc import Sequence
 from html import escape
 
 
 def are_strings(value: object) -> bool:
-    """Whether it is a list or a tuple of strings, and not empty."""
+    """Whether ``value`` is a non-empty list or tuple of strings."""
     return isinstance(value, (list, tuple)) and bool(value) and all(isinstance(item, str) for item in value)
 
 
@@ -24,7 +24,7 @@ def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int =
 
 
 def html_text(text: str) -> str:
-    """``text`` as HTML. Jupyter would typeset what stands between two dollar signs, unless tags part them."""
+    """``text`` as HTML. Dollar signs are wrapped in tags, or Jupyter would render the text between them as math."""
     return escape(text).replace("$", "<span>$</span>")
 
 

@@ -5,10 +5,17 @@ The tables of a module are returned as they are, not copied: writing to a table 
 In a scripted module they are not dicts, but they have `items`, `values`, `in` and indexing.
 """
 
+import datetime
 from typing import Any
 
 import torch
 from torch import nn
+
+COMPILED_CHILD = "_orig_mod"
+"""The name of the original module inside the wrapper that ``torch.compile`` returns."""
+
+DCP_METADATA_GLOBALS = {("torch", "Size"), ("torch.serialization", "_get_layout"), ("collections", "OrderedDict")}
+"""Globals that the pickled index of a ``torch.distributed.checkpoint`` refers to, besides that package's classes."""
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -94,3 +101,8 @@ def sequential_milestones(scheduler: Any) -> list[int]:
 def call_after_backward(callback: Any) -> None:
     """Call `callback` when the backward pass that is now running has finished."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def process_group_timeouts(group: Any) -> list[datetime.timedelta]:
+    """The timeout of each backend of a process group. Raises AttributeError for a backend without options."""
+    return [group._get_backend(device).options._timeout for device in group._device_types]

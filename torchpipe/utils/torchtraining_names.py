@@ -1,4 +1,4 @@
-"""What to write for the names of torchtraining that torchpipe lacks."""
+"""Error messages that say what to use instead of a torchtraining name that torchpipe lacks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -35,13 +35,13 @@ OURS = {
 
 
 def missing(module: str, name: str) -> AttributeError:
-    """The error for a name that one of our modules does not have."""
+    """The error for a name that a module of torchpipe does not have."""
     hint = f". That is torchtraining's name. Here, use {OURS[name]}." if name in OURS else ""
     return AttributeError(f"module {module!r} has no attribute {name!r}{hint}")
 
 
 def refuser(module: str) -> Callable[[str], Any]:
-    """A ``__getattr__`` for a module that torchtraining has too."""
+    """A module-level ``__getattr__`` that raises ``missing``."""
 
     def refuse(name: str) -> Any:
         raise missing(module, name)

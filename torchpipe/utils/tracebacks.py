@@ -1,4 +1,4 @@
-"""Tracebacks that show the user's code, without the engine's frames in between."""
+"""Tracebacks that show the user's code, without torchpipe's own frames in between."""
 
 import contextlib
 import functools
@@ -9,23 +9,23 @@ from typing import ParamSpec, TypeVar
 
 from torchpipe.utils.errors import PipelineError
 
-FULL = "TORCHPIPE_FULL_TRACEBACK"
+FULL_TRACEBACK_VARIABLE = "TORCHPIPE_FULL_TRACEBACK"
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_PLUMBING = ("torchpipe.", "torch.nn.modules.container", "torch.nn.modules.module", contextlib.__name__)
+_HIDDEN_MODULES = ("torchpipe.", "torch.nn.modules.container", "torch.nn.modules.module", contextlib.__name__)
 
 
 def short_traceback(function: Callable[P, T]) -> Callable[P, T]:
-    """For the functions that run a user's chain."""
+    """Decorator that removes torchpipe's frames from tracebacks, unless TORCHPIPE_FULL_TRACEBACK is set."""
 
     @functools.wraps(function)
     def shortening(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return function(*args, **kwargs)
         except BaseException as error:
-            if not os.environ.get(FULL):
+            if not os.environ.get(FULL_TRACEBACK_VARIABLE):
                 error.__traceback__ = _shortened(error)
             raise
 
@@ -34,14 +34,14 @@ def short_traceback(function: Callable[P, T]) -> Callable[P, T]:
 
 def _shortened(error: BaseException) -> TracebackType | None:
     entries = list(_entries(error.__traceback__))
-    # An error that we did not mean to raise may be our fault, so its line stays.
+    # An unexpected error may be a bug in torchpipe, so the frame that raised it stays.
     raised_at = None if isinstance(error, (PipelineError, KeyboardInterrupt, SystemExit)) else entries[-1]
     shortened = None
     for entry in reversed(entries):
         frame = entry.tb_frame
-        is_plumbing = frame.f_globals.get("__name__", "").startswith(_PLUMBING)
-        holds_batch = frame.f_code.co_name == "run_batch"  # for a debugger
-        if not is_plumbing or holds_batch or entry is raised_at:
+        is_hidden = frame.f_globals.get("__name__", "").startswith(_HIDDEN_MODULES)
+        holds_batch = frame.f_code.co_name == "run_batch"  # kept, so that a debugger can inspect the batch
+        if not is_hidden or holds_batch or entry is raised_at:
             shortened = TracebackType(shortened, frame, entry.tb_lasti, entry.tb_lineno)
     return shortened
 
@@ -53,6 +53,6 @@ def _entries(entry: TracebackType | None) -> Iterator[TracebackType]:
 
 
 def in_place_of_traceback(error: BaseException, message: str) -> None:
-    """Add a note. IPython shows it alone."""
+    """Add ``message`` to the error as a note. IPython shows only the message, without a traceback."""
     error.add_note(message)
     vars(error)["_render_traceback_"] = functools.partial(list, [message])
