@@ -48,7 +48,7 @@ def write(checkpoint: Path, tensors: dict[str, Tensor]) -> dict[str, int]:
 def first_damaged(checkpoint: Path, state: dict[str, Any]) -> Path | None:
     """The first shard file of a checkpoint that is missing or has a wrong checksum."""
     for name, checksum in state.get("shard_files", {}).items():
-        path = folder_of(checkpoint) / name
+        path: Path = folder_of(checkpoint) / name
         if not path.is_file() or _checksum(path) != checksum:
             return path
     return None
