@@ -209,7 +209,7 @@ def cell():
     (weight * tp.distributed.world_size()).backward()
     return weight.grad.item()
 
-print(tp.distributed._can_fork(), tp.distributed.launch(cell, 2))
+print(tp.distributed.launching._can_fork(), tp.distributed.launch(cell, 2))
 """
     result = subprocess.run([sys.executable, "-c", notebook], capture_output=True, text=True)
     assert result.stdout.split()[-2:] == ["False", "2.0"], result.stderr
