@@ -32,7 +32,7 @@ class Movable:
 
 
 def streamed():
-    devices.STREAMED.add(simulated_device.NAME)
+    devices.ASYNC_COPY_DEVICES.add(simulated_device.NAME)
     sim = simulated_device.install()
     sim.runtime.free_bytes = 1 << 30
     return sim

@@ -26,7 +26,7 @@ from torchpipe.core.update import LossNode, UpdateNode
 from torchpipe.ops.flow import pick
 from torchpipe.ops.steps import StepNode
 from torchpipe.utils.errors import warn
-from torchpipe.utils.modules import talks_in_forward
+from torchpipe.utils.modules import has_collectives_in_forward
 from torchpipe.utils.nested import snapshot, tensors
 
 MOST_GRAPHS = 16
@@ -100,7 +100,7 @@ class CompiledStep:
     def _read_chain(self) -> str | None:
         """Find the Backward that this Step feeds, and the path to it. Returns any reason to fall back to eager."""
         node, plan = self.node, self.plan
-        if talks_in_forward(self.scope.module):
+        if has_collectives_in_forward(self.scope.module):
             return "its module talks to other processes in forward"
         if self.scope.device.type not in ("cpu", "cuda"):
             return f"compiling works on the CPU and on CUDA, and not on {self.scope.device.type}"

@@ -31,7 +31,7 @@ class Graph:
         module: The traced graph, which runs eager kernels under autograd.
         loss: The index of the loss among the outputs, if the compiled form also computes the gradients.
         guarded_values: The shapes and Python values that the trace is guarded on, by the expression that read them.
-        name: A hash of the values in ``guarded_values``. Checkpoints store it, so the text of those values must not change.
+        name: A hash of ``guarded_values``. Checkpoints store it, so the text of those values must not change.
         assigned: The indices of the inputs whose ``data`` is assigned to. Their new values are the last outputs.
         compiled: The compiled form, or None before ``compile``.
         is_checked: Whether the compiled form has been compared with eager mode.
@@ -63,7 +63,7 @@ class Graph:
         self._leaf_indices: list[int] = []
 
     def set_name(self) -> None:
-        """Set ``name``, once ``guarded_values`` is complete. A branch on a dynamic size shows only in the graph's code."""
+        """Set ``name``, once ``guarded_values`` is complete. A branch on a dynamic size shows only in the code."""
         text = repr(sorted(self.guarded_values.values())) + (self.module.code if self._size_indices else "")
         self.name = hashlib.sha256(text.encode()).hexdigest()[:16]
 

@@ -21,7 +21,7 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleP
 from torchpipe.data import held
 from torchpipe.data.seeding import NONE, Generators, reseed_own
 from torchpipe.utils.errors import warn
-from torchpipe.utils.signals import unhandled_notices
+from torchpipe.utils.signals import unhandled_preemption_signals
 
 _GRACE_SECONDS = 0.5
 _WORKERS_ARE_IN = ("_workers", "_index_queues")
@@ -72,7 +72,7 @@ def _has_workers(iterator: Any) -> bool:
 
 
 def _shield(initialize: Callable[[int], None] | None, collate: Any, number: int) -> None:
-    for name in (signal.SIGINT, signal.SIGTERM, *unhandled_notices()):
+    for name in (signal.SIGINT, signal.SIGTERM, *unhandled_preemption_signals()):
         signal.signal(name, lambda *_: None)  # not SIG_IGN, which programs that the worker runs would inherit
     threading.Thread(target=_end_with_parent, name="torchpipe-watch", daemon=True).start()
     info: Any = get_worker_info()

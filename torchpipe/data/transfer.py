@@ -11,7 +11,7 @@ from torchpipe.data.ahead import in_threads
 from torchpipe.data.maker import Batch
 from torchpipe.data.table import Table
 from torchpipe.utils import nested
-from torchpipe.utils.devices import STREAMED, upload
+from torchpipe.utils.devices import ASYNC_COPY_DEVICES, upload
 
 _SHARE_OF_FREE_MEMORY = 0.25  # the model's activations and optimizer state are still to come
 
@@ -21,7 +21,7 @@ class Transfer:
 
     def __init__(self, device: torch.device, prefetch: int) -> None:
         self.device = device
-        self.streamed = device.type in STREAMED
+        self.streamed = device.type in ASYNC_COPY_DEVICES
         self._prefetch = prefetch
         # One for the Feed's whole life: the allocator keeps freed memory apart for each stream.
         self._stream: Any = None

@@ -31,7 +31,7 @@ from torchpipe.optim.mistakes import NoGradient
 from torchpipe.state.epochs import is_pass
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.errors import PipelineError, TorchpipeWarning, origin_of, whole_number
-from torchpipe.utils.modules import graph_of, parameters_of
+from torchpipe.utils.modules import autograd_nodes, parameters_of
 from torchpipe.utils.nested import tensors
 from torchpipe.utils.reprs import short_repr
 
@@ -180,7 +180,7 @@ class _Inspection(Probe):
                     stack.enter_context(self.watch.over(name_of(node)))
                 elif role is Role.BACKWARD and isinstance(data, Tensor):
                     self._look_at_loss(data, node)
-                    self.in_graph.update(node.variable for node in graph_of([data]) if hasattr(node, "variable"))
+                    self.in_graph.update(node.variable for node in autograd_nodes([data]) if hasattr(node, "variable"))
                     for handle in self.watch.tracer.watch_backward(data):
                         stack.enter_context(handle)
                 result = call(data)

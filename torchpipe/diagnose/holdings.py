@@ -9,7 +9,7 @@ from torchpipe.core.node import Node
 from torchpipe.diagnose.findings import Finding, listing, variable_in
 from torchpipe.state import reach
 from torchpipe.utils.errors import PipelineError
-from torchpipe.utils.modules import graph_of, parameters_of
+from torchpipe.utils.modules import autograd_nodes, parameters_of
 from torchpipe.utils.nested import leaves
 
 
@@ -102,7 +102,7 @@ class Hoard:
 
     def __init__(self, owners: Iterable[tuple[str, Any]], spared: Iterable[Any]) -> None:
         self._owners, self._spared = list(owners), set(map(id, spared))
-        self._from_before = set(graph_of(tensor for *_, tensor in self._held()))
+        self._from_before = set(autograd_nodes(tensor for *_, tensor in self._held()))
         self._earlier: set[Any] = set()
 
     def _held(self) -> Iterator[tuple[str, str, Tensor]]:
@@ -115,7 +115,7 @@ class Hoard:
     def after_batch(self) -> Iterator[Finding]:
         held = list(self._held())
         for part, path, tensor in held:
-            if self._earlier and not self._earlier.isdisjoint(graph_of([tensor])):
+            if self._earlier and not self._earlier.isdisjoint(autograd_nodes([tensor])):
                 where = f" in {name!r}" if (name := variable_in(path)) else ""
                 yield Finding(
                     "leak",

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchpipe.diagnose.findings import Finding
-from torchpipe.utils.modules import graph_of
+from torchpipe.utils.modules import autograd_nodes
 
 _SITE = "torchpipe site"
 _GUARD = "Keep log, sqrt, pow and division away from 0 and negative numbers, and exp from large ones"
@@ -76,7 +76,7 @@ class Tracer:
 
             return look
 
-        sites = ((node, node.metadata.get(_SITE, ("the Step", node.name()))) for node in graph_of([loss]))
+        sites = ((node, node.metadata.get(_SITE, ("the Step", node.name()))) for node in autograd_nodes([loss]))
         return [node.register_hook(hook(site)) for node, site in sites if not hasattr(node, "variable")]
 
     def blame_gradient(self, parameters: str) -> Finding:

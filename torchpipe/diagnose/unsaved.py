@@ -22,7 +22,7 @@ from torchpipe.state.objects import Objects
 from torchpipe.state.tracked import Tracked
 from torchpipe.state.variables import Variables
 from torchpipe.utils.checksums import checksum, is_plain
-from torchpipe.utils.modules import pruned_in
+from torchpipe.utils.modules import pruning_methods
 from torchpipe.utils.state_dicts import has_state
 from torchpipe.utils.user_code import is_users
 
@@ -118,7 +118,7 @@ class Unsaved:
         if not is_users(type(value)):
             # A library's tensors are mostly derived ones, such as a normalised weight or a table of positions.
             return [(step, member) for step, member in members if isinstance(member, nn.Module) or _is_number(member)]
-        apart = _OF_EVERY_LAYER | {f".{name}" for name in pruned_in(value)}
+        apart = _OF_EVERY_LAYER | {f".{name}" for name in pruning_methods(value)}
         return [(step, member) for step, member in members if step not in apart]
 
 

@@ -21,7 +21,7 @@ from torchpipe.distributed.reducer import DDPReducer
 from torchpipe.distributed.wire import Column, wire
 from torchpipe.utils import launcher, rng_state
 from torchpipe.utils.errors import warn
-from torchpipe.utils.modules import talks_in_forward
+from torchpipe.utils.modules import has_collectives_in_forward
 from torchpipe.utils.nested import rebuild, to_device
 from torchpipe.utils.state_dicts import is_sharded
 
@@ -38,7 +38,7 @@ def process_group_for(plan: Plan) -> ProcessGroup:
     if ranks.world_size() > 1:
         return MultiProcess(plan)
     if not ranks.is_connected():
-        launcher.warn_of_lone_tasks()
+        launcher.warn_of_unjoined_tasks()
     return ProcessGroup()
 
 
@@ -53,7 +53,9 @@ class MultiProcess(ProcessGroup):
         scope.module = _unwrapped(scope.module)
         # Plain evaluation needs no message per batch: each rank works through its shard alone.
         self.in_lockstep = (
-            scope.training or talks_in_forward(scope.module) or any(node.traits.uses_collectives for node in plan.nodes)
+            scope.training
+            or has_collectives_in_forward(scope.module)
+            or any(node.traits.uses_collectives for node in plan.nodes)
         )
         self._supply = Column(_NO_DATA, _NO_DATA, _NO_DATA)
         self._loaded_buffers: list[Tensor] | None = None

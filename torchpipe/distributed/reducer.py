@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchpipe.core.plan import Plan
 from torchpipe.distributed import placement, ranks
 from torchpipe.utils.errors import PipelineError
-from torchpipe.utils.modules import talks_in_forward
+from torchpipe.utils.modules import has_collectives_in_forward
 from torchpipe.utils.state_dicts import is_sharded
 from torchpipe.utils.torch_private import call_after_backward, own_parameters
 
@@ -62,7 +62,7 @@ class DDPReducer:
     """Averages once per update, during the backward pass of its last micro-batch."""
 
     def __init__(self, parameters: Callable[[], list[Tensor]], plan: Plan, node: int) -> None:
-        self.needs_every_backward = talks_in_forward(plan.scope.module)
+        self.needs_every_backward = has_collectives_in_forward(plan.scope.module)
         self._parameters = parameters
         self._plan = plan
         self._node = node

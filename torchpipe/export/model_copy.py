@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 from torchpipe.export import quantization
 from torchpipe.models.calling import args_and_kwargs, copy_to
 from torchpipe.utils import nested, rng_state
-from torchpipe.utils.modules import pruned_in
+from torchpipe.utils.modules import pruning_methods
 
 Axes = Mapping[int, str]
 Dynamic = bool | Axes | Mapping[str, Axes]
@@ -42,7 +42,7 @@ class ModelCopy:
             raise TypeError(f"The first argument is the module to export, not a {type(module).__name__}.")
         self.reference = copy_to(module, torch.device("cpu")).eval()
         for layer in self.reference.modules():
-            for name in pruned_in(layer):
+            for name in pruning_methods(layer):
                 prune.remove(layer, name)  # apply the mask to the weight, so that the file holds no masks
         self.quantized = quantization.is_quantized(self.reference)
         self.module = quantization.with_fixed_scales(self.reference)

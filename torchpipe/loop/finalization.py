@@ -9,7 +9,7 @@ from torchpipe.core.plan import Plan
 from torchpipe.report.history import Recorder
 from torchpipe.utils.codec import storable_part
 from torchpipe.utils.modules import copy_of_weights, load_plain_weights
-from torchpipe.utils.optimizer_modes import switch_without_moving
+from torchpipe.utils.optimizer_modes import set_mode_keeping_weights
 
 
 class Finalization:
@@ -44,11 +44,11 @@ class Finalization:
         """Restored weights are those that were evaluated, and a later ``optimizer.eval()`` must not move them."""
         training = self.run.optimizers_in_train_mode
         optimizers = list(training)
-        switch_without_moving(optimizers, "eval")
+        set_mode_keeping_weights(optimizers, "eval")
         training.clear()
 
         def undo() -> None:
-            switch_without_moving(optimizers, "train")
+            set_mode_keeping_weights(optimizers, "train")
             training[:] = optimizers
 
         return undo

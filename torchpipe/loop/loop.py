@@ -10,8 +10,8 @@ from torchpipe.core.operation import Operand, Operation, Pipeline, as_operator
 from torchpipe.core.outline import outline
 from torchpipe.distributed import ranks
 from torchpipe.loggers.base import GuardedLogger, flat_hparams
+from torchpipe.loggers.local import run_folder_loggers
 from torchpipe.loggers.plain import as_logger
-from torchpipe.loggers.run_status import StatusInManifest
 from torchpipe.loop.on_disk import OnDisk
 from torchpipe.loop.runner import Runner
 from torchpipe.report.history import History
@@ -141,7 +141,7 @@ class Loop:
     def _go(self, stack: contextlib.ExitStack, folder: RunFolder | None) -> None:
         runner = self._runner
         if runner.forget_ending() and folder is not None:
-            folder.cut_logs_to_mark()
+            folder.drop_at_end_logs()
             runner.checkpointer.save(again=True)
         ranks.on_main(lambda: self._open_outputs(stack, folder))
         done = runner.run.epoch
@@ -165,15 +165,15 @@ class Loop:
         if folder is None:
             stack.enter_context(runner.outputs.opened(self._loggers, display, None))
         else:
-            status = GuardedLogger(StatusInManifest(folder.path, lambda: self.history._directions))
-            loggers = [*self._loggers, *folder.logs.loggers, status]  # the folder holds a run once its own are open
+            # The folder's loggers open last: from then on, the folder counts as holding a run.
+            loggers = [*self._loggers, *run_folder_loggers(folder.path, runner.recorder.known_directions)]
             changing = [folder.path / manifest.MANIFEST]
             stack.enter_context(runner.outputs.opened(loggers, display, folder.logs.note, changing))
         if self.hparams:
-            runner.outputs.tell_loggers("hparams", self.hparams)
+            runner.outputs.call_loggers("hparams", self.hparams)
         if folder is not None:
             for path in manifest.descriptions(folder.path):
-                runner.outputs.tell_loggers("file", path)
+                runner.outputs.call_loggers("file", path)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole run, as a checkpoint holds it: with the weights from before any ``restore=``.

@@ -11,7 +11,7 @@ from torchpipe.core.plan import Plan
 from torchpipe.utils import rng_state
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.modules import evaluating
-from torchpipe.utils.optimizer_modes import has_modes
+from torchpipe.utils.optimizer_modes import is_schedule_free
 from torchpipe.utils.torch_private import own_buffers
 
 
@@ -69,7 +69,7 @@ class Mode:
             if not plan.scope.batch:  # a pass that is resumed keeps its modes
                 _trained_submodules_to_train_mode(root, left_in_eval, {each for each in trained if each.requires_grad})
         switched = plan.scope.run.optimizers_in_train_mode
-        for optimizer in filter(has_modes, (each for update in plan.updates for each in update.optimizers())):
+        for optimizer in filter(is_schedule_free, (each for update in plan.updates for each in update.optimizers())):
             optimizer.train()  # type: ignore[attr-defined]
             if not any(optimizer is known for known in switched):
                 switched.append(optimizer)

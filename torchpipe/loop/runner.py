@@ -31,7 +31,7 @@ from torchpipe.storage.run_files import RunFiles
 from torchpipe.utils import rng_state
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.errors import PipelineError, warn
-from torchpipe.utils.optimizer_modes import has_modes, in_eval_mode
+from torchpipe.utils.optimizer_modes import in_eval_mode, is_schedule_free
 from torchpipe.utils.signals import Interrupted
 
 
@@ -246,7 +246,7 @@ class Runner:
 
     def _find_switched_optimizers(self) -> None:
         """Those that have stepped are in train mode at every clean point, whatever a pause or a restart did."""
-        stepped: list[Any] = [each for each in self.run.updates if has_modes(each)]
+        stepped: list[Any] = [each for each in self.run.updates if is_schedule_free(each)]
         for optimizer in stepped:
             optimizer.train()
         self.run.optimizers_in_train_mode[:] = stepped

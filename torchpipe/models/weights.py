@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from torchpipe.models.surgery import Pattern, as_patterns, matches_or_is_inside
 from torchpipe.storage import weight_files
-from torchpipe.storage.files import PathLike, is_passing
+from torchpipe.storage.files import PathLike, is_transient
 from torchpipe.storage.remote import readable, writable
 from torchpipe.utils import nested
 from torchpipe.utils.checksums import checksum, is_plain
@@ -221,7 +221,7 @@ def _read_local(local: Path, path: PathLike) -> Mapping[str, Any]:
             "read it with torch.load(path, weights_only=False) and save only its state dict."
         ) from error
     except Exception as error:  # a truncated file raises almost anything
-        if is_passing(error):
+        if is_transient(error):
             raise
         raise CheckpointError(f"{path} is damaged, or is not a weights file: {error}") from error
     while isinstance(content, Mapping) and (

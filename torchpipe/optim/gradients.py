@@ -15,7 +15,7 @@ from torchpipe.core.traits import Traits
 from torchpipe.core.update import LossNode, UpdateNode
 from torchpipe.utils.batches import targets_of, why_no_targets
 from torchpipe.utils.errors import PipelineError, whole_number
-from torchpipe.utils.modules import graph_of, parameters_of
+from torchpipe.utils.modules import autograd_nodes, parameters_of
 from torchpipe.utils.nested import detach
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.state_dicts import is_sharded
@@ -176,7 +176,7 @@ class _BackwardNode(LossNode[Backward]):
         if not own:
             return
         if self._has_reentrant_checkpoint is None:
-            names = (function.name() for function in graph_of([loss]))
+            names = (function.name() for function in autograd_nodes([loss]))
             self._has_reentrant_checkpoint = "CheckpointFunctionBackward" in names
         try:
             if any(map(is_sharded, own)):  # the graph holds the copies that fully_shard has gathered

@@ -24,7 +24,7 @@ from torchpipe.recipes.steps import Supervised
 from torchpipe.report.history import History
 from torchpipe.storage.files import PathLike
 from torchpipe.storage.run_folder import RunDir
-from torchpipe.utils.devices import STREAMED, Device, device_of
+from torchpipe.utils.devices import ASYNC_COPY_DEVICES, Device, device_of
 from torchpipe.utils.errors import PipelineError, one_of, whole_number
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.tracebacks import short_traceback
@@ -168,7 +168,11 @@ def recipe(
 
     # The data. A Feed copies batches to a GPU ahead of time, unless `size` reads them: that would be a host sync.
     feed_options: dict[str, Any] = {"collate": collate, "workers": workers}
-    if (target := forward.device or device_of(module)) is not None and target.type in STREAMED and size is None:
+    if (
+        (target := forward.device or device_of(module)) is not None
+        and target.type in ASYNC_COPY_DEVICES
+        and size is None
+    ):
         feed_options["device"] = target
     batches = parts.as_batches(train, batch_size, shuffle=True, drop_last=drop_last, **feed_options)
     valid_batches = None if valid is None else parts.as_batches(valid, batch_size, **feed_options)

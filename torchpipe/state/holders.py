@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from torchpipe.state import reach
-from torchpipe.utils.modules import pruned_in
+from torchpipe.utils.modules import pruning_methods
 from torchpipe.utils.nested import snapshot
 
 OF_EVERY_LAYER = frozenset(vars(nn.Module()))
@@ -45,7 +45,7 @@ class Holder:
         if not isinstance(self.owner, nn.Module):
             return {name: value for name, value in found.items() if not name.startswith("__")}
         found |= {name: self.owner._buffers.get(name) for name in self.owner._non_persistent_buffers_set}
-        return {name: found[name] for name in found.keys() - OF_EVERY_LAYER - pruned_in(self.owner).keys()}
+        return {name: found[name] for name in found.keys() - OF_EVERY_LAYER - pruning_methods(self.owner).keys()}
 
     def write(self, values: Mapping[Any, Any]) -> None:
         """Set variables, and remove those whose value is ``ABSENT``."""

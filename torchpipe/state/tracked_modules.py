@@ -16,7 +16,7 @@ from torchpipe.utils.modules import (
     load_plain_weights,
     plain_name,
     plain_weights,
-    pruned_in,
+    pruning_methods,
     reshape_like,
 )
 
@@ -49,7 +49,7 @@ class TrackedModule(Tracked):
         """Under all their names, which pruning does not change."""
         found: dict[str, Tensor] = {}
         for prefix, layer in layers_of(self.value).items():
-            unpruned = {f"{name}_orig": name for name in pruned_in(layer)}
+            unpruned = {f"{name}_orig": name for name in pruning_methods(layer)}
             for name, parameter in layer._parameters.items():
                 if parameter is not None:
                     found[prefix + unpruned.get(name, name)] = parameter
@@ -70,7 +70,7 @@ class TrackedModule(Tracked):
         return {
             prefix + name: getattr(layer, name)
             for prefix, layer in layers_of(self.value).items()
-            for name in pruned_in(layer)
+            for name in pruning_methods(layer)
             if layer.get_parameter(f"{name}_orig").requires_grad
         }
 
@@ -109,7 +109,7 @@ class TrackedModule(Tracked):
         for key, parameter in module.named_parameters():
             parameter.requires_grad_(plain_name(module, key) not in frozen)
         for prefix, layer in layers_of(module).items():
-            for name in pruned_in(layer):
+            for name in pruning_methods(layer):
                 if (masked := saved.get("masked", {}).get(prefix + name)) is not None:
                     setattr(layer, name, masked.to(getattr(layer, name), copy=True))
 
@@ -123,7 +123,7 @@ def _buffer_shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
     """Those that are in its weights, and are not pruning's masks."""
     shapes = {}
     for prefix, layer in layers_of(module).items():
-        apart = {*layer._non_persistent_buffers_set, *(f"{name}_mask" for name in pruned_in(layer))}
+        apart = {*layer._non_persistent_buffers_set, *(f"{name}_mask" for name in pruning_methods(layer))}
         for name, buffer in layer._buffers.items():
             if buffer is not None and name not in apart and not is_lazy(buffer):
                 shapes[prefix + name] = tuple(buffer.shape)

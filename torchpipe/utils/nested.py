@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from torchpipe.utils.devices import STREAMED, WITHOUT_FLOAT64
+from torchpipe.utils.devices import ASYNC_COPY_DEVICES, WITHOUT_FLOAT64
 from torchpipe.utils.errors import PipelineError
 
 MAX_DEPTH = 64
@@ -153,7 +153,7 @@ def for_moving(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def mover(device: torch.device) -> Callable[[Any], Any]:
     """The function that takes one leaf to ``device``. An object with a ``to`` method moves itself."""
     # A non-blocking copy to the host could be read before it has arrived.
-    non_blocking = device.type in STREAMED
+    non_blocking = device.type in ASYNC_COPY_DEVICES
     dtypes = _NARROWER if device.type in WITHOUT_FLOAT64 else {}  # Python's and NumPy's floats are float64
 
     @for_moving
