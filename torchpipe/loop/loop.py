@@ -16,7 +16,7 @@ from torchpipe.loop.on_disk import OnDisk
 from torchpipe.loop.runner import Runner
 from torchpipe.report.history import History
 from torchpipe.report.outputs import display_for
-from torchpipe.storage import manifest
+from torchpipe.storage import layout, manifest
 from torchpipe.storage.files import PathLike
 from torchpipe.storage.run_folder import RunDir, RunFolder
 from torchpipe.utils.diagram import Box, diagram, text_tree
@@ -167,7 +167,7 @@ class Loop:
         else:
             # The folder's loggers open last: from then on, the folder counts as holding a run.
             loggers = [*self._loggers, *run_folder_loggers(folder.path, runner.recorder.known_directions)]
-            changing = [folder.path / manifest.MANIFEST]
+            changing = [folder.path / layout.MANIFEST]
             stack.enter_context(runner.outputs.opened(loggers, display, folder.logs.note, changing))
         if self.hparams:
             runner.outputs.call_loggers("hparams", self.hparams)

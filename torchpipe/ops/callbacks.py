@@ -16,10 +16,9 @@ from torchpipe.core.operation import Operand, Operation, as_operator
 from torchpipe.core.protocols import Call
 from torchpipe.core.stateful import Stateful, StatefulNode
 from torchpipe.core.traits import Traits
-from torchpipe.storage import weight_files
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.errors import PipelineError, one_of, whole_number
-from torchpipe.utils.modules import copy_of_weights, load_plain_weights, overlap, parameters_of
+from torchpipe.utils.modules import copy_of_weights, load_plain_weights, overlap, parameters_of, tie
 from torchpipe.utils.nested import leaves
 from torchpipe.utils.reprs import short_repr
 
@@ -164,7 +163,7 @@ class EarlyStop(Stateful):
         if is_better(value, self._best, self.mode, self.delta):
             self._best, self._misses = value, 0
             if self.restore is not None:
-                self._best_weights = weight_files.tie(copy_of_weights(self.restore), self.restore)
+                self._best_weights = tie(copy_of_weights(self.restore), self.restore)
                 self._best_others = list(map(_copy_if_learned, _trained_with(self.restore)))
             return data
         self._misses += 1

@@ -18,7 +18,7 @@ from torchpipe.storage.kept_weights import KeptWeights
 from torchpipe.storage.remote import mirror_of, url_of
 from torchpipe.storage.run_files import RunFiles
 from torchpipe.utils.errors import PipelineError, one_of, warn, whole_number
-from torchpipe.utils.modules import plain_weights
+from torchpipe.utils.modules import plain_weights, tie
 from torchpipe.utils.nested import map_tensors
 from torchpipe.utils.state_dicts import is_sharded
 
@@ -158,7 +158,7 @@ class SaveNode(CallbackNode):
         # Gathering a sharded tensor needs all ranks, although only rank 0 writes.
         weights = map_tensors(_whole_on_cpu, {key: value for key, value in weights.items() if key not in frozen})
         if self._writes() and not context().trial:
-            self._files.write(weight_files.tie(weights, save.module), frozen, before, after)
+            self._files.write(tie(weights, save.module), frozen, before, after)
             shared.uploads.report()
 
     def open(self) -> None:

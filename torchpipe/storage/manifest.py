@@ -20,8 +20,7 @@ from torch.nn.parameter import is_lazy
 from torchpipe.distributed import ranks
 from torchpipe.storage import source_code
 from torchpipe.storage.files import PathLike, atomic, csv_text, encodable, set_aside, write_bytes
-from torchpipe.storage.layout import INITIAL_WEIGHTS, PARAMETERS, PIPELINE, SOURCE
-from torchpipe.storage.layout import MANIFEST as MANIFEST
+from torchpipe.storage.layout import INITIAL_WEIGHTS, MANIFEST, PARAMETERS, PIPELINE, SOURCE
 from torchpipe.storage.remote import join, read_bytes
 from torchpipe.upgrade.run_folders import DEFAULT_FILES
 from torchpipe.utils.errors import CheckpointError, warn

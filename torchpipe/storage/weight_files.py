@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from torchpipe.utils.errors import require
-from torchpipe.utils.modules import tie as tie
 from torchpipe.utils.nested import map_tensors
 
 FROZEN = "torchpipe_frozen"

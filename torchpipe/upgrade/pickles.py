@@ -2,7 +2,7 @@
 
 Checkpoints hold:
 
-- the class name of each operator, in running order (``checkpoint/snapshot.py``);
+- the class name of each operator, in running order (``state/snapshot.py``);
 - the names of the attributes in which operators hold modules and optimizers, such as ``optimizer`` and ``restore``;
 - the keys that each ``state_dict`` spells out, those of the readers in ``data/`` among them;
 - the attributes that an accumulator's ``reset`` assigns, such as ``summaries`` and ``batches``.
@@ -11,7 +11,8 @@ A Feed cache's file name is a digest of the class name and the attributes of ``d
 a digest of the transform: for an operator, of its module path, class name and attributes.
 
 A pickled chain holds the module path, class name and attributes of each operator. A pickled Feed holds those of
-``Settings``, ``Passes``, ``Transfer`` and ``Table``, and the fields of ``Settings`` in their order.
+``Settings``, ``Passes``, ``Transfer`` and ``Table``, and the fields of ``Settings`` in their order. Pickled models and
+recipes name ``layers.blocks``, ``losses``, ``models.surgery._stay_in_eval``, ``recipes.steps`` and ``detection``.
 
 The tests open files of each kind. Where a name has to change, add it to a table below.
 """
