@@ -18,7 +18,7 @@ from torchpipe.storage.remote import readable, writable
 from torchpipe.utils import nested
 from torchpipe.utils.checksums import checksum, is_plain
 from torchpipe.utils.errors import CheckpointError, PipelineError
-from torchpipe.utils.modules import load_plain_weights, plain_name, plain_weights
+from torchpipe.utils.modules import load_plain_weights, plain_name, plain_weights, tie
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.torch_private import is_batch_or_instance_norm, is_convolution
 
@@ -71,7 +71,7 @@ def save_weights(module: nn.Module, path: PathLike) -> Path:
     with writable(path) as temporary:
         # A safetensors file gets a tied weight under each of its keys, so that load_state_dict accepts the file.
         is_tied = not weight_files.is_safetensors(temporary)
-        weight_files.write(weight_files.tie(weights, module) if is_tied else weights, temporary)
+        weight_files.write(tie(weights, module) if is_tied else weights, temporary)
     return Path(path).expanduser()
 
 
