@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 import torchpipe as tp
 from torchpipe.distributed import ranks
-from torchpipe.utils import nested
+from torchpipe.utils import launcher, nested
 
 
 class Noisy(Dataset):
@@ -83,8 +83,8 @@ def as_rank(rank, world, mailbox):
         return next(received)
 
     real = ranks.rank, ranks.world_size, ranks.share
-    ranks.rank = lambda: 0 if ranks._alone else rank
-    ranks.world_size = lambda: 1 if ranks._alone else world
+    ranks.rank = lambda: 0 if launcher._alone else rank
+    ranks.world_size = lambda: 1 if launcher._alone else world
     ranks.share = share
     try:
         yield
