@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 import torchpipe as tp
 from tests.data.helpers import plain, seed_all, take
-from torchpipe.data import maker, seeding
+from torchpipe.data import fetcher, seeding
 from torchpipe.utils import rng_state
 
 DRAWS = {
@@ -82,21 +82,23 @@ def test_work_that_draws_only_late_gives_what_seeding_each_sample_gives(draw, wh
 
 
 @pytest.mark.parametrize("draw", DRAWS)
-def test_a_watch_sees_every_draw(draw):
-    for _ in range(700):  # through a whole refill of the generator's words
-        with seeding.Watch() as quiet:
-            pass
-        with seeding.Watch() as watch:
-            DRAWS[draw]()
-        assert watch.drew and not quiet.drew
+def test_every_draw_is_detected_and_undone(draw):
+    for count in (0, 1, 0, 2, 312, 624, 0):  # 624 words are one refill of the generator
         DRAWS[draw]()
+        before = plain(rng_state.get_state())
+        with seeding.seed_scope(seeding.GLOBAL_RNGS) as seed:
+            seed(0, 0)
+            for _ in range(count):
+                DRAWS[draw]()
+            assert seeding.has_drawn(seeding.GLOBAL_RNGS) == bool(count)
+        assert plain(rng_state.get_state()) == before
 
 
 def test_samples_that_draw_nothing_are_not_seeded(monkeypatch):
     seeded, reseed = [], seeding.reseed
     monkeypatch.setattr(seeding, "reseed", lambda *arguments: seeded.append(reseed(*arguments)))
     take(tp.Feed(range(1000), 8, transform=abs))
-    assert len(seeded) == maker._PROBED_SAMPLES
+    assert len(seeded) == fetcher._PROBED_SAMPLES + (1000 - fetcher._PROBED_SAMPLES) // 8  # then once for each batch
 
 
 def test_a_getitems_that_is_not_the_samples_is_not_used():

@@ -20,8 +20,8 @@ from hypothesis.extra import numpy as arrays
 
 import torchpipe as tp
 from tests.data.helpers import Noisy, plain, resources, take
-from torchpipe.data import cache, store
-from torchpipe.data.fingerprint import fingerprint
+from torchpipe.data import cache, opened_files, store
+from torchpipe.data.cache_key import stable_hash
 
 Pair = collections.namedtuple("Pair", "first second")
 SETTINGS = {"scale": 1}
@@ -144,7 +144,7 @@ def defined(text):
 )
 def test_the_fingerprint_sees_code_and_settings_but_not_line_numbers(text):
     first, moved, changed = (
-        fingerprint(defined(code)) for code in (text.format(1), "\n" + text.format(1), text.format(2))
+        stable_hash(defined(code)) for code in (text.format(1), "\n" + text.format(1), text.format(2))
     )
     assert first == moved != changed
 
@@ -156,7 +156,7 @@ def scaled(sample, names=frozenset("abcdef"), step=functools.partial(abs)):  # n
 def test_the_fingerprint_is_the_same_in_another_process():
     code = "from tests.data.test_cache import *; print(fingerprint([Noisy(3), scaled, Frozen(np.arange(3))]))"
     other = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(__file__).parents[2])
-    assert other.stdout.strip() == fingerprint([Noisy(3), scaled, Frozen(np.arange(3))]), other.stderr
+    assert other.stdout.strip() == stable_hash([Noisy(3), scaled, Frozen(np.arange(3))]), other.stderr
 
 
 def test_any_damage_rebuilds_the_cache(tmp_path):
@@ -243,6 +243,19 @@ def test_a_cache_follows_one_file_that_loading_reads(stem, read, options, tmp_pa
     (rows / f"{stem}37.txt").write_text("11")
     assert total()[0] == 50
     assert functions == (open, io.open, os.listdir, socket.socket.connect)
+
+
+def test_builds_that_overlap_leave_no_wrapper_behind(tmp_path):
+    functions, first_paths, second_paths = (open, os.listdir, socket.socket.connect), set(), set()
+    first, second = opened_files.recording(first_paths), opened_files.recording(second_paths)
+    first.__enter__()
+    with second:
+        kept = os.listdir
+        first.__exit__(None, None, None)
+        os.listdir(path=tmp_path)
+    kept(tmp_path.parent)
+    assert (first_paths, second_paths) == (set(), {str(tmp_path)})
+    assert functions == (open, os.listdir, socket.socket.connect)
 
 
 @pytest.mark.parametrize("reads_files", [False, True])

@@ -22,7 +22,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 
 import torchpipe as tp
 from tests.data.helpers import take
-from torchpipe.data.fingerprint import Found, fingerprint
+from torchpipe.data.cache_key import WalkReport, stable_hash
 
 SCALE = {"by": 1}
 
@@ -138,8 +138,8 @@ def palette(colour):
     ],
 )
 def test_the_fingerprint_sees_what_is_not_in_an_objects_attributes(make):
-    found = Found()
-    assert fingerprint(make(1), found=found) == fingerprint(make(1)) != fingerprint(make(2)) and not found.unseen
+    found = WalkReport()
+    assert stable_hash(make(1), found=found) == stable_hash(make(1)) != stable_hash(make(2)) and not found.unreadable
 
 
 def test_an_image_file_that_is_open_counts_by_its_file_and_stays_undecoded(tmp_path):
@@ -148,7 +148,7 @@ def test_an_image_file_that_is_open_counts_by_its_file_and_stays_undecoded(tmp_p
         Image.new("L", (2, 2), grey).save(tmp_path / "a.png")
         os.utime(tmp_path / "a.png", (grey, grey))
         with Image.open(tmp_path / "a.png") as image:
-            digests.append(fingerprint(image))
+            digests.append(stable_hash(image))
             assert image.tile
     assert digests[0] != digests[1]
 

@@ -159,7 +159,7 @@ def test_a_distributed_sampler_is_left_alone_but_told_the_epoch():
 def test_a_mapping_restarts_at_the_same_step_on_all_ranks():
     def work():
         feed = tp.Feed({"long": list(range(7)), "short": loader(5, 1, False)})
-        return [take(feed), take(feed)], len(feed), feed.state_dict()["members"][1]["passes"]
+        return [take(feed), take(feed)], len(feed), feed.state_dict()["reader"]["members"][1]["passes"]
 
     (first, *facts), (second, *same) = on_ranks(2, work)
     assert facts == same == [4, 4]

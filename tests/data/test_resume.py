@@ -254,6 +254,37 @@ def test_state_in_the_data_resumes_in_evaluation(kind):
     assert_resumes_from_everywhere(lambda: EVERY[kind](5, 2), 1, training=False, limit=2)
 
 
+CUT_SHORT = ["pack", "shuffled pack", "buffer with state", "restarting stream", "stream with state in threads"]
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("kind", [*CUT_SHORT, "mix", "shuffled mix"])
+def test_a_stream_resumes_after_a_pass_that_was_cut_short(kind, training):
+    assert_resumes_from_everywhere(lambda: EVERY[kind](9, 2), 1, training=training, passes=3, limit=2)
+
+
+@pytest.mark.parametrize("kind", CUT_SHORT)
+def test_a_stream_in_a_mapping_resumes_from_every_position(kind):
+    assert_resumes_from_everywhere(lambda: {"stream": EVERY[kind](5, 2), "long": list(range(7))}, 1, passes=3)
+
+
+def test_reading_ahead_loses_nothing_when_a_training_pass_is_cut_short():
+    def passes(threads):
+        cursor = Cursor(tp.Feed(Stateful(20), 2, threads=threads), training=True)
+        return [seen for seen, *_ in moves(cursor, 3, 2) if seen != "end"]
+
+    assert [batch for batch, _ in passes(2)] == [batch for batch, _ in passes(0)]
+
+
+def test_an_evaluation_that_went_back_to_its_start_is_saved_at_its_start():
+    cursor, fresh = (Cursor(EVERY["pack"](9, 2), training=False) for _ in range(2))
+    start = cursor.state_dict()
+    first = read(cursor, 2)
+    cursor.load_state_dict(start)
+    fresh.load_state_dict(cursor.state_dict())
+    assert read(fresh, 2) == first
+
+
 @pytest.mark.parametrize("worlds", [(2, 1), (1, 2)])
 def test_a_loaders_generator_carries_on_with_other_ranks(worlds):
     def work(world, state, counts):
@@ -333,13 +364,18 @@ def test_a_peek_waits_for_no_other_rank_and_an_empty_feed_says_why():
         tp.Feed([], 2).peek()
 
 
-def test_a_position_is_of_format_1_unless_it_holds_more():
-    plain_feed, counting = tp.Feed(range(4), 2), tp.Feed(Counter(4), 2)
-    assert plain_feed.state_dict()["format"] == 1 and counting.state_dict()["format"] == 2
-    earlier = {key: value for key, value in counting.state_dict().items() if key != "more"}
-    counting.load_state_dict({**earlier, "format": 1})
+def test_a_position_of_a_newer_format_is_refused():
+    feed = tp.Feed(Counter(4), 2)
+    assert feed.state_dict()["format"] == 3
     with pytest.raises(tp.CheckpointError, match="newer"):
-        counting.load_state_dict({**earlier, "format": 3})
+        feed.load_state_dict({**feed.state_dict(), "format": 4})
+
+
+def test_format_1_opens_for_data_whose_state_it_lacks():
+    state = {"format": 1, "data": {"kind": "samples", "length": 4, "order": "fixed"}, "processes": 1, "seed": 0}
+    feed = tp.Feed(Counter(4), 2)
+    feed.load_state_dict(state | {"passes": 1, "pass": 0, "offset": 2, "done": False, "start": None, "generators": []})
+    assert take(feed) == [[102, 203]]
 
 
 def test_format_2_still_opens():

@@ -126,7 +126,7 @@ def test_a_source_with_state_is_not_replayed(position, setting):
     take(feed, position)
     fresh = tp.Feed(source := Stateful(12), size, threads=threads)
     fresh.load_state_dict(through_disk(feed.state_dict()))
-    assert through_disk(fresh.state_dict())["source"] == {"position": position * (size or 1)}
+    assert through_disk(fresh.state_dict())["reader"]["source_state"] == {"position": position * (size or 1)}
     assert take(fresh) == whole[position:]
     assert source.reads == 12 - position * (size or 1)
     assert take(fresh) == whole
@@ -135,7 +135,7 @@ def test_a_source_with_state_is_not_replayed(position, setting):
 def test_saved_state_that_would_go_unused_is_an_error():
     feed = tp.Feed(Stateful(5))
     take(feed, 2)
-    with pytest.raises(tp.CheckpointError, match="state of the source's own"):
+    with pytest.raises(tp.CheckpointError, match="source's own state_dict"):
         tp.Feed(iter(range(5))).load_state_dict(feed.state_dict())
 
 

@@ -198,9 +198,11 @@ def test_torch_still_has_the_private_parts_that_are_used():
         assert {"_thread", "_reader", "_writer"} <= vars(iterator._worker_result_queue).keys()
         # These exist only with a GPU.
         assert {"_pin_memory_thread", "_pin_memory_thread_done_event"} <= set(type(iterator).__init__.__code__.co_names)
-        assert hasattr(torch._C, "_remove_worker_pids") and hasattr(torch_private.worker, "_worker_info")
+        assert (
+            hasattr(torch._C, "_remove_worker_pids") and "_worker_info" in torch.utils.data.get_worker_info.__globals__
+        )
     finally:
-        torch_private.stop_kept_workers(loader)
+        torch_private.stop_persistent_workers(loader)
     package = Path(torch_private.__file__).parent
     pattern = r"(loader|source|items)\._(iterator|workers|sampler_iter)|torch\._C|data\._utils"
     assert [path.name for path in package.rglob("*.py") if re.search(pattern, path.read_text())] == ["torch_private.py"]
@@ -307,7 +309,30 @@ def test_a_signal_handler_can_interrupt_the_wait_for_a_hung_worker_or_thread(tmp
     assert not list(tmp_path.iterdir())
 
 
+RENAMED = """
+from torch.utils.data import DataLoader, dataloader
+
+names = ["_SingleProcessDataLoaderIter", "_MultiProcessingDataLoaderIter"]
+single, multi = (vars(dataloader).pop(name) for name in names)
+DataLoader._get_iterator = lambda self: (multi if self.num_workers else single)(self)
+
+
+import torchpipe as tp
+
+for workers in (0, 1):
+    feed, resumed = (tp.Feed(DataLoader(range(4), 2, num_workers=workers)) for _ in range(2))
+    next(iter(feed))
+    resumed.load_state_dict(feed.state_dict())
+    print([batch.tolist() for batch in resumed])
+"""
+
+
+def test_the_package_imports_and_resumes_if_torch_renames_its_loader_iterators(tmp_path):
+    result = run_script(str(tmp_path), "-c", RENAMED)
+    assert result.stdout.splitlines() == ["[[2, 3]]"] * 2, result.stderr
+
+
 def test_a_torch_that_keeps_its_workers_elsewhere_is_reported(monkeypatch):
-    monkeypatch.setattr(torch_private, "_WORKERS_ARE_IN", ("_renamed",))
+    monkeypatch.setattr(torch_private, "_WORKER_ATTRIBUTES", ("_renamed",))
     with pytest.warns(tp.TorchpipeWarning, match="cannot find a DataLoader's workers"):
         assert take(tp.Feed(DataLoader(range(4), 2, num_workers=1))) == [[0, 1], [2, 3]]

@@ -1,4 +1,4 @@
-"""Feeds, which turn data into batches, and the data sets and batch operators that go with them."""
+"""Feeds, which turn data into batches, and the datasets and batch operators that go with them."""
 
 from torchpipe.data.augment import Normalize, RandomFlip
 from torchpipe.data.collate import pad_collate

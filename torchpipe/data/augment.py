@@ -1,4 +1,4 @@
-"""Operators on whole batches of inputs. They stand left of a Step, or serve as a Feed's ``batch_transform``."""
+"""Operators on whole batches of inputs. They come before a Step, or serve as a Feed's ``batch_transform``."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,8 +29,8 @@ class RandomFlip(Operation):
         self.p, self.vertical = p, vertical
 
     def forward(self, data: Any) -> Any:
-        where = current.get()
-        if where is not None and where.module is not None and not where.training:
+        context = current.get()
+        if context is not None and context.module is not None and not context.training:
             return data
         images = next((tensor for tensor in nested.tensors(data) if tensor.ndim >= 3), None)
         if images is None:
@@ -54,7 +54,7 @@ class Normalize(Operation):
 
     Args:
         mean: One number, or one for each channel.
-        std: Likewise.
+        std: One number, or one for each channel.
         dim: The channels' dimension in the batch.
     """
 
@@ -65,22 +65,21 @@ class Normalize(Operation):
         self.dim = dim
         if not all(value > 0 for value in self.std):
             raise PipelineError(f"Normalize's std must be above 0, not {self.std}. For a constant feature, give 1.")
-        self._constants: dict[
-            Any, list[Tensor]
-        ] = {}  # by device and dtype, so that a batch needs no copy from the host
+        # Mean and std by device and dtype, so that a batch needs no copy from the host.
+        self._constants: dict[Any, list[Tensor]] = {}
 
     def forward(self, data: Any) -> Any:
-        waiting = True
+        is_pending = True
 
         def first(tensor: Tensor) -> Tensor:
-            nonlocal waiting
-            if not waiting or not (tensor.dtype == torch.uint8 or tensor.is_floating_point()):
+            nonlocal is_pending
+            if not is_pending or not (tensor.dtype == torch.uint8 or tensor.is_floating_point()):
                 return tensor
-            waiting = False
+            is_pending = False
             return self._normalized(tensor)
 
         result = nested.map_tensors(first, data)
-        if waiting:
+        if is_pending:
             raise PipelineError("Normalize found no uint8 or floating tensor in the batch. Convert the inputs first.")
         return result
 
@@ -96,7 +95,7 @@ class Normalize(Operation):
             shape[self.dim] = -1
         key = values.device, values.dtype
         constants = self._constants.get(key) or [values.new_tensor(given) for given in (self.mean, self.std)]
-        # Tensors that a tracer or inference mode made are of no use afterwards.
+        # Tensors that a tracer or inference mode made cannot be reused later.
         if type(constants[0]) is Tensor and not constants[0].is_inference():
             self._constants[key] = constants
         return (values - constants[0].view(shape)).div_(constants[1].view(shape))

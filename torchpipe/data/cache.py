@@ -1,4 +1,4 @@
-"""A Store in a file. ``docs/formats.rst`` gives the format."""
+"""A Feed's cache: a SampleStore in a file, which is rebuilt when it is stale or damaged."""
 
 import contextlib
 import itertools
@@ -13,91 +13,93 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchpipe.data import opened, store
-from torchpipe.data.fingerprint import Found, fingerprint, glance
+from torchpipe.data import opened_files, store
+from torchpipe.data.cache_key import WalkReport, shallow_walk, stable_hash
 from torchpipe.storage import files
 from torchpipe.utils.errors import PipelineError, warn
 
-FORMAT = 1
+FORMAT = 1  # docs/formats.rst has the layout
 _MAGIC = b"torchpipe cache\n"
-_NO_DATA = ("/proc/", "/sys/", "/dev/", opened.SERVER)
+_NO_DATA = ("/proc/", "/sys/", "/dev/", opened_files.SERVER)
 _FOOTER = struct.Struct("<QI")  # the header's length, and the CRC-32 of all that comes before the footer
 
 
-class Origin(NamedTuple):
-    """What a cache is made from. ``records(opened)`` loads the samples, and adds the files that it opens."""
+class CacheInputs(NamedTuple):
+    """What a cache is built from. ``encode(paths)`` loads the samples, and adds the opened files to ``paths``."""
 
     source: Any
     transform: Any
     cache_key: str | None
-    records: Callable[[set[str]], Generator[store.Record, None, None]]
+    encode: Callable[[set[str]], Generator[store.EncodedSample, None, None]]
 
-    def key(self, found: Found | None = None) -> str:
+    def key(self, found: WalkReport | None = None) -> str:
         named = [] if self.cache_key is None else [self.cache_key]
-        return fingerprint([self.source, self.transform, *named], found=found)
+        return stable_hash([self.source, self.transform, *named], found=found)
 
-    def refuse_unseen(self, found: Found, paths: Container[str] = ()) -> None:
-        unseen = sorted(found.unseen) + ["a server"] * (opened.SERVER in paths)
-        if unseen and self.cache_key is None:
+    def require_key_if_opaque(self, found: WalkReport, paths: Container[str] = ()) -> None:
+        """Raise if the samples depend on something whose changes cannot be detected, and there is no ``cache_key``."""
+        unreadable = sorted(found.unreadable) + ["a server"] * (opened_files.SERVER in paths)
+        if unreadable and self.cache_key is None:
             raise PipelineError(
-                f"A cache cannot see a change in {' or in '.join(unseen)}, which this Feed's source or transform uses.",
+                f"A cache cannot detect a change in {' or in '.join(unreadable)}, "
+                "which this Feed's source or transform uses.",
                 'Name the version of the data, as in cache_key="v1", and give a new name after each change.',
             )
 
 
-def load(folder: Path, origin: Origin) -> store.Store:
-    """The cached samples of this source and transform. A file that is missing, stale or damaged is built first."""
+def load(folder: Path, inputs: CacheInputs) -> store.SampleStore:
+    """Open the cached samples of this source and transform. Build the file first if it is missing, stale or damaged."""
     # Several Feeds can share a folder, while a new version of the same data replaces the old one.
-    role = getattr(origin.transform, "__qualname__", type(origin.transform).__qualname__)
-    path = folder / f"{fingerprint([origin.source, role], files=False, code=False)[:16]}.feed"
-    key = origin.key(found := Found())
-    origin.refuse_unseen(found)
+    transform_name = getattr(inputs.transform, "__qualname__", type(inputs.transform).__qualname__)
+    path = folder / f"{stable_hash([inputs.source, transform_name], files=False, code=False)[:16]}.feed"
+    key = inputs.key(found := WalkReport())
+    inputs.require_key_if_opaque(found)
     paths: set[str] = set()
 
-    def records() -> Generator[store.Record, None, None]:
-        with contextlib.closing(origin.records(paths)) as made:
-            for record in itertools.islice(made, 1):  # a dataset may connect only as it loads
-                origin.refuse_unseen(glance([origin.source, origin.transform]), paths)
+    def encoded() -> Generator[store.EncodedSample, None, None]:
+        with contextlib.closing(inputs.encode(paths)) as encoding:
+            for record in itertools.islice(encoding, 1):  # a dataset may connect only as it loads
+                inputs.require_key_if_opaque(shallow_walk([inputs.source, inputs.transform]), paths)
                 yield record
-            yield from made
-        origin.refuse_unseen(found, paths)
+            yield from encoding
+        inputs.require_key_if_opaque(found, paths)
 
-    def inputs() -> dict[str, Any]:
-        """The files and folders that the samples came from, beyond those that count in the key."""
+    def dependencies() -> dict[str, Any]:
+        """The files and folders that the samples came from, apart from those that are in the cache key."""
         files = sorted(file for file in paths - found.files - {*sys.path, os.curdir} if not file.startswith(_NO_DATA))
         listed = set(filter(os.path.isdir, files))
         known = found.files.union(files) - listed
-        named = found.folders | listed if origin.cache_key is None else ()
-        folders = opened.unaccounted(named, known if len(known) >= len(origin.source) else ())
-        return {"files": files, "folders": folders, "version": opened.version(files, folders, folder)}
+        named = found.folders | listed if inputs.cache_key is None else ()
+        folders = opened_files.unobserved_folders(named, known if len(known) >= len(inputs.source) else ())
+        return {"files": files, "folders": folders, "version": opened_files.version(files, folders, folder)}
 
     def is_current(header: dict[str, Any]) -> bool:
         if "version" in header:
-            return bool(header["version"] == opened.version(header["files"], header["folders"], folder))
-        with contextlib.closing(records()) as made:  # the header does not say what was read, so the first samples must
-            next(made, None)
-        return not (inputs()["files"] or inputs()["folders"])
+            return bool(header["version"] == opened_files.version(header["files"], header["folders"], folder))
+        with contextlib.closing(encoded()) as encoding:  # the header lists no files, so see what the first samples open
+            next(encoding, None)
+        return not (dependencies()["files"] or dependencies()["folders"])
 
     _remove_abandoned(folder)
     if path.exists():
         try:
             samples, header = _open_with_header(path, key, verify=True)
-        except _Stale:
+        except _StaleCache:
             pass
         except (ValueError, KeyError, TypeError, struct.error):
             warn(f"The cache {path} is damaged, so it is built again.")
         else:
             if is_current(header):
                 return samples
-            del samples  # Windows replaces no file that is mapped
-    with contextlib.closing(records()) as made:
-        # A transform may fill in a counter or a lazy attribute as it runs. That makes it no other transform.
-        _write(path, made, lambda: {"keys": [key, origin.key()], **inputs()})
+            del samples  # Windows cannot replace a memory-mapped file
+    with contextlib.closing(encoded()) as encoding:
+        # A transform may change a counter or a lazy attribute as it runs, so the key from after the build is valid too.
+        _write(path, encoding, lambda: {"keys": [key, inputs.key()], **dependencies()})
     return _open(path, key)
 
 
 def _lock(path: Path, until: contextlib.ExitStack) -> None:
-    """Raises OSError if another process is writing the file. Windows needs no lock: it deletes no open file."""
+    """Lock a file, or raise OSError if another process is writing it. Windows never deletes an open file anyway."""
     if sys.platform != "win32":
         import fcntl
 
@@ -107,19 +109,19 @@ def _lock(path: Path, until: contextlib.ExitStack) -> None:
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """Remove what killed builds left behind."""
+    """Remove the partial files that killed builds left behind."""
     for partial in folder.glob(".partial-*.feed"):
         with contextlib.suppress(OSError), contextlib.ExitStack() as locks:
-            if partial.stat().st_size:  # an empty one may be about to be locked
+            if partial.stat().st_size:  # an empty file may be about to be locked
                 _lock(partial, locks)
                 partial.unlink()
 
 
-class _Stale(RuntimeError):
+class _StaleCache(RuntimeError):
     pass
 
 
-def _write(path: Path, records: Any, about: Callable[[], dict[str, Any]]) -> None:
+def _write(path: Path, samples: Any, describe: Callable[[], dict[str, Any]]) -> None:
     checksum = 0
     with contextlib.ExitStack() as locks, files.atomic(path) as temporary, open(temporary, "wb") as file:
         with contextlib.suppress(OSError):  # some mounts have no locks
@@ -132,18 +134,18 @@ def _write(path: Path, records: Any, about: Callable[[], dict[str, Any]]) -> Non
 
         out(_MAGIC)
         file.flush()
-        index, layouts, _ = store.write(records, out)
+        index, layouts, _ = store.write(samples, out)
         out(index.tobytes())
-        header = json.dumps({"format": FORMAT, **about(), "samples": len(index), "layouts": layouts}).encode()
+        header = json.dumps({"format": FORMAT, **describe(), "samples": len(index), "layouts": layouts}).encode()
         out(header)
         file.write(_FOOTER.pack(len(header), checksum))
 
 
-def _open(path: Path, key: str, verify: bool = False) -> store.Store:
+def _open(path: Path, key: str, verify: bool = False) -> store.SampleStore:
     return _open_with_header(path, key, verify)[0]
 
 
-def _open_with_header(path: Path, key: str, verify: bool) -> tuple[store.Store, dict[str, Any]]:
+def _open_with_header(path: Path, key: str, verify: bool) -> tuple[store.SampleStore, dict[str, Any]]:
     mapped = np.asarray(np.memmap(path, np.uint8, "r"))
     body = mapped[: -_FOOTER.size]
     header_size, checksum = _FOOTER.unpack(mapped[-_FOOTER.size :].tobytes())
@@ -151,9 +153,9 @@ def _open_with_header(path: Path, key: str, verify: bool) -> tuple[store.Store, 
         raise ValueError
     header = json.loads(body[-header_size:].tobytes())
     if header["format"] != FORMAT or key not in header["keys"]:
-        raise _Stale(f"The cache {path} was replaced by another Feed. Give each a cache folder of its own.")
+        raise _StaleCache(f"The cache {path} was replaced by another Feed. Give each a cache folder of its own.")
     index_start = len(body) - header_size - 16 * header["samples"]
     index = body[index_start:-header_size].view("<i8").reshape(-1, 2)
-    samples = store.Store(body[len(_MAGIC) : index_start], index, header["layouts"])
+    samples = store.SampleStore(body[len(_MAGIC) : index_start], index, header["layouts"])
     samples.reopen = _open, (path, key)
     return samples, header

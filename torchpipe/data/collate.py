@@ -1,4 +1,4 @@
-"""Joining samples into a batch."""
+"""Collating samples into a batch."""
 
 import dataclasses
 import numbers
@@ -18,12 +18,12 @@ class UnevenSamples(ValueError):
 
 
 def fits_tensor(dtype: np.dtype[Any]) -> bool:
-    """Whether torch has a dtype for this one of NumPy's."""
+    """Whether torch has an equivalent of this NumPy dtype."""
     return dtype.kind in "biufc" and dtype.char not in "gG"
 
 
 def to_tensor(array: Any) -> Tensor:
-    """A tensor of an array's values and dtype, which shares its memory where torch can."""
+    """Convert an array to a tensor of the same dtype, sharing its memory where possible."""
     plain = np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A", "E"])
     if min(plain.strides, default=0) < 0:  # reversed along a size of 1, which NumPy still calls contiguous
         plain = plain.copy()
@@ -31,7 +31,7 @@ def to_tensor(array: Any) -> Tensor:
 
 
 def copied(value: Any) -> Any:
-    """``value`` with copies of its tensors and arrays, to hand to code that may work in place."""
+    """Copy the tensors and arrays in ``value``, for code that may work in place."""
     fresh = nested.map_leaves(_copy_leaf, value)
     return value.copy() if fresh is value and isinstance(value, (list, dict)) else fresh
 
@@ -46,7 +46,7 @@ def collate(samples: Sequence[Any]) -> Any:
 
 
 def collate_columns(columns: Mapping[str, Any]) -> dict[str, Any]:
-    """What ``collate`` makes of the rows of these columns. One that is stacked already stays as it is."""
+    """Return what ``collate`` would make of the rows of these columns. A column that is a tensor stays as it is."""
 
     def joined(name: str, column: Any) -> Any:
         if isinstance(column, np.ndarray) and fits_tensor(column.dtype):

@@ -1,7 +1,7 @@
-"""A description of what repeats in data, to tell whether a run resumes on the data that it began with.
+"""Checksums of the data's columns, with which a resume detects that the data is not what the run began with.
 
-Rows are sampled, so the cost does not grow with the data. No sample is loaded: a dataset counts by the attributes
-that loading reads and does not change. A cache's key, in ``fingerprint.py``, reads every byte and all code instead.
+Rows are sampled, so the cost does not grow with the data.
+No sample is loaded: a dataset counts by the attributes that its loading code reads and does not change.
 """
 
 import collections
@@ -12,7 +12,7 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,32 +20,59 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from torchpipe.data import hugging_face
-from torchpipe.data.attribute_use import use_by
 from torchpipe.data.feed import Feed
-from torchpipe.data.fingerprint import attributes_of
-from torchpipe.data.table import Table, is_array, is_indexed, is_sparse_matrix, length_of
+from torchpipe.data.introspection import attribute_use, attributes_of
+from torchpipe.data.table import Table, cpu_tensors, is_array, is_indexed, is_sparse_matrix, length_of
 from torchpipe.distributed import ranks
 from torchpipe.utils.state_dicts import has_state, is_sharded
 
-_NUMBERS = 1 << 15  # that are read of one column
-_RUNS = 64  # of consecutive rows, since a file on disk is read by pages
+_MAX_NUMBERS = 1 << 15  # about this many are read from one column
+_RUNS = 64  # in this many runs of consecutive rows, since a memory-mapped file is read by pages
 _FEW = 32
-_MOST_SORTED = 10_000
+_MAX_SORTED_KEYS = 10_000
 _MAX_DEPTH = 8
-_LOADING = ("__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "set_epoch")
+_LOADING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "set_epoch")
 _SCALARS = (int, float, np.number, np.bool_)
+# The (path, checksum) of columns that runs in this process have changed, as those runs left them.
+# A later run, as from a notebook cell, gets the changed column in a new Feed, and must not take that for an edit.
+# Lists cannot be weakly referenced, so this cannot be tied to the data. It is bounded, and holds only short strings.
+_changed_by_runs: collections.deque[tuple[str, str]] = collections.deque(maxlen=1024)
 
 
-def describe(data: Any) -> dict[str, str]:
-    """A digest of each column, list of files and list of indices in ``data``, by its path."""
-    described = {}
-    for path, column in _columns(data, "", {}):
-        with contextlib.suppress(Exception):  # what cannot be read is not compared, and stops no run
-            described[path.lstrip(".")] = _digest(column)
-    return described
+class DataDescription:
+    """The checksums of a Feed's columns, without the columns that the run changes, such as a replay buffer."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        # No column of a tuple of tensors can be replaced, so one walk is enough.
+        is_fixed = cpu_tensors(feed._settings.columns) and not feed._settings.samplers
+        self._columns = list(_columns(feed, "", {})) if is_fixed else None
+        self._initial = describe(feed, self._columns)
+        self.checksums = dict(entry for entry in self._initial.items() if entry not in _changed_by_runs)
+
+    def drop_changed(self) -> dict[str, str]:
+        """Remove the columns that have changed from ``checksums``. Return the current checksums of all columns."""
+        now = describe(self._feed, self._columns)
+        for path in [path for path, checksum in self.checksums.items() if now.get(path) != checksum]:
+            del self.checksums[path]
+        return now
+
+    def end_run(self) -> None:
+        """Remember the changed columns for later runs in this process."""
+        _changed_by_runs.extend(self.drop_changed().items() - self._initial.items() - set(_changed_by_runs))
+
+
+def describe(data: Any, columns: Iterable[tuple[str, Any]] | None = None) -> dict[str, str]:
+    """A checksum of each column, list of files and list of indices in ``data``, by path. ``columns`` skips the walk."""
+    checksums = {}
+    for path, column in _columns(data, "", {}) if columns is None else columns:
+        with contextlib.suppress(Exception):  # an unreadable column is not compared, and must not stop a run
+            checksums[path.lstrip(".")] = _column_checksum(column)
+    return checksums
 
 
 def _columns(value: Any, path: str, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield each column that is reachable from ``value``, with its path."""
     if id(value) in seen or isinstance(value, (str, bytes, torch.nn.Module)) or hugging_face.is_stream(value):
         return
     seen[id(value)] = value
@@ -86,7 +113,7 @@ def _parts_of_loader(loader: Any, path: str) -> list[tuple[str, Any]]:
     owner = loader._settings if isinstance(loader, Feed) else loader
     source = owner.source if isinstance(loader, Feed) else loader.dataset
     if isinstance(loader, Feed):
-        if owner.sharded and not isinstance(source, Feed):  # comparable only with the same share of the same split
+        if owner.sharded and not isinstance(source, Feed):  # comparable only with the same shard
             path = f"{path}.rank {ranks.rank()} of {ranks.world_size()}"
         if isinstance(source, Mapping):
             return [(f"{path}.{key}", member) for key, member in source.items()]
@@ -95,9 +122,9 @@ def _parts_of_loader(loader: Any, path: str) -> list[tuple[str, Any]]:
 
 
 def _attributes(owner: Any) -> Iterator[tuple[str, Any]]:
-    """Those of a dataset or sampler that loading reads, and that neither loading nor a resume changes."""
-    use = use_by(type(owner), _LOADING)
-    restored = use_by(type(owner), ("state_dict", "load_state_dict")).read if has_state(owner) else set()
+    """The attributes of a dataset or sampler that loading reads, and that neither loading nor a resume changes."""
+    use = attribute_use(type(owner), _LOADING_METHODS)
+    restored = attribute_use(type(owner), ("state_dict", "load_state_dict")).read if has_state(owner) else set()
     if not restored.isdisjoint(("__dict__", "vars", "getattr", "setattr")):
         return
     count = (length_of(owner) if is_indexed(owner) else None) or sys.maxsize
@@ -108,12 +135,12 @@ def _attributes(owner: Any) -> Iterator[tuple[str, Any]]:
             yield name, value
         elif len(value) <= min(count - 1, 8 * _FEW):  # columns, perhaps among settings
             yield name, {key: part for key, part in value.items() if is_indexed(part) and len(part) >= count}
-        elif count <= len(value) <= _MOST_SORTED and {type(key) for key in value} in ({str}, {int}):
+        elif count <= len(value) <= _MAX_SORTED_KEYS and {type(key) for key in value} in ({str}, {int}):
             yield name, [(key, value[key]) for key in sorted(value)]
 
 
 def _runs(length: int, most: int) -> list[slice]:
-    """At most ``most`` rows, from the first to the last."""
+    """Slices that cover at most ``most`` rows, spread from the first row to the last."""
     if length <= most:
         return [slice(0, length)]
     runs = min(_RUNS, most)
@@ -125,12 +152,12 @@ def _rows(length: int, most: int) -> Any:
     return np.concatenate([np.arange(run.start, run.stop) for run in _runs(length, most)])
 
 
-def _digest(column: Any) -> str:
+def _column_checksum(column: Any) -> str:
     fields: dict[str, list[Any]] = collections.defaultdict(list)
-    _flatten(column, "", _NUMBERS, fields)
+    _flatten(column, "", _MAX_NUMBERS, fields)
     digest = hashlib.blake2b(digest_size=6)
     for field, leaves in sorted(fields.items()):
-        # The folder that a field's file names share is left out, so moving it is no difference.
+        # The common folder of a field's file names is left out, so that moving the folder changes nothing.
         texts = [leaf for leaf in leaves if isinstance(leaf, str) and leaf]
         cut = os.path.commonprefix(texts).rfind(os.sep) + 1  # noqa: RUF071
         digest.update(ascii((field, [leaf[cut:] if isinstance(leaf, str) else leaf for leaf in leaves])).encode())
@@ -142,9 +169,11 @@ def _flatten(value: Any, field: str, budget: int, fields: dict[str, list[Any]]) 
     if isinstance(value, (str, os.PathLike)):
         fields[field].append(str(os.fspath(value))[:4096])
     elif isinstance(value, (bytes, *_SCALARS)):
-        fields[field].append(value.item() if isinstance(value, np.generic) else _checksum(value))
+        fields[field].append(value.item() if isinstance(value, np.generic) else _hash_if_bytes(value))
     elif field.count("/") > _MAX_DEPTH:
         return
+    elif isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind not in "OUTV"):
+        fields[field].append((tuple(value.shape), _hash_if_bytes(_sampled(value, budget))))
     elif is_sparse_matrix(value):
         rows = value.tocsr()
         _flatten((value.shape, rows.indptr, rows.indices, rows.data), field, budget, fields)
@@ -153,8 +182,6 @@ def _flatten(value: Any, field: str, budget: int, fields: dict[str, list[Any]]) 
         parts = [part for _, part in rows.items()] if hasattr(rows, "items") and rows.ndim > 1 else [rows]
         for number, part in enumerate([[len(value)], *(part.to_numpy() for part in parts[: 8 * _FEW])]):
             _flatten(part, f"{field}/{number}", budget, fields)
-    elif isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind not in "OUTV"):
-        fields[field].append((tuple(value.shape), _checksum(_sampled(value, budget))))
     elif isinstance(value, (list, range)) or (isinstance(value, (tuple, np.ndarray)) and _is_rows(value)):
         _flatten_rows(value, field, budget, fields)
     elif isinstance(value, (tuple, Mapping)) or dataclasses.is_dataclass(type(value)):
@@ -173,7 +200,9 @@ def _flatten_rows(rows: Any, field: str, budget: int, fields: dict[str, list[Any
         numbers = list(itertools.chain.from_iterable(rows[run] for run in _runs(len(rows), budget)))
         if all(issubclass(kind, _SCALARS) for kind in set(map(type, numbers))):
             array = np.array(numbers)
-            fields[field].append(((len(rows),), numbers if array.dtype.kind == "O" else _checksum(array.tobytes())))
+            fields[field].append(
+                ((len(rows),), numbers if array.dtype.kind == "O" else _hash_if_bytes(array.tobytes()))
+            )
             return
     fields[field].append(len(rows))
     are_texts = len(rows) and isinstance(rows[0], (str, os.PathLike))
@@ -183,7 +212,7 @@ def _flatten_rows(rows: Any, field: str, budget: int, fields: dict[str, list[Any
 
 
 def _sampled(array: Any, budget: int) -> bytes:
-    """The bytes of some rows, thinned out if they are long, whatever the device and the layout in memory."""
+    """The bytes of some rows, subsampled if the rows are long. Device and memory layout make no difference."""
     if isinstance(array, torch.Tensor):
         if array.is_meta or array.layout != torch.strided or array.is_quantized or is_sharded(array):
             return b""
@@ -197,5 +226,5 @@ def _sampled(array: Any, budget: int) -> bytes:
     return np.asarray(array, array.dtype.newbyteorder("<")).tobytes()
 
 
-def _checksum(value: Any) -> Any:
+def _hash_if_bytes(value: Any) -> Any:
     return hashlib.sha1(value, usedforsecurity=False).digest() if isinstance(value, bytes) else value

@@ -1,4 +1,4 @@
-"""Feed: the public face of a source, its settings and its readers."""
+"""Feed: the public class. It checks its arguments, and creates a reader for each use of the data."""
 
 import contextlib
 import copy
@@ -15,17 +15,17 @@ from typing import Any, Literal, Self
 
 from torch.utils.data import DataLoader, DistributedSampler
 
-from torchpipe.data.maker import Batch
-from torchpipe.data.readers.in_workers import InWorkers
-from torchpipe.data.readers.indexed import Indexed, Listed
-from torchpipe.data.readers.loaders import Loaded
-from torchpipe.data.readers.origins import Iterated
-from torchpipe.data.readers.position import ASIDE, Deal, Position, Purpose
-from torchpipe.data.readers.reader import Reader
-from torchpipe.data.readers.source import Source
-from torchpipe.data.readers.streamed import Streamed
-from torchpipe.data.readers.zipped import Zipped
-from torchpipe.data.seeding import tell_epoch
+from torchpipe.data.dataset_tree import call_set_epoch
+from torchpipe.data.fetcher import Batch
+from torchpipe.data.readers.batch_reader import BatchReader
+from torchpipe.data.readers.data_loader import DataLoaderReader, DataLoaderSource
+from torchpipe.data.readers.feed_reader import FeedReader
+from torchpipe.data.readers.indexed import IndexedReader, ListReader
+from torchpipe.data.readers.position import Position, Purpose, Sharding
+from torchpipe.data.readers.stream_sources import IterableSource
+from torchpipe.data.readers.streamed import StreamReader
+from torchpipe.data.readers.worker_stream import WorkerStreamSource
+from torchpipe.data.readers.zipped import ZipReader
 from torchpipe.data.settings import Passes, Settings
 from torchpipe.data.sources import as_batches, as_samples, check_options, name_of
 from torchpipe.data.table import Table, is_indexed, length_of, with_iterators_read
@@ -38,10 +38,10 @@ from torchpipe.utils.errors import PipelineError, one_of, whole_number
 
 
 class Feed:
-    """Turn data into batches. Each ``iter(feed)`` is the next pass.
+    """Turn data into batches. Each ``iter(feed)`` is the next pass over the data, that is, the next epoch.
 
     For a source with indices, the batches depend only on the seed, the pass and the position: never on ``workers``,
-    ``prefetch`` or a restart.
+    ``prefetch`` or a resume.
 
     Args:
         source: Samples: tensors or arrays (one, or a tuple or mapping of columns), a sequence such as a list of
@@ -54,23 +54,23 @@ class Feed:
             pass that needs it.
         device: Where batches are delivered. On CUDA they are copied ahead, on a stream of their own.
         transform: A function of one sample. Its result is what ``preload`` and ``cache`` keep.
-        batch_transform: A function of one batch. It runs afresh on each, in the calling thread, on ``device``.
+        batch_transform: A function of one batch. It runs in the calling thread, on ``device``, and is never cached.
         collate: A function from a list of samples to a batch. The default stacks them field by field.
-        sampler: Indices to use instead of all in turn: a torch Sampler, or any iterable with a length.
+        sampler: The indices to read: a torch Sampler, or any iterable with a length.
         workers: Processes that load, transform and collate. They are kept between passes.
-        threads: Threads that do so, for work that releases the GIL, such as decoding images. Random transforms
+        threads: Threads that do the same, for work that releases the GIL, such as decoding images. Random transforms
             must then draw from :func:`torchpipe.rng`. With ``workers``, each worker has this many.
         prefetch: Batches that each worker or thread, and the copy to a GPU, may be ahead.
         preload: Transform every sample once and keep the results in memory.
-        cache: A folder in which to keep them on disk.
-        sharded: The source already holds only this process's part of the data.
+        cache: A folder in which to keep the transformed samples on disk.
+        sharded: The source already holds only this rank's shard of the data.
         batch_sampler: Gives the list of indices for each batch, in place of ``batch_size``, ``shuffle``, ``sampler``
             and ``drop_last``.
         buffer: How many samples of a stream are held to shuffle it.
-        seek: How a resume reaches its place in a stream. ``"auto"`` uses the source's own state if it has one.
-            ``"replay"`` always reads up to the place. ``"stateless"`` reads nothing again, for a function whose
+        seek: How a resume finds its position in a stream. ``"auto"`` uses the source's ``state_dict`` if it has one.
+            ``"replay"`` always reads up to the position. ``"stateless"`` reads nothing again, for a function whose
             batches depend only on the random generators.
-        cache_key: Names the version of a source that ``cache`` cannot see into, such as a database.
+        cache_key: Names the version of a source whose changes ``cache`` cannot detect, such as a database.
 
     Example::
 
@@ -136,45 +136,44 @@ class Feed:
             cache_key=None if cache_key is None else str(cache_key),
         )
         check_options(self._settings)
-        self._attach()
+        self._init_readers()
 
-    def _attach(self) -> None:
-        self._readers: weakref.WeakSet[Reader] = weakref.WeakSet()
-        self._current: Reader | None = None
-        self._iterator: Callable[[], Any] = lambda: None
-        self._resuming = False
-        self._in_loops: weakref.WeakSet[Reader] = weakref.WeakSet()  # the readers that Loops train on
-        self._process = os.getpid()
+    def _init_readers(self) -> None:
+        self._readers: weakref.WeakSet[FeedReader] = weakref.WeakSet()
+        self._loop_readers: weakref.WeakSet[FeedReader] = weakref.WeakSet()  # the readers that Loops train on
+        self._current: FeedReader | None = None  # the reader of iter(feed)
+        self._iterator: Callable[[], Any] = lambda: None  # a weak reference to the latest iter(feed)
+        self._resuming = False  # load_state_dict was called after the latest iter(feed)
+        self._pid = os.getpid()
         self._latest_variant: Feed | None = None
 
     def _variant(self, **changes: Any) -> "Feed":
-        """A Feed with other settings that shares this one's stored samples and its count of passes."""
+        """A Feed with other settings that shares this Feed's stored samples and pass count."""
         variant = Feed.__new__(Feed)
         variant.__setstate__(dataclasses.replace(self._settings, **changes))
-        variant._settings.original, variant._settings.tap = self._settings, self._settings.tap
-        variant._in_loops = self._in_loops
-        if self._latest_variant is not None:  # beside a Loop, passes are counted by the reader
-            variant._current = variant._reader(Purpose.OUTSIDE)
-            _count_on(variant._current, self._latest_variant._position())
+        variant._settings.original, variant._settings.peekable = self._settings, self._settings.peekable
+        variant._loop_readers = self._loop_readers
+        if self._latest_variant is not None:  # while a Loop trains on the Feed, other readers count their own passes
+            variant._current = variant._reader_after(self._latest_variant._own_reader(), Purpose.OUTSIDE)
         self._latest_variant = variant
         return variant
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        # weakref.finalize would hold the settings, and through a transform that is a method, perhaps this Feed.
-        # At exit this file's globals may be gone, so the test comes as a default argument.
-        if is_finalizing() or getattr(self, "_process", None) != os.getpid():
+        # weakref.finalize would keep the settings alive, and through a transform that is a method, perhaps this Feed.
+        # At exit this module's globals may be gone, so `is_finalizing` is a default argument.
+        if is_finalizing() or getattr(self, "_pid", None) != os.getpid():
             return
         for reader in list(self._readers):
             with contextlib.suppress(ValueError):  # "generator already executing", if a transform dropped the Feed
                 reader.release()
-        self._settings.close()
+        self._settings.executor.close()
 
     def __getstate__(self) -> Settings:
         return self._settings
 
     def __setstate__(self, settings: Settings) -> None:
         self._settings = settings
-        self._attach()
+        self._init_readers()
 
     @property
     def batch_size(self) -> int | None:
@@ -182,111 +181,110 @@ class Feed:
         return self._settings.batch_size
 
     def __len__(self) -> int:
-        """The batches in one pass. With several processes, those of the process that has the most."""
-        return len(self._position())
+        """The number of batches in one pass, on the rank that has the most."""
+        return len(self._own_reader())
 
     def __iter__(self) -> Iterator[Any]:
-        earlier = self._position()
+        reader = self._own_reader()
         if not self._resuming and self._loop_reader() is not None:
-            self._current = self._reader(Purpose.OUTSIDE)
-            _count_on(self._current, earlier)
-        elif self._is_iterating() or (earlier.at.aside and not self._resuming):
-            self._current = self._reader(Purpose.TRAINING)  # an open iterator keeps its reader
-            _count_on(self._current, earlier)
-        reader = self._position()
-        if reader.at.done or not self._resuming:
+            reader = self._reader_after(reader, Purpose.OUTSIDE)
+        elif self._is_iterating() or (reader.position.purpose.is_detached and not self._resuming):
+            reader = self._reader_after(reader, Purpose.TRAINING)  # an open iterator keeps its own reader
+        self._current = reader
+        if reader.position.done or not self._resuming:
             reader.advance()
         self._resuming = False
         batches = self._batches(reader, reader.rest())
         self._iterator = weakref.ref(batches)
         return batches
 
-    def _plain_reader(self) -> Reader:
-        """A reader that takes its passes as ``iter(feed)`` would."""
-        earlier = self._position()
-        reader = self._reader(Purpose.OUTSIDE if self._is_in_a_loop() else Purpose.PLAIN)
-        if reader.at.aside:
-            _count_on(reader, earlier)
-            if not (self._resuming or self._is_iterating()):
-                self._current = reader
+    def _plain_reader(self) -> FeedReader:
+        """A reader that counts its passes as ``iter(feed)`` would."""
+        if not self._is_in_a_loop():
+            return self._reader(Purpose.PLAIN)
+        reader = self._reader_after(self._own_reader(), Purpose.OUTSIDE)
+        if not (self._resuming or self._is_iterating()):
+            self._current = reader
         return reader
 
     def _is_in_a_loop(self) -> bool:
         members = source.values() if isinstance(source := self._settings.source, Mapping) else ()
         return self._loop_reader() is not None or any(member._is_in_a_loop() for member in members)
 
-    def _batches(self, reader: Reader, rest: Iterator[Batch]) -> Generator[Any, None, None]:
-        """A method, so that the iterator keeps its Feed alive."""
+    def _batches(self, reader: FeedReader, rest: Iterator[Batch]) -> Generator[Any, None, None]:
+        """This is a method so that the iterator keeps its Feed alive."""
         try:
             yield from map(operator.itemgetter(0), rest)
         finally:
             reader.pause()
-            if reader.at.aside:
-                reader.source.release(closing=False)
-                self._put_epochs_back()
+            if reader.position.purpose.is_detached:
+                reader.inner.release(closing=False)
+                self._restore_epochs()
 
     def peek(self) -> Any:
-        """The next batch, with nothing moved: no position and no random generator.
+        """Return the next batch, without advancing any position or random generator.
 
-        That is the next one of an open ``iter(feed)`` or of the Loop that trains on this Feed, or else the first of
-        the next pass. It waits for no other process.
+        That is the next batch of an open ``iter(feed)`` or of the Loop that trains on this Feed, or else the first
+        batch of the next pass. It waits for no other process.
         """
-        is_under_way = self._resuming or self._is_iterating()
-        in_loop = None if is_under_way else self._loop_reader()
-        live = self._position() if in_loop is None else in_loop
-        twin = self._reader(Purpose.PEEK)
+        is_in_pass = self._resuming or self._is_iterating()
+        in_loop = None if is_in_pass else self._loop_reader()
+        live = self._own_reader() if in_loop is None else in_loop
+        reader = self._reader(Purpose.PEEK)
         try:
             with rng_state.preserved():
-                twin.load_state_dict(live.state_dict())
-                twin.source.follow(live.source)
-                item = next(twin.open(), None) if is_under_way or in_loop is not None else None
+                reader.load_state_dict(live.state_dict())
+                reader.inner.share_with(live.inner)
+                item = next(reader.open(), None) if is_in_pass or in_loop is not None else None
                 if item is None:
-                    twin.advance()
-                    item = next(twin.open(), None)
+                    reader.advance()
+                    item = next(reader.open(), None)
         finally:
-            twin.release()
-            self._put_epochs_back()
+            reader.release()
+            self._restore_epochs()
         if item is None:
-            raise PipelineError("This Feed has no batch to peek at.", twin.source.why_empty())
+            raise PipelineError("This Feed has no batch to peek at.", reader.inner.why_empty())
         return item[0]
 
     def _is_iterating(self) -> bool:
         iterator = self._iterator()
         return iterator is not None and inspect.getgeneratorstate(iterator) != inspect.GEN_CLOSED
 
-    def _loop_reader(self) -> Reader | None:
+    def _loop_reader(self) -> FeedReader | None:
         """The reader of a Loop that has begun to train on this Feed."""
-        begun = [reader for reader in self._in_loops if reader.at.has_begun]
-        return max(begun, key=lambda reader: reader.at.number is not None, default=None)
+        begun = [reader for reader in self._loop_readers if reader.position.has_begun]
+        return max(begun, key=lambda reader: reader.position.number is not None, default=None)
 
-    def _put_epochs_back(self) -> None:
+    def _restore_epochs(self) -> None:
+        """Call ``set_epoch`` with training's epoch again, after another reader has set its own."""
         for outer in list(self._readers):
             for reader in _with_members(outer):
-                if reader.at.training and reader.at.told is not None and reader.at.told == reader.at.passes.count - 1:
-                    tell_epoch(reader.source.listeners(), reader.at.told)
+                position = reader.position
+                if position.training and position.announced_epoch == position.passes.count - 1:
+                    call_set_epoch(reader.inner.epoch_targets(), position.passes.count - 1)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that ``iter(feed)`` gave: plain types, tensors and the data's own state."""
-        return self._position().state_dict()
+        return self._own_reader().state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next ``iter(feed)`` carry on from a saved position, even in the middle of a pass."""
-        if self._position().at.aside:
+        """Make the next ``iter(feed)`` resume from a saved position, even in the middle of a pass."""
+        if self._own_reader().position.purpose.is_detached:
             self._current = None
-        self._position().load_state_dict(state)
+        self._own_reader().load_state_dict(state)
         if (earlier := self._iterator()) is not None:
             earlier.close()
         self._resuming = True
 
     def close(self) -> None:
-        """Stop all workers and threads, and let go of the cache and of copies on the device. Reading carries on."""
+        """Stop all workers and threads, and release the cache and any copy on the device. The Feed stays usable."""
         for reader in list(self._readers):
             reader.release(closing=True)
-        self._settings.close()
+        self._settings.executor.close()
         if self._latest_variant is not None:
             self._latest_variant.close()
         if not self._settings.preload:
-            self._settings.forget()
+            self._settings.drop_copies()
 
     def __enter__(self) -> Self:
         return self
@@ -294,39 +292,46 @@ class Feed:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _position(self) -> Reader:
+    def _own_reader(self) -> FeedReader:
         if self._current is None:
             self._current = self._reader(Purpose.TRAINING)
         return self._current
 
-    def _reader(self, purpose: Purpose, *, in_loop: bool = False) -> Reader:
-        """A new position in this Feed. A training one takes its passes from the Feed's own count."""
+    def _reader(self, purpose: Purpose, *, in_loop: bool = False) -> FeedReader:
+        """Create a reader, with the BatchReader that suits the source."""
         settings, data = self._settings, self._settings.source
-        # Evaluation counts its own passes and draws its own seed, so that training cannot notice it.
+        # Evaluation counts its own passes and draws its own seed, so that it has no effect on training.
         passes = Passes() if purpose is Purpose.EVALUATION else settings.passes
         batch_sampler = data.batch_sampler if isinstance(data, DataLoader) else settings.batch_sampler
-        deal = Deal(
-            sharded=settings.sharded or any(isinstance(sampler, DistributedSampler) for sampler in settings.samplers),
+        sharding = Sharding(
+            presharded=settings.sharded or any(isinstance(each, DistributedSampler) for each in settings.samplers),
             drop_last=settings.drop_last or bool(getattr(batch_sampler, "drop_last", False)),
-            talks=purpose is not Purpose.PEEK,
+            communicates=purpose is not Purpose.PEEK,
         )
-        at = Position(purpose, deal, copy.copy(passes) if purpose in ASIDE else passes)
-        source: Source
+        position = Position(purpose, sharding, copy.copy(passes) if purpose.is_detached else passes)
+        inner: BatchReader
         if settings.holds_samples and is_indexed(data):
-            source = Indexed(settings, at)
+            inner = IndexedReader(settings, position)
         elif isinstance(data, Mapping):
-            source = Zipped(settings, at, {name: feed._reader(purpose, in_loop=in_loop) for name, feed in data.items()})
+            members = {name: feed._reader(purpose, in_loop=in_loop) for name, feed in data.items()}
+            inner = ZipReader(settings, position, members)
         elif isinstance(data, DataLoader):
-            source = Loaded(settings, at)
+            inner = DataLoaderReader(DataLoaderSource(settings, position))
         elif isinstance(data, Sequence) and not hasattr(data, "set_epoch"):
-            source = Listed(settings, at)
+            inner = ListReader(settings, position)
         else:
-            origin = InWorkers(settings, at) if settings.workers else Iterated(settings, at)
-            source = Streamed(settings, at, origin, settings.batch_size or 1)
-        reader = Reader(source)
+            inner = StreamReader((WorkerStreamSource if settings.workers else IterableSource)(settings, position))
+        reader = FeedReader(inner)
         self._readers.add(reader)
         if in_loop:
-            self._in_loops.add(reader)
+            self._loop_readers.add(reader)
+        return reader
+
+    def _reader_after(self, earlier: FeedReader, purpose: Purpose) -> FeedReader:
+        """Create a reader whose first pass comes after the passes that ``earlier`` began."""
+        reader = self._reader(purpose)
+        for own, other in zip(_with_members(reader), _with_members(earlier)):
+            own.position.passes.count = max(own.position.passes.count, other.position.passes.count)
         return reader
 
     def _describe(self) -> dict[str, str]:
@@ -366,18 +371,13 @@ class Feed:
     def _repr_html_(self) -> str:
         row = '<tr><th style="text-align:left">{}</th><td style="text-align:left">{}</td></tr>'
         rows = "".join(row.format(html.escape(name), html.escape(fact)) for name, fact in self._describe().items())
-        rows = rows.replace("$", "<span>$</span>")  # or a notebook typesets what stands between two of them
+        rows = rows.replace("$", "<span>$</span>")  # otherwise a notebook typesets the text between two as LaTeX
         return f'<table><caption style="text-align:left"><b>Feed</b></caption>{rows}</table>'
 
 
-def _with_members(reader: Reader) -> Iterator[Reader]:
+def _with_members(reader: FeedReader) -> Iterator[FeedReader]:
+    """Yield a reader and, for a mapping of Feeds, the readers of all its members."""
     yield reader
-    if isinstance(reader.source, Zipped):
-        for member in reader.source.members.values():
+    if isinstance(reader.inner, ZipReader):
+        for member in reader.inner.members.values():
             yield from _with_members(member)
-
-
-def _count_on(reader: Reader, earlier: Reader) -> None:
-    """Have a new reader's first pass come after those that ``earlier`` began."""
-    for own, other in zip(_with_members(reader), _with_members(earlier)):
-        own.at.passes.count = max(own.at.passes.count, other.at.passes.count)

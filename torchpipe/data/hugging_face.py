@@ -1,4 +1,4 @@
-"""What a Feed knows of Hugging Face's ``datasets``, which it never imports."""
+"""Recognising the datasets of Hugging Face's ``datasets`` package, without importing it."""
 
 import sys
 from typing import Any
@@ -14,10 +14,10 @@ def is_dataset(value: Any) -> bool:
 
 
 def gives_columns(dataset: Any) -> bool:
-    """Whether ``dataset[rows]`` holds what the rows hold one by one. A ``set_transform`` may pad to the batch."""
+    """Whether ``dataset[rows]`` equals the rows read one by one. A ``set_transform`` may pad to the batch."""
     is_plain = type(dataset).__getitem__ is sys.modules["datasets"].Dataset.__getitem__
     kind = dataset.format["type"]
-    if kind == "numpy":  # it converts a column of other numbers, and leaves a row's single number as it is
+    if kind == "numpy":  # this format converts other dtypes in a column, but not in a single row
         kept = ("int64", "float32", "bool", "string", "large_string", "list")
         return is_plain and all(getattr(feature, "dtype", None) in kept for feature in dataset.features.values())
     return is_plain and kind in (None, "torch")

@@ -13,7 +13,7 @@ import torch
 from torchpipe.storage.files import PathLike
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_MOST_BYTES = 1 << 30
+_MAX_BYTES = 1 << 30
 
 
 def read_idx(path: PathLike) -> torch.Tensor:
@@ -22,15 +22,15 @@ def read_idx(path: PathLike) -> torch.Tensor:
     if not file.exists() and Path(f"{file}.gz").exists():
         file = Path(f"{file}.gz")
     with file.open("rb") as raw:
-        is_packed = raw.peek(2).startswith(b"\x1f\x8b")
+        is_gzipped = raw.peek(2).startswith(b"\x1f\x8b")
         try:
-            return _read(gzip.GzipFile(fileobj=raw) if is_packed else raw, file)
+            return _read(gzip.GzipFile(fileobj=raw) if is_gzipped else raw, file)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"{file} is damaged ({error}). Download it again.") from error
 
 
 def _read(stream: io.BufferedIOBase, file: Path) -> torch.Tensor:
-    """The header comes first, so that no more is unpacked than it promises."""
+    """Read the header first, so that no more is decompressed than the header declares."""
     head = stream.read(4)
     is_idx = len(head) == 4 and head[:2] == b"\0\0" and head[2] in _DTYPES
     if not is_idx or len(sizes := stream.read(4 * head[3])) < 4 * head[3]:
@@ -38,7 +38,7 @@ def _read(stream: io.BufferedIOBase, file: Path) -> torch.Tensor:
     dtype = np.dtype(_DTYPES[head[2]])
     shape = struct.unpack(f">{head[3]}I", sizes)
     size = math.prod(shape) * dtype.itemsize
-    if size > _MOST_BYTES:
+    if size > _MAX_BYTES:
         raise ValueError(
             f"{file} has the shape {shape}, which takes {size:,} bytes, and the limit is 1 GiB. "
             "If it is not damaged, unpack it and open it with numpy.memmap."

@@ -5,8 +5,8 @@ from typing import Any
 
 from torchpipe.utils.errors import require
 
-# Pillow knows these by name, and holds no decoder for them or needs another program.
-_ONLY_NAMED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PALM", "PDF", "WMF"}
+# Pillow registers these formats, but has no decoder for them or needs another program.
+_NOT_DECODABLE = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PALM", "PDF", "WMF"}
 _KNOWN_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm"}
     | {".tga", ".tif", ".tiff", ".webp"}
@@ -15,7 +15,7 @@ _OTHER_SUFFIXES = frozenset(
     {".heic", ".heif", ".hif", ".jxl", ".jxr", ".svg", ".eps", ".emf", ".wmf", ".exr", ".hdr", ".dcm", ".dicom", ".xcf"}
     | {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".rw2", ".srw"}  # cameras' raw files
 )
-# How files begin whose decoder is a plugin or an optional part of Pillow: the offset, the bytes, and the format.
+# (offset, magic bytes, format), for formats whose decoder is a plugin or an optional part of Pillow.
 _SIGNATURES = (
     (4, b"ftypavi", "AVIF"),
     (4, b"ftyphe", "HEIF"),
@@ -37,18 +37,18 @@ def suffix_of(name: str) -> str:
 
 
 def readable_suffixes() -> frozenset[str]:
-    """Those of Pillow and of the plugins that are registered with it now."""
+    """The file suffixes that Pillow and its registered plugins can read."""
     registered = pillow().registered_extensions()
-    return _KNOWN_SUFFIXES.union(suffix for suffix, name in registered.items() if name not in _ONLY_NAMED)
+    return _KNOWN_SUFFIXES.union(suffix for suffix, name in registered.items() if name not in _NOT_DECODABLE)
 
 
 def other_image_suffixes() -> tuple[str, ...]:
-    """Those of images that neither Pillow nor a registered plugin reads."""
+    """The suffixes of image files that neither Pillow nor a registered plugin reads."""
     return tuple(_OTHER_SUFFIXES - readable_suffixes())
 
 
 def can_open(path: str) -> bool:
-    """Whether Pillow knows the file by its header. Nothing is decoded."""
+    """Whether Pillow recognises the file by its header. Nothing is decoded."""
     module = pillow()
     try:
         module.open(path).close()
@@ -57,7 +57,7 @@ def can_open(path: str) -> bool:
     return True
 
 
-def lacking_format(path: str, content: bytes) -> str | None:
+def unsupported_format(path: str, content: bytes) -> str | None:
     """The format of a file that Pillow could not identify, if Pillow has no decoder for it."""
     names = [name for offset, start, name in _SIGNATURES if content.startswith(start, offset)]
     if not names:

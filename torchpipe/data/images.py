@@ -1,4 +1,4 @@
-"""Image files as data sets. They need Pillow."""
+"""Datasets of image files. They need Pillow."""
 
 import collections
 import io
@@ -16,21 +16,21 @@ from torch.utils.data import Dataset
 from torchpipe.data.collate import UnevenSamples, collate, to_tensor
 from torchpipe.data.image_formats import (
     can_open,
-    lacking_format,
     other_image_suffixes,
     pillow,
     readable_suffixes,
     suffix_of,
+    unsupported_format,
 )
 from torchpipe.data.table import Rows, is_array
 from torchpipe.storage.files import PathLike
 from torchpipe.utils.errors import PipelineError, one_of, whole_number
 
-_CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 _BILINEAR = 2
 _FEW_LEVELS = 32
 _ORIENTATION = 0x0112
-# From EXIF's number for how a picture is stored to Pillow's number for the transposition that sets it upright.
+# Maps an EXIF orientation to the value of PIL.Image.Transpose that sets the image upright.
 _UPRIGHT = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
 
 
@@ -44,7 +44,7 @@ class Images(Dataset[Any]):
         targets: One for each file: labels of any kind, or masks. A mask is the path of an image file, which is read
             as int64 class numbers, or an array whose last two sizes are its image's.
         size: Resize to this square or ``(height, width)``: images bilinearly, and masks to the nearest pixel.
-        dtype: ``torch.uint8``, or ``torch.float32`` for values from 0 to 1 that keep all the bits of deep images.
+        dtype: ``torch.uint8``, or ``torch.float32`` for values from 0 to 1 that keep all bits of 16-bit images.
         skip_unreadable: Leave out the files that Pillow cannot open, with their targets. Otherwise they are an error.
     """
 
@@ -60,7 +60,7 @@ class Images(Dataset[Any]):
         skip_unreadable: bool = False,
     ) -> None:
         unknown = other_image_suffixes()
-        # The default stays on the class, since a cache's key is a digest of the attributes.
+        # The default stays on the class, since a cache key hashes the instance's attributes.
         if one_of("dtype", dtype, torch.uint8, torch.float32) != self.dtype:
             self.dtype = dtype
         if isinstance(paths, (str, os.PathLike)):
@@ -104,30 +104,30 @@ class Images(Dataset[Any]):
     def _batch(self, rows: Rows) -> Any:
         """Decode straight into the batch, which saves a copy and the memory for it."""
         indices, targets = rows.tolist(), []
-        for place, index in enumerate(indices):
+        for number, index in enumerate(indices):
             try:
                 image, target = self._read(index)
             except Exception as error:
                 error.add_note(f"While loading sample {index} of {type(self).__name__}.")
                 raise
-            if not place:
+            if not number:
                 batch = self._empty(len(indices), 3, image.height, image.width)
             elif batch.shape[2:] != (image.height, image.width):
                 raise UnevenSamples(
                     f"{self.paths[indices[0]]} is {batch.shape[2]} high and {batch.shape[3]} wide, but "
                     f"{self.paths[index]} is {image.height} and {image.width}. Give {type(self).__name__} a size=."
                 )
-            _write_planes(image, batch[place])
+            _write_planes(image, batch[number])
             targets.append(target)
         return torch.from_numpy(batch) if self.targets is None else (torch.from_numpy(batch), collate(targets))
 
     def _read(self, index: int) -> tuple[Any, Any]:
         path, target = self.paths[index], None if self.targets is None else self.targets[index]
         is_mask_file = isinstance(target, (str, os.PathLike)) and _is_image_name(os.fspath(target))
-        image, shape, turn = _load(path, self.size)
+        image, shape, transpose = _load(path, self.size)
         if is_mask_file:
-            target = _load_mask(str(target), shape, turn, resized=self.size is not None)
-        if _is_deep(image):
+            target = _load_mask(str(target), shape, transpose, resized=self.size is not None)
+        if _is_high_depth(image):
             image = _as_bytes(image, path) if self.dtype == torch.uint8 else _as_floats(image)
         elif image.mode != "RGB":
             image = (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
@@ -141,7 +141,7 @@ class Images(Dataset[Any]):
 class ImageFolder(Images):
     """A folder with one subfolder of images for each class. A sample is ``(image, class number)``.
 
-    Subfolders are searched to any depth. Hidden files and folders, and files of other kinds, are passed over.
+    Subfolders are searched to any depth. Hidden files and folders, and files of other kinds, are skipped.
 
     Args:
         root: The folder.
@@ -152,7 +152,7 @@ class ImageFolder(Images):
         skip_unreadable: As for :class:`Images`.
 
     Attributes:
-        classes: The names. A class's number is its place here.
+        classes: The names. A class's number is its index in this list.
         paths: The files, sorted within each class.
         targets: Their class numbers.
     """
@@ -199,21 +199,21 @@ def _class_names(classes: Any) -> list[str]:
 
 
 def _is_content(name: str) -> bool:
-    return not name.startswith(".") and name not in _CLUTTER
+    return not name.startswith(".") and name not in _SYSTEM_FOLDERS
 
 
 def _is_image_name(name: str) -> bool:
     return "." in name and suffix_of(name) in readable_suffixes()
 
 
-def _find(folder: PathLike, above: set[str]) -> Iterable[str]:
-    if (real := os.path.realpath(folder)) in above:  # a link back to a folder that it is in
+def _find(folder: PathLike, ancestors: set[str]) -> Iterable[str]:
+    if (real := os.path.realpath(folder)) in ancestors:  # a symlink to one of its own parents
         return
     with os.scandir(folder) as entries:
         listed = sorted((entry for entry in entries if _is_content(entry.name)), key=lambda entry: entry.name)
     for entry in listed:
         if entry.is_dir():
-            yield from _find(entry.path, above | {real})
+            yield from _find(entry.path, ancestors | {real})
         else:
             yield entry.path
 
@@ -221,7 +221,7 @@ def _find(folder: PathLike, above: set[str]) -> Iterable[str]:
 def _load(path: str, size: tuple[int, int] | None) -> tuple[Any, tuple[int, int], int | None]:
     """The upright image, its full height and width, and the transposition that set it upright."""
     module = pillow()
-    # In one read, because a thread queues for the GIL again after each call to the system.
+    # One read, because a thread must wait for the GIL again after each system call.
     with open(path, "rb", buffering=0) as file:
         content = io.BytesIO(file.read())
     try:
@@ -231,15 +231,15 @@ def _load(path: str, size: tuple[int, int] | None) -> tuple[Any, tuple[int, int]
             raise module.DecompressionBombError
         # A large JPEG decodes several times faster at a reduced scale. Twice the final size loses nothing visible.
         reduced = size is not None and image.draft(None, (2 * max(size),) * 2) is not None
-        # Pillow keeps only the upper 8 bits of 16-bit colour, and says so nowhere but in how it will decode.
-        is_cut = image.format != "JPEG" and not _is_deep(image) and re.search(";16[BLN]", str(image.tile))
+        # Pillow keeps only the upper 8 bits of 16-bit colour, and only its decoder's raw mode shows that.
+        loses_bits = image.format != "JPEG" and not _is_high_depth(image) and re.search(";16[BLN]", str(image.tile))
         image.load()
         untagged = image.format == "JPEG" and "exif" not in image.info and "xmp" not in image.info
-        turn = None if untagged else _UPRIGHT.get(image.getexif().get(_ORIENTATION))
+        transpose = None if untagged else _UPRIGHT.get(image.getexif().get(_ORIENTATION))
     except MemoryError:
         raise
     except module.UnidentifiedImageError:
-        if (name := lacking_format(path, content.getvalue())) is not None:
+        if (name := unsupported_format(path, content.getvalue())) is not None:
             raise OSError(
                 f"{path} is in the format {name}, which this Pillow cannot read. Convert it, or install a plugin."
             ) from None
@@ -251,17 +251,18 @@ def _load(path: str, size: tuple[int, int] | None) -> tuple[Any, tuple[int, int]
         ) from None
     except Exception as error:
         raise OSError(f"{path} is damaged ({error}). Replace it or leave it out.") from error
-    if is_cut and 0 < np.asarray(image.convert("RGB")).max() < _FEW_LEVELS:
+    if loses_bits and 0 < np.asarray(image.convert("RGB")).max() < _FEW_LEVELS:
         raise PipelineError(
             f"Pillow reads only 8 of the 16 bits of each colour, which leaves {path} at most {_FEW_LEVELS} levels.",
             "Scale the file to its full range, or load it with another library, in a Feed's transform=.",
         )
     width, height = stored if reduced else image.size
-    shape = (width, height) if turn in (2, 4, 5, 6) else (height, width)
-    return image if turn is None else image.transpose(turn), shape, turn
+    shape = (width, height) if transpose in (2, 4, 5, 6) else (height, width)
+    return image if transpose is None else image.transpose(transpose), shape, transpose
 
 
-def _is_deep(image: Any) -> bool:
+def _is_high_depth(image: Any) -> bool:
+    """Whether the image has more than 8 bits per pixel value."""
     return bool(image.mode == "F" or image.mode.startswith("I"))
 
 
@@ -271,7 +272,7 @@ def _as_floats(image: Any) -> Any:
 
 
 def _as_bytes(image: Any, path: str) -> Any:
-    """Pillow's own conversion would clip at 255."""
+    """Scale a high-depth image to 8 bits. Pillow's own conversion would clip at 255."""
     values = np.asarray(image)
     top = 1.0 if image.mode == "F" else 65535
     if not 0 <= values.min() <= values.max() <= top:
@@ -299,10 +300,10 @@ def _write_planes(image: Any, out: NDArray[Any]) -> None:
         out /= 255
 
 
-def _load_mask(path: str, shape: tuple[int, int], turn: int | None, *, resized: bool) -> torch.Tensor:
-    mask, own_shape, own_turn = _load(path, None)
-    if own_shape != shape and own_shape == shape[::-1] and own_turn is None and turn is not None:
-        mask = mask.transpose(turn)  # it was drawn on the pixels as they are stored
+def _load_mask(path: str, shape: tuple[int, int], transpose: int | None, *, resized: bool) -> torch.Tensor:
+    mask, own_shape, own_transpose = _load(path, None)
+    if own_shape != shape and own_shape == shape[::-1] and own_transpose is None and transpose is not None:
+        mask = mask.transpose(transpose)  # the mask was drawn on the image before its EXIF rotation
     elif own_shape != shape and not resized:
         raise ValueError(f"The mask {path} has the shape {own_shape}, and its image {shape}. Give a size= for both.")
     values = np.asarray(mask) != 0 if mask.mode == "1" else np.asarray(mask)  # a palette's indices, not its colours

@@ -1,23 +1,23 @@
-"""Batches of samples that are about as long as each other."""
+"""Length bucketing: batches of samples of similar length."""
 
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import Sampler
 
+from torchpipe.data.seeding import draw_seed
 from torchpipe.utils.errors import PipelineError, whole_number
 
-# Lengths within this ratio count as equal, so that a sample meets other samples in each pass.
-_ALIKE = 1.05
+# Lengths within this ratio count as equal, so that the batches differ from pass to pass.
+_BUCKET_RATIO = 1.05
 
 
 def by_length(
     lengths: Iterable[int], *, batch_size: int | None = None, tokens: int | None = None
 ) -> Sampler[list[int]]:
-    """A batch sampler that groups samples of like length, in a new order each pass.
+    """A batch sampler that groups samples of similar length, in a new order each pass.
 
     Every pass has the same number of batches. Give it to a Feed or a DataLoader as ``batch_sampler=``.
 
@@ -45,13 +45,13 @@ def by_length(
 
 
 class ByLength(Sampler[list[int]]):
-    """Sorts the samples by their class of length, at random within a class, and cuts them at fixed places."""
+    """Sorts the samples by length bucket, shuffles within each bucket, and cuts the order at fixed points."""
 
     def __init__(self, lengths: Any, most: int, tokens: int | None) -> None:
-        self._classes = (np.log(lengths) / np.log(_ALIKE)).astype(np.int16)
+        self._classes = (np.log(lengths) / np.log(_BUCKET_RATIO)).astype(np.int16)
         longest = np.zeros(self._classes.max(initial=0) + 1, np.int64)
         np.maximum.at(longest, self._classes, lengths)
-        # The longest come first, so a batch is never wider than the class of its first sample.
+        # The longest come first, so a batch is never wider than the bucket of its first sample.
         widths = longest[np.sort(self._classes)[::-1]]
         self._bounds = [0]
         while (start := self._bounds[-1]) < len(lengths):
@@ -63,7 +63,7 @@ class ByLength(Sampler[list[int]]):
 
     def in_order(self) -> list[list[int]]:
         """Batches of consecutive samples, within the same limits."""
-        # For each sample, the size of a batch that its class, or a longer one, leads.
+        # For each sample, the size of a batch that begins in its bucket or in a longer bucket.
         descending = np.sort(-self._classes)
         leaders = np.searchsorted(self._bounds, np.searchsorted(descending, -self._classes), side="right") - 1
         batches: list[list[int]] = []
@@ -77,8 +77,8 @@ class ByLength(Sampler[list[int]]):
         return batches
 
     def __iter__(self) -> Iterator[list[int]]:
-        # All is drawn at once, from the global generator, as a RandomSampler's seed is.
-        generator = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
+        # As in a RandomSampler, one seed is drawn from the global RNG.
+        generator = np.random.default_rng(draw_seed())
         order = generator.permutation(len(self._classes))
         order = order[np.argsort(-self._classes[order], kind="stable")]
         spans = list(itertools.pairwise(self._bounds))

@@ -1,4 +1,4 @@
-"""The same data with one row for each sample, in the dataset's order."""
+"""Turning off shuffling and ``drop_last``, so that ``predict`` gives one row per sample in the dataset's order."""
 
 import copy
 import itertools
@@ -9,19 +9,20 @@ import numpy as np
 from torch.utils import data
 
 from torchpipe.data import hugging_face, torch_private
+from torchpipe.data.dataset_tree import call_set_epoch, with_wrapped
 from torchpipe.data.feed import Feed
 from torchpipe.data.lengths import ByLength
-from torchpipe.data.seeding import GLOBALS, seeding, tell_epoch, with_inner
+from torchpipe.data.readers.indexed import MAX_VISITS
+from torchpipe.data.seeding import GLOBAL_RNGS, seed_scope
 from torchpipe.data.table import is_indexed, length_of
 from torchpipe.distributed import ranks
 from torchpipe.utils.errors import PipelineError
 
-_MOST_VISITS = 100
-_FEW = 20  # so few indices may come in the same order twice by chance
+_FEW = 20  # this few indices may come in the same order twice by chance
 
 
 def in_dataset_order(batches: Any) -> Any:
-    """``batches`` with shuffling and ``drop_last`` turned off, or the very object if it has neither.
+    """Return a copy of ``batches`` without shuffling and ``drop_last``, or ``batches`` itself if it has neither.
 
     The argument is not changed. A sampler that gives the same indices in each pass is kept.
     """
@@ -37,7 +38,7 @@ def in_dataset_order(batches: Any) -> Any:
                 "Give data= one member at a time.",
             )
         return batches if all(members[name] is batches[name] for name in members) else members
-    if any(map(hugging_face.is_shuffled_stream, with_inner(batches))):
+    if any(map(hugging_face.is_shuffled_stream, with_wrapped(batches))):
         raise PipelineError(
             "This stream shuffles itself, so its rows cannot be put in order.",
             "Give data= the stream before shuffle().",
@@ -52,10 +53,10 @@ def _feed(feed: Feed) -> Feed:
     if settings.holds_samples and is_indexed(source):
         changes |= {name: _sampler(getattr(settings, name), source, name) for name in ("sampler", "batch_sampler")}
     elif settings.workers > 1:
-        changes["workers"] = 1  # several would take turns
+        changes["workers"] = 1  # several workers would interleave their shards
     if any(isinstance(sampler, data.DistributedSampler) for sampler in settings.samplers) and ranks.world_size() > 1:
         changes["sharded"] = False
-    if settings.buffer is not None and settings.tap is not None:
+    if settings.buffer is not None and settings.peekable is not None:
         raise PipelineError("This one-shot stream has begun to shuffle.", "Make a new Feed, without shuffle=.")
     changes = {name: value for name, value in changes.items() if value is not getattr(settings, name)}
     return feed._variant(**changes) if changes else feed
@@ -74,9 +75,9 @@ def _loader(loader: data.DataLoader[Any]) -> data.DataLoader[Any]:
         changes |= {"sampler": getattr(ordered, "sampler", loader.sampler), name: ordered}
     if all(value is getattr(loader, name) for name, value in changes.items()):
         return loader
-    twin = torch_private.twin(loader)
-    vars(twin).update(changes)  # a loader refuses a plain assignment
-    return twin
+    copied = torch_private.copy_loader(loader)
+    vars(copied).update(changes)  # a loader refuses a plain assignment
+    return copied
 
 
 def _sampler(sampler: Any, dataset: Any, argument: str) -> Any:
@@ -91,30 +92,30 @@ def _sampler(sampler: Any, dataset: Any, argument: str) -> Any:
     if kind is data.DistributedSampler.__iter__:
         if sampler.num_replicas == 1 and not sampler.shuffle:
             return sampler
-        # Batches are dealt to processes anyway. Any other split is a share that the user picked.
-        is_dealt = sampler.num_replicas == ranks.world_size()
-        return range(len(dataset)) if is_dealt else range(sampler.rank, len(dataset), sampler.num_replicas)
+        # Batches are sharded across ranks anyway. With another num_replicas, the user chose this subset.
+        matches_world = sampler.num_replicas == ranks.world_size()
+        return range(len(dataset)) if matches_world else range(sampler.rank, len(dataset), sampler.num_replicas)
     if kind is data.RandomSampler.__iter__:
         return range(len(sampler.data_source))
     if kind is data.WeightedRandomSampler.__iter__:
         return range(len(sampler.weights))
     if kind is data.SubsetRandomSampler.__iter__:
         return np.asarray(sampler.indices).tolist()
-    return sampler.in_order() if isinstance(sampler, ByLength) else _observed(sampler, dataset, argument)
+    return sampler.in_order() if isinstance(sampler, ByLength) else _probed_sampler(sampler, dataset, argument)
 
 
-def _observed(sampler: Any, dataset: Any, argument: str) -> Any:
-    """Tell from a few passes of a copy whether a sampler is random."""
+def _probed_sampler(sampler: Any, dataset: Any, argument: str) -> Any:
+    """Iterate a few times over a copy of an unknown sampler. If its order is random, return its indices sorted."""
     try:
-        trial = copy.deepcopy(sampler, {id(part): part for part in with_inner(dataset)})
+        probe = copy.deepcopy(sampler, {id(part): part for part in with_wrapped(dataset)})
     except TypeError:  # it holds a lock, a file or the like
-        trial = copy.copy(sampler)
+        probe = copy.copy(sampler)
     passes: list[list[Any]] = []
-    with seeding(GLOBALS) as seed:
+    with seed_scope(GLOBAL_RNGS) as seed:
         for epoch in range(2 if len(dataset) > _FEW and (length_of(sampler) or 0) > _FEW else _FEW):
             seed(0, epoch)
-            tell_epoch([trial], epoch)
-            drawn = itertools.islice(trial, _MOST_VISITS * len(dataset))
+            call_set_epoch([probe], epoch)
+            drawn = itertools.islice(probe, MAX_VISITS * len(dataset))
             passes.append([item if isinstance(item, int) else np.asarray(item).tolist() for item in drawn])
     if all(drawn == passes[0] for drawn in passes):
         return sampler

@@ -1,4 +1,7 @@
-"""What all readers of one Feed share: its settings, its count of passes, its workers and its stored samples."""
+"""What all readers of one Feed share: its arguments, its pass count, its workers and its stored samples.
+
+A pickled Feed names this module and its two classes, and holds the fields of Settings in their order.
+"""
 
 import contextlib
 import dataclasses
@@ -8,28 +11,27 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader, Subset
 from tqdm import tqdm
 
-from torchpipe.data import cache, held, opened, store
-from torchpipe.data.ahead import Ahead, Threads
-from torchpipe.data.cache import Origin
-from torchpipe.data.maker import Batch, Job, Maker
-from torchpipe.data.seeding import with_inner
-from torchpipe.data.stamp import Stamp
+from torchpipe.data import cache, opened_files, seeding, store
+from torchpipe.data.cache import CacheInputs
+from torchpipe.data.data_checksum import DataChecksum
+from torchpipe.data.dataset_tree import with_wrapped
+from torchpipe.data.executors import FetchExecutor, ThreadExecutor
+from torchpipe.data.fetcher import Batch, Fetcher, FetchJob
+from torchpipe.data.peekable import Peekable
 from torchpipe.data.table import Table, as_table, is_indexed
-from torchpipe.data.tap import Tap
 from torchpipe.data.transfer import Transfer
-from torchpipe.data.workers import Workers
+from torchpipe.data.workers import WorkerExecutor
 from torchpipe.distributed import ranks
 
-_STORING_CHUNK = 32
+_SAMPLES_PER_JOB = 32  # while preloading or caching
 
 
 @dataclasses.dataclass
 class Passes:
-    """How many passes have begun, and their seed once one has needed it."""
+    """How many passes over a Feed have begun, and their seed. The seed is drawn when a pass first needs it."""
 
     count: int = 0
     seed: int | None = None
@@ -37,7 +39,7 @@ class Passes:
 
 @dataclasses.dataclass(eq=False)
 class Settings:
-    """A Feed's arguments, checked, and what is built from them on first use. A pickle holds the fields in order."""
+    """A Feed's checked arguments, and what is built from them on first use."""
 
     source: Any
     batch_size: int | None
@@ -59,172 +61,163 @@ class Settings:
     batch_sampler: Any = None
     buffer: int | None = None
     seek: str = "auto"
-    columns: Any = None  # what the user gave, where the source is a Table of it
+    columns: Any = None  # the user's tensors or arrays, if `source` is a Table of them
     cache_key: str | None = None
 
     def __post_init__(self) -> None:
-        self.ahead = Ahead()
+        self.holds_samples = self.batch_size is not None or self.batch_sampler is not None  # or else ready batches
+        self.stores_samples = self.preload or self.cache is not None
+        self.executor = FetchExecutor()
         if self.workers:
-            self.ahead = Workers(self.workers, self.prefetch)
+            self.executor = WorkerExecutor(self.workers, self.prefetch)
         elif self.threads:
-            self.ahead = Threads(self.threads, self.prefetch)
-        self.original: Settings | None = None  # whose stored samples these share
-        self.tap: Tap | None = None
-        self.resident: Table | None = None  # the source on the device
-        self._resident_of: Stamp | None = None
-        self._maker: Maker | None = None
+            self.executor = ThreadExecutor(self.threads, self.prefetch)
+        self.original: Settings | None = None  # the settings whose stored samples these share
+        self.peekable: Peekable | None = None
+        self.on_device: Table | None = None  # the whole source, on the Feed's device
+        self._on_device_checksum: DataChecksum | None = None
+        self._fetcher: Fetcher | None = None
         self._stored_rows: object = None
-        self._have_met = False
+        self._passed_barrier = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Settings, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     @property
-    def holds_samples(self) -> bool:
-        return self.batch_size is not None or self.batch_sampler is not None
-
-    @property
-    def stores(self) -> bool:
-        return self.preload or self.cache is not None
-
-    @property
     def samplers(self) -> list[Any]:
-        """Those of the Feed, or of the DataLoader that is its source."""
+        """The samplers of the Feed, or of the DataLoader that is its source."""
         owner = self.source if isinstance(self.source, DataLoader) else self
         found = [owner.batch_sampler, getattr(owner.batch_sampler, "sampler", None), owner.sampler]
         return [sampler for sampler in found if sampler is not None]
 
     def draw_seed(self) -> int:
-        return int(torch.randint(2**62, (), device="cpu")) if self.seed is None else self.seed
+        return seeding.draw_seed() if self.seed is None else self.seed
 
-    def loading_parts(self) -> dict[str, Any]:
-        """The generators and objects with state that making a batch of samples may change."""
-        if self.stores:
-            return held.parts(collate=self.collate)
-        source = self.source if self.holds_samples and is_indexed(self.source) else None
-        return held.parts(source=source, transform=self.transform, collate=self.collate)
+    def loading_objects(self) -> dict[str, Any]:
+        """The user's objects whose state may change when a batch of samples is fetched."""
+        is_dataset = self.holds_samples and is_indexed(self.source) and not isinstance(self.source, Table)
+        objects = (
+            {} if self.stores_samples else {"source": self.source if is_dataset else None, "transform": self.transform}
+        )
+        return {name: value for name, value in {**objects, "collate": self.collate}.items() if value is not None}
 
     @property
-    def maker(self) -> Maker:
-        """With ``preload`` or ``cache``, ``prepare`` comes first."""
-        if self._maker is None:
+    def fetcher(self) -> Fetcher:
+        """With ``preload`` or ``cache``, call ``store_samples`` first."""
+        if self._fetcher is None:
             source = self.source if is_indexed(self.source) else None
-            self._maker = Maker(source, self.transform, self.collate, self.threads)
-        return self._maker
+            self._fetcher = Fetcher(source, self.transform, self.collate, self.threads)
+        return self._fetcher
 
-    def prepare(self, *, together: bool) -> None:
-        """Preload the samples, or open or build their cache: ``together`` with the other processes, rank 0 first."""
-        meets = together and self.cache is not None and not (self.sharded or self._have_met)
-        if not self.stores or (self._maker is not None and not meets):
+    def store_samples(self, *, together: bool) -> None:
+        """Preload the samples, or open or build their cache. With ``together``, the other ranks wait for rank 0."""
+        has_barrier = together and self.cache is not None and not (self.sharded or self._passed_barrier)
+        if not self.stores_samples or (self._fetcher is not None and not has_barrier):
             return
-        with ranks.main_first() if meets else contextlib.nullcontext():
-            if self._maker is None:
-                self._maker = Maker(self._stored(), None, self.collate, self.threads)
-                self._stored_rows = self._rows()
-        self._have_met |= meets
-        self._follow_on_device()
+        with ranks.main_first() if has_barrier else contextlib.nullcontext():
+            if self._fetcher is None:
+                self._fetcher = Fetcher(self._load_store(), None, self.collate, self.threads)
+                self._stored_rows = self._rows_checksum()
+        self._passed_barrier |= has_barrier
+        self._refresh_device_copy()
 
-    def _stored(self) -> store.Store:
+    def _load_store(self) -> store.SampleStore:
         if (original := self.original) is not None:
-            if original._rows() != original._stored_rows:
-                original.forget()
-            original.prepare(together=False)
-            return cast(store.Store, original.maker.source)
+            if original._rows_checksum() != original._stored_rows:
+                original.drop_copies()
+            original.store_samples(together=False)
+            return cast(store.SampleStore, original.fetcher.source)
         if self.cache is None:
-            return store.in_memory(self._records(None))
-        samples = cache.load(self.cache, self.cache_origin())
+            return store.in_memory(self._encode_samples(None))
+        samples = cache.load(self.cache, self.cache_inputs())
         return samples.preloaded() if self.preload else samples
 
-    def cache_origin(self) -> Origin:
-        return Origin(self.source, self.transform, self.cache_key, self._records)
+    def cache_inputs(self) -> CacheInputs:
+        return CacheInputs(self.source, self.transform, self.cache_key, self._encode_samples)
 
-    def _rows(self) -> object:
-        """Which samples the source holds."""
-        subsets = [part.indices for part in with_inner(self.source) if isinstance(part, Subset)]
-        return Stamp([len(self.source), *map(np.asarray, subsets)]).checksum
+    def _rows_checksum(self) -> object:
+        """A checksum of the source's length and of the indices of each Subset in it."""
+        subsets = [part.indices for part in with_wrapped(self.source) if isinstance(part, Subset)]
+        return DataChecksum([len(self.source), *map(np.asarray, subsets)]).value
 
-    def follow_columns(self) -> None:
-        """A Table holds its columns as they were when it was made."""
-        if self.columns is not None and not self.stores:
+    def refresh_table(self) -> None:
+        """Build the Table again, since the user may have replaced or resized a column."""
+        if self.columns is not None and not self.stores_samples:
             self.source = as_table(self.columns)
 
-    def follow_data(self, tell_epoch: Callable[[], bool]) -> None:
-        """Tell the data its epoch, and drop every copy of it that is no longer true."""
+    def refresh(self, set_epoch: Callable[[], bool]) -> None:
+        """Before a pass: call ``set_epoch``, and drop each copy of the data that is out of date."""
+        if self.stores_samples:
+            self.executor.refresh([self.collate], set_epoch)
+            if self._rows_checksum() != self._stored_rows:
+                self.drop_copies()
+            return
         data = self.source if self.columns is None else self.columns
-        self.ahead.follow([self.collate] if self.stores else [data, self.transform, self.collate], tell_epoch)
-        if self.stores:
-            if self._rows() != self._stored_rows:
-                self.forget()
-        elif self.holds_samples:
-            self.follow_columns()
-            self.maker.follow(self.source if is_indexed(self.source) else None)
-            self._follow_on_device()
+        self.executor.refresh([data, self.transform, self.collate], set_epoch)
+        if self.holds_samples:
+            self.refresh_table()
+            self.fetcher.set_source(self.source if is_indexed(self.source) else None)
+            self._refresh_device_copy()
 
-    def _follow_on_device(self) -> None:
-        maker, transfer = self.maker, self.transfer
-        table = maker.source.table if isinstance(maker.source, store.Store) else maker.source
-        if maker.gather is None or not isinstance(table, Table):
-            self.resident = None
+    def _refresh_device_copy(self) -> None:
+        fetcher, transfer = self.fetcher, self.transfer
+        table = fetcher.source.table if isinstance(fetcher.source, store.SampleStore) else fetcher.source
+        if fetcher.gather is None or not isinstance(table, Table):
+            self.on_device = None
         elif table.device.type != "cpu" and (transfer is None or transfer.device == table.device):
-            self.resident = table
-        elif transfer is not None and transfer.streamed:
-            if self._resident_of is not None and self.resident is None:
-                return  # it had no room
-            stamp = Stamp(table.flat)
-            if self._resident_of is None or stamp.checksum != self._resident_of.checksum:
-                self.resident = None  # first, so that the old copy does not take the room
-                self.resident = table.to(transfer.device) if transfer.has_room_for(table) else None
-                self._resident_of = stamp
+            self.on_device = table
+        elif transfer is not None and transfer.is_async:
+            if self._on_device_checksum is not None and self.on_device is None:
+                return  # the table did not fit last time
+            checksum = DataChecksum(table.flat)
+            if self._on_device_checksum is None or checksum.value != self._on_device_checksum.value:
+                self.on_device = None  # free the old copy first
+                self.on_device = table.to(transfer.device) if transfer.has_room_for(table) else None
+                self._on_device_checksum = checksum
 
-    def close(self) -> None:
-        """Stop the workers that no pass is using."""
-        self.ahead.close()
+    def drop_copies(self) -> None:
+        """Drop the stored samples and the copy on the device. The next pass loads them again."""
+        self.executor.close()
+        self._fetcher = self.on_device = self._on_device_checksum = None
+        self._passed_barrier = False
 
-    def forget(self) -> None:
-        """Let go of the stored samples, and of the copy on the device. The next pass opens them again."""
-        self.close()
-        self._maker = self.resident = self._resident_of = None
-        self._have_met = False
-
-    def _records(self, paths: set[str] | None) -> Generator[store.Record, None, None]:
-        """Each sample as bytes. For a cache, ``paths`` is given the files that loading opens."""
+    def _encode_samples(self, paths: set[str] | None) -> Generator[store.EncodedSample, None, None]:
+        """Yield each transformed sample as bytes. For a cache, add the files that loading opens to ``paths``."""
         count = len(self.source)
-        kind, encode = (Maker, store.encode_or_keep) if paths is None else (_Noting, store.encode)
-        maker = kind(self.source, self.transform, functools.partial(_each, encode), self.threads)
-        # The key is fixed so that what is stored serves every seed, and a restarted run as well.
-        starts = range(0, count, _STORING_CHUNK)
-        jobs = (Job(np.arange(start, min(start + _STORING_CHUNK, count)), start, 0, -1) for start in starts)
+        kind, encode = (Fetcher, store.encode_or_keep) if paths is None else (_FileRecordingFetcher, store.encode)
+        fetcher = kind(self.source, self.transform, functools.partial(_encode_each, encode), self.threads)
+        # The seed key is fixed, so that the stored samples serve every seed and a resumed run.
+        starts = range(0, count, _SAMPLES_PER_JOB)
+        jobs = (FetchJob(np.arange(start, min(start + _SAMPLES_PER_JOB, count)), start, 0, -1) for start in starts)
         label = "preloading" if self.cache is None else "caching"
-        self.close()  # these workers have another maker
-        try:
-            # disable=None is silent unless the output is a terminal.
-            with (
-                contextlib.nullcontext() if paths is None or self.workers else opened.noting(paths),
-                contextlib.closing(self.ahead.map(maker, jobs)) as chunks,
-                _Bar(total=count, desc=label, unit="sample", leave=False, disable=ranks.rank() > 0 or None) as bar,
-            ):
-                for records, _ in chunks:
-                    if paths is not None and self.workers:
-                        paths |= records.pop()
-                    yield from records
-                    bar.update(len(records))
-        finally:
-            self.close()
+        disable = ranks.rank() > 0 or None  # None shows the bar only in a terminal
+        self.executor.close()  # its workers hold another fetcher
+        with (
+            contextlib.closing(self.executor),
+            contextlib.nullcontext() if paths is None or self.workers else opened_files.recording(paths),
+            contextlib.closing(self.executor.map(fetcher, jobs)) as chunks,
+            _ThreadlessBar(total=count, desc=label, unit="sample", leave=False, disable=disable) as bar,
+        ):
+            for samples, _ in chunks:
+                if paths is not None and self.workers:
+                    paths |= samples.pop()
+                yield from samples
+                bar.update(len(samples))
 
 
-class _Noting(Maker):
-    """In a worker, it appends to each chunk of records the files that were opened for it."""
+class _FileRecordingFetcher(Fetcher):
+    """In a worker, appends the set of files that were opened to each list of encoded samples."""
 
-    def in_worker(self, job: Job) -> Batch:
+    def in_worker(self, job: FetchJob) -> Batch:
         paths: set[str] = set()
-        with opened.noting(paths):
-            records, count = super().in_worker(job)
-        return [*records, paths], count
+        with opened_files.recording(paths):
+            samples, count = super().in_worker(job)
+        return [*samples, paths], count
 
 
-def _each(encode: Callable[[Any], store.Record], samples: list[Any]) -> list[store.Record]:
+def _encode_each(encode: Callable[[Any], store.EncodedSample], samples: list[Any]) -> list[store.EncodedSample]:
     return [encode(sample) for sample in samples]
 
 
-class _Bar(tqdm):  # type: ignore[type-arg]
-    monitor_interval = 0  # or tqdm starts a thread that never ends
+class _ThreadlessBar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # otherwise tqdm starts a thread that never ends

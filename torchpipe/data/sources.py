@@ -1,4 +1,4 @@
-"""Telling what kind of source a Feed was given, and refusing what cannot be right."""
+"""Classifying a Feed's source, and checking that the Feed's options suit it."""
 
 import inspect
 import os
@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from torchpipe.data.fingerprint import glance
+from torchpipe.data.cache_key import shallow_walk
 from torchpipe.data.settings import Settings
-from torchpipe.data.streams import Calls, Derived, is_one_shot
+from torchpipe.data.streams import Calls, DerivedStream, is_one_shot
 from torchpipe.data.table import Table, as_table, is_array, is_indexed, is_table, length_of
 from torchpipe.utils.errors import PipelineError
 
 _Calls = Calls  # the name that pickled Feeds hold
-# The largest values that can be meant. Beyond them a Feed would fill the machine before it gave a batch.
+# Larger values are mistakes: the Feed would exhaust the machine before it gave a batch.
 _LIMITS = {"prefetch": 10_000, "workers": 1024, "threads": 1024}
 
 
 def name_of(value: Any) -> str:
-    """A few words for a source or a function, without its contents."""
+    """A short name for a source or a function, without its contents."""
     if isinstance(value, Table):
         return " + ".join(
             f"{str(column.dtype).removeprefix('torch.')}{list(column.shape)}" if is_array(column) else name_of(column)
@@ -47,7 +47,7 @@ def _refuse_non_data(source: Any) -> None:
 
 
 def as_samples(source: Any) -> Any:
-    """The source of a Feed that has a batch size."""
+    """Check and convert the source of a Feed that has a batch size."""
     _refuse_non_data(source)
     if inspect.isgeneratorfunction(source):
         return Calls(source)
@@ -66,7 +66,7 @@ def as_samples(source: Any) -> Any:
 
 
 def as_batches(source: Any) -> Any:
-    """The source of a Feed that has none."""
+    """Check and convert the source of a Feed that has no batch size."""
     _refuse_non_data(source)
     if inspect.isgeneratorfunction(source):
         return Calls(source)
@@ -116,7 +116,7 @@ def check_options(settings: Settings) -> None:
             refuse(["shuffle"], "needs buffer= for a stream, which has no length and indices: the samples to hold.")
         if not settings.shuffle:
             refuse(["buffer"], "is for shuffling. Add shuffle=True.")
-        is_own_dataset = isinstance(source, IterableDataset) and not isinstance(source, Derived)
+        is_own_dataset = isinstance(source, IterableDataset) and not isinstance(source, DerivedStream)
         if is_one_shot(source) and not is_own_dataset:
             refuse(
                 ["workers"], "cannot share a one-shot iterator. Use threads=, or give the generator function itself."
@@ -133,11 +133,14 @@ def check_options(settings: Settings) -> None:
         elif settings.sampler is not None:
             refuse(["shuffle"], "cannot go with sampler=, which sets the order itself. Leave out one of them.")
             if length_of(settings.sampler) is None:
-                refuse(["sampler"], "needs a length. For endless training give the Epoch batches=, which wraps round.")
+                refuse(
+                    ["sampler"],
+                    "needs a length. For endless training give the Epoch batches=, which restarts the data.",
+                )
     has_indices = is_indexed(source) if settings.holds_samples else isinstance(source, (Sequence, Mapping))
     if settings.seek != "auto" and has_indices:
         refuse(["seek"], "is for a stream or a function. Leave it out, or in a mapping give it to that member's Feed.")
     if settings.seek == "stateless" and (settings.holds_samples or isinstance(source, DataLoader)):
         refuse(["seek"], '"stateless" is for a function that makes ready batches. Use "auto" or "replay".')
     if settings.cache is not None:
-        settings.cache_origin().refuse_unseen(glance([source, settings.transform]))
+        settings.cache_inputs().require_key_if_opaque(shallow_walk([source, settings.transform]))

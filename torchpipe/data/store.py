@@ -1,4 +1,4 @@
-"""Samples as bytes, for ``preload`` and ``cache``: one buffer, and for each sample where it starts and its layout.
+"""Samples as bytes, for ``preload`` and ``cache``: one buffer, and each sample's start and layout.
 
 A layout is JSON. A leaf is ``[kind, dtype, shape]`` and takes the next bytes, padded to a multiple of 8. A
 container is ``[kind, detail, children]``.
@@ -18,12 +18,13 @@ import torch
 from numpy.typing import NDArray
 
 from torchpipe.data.collate import fits_tensor
+from torchpipe.data.introspection import tensor_bytes
 from torchpipe.data.table import Table
 from torchpipe.utils import nested
 
-Record = tuple[str | None, Any]  # a layout and its bytes, or None and a sample that has no layout
+EncodedSample = tuple[str | None, Any]  # (layout, bytes), or (None, sample) if only pickle could store it
 _CONTAINERS = ("tuple", "list", "dict", "class", "none")
-_SHARED_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")  # with NumPy
+_NUMPY_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 _TEXTS: dict[str, Callable[[bytes], Any]] = {
     "bytes": bytes,
     "str": lambda content: content.decode(errors="surrogatepass"),
@@ -31,23 +32,25 @@ _TEXTS: dict[str, Callable[[bytes], Any]] = {
 }
 
 
-class Unstorable(TypeError):
+class UnencodableSample(TypeError):
     """A sample that only pickle could store."""
 
 
-def encode(sample: Any) -> Record:
+def encode(sample: Any) -> EncodedSample:
     parts: list[bytes] = []
     return json.dumps(_layout(sample, parts, 0)), b"".join(parts)
 
 
-def encode_or_keep(sample: Any) -> Record:
+def encode_or_keep(sample: Any) -> EncodedSample:
     try:
         return encode(sample)
-    except Unstorable:
+    except UnencodableSample:
         return None, sample
 
 
 def _layout(value: Any, parts: list[bytes], depth: int) -> list[Any]:
+    """Return the layout of ``value``, and append its bytes to ``parts``."""
+
     def leaf(kind: str, dtype: str, shape: Iterable[int], content: bytes) -> list[Any]:
         parts.extend((content, bytes(-len(content) % 8)))
         return [kind, dtype, list(shape)]
@@ -58,10 +61,7 @@ def _layout(value: Any, parts: list[bytes], depth: int) -> list[Any]:
         return [kind, detail, [_layout(item, parts, depth + 1) for item in items]]
 
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_quantized:
-        flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu").copy_(value.detach().reshape(-1))
-        return leaf(
-            "tensor", str(value.dtype).removeprefix("torch."), value.shape, flat.view(torch.uint8).numpy().tobytes()
-        )
+        return leaf("tensor", str(value.dtype).removeprefix("torch."), value.shape, tensor_bytes(value))
     if isinstance(value, (str, bytes, Path)):
         kind = "bytes" if isinstance(value, bytes) else "str" if isinstance(value, str) else "path"
         text = str(value) if isinstance(value, Path) else value  # str() of an enum would give its name
@@ -80,7 +80,7 @@ def _layout(value: Any, parts: list[bytes], depth: int) -> list[Any]:
         return container("dict", list(value), value.values())
     if (fields := _fields_of(kind_of)) and _find(kind_of.__module__, kind_of.__qualname__) is kind_of:
         return container("class", [kind_of.__module__, kind_of.__qualname__], (getattr(value, f) for f in fields))
-    raise Unstorable(
+    raise UnencodableSample(
         f"A cache cannot hold a {kind_of.__name__}. Let the transform return tensors, arrays, numbers and strings, "
         "in tuples, lists, dicts, or named tuples and dataclasses from the top level of a module. Or use preload=True."
     )
@@ -93,11 +93,12 @@ def _fields_of(kind: Any) -> list[str]:
 
 
 def _find(module: str, name: str) -> Any:
-    """A class by name. Nothing is imported, so a file cannot make code run."""
+    """Look up a class by name. Nothing is imported, so a cache file cannot run code."""
     return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
 
 
 def _assemble(layout: list[Any], read: Callable[[str, str, list[int]], Any]) -> Any:
+    """Rebuild a sample from its layout. ``read`` returns each leaf in turn."""
     kind, detail, children = layout
     if kind not in _CONTAINERS:
         return read(kind, detail, children)
@@ -121,17 +122,17 @@ def _bytes_of(kind: str, dtype: str, shape: list[int]) -> int:
     return math.prod(shape) * int((getattr(torch, dtype) if kind == "tensor" else np.dtype(dtype)).itemsize)
 
 
-class Store:
+class SampleStore:
     """A sequence of samples that reads from one buffer. Every read is a copy, so nothing can change the buffer."""
 
     def __init__(self, buffer: NDArray[np.uint8], index: NDArray[np.int64], layouts: list[str]) -> None:
         self.buffer, self.index, self.layouts = buffer, index, layouts
-        self.kept: dict[int, Any] = {}
-        self.reopen: tuple[Any, ...] | None = None  # how a worker that is not forked gets at the same file
+        self.kept: dict[int, Any] = {}  # the samples that could not be encoded, by row
+        self.reopen: tuple[Any, ...] | None = None  # how a spawned worker opens the same file
         self._parsed: dict[int, list[Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.reopen or (Store, (self.buffer, self.index, self.layouts), {"kept": self.kept})
+        return self.reopen or (SampleStore, (self.buffer, self.index, self.layouts), {"kept": self.kept})
 
     def __len__(self) -> int:
         return len(self.index)
@@ -175,26 +176,26 @@ class Store:
     def _gatherer(self) -> Callable[[Any], Any] | None:
         return None if self.table is None else self.table._gatherer()
 
-    def preloaded(self) -> "Store":
-        return Store(np.array(self.buffer), np.array(self.index), self.layouts)
+    def preloaded(self) -> "SampleStore":
+        return SampleStore(np.array(self.buffer), np.array(self.index), self.layouts)
 
 
 def _is_columnar(layout: list[Any]) -> bool:
     kind, detail, children = layout
     if kind in _CONTAINERS:
         return kind in ("tuple", "dict") and bool(children) and all(map(_is_columnar, children))
-    known = kind != "tensor" or detail in _SHARED_DTYPES
+    known = kind != "tensor" or detail in _NUMPY_DTYPES
     return kind not in _TEXTS and known and fits_tensor(np.dtype(detail)) and 0 not in children
 
 
 def write(
-    records: Iterable[Record], out: Callable[[bytes], Any]
+    encoded: Iterable[EncodedSample], out: Callable[[bytes], Any]
 ) -> tuple[NDArray[np.int64], list[str], dict[int, Any]]:
-    """Send the records' bytes to ``out``. Returns the index, the layouts, and the samples that have none."""
+    """Send the samples' bytes to ``out``. Return the index, the layouts, and the samples that have no layout."""
     numbers: dict[str, int] = {}
     index: list[int] = []
     kept, start = {}, 0
-    for row, (layout, content) in enumerate(records):
+    for row, (layout, content) in enumerate(encoded):
         if layout is None:
             kept[row] = content
             index += (start, -1)
@@ -205,9 +206,9 @@ def write(
     return np.array(index, "<i8").reshape(-1, 2), list(numbers), kept
 
 
-def in_memory(records: Iterable[Record]) -> Store:
+def in_memory(encoded: Iterable[EncodedSample]) -> SampleStore:
     buffer = bytearray()
-    index, layouts, kept = write(records, buffer.extend)
-    samples = Store(np.frombuffer(buffer, np.uint8), index, layouts)
+    index, layouts, kept = write(encoded, buffer.extend)
+    samples = SampleStore(np.frombuffer(buffer, np.uint8), index, layouts)
     samples.kept = kept
     return samples

@@ -1,4 +1,4 @@
-"""Streams that are made from others: packed, mixed and shuffled. Each has a state if its sources have a position."""
+"""Streams that wrap other sources: pack, mix and a shuffle buffer. The state of each nests those of its sources."""
 
 import abc
 import bisect
@@ -18,7 +18,8 @@ from torch.utils.data import IterableDataset
 
 from torchpipe.data import hugging_face, seeding
 from torchpipe.data.collate import copied, to_tensor
-from torchpipe.data.seeding import Generators, with_inner
+from torchpipe.data.dataset_tree import with_wrapped
+from torchpipe.data.seeding import Generators, derive_key
 from torchpipe.data.table import as_table, is_feed, is_indexed
 from torchpipe.distributed import ranks
 from torchpipe.utils.errors import PipelineError, whole_number
@@ -31,7 +32,7 @@ def pack(source: Any, length: int) -> IterableDataset[Any]:
 
     Args:
         source: Lists, arrays or tensors of tokens; or tuples or mappings of them, such as ``input_ids`` and
-            ``labels``, which are cut alike. A sequence, a Dataset, a generator function or any iterable.
+            ``labels``, which are cut at the same points. A sequence, a Dataset, a generator function or any iterable.
         length: The tokens in a row.
     """
     # Here a tuple holds sequences, as a list does, and not columns.
@@ -45,7 +46,7 @@ def mix(sources: Sequence[Any], weights: Sequence[float]) -> IterableDataset[Any
     Each source is read in its own order, and starts again when it ends.
 
     Args:
-        sources: Whatever a Feed can batch. Feeds and DataLoaders make it a stream of ready batches.
+        sources: Anything that a Feed can batch. Feeds and DataLoaders make the result a stream of ready batches.
         weights: One for each source. They need not add up to 1.
     """
     if not isinstance(sources, (list, tuple)) or not sources:
@@ -61,7 +62,7 @@ def mix(sources: Sequence[Any], weights: Sequence[float]) -> IterableDataset[Any
 
 
 class Calls:
-    """A generator function as an iterable: each pass calls it afresh."""
+    """Wraps a generator function as an iterable. Each pass calls the function again."""
 
     def __init__(self, function: Callable[[], Iterator[Any]]) -> None:
         self.function = function
@@ -81,10 +82,10 @@ def _as_source(caller: str, source: Any) -> Any:
     return source
 
 
-def has_own_state(source: Any) -> bool:
-    """Whether the source's ``state_dict`` tells exactly where its iterator is."""
-    if isinstance(source, Derived):
-        return all(is_indexed(part) or has_own_state(part) for part in source.sources)
+def has_exact_state(source: Any) -> bool:
+    """Whether the source's ``state_dict`` says exactly where its iterator is."""
+    if isinstance(source, DerivedStream):
+        return all(is_indexed(part) or has_exact_state(part) for part in source.sources)
     if hugging_face.is_shuffled_stream(source):
         return False  # its state leaves out the samples in its buffer
     return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
@@ -92,45 +93,46 @@ def has_own_state(source: Any) -> bool:
 
 def is_one_shot(source: Any) -> bool:
     """Whether reading uses the source up: an iterator, a stream made from one, or a function."""
-    if isinstance(source, Derived):
-        return any(isinstance(part, Iterator) for part in with_inner(source))
+    if isinstance(source, DerivedStream):
+        return any(isinstance(part, Iterator) for part in with_wrapped(source))
     return isinstance(source, Iterator) or not isinstance(source, Iterable)
 
 
-def own_copy(source: Any, *, borrowed: bool) -> Any:
-    """The source for one reader. A ``borrowed`` one also has shallow copies of the user's streams with state."""
-    if isinstance(source, Derived):
-        return source.over([own_copy(part, borrowed=borrowed) for part in source.sources])
-    if borrowed and hugging_face.is_stream(source):
+def copy_for_reader(source: Any, *, detached: bool) -> Any:
+    """Copy the stream wrappers for one reader. With ``detached``, also copy the user's stateful streams."""
+    if isinstance(source, DerivedStream):
+        return source.with_sources([copy_for_reader(part, detached=detached) for part in source.sources])
+    if detached and hugging_face.is_stream(source):
         return copy.deepcopy(source)  # a shallow copy shares all its attributes
-    return copy.copy(source) if borrowed and has_own_state(source) and not is_indexed(source) else source
+    return copy.copy(source) if detached and has_exact_state(source) and not is_indexed(source) else source
 
 
-class _Tape:
-    """One read through a source, from its start or from a place that ``place`` gave.
+class _SourceIterator:
+    """One iteration over a source, from its start or from a saved ``state_dict``.
 
-    The outer Feed deals the stream among processes, so a Feed in here is read as if there were only one.
+    The outer Feed shards the stream across ranks, so a Feed in here is read as if the world size were 1.
     """
 
-    def __init__(self, source: Any, place: Mapping[str, Any] | None) -> None:
+    def __init__(self, source: Any, state: Mapping[str, Any] | None) -> None:
         self._source = source
-        self._has_state = not is_indexed(source) and has_own_state(source)
-        self._loaded = None if place is None else place["source"]  # until the source has moved on from it
-        self.taken: int = 0 if place is None else place["taken"]
+        self._has_state = not is_indexed(source) and has_exact_state(source)
+        self._loaded = None if state is None else state["source"]  # kept until the next item is read
+        self.taken: int = 0 if state is None else state["taken"]
         self._items: Iterator[Any] | None = None
         with ranks.alone():
             if self._loaded is not None:
                 self._load(copy.deepcopy(self._loaded))
-            # The state of one of ours is that of its last read until it is opened. Others may draw when they are.
-            if self.taken or isinstance(source, Derived):
+            # Until a DerivedStream is opened, it has the state of its last iteration.
+            # Other sources are opened late, since opening may draw random numbers.
+            if self.taken or isinstance(source, DerivedStream):
                 self._items = self._open()
 
     def _load(self, state: Any) -> None:
         source = self._source
-        # Before the first item the state is that of an earlier read, which this one must not carry on.
+        # Before the first item the state is that of an earlier iteration, which must not be continued.
         if not self.taken and is_feed(source):
             state["done"] = True
-        if self.taken or isinstance(source, Derived) or not Generators([source]).are_at([state]):
+        if self.taken or isinstance(source, DerivedStream) or not Generators([source]).are_at([state]):
             source.load_state_dict(state)
 
     def _open(self) -> Iterator[Any]:
@@ -150,20 +152,20 @@ class _Tape:
             except StopIteration:
                 if loaded is None or self.taken:
                     raise
-                self._items = self._open()  # that was only the empty rest of an earlier read
+                self._items = self._open()  # that was only the empty rest of an earlier iteration
                 item = next(self._items)
         self.taken += 1
         return item
 
-    def place(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         if not self._has_state or self._loaded is not None:
             return {"taken": self.taken, "source": self._loaded}
         with ranks.alone():
             return {"taken": self.taken, "source": copy.deepcopy(self._source.state_dict())}
 
 
-class Derived(IterableDataset[Any], abc.ABC):
-    """A stream over ``sources``. Iterating starts afresh, or from the state that was just loaded."""
+class DerivedStream(IterableDataset[Any], abc.ABC):
+    """A stream over ``sources``. Iteration starts at the beginning, or at the state that was just loaded."""
 
     def __init__(self, sources: list[Any]) -> None:
         self.sources = sources
@@ -172,12 +174,12 @@ class Derived(IterableDataset[Any], abc.ABC):
 
     @abc.abstractmethod
     def _open(self, state: Any) -> tuple[Iterator[Any], Callable[[], Any]]:
-        """The items from ``state`` on, and the function that gives the state after the latest of them."""
+        """Return the items from ``state`` on, and a function that gives the state after the latest item."""
 
-    def over(self, sources: list[Any]) -> Self:
-        twin = copy.copy(self)
-        twin.sources = sources
-        return twin
+    def with_sources(self, sources: list[Any]) -> Self:
+        other = copy.copy(self)
+        other.sources = sources
+        return other
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_state": None}
@@ -194,8 +196,8 @@ class Derived(IterableDataset[Any], abc.ABC):
         self._loaded = dict(state)
 
 
-class Packed(Derived):
-    """What :func:`pack` gives."""
+class Packed(DerivedStream):
+    """The stream that :func:`pack` returns."""
 
     def __init__(self, source: Any, length: int) -> None:
         super().__init__([source])
@@ -203,28 +205,31 @@ class Packed(Derived):
 
     def _open(self, state: Any) -> tuple[Iterator[Any], Callable[[], Any]]:
         length = self.length
-        tape = _Tape(self.sources[0], state and state["tape"])
-        # By field. The key of a bare sequence is None, and those of a tuple are numbers.
+        iterator = _SourceIterator(self.sources[0], state and state["tape"])
+        # The leftover tokens, by field. A bare sequence has the key None, and a tuple's fields have their indices.
         left: dict[Any, Tensor] = dict(state["left"]) if state else {}
 
         def rows() -> Iterator[Any]:
             while True:
                 pieces = [dict(left)] if left else []
                 count = sum(map(_length, pieces))
-                while count < length and (sample := next(tape, None)) is not None:
+                while count < length and (sample := next(iterator, None)) is not None:
                     fields = _token_fields(sample, pieces[0] if pieces else None)
                     count += _length(fields)
                     pieces += [fields] * bool(_length(fields))
                 if count < length:
                     left.clear()
-                    tape.taken = 0
+                    iterator.taken = 0
                     return
                 joined = pieces[0] if len(pieces) == 1 else {k: torch.cat([p[k] for p in pieces]) for k in pieces[0]}
                 left.update({key: tokens[length:] for key, tokens in joined.items()})
                 row = {key: tokens[:length].clone() for key, tokens in joined.items()}
                 yield row[None] if None in row else tuple(row.values()) if 0 in row else row
 
-        return rows(), lambda: {"tape": tape.place(), "left": {key: tokens.clone() for key, tokens in left.items()}}
+        return rows(), lambda: {
+            "tape": iterator.state_dict(),
+            "left": {key: tokens.clone() for key, tokens in left.items()},
+        }
 
 
 def _length(fields: Mapping[Any, Tensor]) -> int:
@@ -255,8 +260,8 @@ def _token_fields(sample: Any, earlier: Mapping[Any, Tensor] | None) -> dict[Any
     return fields
 
 
-class Mixed(Derived):
-    """What :func:`mix` gives."""
+class Mixed(DerivedStream):
+    """The stream that :func:`mix` returns."""
 
     def __init__(self, sources: list[Any], weights: list[float]) -> None:
         super().__init__(sources)
@@ -267,20 +272,20 @@ class Mixed(Derived):
         bounds = list(itertools.accumulate(self.weights))
         restarts: list[int] = list(state["restarts"]) if state else [0] * len(sources)
 
-        def begin(number: int, place: Any) -> _Tape:
-            for part in with_inner(sources[number]):
+        def begin(number: int, saved: Any) -> _SourceIterator:
+            for part in with_wrapped(sources[number]):
                 if hasattr(part, "set_epoch"):
                     part.set_epoch(restarts[number])
-            return _Tape(sources[number], place)
+            return _SourceIterator(sources[number], saved)
 
-        tapes = [begin(number, state and state["tapes"][number]) for number in range(len(sources))]
+        iterators = [begin(number, state and state["tapes"][number]) for number in range(len(sources))]
 
         def next_of(number: int) -> Any:
-            for item in tapes[number]:
+            for item in iterators[number]:
                 return item
             restarts[number] += 1
-            tapes[number] = begin(number, None)
-            for item in tapes[number]:
+            iterators[number] = begin(number, None)
+            for item in iterators[number]:
                 return item
             raise PipelineError(
                 f"Source {number} of a mix is empty, or is a one-shot iterator that has been used up.",
@@ -292,53 +297,54 @@ class Mixed(Derived):
                 draw = torch.rand((), dtype=torch.float64, device="cpu").item() * bounds[-1]
                 yield next_of(bisect.bisect_right(bounds, draw))
 
-        return items(), lambda: {"tapes": [tape.place() for tape in tapes], "restarts": list(restarts)}
+        return items(), lambda: {"tapes": [iterator.state_dict() for iterator in iterators], "restarts": list(restarts)}
 
 
-class Shuffled(Derived):
-    """Each item that is read takes the place of a random one in a buffer, which is given instead.
+class Shuffled(DerivedStream):
+    """A shuffle buffer: each item that is read reblock_states a random item of the buffer, and that item is yielded.
 
-    The places depend only on the key. So the state need not hold the buffer: it holds the source's state from before
-    the oldest item in it, and a resume reads from there. It must be read where the generators are seeded.
+    The random slots depend only on the seed key, so the state need not hold the buffer.
+    It holds the source's state from before the oldest item in the buffer, and a resume reads from there.
+    Iterate only inside a ``seed_scope``.
     """
 
-    def __init__(self, source: Any, size: int, own_key: Callable[[int], int] = lambda key: key) -> None:
+    def __init__(self, source: Any, size: int, worker_key: Callable[[int], int] = lambda key: key) -> None:
         super().__init__([source])
         self.size = size
-        self._own_key = own_key
+        self._worker_key = worker_key
 
     def _open(self, state: Any) -> tuple[Iterator[Any], Callable[[], Any]]:
         size = self.size
         key = int(seeding.rng().integers(2**63))
-        tape = _Tape(self.sources[0], state and state["tape"])
+        iterator = _SourceIterator(self.sources[0], state and state["tape"])
         given: int = state["given"] if state else 0
-        # By block of `size` reads: the place at its start, and how many of its items are in the buffer.
-        places = {tape.taken // size: tape.place()}
+        # For each block of `size` reads: the state at its start, and how many of its items are in the buffer.
+        block_states = {iterator.taken // size: iterator.state_dict()}
         waiting: collections.Counter[int] = collections.Counter()
 
         def shuffled() -> Iterator[tuple[int, Any]]:
-            buffer: list[tuple[int, Any]] = [(-1, None)] * min(size, tape.taken)
+            buffer: list[tuple[int, Any]] = [(-1, None)] * min(size, iterator.taken)
             while True:
-                position = tape.taken
+                position = iterator.taken
                 if not position % size:
-                    places.setdefault(position // size, tape.place())
-                seeding.reseed(self._own_key(key), position)
+                    block_states.setdefault(position // size, iterator.state_dict())
+                seeding.reseed(self._worker_key(key), position)
                 try:
-                    entry = position // size, copied(next(tape))
+                    entry = position // size, copied(next(iterator))
                 except StopIteration:
                     break
                 waiting[entry[0]] += 1
                 if position < size:
                     buffer.append(entry)
                     continue
-                slot = seeding.mix(seeding.mix(key, -1), position) % size
+                slot = derive_key(key, -1, position) % size
                 (block, item), buffer[slot] = buffer[slot], entry
                 waiting[block] -= 1
-                while not waiting[oldest := next(iter(places))] and position - size >= given:
-                    del places[oldest], waiting[oldest]
+                while not waiting[oldest := next(iter(block_states))] and position - size >= given:
+                    del block_states[oldest], waiting[oldest]
                 yield position - size, item
             order = np.random.default_rng(key).permutation(len(buffer))
-            yield from enumerate((buffer[slot][1] for slot in order), tape.taken - len(buffer))
+            yield from enumerate((buffer[slot][1] for slot in order), iterator.taken - len(buffer))
 
         def items() -> Iterator[Any]:
             nonlocal given
@@ -346,8 +352,8 @@ class Shuffled(Derived):
                 if number >= given:
                     given += 1
                     yield item
-            given = tape.taken = 0
-            places.clear()
-            places[0] = tape.place()
+            given = iterator.taken = 0
+            block_states.clear()
+            block_states[0] = iterator.state_dict()
 
-        return items(), lambda: {"tape": next(iter(places.values())), "given": given}
+        return items(), lambda: {"tape": next(iter(block_states.values())), "given": given}

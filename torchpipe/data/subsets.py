@@ -1,4 +1,4 @@
-"""Splitting data into parts."""
+"""Random splits of a source, such as into training and validation data."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from torchpipe.data.seeding import mix
+from torchpipe.data.seeding import derive_key
 from torchpipe.data.table import Table, is_array, is_indexed, is_sparse_matrix, is_table, map_columns
 from torchpipe.utils.errors import PipelineError, whole_number
 
@@ -23,12 +23,12 @@ def split(source: Any, sizes: Sequence[float], *, seed: int = 0) -> tuple[Any, .
     Args:
         source: Anything with a length that a Feed can batch.
         sizes: Fractions that add up to 1, or counts that add up to the length.
-        seed: Which split. The global generators are neither read nor changed.
+        seed: Chooses the split. The global generators are neither read nor changed.
     """
     if not (is_table(source) or is_indexed(source)):
         raise PipelineError(f"split needs a source with a length and indices, not a {type(source).__name__}.")
     total = len(Table(source) if is_table(source) else source)
-    generator = torch.Generator().manual_seed(mix(whole_number("seed", seed, 0), 0))
+    generator = torch.Generator().manual_seed(derive_key(whole_number("seed", seed, 0), 0))
     order = torch.randperm(total, generator=generator, device="cpu").numpy()
     ends = list(itertools.accumulate(_counts(sizes, total)))
     # Sorted rows keep the source's order, and are read fastest from a disk.

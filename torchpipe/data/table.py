@@ -1,4 +1,4 @@
-"""Tensors and arrays as a source: one gather per column per batch."""
+"""Table: tensors and arrays as a source, read with one gather per column per batch. Also tests for kinds of source."""
 
 import itertools
 import os
@@ -31,7 +31,7 @@ def is_sparse_matrix(value: Any) -> bool:
 
 
 def is_feed(value: Any) -> bool:
-    """For the files that feed.py imports, and that so cannot import it."""
+    """``isinstance(value, Feed)``, for the modules that feed.py imports."""
     return any(kind.__module__ == "torchpipe.data.feed" for kind in type(value).__mro__)
 
 
@@ -42,13 +42,13 @@ def length_of(source: Any) -> int | None:
         return None
 
 
-def owner_of(value: Any, method: str) -> type | None:
-    """The class whose ``method`` the value has."""
+def defining_class(value: Any, method: str) -> type | None:
+    """The class from which ``value`` inherits ``method``."""
     return next((kind for kind in type(value).__mro__ if method in vars(kind)), None)
 
 
 def is_indexed(value: Any) -> bool:
-    """Whether ``value`` has a length and gives its items by number."""
+    """Whether ``value`` is map-style: it has a length, and its items have integer indices."""
     kind = type(value)
     if issubclass(kind, (str, bytes, os.PathLike, Mapping, IterableDataset)) or getattr(value, "ndim", 1) == 0:
         return False
@@ -65,7 +65,7 @@ def _holds_columns(value: Any) -> bool:
 
 
 def _parts(value: Any, depth: int = 0) -> Iterator[Any]:
-    """What a nesting of tuples and mappings holds. An empty one gives None, which is no column."""
+    """Yield the leaves of nested tuples and mappings. An empty container gives None, which is not a column."""
     if depth > nested.MAX_DEPTH:
         raise PipelineError(
             f"This source's columns are nested more than {nested.MAX_DEPTH} deep, or contain themselves.",
@@ -81,7 +81,7 @@ def _parts(value: Any, depth: int = 0) -> Iterator[Any]:
 
 
 def with_iterators_read(source: Any) -> Any:
-    """Columns as lists where they were given as iterators, as in ``(generator, labels)``. Other sources stay."""
+    """Read columns that are iterators, as in ``(generator, labels)``, into lists. Return other sources unchanged."""
     if not isinstance(source, (tuple, Mapping)):
         return source
     lazy = (Iterator, KeysView, ValuesView)
@@ -98,13 +98,19 @@ def with_iterators_read(source: Any) -> Any:
         return source
     if not sized:
         raise PipelineError("All of this source's columns are iterators.", "Give their samples as zip(*columns).")
-    # One item more than the others have shows a mismatch, and an endless iterator is not read for ever.
+    # One extra item is enough to show a mismatch of lengths, and an endless iterator is not read forever.
     most = len(_as_column(sized[0])) + 1
     return map_columns(lambda part: list(itertools.islice(part, most)) if isinstance(part, lazy) else part, source)
 
 
+def cpu_tensors(columns: Any) -> tuple[Tensor, ...]:
+    """Return ``columns`` if it is a plain tuple of CPU tensors, and else an empty tuple."""
+    is_plain = type(columns) is tuple and all(type(column) is Tensor and column.is_cpu for column in columns)
+    return columns if is_plain else ()
+
+
 def as_table(source: Any) -> "Table | None":
-    """The Table of a source that holds columns."""
+    """Wrap a source that holds columns in a Table. Return None for any other source."""
     if type(source) is TensorDataset:
         return Table(tuple(source.tensors))
     return Table(source) if is_table(source) else None
@@ -152,14 +158,14 @@ class Table:
         return self._length
 
     def __getitem__(self, row: int | slice) -> Any:
-        return map_columns(lambda column: _own_row(column, row), self.columns)
+        return map_columns(lambda column: _copy_of_row(column, row), self.columns)
 
     def _gatherer(self) -> Callable[[Any], Any] | None:
         if not all(isinstance(column, Tensor) or _is_regular(column) for column in self.flat):
             return None
         columns = self.columns
-        if type(columns) is tuple and all(type(column) is Tensor and column.is_cpu for column in columns):
-            # The usual source is worth the microseconds that walking it would take.
+        if cpu_tensors(columns):
+            # The usual source skips `map_columns`, which takes microseconds.
             def gather(rows: Rows) -> tuple[Tensor, ...]:
                 index = torch.from_numpy(rows)
                 return tuple([column.index_select(0, index) for column in columns])
@@ -175,9 +181,9 @@ class Table:
 
     @property
     def device(self) -> torch.device:
-        """Where all columns are, or the CPU if they are not in one place."""
-        places = {column.device if isinstance(column, Tensor) else torch.device("cpu") for column in self.flat}
-        return places.pop() if len(places) == 1 else torch.device("cpu")
+        """The device of all columns, or the CPU if they are on different devices."""
+        devices = {column.device if isinstance(column, Tensor) else torch.device("cpu") for column in self.flat}
+        return devices.pop() if len(devices) == 1 else torch.device("cpu")
 
     def numeric_bytes(self) -> int | None:
         """The size of all columns, if each of them can be a tensor."""
@@ -190,9 +196,9 @@ class Table:
 
 
 def gatherer(source: Any) -> Callable[[Any], Any] | None:
-    """The function from row numbers to a whole batch, for sources that have such a shortcut and are not random."""
-    # A subclass with its own __getitem__ must not inherit its parent's shortcut.
-    owner = owner_of(source, "__getitem__")
+    """The function from row indices to a whole batch, if the source has that fast path. It draws no random numbers."""
+    # A subclass with its own __getitem__ must not inherit its parent's fast path.
+    owner = defining_class(source, "__getitem__")
     if owner is Subset and (inner := gatherer(source.dataset)) is not None:
         indices = np.array(source.indices, np.int64)
         indices = np.where(indices < 0, indices + len(source.dataset), indices)
@@ -223,7 +229,7 @@ def _is_regular(column: Any) -> bool:
     return isinstance(column, SparseRows) or (isinstance(column, np.ndarray) and column.dtype.kind != "O")
 
 
-def _own_row(column: Any, row: int | slice) -> Any:
+def _copy_of_row(column: Any, row: int | slice) -> Any:
     item = column[row]
     if isinstance(item, np.ndarray) and fits_tensor(item.dtype):
         return np.array(item, item.dtype.newbyteorder("="), order="C")
@@ -231,7 +237,7 @@ def _own_row(column: Any, row: int | slice) -> Any:
 
 
 def _index_on(device: torch.device, rows: Rows | Tensor) -> Tensor:
-    """Row numbers that are a tensor lie with the columns already."""
+    """Row indices as a tensor on ``device``. Indices that are already a tensor are already there."""
     return rows if isinstance(rows, Tensor) else upload(torch.from_numpy(rows), device)
 
 

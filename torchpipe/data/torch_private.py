@@ -1,4 +1,7 @@
-"""Starting and stopping the workers of a DataLoader. All that touches torch's private parts is here."""
+"""Starting and stopping the workers of a DataLoader, which needs private parts of torch.
+
+No private name is imported. If torch renames one, only the feature that uses it is lost.
+"""
 
 import contextlib
 import copy
@@ -15,17 +18,15 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from torch.utils.data._utils import worker
-from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
 
-from torchpipe.data import held
-from torchpipe.data.seeding import NONE, Generators, reseed_own
+from torchpipe.data import held_state
+from torchpipe.data.seeding import NO_RNGS, Generators, reseed_each
 from torchpipe.utils.errors import warn
 from torchpipe.utils.signals import unhandled_notices
 
 _GRACE_SECONDS = 0.5
-_WORKERS_ARE_IN = ("_workers", "_index_queues")
-_running: dict[int, weakref.WeakSet[Any]] = {}  # by process, because a forked child inherits its parent's
+_WORKER_ATTRIBUTES = ("_workers", "_index_queues")
+_running: dict[int, weakref.WeakSet[Any]] = {}  # iterators by pid: a forked child inherits this dict
 
 
 def start(loader: DataLoader[Any], *, reseed: bool = True) -> Iterator[Any]:
@@ -34,32 +35,32 @@ def start(loader: DataLoader[Any], *, reseed: bool = True) -> Iterator[Any]:
     These signals reach a whole process group. If they killed the workers, torch would raise in the middle of
     whatever the main process is doing, before it could finish its update and save.
 
-    With ``reseed``, each worker seeds a map-style dataset's own generators, unless ``worker_init_fn`` does.
+    With ``reseed``, each worker seeds a map-style dataset's own RNGs, unless ``worker_init_fn`` does.
     """
     # A subclass may hide torch's iterator inside one of its own, where `stop` could not reach the workers.
     if not loader.num_workers or not (type(loader).__iter__ is DataLoader.__iter__ or hasattr(loader, "state_dict")):
         return iter(loader)
     own = loader.worker_init_fn, loader.in_order
     collate = loader.collate_fn if reseed and not isinstance(loader.dataset, IterableDataset) else None
-    # Only batches that come in order can be found again by a resume.
-    loader.worker_init_fn, loader.in_order = functools.partial(_shield, loader.worker_init_fn, collate), True
+    # A resume can find its position only if the batches come in order.
+    loader.worker_init_fn, loader.in_order = functools.partial(_init_worker, loader.worker_init_fn, collate), True
     try:
         iterator = iter(loader)
     except BaseException as error:
-        # The workers that did start belong to an iterator that only the traceback still knows.
+        # The workers that did start belong to an iterator that only the traceback refers to.
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            if isinstance(unfinished := frame.f_locals.get("self"), _MultiProcessingDataLoaderIter):
+            if _is_torchs(unfinished := frame.f_locals.get("self")):
                 stop(unfinished)
         raise
     finally:
         loader.worker_init_fn, loader.in_order = own
     if os.getpid() not in _running:
         _running[os.getpid()] = weakref.WeakSet()
-        # At exit multiprocessing sends SIGTERM and waits, which would now be for ever. This runs before it.
+        # At exit multiprocessing sends SIGTERM, which these workers ignore, and waits. This finalizer runs first.
         multiprocessing.util.Finalize(None, _stop_all, exitpriority=20)
     if _has_workers(iterator):
         _running[os.getpid()].add(iterator)
-    elif isinstance(iterator, _MultiProcessingDataLoaderIter):
+    elif _is_torchs(iterator):
         warn(
             f"torchpipe cannot find a DataLoader's workers in torch {torch.__version__}, so they may outlive a run or "
             "hold up the exit. Upgrade torchpipe, or load with threads."
@@ -67,24 +68,29 @@ def start(loader: DataLoader[Any], *, reseed: bool = True) -> Iterator[Any]:
     return iterator
 
 
+def _is_torchs(iterator: Any) -> bool:
+    """Whether ``iterator`` is one of the DataLoader's own iterators, whatever their classes are called."""
+    return any(kind.__module__ == DataLoader.__module__ for kind in type(iterator).__mro__)
+
+
 def _has_workers(iterator: Any) -> bool:
-    return all(hasattr(iterator, name) for name in _WORKERS_ARE_IN)
+    return all(hasattr(iterator, name) for name in _WORKER_ATTRIBUTES)
 
 
-def _shield(initialize: Callable[[int], None] | None, collate: Any, number: int) -> None:
+def _init_worker(initialize: Callable[[int], None] | None, collate: Any, number: int) -> None:
     for name in (signal.SIGINT, signal.SIGTERM, *unhandled_notices()):
         signal.signal(name, lambda *_: None)  # not SIG_IGN, which programs that the worker runs would inherit
     threading.Thread(target=_end_with_parent, name="torchpipe-watch", daemon=True).start()
     info: Any = get_worker_info()
-    own = NONE if collate is None else held.own_generators(info.dataset, collate)
+    own = NO_RNGS if collate is None else held_state.reachable_rngs(info.dataset, collate)
     before = own.get()
     if initialize is not None:
         initialize(number)
-    reseed_own((each for each, state in zip(own.members, before) if Generators([each]).are_at([state])), info.seed)
+    reseed_each((each for each, state in zip(own.members, before) if Generators([each]).are_at([state])), info.seed)
 
 
 def _end_with_parent() -> None:
-    """torch's own watch is not asked by a worker that is busy or stuck on a full pipe, and misses a forkserver's."""
+    """Exit when the parent dies. torch's watchdog misses that in a busy or blocked worker, and with a forkserver."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     started_by = os.getppid()
@@ -98,48 +104,47 @@ def _stop_all() -> None:
         stop(iterator)
 
 
-def twin(loader: DataLoader[Any]) -> DataLoader[Any]:
-    """A loader like this one, with workers of its own."""
+def copy_loader(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A shallow copy of a loader that does not share its persistent workers."""
     other = copy.copy(loader)
     other._iterator = None
     return other
 
 
 def replace_indices(loader: DataLoader[Any], indices: list[Any]) -> None:
-    """Have a loader read ``indices`` instead of what its samplers give. It refuses a plain assignment."""
+    """Have a loader read ``indices`` instead of what its samplers give. A DataLoader refuses a plain assignment."""
     vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = indices
 
 
-def has_kept_workers(loader: DataLoader[Any]) -> bool:
-    return loader._iterator is not None
+def has_persistent_workers(loader: DataLoader[Any]) -> bool:
+    return getattr(loader, "_iterator", None) is not None
 
 
-def kept_workers_run(loader: DataLoader[Any]) -> bool:
+def persistent_workers_are_alive(loader: DataLoader[Any]) -> bool:
     """Whether none of a loader's persistent workers has ended."""
-    return _is_healthy(loader._iterator)
+    return _workers_are_alive(getattr(loader, "_iterator", None))
 
 
-def stop_kept_workers(loader: DataLoader[Any]) -> None:
-    stop(loader._iterator)
+def stop_persistent_workers(loader: DataLoader[Any]) -> None:
+    stop(getattr(loader, "_iterator", None))
     loader._iterator = None
 
 
-def _is_healthy(iterator: Any) -> bool:
-    """Whether all workers of a DataLoader's iterator still run."""
+def _workers_are_alive(iterator: Any) -> bool:
     return not getattr(iterator, "_shutdown", False) and all(w.is_alive() for w in getattr(iterator, "_workers", ()))
 
 
 def stop(iterator: Any) -> None:
-    """End an iterator's workers, threads and pipes.
+    """Stop an iterator's workers, threads and pipes.
 
-    torch's own shutdown waits five seconds for each busy worker, and for ever on a lock that a dead one held.
+    torch's own shutdown waits five seconds for each busy worker, and forever on a lock that a dead worker held.
     """
     if not _has_workers(iterator):
         return
     if getattr(iterator, "_worker_pids_set", False):
         iterator._worker_pids_set = False
         torch._C._remove_worker_pids(id(iterator))
-    polite, iterator._shutdown = _is_healthy(iterator), True
+    is_graceful, iterator._shutdown = _workers_are_alive(iterator), True
     workers, iterator._workers = iterator._workers, []
     if not workers:
         return
@@ -148,12 +153,12 @@ def stop(iterator: Any) -> None:
         iterator._pin_memory_thread_done_event.set()
         iterator._worker_result_queue.put((None, None))
         pinning.join(_GRACE_SECONDS)
-    if polite:
+    if is_graceful:
         iterator._workers_done_event.set()
         for queue in iterator._index_queues:
             with contextlib.suppress(RuntimeError):  # no thread can be started to send it
                 queue.put(None)
-    deadline = time.monotonic() + (_GRACE_SECONDS if polite else 0)
+    deadline = time.monotonic() + (_GRACE_SECONDS if is_graceful else 0)
     for process in workers:
         process.join(max(0, deadline - time.monotonic()))
         process.kill()
@@ -179,15 +184,21 @@ def _close(queue: Any) -> None:
 
 
 def skip_indices(iterator: Any, count: int) -> bool:
-    """Move the iterator of a DataLoader without workers on, without loading. False where that cannot be done."""
-    if type(iterator) is not _SingleProcessDataLoaderIter:
+    """Advance the iterator of a DataLoader without workers, loading nothing. Return False if that is not possible."""
+    if type(iterator).__module__ != DataLoader.__module__:
+        return False
+    if not hasattr(iterator, "_sampler_iter"):
+        warn(
+            f"torchpipe cannot skip a DataLoader's batches in torch {torch.__version__}, so resuming loads them again. "
+            "Upgrade torchpipe, or use a tp.Feed."
+        )
         return False
     for _ in range(count):
         next(iterator._sampler_iter, None)
     return True
 
 
-class WorkerWatch:
+class WorkerInfoSpy:
     """Stands in for this worker's ``get_worker_info()``, to learn whether a dataset splits itself among workers."""
 
     def __init__(self) -> None:
@@ -199,9 +210,11 @@ class WorkerWatch:
         return getattr(self.info, name)
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        worker._worker_info = self  # type: ignore[assignment]
+    def installed(self) -> Iterator[None]:
+        # If torch renames the variable, `splits` stays False, and the workers raise when their samples differ.
+        variables = get_worker_info.__globals__
+        variables["_worker_info"] = self
         try:
             yield
         finally:
-            worker._worker_info = self.info
+            variables["_worker_info"] = self.info

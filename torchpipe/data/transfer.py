@@ -1,4 +1,4 @@
-"""Taking batches to a Feed's device."""
+"""Copying batches to a Feed's device. On CUDA they are pinned and prefetched on a side stream."""
 
 import contextlib
 from collections.abc import Generator, Iterable
@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipe.data.ahead import in_threads
-from torchpipe.data.maker import Batch
+from torchpipe.data.executors import in_threads
+from torchpipe.data.fetcher import Batch
 from torchpipe.data.table import Table
 from torchpipe.utils import nested
 from torchpipe.utils.devices import STREAMED, upload
 
-_SHARE_OF_FREE_MEMORY = 0.25  # the model's activations and optimizer state are still to come
+_FRACTION_OF_FREE_MEMORY = 0.25  # the model's activations and optimizer state are still to come
 
 
 class Transfer:
@@ -21,35 +21,35 @@ class Transfer:
 
     def __init__(self, device: torch.device, prefetch: int) -> None:
         self.device = device
-        self.streamed = device.type in STREAMED
+        self.is_async = device.type in STREAMED
         self._prefetch = prefetch
-        # One for the Feed's whole life: the allocator keeps freed memory apart for each stream.
+        # One stream for the Feed's whole life, since the caching allocator has a separate pool for each stream.
         self._stream: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Transfer, (self.device, self._prefetch)
 
     def has_room_for(self, table: Table) -> bool:
-        """Whether the table should live on the device."""
-        if not self.streamed or (size := table.numeric_bytes()) is None:
+        """Whether the whole table is small enough to keep on the device."""
+        if not self.is_async or (size := table.numeric_bytes()) is None:
             return False
         free, _ = torch.get_device_module(self.device).mem_get_info(self.device)
-        return bool(size <= free * _SHARE_OF_FREE_MEMORY)
+        return bool(size <= free * _FRACTION_OF_FREE_MEMORY)
 
     def __call__(self, batches: Iterable[Batch]) -> Generator[Batch, None, None]:
-        if not self.streamed:
+        if not self.is_async:
             yield from ((nested.to_device(batch, self.device), size) for batch, size in batches)
             return
         runtime = torch.get_device_module(self.device)
         if self._stream is None:
             self._stream = runtime.Stream(self.device)
-        with contextlib.closing(in_threads(self._begin_copy, batches, 1, self._prefetch)) as begun:
-            for batch, size, copies, arrived in begun:
+        with contextlib.closing(in_threads(self._begin_copy, batches, 1, self._prefetch)) as started:
+            for batch, size, copies, arrived in started:
                 consumer = runtime.current_stream(self.device)
                 consumer.wait_event(arrived)  # waiting for the stream would also wait for later batches
                 for tensor in copies:
-                    tensor.record_stream(consumer)  # or its memory could take a new batch while it is being read
-                # What is left has its own `to`, or is on another device. The consumer's stream orders those.
+                    tensor.record_stream(consumer)  # otherwise a later batch could reuse its memory too early
+                # The remaining leaves have their own `to`, or are on another device. They use the consumer's stream.
                 yield nested.to_device(batch, self.device), size
 
     def _begin_copy(self, item: Batch) -> tuple[Any, int | None, list[Tensor], Any]:

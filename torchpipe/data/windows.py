@@ -17,11 +17,12 @@ from torchpipe.utils.errors import PipelineError, whole_number
 
 
 class Windows(Dataset[Any]):
-    """Every stretch of ``size`` steps that starts at a multiple of ``stride``. None crosses between two sequences.
+    """Every window of ``size`` steps that starts at a multiple of ``stride``. None crosses between two sequences.
 
     Args:
         series: One sequence or a list of them. A sequence is a tensor or array with time first, or a tuple or
-            mapping of such, as inputs and labels, which are cut alike. One shorter than ``size`` gives no window.
+            mapping of such, as inputs and labels, which are cut at the same points.
+            A sequence shorter than ``size`` gives no window.
         size: The steps in a window.
         stride: The steps from one window's start to the next.
     """

@@ -1,4 +1,4 @@
-"""Sources that have indices: any position is reached without loading what lies before it."""
+"""Reading data that has indices. A resume jumps to its position, and loads nothing that comes before."""
 
 import itertools
 from collections.abc import Generator, Iterable, Iterator
@@ -7,20 +7,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchpipe.data.maker import Batch, Job
+from torchpipe.data.dataset_tree import with_wrapped
+from torchpipe.data.fetcher import Batch, FetchJob
+from torchpipe.data.readers.batch_reader import BatchReader, State
 from torchpipe.data.readers.position import Position
-from torchpipe.data.readers.source import Source, State
-from torchpipe.data.seeding import GLOBALS, SOURCE_KEYS, Generators, mix, seeding, with_inner
+from torchpipe.data.seeding import GLOBAL_RNGS, NO_RNGS, SOURCE_KEYS, Generators, derive_key, seed_scope
 from torchpipe.data.settings import Settings
-from torchpipe.data.table import Rows, length_of
+from torchpipe.data.table import Rows, cpu_tensors, length_of
 from torchpipe.utils.errors import PipelineError
 
-# A batch sampler without a length is taken to be endless once it has gone through the source this many times.
-_MOST_VISITS = 100
+# A sampler without a length counts as endless once it has given this many indices for each sample.
+MAX_VISITS = 100
 
 
-class Listed(Source):
-    """A list of ready batches."""
+class ListReader(BatchReader):
+    """Reads a list of ready batches."""
 
     def identity(self) -> dict[str, Any]:
         return {"kind": "list of batches", "length": self.total()}
@@ -32,21 +33,23 @@ class Listed(Source):
         return bool(self._own())
 
     def read(self) -> Generator[Batch, None, None]:
-        batches, first = self.settings.source, self.at.offset
+        batches, first = self.settings.source, self.position.offset
         return ((batches[first + number], None) for number in self._own())
 
     def _own(self) -> range:
-        return self.at.deal.own(max(0, self.total() - self.at.offset))
+        return self.position.sharding.own(self.total() - self.position.offset)
 
 
-class Indexed(Source):
-    """Samples with indices. A pass is one order of them, cut into batches."""
+class IndexedReader(BatchReader):
+    """Reads samples by index. A pass is one order of the indices, cut into batches."""
 
-    def __init__(self, settings: Settings, at: Position) -> None:
-        super().__init__(settings, at)
+    def __init__(self, settings: Settings, position: Position) -> None:
+        super().__init__(settings, position)
         self.unit = settings.batch_size or 1
+        self._samplers = settings.samplers
+        self._tensors = cpu_tensors(settings.columns)  # the usual source, `(x, y)`, has a shorter path
         self._order: Rows | None = None
-        self._bounds: list[int] = []  # where a batch sampler's batches begin in the order, and the last one ends
+        self._bounds: list[int] = []  # where each batch of a batch sampler begins in the order, and the last one ends
 
     def identity(self) -> dict[str, Any]:
         settings = self.settings
@@ -56,22 +59,25 @@ class Indexed(Source):
             order = "sampled"
         else:
             order = "shuffled" if settings.shuffle else "fixed"
-        return {"kind": "samples", "length": len(settings.source), "order": order}
+        return {
+            "kind": "samples",
+            "length": len(self._tensors[0] if self._tensors else settings.source),
+            "order": order,
+        }
 
     def total(self) -> int | None:
-        if self.at.done:
-            self._order = None  # the question is about the next pass
+        if self.position.done:
+            self._order = None  # the caller asks about the next pass
         if self._order is None:
-            self.settings.follow_columns()
+            self.settings.refresh_table()
         return self._batches_from(0)
 
     def has_next(self) -> bool | None:
         if self.settings.batch_sampler is not None and self._order is None:
-            return None  # its length is often an estimate
-        return bool(self.at.deal.own(self._batches_from(self.at.offset) or 0))
+            return None  # a batch sampler's length is often an estimate
+        return bool(self._own())
 
-    def _length(self) -> int | None:
-        """The offset at the end of the pass."""
+    def _end_offset(self) -> int | None:
         settings = self.settings
         if settings.batch_sampler is not None:
             return length_of(settings.batch_sampler) if self._order is None else len(self._bounds) - 1
@@ -80,42 +86,45 @@ class Indexed(Source):
         return len(settings.source if settings.sampler is None else settings.sampler)
 
     def _batches_from(self, offset: int) -> int | None:
-        if (length := self._length()) is None:
+        if (end := self._end_offset()) is None:
             return None
-        left = max(0, length - offset)
-        return left // self.unit if self.at.deal.drop_last else -(-left // self.unit)
+        left = max(0, end - offset)
+        return left // self.unit if self.position.sharding.drop_last else -(-left // self.unit)
+
+    def _own(self) -> range:
+        return self.position.sharding.own(self._batches_from(self.position.offset) or 0)
 
     def needs_seed(self) -> bool:
-        return self.settings.maker.may_draw or self.settings.shuffle or bool(self.settings.samplers)
+        return self.settings.fetcher.may_draw or self.settings.shuffle or bool(self._samplers)
 
-    def listeners(self) -> list[Any]:
-        return [*with_inner(self.settings.source), *self.settings.samplers]
+    def epoch_targets(self) -> list[Any]:
+        return [*with_wrapped(self.settings.source), *self._samplers]
 
-    def stored(self) -> Generators:
-        return Generators.stored_on(*self.settings.samplers).with_states_of(*self.settings.samplers)
+    def order_state(self) -> Generators:
+        return Generators.stored_on(*self._samplers).with_states_of(*self._samplers) if self._samplers else NO_RNGS
 
     def prepare(self) -> None:
-        self.settings.prepare(together=self.at.deal.talks)
+        self.settings.store_samples(together=self.position.sharding.communicates)
 
-    def connect(self, *, fresh: bool) -> None:
-        settings, at = self.settings, self.at
+    def open(self, *, new_pass: bool) -> None:
+        settings, position = self.settings, self.position
         if self._order is not None:
             return
-        settings.follow_data(lambda: at.tell(self.listeners()))
+        settings.refresh(lambda: position.announce_epoch(self.epoch_targets()))
         self.prepare()
         count = len(settings.source)
-        if settings.samplers:
-            with at.from_start(self.stored(), fresh=fresh), seeding(GLOBALS) as seed:
-                seed(at.key, SOURCE_KEYS)
+        if self._samplers:
+            with position.drawing_order(self.order_state(), new_pass=new_pass), seed_scope(GLOBAL_RNGS) as seed:
+                seed(position.key, SOURCE_KEYS)
                 self._order = self._sampled(count) if settings.batch_sampler is None else self._batch_sampled(count)
         elif settings.shuffle:
-            generator = torch.Generator().manual_seed(mix(at.key, SOURCE_KEYS))
+            generator = torch.Generator().manual_seed(derive_key(position.key, SOURCE_KEYS))
             self._order = torch.randperm(count, generator=generator, device="cpu").numpy()
         else:
             self._order = np.arange(count, dtype=np.int64)
 
     def _sampled(self, count: int) -> Rows:
-        drawn = _listed(self.settings.sampler)
+        drawn = _as_list(self.settings.sampler)
         if drawn and isinstance(drawn[0], (list, tuple)):
             raise PipelineError(
                 "sampler= must give one index at a time, and this one gives batches.",
@@ -129,24 +138,23 @@ class Indexed(Source):
         drawn: list[Any] = []
         self._bounds = [0]
         for batch in sampler:
-            if not isinstance(batch, Iterable) or getattr(batch, "ndim", 1) == 0 or not (indices := _listed(batch)):
+            if not isinstance(batch, Iterable) or getattr(batch, "ndim", 1) == 0 or not (indices := _as_list(batch)):
                 raise PipelineError(
                     f"batch_sampler= must give lists of one index or more, and gave {batch!r}.",
                     "For single indices, write sampler= and a batch_size.",
                 )
             drawn += indices
             self._bounds.append(len(drawn))
-            if may_be_endless and len(drawn) > _MOST_VISITS * count:
+            if may_be_endless and len(drawn) > MAX_VISITS * count:
                 raise PipelineError(
                     f"This batch_sampler= has no length, and has not ended after {len(drawn)} indices.",
-                    "Let it end. For endless training give the Epoch batches=, which wraps round.",
+                    "Let it end. For endless training give the Epoch batches=, which restarts the data.",
                 )
         return _as_rows("batch_sampler", drawn, count)
 
     def _spans(self) -> Iterator[tuple[int, int]]:
-        """Where each of this process's remaining batches begins and ends in the order."""
-        offset, size = self.at.offset, self.unit
-        own = self.at.deal.own(self._batches_from(offset) or 0)
+        """Where each of this rank's remaining batches begins and ends in the order."""
+        offset, size, own = self.position.offset, self.unit, self._own()
         if self.settings.batch_sampler is not None:
             return itertools.islice(itertools.pairwise(self._bounds), offset + own.start, offset + own.stop, own.step)
         starts = range(offset + own.start * size, offset + own.stop * size, own.step * size)
@@ -155,36 +163,47 @@ class Indexed(Source):
     def read(self) -> Generator[Batch, None, None]:
         settings, spans = self.settings, self._spans()
         order: Any = self._order
-        gather = None if settings.workers or settings.threads else settings.maker.gather
-        self.is_on_device = settings.resident is not None
-        if settings.resident is not None:
-            gather = settings.resident._gatherer()
-            order = torch.from_numpy(order).to(settings.resident.device)
+        gather = None if settings.workers or settings.threads else settings.fetcher.gather
+        self.is_on_device = settings.on_device is not None
+        if settings.on_device is not None:
+            gather = settings.on_device._gatherer()
+            order = torch.from_numpy(order).to(settings.on_device.device)
+        elif gather is not None and self._tensors and not settings.stores_samples:
+            gather = self._select_rows
         if gather is not None:
             return ((gather(rows := order[start:end]), len(rows)) for start, end in spans)
-        key, epoch = self.at.key, self.at.number or 0
-        return settings.ahead.map(settings.maker, (Job(order[start:end], start, key, epoch) for start, end in spans))
+        key, epoch = self.position.key, self.position.number or 0
+        jobs = (FetchJob(order[start:end], start, key, epoch) for start, end in spans)
+        return settings.executor.map(settings.fetcher, jobs)
+
+    def _select_rows(self, rows: Rows) -> tuple[torch.Tensor, ...]:
+        index = torch.from_numpy(rows)
+        return tuple([tensor.index_select(0, index) for tensor in self._tensors])
 
     def end_pass(self) -> None:
         self._order = None
 
-    def load_state_dict(self, state: State) -> None:
+    def state_dict(self) -> dict[str, Any]:
+        """Nothing needs saving: the order is drawn again from the seed and the pass number."""
+        return {}
+
+    def load(self, saved: State) -> None:
         self._order = None
 
     def why_empty(self) -> str:
-        length, world = self._length(), self.at.deal.world
+        length, sharding = self._end_offset(), self.position.sharding
         if self.settings.batch_sampler is not None:
             each = " for each process" if length else ""
             return f"The Feed's batch_sampler gives no batch{each}. Check the data that it was made from."
         if not length:
             what = "source" if self.settings.sampler is None else "sampler"
             return f"The Feed's {what} holds no sample. Check the path or the filter that it came from."
-        step = f"one batch of {self.unit}" + (f" for each of {world} processes" if world > 1 else "")
-        repair = "Lower batch_size, or set drop_last=False." if self.at.deal.drop_last else "Lower batch_size."
-        return f"The Feed's {length} samples do not fill {step}. {repair}"
+        each = f" for each of {sharding.world_size} processes" if sharding.world_size > 1 else ""
+        repair = "Lower batch_size, or set drop_last=False." if sharding.drop_last else "Lower batch_size."
+        return f"The Feed's {length} samples do not fill one batch of {self.unit}{each}. {repair}"
 
 
-def _listed(indices: Any) -> list[Any]:
+def _as_list(indices: Any) -> list[Any]:
     return list(indices.tolist() if hasattr(indices, "tolist") else indices)
 
 

@@ -1,4 +1,4 @@
-"""Where a reader stands, and which batches from there on are this process's."""
+"""A reader's position in a pass, and the sharding of the remaining batches across ranks."""
 
 import contextlib
 import dataclasses
@@ -6,7 +6,8 @@ import enum
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from torchpipe.data.seeding import RANK_KEYS, Generators, mix, tell_epoch
+from torchpipe.data.dataset_tree import call_set_epoch
+from torchpipe.data.seeding import RANK_KEYS, Generators, derive_key
 from torchpipe.data.settings import Passes
 from torchpipe.distributed import ranks
 
@@ -14,100 +15,97 @@ T = TypeVar("T")
 
 
 class Purpose(enum.Enum):
-    """Why data is read, which decides what the reading may change."""
+    """Why the data is read, which decides what the reader may change."""
 
-    TRAINING = enum.auto()  # moves the Feed's count of passes, and the generators that set its order
-    PLAIN = enum.auto()  # as TRAINING, for an evaluation outside a Loop; it leaves a DataLoader's kept workers alone
-    EVALUATION = enum.auto()  # moves neither
-    OUTSIDE = enum.auto()  # a loop over a Feed that a Loop trains on: it also puts back all state of the data
-    PEEK = enum.auto()  # as OUTSIDE; it also loses nothing of a one-shot source, and waits for no other process
+    TRAINING = enum.auto()  # advances the Feed's pass count, and the RNGs that set the order
+    PLAIN = enum.auto()  # as TRAINING, for evaluation outside a Loop; leaves a DataLoader's persistent workers alone
+    EVALUATION = enum.auto()  # advances neither
+    OUTSIDE = enum.auto()  # iter(feed) while a Loop trains on the Feed; also restores all state of the data
+    PEEK = enum.auto()  # as OUTSIDE; also consumes nothing of a one-shot source, and waits for no other rank
 
-
-ASIDE = (Purpose.OUTSIDE, Purpose.PEEK)
+    @property
+    def is_detached(self) -> bool:
+        """Whether the reader must leave no trace in the data."""
+        return self in (Purpose.OUTSIDE, Purpose.PEEK)
 
 
 @dataclasses.dataclass
-class Deal:
-    """Rank r of N takes the batches r, r + N and so on."""
+class Sharding:
+    """Shards batches across ranks: rank r of N takes the batches r, r + N and so on."""
 
-    sharded: bool  # the source holds only this process's part
+    presharded: bool  # the source holds only this rank's shard
     drop_last: bool
-    talks: bool
-    whole_rounds: bool = False  # leave out a last step in which some process would have no batch
+    communicates: bool  # the reader may wait for other ranks
+    full_steps_only: bool = False  # drop a last step in which some rank would have no batch
 
     @property
-    def world(self) -> int:
-        return 1 if self.sharded else ranks.world_size()
+    def world_size(self) -> int:
+        return 1 if self.presharded else ranks.world_size()
 
     @property
     def rank(self) -> int:
-        return 0 if self.sharded else ranks.rank()
+        return 0 if self.presharded else ranks.rank()
 
-    def dealt(self, batches: int) -> int:
-        """How many of a pass's remaining ``batches`` go to some process."""
-        return batches - batches % self.world if self.drop_last or self.whole_rounds else batches
+    def kept(self, batches: int) -> int:
+        """How many of the remaining ``batches`` go to some rank, and are not dropped."""
+        return batches - batches % self.world_size if self.drop_last or self.full_steps_only else batches
 
     def own(self, batches: int) -> range:
-        """Which of them go to this one."""
-        return range(self.rank, self.dealt(batches), self.world)
+        """Which of the remaining ``batches`` go to this rank."""
+        return range(self.rank, self.kept(max(0, batches)), self.world_size)
 
-    def share(self, value: T) -> T:
-        """Rank 0's ``value``."""
-        return ranks.share(value) if self.talks and self.world > 1 else value
+    def broadcast(self, value: T) -> T:
+        """Return rank 0's ``value``."""
+        return ranks.share(value) if self.communicates and self.world_size > 1 else value
 
 
 @dataclasses.dataclass
 class Position:
-    """A place in a pass.
+    """How far a reader has come.
 
-    ``offset`` counts what all processes together have consumed, in samples where the batch size is known and else in
-    batches. So it means the same after a resume with another number of processes.
+    ``offset`` counts what all ranks together have consumed: samples if the batch size is known, and else batches.
+    So it stays valid when a run resumes with another world size.
     """
 
     purpose: Purpose
-    deal: Deal
+    sharding: Sharding
     passes: Passes
     number: int | None = None  # of the pass in progress
     offset: int = 0
     done: bool = False
-    start: Any = None  # the states that the generators had when the pass began
-    has_begun: bool = False  # a pass, in this process or before a resume
-    told: int | None = None  # the epoch that this reader last gave to set_epoch
-    regrouped: bool = False  # the pass was begun by another number of processes
+    start_rng: Any = None  # the RNG states at the start of the pass
+    has_begun: bool = False  # some pass has begun, in this process or before a resume
+    announced_epoch: int | None = None  # what this reader last gave to set_epoch
+    world_size_changed: bool = False  # since the pass began
 
     @property
     def training(self) -> bool:
-        return self.purpose is Purpose.TRAINING or self.purpose is Purpose.PLAIN
-
-    @property
-    def aside(self) -> bool:
-        return self.purpose in ASIDE
+        return self.purpose in (Purpose.TRAINING, Purpose.PLAIN)
 
     @property
     def key(self) -> int:
-        """The key from which all of this pass's randomness comes."""
-        key = mix(mix(self.passes.seed or 0, 0), self.number or 0)
-        return mix(mix(key, RANK_KEYS), ranks.rank()) if self.deal.sharded and ranks.rank() else key
+        """The key from which all seeds of this pass are derived."""
+        key = derive_key(self.passes.seed or 0, 0, self.number or 0)
+        return derive_key(key, RANK_KEYS, ranks.rank()) if self.sharding.presharded and ranks.rank() else key
 
     def leave_pass(self) -> None:
-        self.number = self.start = None
+        self.number = self.start_rng = None
         self.offset = 0
-        self.done = self.regrouped = False
+        self.done = self.world_size_changed = False
 
-    def tell(self, listeners: list[Any], epoch: int | None = None) -> bool:
-        """Call ``set_epoch`` on those that do not know the pass's number yet, and say whether there were any."""
+    def announce_epoch(self, targets: list[Any], epoch: int | None = None) -> bool:
+        """Call ``set_epoch`` on the targets that do not have the pass's number yet. True if there were any."""
         epoch = (self.number or 0) if epoch is None else epoch
-        is_news = self.told != epoch
-        self.told = epoch
-        return tell_epoch(listeners, epoch, again=is_news)
+        is_new, self.announced_epoch = self.announced_epoch != epoch, epoch
+        return call_set_epoch(targets, epoch, force=is_new)
 
     @contextlib.contextmanager
-    def from_start(self, generators: Generators, *, fresh: bool) -> Iterator[None]:
-        """Run a block that draws the order of the pass, so that all processes and any resume get the same one."""
-        if fresh:
+    def drawing_order(self, generators: Generators, *, new_pass: bool) -> Iterator[None]:
+        """Run a block that draws the order of the pass, so that every rank and every resume gets the same order."""
+        if new_pass:
             own = generators.get()
-            self.start = self.deal.share(own) if own else own
-        # Only the first draw of a training pass moves the generators on, as it would in a hand-written loop.
-        for_real = fresh and self.training and generators.are_at(self.start)
-        with contextlib.nullcontext() if for_real else generators.borrowed(self.start):
+            self.start_rng = self.sharding.broadcast(own) if own else own
+        # Only the first draw of a training pass advances the generators, as it would in a hand-written loop.
+        advances = new_pass and self.training and generators.are_at(self.start_rng)
+        with contextlib.nullcontext() if advances else generators.borrowed(self.start_rng):
             yield

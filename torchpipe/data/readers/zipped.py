@@ -3,72 +3,78 @@
 from collections.abc import Generator
 from typing import Any, Self
 
-from torchpipe.data.maker import Batch
+from torchpipe.data.fetcher import Batch
+from torchpipe.data.readers.batch_reader import BatchReader, State
+from torchpipe.data.readers.feed_reader import FeedReader
 from torchpipe.data.readers.position import Position
-from torchpipe.data.readers.reader import Reader
-from torchpipe.data.readers.source import Source, State
 from torchpipe.data.settings import Settings
 from torchpipe.utils import nested
 from torchpipe.utils.errors import PipelineError
 
 
-class Zipped(Source):
-    """Gives mappings with a batch of each member. Members restart until every one of them has reached its end."""
+class ZipReader(BatchReader):
+    """Gives dicts with one batch of each member. Members restart until every member has reached its end once."""
 
-    is_on_device = True  # it moves its batches itself, since reading ahead would take the members past the position
+    is_on_device = True  # it moves its batches itself: a transfer that reads ahead would advance the members
+    holds_batches = True
 
-    def __init__(self, settings: Settings, at: Position, members: dict[Any, Reader]) -> None:
-        super().__init__(settings, at)
+    def __init__(self, settings: Settings, position: Position, members: dict[Any, FeedReader]) -> None:
+        super().__init__(settings, position)
         self.members = members
         self._restarted: set[Any] = set()
-        self._step: dict[Any, Batch] = {}  # the batches of the step in the making
-        self._before: list[Any] = []  # the members' states before that step
+        self._step: dict[Any, Batch] = {}  # the batches of the step that is not consumed yet
+        self._states_before: list[Any] = []  # the members' states before that step
 
     def identity(self) -> dict[str, Any]:
         return {"kind": "mapping of Feeds", "keys": [str(name) for name in self.members]}
 
-    def _longest(self) -> list[Any]:
-        """The members whose end is the end of the pass. Empty where some length is not known."""
-        totals = {name: member.source.total() for name, member in self.members.items()}
-        steps = {name: self._steps(name, total) for name, total in totals.items() if total is not None}
-        return [name for name in steps if steps[name] == max(steps.values())] if len(steps) == len(totals) else []
+    def _lengths(self) -> dict[Any, int]:
+        """Each member's length, in units of this reader's offset. Empty if some member has no length."""
+        lengths = {}
+        for name, member in self.members.items():
+            if (total := member.inner.total()) is None:
+                return {}
+            sharding = member.position.sharding
+            kept = total - total % sharding.world_size if sharding.drop_last else total
+            lengths[name] = kept * (self.position.sharding.world_size // sharding.world_size or 1)
+        return lengths
 
-    def _steps(self, name: Any, total: int) -> int:
-        deal = self.members[name].at.deal
-        return (total - total % deal.world if deal.drop_last else total) * (self.at.deal.world // deal.world or 1)
+    def _longest(self) -> list[Any]:
+        """The members whose end is the end of the pass. Empty if some member has no length."""
+        lengths = self._lengths()
+        return [name for name in lengths if lengths[name] == max(lengths.values())]
 
     def total(self) -> int | None:
-        longest = self._longest()
-        return self._steps(longest[0], self.members[longest[0]].source.total() or 0) if longest else None
+        return max(self._lengths().values(), default=None)
 
     def has_next(self) -> bool | None:
-        # A process without a last batch must still get to the members' restarts, where all of them meet.
-        if self.at.deal.world > 1 or not (longest := self._longest()):
+        # A rank without a last batch must still restart the members, since a restart is a collective operation.
+        if self.position.sharding.world_size > 1 or not (longest := self._longest()):
             return None
         return bool(self._step) or self.members[longest[0]].has_next()
 
     def prepare(self) -> None:
         for member in self.members.values():
-            member.source.prepare()
+            member.inner.prepare()
 
-    def connect(self, *, fresh: bool) -> None:
+    def open(self, *, new_pass: bool) -> None:
         longest = self._longest()
         for name, member in self.members.items():
-            member.at.deal.whole_rounds = name not in longest  # so that it restarts at the same step in all processes
-            if fresh:
+            member.position.sharding.full_steps_only = name not in longest  # so all ranks restart it at the same step
+            if new_pass:
                 member.open()
 
     def read(self) -> Generator[Batch, None, None]:
         longest, transfer, total = self._longest(), self.settings.transfer, self.total()
-        is_alone = self.at.deal.world == 1
-        # The longest go last, so nobody must restart for a step that will not happen.
-        in_turn = list(self.members) if is_alone else sorted(self.members, key=longest.__contains__)
+        is_distributed = self.position.sharding.world_size > 1
+        # The longest members are read last, so that no rank restarts a member for a step that will not happen.
+        names = sorted(self.members, key=longest.__contains__) if is_distributed else list(self.members)
         while True:
             if not self._step:
-                self._before = [member.state_dict() for member in self.members.values()]
-                if self.has_next() is False or (not is_alone and total is not None and self.at.offset >= total):
+                self._states_before = self._member_states()
+                if self.has_next() is False or (is_distributed and total is not None and self.position.offset >= total):
                     return
-            for name in in_turn:
+            for name in names:
                 if name not in self._step and not self._fetch(name, longest):
                     self._step.clear()
                     return
@@ -77,6 +83,7 @@ class Zipped(Source):
             yield (batch if transfer is None else nested.to_device(batch, transfer.device)), size
 
     def _fetch(self, name: Any, longest: list[Any]) -> bool:
+        """Add a member's next batch to the step, restarting the member if needed. False if the pass has ended."""
         member = self.members[name]
         item = next(member.open(), None)
         if item is None:
@@ -85,11 +92,11 @@ class Zipped(Source):
             self._restarted.add(name)
             member.advance()
             if (item := next(member.open(), None)) is None:
-                raise PipelineError(f"The data under {name!r} gave no batch.", member.source.why_empty())
+                raise PipelineError(f"The data under {name!r} gave no batch.", member.inner.why_empty())
         self._step[name] = item
         return True
 
-    def delivered(self) -> None:
+    def mark_consumed(self) -> None:
         self._step.clear()
 
     def release(self, *, closing: bool) -> None:
@@ -104,28 +111,31 @@ class Zipped(Source):
 
     def why_empty(self) -> str:
         name = next(iter(self._longest() or self.members))
-        return f"Under {name!r}: {self.members[name].source.why_empty()}"
+        return f"Under {name!r}: {self.members[name].inner.why_empty()}"
 
-    def state_dict(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        members = self._before if self._step else [member.state_dict() for member in self.members.values()]
-        return {"members": members, "restarted": [name in self._restarted for name in self.members]}, {}
+    def _member_states(self) -> list[Any]:
+        return [member.state_dict() for member in self.members.values()]
 
-    def check(self, state: State) -> None:
-        for member, saved in zip(self.members.values(), state["members"]):
-            member.check(saved)
+    def state_dict(self) -> dict[str, Any]:
+        members = self._states_before if self._step else self._member_states()
+        return {"members": members, "restarted": [name in self._restarted for name in self.members]}
 
-    def load_state_dict(self, state: State) -> None:
+    def check(self, saved: State) -> None:
+        for member, state in zip(self.members.values(), saved["reader"]["members"]):
+            member.check(state)
+
+    def load(self, saved: State) -> None:
         self._step.clear()
-        self._restarted = {name for name, restarted in zip(self.members, state["restarted"]) if restarted}
-        for member, saved in zip(self.members.values(), state["members"]):
-            member.load_state_dict(saved)
+        self._restarted = {name for name, restarted in zip(self.members, saved["reader"]["restarted"]) if restarted}
+        for member, state in zip(self.members.values(), saved["reader"]["members"]):
+            member.load_state_dict(state)
 
-    def start_over_from(self, state: State) -> None:
-        saved = dict(zip(state["data"].get("keys", ()), state.get("members", ())))
+    def start_over_from(self, saved: State) -> None:
+        states = dict(zip(saved["data"].get("keys", ()), saved["reader"].get("members", ())))
         for name, member in self.members.items():
-            if str(name) in saved:
-                member.start_over_from(saved[str(name)])
+            if str(name) in states:
+                member.start_over_from(states[str(name)])
 
-    def follow(self, other: Self) -> None:
+    def share_with(self, live: Self) -> None:
         for name, member in self.members.items():
-            member.source.follow(other.members[name].source)
+            member.inner.share_with(live.members[name].inner)

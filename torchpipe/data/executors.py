@@ -1,4 +1,4 @@
-"""The ways to make batches, in order: when they are asked for, or ahead in threads. ``workers.py`` has the third."""
+"""Running a Fetcher on a sequence of jobs, in the calling thread or in threads. ``workers.py`` uses processes."""
 
 import collections
 import functools
@@ -13,46 +13,46 @@ from typing import Any
 _GRACE_SECONDS = 0.5
 
 
-class Ahead:
-    """Makes each batch in the calling thread, when it is asked for."""
+class FetchExecutor:
+    """Fetches each batch in the calling thread, when it is asked for."""
 
-    def map(self, maker: Any, jobs: Iterable[Any]) -> Generator[Any, None, None]:
-        """What ``maker`` makes of each job."""
+    def map(self, fetcher: Any, jobs: Iterable[Any]) -> Generator[Any, None, None]:
+        """Yield the result of ``fetcher`` for each job, in order."""
         for job in jobs:  # with map(), a StopIteration in a transform would end the pass
-            yield maker(job)
+            yield fetcher(job)
 
-    def follow(self, data: Any, tell_epoch: Callable[[], bool]) -> None:
-        """A pass begins, and must see ``data`` as it is now."""
-        tell_epoch()
+    def refresh(self, data: Any, set_epoch: Callable[[], bool]) -> None:
+        """Before a pass: call ``set_epoch``, and make sure that fetching sees ``data`` as it is now."""
+        set_epoch()
 
     def close(self) -> None:
-        """Stop whatever no pass is using."""
+        """Stop the workers that no pass is using."""
 
 
-class Threads(Ahead):
-    """Threads that last for one call of ``map``."""
+class ThreadExecutor(FetchExecutor):
+    """Prefetches in threads, which last for one call of ``map``."""
 
     def __init__(self, count: int, prefetch: int) -> None:
         self._count = count
         self._ahead = count * max(1, prefetch)
 
-    def map(self, maker: Any, jobs: Iterable[Any]) -> Generator[Any, None, None]:
+    def map(self, fetcher: Any, jobs: Iterable[Any]) -> Generator[Any, None, None]:
         waiting = iter(jobs)
-        if maker.suits_threads is None:
-            yield from super().map(maker.try_threaded, itertools.islice(waiting, 1))
-        if maker.suits_threads:
-            yield from in_threads(functools.partial(maker, threaded=True), waiting, self._count, self._ahead)
+        if fetcher.is_thread_safe is None:
+            yield from super().map(fetcher.probe_threads, itertools.islice(waiting, 1))
+        if fetcher.is_thread_safe:
+            yield from in_threads(functools.partial(fetcher, threaded=True), waiting, self._count, self._ahead)
         else:
-            yield from super().map(maker, waiting)
+            yield from super().map(fetcher, waiting)
 
 
 def in_threads(fn: Callable[[Any], Any], jobs: Iterable[Any], count: int, ahead: int) -> Generator[Any, None, None]:
-    """``map(fn, jobs)`` with up to ``ahead`` jobs begun early. ``jobs`` itself is read in the caller's thread.
+    """``map(fn, jobs)`` in ``count`` threads, up to ``ahead`` jobs early. ``jobs`` is read in the calling thread.
 
-    The threads are daemons. One of a ThreadPoolExecutor that hangs would keep the process from exiting.
+    These are daemon threads, because a hung thread of a ThreadPoolExecutor would keep the process from exiting.
     """
     todo: queue.SimpleQueue[tuple[Future[Any], Any] | None] = queue.SimpleQueue()
-    begun: collections.deque[Future[Any]] = collections.deque()
+    pending: collections.deque[Future[Any]] = collections.deque()
     threads: list[threading.Thread] = []
     waiting = iter(jobs)
     try:
@@ -63,21 +63,21 @@ def in_threads(fn: Callable[[Any], Any], jobs: Iterable[Any], count: int, ahead:
             except StopIteration:
                 break
             except Exception as error:
-                # The batches before the bad one still come first, as they would without reading ahead.
+                # The batches before the failing job still come first, as they would without prefetching.
                 future.set_exception(error)
-                begun.append(future)
+                pending.append(future)
                 break
-            begun.append(future)
+            pending.append(future)
             if len(threads) < count:
                 thread = threading.Thread(target=_work, args=(fn, todo), name="torchpipe-feed", daemon=True)
                 thread.start()
                 threads.append(thread)
-            if len(begun) > ahead:
-                yield begun.popleft().result()
-        while begun:
-            yield begun.popleft().result()
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
     finally:
-        for future in begun:
+        for future in pending:
             future.cancel()
         for _ in threads:
             todo.put(None)

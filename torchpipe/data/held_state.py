@@ -1,4 +1,4 @@
-"""State that datasets and transforms hold: their ``state_dict``, and the random generators among their attributes."""
+"""Finding and saving the state in datasets and transforms: their ``state_dict``, and the RNGs that they hold."""
 
 import collections
 import contextlib
@@ -11,19 +11,19 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from torchpipe.data.fingerprint import glance
+from torchpipe.data.cache_key import shallow_walk
 from torchpipe.data.seeding import Generators
 from torchpipe.utils.rng_state import is_generator
 from torchpipe.utils.state_dicts import has_state
 
 T = TypeVar("T")
 
-# Where torch, torchvision and most others keep the datasets and transforms that one of them wraps.
+# The attributes in which torch, torchvision and most other libraries keep wrapped datasets and transforms.
 _WRAPPED = ("dataset", "datasets", "transform", "transforms", "target_transform")
 
 
-def parts(**owners: Any) -> dict[str, Any]:
-    """The generators and objects with state in ``owners``, under names that are the same in each run."""
+def find(**owners: Any) -> dict[str, Any]:
+    """Find the RNGs and the objects with a ``state_dict`` in ``owners``, under names that are the same in each run."""
     seen: set[int] = set()
     return dict(pair for name, owner in owners.items() for pair in _parts_of(name, owner, seen))
 
@@ -35,7 +35,7 @@ def _parts_of(name: str, value: Any, seen: set[int], may_have_state: bool = True
     if is_generator(value):
         yield name, value
     elif inspect.ismethod(value):
-        # The owner's own state_dict may well hold this Feed's.
+        # The owner's state_dict is left out, since it may contain this Feed's.
         yield from _parts_of(name, value.__self__, seen, may_have_state=False)
     elif isinstance(value, functools.partial):
         yield from _parts_of(name, value.func, seen)
@@ -53,35 +53,35 @@ def _parts_of(name: str, value: Any, seen: set[int], may_have_state: bool = True
                 yield from _parts_of(f"{name}.{key}", item, seen)
 
 
-def is_rewindable(part: Any) -> bool:
-    """A module's state can be too large to copy for each batch."""
+def _is_rewindable(part: Any) -> bool:
+    """Whether the state may be copied before each batch. That of a module can be too large."""
     return not isinstance(part, torch.nn.Module)
 
 
 def rewindable(found: Mapping[str, Any]) -> Generators:
-    return Generators(filter(is_rewindable, found.values()))
+    return Generators(filter(_is_rewindable, found.values()))
 
 
-def generators_among(found: Mapping[str, Any]) -> dict[str, Any]:
+def only_rngs(found: Mapping[str, Any]) -> dict[str, Any]:
     return {name: part for name, part in found.items() if is_generator(part)}
 
 
-def own_generators(*owners: Any) -> Generators:
-    """The generators that ``owners`` can reach by attributes, closures and globals, except the global generators."""
+def reachable_rngs(*owners: Any) -> Generators:
+    """The RNGs that ``owners`` can reach through attributes, closures and globals, except the global RNGs."""
     shared = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
-    return Generators(found for found in glance(owners).generators if not any(found is each for each in shared))
+    return Generators(found for found in shallow_walk(owners).generators if not any(found is each for each in shared))
 
 
 def comparable(found: Mapping[str, Any]) -> dict[str, Generators]:
-    """The parts in whose state a change can be seen. One that holds a NaN, say, never equals its own copy."""
-    each = {name: Generators([part]) for name, part in found.items() if is_rewindable(part)}
+    """The parts in which a change can be detected. A state that holds a NaN, say, never equals its own copy."""
+    each = {name: Generators([part]) for name, part in found.items() if _is_rewindable(part)}
     return {name: part for name, part in each.items() if part.are_at(part.get())}
 
 
 def states(found: Mapping[str, Any]) -> dict[str, Any]:
-    """A module's state is not copied, as in torch."""
+    """Copy the state of each part. As in torch, a module's tensors are not copied."""
     return {
-        name: Generators([part]).get()[0] if is_rewindable(part) else part.state_dict() for name, part in found.items()
+        name: Generators([part]).get()[0] if _is_rewindable(part) else part.state_dict() for name, part in found.items()
     }
 
 
@@ -90,17 +90,19 @@ def load(found: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
     Generators(found[name] for name in names).set([saved[name] for name in names])
 
 
-def marked(items: Iterator[T], members: Generators, marks: collections.deque[list[Any]]) -> Generator[T, None, None]:
-    """``items``, with the members' states from before each appended to ``marks``."""
-    marks.append(members.get())
+def recording_states(
+    items: Iterator[T], members: Generators, recorded: collections.deque[list[Any]]
+) -> Generator[T, None, None]:
+    """Yield ``items``, and append the members' states from before each item to ``recorded``."""
+    recorded.append(members.get())
     for item in items:
         yield item
-        marks.append(members.get())
-    marks.pop()
+        recorded.append(members.get())
+    recorded.pop()
 
 
-def unseen(items: Generator[T, None, None], members: Generators) -> Generator[T, None, None]:
-    """``items``, for which the members' states move on. Between two items they are as they were."""
+def with_private_state(items: Generator[T, None, None], members: Generators) -> Generator[T, None, None]:
+    """Yield ``items``, which are made with a private copy of the members' states. Other code sees no change."""
     own = None
     with contextlib.closing(items):
         while True:

@@ -1,0 +1,185 @@
+"""Reading a plain DataLoader as a hand-written loop would, and resuming it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from torchpipe.data import held_state, torch_private
+from torchpipe.data.dataset_tree import with_wrapped
+from torchpipe.data.readers.batch_reader import State
+from torchpipe.data.readers.position import Position, Purpose
+from torchpipe.data.readers.stream_sources import SeededIterator, StreamSource
+from torchpipe.data.readers.streamed import StreamReader
+from torchpipe.data.seeding import GLOBAL_RNGS, NO_RNGS, RANK_KEYS, Generators, derive_key
+from torchpipe.data.settings import Settings
+from torchpipe.data.streams import has_exact_state
+from torchpipe.data.table import length_of
+from torchpipe.utils.errors import warn
+
+
+class DataLoaderSource(StreamSource):
+    """Opens a DataLoader. With several ranks, each draws rank 0's order and loads only its own batches."""
+
+    def __init__(self, settings: Settings, position: Position) -> None:
+        super().__init__(settings, position)
+        self.loader = loader = settings.source  # the user's; `data` may be a copy
+        self.unit = loader.batch_size or 1
+        self.is_map_style = not isinstance(loader.dataset, IterableDataset)
+        self.has_state = settings.seek == "auto" and has_exact_state(loader)
+        self.replay_is_expected |= self.is_map_style
+        can_shard = self.is_map_style and not hasattr(loader, "state_dict") and length_of(loader) is not None
+        self.is_sharded = position.sharding.world_size > 1 and can_shard
+        if position.purpose is not Purpose.TRAINING or self.is_sharded:
+            self.data = torch_private.copy_loader(loader)  # the persistent workers may be busy with a training pass
+        self.own_batches: list[Any] = []  # this rank's lists of indices, if the loader is sharded
+        if self.is_sharded:
+            torch_private.replace_indices(self.data, self.own_batches)
+        self.warm = False  # an uninterrupted run would have had persistent workers before this pass
+        self._was_loaded = False
+        self._is_new_pass = False
+
+    def epoch_targets(self) -> list[Any]:
+        # A loader with its own set_epoch passes the epoch on, but a second call does no harm.
+        return [self.loader, *with_wrapped(self.loader.dataset), *self.settings.samplers]
+
+    def order_state(self) -> Generators:
+        if self.has_state:
+            return NO_RNGS
+        loader = self.loader
+        parts = held_state.find(dataset=loader.dataset, collate=loader.collate_fn) if self.is_map_style else {}
+        return Generators.stored_on(*self.epoch_targets()).with_states_of(*self.settings.samplers, *parts.values())
+
+    def before_open(self, *, new_pass: bool) -> None:
+        loader = self.data
+        if loader.persistent_workers:
+            self.warm |= new_pass and not self._was_loaded and torch_private.has_persistent_workers(loader)
+            if not self.warm or not torch_private.persistent_workers_are_alive(loader):
+                torch_private.stop_persistent_workers(loader)
+        is_resuming = self.position.training and not self.has_state and (self._was_loaded or not new_pass)
+        if is_resuming and self.warm and not torch_private.has_persistent_workers(loader):
+            warn(
+                "This DataLoader has persistent workers, whose RNG state cannot be restored: the order of samples "
+                "resumes exactly, but random transforms will differ from those of an uninterrupted run. "
+                "A tp.Feed with workers= resumes exactly."
+            )
+        self._was_loaded, self._is_new_pass = False, new_pass
+
+    def open(self, key: int | None) -> SeededIterator:
+        return self._open_shard(key) if self.is_sharded else SeededIterator(self._iterate, key)
+
+    def _substitute_seed(self) -> int:
+        """A seed for new workers where an uninterrupted run, which still has its workers, draws none."""
+        return derive_key(torch.initial_seed(), self.position.number or 0)
+
+    def _iterate(self) -> Iterator[Any]:
+        loader = self.data
+        own = loader.generator
+        if self.warm and not torch_private.has_persistent_workers(loader):
+            loader.generator = torch.Generator().manual_seed(self._substitute_seed())
+        try:
+            return torch_private.start(loader)
+        finally:
+            loader.generator = own
+
+    def _open_shard(self, key: int | None) -> SeededIterator:
+        position, sharding, order = self.position, self.position.sharding, self.order_state()
+        with position.drawing_order(Generators([*GLOBAL_RNGS.members, *order.members]), new_pass=self._is_new_pass):
+            seed, *batches = SeededIterator(self._draw_pass, key).items
+            after = order.get()
+        if position.world_size_changed and position.training:
+            order.set(after[: order.rng_count])  # a single process had not yet made the sampler's last draws
+        # After a change of the world size, the steps begin where the earlier ranks stopped.
+        first = position.offset // self.unit % sharding.world_size
+        self.own_batches[:] = [batches[first + number] for number in sharding.own(len(batches) - first)]
+        self.data.generator = torch.Generator().manual_seed(derive_key(seed, sharding.rank))
+        own_key = None if key is None else derive_key(key, RANK_KEYS, sharding.rank)
+        return SeededIterator(lambda: torch_private.start(self.data), own_key)
+
+    def _draw_pass(self) -> Iterator[Any]:
+        """Draw the workers' seed and then all batches of indices, as the loader would in a single process."""
+        loader, seed = self.loader, self._substitute_seed()
+        if not self.warm:
+            seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator))
+        return iter([seed, *(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)])
+
+    def skip(self, iterator: SeededIterator, count: int) -> bool:
+        # With workers, only loading the batches again restores the workers' RNG state.
+        can_skip = self.is_map_style and iterator.key is None and not self.data.num_workers
+        return can_skip and torch_private.skip_indices(iterator.items, count)
+
+    def close(self, iterator: SeededIterator) -> None:
+        if not self.data.persistent_workers:
+            torch_private.stop(iterator.items)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"warm": self.warm}
+
+    def load_state_dict(self, state: State) -> None:
+        self.warm = state["warm"] and self.data.persistent_workers
+        self._was_loaded = True
+
+
+class DataLoaderReader(StreamReader):
+    """A stream of batches that often knows its length, and whose persistent workers belong to the user."""
+
+    source: DataLoaderSource
+
+    def identity(self) -> dict[str, Any]:
+        loader = self.source.loader
+        sampler = type(loader.sampler).__name__ if self.source.is_map_style else None
+        return {"kind": "DataLoader", "length": length_of(loader.dataset), "sampler": sampler}
+
+    def total(self) -> int | None:
+        # A loader remembers that len() was called, and may warn later. So a copy is asked.
+        return length_of(torch_private.copy_loader(self.source.loader))
+
+    def has_next(self) -> bool | None:
+        loader, position = self.source.loader, self.position
+        if position.done:
+            return False
+        consumed = position.offset // self.unit
+        if self.source.is_sharded and self.stream.iterator is not None:
+            return consumed // position.sharding.world_size < len(self.source.own_batches)
+        # The length of a sampler that is not torch's own is often an estimate.
+        is_exact = type(loader).__iter__ is DataLoader.__iter__ and all(
+            type(sampler).__module__.startswith("torch.utils.data.") for sampler in self.settings.samplers
+        )
+        if not (is_exact and self.source.is_map_style) or isinstance(loader.sampler, BatchSampler):
+            return super().has_next()
+        batches = length_of(loader)
+        return None if batches is None else bool(position.sharding.own(batches - consumed))
+
+    def prepare(self) -> None:
+        loader = self.source.loader
+        must_replay = self.stream.iterator is None and loader.num_workers and not loader.persistent_workers
+        if self.position.number is not None and must_replay and self.has_next() is False:
+            self.position.done = True  # a replay would load the whole pass only to find its end
+
+    def end_pass(self) -> None:
+        position, loader = self.position, self.source.data
+        if position.number is None:
+            return
+        is_plain_loop = position.training and position.sharding.world_size == 1 and not loader.num_workers
+        if is_plain_loop and not position.done and self.has_next() is False:
+            self.open(new_pass=False)
+            next(self.read(), None)  # a sampler draws once more as it ends
+        super().end_pass()
+        self.source.warm = loader.persistent_workers
+
+    def share_with(self, live: StreamReader) -> None:
+        """A peek reads a copy of the loader, which has no iterator and must load the saved state."""
+
+    def release(self, *, closing: bool) -> None:
+        loader = self.source.data
+        if not loader.num_workers:
+            return
+        # Persistent workers stay between passes: with new workers the next pass would differ from a plain loop's.
+        is_between_passes = self.position.number is None or self.has_next() is False
+        may_stay = loader.persistent_workers and loader is self.source.loader and is_between_passes
+        if may_stay and torch_private.persistent_workers_are_alive(loader) and not (closing and self.was_opened):
+            return
+        self.inner.suspend(self._unconsumed)
+        if loader.persistent_workers:
+            torch_private.stop_persistent_workers(loader)

@@ -1,0 +1,96 @@
+"""Accessors for private names of torch that have been stable for years and have no public equivalent.
+
+No private name is looked up on import, so a name that torch removes breaks only the feature that uses it.
+The tables of a module are returned as they are, not copied: writing to a table changes the module.
+In a scripted module they are not dicts, but they have `items`, `values`, `in` and indexing.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The parameters registered on `module` itself, including tied ones and those that are None."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The buffers registered on `module` itself, including tied ones and those that are None."""
+    return module._buffers
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    """The direct children of `module`, including repeated ones and those that are None."""
+    return module._modules
+
+
+def non_persistent_buffers(module: nn.Module) -> set[str]:
+    """The names of the buffers of `module` itself that `state_dict()` leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
+    """The hooks added with `register_forward_pre_hook`, by handle id."""
+    return module._forward_pre_hooks
+
+
+def pruned_tensor_name(hook: Any) -> str:
+    """The name of the parameter that a hook of `torch.nn.utils.prune` masks."""
+    return str(hook._tensor_name)
+
+
+def copy_state_dict_metadata(source: Any, target: Any) -> None:
+    """Give the OrderedDict `target` the layer versions that `load_state_dict` reads from the state dict `source`."""
+    target._metadata = getattr(source, "_metadata", None)
+
+
+def is_convolution(module: nn.Module) -> bool:
+    """Whether `module` is a convolution or a transposed convolution, of any dimension."""
+    return isinstance(module, nn.modules.conv._ConvNd)
+
+
+def is_batch_or_instance_norm(module: nn.Module) -> bool:
+    """Whether `module` is a norm layer that can track running statistics."""
+    return isinstance(module, nn.modules.batchnorm._NormBase)
+
+
+def is_dropout(module: nn.Module) -> bool:
+    """Whether `module` is one of torch's dropout layers."""
+    return isinstance(module, nn.modules.dropout._DropoutNd)
+
+
+def tensor_version(tensor: torch.Tensor) -> int:
+    """Autograd's count of the in-place changes to `tensor`."""
+    return tensor._version
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that `tensor` is a view of, or None if it is not a view."""
+    return tensor._base
+
+
+def has_step_post_hooks(optimizer: object) -> bool:
+    """Whether a hook was added with `register_step_post_hook`."""
+    return bool(getattr(optimizer, "_optimizer_step_post_hooks", None))
+
+
+def is_unscale_kernel(function: object) -> bool:
+    """Whether `function` is the kernel that `GradScaler.unscale_` runs."""
+    return function is torch._amp_foreach_non_finite_check_and_unscale_
+
+
+def sequential_schedulers(scheduler: Any) -> list[Any]:
+    """The schedulers inside a SequentialLR or a ChainedScheduler."""
+    return list(scheduler._schedulers)
+
+
+def sequential_milestones(scheduler: Any) -> list[int]:
+    """The steps at which a SequentialLR switches to its next scheduler."""
+    return list(scheduler._milestones)
+
+
+def call_after_backward(callback: Any) -> None:
+    """Call `callback` when the backward pass that is now running has finished."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
