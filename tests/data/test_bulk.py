@@ -94,6 +94,17 @@ def test_every_draw_is_detected_and_undone(draw):
         assert plain(rng_state.get_state()) == before
 
 
+@pytest.mark.parametrize("draw", ["numpy", "numpy's normal"])
+@pytest.mark.parametrize("first", [0, 1, 7])
+@pytest.mark.parametrize("count", [1, 2, 311, 312])  # 312 uniform draws are one refill of the generator
+def test_reading_does_not_change_what_the_consumer_draws_from_numpy(draw, first, count):
+    def draws(batches):
+        np.random.seed(0)
+        return [DRAWS[draw]() for number, _ in enumerate(batches) for _ in range(count * (number >= first))]
+
+    assert draws(tp.Feed(Remote(), 10, seed=0, transform=abs)) == draws(range(10))
+
+
 def test_samples_that_draw_nothing_are_not_seeded(monkeypatch):
     seeded, reseed = [], seeding.reseed
     monkeypatch.setattr(seeding, "reseed", lambda *arguments: seeded.append(reseed(*arguments)))

@@ -154,7 +154,7 @@ def scaled(sample, names=frozenset("abcdef"), step=functools.partial(abs)):  # n
 
 
 def test_the_fingerprint_is_the_same_in_another_process():
-    code = "from tests.data.test_cache import *; print(fingerprint([Noisy(3), scaled, Frozen(np.arange(3))]))"
+    code = "from tests.data.test_cache import *; print(stable_hash([Noisy(3), scaled, Frozen(np.arange(3))]))"
     other = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert other.stdout.strip() == stable_hash([Noisy(3), scaled, Frozen(np.arange(3))]), other.stderr
 

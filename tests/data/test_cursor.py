@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, Sampler
 
 import torchpipe as tp
+from tests import paths
 from tests.data.helpers import Noisy, plain, read, resources, seed_all, take, through_disk, whole_pass
 from torchpipe.data.cursor import Cursor
 from torchpipe.utils import rng_state
@@ -155,6 +156,11 @@ def test_evaluation_leaves_no_trace_in_a_feed(options):
 def test_new_cursors_carry_on_the_feeds_passes():
     feed, oracle = (tp.Feed(torch.arange(9), 4, shuffle=True, seed=0) for _ in range(2))
     assert [whole_pass(Cursor(feed, training=True)) for _ in range(3)] == [take(oracle) for _ in range(3)]
+
+
+def test_a_batch_and_a_checkpoint_of_a_tensor_feed_each_run_two_files(tmp_path):
+    batch, checkpoint = ({file for file in files if file.startswith("data/")} for files in paths.paths(tmp_path))
+    assert len(batch) <= 2 and len(checkpoint) <= 2
 
 
 def test_the_life_of_a_pass():

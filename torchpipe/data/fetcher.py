@@ -15,6 +15,7 @@ from torchpipe.data.seeding import (
     GLOBAL_RNGS,
     NO_RNGS,
     Generators,
+    NumpyStateCache,
     derive_key,
     has_drawn,
     reseed_each,
@@ -66,6 +67,7 @@ class Fetcher:
     def set_source(self, source: Any) -> None:
         """Find the fast paths that the source offers as it is now."""
         self.source = source
+        self._numpy_state = NumpyStateCache()
         is_plain = source is not None and self.transform is None and self.collate is None
         is_builtin = type(source) in (list, tuple, range)
         self.gather = gatherer(source) if is_plain else None
@@ -176,7 +178,7 @@ class Fetcher:
         """Load with ``__getitems__``. None if there is none, or it draws random numbers or gives no list of samples."""
         if not self._fetches_in_bulk or self._bulk_failed:
             return None
-        with seed_scope(rngs) as seed:
+        with seed_scope(rngs, numpy_state=self._numpy_state) as seed:
             seed(0, 0)
             try:
                 samples = self.source.__getitems__(rows)
@@ -190,7 +192,7 @@ class Fetcher:
         """Load and transform without a seed for each sample. None if that drew random numbers."""
         source, transform, rngs = self.source, self.transform, GLOBAL_RNGS if self.may_draw else NO_RNGS
         samples: list[Any] = []
-        with seed_scope(rngs) as seed:
+        with seed_scope(rngs, numpy_state=self._numpy_state) as seed:
             seed(0, 0)
             try:
                 for number, row in enumerate(rows):

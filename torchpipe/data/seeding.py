@@ -146,31 +146,70 @@ def reseed_each(generators: Iterable[Any], key: int) -> None:
 
 
 @contextlib.contextmanager
-def seed_scope(rngs: Generators, device: torch.device | None = None) -> Iterator[Callable[[int, int], None]]:
+def seed_scope(
+    rngs: Generators, device: torch.device | None = None, *, numpy_state: Callable[[], Any] | None = None
+) -> Iterator[Callable[[int, int], None]]:
     """Yield a function ``seed(key, number)``, and restore all that it seeds at the end of the block.
 
     The function seeds ``rng()``, the RNG of a CUDA ``device``, and ``rngs``, which is NO_RNGS or GLOBAL_RNGS.
+    ``numpy_state`` is a faster way to read the state of NumPy's global RNG.
     """
-    on_device = NO_RNGS
+    on_device = []
     if device is not None and device.type == "cuda":
         torch.cuda.init()
-        on_device = Generators([torch.cuda.default_generators[device.index]])
+        on_device = [torch.cuda.default_generators[device.index]]
 
     def seed(key: int, number: int) -> None:
         if rngs is GLOBAL_RNGS:
             reseed(key, number)
         else:
             _current.value = key, number
-        for generator in on_device.members:
+        for generator in on_device:
             generator.manual_seed(derive_key(key, number))
 
-    outer, before, before_on_device = _current.value, rngs.get(), on_device.get()
+    outer, before = _current.value, None
+    of_torch = [(each, each.get_state()) for each in on_device + [torch.default_generator] * (rngs is GLOBAL_RNGS)]
+    if rngs is GLOBAL_RNGS:
+        before = random.getstate(), numpy_state() if numpy_state else state_of(np.random)
     try:
         yield seed
     finally:
         _current.value = outer
-        on_device.set(before_on_device)
-        rngs.set(before)
+        for generator, state in of_torch:
+            generator.set_state(state)
+        if before is not None:
+            random.setstate(before[0])
+            np.random.set_state(before[1])
+
+
+class NumpyStateCache:
+    """Reads the state of NumPy's global RNG for a ``seed_scope``. It may advance the RNG, which the scope restores.
+
+    ``get_state`` takes as long as a dozen cheap samples take to load, while a draw and ``set_state`` cost little.
+    So if the next two raw draws are those of the cached state, that state still holds.
+    If they are not, other code uses the RNG between batches, and nothing is cached any more.
+    """
+
+    def __init__(self) -> None:
+        self._state: Any = None
+        self._next_words: list[int] = []
+        self._is_enabled = True
+
+    def __call__(self) -> Any:
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined, unused-ignore]
+        if type(bits) is not np.random.MT19937:
+            return state_of(np.random)
+        for drawn, word in enumerate(self._next_words, 1):
+            if bits.random_raw() != word:
+                self._next_words, self._is_enabled = [], False
+                state = state_of(np.random)
+                state["state"]["pos"] = max(0, state["state"]["pos"] - drawn)  # undo the draws
+                return state
+        if not self._next_words:
+            self._state = state_of(np.random)
+            if self._is_enabled and not self._state["has_gauss"]:  # using a buffered normal value needs no raw draw
+                self._next_words = bits.random_raw(2).tolist()
+        return self._state
 
 
 def has_drawn(rngs: Generators) -> bool:

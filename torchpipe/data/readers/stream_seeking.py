@@ -8,6 +8,7 @@ from typing import Any, Self
 from torchpipe.data.collate import copied
 from torchpipe.data.fetcher import FetchJob
 from torchpipe.data.readers.batch_reader import State
+from torchpipe.data.readers.position import Purpose
 from torchpipe.data.readers.stream_sources import SeededIterator, StreamSource
 from torchpipe.data.seeding import GLOBAL_RNGS, SOURCE_KEYS, Generators, derive_key
 from torchpipe.utils import rng_state
@@ -289,9 +290,7 @@ class StatefulStream:
         self._pending = state["source_state"] if self.source.has_state else None
         self._ended, self._last_batch = state["ended"], state["last_batch"]
         self._can_ask = False  # whatever the source says now is not the loaded position
-        if self._pending is not None and between_passes and not self.position.training:
-            if self.position.purpose.is_detached:
-                return
+        if self._pending is not None and between_passes and self.position.purpose is Purpose.EVALUATION:
             # Load it now, since training may read the same source before the next evaluation does.
             self._load_pending(between_passes=True)
             self._pending, self._can_ask = None, True

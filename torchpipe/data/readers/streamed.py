@@ -29,7 +29,8 @@ class StreamReader(BatchReader):
         self.source = source
         self.unit = source.unit
         self.stream = ShardedStream(source)
-        self.inner = StatefulStream(ReplayStream(self.stream))
+        self.replay = ReplayStream(self.stream)
+        self.inner = StatefulStream(self.replay)
         self.was_opened = False
         self._queue: collections.deque[_Unconsumed] = collections.deque()
 
@@ -174,8 +175,7 @@ class StreamReader(BatchReader):
         self._queue.clear()
         self.inner.load_state_dict(saved["reader"], between_passes=saved["pass"] is None)
         if self.position.purpose.is_detached:  # a peek at a training position draws from copies of training's RNGs
-            replay = self.inner.inner
-            replay.evaluation_rng = replay.evaluation_rng or [*saved["generators"], *saved["samplers"]]
+            self.replay.evaluation_rng = self.replay.evaluation_rng or [*saved["generators"], *saved["samplers"]]
 
     def start_over_from(self, saved: State) -> None:
         self.inner.forget()
