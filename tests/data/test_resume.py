@@ -258,7 +258,7 @@ CUT_SHORT = ["pack", "shuffled pack", "buffer with state", "restarting stream", 
 
 
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("kind", [*CUT_SHORT, "shuffled mix"])
+@pytest.mark.parametrize("kind", [*CUT_SHORT, "shuffled mix", "mix of Feeds", "loader with a generator"])
 def test_a_stream_resumes_after_a_pass_that_was_cut_short(kind, training):
     assert_resumes_from_everywhere(lambda: EVERY[kind](9, 2), 1, training=training, passes=3, limit=2)
 

@@ -30,8 +30,10 @@ def _stream_state(old: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, 
     return {
         "source_state": old["source"],
         "ended": more.get("ended", False),
-        # Format 2 has neither the seed key nor the index of the last batch.
-        "last_batch": {"state": more["last"][0], "key": None, "index": 0} if "last" in more else None,
+        # Format 2 has only the source's state from before the last batch.
+        "last_batch": {"state": more["last"][0], "key": None, "index": 0, "torch_rng": None}
+        if "last" in more
+        else None,
         "replay": {
             "step": old["step"],
             "first_read_rng": more.get("first"),

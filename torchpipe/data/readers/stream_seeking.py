@@ -5,6 +5,8 @@ import copy
 import logging
 from typing import Any, Self
 
+import torch
+
 from torchpipe.data.collate import copied
 from torchpipe.data.fetcher import FetchJob
 from torchpipe.data.readers.batch_reader import State
@@ -154,18 +156,21 @@ class ReplayStream:
 
     def next_step(self, order: Generators) -> list[Any]:
         """Read one step. ``order`` is the source's ``order_state()``, which is too slow to find for each batch."""
+        if not self.evaluation_rng:
+            return self._read_step(order)
+        with order.borrowed(self.evaluation_rng):
+            step = self._read_step(order)
+            self.evaluation_rng = order.get()
+        return step
+
+    def _read_step(self, order: Generators) -> list[Any]:
         if self._open_rng is not None:
             # A DataLoader draws its order only now. In a mapping, another loader may have drawn since this one opened.
             every = Generators([*GLOBAL_RNGS.members, *order.members])
             count = len(GLOBAL_RNGS.members) + order.rng_count
             self._first_read_rng = None if every.are_at(self._open_rng) else every.get()[:count]
             self._open_rng = None
-        if not self.evaluation_rng:
-            return self.inner.next_step()
-        with order.borrowed(self.evaluation_rng):
-            step = self.inner.next_step()
-            self.evaluation_rng = order.get()
-        return step
+        return self.inner.next_step()
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -186,6 +191,7 @@ class StatefulStream:
     """Finds a position with the source's own ``state_dict``. Without such a state, the ReplayStream inside finds it.
 
     A bookmark is a dict with the source's state before one step, and the seed key and item index of that step.
+    For a stream that is not seeded it has torch's RNG state, from which ``mix`` draws.
     A source without state has None for a bookmark.
     """
 
@@ -225,6 +231,8 @@ class StatefulStream:
                 data.load_state_dict(copy.deepcopy(last["state"]))
                 iterator = self.source.open(stream.key if last["key"] is None else last["key"])
                 iterator.index = last["index"]
+                if last["torch_rng"] is not None:
+                    torch.set_rng_state(last["torch_rng"])
                 iterator.take(stream.batch_items * stream.shards)
                 return
             data.load_state_dict(copy.deepcopy(self._pending))
@@ -235,7 +243,9 @@ class StatefulStream:
         """The bookmark of the next step."""
         if not self.source.has_state or (iterator := self.stream.iterator) is None:
             return None
-        return {"state": copy.deepcopy(self.source.data.state_dict()), "key": iterator.key, "index": iterator.index}
+        state = copy.deepcopy(self.source.data.state_dict())
+        torch_rng = torch.get_rng_state() if iterator.key is None else None
+        return {"state": state, "key": iterator.key, "index": iterator.index, "torch_rng": torch_rng}
 
     def next_step(self, order: Generators) -> list[Any]:
         self._is_unread = False
