@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 import torchpipe as tp
 from tests.data.helpers import plain, seed_all, take
 from torchpipe.data import fetcher, seeding
+from torchpipe.data.draw_detector import DrawDetector
 from torchpipe.utils import rng_state
 
 DRAWS = {
@@ -82,24 +83,24 @@ def test_work_that_draws_only_late_gives_what_seeding_each_sample_gives(draw, wh
 
 
 @pytest.mark.parametrize("draw", DRAWS)
-def test_every_draw_is_detected_and_undone(draw):
-    for count in (0, 1, 0, 2, 312, 624, 0):  # 624 words are one refill of the generator
+def test_every_draw_is_detected(draw):
+    detector = DrawDetector()
+    for _ in range(700):  # through a whole refill of the generator's words
+        with detector:
+            pass
+        assert not detector.drew
+        with detector:
+            DRAWS[draw]()
+        assert detector.drew
         DRAWS[draw]()
-        before = plain(rng_state.get_state())
-        with seeding.seed_scope(seeding.GLOBAL_RNGS) as seed:
-            seed(0, 0)
-            for _ in range(count):
-                DRAWS[draw]()
-            assert seeding.has_drawn(seeding.GLOBAL_RNGS) == bool(count)
-        assert plain(rng_state.get_state()) == before
 
 
-@pytest.mark.parametrize("draw", ["numpy", "numpy's normal"])
+@pytest.mark.parametrize("draw", ["numpy", "numpy's normal", "python", "python's normal"])
 @pytest.mark.parametrize("first", [0, 1, 7])
 @pytest.mark.parametrize("count", [1, 2, 311, 312])  # 312 uniform draws are one refill of the generator
-def test_reading_does_not_change_what_the_consumer_draws_from_numpy(draw, first, count):
+def test_reading_does_not_change_what_the_consumer_draws(draw, first, count):
     def draws(batches):
-        np.random.seed(0)
+        seed_all(0)
         return [DRAWS[draw]() for number, _ in enumerate(batches) for _ in range(count * (number >= first))]
 
     assert draws(tp.Feed(Remote(), 10, seed=0, transform=abs)) == draws(range(10))
@@ -109,7 +110,7 @@ def test_samples_that_draw_nothing_are_not_seeded(monkeypatch):
     seeded, reseed = [], seeding.reseed
     monkeypatch.setattr(seeding, "reseed", lambda *arguments: seeded.append(reseed(*arguments)))
     take(tp.Feed(range(1000), 8, transform=abs))
-    assert len(seeded) == fetcher._PROBED_SAMPLES + (1000 - fetcher._PROBED_SAMPLES) // 8  # then once for each batch
+    assert len(seeded) == fetcher._PROBED_SAMPLES
 
 
 def test_a_getitems_that_is_not_the_samples_is_not_used():

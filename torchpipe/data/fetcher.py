@@ -10,17 +10,8 @@ from torch.utils.data import Subset
 from torchpipe.data import held_state, hugging_face
 from torchpipe.data.collate import collate, collate_columns, copied
 from torchpipe.data.dataset_tree import call_set_epoch, with_wrapped
-from torchpipe.data.seeding import (
-    COLLATE_KEYS,
-    GLOBAL_RNGS,
-    NO_RNGS,
-    Generators,
-    NumpyStateCache,
-    derive_key,
-    has_drawn,
-    reseed_each,
-    seed_scope,
-)
+from torchpipe.data.draw_detector import DrawDetector
+from torchpipe.data.seeding import COLLATE_KEYS, GLOBAL_RNGS, NO_RNGS, Generators, derive_key, reseed_each, seed_scope
 from torchpipe.data.table import defining_class, gatherer
 from torchpipe.utils.errors import PipelineError, warn
 
@@ -67,11 +58,11 @@ class Fetcher:
     def set_source(self, source: Any) -> None:
         """Find the fast paths that the source offers as it is now."""
         self.source = source
-        self._numpy_state = NumpyStateCache()
         is_plain = source is not None and self.transform is None and self.collate is None
         is_builtin = type(source) in (list, tuple, range)
         self.gather = gatherer(source) if is_plain else None
         self.may_draw = self.gather is None and not (is_plain and is_builtin)
+        self._detector = DrawDetector(of_globals=self.may_draw)
         self._fetch_columns = _column_fetcher(source) if is_plain else None
         self._must_copy = is_builtin  # or a transform that works in place would change the user's list
         # Loading a batch twice would advance the state twice, so a stateful dataset is always seeded.
@@ -178,35 +169,31 @@ class Fetcher:
         """Load with ``__getitems__``. None if there is none, or it draws random numbers or gives no list of samples."""
         if not self._fetches_in_bulk or self._bulk_failed:
             return None
-        with seed_scope(rngs, numpy_state=self._numpy_state) as seed:
-            seed(0, 0)
+        with self._detector if rngs is GLOBAL_RNGS else DrawDetector(of_globals=False) as detector:
             try:
                 samples = self.source.__getitems__(rows)
             except Exception as error:
                 error.add_note(f"While loading the samples {rows!r:.200} of the Feed's source.")
                 raise
-            self._bulk_failed = has_drawn(rngs) or not isinstance(samples, list) or len(samples) != len(rows)
+        self._bulk_failed = detector.drew or not isinstance(samples, list) or len(samples) != len(rows)
         return None if self._bulk_failed else samples
 
     def _unseeded(self, rows: list[int], loaded: list[Any] | None) -> list[Any] | None:
         """Load and transform without a seed for each sample. None if that drew random numbers."""
-        source, transform, rngs = self.source, self.transform, GLOBAL_RNGS if self.may_draw else NO_RNGS
+        source, transform = self.source, self.transform
         samples: list[Any] = []
-        with seed_scope(rngs, numpy_state=self._numpy_state) as seed:
-            seed(0, 0)
-            try:
+        try:
+            with self._detector:
                 for number, row in enumerate(rows):
                     sample = source[row] if loaded is None else loaded[number]
                     if transform is not None:
                         sample = transform(copied(sample) if self._must_copy else sample)
                     samples.append(sample)
-            except Exception as error:
-                self._draws = has_drawn(rngs)
-                if not self._draws:
-                    error.add_note(self._error_note(rows[len(samples)]))
-                    raise
-            else:
-                self._draws = has_drawn(rngs)
+        except Exception as error:
+            if not self._detector.drew:
+                error.add_note(self._error_note(rows[len(samples)]))
+                raise
+        self._draws = self._detector.drew
         return None if self._draws else samples
 
     def _seeded(
@@ -220,6 +207,7 @@ class Fetcher:
                 if self._own_rngs.members and rngs is GLOBAL_RNGS:
                     reseed_each(self._own_rngs.members, derive_key(job.key, position))
                 index = position if rows is None else rows[number]
+                detector = DrawDetector().start() if probing else None
                 try:
                     sample = self.source[index] if loaded is None else loaded[number]
                     if self.transform is not None:
@@ -228,8 +216,8 @@ class Fetcher:
                     error.add_note(self._error_note(index))
                     raise
                 samples.append(sample)
-                if probing:
-                    self._draws = has_drawn(rngs)
+                if detector is not None:
+                    self._draws = detector.has_drawn()
                     self._samples_without_draw += not self._draws
                     probing = not self._draws and self._samples_without_draw < _PROBED_SAMPLES
         return samples

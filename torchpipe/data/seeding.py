@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import random
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -23,7 +22,7 @@ class _CurrentRNG(threading.local):
     value: tuple[int, int] | np.random.Generator | None = None  # the arguments of `derive_key`, until rng() is called
 
 
-_current = _CurrentRNG()
+current_rng = _CurrentRNG()
 
 
 def rng() -> np.random.Generator:
@@ -32,11 +31,11 @@ def rng() -> np.random.Generator:
     Its numbers depend only on the Feed's seed, the pass and the position, under ``threads`` too.
     Anywhere else, each call gives a new generator that is seeded from torch's.
     """
-    if _current.value is None:
+    if current_rng.value is None:
         return np.random.default_rng(draw_seed())
-    if isinstance(_current.value, tuple):
-        _current.value = np.random.default_rng(derive_key(*_current.value))
-    return _current.value
+    if isinstance(current_rng.value, tuple):
+        current_rng.value = np.random.default_rng(derive_key(*current_rng.value))
+    return current_rng.value
 
 
 def draw_seed() -> int:
@@ -90,7 +89,7 @@ class Generators:
                 set_state_of(member, state)
 
     def are_at(self, states: list[Any]) -> bool:
-        return all(map(_is_same, self.get(), states))
+        return all(map(is_same_state, self.get(), states))
 
     @contextlib.contextmanager
     def borrowed(self, states: list[Any] | None = None) -> Iterator[None]:
@@ -103,7 +102,7 @@ class Generators:
             self.set(before)
 
 
-def _is_same(first: Any, second: Any) -> bool:
+def is_same_state(first: Any, second: Any) -> bool:
     if isinstance(first, torch.Tensor):
         return isinstance(second, torch.Tensor) and first.equal(second)
     if isinstance(first, np.ndarray):
@@ -112,25 +111,22 @@ def _is_same(first: Any, second: Any) -> bool:
         return bool(first == second)
     except (RuntimeError, ValueError):  # a container with tensors or arrays in it
         if isinstance(first, dict):
-            return first.keys() == second.keys() and all(_is_same(first[key], second[key]) for key in first)
-        return len(first) == len(second) and all(map(_is_same, first, second))
+            return first.keys() == second.keys() and all(is_same_state(first[key], second[key]) for key in first)
+        return len(first) == len(second) and all(map(is_same_state, first, second))
 
 
 NO_RNGS = Generators([])
 GLOBAL_RNGS = Generators([random, np.random, torch.default_generator])
 
 
-def _seed_globals(key: int) -> None:
+def reseed(key: int, number: int) -> None:
+    """Seed ``rng()`` and the global RNGs. Call this only inside ``seed_scope``, which restores them."""
+    current_rng.value = key, number
+    key = derive_key(key, number)
     torch.default_generator.manual_seed(key)
     random.seed(key)
     # NumPy and torch run the same algorithm on 32 bits of seed, so equal bits would give them equal numbers.
     np.random.seed(key >> 32)
-
-
-def reseed(key: int, number: int) -> None:
-    """Seed ``rng()`` and the global RNGs. Call this only inside ``seed_scope``, which restores them."""
-    _current.value = key, number
-    _seed_globals(derive_key(key, number))
 
 
 def reseed_each(generators: Iterable[Any], key: int) -> None:
@@ -146,13 +142,10 @@ def reseed_each(generators: Iterable[Any], key: int) -> None:
 
 
 @contextlib.contextmanager
-def seed_scope(
-    rngs: Generators, device: torch.device | None = None, *, numpy_state: Callable[[], Any] | None = None
-) -> Iterator[Callable[[int, int], None]]:
+def seed_scope(rngs: Generators, device: torch.device | None = None) -> Iterator[Callable[[int, int], None]]:
     """Yield a function ``seed(key, number)``, and restore all that it seeds at the end of the block.
 
     The function seeds ``rng()``, the RNG of a CUDA ``device``, and ``rngs``, which is NO_RNGS or GLOBAL_RNGS.
-    ``numpy_state`` is a faster way to read the state of NumPy's global RNG.
     """
     on_device = []
     if device is not None and device.type == "cuda":
@@ -163,70 +156,14 @@ def seed_scope(
         if rngs is GLOBAL_RNGS:
             reseed(key, number)
         else:
-            _current.value = key, number
+            current_rng.value = key, number
         for generator in on_device:
             generator.manual_seed(derive_key(key, number))
 
-    outer, before = _current.value, None
-    of_torch = [(each, each.get_state()) for each in on_device + [torch.default_generator] * (rngs is GLOBAL_RNGS)]
-    if rngs is GLOBAL_RNGS:
-        before = random.getstate(), numpy_state() if numpy_state else state_of(np.random)
+    outer, before = current_rng.value, [(each, state_of(each)) for each in [*rngs.members, *on_device]]
     try:
         yield seed
     finally:
-        _current.value = outer
-        for generator, state in of_torch:
-            generator.set_state(state)
-        if before is not None:
-            random.setstate(before[0])
-            np.random.set_state(before[1])
-
-
-class NumpyStateCache:
-    """Reads the state of NumPy's global RNG for a ``seed_scope``. It may advance the RNG, which the scope restores.
-
-    ``get_state`` takes as long as a dozen cheap samples take to load, while a draw and ``set_state`` cost little.
-    So if the next two raw draws are those of the cached state, that state still holds.
-    If they are not, other code uses the RNG between batches, and nothing is cached any more.
-    """
-
-    def __init__(self) -> None:
-        self._state: Any = None
-        self._next_words: list[int] = []
-        self._is_enabled = True
-
-    def __call__(self) -> Any:
-        bits = np.random.get_bit_generator()  # type: ignore[attr-defined, unused-ignore]
-        if type(bits) is not np.random.MT19937:
-            return state_of(np.random)
-        for drawn, word in enumerate(self._next_words, 1):
-            if bits.random_raw() != word:
-                self._next_words, self._is_enabled = [], False
-                state = state_of(np.random)
-                state["state"]["pos"] = max(0, state["state"]["pos"] - drawn)  # undo the draws
-                return state
-        if not self._next_words:
-            self._state = state_of(np.random)
-            if self._is_enabled and not self._state["has_gauss"]:  # using a buffered normal value needs no raw draw
-                self._next_words = bits.random_raw(2).tolist()
-        return self._state
-
-
-def has_drawn(rngs: Generators) -> bool:
-    """Whether anything has drawn from ``rng()`` or from ``rngs`` since the last ``seed`` call of a ``seed_scope``.
-
-    Comparing next draws is far cheaper than comparing RNG states. It advances the global RNGs, so seed them again.
-    """
-    if not isinstance(_current.value, tuple):
-        return True
-    return rngs is GLOBAL_RNGS and _next_draws() != _first_draws(derive_key(*_current.value))
-
-
-def _next_draws() -> tuple[float, float, float]:
-    return random.random(), np.random.random(), torch.rand((), dtype=torch.float64, device="cpu").item()
-
-
-@functools.lru_cache(1)
-def _first_draws(key: int) -> tuple[float, float, float]:
-    _seed_globals(key)
-    return _next_draws()
+        current_rng.value = outer
+        for generator, state in before:
+            set_state_of(generator, state)
