@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 import torchpipe as tp
 from tests.data.helpers import plain, seed_all, take
-from torchpipe.data import maker, seeding
+from torchpipe.data import fetcher, seeding
+from torchpipe.data.draw_detector import DrawDetector
 from torchpipe.utils import rng_state
 
 DRAWS = {
@@ -82,21 +83,34 @@ def test_work_that_draws_only_late_gives_what_seeding_each_sample_gives(draw, wh
 
 
 @pytest.mark.parametrize("draw", DRAWS)
-def test_a_watch_sees_every_draw(draw):
+def test_every_draw_is_detected(draw):
+    detector = DrawDetector()
     for _ in range(700):  # through a whole refill of the generator's words
-        with seeding.Watch() as quiet:
+        with detector:
             pass
-        with seeding.Watch() as watch:
+        assert not detector.drew
+        with detector:
             DRAWS[draw]()
-        assert watch.drew and not quiet.drew
+        assert detector.drew
         DRAWS[draw]()
+
+
+@pytest.mark.parametrize("draw", ["numpy", "numpy's normal", "python", "python's normal"])
+@pytest.mark.parametrize("first", [0, 1, 7])
+@pytest.mark.parametrize("count", [1, 2, 311, 312])  # 312 uniform draws are one refill of the generator
+def test_reading_does_not_change_what_the_consumer_draws(draw, first, count):
+    def draws(batches):
+        seed_all(0)
+        return [DRAWS[draw]() for number, _ in enumerate(batches) for _ in range(count * (number >= first))]
+
+    assert draws(tp.Feed(Remote(), 10, seed=0, transform=abs)) == draws(range(10))
 
 
 def test_samples_that_draw_nothing_are_not_seeded(monkeypatch):
     seeded, reseed = [], seeding.reseed
     monkeypatch.setattr(seeding, "reseed", lambda *arguments: seeded.append(reseed(*arguments)))
     take(tp.Feed(range(1000), 8, transform=abs))
-    assert len(seeded) == maker._PROBED_SAMPLES
+    assert len(seeded) == fetcher._PROBED_SAMPLES
 
 
 def test_a_getitems_that_is_not_the_samples_is_not_used():
