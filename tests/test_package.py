@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import torchpipe as tp
+from tests.paths import paths
 from torchpipe.utils import torchtraining_names
 
 PACKAGE = Path(tp.__file__).parent
@@ -65,6 +66,12 @@ def test_no_loose_module_holds_logic():
     for name in FACADES:
         tree = ast.parse((PACKAGE / f"{name}.py").read_text())
         assert {type(statement) for statement in tree.body} == {ast.Expr, ast.ImportFrom, ast.Assign}
+
+
+def test_a_batch_passes_through_few_files(tmp_path):
+    batch, checkpoint = paths(tmp_path)
+    assert "core/plan.py" in batch and "storage/checkpoint_files.py" in checkpoint
+    assert len(batch) <= 12
 
 
 def test_the_tools_subclass_no_loop():

@@ -10,6 +10,7 @@ from torchpipe.core.context import Scope
 from torchpipe.core.node import SKIP
 from torchpipe.core.plan import Plan
 from torchpipe.core.protocols import Batch, Data
+from torchpipe.data import readers
 from torchpipe.loop.checkpointer import Checkpointer
 from torchpipe.loop.modes import Mode
 from torchpipe.report.outputs import Outputs
@@ -18,7 +19,7 @@ from torchpipe.utils.errors import PipelineError, note_origin
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.signals import Interrupted, Signals
 
-COUNTS_BATCHES = True  # a signal does not interrupt code in a module that says so: see PassSignals
+_COUNTS_BATCHES = (__package__, readers.__name__)  # the packages whose code a signal does not interrupt
 LEARNING_RATE_INTERVAL = 100
 ACCUMULATION_SECONDS = 15.0
 """How long a signal waits for several processes to finish a gradient accumulation. torchrun kills them after 30."""
@@ -42,9 +43,7 @@ class PassSignals(Signals):
         if self.phase != "waiting" or frame is None:
             return
         earlier, self._latest_wait = self._latest_wait, (id(frame), frame.f_lasti)
-        if earlier == self._latest_wait or not (
-            frame.f_globals.get("COUNTS_BATCHES") or ".readers." in frame.f_globals.get("__name__", "")
-        ):
+        if earlier == self._latest_wait or frame.f_globals.get("__package__") not in _COUNTS_BATCHES:
             self.phase = "resting"
             raise Interrupted
 
