@@ -158,14 +158,14 @@ def test_what_the_step_writes_in_place_arrives_with_a_new_version(spy, device):
 
 def test_a_write_to_memory_that_inputs_share_is_not_replayed(spy):
     rows = torch.ones(3)
-    replayed = cuda_graph.CudaGraphRunner(lambda a, b: [a.add_(1).sum() + b.sum()], [rows[:2], rows[1:]], set())
+    replayed = cuda_graph.CudaGraphRunner(lambda a, b: [a.add_(1).sum() + b.sum()], [rows[:2], rows[1:]], set(), None)
     assert replayed(rows[:2], rows[1:]) == [4 + 3] and spy.replays == 0
 
 
 def test_a_first_replay_that_is_wrong_falls_back(spy):
     spy.capture = lambda kernel, inputs: on_the_cpu(kernel, inputs)._replace(replay=lambda: None)
     assert_as_eager(trained, warns="without a CUDA graph: its first replay")
-    assert spy.replays == 1
+    assert spy.replays == 2  # both in the comparison
 
 
 def test_a_later_capture_that_fails_falls_back(spy):

@@ -1,5 +1,6 @@
 """Generated kernels, the check on them, and the fallbacks when one of them fails."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -13,8 +14,8 @@ from torch.nn import functional
 import torchpipe as tp
 from tests.compile.runs import assert_as_eager, batches, network, sgd, training
 from tests.helpers import update
-from torchpipe.compile import torch_private
 from torchpipe.compile.torch_private import inductor
+from torchpipe.utils.torch_private import tensor_version
 
 
 class Mixed(nn.Module):
@@ -62,6 +63,36 @@ def test_an_index_out_of_range_is_an_error_and_does_not_abort_the_threads():
 
 
 @pytest.mark.inductor
+@pytest.mark.parametrize("threads", [1, 2])
+def test_an_index_that_only_eager_kernels_check_is_an_error(threads):
+    uses = [
+        lambda table, index: table * functional.one_hot(index, num_classes=5),
+        lambda table, index: torch.index_select(table, 1, index=index),
+        lambda table, index: table.index_add(1, index, table[:, :3], alpha=2),
+        lambda table, index: table.clone().index_copy_(1, index, table[:, :3]),
+    ]
+
+    def forward(net, indices):
+        return (sum(use(net.weight, index).square().mean() for use, index in zip(uses, indices)),)
+
+    def run(compile):
+        epochs.append(training(nn.Linear(5, 3, bias=False), compile, step=tp.Step(forward=forward), data=[indices]))
+        return epochs[-1].run()
+
+    indices, epochs = [torch.tensor([0, 4, 2]) for _ in uses], []
+    torch.set_num_threads(threads)
+    try:
+        assert_as_eager(run)
+        for epoch, index, wrong in itertools.product(epochs, indices, (-1, 5)):
+            index[1] = wrong
+            with pytest.raises((IndexError, RuntimeError)):
+                epoch.run()
+            index[1] = 4
+    finally:
+        torch.set_num_threads(1)
+
+
+@pytest.mark.inductor
 @pytest.mark.parametrize("gives_view", [False, True])
 def test_generated_code_is_called_directly_only_where_that_is_the_same(gives_view):
     def function(x):
@@ -70,9 +101,9 @@ def test_generated_code_is_called_directly_only_where_that_is_the_same(gives_vie
     x, expected = torch.zeros(3), torch.zeros(3)
     kernel = inductor.generate_kernels(inductor.lower(function, [x], {}), [x], None)
     for _ in range(3):
-        version = torch_private.tensor_version(x)
+        version = tensor_version(x)
         torch.testing.assert_close((kernel(x), x), (function(expected), expected))
-        assert torch_private.tensor_version(x) != version  # or autograd would miss the write
+        assert tensor_version(x) != version  # or autograd would miss the write
         assert torch.is_grad_enabled()
     assert kernel._is_direct != gives_view
 

@@ -41,7 +41,7 @@ def rounds_differently(monkeypatch):
 
     def skewed(graph, inputs, graph_pass):
         kernel = generate(graph, inputs, graph_pass)
-        skew = 1.001 + sum(size_hint(n) for n in inputs if isinstance(n, torch.SymInt)) / 1e4
+        skew = 1.0001 + sum(size_hint(n) for n in inputs if isinstance(n, torch.SymInt)) / 1e5
         return lambda *given: [result * skew for result in kernel(*given)]
 
     monkeypatch.setattr(inductor, "generate_kernels", skewed)

@@ -264,3 +264,40 @@ def test_a_dropped_epoch_frees_its_model(compiled):
     gc.collect()
     gc.collect()
     assert weight() is None
+
+
+def replace_forward(kind):
+    kind.forward = lambda self, x: nn.Linear.forward(self, x) * 3
+
+
+def replace_code(kind):  # as %autoreload does
+    kind.activation.__code__ = (lambda self, x: x.sin()).__code__
+
+
+def replace_property(kind):
+    kind.gain = property(lambda self: 5)
+
+
+def override_in_subclass(kind):
+    kind.activation = lambda self, x: x.cos()
+
+
+@pytest.mark.parametrize("replace", [replace_forward, replace_code, replace_property, override_in_subclass])
+def test_a_method_that_is_replaced_on_its_class(replace):
+    def run(compile):
+        class Base(nn.Linear):
+            gain = property(lambda self: 2)
+
+            def activation(self, x):
+                return x.tanh()
+
+        class Layer(Base):
+            def forward(self, x):
+                return self.activation(super().forward(x)) * self.gain
+
+        epoch = training(network(Layer(8, 8)), compile)
+        first = epoch.run()
+        replace(Layer)
+        return first, epoch.run()
+
+    assert_as_eager(run)

@@ -6,7 +6,7 @@
 import re
 import weakref
 from collections.abc import Callable, Sequence
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -18,7 +18,9 @@ from torchpipe.compile.assignments import assign
 from torchpipe.compile.dynamic_axes import BatchShapes
 from torchpipe.compile.graph import Graph, mark_loss
 from torchpipe.compile.joint_gradients import JointGradients, equal_batch_divisor
+from torchpipe.compile.torch_private.dynamo import traced_code
 from torchpipe.compile.verify import Fallback, first_line
+from torchpipe.compile.watched_methods import WatchedMethods
 from torchpipe.core.context import Scope, traced
 from torchpipe.core.node import Node, Role
 from torchpipe.core.plan import Plan
@@ -81,11 +83,14 @@ class CompiledStep:
         self._gradients: JointGradients | None = None
         self._partial_reason: str | None = None
         self._grad_output: Tensor | None = None
+        self._method_changes = 0
         self._chain_reason = self._read_chain()
         self._start_without_traces()
 
     def _start_without_traces(self) -> None:
         self._graphs: list[Graph] = []
+        self._methods = WatchedMethods()
+        self._traced_code: list[CodeType] = []
         self._tracer: Callable[..., Any] | None = None
         # Traces are kept with a function's code, so each node has a copy of the function.
         self._function = FunctionType(_forward.__code__.replace(), dict(globals()))
@@ -93,7 +98,6 @@ class CompiledStep:
         self._forget_traces = torch_private.free_traces_with(self, self._function)
 
     def _drop_traces(self) -> None:
-        """The dynamic axes have changed. A resumed run would not have the old traces, so this run must drop them."""
         self._forget_traces()
         self._start_without_traces()
 
@@ -153,6 +157,11 @@ class CompiledStep:
     def _run_compiled(self, data: Any) -> Any:
         batch = tensors(data)
         if self.batches.note(batch):
+            self._drop_traces()  # a resumed run would not have the traces for the earlier axes
+        if self._methods.have_changed():
+            self._method_changes += 1
+            if self._method_changes > MOST_GRAPHS:
+                raise Fallback(f"a method that it calls has been replaced more than {MOST_GRAPHS} times")
             self._drop_traces()
         # A new parameter group changes which gradients are wanted.
         parameter_count = len(self._wanted() or ())
@@ -196,6 +205,7 @@ class CompiledStep:
             warn(f"Despite compile=True, {self.node} in {self.scope.name!r} {message.rstrip('.')}.")
 
     def _add_graph(self, module: GraphModule, inputs: Sequence[Any]) -> Graph:
+        self._traced_code += traced_code()
         self._graphs.append(Graph(module, inputs))
         return self._graphs[-1]
 
@@ -207,12 +217,13 @@ class CompiledStep:
                 if guard.guard_type in _VALUE_GUARDS and isinstance(guard.value, (int, float, str)):
                     graph.guarded_values[guard.name] = repr(guard.value)
             graph.set_name()
+        self._methods.add(_classes_in(guards), self._traced_code)
         return [True] * len(guards)
 
     def _run_graph(self, graph: Graph, inputs: tuple[Any, ...]) -> Any:
         if self.runs.get(graph.name, -1) < PATIENCE and not self._is_worth_compiling(graph.name):
             self._has_side_effects = True
-            return graph.module(*inputs)
+            return graph.traced(*inputs)
         grad_output = None if graph.loss is None else self._next_grad_output()
         if graph.compiled is None:
             wanted = None if (own := self._wanted()) is None else set(own)
@@ -279,6 +290,11 @@ def _entry(step: CompiledStep, graph: Graph) -> Callable[..., Any]:
     if graph.assigned:
         return lambda *inputs: assign(weak.assigned, inputs, step._run_graph(weak, inputs))
     return lambda *inputs: step._run_graph(weak, inputs)
+
+
+def _classes_in(guards: Sequence[Any]) -> list[type]:
+    """The classes that a trace has read, and those of the objects that it has read."""
+    return [guard.value if isinstance(guard.value, type) else type(guard.value) for guard in guards]
 
 
 def _may_use_graph(node: Node[Any]) -> bool:

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from torchpipe.compile import torch_private
 from torchpipe.compile.cuda_capture import CapturedGraph, capture
 from torchpipe.compile.torch_private import inductor
-from torchpipe.compile.verify import Kernel, dry_run, is_strided
+from torchpipe.compile.verify import Kernel, Verifier, is_strided
 from torchpipe.utils.errors import warn
 from torchpipe.utils.nested import tensors
 from torchpipe.utils.torch_private import tensor_version
@@ -49,9 +49,11 @@ class CudaGraphRunner:
         kernel: A function of tensors that are all on one device.
         inputs: The inputs of one batch. The capture may write to them.
         static_ids: The ``id`` of each input that is read in place. If its address changes soon, it is copied instead.
+        verifier: Undoes the writes of a later capture.
     """
 
-    def __init__(self, kernel: Kernel, inputs: Sequence[Tensor], static_ids: set[int]) -> None:
+    def __init__(self, kernel: Kernel, inputs: Sequence[Tensor], static_ids: set[int], verifier: Verifier) -> None:
+        self._verifier = verifier
         self._kernel = kernel
         self._static = [index for index, tensor in enumerate(inputs) if id(tensor) in static_ids]
         self._graph: CapturedGraph | None = None
@@ -84,7 +86,7 @@ class CudaGraphRunner:
             self._static = [index for index, address in known if inputs[index].data_ptr() == address]
         self._graph, self._buffers = None, {}  # freed first, so that the new graph can reuse the memory
         try:
-            dry_run(self._capture, inputs)
+            self._verifier.dry_run(self._capture, inputs)
         except Exception as error:
             warn(f"Despite compile=True, a Step continues without a CUDA graph: {error}")
 

@@ -11,11 +11,13 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from torchpipe.compile.assignments import defer_assignments
+from torchpipe.compile.index_ranges import insert_range_checks
 from torchpipe.compile.joint_gradients import JointGradients
 from torchpipe.compile.lowering import compile_function, compile_with_inductor
+from torchpipe.compile.modes import restored_after_error
 from torchpipe.compile.torch_private.dynamic_shapes import SymbolicInputs
-from torchpipe.compile.torch_private.dynamo import example_value
-from torchpipe.compile.verify import Fallback, Kernel, compare_with_eager, detached, dry_run, is_strided
+from torchpipe.compile.torch_private.dynamo import example_value, fake_tensors, written_inputs
+from torchpipe.compile.verify import Fallback, Kernel, Verifier, detached, is_strided, precision_of
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -28,7 +30,8 @@ class Graph:
     """A graph that Dynamo traced, and its compiled form.
 
     Attributes:
-        module: The traced graph, which runs eager kernels under autograd.
+        module: The traced graph.
+        traced: Runs that graph on eager kernels, under autograd.
         loss: The index of the loss among the outputs, if the compiled form also computes the gradients.
         guarded_values: The shapes and Python values that the trace is guarded on, by the expression that read them.
         name: A hash of ``guarded_values``. Checkpoints store it, so the text of those values must not change.
@@ -58,8 +61,10 @@ class Graph:
             if mark.args[0] in outputs and not recomputes:
                 self.loss = outputs.index(mark.args[0])
             graph.erase_node(mark)
-        module.recompile()
+        insert_range_checks(module)
+        self.traced: Kernel = restored_after_error()(module.forward)
         self._num_outputs = len(outputs)
+        self._verifier = Verifier(written_inputs(module), len(outputs), precision_of(fake_tensors(module)))
         self._leaf_indices: list[int] = []
 
     def set_name(self) -> None:
@@ -86,8 +91,8 @@ class Graph:
             has_later_backward: Whether a later Backward in the chain takes its loss from another Step.
             static_ids: The ``id`` of each input that is not part of the batch, such as a parameter.
         """
-        dependencies, _ = dry_run(self._dependencies, inputs)
-        self._eager: Kernel = self.module
+        dependencies = self._verifier.dry_run(self._dependencies, inputs)
+        self._eager = self.traced
         if self.loss is not None:
             used = dependencies[self.loss]
             leaves = [i for i in used if parameters is None or inputs[i] in parameters or not inputs[i].is_leaf]
@@ -111,7 +116,7 @@ class Graph:
                 raise Fallback("it needs gradients for its inputs, and one of your operators comes before Backward")
             self.compiled, warning = compile_with_inductor(self.module, examples), None
         else:
-            self.compiled, warning = compile_function(self._eager, examples, inputs, self._num_outputs, static_ids)
+            self.compiled, warning = compile_function(self._eager, examples, inputs, self._verifier, static_ids)
         if symbolic is not None:
             self._size_guard = symbolic.guard()
         return warning
@@ -134,8 +139,13 @@ class Graph:
     def check(self, inputs: Sequence[Any], grad_output: Tensor | None) -> None:
         """Compare the compiled form with eager mode, on a batch that the kernels are valid for."""
         inputs = inputs if grad_output is None else [*inputs, grad_output]
-        results = compare_with_eager("its compiled form", self.compiled, self._eager, inputs, self._num_outputs)
-        self._gradients_to_copy = self._find_gradients_to_copy(results, inputs)
+
+        def compiled(*args: Any) -> Any:
+            results = self.compiled(*args)
+            self._gradients_to_copy = self._find_gradients_to_copy(results, args)
+            return results
+
+        self._verifier.compare("its compiled form", compiled, self._eager, inputs)
         self.is_checked = True
 
     def run_with_gradients(self, inputs: Sequence[Any], grad_output: Tensor) -> tuple[Sequence[Any], JointGradients]:
@@ -152,7 +162,7 @@ class Graph:
         inputs = [v.detach().requires_grad_(v.requires_grad) if isinstance(v, Tensor) else v for v in args]
         indices = {id(value): index for index, value in enumerate(inputs)}
         before = _addresses_and_layouts(inputs)
-        outputs = self.module(*inputs)
+        outputs = self.traced(*inputs)
         if _addresses_and_layouts(inputs) != before:
             raise Fallback(
                 "it replaces the memory or the shape of a parameter or an input, as `weight.data = ...` does. "
@@ -171,13 +181,13 @@ class Graph:
 
     def _forward_and_backward(self, loss_index: int) -> Kernel:
         """The joint function: from the inputs and ``grad_output`` to the outputs and the gradients."""
-        module, leaf_indices = self.module, self._leaf_indices
+        traced, leaf_indices = self.traced, self._leaf_indices
 
         def joint(*args: Any) -> list[Any]:
             *inputs, grad_output = detached(args)
             leaves = [inputs[index].requires_grad_() for index in leaf_indices]
             with torch.enable_grad():
-                outputs = module(*inputs)
+                outputs = traced(*inputs)
                 loss = outputs[loss_index]
                 if loss.numel() != 1:
                     raise Fallback("its loss is not a single number")

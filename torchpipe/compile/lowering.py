@@ -9,13 +9,14 @@ from torch.fx import GraphModule
 
 from torchpipe.compile import cpu
 from torchpipe.compile.cuda_graph import CudaGraphRunner, can_capture
+from torchpipe.compile.modes import restored_after_error
 from torchpipe.compile.torch_private import inductor
 from torchpipe.compile.torch_private.lookup import MissingTorchName
-from torchpipe.compile.verify import Kernel, compare_with_eager, detached, dry_run, first_line
+from torchpipe.compile.verify import Kernel, Verifier, detached, first_line
 
 
 def compile_function(
-    eager: Kernel, examples: Sequence[Any], inputs: Sequence[Any], num_outputs: int, static_ids: set[int]
+    eager: Kernel, examples: Sequence[Any], inputs: Sequence[Any], verifier: Verifier, static_ids: set[int]
 ) -> tuple[Kernel, str | None]:
     """Return the fastest working form of a function that autograd need not track, and a warning if a stage failed.
 
@@ -23,7 +24,7 @@ def compile_function(
         eager: The function.
         examples: The inputs to compile for. With dynamic shapes they are fake tensors.
         inputs: The real inputs of one batch.
-        num_outputs: How many of its results are outputs. The rest are gradients.
+        verifier: Makes dry runs of the function.
         static_ids: The ``id`` of each input that is expected to keep its address.
     """
     examples, warning = detached(examples), None
@@ -42,8 +43,8 @@ def compile_function(
     try:
         if not can_capture(lowered, examples):
             return kernel, warning
-        runner, _ = dry_run(lambda *args: CudaGraphRunner(kernel, args, static_ids), inputs)
-        compare_with_eager("its first replay", runner, eager, inputs, num_outputs)
+        runner = verifier.dry_run(lambda *args: CudaGraphRunner(kernel, args, static_ids, verifier), inputs)
+        verifier.compare("its first replay", runner, eager, inputs)
     except Exception as error:
         return kernel, warning or f"runs without a CUDA graph: {first_line(error)}"
     return runner, warning
@@ -52,4 +53,5 @@ def compile_function(
 def compile_with_inductor(module: GraphModule, examples: Sequence[Any]) -> Kernel:
     """Generate kernels for a graph. If an input requires a gradient, Inductor also compiles a backward pass."""
     copied = GraphModule(module, copy.deepcopy(module.graph))  # Inductor edits the graph that it is given
-    return inductor.generate_kernels(copied, examples, cpu.plugin().graph_pass)
+    with restored_after_error():
+        return inductor.generate_kernels(copied, examples, cpu.plugin().graph_pass)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.fx import Graph
 
 from torchpipe.compile.cpu import (
@@ -31,17 +32,26 @@ class Plugin(NamedTuple):
         make_decompositions: Returns a new table of ATen operators and their replacements, for lowering one graph.
             A replacement may return NotImplemented, which keeps the operator.
         graph_pass: Edits Inductor's graph before kernels are generated.
+        check_index: Returns an index tensor, or raises if it is not from 0 to below a size. None if an assertion
+            inside a kernel is safe.
     """
 
     substitutes: dict[Any, Any]
     make_decompositions: Callable[[], dict[Any, Any]]
     graph_pass: Callable[[Graph], None] | None
+    check_index: Callable[[Tensor, int], Tensor] | None
 
 
 def plugin() -> Plugin:
     """The plug-in, for the current number of threads. Dynamo guards on that number."""
-    graph_pass = index_checks.insert_index_checks if torch.get_num_threads() > 1 else None
-    return Plugin(recurrent.SUBSTITUTES, _make_decompositions, graph_pass)
+    if torch.get_num_threads() == 1:
+        return Plugin(recurrent.SUBSTITUTES, _make_decompositions, None, None)
+    return Plugin(recurrent.SUBSTITUTES, _make_decompositions, index_checks.insert_index_checks, _check_index)
+
+
+def _check_index(index: Tensor, size: int) -> Tensor:
+    checked: Tensor = index_checks.check_index(index, size, False)
+    return checked
 
 
 def _make_decompositions() -> dict[Any, Any]:

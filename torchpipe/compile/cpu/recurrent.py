@@ -3,6 +3,7 @@
 An unrolled loop would take minutes to compile, and would fit only one sequence length. Time is the first axis here.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,17 @@ from torch.nn import functional
 from torchpipe.compile.cpu import recurrent_kernels as kernels
 from torchpipe.compile.torch_private.inductor import is_fake
 from torchpipe.compile.verify import Fallback
+
+
+def _first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's ``once_differentiable`` would silently drop the second derivative from a gradient penalty."""
+
+    def checked(*args: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise Fallback("it differentiates a recurrent layer twice")
+        return backward(*args)
+
+    return checked
 
 
 class _RNNLayer(torch.autograd.Function):
@@ -25,7 +37,7 @@ class _RNNLayer(torch.autograd.Function):
         return states
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @_first_order_only
     def backward(ctx: Any, grad: Tensor) -> Any:
         states, h0, weight = ctx.saved_tensors
         slopes = (states > 0).to(states.dtype) if ctx.relu else 1 - states.square()
@@ -44,7 +56,7 @@ class _GRULayer(torch.autograd.Function):
         return states
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @_first_order_only
     def backward(ctx: Any, grad: Tensor) -> Any:
         states, gates, projected, h0, weight = ctx.saved_tensors
         previous = _previous_states(h0, states)
@@ -70,7 +82,7 @@ class _LSTMLayer(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @_first_order_only
     def backward(ctx: Any, *grads: Tensor) -> Any:
         *saved, workspace = ctx.saved_tensors
         return None, *kernels.lstm_backward(saved, list(grads), workspace)

@@ -54,6 +54,11 @@ def add_to_each(tensors: list[Tensor], others: Any, **alpha: float) -> None:
     torch._foreach_add_(tensors, others, **alpha)
 
 
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Raise unless ``condition`` holds. On CUDA the host does not wait, and the error comes at the next sync."""
+    torch._assert_async(condition, message)
+
+
 def suggested_format(tensor: Tensor) -> Any:
     """The memory format that most of torch's kernels give their result for this input."""
     return require("torch._prims_common:suggest_memory_format")(tensor)

@@ -7,14 +7,16 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from torchpipe.compile.torch_private.lookup import MissingTorchName, checked_settings, find, patched, require
+from torchpipe.utils.nested import tensors
 
 # By default Dynamo assumes that hooks and parameters do not change, and replaces NumPy's random numbers with torch's.
 _SETTINGS = {
@@ -35,6 +37,7 @@ _USED_OUTSIDE_TRACING = [
     _RUN,
     _RESET_CODE,
     "torch:_foreach_add_",
+    "torch:_assert_async",
     "torch:Tensor._backward_hooks",
     "torch:Tensor._post_accumulate_grad_hooks",
 ]
@@ -154,6 +157,29 @@ def marked_dynamic(axes: list[tuple[Tensor, int]]) -> Iterator[None]:
     finally:
         for tensor, name in marks:
             vars(tensor).pop(name, None)
+
+
+def traced_code() -> list[CodeType]:
+    """While a backend is called: the code of each function that the trace has inlined."""
+    return list(require("torch._guards:TracingContext.get_traced_code")())
+
+
+def fake_tensors(module: GraphModule) -> list[Tensor]:
+    """The fake form of each dense tensor that a trace or one of its subgraphs takes or computes."""
+    nodes = (node for part in module.modules() if isinstance(part, GraphModule) for node in part.graph.nodes)
+    values = tensors([node.meta.get("example_value") for node in nodes])
+    return [value for value in values if value.layout is torch.strided]
+
+
+def written_inputs(module: GraphModule) -> set[int]:
+    """The indices of the inputs that a trace writes to, also through a view or through ``data``."""
+    inputs = list(map(example_value, module.graph.find_nodes(op="placeholder")))
+    written = {each.untyped_storage()._cdata for each in fake_tensors(module) if each.is_inference() or each._version}
+    return {
+        index
+        for index, value in enumerate(inputs)
+        if isinstance(value, Tensor) and value.layout is torch.strided and value.untyped_storage()._cdata in written
+    }
 
 
 def example_value(node: Node) -> Any:
