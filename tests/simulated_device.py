@@ -42,13 +42,18 @@ def run(*scenarios, timeout=200):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+class Event:
+    def synchronize(self):
+        runtime.note("synchronize event", self)
+
+
 class Stream:
     def __init__(self, device=None):
         self.number = next(runtime.numbers)
         runtime.note("new stream", self)
 
     def record_event(self):
-        event = object()
+        event = Event()
         runtime.note("record_event", self, event)
         return event
 
@@ -168,6 +173,8 @@ class SimTensor(torch.Tensor):
             if not isinstance(args[1], SimTensor):
                 non_blocking = bool(args[2:] and args[2]) or kwargs.get("non_blocking", False)
                 runtime.note("copy", runtime.current_stream(), getattr(args[1], "pinned", False), non_blocking)
+        elif operation._schema.is_mutable and type(args[0]) is torch.Tensor:
+            raise RuntimeError(f"Expected all tensors to be on the same device, but {operation} writes to the cpu.")
         elif on_host and operation not in (aten.index.Tensor, aten.index_put_.default):
             raise RuntimeError(f"Expected all tensors to be on the same device, but {operation} got {NAME} and cpu.")
         if leaves_device or operation in (aten._local_scalar_dense.default, aten.nonzero.default, aten.equal.default):
@@ -220,6 +227,7 @@ def install():
         # torch.tensor(..., device=...) copies with the wrapper's dispatch switched off.
         library.impl("_copy_from", _copy_from, "PrivateUse1")
         torch.Tensor.pin_memory = _pin
+        torch.Tensor.is_pinned = lambda tensor: getattr(tensor, "pinned", False)
         runtime.default_stream = Stream()
     simulation = Simulation()
     simulation.reset()

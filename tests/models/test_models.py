@@ -239,3 +239,13 @@ def test_benchmark_on_a_gpu_leaves_the_module_where_it_is():
     model = nn.Linear(2, 2)
     assert models.benchmark(model, [torch.ones(1, 2)], device="cuda").device.type == "cuda"
     assert model.weight.device.type == "cpu"
+
+
+def test_a_deterministic_seed_does_not_fill_new_tensors(monkeypatch):
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
+    try:
+        models.seed(0, deterministic=True)
+        assert torch.are_deterministic_algorithms_enabled()
+        assert not torch.empty(1000).isnan().all()
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -1,15 +1,20 @@
 """Training and resuming off the CPU: on a simulated device, and on CUDA where there is one."""
 
+import copy
 import signal
 import tempfile
 
 import pytest
 import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn import functional
 
 import torchpipe as tp
 from tests import simulated_device
 from tests.helpers import assert_same_weights, batches, learn, noisy_net, plain_net, report, run, samples, sgd, step
 from tests.state.scenario import at_calls
+from torchpipe.utils import devices
 
 
 def build(device, net, probe=lambda _: None, **options):
@@ -58,13 +63,82 @@ def simulated():
         reads.append(sim.host_reads)
     assert 0 < reads[0] <= reads[1] < 40  # logged values are also read twice a second
     check_resume(sim.device, plain_net)
+    check_mean_of_a_number_and_then_tensors(sim.device)
+
+
+def check_mean_of_a_number_and_then_tensors(device):
+    def penalty(module, sample):
+        return 0.0 if tp.context().batch == 0 else module(sample[0]).sum() * 0 + 4
+
+    chain = tp.Step(forward=penalty, device=device) ** tp.Mean() ** tp.Log("penalty")
+    assert tp.Epoch(chain, plain_net(), tp.Feed(samples(32), 8)).run()["penalty"] == 3
+
+
+def a_pinned_buffer_is_refilled_only_after_its_copy():
+    devices.ASYNC_COPY_DEVICES.add(simulated_device.NAME)
+    sim = simulated_device.install()
+    buffer = torch.zeros(4).pin_memory()
+    sim.reset()
+
+    class Source:
+        def __iter__(self):
+            for number in range(3):
+                sim.runtime.note("refill")
+                yield buffer.fill_(number)
+
+    step = tp.Step(forward=lambda _, sample: sim.runtime.note("forward"), device=sim.device)
+    tp.Epoch(step, nn.Identity(), Source()).run()
+    assert [call[0] for call in sim.calls] == ["refill", "copy", "record_event", "forward", "synchronize event"] * 3
+    assert not sim.blocking_copies
+    tp.To(sim.device)(buffer)  # nothing would wait for this copy
+    assert sim.blocking_copies == 1
+
+
+def workers_under_another_default_device():
+    data = samples(32)
+    torch.set_default_device("meta")
+    assert len(list(tp.Feed(data, 8, shuffle=True, workers=1, transform=copy.copy))) == 4
 
 
 def test_on_a_simulated_device():
-    simulated_device.run(simulated)
+    simulated_device.run(
+        simulated, a_pinned_buffer_is_refilled_only_after_its_copy, workers_under_another_default_device
+    )
+
+
+def test_bceloss_under_cudas_autocast_is_refused_with_the_repair():
+    def forward(module, sample):
+        torch.set_autocast_enabled("cuda", True)
+        try:
+            with FakeTensorMode():
+                functional.binary_cross_entropy(*[torch.empty(2, device="cuda")] * 2)
+        finally:
+            torch.set_autocast_enabled("cuda", False)
+
+    with pytest.raises(tp.PipelineError, match="BCEWithLogitsLoss"):
+        tp.Step(forward=forward, precision="bf16")(plain_net(), batches()[0])
+
+
+def test_accuracy_sees_shifted_labels_where_log_probabilities_have_16_bits():
+    class NextToken(nn.Module):
+        def forward(self, input_ids, labels):
+            logits = (functional.one_hot((input_ids + 1) % 50, 50) * 2 + torch.rand(50) / 2).bfloat16()
+            as_on_cuda = logits[:, :-1].flatten(0, 1).log_softmax(-1).float()
+            return {"loss": functional.nll_loss(as_on_cuda, labels[:, 1:].flatten()), "logits": logits}
+
+    ids = torch.arange(24).view(4, 6)
+    scores = tp.evaluate(NextToken(), [{"input_ids": ids, "labels": ids}], metrics={"accuracy": tp.Accuracy()})
+    assert scores["accuracy"] == 1
+
+
+def test_the_average_of_an_lstm_is_flattened_for_cudnn(monkeypatch):
+    net, flattened = nn.Sequential(nn.LSTM(2, 2)), []
+    monkeypatch.setattr(nn.LSTM, "flatten_parameters", lambda layer: flattened.append(layer))
+    assert tp.EMA(net, 0.9).module[0] in flattened
 
 
 @pytest.mark.cuda
 def test_on_cuda():
     check_equals_cpu("cuda")
     check_resume("cuda", noisy_net)
+    check_mean_of_a_number_and_then_tensors("cuda")

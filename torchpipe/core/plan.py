@@ -21,6 +21,7 @@ from torchpipe.utils.batches import batch_mover
 from torchpipe.utils.devices import device_of, named_roots, resolve_device
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.modules import keep_state_dtypes
+from torchpipe.utils.state_dicts import is_sharded
 
 
 class Probe:
@@ -125,6 +126,7 @@ class Plan:
             )
         self._named_device = devices.pop() if devices else None
         self._move_batch: Call = lambda batch: batch
+        self._pending_copies: list[Any] = []
 
     def criteria(self) -> list[nn.Module]:
         """The Steps' criteria that are modules."""
@@ -146,7 +148,7 @@ class Plan:
         device = self._named_device or device_of(self.scope.module)
         if device is not None:
             self.scope.device = device
-            self._move_batch = batch_mover(device)
+            self._move_batch = batch_mover(device, self._pending_copies)
             self._move_modules(device)
         for update in self.updates:
             update.scaling.bind(self.scope.device)
@@ -195,6 +197,8 @@ class Plan:
         finally:
             for update in self.updates:
                 update.end_batch()
+            while self._pending_copies:  # the source may refill its pinned memory; this batch's kernels are queued
+                self._pending_copies.pop().synchronize()
         scope.in_batch = False
         scope.batch += 1
         if scope.training:
@@ -264,4 +268,6 @@ def release(nodes: list[Node[Any]]) -> None:
 
 
 def _is_on(module: nn.Module, device: torch.device) -> bool:
-    return all(tensor.device == device for tensor in itertools.chain(module.parameters(), module.buffers()))
+    """``fully_shard`` has placed its own parameters, perhaps offloaded to the CPU."""
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    return all(tensor.device == device or is_sharded(tensor) for tensor in tensors)

@@ -43,7 +43,10 @@ class WorkerExecutor(FetchExecutor):
         try:
             if not torch_private.persistent_workers_are_alive(loader):
                 torch_private.stop_persistent_workers(loader)
-            for result in torch_private.start(loader, reseed=False):
+            # The loader draws its seed on the default device, from a generator that is on the CPU.
+            with contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+                results = torch_private.start(loader, reseed=False)
+            for result in results:
                 if isinstance(result, _WorkerError):
                     raise result.error()
                 yield result

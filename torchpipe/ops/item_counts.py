@@ -118,13 +118,14 @@ def _is_cross_entropy(loss: Tensor, logits: Tensor, labels: Tensor) -> bool:
     labels = labels.where((labels >= 0) & (labels < logits.shape[-1]), IGNORED)
     if labels.ndim == 1:
         logits, labels = logits[None], labels[None]
-    # Row by row, since a language model's logits may be its largest tensor.
-    sums = (
-        functional.cross_entropy(row.flatten(0, -2).float(), wanted.flatten(), reduction="sum")
-        for row, wanted in zip(logits, labels)
-    )
-    mean = sum(sums) / (labels != IGNORED).sum()
-    return bool((mean - loss).abs() <= 1e-5 * loss.abs())
+    # CUDA's autocast rounds the log-probabilities to 16 bits, and the CPU's does not.
+    for dtype in {torch.promote_types(logits.dtype, torch.float32), logits.dtype}:
+        # Row by row, since a language model's logits may be its largest tensor.
+        rows = (row.flatten(0, -2).log_softmax(-1, dtype=dtype).float() for row in logits)
+        total = sum(functional.nll_loss(row, wanted.flatten(), reduction="sum") for row, wanted in zip(rows, labels))
+        if (total / (labels != IGNORED).sum() - loss).abs() <= 1e-5 * loss.abs():
+            return True
+    return False
 
 
 def hugging_face_model(module: Any) -> nn.Module | None:

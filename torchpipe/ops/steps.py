@@ -301,6 +301,13 @@ class StepNode(ModelNode[Step]):
                     "BatchNorm cannot train on a batch of one sample. If it is the last, pass drop_last=True."
                 )
             raise
+        except RuntimeError as error:
+            if "BCELoss are unsafe to autocast" not in str(error):
+                raise
+            raise PipelineError(
+                f"torch refuses BCELoss under precision={self.precision!r} on a GPU, as 16-bit probabilities saturate.",
+                "Take the last Sigmoid out of the model, and use BCEWithLogitsLoss.",
+            ) from error
         if self.counts_items and not scope.in_closure:
             if self.traits.returns_step_output:
                 self._count_items(data, *output[:3])

@@ -137,9 +137,9 @@ def holds_samples(items: Sequence[Any], samples: int | None = None) -> bool | No
     return None if is_one_kind else False
 
 
-def batch_mover(device: torch.device) -> Callable[[Any], Any]:
-    """The function that takes a whole batch to ``device``."""
-    move = mover(device)
+def batch_mover(device: torch.device, events: list[Any]) -> Callable[[Any], Any]:
+    """The function that takes a whole batch to ``device``. Each copy from pinned memory adds an event to ``events``."""
+    move = mover(device, lambda: events.append(torch.get_device_module(device).current_stream(device).record_event()))
 
     def move_batch(batch: Any) -> Any:
         if type(batch) is tuple or type(batch) is list:

@@ -79,7 +79,11 @@ def deep_copy(module: nn.Module, copies: dict[int, Any] | None = None) -> nn.Mod
         for value in vars(layer).values():
             if isinstance(value, Tensor) and not value.is_leaf:
                 copies.setdefault(id(value), value.detach().clone())
-    return copy.deepcopy(module, copies)
+    copied = copy.deepcopy(module, copies)
+    for layer in copied.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.flatten_parameters()  # cuDNN wants the weights in one block, and each was copied on its own
+    return copied
 
 
 def overlap(first: Any, second: Any) -> bool:

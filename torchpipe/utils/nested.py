@@ -150,8 +150,12 @@ def for_moving(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return fn
 
 
-def mover(device: torch.device) -> Callable[[Any], Any]:
-    """The function that takes one leaf to ``device``. An object with a ``to`` method moves itself."""
+def mover(device: torch.device, on_pinned: Callable[[], None] | None = None) -> Callable[[Any], Any]:
+    """The function that takes one leaf to ``device``. An object with a ``to`` method moves itself.
+
+    A non-blocking copy reads pinned memory later, when its owner may have filled it again. So such a copy blocks,
+    unless the caller passes ``on_pinned``, which is called after the copy is queued and has to see to the waiting.
+    """
     # A non-blocking copy to the host could be read before it has arrived.
     non_blocking = device.type in ASYNC_COPY_DEVICES
     dtypes = _NARROWER if device.type in WITHOUT_FLOAT64 else {}  # Python's and NumPy's floats are float64
@@ -163,7 +167,12 @@ def mover(device: torch.device) -> Callable[[Any], Any]:
                 return leaf
             if leaf.dtype in dtypes:
                 leaf = leaf.to(dtypes[leaf.dtype])
-            return leaf.to(device, non_blocking=non_blocking)
+            if not (non_blocking and leaf.is_cpu and leaf.is_pinned()):
+                return leaf.to(device, non_blocking=non_blocking)
+            copy = leaf.to(device, non_blocking=on_pinned is not None)
+            if on_pinned is not None:
+                on_pinned()
+            return copy
         if type(leaf) not in _ATOMS and callable(getattr(leaf, "to", None)):
             moved = leaf.to(device)
             return leaf if moved is None else moved
