@@ -48,14 +48,12 @@ def launch(folder, source, rows, updates):
 
     import torchpipe as tp
     from torchpipe.data import digest
-    from torchpipe.state.arguments import Arguments
-    from torchpipe.state.layer_settings import Layers
+    from torchpipe.state.settings import Script
 
     comparing, result = [], []
     time_calls(digest, "describe", comparing)
-    for owner in (Arguments, Layers):
-        for name in ("__init__", "record", "compare"):
-            time_calls(owner, name, comparing)
+    for name in ("__init__", "describe", "compare_operators", "compare_modules"):
+        time_calls(Script, name, comparing)
 
     def note_first(batch):
         result[:] = result or [sum(comparing), time.perf_counter() - start]

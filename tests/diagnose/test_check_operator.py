@@ -203,7 +203,7 @@ def test_sound_operators_pass_and_are_left_as_they_were():
         (Locked, "cannot be pickled"),
         (Shared, "second instance.*not in its class"),
         (NeverResets, "reset"),
-        (Clears, "two places in one chain"),
+        (Clears, "two positions in one chain"),
         (NeverUndoes, "carries on.*end_run"),
         (DropsOthers, "several processes.*merge"),
     ],

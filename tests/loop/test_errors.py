@@ -146,7 +146,7 @@ def test_an_error_at_the_end_of_a_training_pass_does_not_bring_its_batches_again
     loop = tp.Loop(training(noisy_net(), tp.Mean(), lambda _: 1 / divisors.pop()), epochs=1, progress=False)
     with pytest.raises(ZeroDivisionError):
         loop.run()
-    with pytest.warns(tp.TorchpipeWarning, match="broke off"):
+    with pytest.warns(tp.TorchpipeWarning, match="was interrupted"):
         loop.run()
     assert loop.state_dict()["position"]["step"] == 5
 

@@ -18,6 +18,7 @@ import torchpipe as tp
 from tests import simulated_device
 from tests.helpers import assert_same_weights, learn, plain_net, samples, sgd, step
 from tests.hugging_face import fit, language_model, padded, reported, sentences
+from tests.stored.downgrade import as_format_1
 
 CLASSES = 3
 MEAN = tp.Select("loss") ** tp.Mean() ** tp.Log("loss")
@@ -183,6 +184,7 @@ def test_a_resumed_pass_keeps_the_weights_that_it_began_with(version):
     state = paused(functools.partial(loop_of, **began_with), 4)
     if version == 1:
         del state["ranks"][0]["operators"][0]["weighs_by_size"]
+        state = as_format_1(state)
     resumed = loop_of()
     resumed.load_state_dict(state)
     assert_same_weights(nets[1], nets[0])

@@ -254,7 +254,7 @@ def test_a_group_that_the_run_added_follows_an_edited_schedule(tmp_path):
 def test_a_made_schedule_still_ends_with_the_run_after_a_change_of_batch_size(launches, crash_at, batch_size, ticks):
     launches.run(crash_at=crash_at, schedule=cosine_of_total, data=feed())
     edits = {"schedule": cosine_of_total, "data": feed(batch_size=batch_size)}
-    launches.edited(f"made for {ticks} ticks", crash_at=crash_at + 1, **edits)
+    launches.edited(f"made for {ticks} steps", crash_at=crash_at + 1, **edits)
     _, optimizer, _ = launches.run(**edits)
     assert adam_steps(optimizer) == {ticks} and optimizer.param_groups[0]["lr"] == pytest.approx(0)
 

@@ -139,7 +139,7 @@ def test_a_second_ctrl_c_aborts_at_once(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         loop.run()
     assert reached == [1] and not list(tmp_path.glob("checkpoints/*"))
-    with pytest.warns(tp.TorchpipeWarning, match="broke off"):
+    with pytest.warns(tp.TorchpipeWarning, match="was interrupted"):
         loop.run()
 
 

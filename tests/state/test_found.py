@@ -16,6 +16,7 @@ from torch import nn
 import torchpipe as tp
 from tests.helpers import assert_same_weights, plain_net, samples, sgd
 from tests.state.launches import Launches, assert_resumes, training
+from tests.stored.downgrade import as_format_1
 
 
 def descend(optimizer, _):
@@ -133,8 +134,8 @@ def test_a_checkpoint_that_lacks_what_is_found_resumes_without_a_word():
     (expected, first), (net, second) = build(0), build(1)
     first.run()
     state = first.state_dict()
-    del state["script"], state["objects"]["train/Lambda.fn.optimizer"]  # as in format 1
-    second.load_state_dict({**state, "version": 1})
+    assert state["objects"]["train/Lambda.fn.optimizer"]["found"]
+    second.load_state_dict(as_format_1(state))
     assert_same_weights(net, expected)
 
 

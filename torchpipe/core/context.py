@@ -28,6 +28,7 @@ class Run:
         stage: The number of the stage that is running, or is next.
         cut_stage: The stage whose pass ``update_limit`` cut short. The epoch is not over until that pass is.
         stopping: Passes end at their next step boundary.
+        stopped_by: The node that gave the ``stop_reason`` on this rank. A resumed run continues if that node is edited.
         evaluated: The number of batches evaluated so far.
         evaluations: The number of finished evaluations, which seeds the next one.
         updates: The number of steps that each optimizer has taken.
@@ -53,6 +54,7 @@ class Run:
         self.updates: Counter[torch.optim.Optimizer] = Counter()
         self.cut_stage: int | None = None
         self.stop_reason: str | None = None
+        self.stopped_by: list[Any] = []
         self.stopping = self.diverged = False
         self.earlier_seconds = 0.0
         self.started: float | None = None
@@ -84,6 +86,7 @@ class Run:
 
     def forget_stop(self) -> None:
         self.stop_reason = None
+        self.stopped_by = []
         self.stopping = self.diverged = False
 
 
@@ -207,6 +210,7 @@ class Context:
         run.diverged = run.diverged or not checkpoint
         if run.stop_reason is None:
             run.stop_reason = str(reason)
+            run.stopped_by = [getattr(self._scope, "node", None)]
 
 
 class Scope(Context):

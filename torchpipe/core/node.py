@@ -13,11 +13,10 @@ from torchpipe.core.frequency import Frequency
 from torchpipe.core.protocols import Call
 from torchpipe.core.traits import traits_of
 from torchpipe.upgrade.pickles import NODE, RUNNER
-from torchpipe.utils.codec import storable_part
 from torchpipe.utils.errors import note_origin
 from torchpipe.utils.nested import leaves, map_containers
 from torchpipe.utils.reprs import HasCallRepr
-from torchpipe.utils.state_dicts import has_state
+from torchpipe.utils.state_dicts import has_state, storable_part
 
 
 class Skip(enum.Enum):

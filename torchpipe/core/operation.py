@@ -9,10 +9,11 @@ from torchpipe.core.direct import DirectCalls
 from torchpipe.core.editing import Editor
 from torchpipe.core.node import Node
 from torchpipe.core.outline import outline
-from torchpipe.core.traits import Traits
+from torchpipe.core.traits import Traits, traits_of
 from torchpipe.upgrade import pickles
 from torchpipe.utils.diagram import diagram, text_tree
 from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.nested import leaves, map_containers
 from torchpipe.utils.redaction import notice
 from torchpipe.utils.reprs import HasCallRepr, call_repr, short_repr
 
@@ -31,6 +32,7 @@ class _OperationType(abc.ABCMeta):
             if pickles.WRITTEN not in vars(op):
                 notice(vars(op))  # an attribute names a secret that was given by position
                 vars(op)[pickles.WRITTEN] = call_repr(cls.__name__, *args, **kwargs)
+                _note_arguments(op, [*args, *kwargs.values()])
             return op
 
         @property
@@ -45,6 +47,15 @@ class _OperationType(abc.ABCMeta):
         return as_operator(cls)
 
     __rpow__ = __pow__
+
+
+def _note_arguments(op: Any, arguments: list[Any]) -> None:
+    """Record the attributes that keep a number from the constructor's call. A resumed run compares them."""
+    numbers = {name: value for name, value in vars(op).items() if type(value) in (int, float)}
+    if numbers and traits_of(op).is_opaque:
+        given = {(type(each), each) for each in leaves(arguments, map_containers) if type(each) in (int, float)}
+        if names := tuple(name for name, value in numbers.items() if (type(value), value) in given):
+            vars(op)[pickles.ARGUMENTS] = names
 
 
 class Operation(HasCallRepr, metaclass=_OperationType):

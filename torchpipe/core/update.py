@@ -372,7 +372,7 @@ class Update:
         if of_all_ranks is not None:
             state = _merged(of_all_ranks, self.scope.rank)
         self.accumulation.set(state["seen"], state["unit"], state["weight"])
-        self.accumulation.ignored = state.get("shortfall")
+        self.accumulation.ignored = state["shortfall"]
         parameters = self.parameters()
         for parameter, gradient in zip(parameters, state["gradients"] or [None] * len(parameters)):
             if gradient is None:
@@ -398,7 +398,7 @@ def never_cleared(optimize: UpdateNode[Any]) -> PipelineError:
 
 def _merged(states: Sequence[Any], rank: int) -> dict[str, Any]:
     """One state with the mean of the ranks' gradients. Rank 0 takes all the ignored items."""
-    gradients, ignored = states[0]["gradients"], states[0].get("shortfall")
+    gradients, ignored = states[0]["gradients"], states[0]["shortfall"]
     if gradients is not None:
         gradients = [_mean(of_ranks) for of_ranks in zip(*(state["gradients"] for state in states))]
     if ignored is not None:

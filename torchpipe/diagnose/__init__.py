@@ -1,4 +1,4 @@
-"""Trying a run out for a few batches, and leaving no trace: to check it, time it or find its rate."""
+"""Dry runs of a few batches that leave no trace: to check a run, profile it, or find its learning rate."""
 
 from torchpipe.diagnose.checking import check
 from torchpipe.diagnose.findings import Finding

@@ -1,9 +1,8 @@
-"""A throwaway run of the same stages, for a few batches."""
+"""A dry run: the same stages for a few batches, after which everything is restored."""
 
 import contextlib
-import itertools
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -15,22 +14,23 @@ from torchpipe.core.protocols import Batch
 from torchpipe.data.cursor import Cursor, data_parts
 from torchpipe.data.feed import Feed
 from torchpipe.data.table import is_indexed, length_of
-from torchpipe.diagnose.rollback import Rollback
 from torchpipe.distributed import ranks
 from torchpipe.loop.runner import Runner
-from torchpipe.state.entries import nodes_of
+from torchpipe.state.rollback import Rollback
 from torchpipe.utils import rng_state
+from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.rng_state import is_generator
 from torchpipe.utils.state_dicts import has_state
 
 
 class DryRun:
-    """Runs one round under a probe, with no folder, logger or display. Use it inside :meth:`undone`.
+    """Runs one epoch under a probe, with no folder, logger or display. Use it inside :meth:`undone`.
 
     Args:
         stages: As for a Loop.
-        probe: It gives each Epoch a few batches, and observes.
-        epochs: What the real run plans, for schedules that are made from their total.
-        updates: The same.
+        probe: Gives each Epoch a few batches, and observes the nodes.
+        epochs: The epochs that the real run plans, for schedulers that are made from their total steps.
+        updates: The updates that the real run plans.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class DryRun:
         self._limits = epochs, updates
         self.runner = Runner(stages, probe, trial=True)
         self.epochs = list(self.runner.epochs.values())
-        self.nodes = [node for stage in self.runner.stages for node in nodes_of(stage)]
+        self.nodes = self.runner.snapshot.nodes
 
     def prepare(self) -> None:
         self.runner.prepare(*self._limits)
@@ -51,34 +51,49 @@ class DryRun:
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[Rollback]:
-        """Put back afterwards whatever the block changes, and keep the user's own operators from their writers."""
+        """Restore whatever the block changes, and mute the summary writers in the user's code."""
         parts = [part for epoch in self.epochs for part in data_parts(epoch.op.data)]
         functions = [part for part in parts if isinstance(part, (types.FunctionType, types.MethodType))]
         objects = [part for part in parts if not any(part is function for function in functions)]
-        with rng_state.preserved(), Rollback([*self._stages, *functions], spared=objects) as rollback:
-            for part in objects:
-                rollback.note_surface(part)
+        with restored([*self._stages, *functions], skip=objects) as rollback:
+            for part in objects:  # nothing deeper, since a dataset may hold all its samples
+                rollback.snapshot_attributes(part)
+                rollback.snapshot(*filter(is_generator, getattr(part, "__dict__", {}).values()))
                 if _is_stream(part) and has_state(part):
-                    rollback.note_state(part)
+                    rollback.snapshot_state(part, any_type=True)
             for found in rollback.objects:
                 if isinstance(found, Tensor) and found.is_leaf and found.grad is not None:
                     found.grad = None  # so that a gradient seen later is one of this run
                 elif not isinstance(found, type) and hasattr(type(found), "add_scalar"):
                     _mute(found, rollback)
-            # On its own, a process cannot be left waiting for one whose run is broken.
+            # Each rank runs alone, so that none waits for a rank whose run has failed.
             with ranks.alone():
                 yield rollback
 
 
-class FewBatches(Cursor):
-    """Reads ``count`` batches as evaluation does, which leaves the data's position alone. Short data is read again."""
+@contextlib.contextmanager
+def restored(roots: list[Any], skip: Sequence[Any] = ()) -> Iterator[Rollback]:
+    """After the block, restore the global RNG state and all that can be reached from ``roots``."""
+    # A faulty state_dict must not end a check, whose job is to find faults.
+    with rng_state.preserved(), Rollback(ignore=(Exception,)) as rollback:
+        rollback.snapshot_reachable(roots, skip)
+        yield rollback
 
-    def __init__(self, data: Any, count: int) -> None:
+
+class DryRunData(Cursor):
+    """Reads as evaluation does, which leaves the data's position alone.
+
+    Args:
+        data: The Epoch's data.
+        take: Gets the batches, repeated without end, and yields those that the pass is to run.
+    """
+
+    def __init__(self, data: Any, take: Callable[[Iterator[Batch]], Iterator[Batch]]) -> None:
         super().__init__(data, training=False)
-        self.count = count
+        self._take = take
 
     def open(self) -> Iterator[Batch]:
-        return itertools.islice(self._endless(), self.count)
+        return self._take(self._endless())
 
     def has_next(self) -> None:
         return None
@@ -103,8 +118,16 @@ def is_one_shot(data: Any) -> bool:
     return any(isinstance(part, Iterator) and not has_state(part) for part in data_parts(data))
 
 
+def check_can_be_reread(epoch: Any) -> None:
+    if is_one_shot(epoch.data):
+        raise PipelineError(
+            f"The data of {epoch.name!r} is an iterator, and the batches that are read could not be put back.",
+            "Give a Feed the generator function itself, or any object whose __iter__ starts afresh.",
+        )
+
+
 def last_batch_size(data: Any) -> int | None:
-    """How many samples the short last batch of a pass has, where that can be told without reading it."""
+    """The number of samples in the short last batch of a pass, if that is known without reading the data."""
     if isinstance(data, Feed):
         settings = data._settings
         order, drop_last = settings.source if settings.sampler is None else settings.sampler, settings.drop_last

@@ -1,4 +1,4 @@
-"""What a check can find, and the words for values, layers and lists that findings share."""
+"""The Finding class, and the names for values, layers and operators that findings use."""
 
 import dataclasses
 import re
@@ -21,7 +21,7 @@ class Finding:
     """One mistake.
 
     Attributes:
-        kind: A short, lasting name for the kind of mistake, such as ``"no-gradient"``.
+        kind: A short, stable name for the kind of mistake, such as ``"no-gradient"``.
         part: The layer, parameter or operator at fault.
         problem: What is wrong with it.
         repair: What to do.

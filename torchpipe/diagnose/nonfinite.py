@@ -1,4 +1,4 @@
-"""Tracing a NaN or an infinity back to the call that made it. Harmless ones, as in attention masks, lead nowhere."""
+"""Tracing a NaN or an infinity back to the call that made it. Harmless ones, as in attention masks, are ignored."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -30,20 +30,20 @@ def is_finite(tensor: Tensor) -> bool:
         return True
 
 
-class Tracer:
-    """Knows the origin of each tensor that is not finite, and the site of each node of the graph."""
+class NonFiniteTracer:
+    """Records the origin of each non-finite tensor, and the layer and call that made each autograd node."""
 
     def __init__(self) -> None:
         self._origins: Any = WeakIdKeyDictionary()
-        self._culprit: tuple[str, str] | None = None
+        self._first_site: tuple[str, str] | None = None
 
     def suspect(self, tensor: Tensor, origin: Origin) -> None:
-        """Take note of a tensor that no watched call has made."""
+        """Record the origin of a tensor that no watched call has made, if it is not finite."""
         if tensor not in self._origins and not is_finite(tensor):
             self._origins[tensor] = origin
 
     def follow(self, part: str, name: str, given: list[Tensor], made: list[Tensor]) -> None:
-        """Take note of a call in ``part``."""
+        """Record a call in the layer or operator ``part``, with its inputs and outputs."""
         for tensor in made:
             if is_finite(tensor):
                 self._origins.pop(tensor, None)
@@ -66,13 +66,13 @@ class Tracer:
         return Finding("non-finite", origin.part, f"{origin.how}, and so the loss is not finite.", origin.repair)
 
     def watch_backward(self, loss: Tensor) -> list[Any]:
-        """Look at each node as the gradient passes. Returns the hooks' handles."""
-        self._culprit = None
+        """Hook each autograd node, to find the first that makes a non-finite gradient. Returns the hooks' handles."""
+        self._first_site = None
 
         def hook(site: tuple[str, str]) -> Any:
             def look(made: Any, given: Any) -> None:
-                if self._culprit is None and _all_finite(given) and not _all_finite(made):
-                    self._culprit = site
+                if self._first_site is None and _all_finite(given) and not _all_finite(made):
+                    self._first_site = site
 
             return look
 
@@ -81,7 +81,7 @@ class Tracer:
 
     def blame_gradient(self, parameters: str) -> Finding:
         """The finding for gradients that are not finite although their loss is."""
-        part, name = self._culprit or ("the backward pass", "loss")
+        part, name = self._first_site or ("the backward pass", "loss")
         return Finding(
             "non-finite",
             part,

@@ -17,7 +17,8 @@ from torchpipe.core.node import Role
 from torchpipe.core.operation import Operand, Operation, as_operator
 from torchpipe.core.plan import Plan, Probe
 from torchpipe.core.stateful import Stateful
-from torchpipe.diagnose.rollback import Rollback
+from torchpipe.core.traits import traits_of
+from torchpipe.diagnose.dry_run import restored
 from torchpipe.distributed import ranks
 from torchpipe.loop.epoch import Epoch
 from torchpipe.loop.runner import Runner
@@ -28,24 +29,24 @@ from torchpipe.utils.batches import samples_in
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.nested import leaves, snapshot
-from torchpipe.utils.user_code import is_built_in
+from torchpipe.utils.state_dicts import is_same
 
 _PASSES = 2
 _ASSIGN_IN_RESET = "Assign all its state afresh in reset(), as self.values = [], and not with self.values.clear()."
 
 
 def check_operator(op: Operand, samples: Iterable[Any], *, module: Any = None) -> None:
-    """Raise an AssertionError, with the repair, unless an operator or a chain is fit to be shared.
+    """Raise an AssertionError, with the repair, unless an operator or a chain can be reused, pickled and resumed.
 
     It runs two passes over ``samples`` in real Loops, and compares what comes out, what is logged and why the run
-    stops. ``op``, ``module`` and the global generators are left as they were.
+    stops. ``op``, ``module`` and the global RNG state are left as they were.
 
     - Reuse: it leaves its input alone, and shares no state with another instance. An accumulator starts blank in each
       pass, and its ``merge``, if it has one, gives the result of the whole. Accumulators and Stateful operators keep
-      their places apart.
+      separate state at each position in a chain.
     - Pickling: a pickled copy behaves as the original.
-    - Resume: a fresh copy that loads a checkpoint, taken after any sample, carries on exactly. So does a run that
-      has come to an end.
+    - Resume: a fresh copy that loads a checkpoint, taken after any sample, continues exactly. So does a run that
+      is extended after its end.
 
     Args:
         op: A freshly made operator, or a chain. Give a PerUpdate in a whole chain, from the Step to Optimize.
@@ -56,22 +57,22 @@ def check_operator(op: Operand, samples: Iterable[Any], *, module: Any = None) -
     if len(samples) < 2:
         raise PipelineError("check_operator needs at least two samples, so that it can stop and resume between them.")
     with rng_state.preserved(), ranks.alone(), warnings.catch_warnings():
-        # A scheduler watches its optimizer through a patch that pickling drops, and then warns for nothing.
+        # A scheduler watches its optimizer through a patch that pickling drops, and then warns falsely.
         warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
-        subject = _Subject(op, nn.Identity() if module is None else module, samples)
-        subject.check_input()
-        subject.check_copies()
+        checks = _OperatorChecks(op, nn.Identity() if module is None else module, samples)
+        checks.check_input()
+        checks.check_copies()
         if isinstance(op, Accumulator):
-            subject.check_passes()
-            subject.check_merge()
+            checks.check_passes()
+            checks.check_merge()
         if isinstance(op, (Accumulator, Stateful)):
-            subject.check_nodes()
-        subject.check_resume()
-        subject.check_carrying_on()
+            checks.check_nodes()
+        checks.check_resume()
+        checks.check_extending()
 
 
 class _Recording:
-    """Runs an operator over samples, and keeps all that it does. With ``saves``, also a checkpoint per sample."""
+    """Runs an operator over samples, and records its outputs and logs. ``saves`` adds a checkpoint per sample."""
 
     def __init__(
         self, op: Operation, module: Any, samples: list[Any], *, train: bool = True, saves: bool = False
@@ -104,7 +105,7 @@ class _Recording:
         pass
 
     def outcome(self, outputs: int = 0, logged: int = 0) -> dict[str, Any]:
-        """What it has done, leaving out some first outputs and logged values."""
+        """The run's results, without so many first outputs and logged values."""
         return {
             "outputs": self.outputs[outputs:],
             "logged values": self.logged[logged:],
@@ -113,8 +114,8 @@ class _Recording:
         }
 
 
-class _Subject:
-    """The operator under test, what it did as it was given, and the checks that compare copies of it with that."""
+class _OperatorChecks:
+    """Runs the operator under test once. Each check then compares a copy's results with those of that run."""
 
     def __init__(self, op: Operation, module: Any, samples: list[Any]) -> None:
         self.op, self.module, self.samples = op, module, samples
@@ -122,7 +123,7 @@ class _Subject:
         with self._failing("cannot be pickled", "Define its class and its functions at the top level of a module."):
             self.pickled = pickle.dumps((op, module))
             self._fresh()
-        with Rollback([op, module]):
+        with restored([op, module]):
             self.original = self._ran(op, module)
             self.expected = self.original.outcome()
 
@@ -150,7 +151,7 @@ class _Subject:
             _compare({"samples": self.original.samples}, {"samples": self.samples})
 
     def check_copies(self) -> None:
-        with Rollback([self.op, self.module]):
+        with restored([self.op, self.module]):
             with self._failing("behaves differently after pickling", "Keep all its settings in its attributes."):
                 _compare(self._ran(*self._fresh()).outcome(), self.expected)
             repair = "Keep its state in attributes that __init__ assigns, not in its class or in a global variable."
@@ -172,7 +173,7 @@ class _Subject:
         once = self._ran(shared_rng**op, module, train=False).outputs
         op, module = self._fresh()
         branch = shared_rng**op
-        with self._failing("cannot be reused, as two places in one chain disturb each other", _ASSIGN_IN_RESET):
+        with self._failing("cannot be reused, as two positions in one chain disturb each other", _ASSIGN_IN_RESET):
             twice = self._ran(Split(branch, branch, return_modified=True), module, train=False).outputs
             _compare({"outputs": twice}, {"outputs": [(output, output) for output in once]})
 
@@ -180,14 +181,14 @@ class _Subject:
         node = self.op.__make_node__()
         if node.role is not Role.ACCUMULATOR or node.traits.counts_inputs or type(node.op).merge is Accumulator.merge:
             return
-        whole, first, second = (self._gathered(part) for part in (slice(None), slice(0, None, 2), slice(1, None, 2)))
+        whole, first, second = (self._accumulated(part) for part in (slice(None), slice(0, None, 2), slice(1, None, 2)))
         with self._failing("would be wrong on several processes", "Let merge(other) add all of the other's state."):
             first.merge(second)
             with Scope(Run(), "checked").entered():
                 _compare({"result": first.calculate()}, {"result": whole.calculate()}, close=True)
 
-    def _gathered(self, part: slice) -> Any:
-        """The accumulator of a process that has got a part of the samples."""
+    def _accumulated(self, part: slice) -> Any:
+        """The accumulator of a process that has received a part of the samples."""
         op, module = self._fresh()
         plan = Plan(op, Scope(Run(), "checked", module=module))
         with plan.scope.entered():
@@ -197,7 +198,7 @@ class _Subject:
                 plan.run_batch(sample, samples_in(sample))
         return accumulators_among(plan.nodes)[0].own
 
-    def check_carrying_on(self) -> None:
+    def check_extending(self) -> None:
         repair = "Let end_run return a function that undoes its change, from a copy of what it overwrote."
         rng_state.set_state(self.start)
         in_two = _Recording(*self._fresh(), self.samples)
@@ -208,7 +209,7 @@ class _Subject:
 
     def check_resume(self) -> None:
         repair = "Give it state_dict() and load_state_dict(state), and let them hold all that forward changes."
-        own = [op for op in Operation.find(self.op, Operation) if not is_built_in(type(op))]
+        own = [op for op in Operation.find(self.op, Operation) if traits_of(op).is_opaque]
         if own and all(isinstance(op, (Accumulator, Stateful)) for op in own):
             repair = "Assign all its state in reset(), as tensors, arrays, numbers, strings and containers of them."
         with self._failing("cannot be checkpointed", repair):
@@ -239,26 +240,20 @@ def _compare(got: Mapping[str, Any], expected: Mapping[str, Any], close: bool = 
     for what in expected:
         ours, theirs = leaves(got[what]), leaves(expected[what])
         for one, other in zip(ours, theirs):
-            if not _same(one, other, close):
+            if not _matches(one, other, close):
                 raise _Differs(f"its {what} had {_difference(one, other)}")
         if len(ours) != len(theirs):
             raise _Differs(f"its {what} had {len(ours)} values in place of {len(theirs)}")
 
 
-def _same(one: Any, other: Any, close: bool) -> bool:
-    if isinstance(one, (Tensor, np.ndarray, np.number, float)):
-        tolerance: dict[str, Any] = {"rtol": 1e-5, "atol": 1e-7} if close else {"rtol": 0, "atol": 0}
-        try:
-            torch.testing.assert_close(one, other, equal_nan=True, **tolerance)
-        except (AssertionError, TypeError):
-            return isinstance(one, np.ndarray) and np.array_equal(one, other)  # torch has no arrays of strings
-        return True
-    # An object with no equality of its own, such as a figure, differs from each of its copies.
-    return (
-        bool(one == other)
-        if any("__eq__" in vars(base) for base in type(one).__mro__[:-1])
-        else type(one) is type(other)
-    )
+def _matches(one: Any, other: Any, close: bool) -> bool:
+    if close and isinstance(one, (Tensor, np.ndarray, np.number, float)):
+        with contextlib.suppress(AssertionError, TypeError):
+            torch.testing.assert_close(one, other, rtol=1e-5, atol=1e-7, equal_nan=True)
+            return True
+    # An object without `__eq__`, such as a figure, differs from each of its copies.
+    has_equality = any("__eq__" in vars(base) for base in type(one).__mro__[:-1])
+    return is_same(one, other) if has_equality else type(one) is type(other)
 
 
 def _difference(one: Any, other: Any) -> str:

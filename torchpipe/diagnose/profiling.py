@@ -1,4 +1,4 @@
-"""``tp.profile``: try an Epoch out, and say where its time and memory go."""
+"""``tp.profile``: a dry run that reports where an Epoch's time and memory go."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,7 @@ from torchpipe.core.node import Node, Role
 from torchpipe.core.outline import label_of
 from torchpipe.core.plan import Probe
 from torchpipe.core.protocols import Batch, Call, Data
-from torchpipe.diagnose.dry_run import DryRun, FewBatches, is_one_shot
+from torchpipe.diagnose.dry_run import DryRun, DryRunData, check_can_be_reread
 from torchpipe.loop.epoch import Epoch
 from torchpipe.storage.files import PathLike, atomic
 from torchpipe.utils.batches import samples_in
@@ -32,7 +32,7 @@ _DATA, _REST = "waiting for data", "everything else"
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Profile:
-    """What :func:`profile` gives. Print it to read it. Times are mean seconds for one batch.
+    """What :func:`profile` returns. Print it to read it. Times are mean seconds for one batch.
 
     Attributes:
         operators: Pairs of an operator and its time, without that of its branches, in running order.
@@ -80,11 +80,11 @@ class Profile:
 
 
 def profile(epoch: Epoch, *, batches: int = 30, warmup: int = 3, trace: PathLike | None = None) -> Profile:
-    """Time some batches of an Epoch, and put everything back as it was, as :func:`check` does.
+    """Time some batches of an Epoch, and restore everything, as :func:`check` does.
 
     Args:
         epoch: The Epoch.
-        batches: How many batches are timed. It is rounded up to whole windows of ``accumulate``, as is ``warmup``.
+        batches: How many batches are timed. It is rounded up to a multiple of ``accumulate``, as is ``warmup``.
         warmup: How many batches run before the clock starts.
         trace: A ``.json`` file for a ``torch.profiler`` trace of a few more batches, with each operator named in it.
     """
@@ -93,39 +93,16 @@ def profile(epoch: Epoch, *, batches: int = 30, warmup: int = 3, trace: PathLike
         raise PipelineError(
             f"profile times one Epoch, not {short_repr(epoch)}. Write tp.profile(train), for each in turn."
         )
-    if is_one_shot(epoch.data):
-        raise PipelineError(
-            f"The data of {epoch.name!r} is an iterator, and the batches that profile reads could not be put back. "
-            "Give a Feed the generator function itself, or any object whose __iter__ starts afresh."
-        )
-    result = _Stopwatch(epoch, warmup, batches).measure()
+    check_can_be_reread(epoch)
+    result = _Timer(epoch, warmup, batches).measure()
     if trace is not None:
         # In a run of its own, since tracing slows small operators down several times.
-        _Tracer(epoch, warmup, TRACED_BATCHES).trace(trace)
+        _TraceRecorder(epoch, warmup, TRACED_BATCHES).trace(trace)
     return result
 
 
-class _TimedBatches(FewBatches):
-    def __init__(self, data: Any, stopwatch: "_Stopwatch") -> None:
-        super().__init__(data, 0)
-        self.stopwatch = stopwatch
-
-    def open(self) -> Iterator[Batch]:
-        stopwatch = self.stopwatch
-        self.count = stopwatch.warmup + stopwatch.batches
-        source = super().open()
-        fetch = stopwatch.clocked(_DATA, lambda _: next(source, None))
-        for number in range(self.count):
-            if number == stopwatch.warmup:
-                stopwatch.begin()
-            if (batch := fetch(None)) is None:
-                return
-            yield batch
-            stopwatch.end_batch(samples_in(*batch))
-
-
-class _Stopwatch(Probe):
-    """One dry run of an Epoch, with a clock around each place and around the data."""
+class _Timer(Probe):
+    """One dry run of an Epoch, which times each node and the data."""
 
     def __init__(self, epoch: Epoch, warmup: int, batches: int) -> None:
         self.dry_run = DryRun([epoch], self, epochs=warmup + batches)
@@ -140,10 +117,23 @@ class _Stopwatch(Probe):
         self._sampled_ram = 0
 
     def data(self, scope: Scope, source: Any) -> Data:
-        return _TimedBatches(source, self)
+        return DryRunData(source, self._take)
+
+    def _take(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        fetch = self._timed(_DATA, lambda _: next(batches, None))
+        for number in range(self.warmup + self.batches):
+            if number == self.warmup:
+                self.begin()
+            if (batch := fetch(None)) is None:
+                return
+            yield batch
+            if self.began:
+                self.samples += samples_in(*batch)
+                self.timed += 1
+                self.ended = self._now()
 
     def wrap(self, node: Node[Any], call: Call) -> Call:
-        return self._until_the_end(call) if node.is_stage else self.clocked(node, call)
+        return self._until_the_end(call) if node.is_stage else self._timed(node, call)
 
     def _until_the_end(self, run_pass: Call) -> Call:
         def timed(data: Any) -> Any:
@@ -159,35 +149,29 @@ class _Stopwatch(Probe):
             torch.accelerator.synchronize(device)  # kernels run after the call that launched them has returned
         return time.perf_counter()
 
-    def clocked(self, key: Any, call: Call) -> Call:
-        """``call``, with its time booked to ``key``, less that of the clocked calls inside it."""
+    def _timed(self, key: Any, call: Call) -> Call:
+        """Wrap ``call`` so that its time is added to ``key``, without the time of the timed calls inside it."""
 
-        def clocked(data: Any) -> Any:
+        def timed(data: Any) -> Any:
             outer = self._nested
             self._nested = 0.0
             began = self._now()
             result = call(data)
             spent = self._now() - began
             if not self.began:
-                self._sampled_ram = max(self._sampled_ram, _resident_bytes())  # only here, where it costs nothing
+                self._sampled_ram = max(self._sampled_ram, _resident_bytes())  # in the warm-up only: this is slow
             elif self.plan.scope.in_batch or key is _DATA:
                 self.spent[key] += spent - self._nested
             self._nested = outer + spent
             return result
 
-        return clocked
+        return timed
 
     def begin(self) -> None:
         """The warm-up is over."""
         if self.plan.scope.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.plan.scope.device)
         self.began = self._now()
-
-    def end_batch(self, samples: int) -> None:
-        if self.began:
-            self.samples += samples
-            self.timed += 1
-            self.ended = self._now()
 
     def _go(self) -> None:
         self.dry_run.prepare()
@@ -203,12 +187,12 @@ class _Stopwatch(Probe):
         with self.dry_run.undone() as rollback:
             self._go()
             peak_gpu = torch.cuda.max_memory_allocated(scope.device) if scope.device.type == "cuda" else None
-            # The system's own mark is exact, but says nothing of this run unless this run has raised it.
+            # The system's high-water mark is exact, but it applies to this run only if this run has raised it.
             sampled, mark = max(self._sampled_ram, _resident_bytes()), _highest_resident_bytes()
             peak = max(mark, sampled) if mark > highest or not sampled else sampled
         seconds = (self.ended - self.began) / self.timed
         waiting = self.spent[_DATA] / self.timed
-        # A branching operator of the user's own does work of its own too.
+        # A user's operator with branches may do work of its own.
         nodes = [p for p in self.plan.nodes if p in self.spent and (not p.branches or p.traits.is_opaque)]
         spent = {node: self.spent[node] / self.timed for node in nodes}
         return Profile(
@@ -224,8 +208,8 @@ class _Stopwatch(Probe):
         )
 
 
-class _Tracer(_Stopwatch):
-    """The same under ``torch.profiler``, with each operator named."""
+class _TraceRecorder(_Timer):
+    """A dry run under ``torch.profiler``, with each operator named in the trace."""
 
     def wrap(self, node: Node[Any], call: Call) -> Call:
         return call if node.is_stage else _named(label_of(node), call)

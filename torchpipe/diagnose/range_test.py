@@ -1,8 +1,7 @@
-"""``tp.find_learning_rate``: train at rising rates until the loss gives way, and leave no trace."""
+"""``tp.find_learning_rate``: a dry run at rising learning rates, until the loss diverges."""
 
 import dataclasses
 import math
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +12,7 @@ from torchpipe.core.metrics_buffer import one_number
 from torchpipe.core.node import Node, Role
 from torchpipe.core.plan import Probe
 from torchpipe.core.protocols import Batch, Call, Data
-from torchpipe.diagnose.dry_run import DryRun, FewBatches, is_one_shot
+from torchpipe.diagnose.dry_run import DryRun, DryRunData, check_can_be_reread
 from torchpipe.loop.epoch import Epoch
 from torchpipe.optim.schedule import Schedule, set_rate
 from torchpipe.report import plots
@@ -22,18 +21,18 @@ from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.tracebacks import short_traceback
 
 SMOOTHING = 0.85
-MOST_RISE = 3.0  # above the least loss, in units of the first
+MOST_RISE = 3.0  # the test ends this far above the lowest loss, in units of the first loss
 BELOW_LEAST = 10.0
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class RangeTest:
-    """What :func:`find_learning_rate` gives. A notebook draws it.
+    """What :func:`find_learning_rate` returns. A notebook draws it.
 
     Attributes:
-        rates: The first group's rate in each update.
+        rates: The first parameter group's learning rate in each update.
         losses: The loss of each update, from before its step.
-        suggestion: A tenth of the rate at which the smoothed loss was least. None if the loss never fell.
+        suggestion: A tenth of the learning rate at which the smoothed loss was lowest. None if the loss never fell.
     """
 
     rates: list[float]
@@ -46,7 +45,7 @@ class RangeTest:
         return f"RangeTest({tried}; {found})"
 
     def plot(self) -> Any:
-        """Return a matplotlib figure of the loss against the rate."""
+        """Return a matplotlib figure of the loss against the learning rate."""
         figure = plots.new_figure(1, 1)
         axes = figure.add_subplot()
         smooth = _smoothed(self.losses)
@@ -67,15 +66,15 @@ class RangeTest:
 
 @short_traceback
 def find_learning_rate(epoch: Epoch, *, start: float = 1e-6, end: float = 10.0, updates: int = 100) -> RangeTest:
-    """Train at rates that rise by a constant factor, and put everything back as it was, as :func:`check` does.
+    """Train at learning rates that rise by a constant factor, and restore everything, as :func:`check` does.
 
-    It ends early once the loss has shot up. Schedules are left out, and parameter groups keep their ratios.
+    It ends early once the loss diverges. Schedules are left out, and parameter groups keep their ratios.
 
     Args:
         epoch: A training Epoch with one update.
-        start: The first rate.
-        end: The last.
-        updates: How many rates are tried. Short data is read again.
+        start: The first learning rate.
+        end: The last learning rate.
+        updates: How many learning rates are tried. Short data is read again.
     """
     if not isinstance(epoch, Epoch):
         raise PipelineError(
@@ -84,11 +83,7 @@ def find_learning_rate(epoch: Epoch, *, start: float = 1e-6, end: float = 10.0, 
         )
     if not 0 < start < end < math.inf:
         raise PipelineError(f"The rates must rise from above 0, and start={start!r} and end={end!r} do not.")
-    if is_one_shot(epoch.data):
-        raise PipelineError(
-            f"The data of {epoch.name!r} is an iterator, and the batches that are read could not be put back.",
-            "Give a Feed the generator function itself, or any object whose __iter__ starts afresh.",
-        )
+    check_can_be_reread(epoch)
     rates: list[float] = np.geomspace(start, end, whole_number("updates", updates, least=2)).tolist()
     losses = _Sweep(epoch, rates).run()
     if not losses:
@@ -126,9 +121,9 @@ class _Sweep(Probe):
         return noting if node.role is Role.BACKWARD else call
 
     def data(self, scope: Scope, source: Any) -> Data:
-        return _SweptBatches(source, self)
+        return DryRunData(source, self._take)
 
-    def batches(self, source: Iterator[Batch]) -> Iterator[Batch]:
+    def _take(self, source: Iterator[Batch]) -> Iterator[Batch]:
         groups = [group for optimizer in self._update.optimizers() for group in optimizer.param_groups]
         # A scheduler may have left the rates at 0.
         own = [float(group.get("initial_lr", group["lr"])) for group in groups]
@@ -140,20 +135,11 @@ class _Sweep(Probe):
             for _, batch in zip(range(self._update.accumulation.length), source):
                 self._in_batch = []
                 yield batch
-                accumulation += self._in_batch[:1]  # a closure gives further ones, from after its first step
+                accumulation += self._in_batch[:1]  # a closure gives more losses, from after its first step
             if accumulation:
                 self._losses.append(sum(accumulation) / len(accumulation))
-            if self._losses and _has_shot_up(self._losses):
+            if self._losses and _has_diverged(self._losses):
                 return
-
-
-class _SweptBatches(FewBatches):
-    def __init__(self, data: Any, sweep: _Sweep) -> None:
-        super().__init__(data, sys.maxsize)
-        self._sweep = sweep
-
-    def open(self) -> Iterator[Batch]:
-        return self._sweep.batches(super().open())
 
 
 def _smoothed(losses: list[float]) -> list[float]:
@@ -166,7 +152,7 @@ def _smoothed(losses: list[float]) -> list[float]:
     return smooth
 
 
-def _has_shot_up(losses: list[float]) -> bool:
+def _has_diverged(losses: list[float]) -> bool:
     smooth = _smoothed(losses)
     return not smooth[-1] <= min(smooth) + MOST_RISE * abs(smooth[0])
 

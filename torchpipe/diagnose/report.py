@@ -1,4 +1,4 @@
-"""What a check gives, as text and as HTML."""
+"""The result of ``tp.check``, as text and as HTML."""
 
 import dataclasses
 import textwrap
@@ -9,11 +9,11 @@ from torchpipe.utils.text import html_table, html_text, printable, text_table
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """What :func:`check` gives. Print it to read it.
+    """What :func:`check` returns. Print it to read it.
 
     Attributes:
-        findings: The mistakes, each a :class:`Finding`. It is empty for a sound run.
-        shapes: Pairs of an operator and what it gave, in running order, after the batch that each Epoch got.
+        findings: The mistakes, each a :class:`Finding`. It is empty for a correct run.
+        shapes: Pairs of an operator and its output's shapes, in running order, after the batch that each Epoch got.
         notes: What could not be checked, and torchpipe's warnings.
         error: The exception that ended the run, with its traceback, or None.
     """

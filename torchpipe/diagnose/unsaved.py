@@ -1,11 +1,9 @@
 """Finding the values that a run changes and that no checkpoint would hold."""
 
 import contextlib
-import copy
-import functools
 import hashlib
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+import types
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,61 +13,51 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torchpipe.core.node import Node
 from torchpipe.data.cursor import data_parts
 from torchpipe.diagnose.findings import Finding, listing, name_of, variable_in
-from torchpipe.diagnose.rollback import LARGEST_COPY
 from torchpipe.state import reach, search
-from torchpipe.state.epochs import is_pass
-from torchpipe.state.objects import Objects
+from torchpipe.state.entries import is_pass
+from torchpipe.state.rollback import LARGEST_COPY, Rollback
+from torchpipe.state.snapshot import Snapshot
 from torchpipe.state.tracked import Tracked
-from torchpipe.state.variables import Variables
+from torchpipe.state.variables import ATOMS, MODULE_ATTRIBUTES
 from torchpipe.utils.checksums import checksum, is_plain
 from torchpipe.utils.modules import pruned_in
 from torchpipe.utils.state_dicts import has_state
 from torchpipe.utils.user_code import is_users
 
-Members = list[tuple[str, Any]]
 
-_OF_EVERY_LAYER = {f".{name}" for name in vars(nn.Module())}
+class UnsavedValues:
+    """Records all values before a dry run. Afterwards it restores what a checkpoint holds, and compares the rest."""
 
-
-class Unsaved:
-    """Notes all values before a dry run. After it, what a checkpoint holds is loaded back, and the rest compared."""
-
-    def __init__(self, nodes: Sequence[Node[Any]], objects: Objects, variables: Variables) -> None:
-        self._nodes = nodes
-        self._objects = objects
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        objects = snapshot.objects
         layers = [layer for module in objects.modules().values() for layer in module.modules()]
         self._lazy = {id(layer) for layer in layers if isinstance(layer, LazyModuleMixin)}
-        self._loads: list[Callable[[], Any]] = [functools.partial(variables.load_state_dict, {})]
-        for node in nodes:
-            if node.traits.is_opaque:
-                self._note(node.state_dict, node.load_state_dict)
-        for tracked in objects.named.values():
-            if type(tracked) is Tracked and is_users(type(tracked.value)):
-                self._note(tracked.state, tracked.load)
+        holders: list[Any] = [node for node in snapshot.nodes if node.traits.is_opaque]
+        holders += [
+            each.value for each in objects.named.values() if type(each) is Tracked and is_users(type(each.value))
+        ]
         for layer in layers:
             if type(layer).get_extra_state is not nn.Module.get_extra_state:
-                self._note(layer.get_extra_state, layer.set_extra_state)
-        self._before = self._picture()
-
-    def _note(self, save: Callable[[], Any], load: Callable[[Any], Any]) -> None:
-        # A faulty state_dict restores nothing, and its values are then named.
-        with contextlib.suppress(Exception):
-            weights = {id(parameter): parameter for parameter in self._objects.parameters()}
-            self._loads.append(functools.partial(load, copy.deepcopy(save(), weights)))
+                holders += [
+                    types.SimpleNamespace(state_dict=layer.get_extra_state, load_state_dict=layer.set_extra_state)
+                ]
+        # A faulty state_dict restores nothing, and its values are then reported.
+        self._saved = Rollback(objects.parameters(), ignore=(Exception,))
+        for holder in reversed(holders):
+            self._saved.snapshot_state(holder, any_type=True)
+        self._before = self._checksums()
 
     def findings(self) -> Iterator[Finding]:
-        for load in self._loads:
-            with contextlib.suppress(Exception):
-                load()
-        after = self._picture()
-        collecting: dict[str, list[str]] = {}
-        for (part, path), mark in after.items():
-            if isinstance(mark, _Length) and mark > self._before.get((part, path), mark):
-                collecting.setdefault(part, []).append(path)
+        with contextlib.suppress(Exception):
+            self._snapshot.variables.load_state_dict({})
+        self._saved.restore()
+        before, after = self._before, self._checksums()
+        grown = [key for key, value in after.items() if isinstance(value, _Length) and value > before.get(key, value)]
         changed: dict[str, list[str]] = {}
-        for part, path in self._before | after:
-            only_collects = any(path == grown or _is_inside(path, grown) for grown in collecting.get(part, ()))
-            if self._before.get((part, path)) != after.get((part, path)) and not only_collects:
+        for part, path in before | after:
+            only_collects = any(part == owner and (path == outer or _is_inside(path, outer)) for owner, outer in grown)
+            if before.get((part, path)) != after.get((part, path)) and not only_collects:
                 changed.setdefault(part, []).append(path)
         for part, paths in changed.items():
             outermost = [path for path in paths if not any(_is_inside(path, other) for other in paths)]
@@ -81,73 +69,57 @@ class Unsaved:
                 "If later batches depend on that, keep it in a tp.Stateful operator, a buffer or a state_dict.",
             )
 
-    def _picture(self) -> dict[tuple[str, str], Any]:
-        """For each operator and path, what stands for the value there."""
-        modules = self._objects.modules().values()
-        weights = [value for module in modules for value in module.state_dict(keep_vars=True).values()]
-        saved = {id(value) for value in (*weights, *self._objects.parameters()) if isinstance(value, Tensor)}
-        seen = set(map(id, search.spared(self._nodes)))
-        picture = {}
-        for node in self._nodes:
-            roots = self._roots(node)
-            found = itertools.islice(reach.reachable(roots, seen, self._members), search.MOST_OBJECTS)
-            members = ((path + step, member) for path, value in found for step, member in self._members(value))
-            for path, value in itertools.chain(roots, members):
-                if id(value) not in saved and not isinstance(value, nn.Module) and (mark := _mark(value)) is not None:
-                    picture[name_of(node), path] = mark
-        return picture
+    def _checksums(self) -> dict[tuple[str, str], Any]:
+        """A checksum of each value, by its operator and the path to it."""
+        nodes, objects = self._snapshot.nodes, self._snapshot.objects
+        weights = [
+            value for module in objects.modules().values() for value in module.state_dict(keep_vars=True).values()
+        ]
+        saved = {id(value) for value in (*weights, *objects.parameters()) if isinstance(value, Tensor)}
+        values = [(node, path, value) for node in nodes for path, value in self._roots(node)]
+        for node, path, outer in search.walk(nodes, self._roots, self._parts):
+            values += [(node, path + step, value) for step, value in self._parts(outer)]
+        checksums = ((name_of(node), path, _checksum(value)) for node, path, value in values if id(value) not in saved)
+        return {(part, path): each for part, path, each in checksums if each is not None}
 
-    def _roots(self, node: Node[Any]) -> Members:
+    def _roots(self, node: Node[Any]) -> reach.Parts:
         if node.traits.is_opaque:
-            own = self._members(node.live)
-            return [(step, member) for step, member in own if not step.startswith(".__")]
-        roots = [(step, member) for step, member in search.roots_of(node) if not step.startswith("._")]
-        if is_pass(node):
-            for part in data_parts(node.op.data):
-                roots += [(f".{_title(part)}{step}", member) for step, member in _of_data(part)]
+            return [(step, part) for step, part in self._parts(node.live) if not step.startswith(".__")]
+        roots = [(step, part) for step, part in search.roots_of(node) if not step.startswith("._")]
+        for data in data_parts(node.op.data) if is_pass(node) else ():
+            name = getattr(data, "__name__", type(data).__name__)
+            roots += [(f".{name}{step}", part) for step, part in _parts_of_data(data)]
         return roots
 
-    def _members(self, value: Any) -> Members:
-        if not search.opens(value):
-            return []
-        members = list(reach.parts(value))
+    def _parts(self, value: Any) -> reach.Parts:
+        parts = search.parts_with_state(value)
         if not isinstance(value, nn.Module):
-            return members
+            return parts
         if id(value) in self._lazy:
-            return [(step, member) for step, member in members if isinstance(member, nn.Module)]
+            return [(step, part) for step, part in parts if isinstance(part, nn.Module)]
         if not is_users(type(value)):
             # A library's tensors are mostly derived ones, such as a normalised weight or a table of positions.
-            return [(step, member) for step, member in members if isinstance(member, nn.Module) or _is_number(member)]
-        apart = _OF_EVERY_LAYER | {f".{name}" for name in pruned_in(value)}
-        return [(step, member) for step, member in members if step not in apart]
+            return [(step, part) for step, part in parts if isinstance(part, nn.Module) or type(part) in (int, float)]
+        left_out = {*MODULE_ATTRIBUTES, *pruned_in(value)}
+        return [(step, part) for step, part in parts if step[1:] not in left_out]
 
 
-def _of_data(part: Any) -> Members:
-    """A dataset's containers are its samples or a cache of them, and what ``set_epoch`` sets comes back with it."""
-    if not is_users(part):
+def _parts_of_data(data: Any) -> reach.Parts:
+    """A dataset's containers are its samples or a cache, and a resumed run calls ``set_epoch`` again."""
+    if is_users(data) and hasattr(data, "__code__"):
+        return reach.parts(data)
+    if not is_users(data) or has_state(data) or hasattr(data, "set_epoch"):
         return []
-    if hasattr(part, "__code__"):
-        return list(reach.parts(part))
-    if has_state(part) or hasattr(part, "set_epoch"):
-        return []
-    return [(f".{name}", value) for name, value in reach.attributes(part).items() if _is_number(value)]
-
-
-def _title(part: Any) -> str:
-    return str(getattr(part, "__name__", type(part).__name__))
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float)
+    return [(f".{name}", value) for name, value in reach.attributes(data).items() if type(value) in (int, float)]
 
 
 def _is_inside(path: str, outer: str) -> bool:
     return path.startswith((f"{outer}[", f"{outer}."))
 
 
-def _mark(value: Any) -> Any:
-    """Equal for equal values. None for an object that is no more than its members."""
-    if value is None or isinstance(value, (bool, int, float, complex, str, bytes, np.generic)):
+def _checksum(value: Any) -> Any:
+    """Equal for equal values. None for an object that is compared by its parts only."""
+    if value is None or isinstance(value, ATOMS):
         return repr(value)
     if isinstance(value, Tensor):
         return checksum(value) if is_plain(value) and value.nbytes <= LARGEST_COPY else "a tensor"
@@ -157,4 +129,4 @@ def _mark(value: Any) -> Any:
 
 
 class _Length(int):
-    """That of a container. One that grows only collects values."""
+    """The length of a container. A container that grows only collects values."""

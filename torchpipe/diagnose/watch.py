@@ -10,18 +10,20 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from torchpipe.core.context import current
-from torchpipe.diagnose import calls
+from torchpipe.diagnose import call_checks
 from torchpipe.diagnose.findings import Diagnosed, Finding, shape_of
-from torchpipe.diagnose.nonfinite import Origin, Tracer
+from torchpipe.diagnose.nonfinite import NonFiniteTracer, Origin
 from torchpipe.utils.nested import tensors
+from torchpipe.utils.torch_private import own_modules, own_parameters, view_base
 
 _SUBTRACTIONS = ("sub", "subtract", "rsub")
-_SQUASHES = ("softmax", "sigmoid")
-_UNWRITTEN = ("empty", "empty_like", "new_empty", "empty_strided", "get", "set")  # and attributes, such as `.grad`
+_SOFTMAXES = ("softmax", "sigmoid")
+# Calls that return uninitialized memory, and the access to attributes such as `.grad`.
+_IGNORED = ("empty", "empty_like", "new_empty", "empty_strided", "get", "set")
 
 
-class Watch(TorchFunctionMode):
-    """Sees the calls inside :meth:`over`, and hands what is wrong with them to ``report``.
+class CallWatcher(TorchFunctionMode):
+    """Intercepts the torch calls inside :meth:`over`, and gives each finding to ``report``.
 
     Attributes:
         failed: The last exception that a call raised, the layer it was in, and the findings that would explain it.
@@ -30,14 +32,14 @@ class Watch(TorchFunctionMode):
 
     def __init__(self, report: Callable[[Finding], None], names: dict[nn.Module, str]) -> None:
         super().__init__()
-        self.tracer = Tracer()
+        self.tracer = NonFiniteTracer()
         self.failed: tuple[Exception, str, list[Finding]] | None = None
         self.needs_two_samples: dict[str, str] = {}
         self._report, self._names = report, names
         self._parts: list[str] = []
         self._batch: list[Tensor] = []
         self._outputs: list[Tensor] = []
-        self._squashed = "the model's output"
+        self._last_softmax = "the model's output"
         self._awaits_first_layer = False
 
     @contextlib.contextmanager
@@ -57,7 +59,7 @@ class Watch(TorchFunctionMode):
             self.tracer.suspect(tensor, Origin("the data", f"Its {shape_of(tensor)} holds NaN or infinity", repair))
         for parameter, name in parameters.items():
             if not is_lazy(parameter):
-                repair = "Start from sound weights. If an update did this, lower the learning rate or add tp.ClipGrad."
+                repair = "Start from finite weights. If an update did this, lower the learning rate or add tp.ClipGrad."
                 self.tracer.suspect(parameter, Origin(f"parameter {name!r}", "It holds NaN or infinity", repair))
 
     @contextlib.contextmanager
@@ -74,11 +76,11 @@ class Watch(TorchFunctionMode):
         if not self._parts:
             return
         self._parts.append(self._names[layer])
-        if self._awaits_first_layer and layer._parameters and not layer._modules:
+        if self._awaits_first_layer and own_parameters(layer) and not own_modules(layer):
             self._awaits_first_layer = False
             # A model may feed its first layer single samples on purpose, from a loop of its own.
             if args and isinstance(args[0], Tensor) and any(args[0].numel() == t.numel() for t in self._batch):
-                self._report_all(calls.in_first_layer(self._parts[-1], layer, args[0]))
+                self._report_all(call_checks.in_first_layer(self._parts[-1], layer, args[0]))
 
     def _leave(self, layer: nn.Module, args: Any, output: Any) -> None:
         if len(self._parts) > 1 and self._parts[-1] is self._names[layer]:
@@ -95,17 +97,17 @@ class Watch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, part = getattr(func, "__name__", "call").strip("_"), self._parts[-1]
-        if name in _UNWRITTEN:
+        if name in _IGNORED:
             return func(*args, **kwargs)
         given = [tensor for tensor in tensors((args, kwargs)) if not is_lazy(tensor)]
-        if name in calls.LOSSES and len(given) >= 2:
-            self._report_all(calls.in_loss(name, given[0], given[1], kwargs, self._squashed))
+        if name in call_checks.LOSSES and len(given) >= 2:
+            self._report_all(call_checks.in_loss(name, given[0], given[1], kwargs, self._last_softmax))
         elif name in _SUBTRACTIONS and len(given) == 2:
             for output, target in (given, given[::-1]):
                 if _views(output, self._outputs) and _views(target, self._batch) and output.ndim != target.ndim:
-                    self._report_all(calls.broadcast(f"the subtraction in {part}", output, target))
-        elif name in _SQUASHES:
-            self._squashed = part
+                    self._report_all(call_checks.broadcast(f"the subtraction in {part}", output, target))
+        elif name in _SOFTMAXES:
+            self._last_softmax = part
         elif name == "batch_norm" and kwargs.get("training") and (scope := current.get()) is not None:
             has_one_value_each = given[0].numel() == scope.samples * given[0].shape[1]
             if has_one_value_each:
@@ -114,7 +116,7 @@ class Watch(TorchFunctionMode):
             result = func(*args, **kwargs)
         except Exception as error:
             site = f"{part}, in {name} of {', '.join(map(shape_of, given[:4]))}" if given else part
-            self.failed = error, site, list(calls.in_failure(part, name, given))
+            self.failed = error, site, list(call_checks.in_failure(part, name, given))
             raise
         self.tracer.follow(part, name, given, given[:1] if name == "setitem" else tensors(result))
         return result
@@ -124,6 +126,6 @@ def _views(tensor: Tensor, others: list[Tensor]) -> bool:
     """Whether a tensor is one of ``others``, perhaps in another shape."""
 
     def base(of: Tensor) -> Tensor:
-        return of if of._base is None else of._base
+        return of if (viewed := view_base(of)) is None else viewed
 
     return any(base(tensor) is base(other) and tensor.numel() == other.numel() for other in others)

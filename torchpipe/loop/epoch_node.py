@@ -12,11 +12,11 @@ from torchpipe.data.cursor import Cursor
 from torchpipe.data.feed import Feed
 from torchpipe.loop.batch_loop import Pass, StepBoundary
 from torchpipe.loop.modes import Mode
-from torchpipe.state.epochs import PassNode
-from torchpipe.utils.codec import storable_part
+from torchpipe.state.entries import PassNode
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.state_dicts import storable_part
 
 _DEFAULT_NAMES = {Role.AT_START: "start", Role.AT_END: "end"}
 
@@ -50,6 +50,7 @@ class EpochNode(PassNode[EpochSettings]):
     """
 
     branch_names = ("pipeline",)
+    feed_class = Feed
 
     def __init__(self, op: EpochSettings, is_named: bool) -> None:
         super().__init__(op, needs_all_ranks=True)
@@ -57,7 +58,7 @@ class EpochNode(PassNode[EpochSettings]):
         self.holds = {f"module/{key}" if key else "module": root for key, root in named_roots(op.module).items()}
         self.not_searched = tuple(vars(op))
         self.length: int | None = None
-        self._weighs_by_size = False  # the pass in progress does, as all did in checkpoints of format 1
+        self._weighs_by_size = False  # a pass keeps the weighting that it began with
 
     def check(self) -> None:
         if not self.is_stage:
@@ -176,11 +177,11 @@ class EpochNode(PassNode[EpochSettings]):
     def _load_pass(self, state: dict[str, Any]) -> None:
         scope = self.plan.scope
         scope.batch = state["batch"]
-        self._weighs_by_size = state.get("weighs_by_size", True)
+        self._weighs_by_size = state["weighs_by_size"]
         scope.summary = dict(state["summary"])
         self.mode.generators = state["generators"]
         scope.process_group.load_state_dict(state["buffers"])
-        if state.get("capture") is not None and scope.backend is not None:
+        if state["capture"] is not None and scope.backend is not None:
             scope.backend.load_state_dict(state["capture"])
 
 

@@ -1,32 +1,147 @@
-"""What becomes of a pass that breaks off in the middle of a batch."""
+"""Continuing after an exception: replaying a stage up to the operator that failed, and restarting an evaluation."""
 
 import collections
-import contextlib
 import functools
+import hashlib
+import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from torchpipe.core.context import Run
 from torchpipe.core.held_objects import objects_of
 from torchpipe.core.metrics_buffer import Record
-from torchpipe.core.node import Role
+from torchpipe.core.node import SKIP, Node, Role
+from torchpipe.core.outline import label_of
+from torchpipe.core.plan import Plan
 from torchpipe.core.protocols import Call
 from torchpipe.loop.batch_loop import PassSignals
 from torchpipe.loop.epoch_node import EpochNode
-from torchpipe.utils.codec import decode, encode
+from torchpipe.state.rollback import Rollback
+from torchpipe.utils import rng_state
 from torchpipe.utils.errors import CheckpointError
 from torchpipe.utils.modules import parameters_of
-from torchpipe.utils.rng_state import is_generator, set_state_of, state_of
-from torchpipe.utils.state_dicts import has_state
+from torchpipe.utils.state_dicts import has_state, is_optimizer, storable_part
+
+
+class _FinishedCall(NamedTuple):
+    """``path`` leads to the call's node through the branches, and names each operator on the way."""
+
+    path: tuple[str, ...]
+    output: Any
+
+
+class ReplayLog:
+    """An interrupted stage runs again from its start, but each call that had finished just returns its old output.
+
+    Attributes:
+        stage: The number of the stage that is running or was interrupted.
+    """
+
+    def __init__(self, stages: list[Plan]) -> None:
+        self._stages = stages
+        self._next: int | None = None  # the call to replay, while a stage runs
+        self.clear()
+
+    def clear(self) -> None:
+        self._calls: list[_FinishedCall] = []
+        self.stage: int | None = None
+
+    def wrap(self, node: Node[Any], call: Call) -> Call:
+        """Wrap the call of a stage's node."""
+        return functools.partial(self._call, node, _path(node), call)
+
+    def run(self, stage: Plan, data: Any) -> Any:
+        number = self._stages.index(stage)
+        if number != self.stage:
+            self.clear()
+        self.stage = number
+        self._next = 0
+        try:
+            output = stage.root.run(data)
+        finally:
+            self._next = None
+        self.clear()
+        return output
+
+    def is_within(self, stages: list[Plan]) -> bool:
+        """Whether one of these stages is partly done."""
+        return bool(self._calls) and self.stage is not None and self._stages[self.stage] in stages
+
+    def _call(self, node: Node[Any], path: tuple[str, ...], call: Call, data: Any) -> Any:
+        if self._next is None:
+            return call(data)
+        start = self._next
+        recorded = self._calls[start].path if start < len(self._calls) else ()
+        if recorded == path:
+            self._next += 1
+            return self._calls[start].output
+        if recorded[: len(path)] != path:  # otherwise a branch of this node was interrupted, and is replayed
+            owner = node.segment.owner
+            # If the branch has run before, that run is forgotten. Only ToAll needs it, since it keeps no count itself.
+            if owner is not None and not owner.traits.repeats:
+                start = next((at for at, earlier in enumerate(self._calls[:start]) if earlier.path == path), start)
+            self._next = start
+            del self._calls[start:]
+        before = rng_state.get_state() if node.body is None and not node.branches else None
+        try:
+            output = call(data)
+        except BaseException:
+            if before is not None:
+                rng_state.set_state(before)  # so that the next attempt draws the same numbers
+            raise
+        self._calls[start:] = [_FinishedCall(path, output)]
+        self._next = start + 1
+        return output
+
+    @property
+    def is_storable(self) -> bool:
+        """Whether a checkpoint can hold the latest output of each branch, which is all that a replay needs."""
+        latest = {str(path[:-1]): output for path, output in self._calls}
+        needed = {branch: output for branch, output in latest.items() if output is not SKIP}
+        return len(storable_part(needed)) == len(needed)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        calls = [
+            storable_part({"path": path, "output": storable_part(output) if type(output) is dict else output})
+            for path, output in self._calls
+        ]
+        return {"stage": self.stage, "calls": calls} if calls else None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        self.clear()
+        if state is not None and state["stage"] < len(self._stages):
+            self.stage = state["stage"]
+            self._calls = [_FinishedCall(tuple(call["path"]), call.get("output", SKIP)) for call in state["calls"]]
+
+
+def _path(node: Node[Any]) -> tuple[str, ...]:
+    """A path has a checksum of the user's code, so that an output is not replayed once that code is edited."""
+    owner = node.segment.owner
+    name = label_of(node) if node.body is None else node.stored_name
+    if node.body is None and node.traits.is_opaque:
+        function = getattr(node.op, "fn", type(node.op).forward)
+        name += f" {_checksum(getattr(function, '__code__', None))}"
+    branch = () if owner is None else (*_path(owner), f"branch {node.segment.number}")
+    return (*branch, f"{node.index}: {name}")
+
+
+def _checksum(code: Any) -> str:
+    if not isinstance(code, types.CodeType):
+        return repr(sorted(map(repr, code)) if isinstance(code, frozenset) else code)
+    parts = code.co_code, code.co_names, [_checksum(constant) for constant in code.co_consts]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
 class Recovery:
-    """Evaluation goes back to where it began, with nothing counted or logged twice. Training has changed weights.
+    """Handles an exception in the middle of a batch.
+
+    An evaluation is rolled back to its start, so that nothing is counted or logged twice.
+    A training pass cannot be, since it has changed the weights.
 
     Attributes:
-        broken: The training pass that broke off so.
+        broken: The training pass that was interrupted in the middle of a batch.
     """
 
     def __init__(self, run: Run, signals: PassSignals) -> None:
@@ -35,79 +150,60 @@ class Recovery:
         self.forget()
         run.metrics_buffer.listeners.append(self._count)
 
-    def watch(self, epoch: EpochNode) -> None:
-        """Call it once, when the place has started."""
-        epoch.wrappers.append(lambda call: functools.partial(self._run_pass, epoch, call))
-
     def forget(self) -> None:
         self.broken: EpochNode | None = None
         self._logged: collections.Counter[str] = collections.Counter()
-        self._evaluated = self._evaluations = 0
-        self._states: list[tuple[Any, Any]] = []
         self._run.metrics_buffer.repeats.clear()
 
     def _count(self, record: Record) -> None:
         self._logged[record.name] += 1
 
+    def wrap(self, epoch: EpochNode, call: Call) -> Call:
+        """Wrap the call of an Epoch's node."""
+        return functools.partial(self._run_pass, epoch, call)
+
     def _run_pass(self, epoch: EpochNode, call: Call, data: Any) -> Any:
         self._signals.phase = "resting"
-        trains = epoch.op.train or epoch.plan.trains
-        if not trains:
-            self._note_start(epoch)
+        rollback = None if epoch.op.train or epoch.plan.trains else self._snapshot(epoch)
         try:
             summary = call(data)
         except BaseException:
-            if self._signals.is_working and trains:
+            if self._signals.is_working and rollback is None:
                 self.broken = epoch
-            elif self._signals.is_working:
-                self._start_over(epoch)
+            elif self._signals.is_working and rollback is not None:
+                epoch.abandon()
+                self._run.metrics_buffer.repeats = self._logged.copy()
+                rollback.restore()
             raise
         self.forget()
         return summary
 
-    def _note_start(self, epoch: EpochNode) -> None:
-        metrics_buffer = self._run.metrics_buffer
-        metrics_buffer.flush()
-        self._logged = metrics_buffer.repeats.copy()
-        self._evaluated, self._evaluations = self._run.evaluated, self._run.evaluations
-        self._states = []
-        numbered = {parameter: number for number, parameter in enumerate(self._parameters())}
-        for holder in _holders(epoch):
-            state = state_of(holder) if is_generator(holder) else holder.state_dict()
-            with contextlib.suppress(CheckpointError):  # a run without a folder may hold anything
-                self._states.append((holder, encode(state, "", Tensor.clone, numbered)))
-
-    def _start_over(self, epoch: EpochNode) -> None:
-        self._run.evaluated, self._run.evaluations = self._evaluated, self._evaluations
-        epoch.abandon()
-        self._run.metrics_buffer.repeats = self._logged.copy()
-        for holder, stored in self._states:
-            state = decode(stored, numbered=self._parameters())
-            if is_generator(holder):
-                set_state_of(holder, state)
-            elif state is not None:
-                with contextlib.suppress(CheckpointError):  # a one-shot iterator cannot go back
-                    holder.load_state_dict(state)
-
-    def _parameters(self) -> list[Tensor]:
-        return parameters_of(*self._run.modules)
+    def _snapshot(self, epoch: EpochNode) -> Rollback:
+        run = self._run
+        run.metrics_buffer.flush()
+        self._logged = run.metrics_buffer.repeats.copy()
+        # A run without a folder may hold state that cannot be stored, and a one-shot iterator cannot go back.
+        rollback = Rollback(parameters_of(*run.modules), ignore=(CheckpointError,))
+        for holder in reversed(list(_changed_by_evaluation(epoch))):
+            rollback.snapshot_state(holder)
+        rollback.callback(vars(run).update, evaluated=run.evaluated, evaluations=run.evaluations)
+        return rollback
 
     def state_dict(self) -> dict[str, Any]:
         return {"repeats": self._run.metrics_buffer.repeats}
 
-    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self.forget()
-        if state is not None:
-            self._run.metrics_buffer.repeats.update(state["repeats"])
+        self._run.metrics_buffer.repeats.update(state["repeats"])
 
 
-def _holders(epoch: EpochNode) -> Iterator[Any]:
-    """Whatever the pass may change. Evaluation changes no module or optimizer, and those are large."""
+def _changed_by_evaluation(epoch: EpochNode) -> Iterator[Any]:
+    """The objects with state that an evaluation may change. It changes no module or optimizer, and those are large."""
     yield epoch
     for node in epoch.plan.nodes:
         is_blank = node.role is Role.ACCUMULATOR and not epoch.plan.scope.batch
         if (node.traits.keeps_state or has_state(node.op)) and not is_blank and not isinstance(node.op, nn.Module):
             yield node
-        for held in objects_of(node).values():
-            if not isinstance(held, nn.Module) and not hasattr(held, "param_groups"):
-                yield held
+        yield from (
+            held for held in objects_of(node).values() if not (isinstance(held, nn.Module) or is_optimizer(held))
+        )

@@ -1,6 +1,7 @@
-"""Assembles a run from its stages, and runs them epoch after epoch."""
+"""Assembling a run from its stages, and running them epoch after epoch."""
 
 import contextlib
+import functools
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,12 +21,13 @@ from torchpipe.loop.batch_loop import StepBoundary
 from torchpipe.loop.checkpointer import Checkpointer, WriteFailed
 from torchpipe.loop.epoch_node import EpochNode, epochs_among
 from torchpipe.loop.finalization import Finalization
-from torchpipe.loop.recovery import Recovery
-from torchpipe.loop.replay_log import ReplayLog
+from torchpipe.loop.recovery import Recovery, ReplayLog
 from torchpipe.loop.total_steps import TotalSteps
 from torchpipe.loop.unused_objects import UnusedObjects
+from torchpipe.optim.learning_rates import LearningRates
 from torchpipe.report.history import Recorder
 from torchpipe.report.outputs import Outputs
+from torchpipe.state.loading import Loader
 from torchpipe.state.snapshot import Snapshot
 from torchpipe.storage.run_files import RunFiles
 from torchpipe.utils import rng_state
@@ -36,7 +38,7 @@ from torchpipe.utils.signals import Interrupted
 
 
 class Runner:
-    """The engine behind a Loop, ``epoch.run()`` and the checking tools.
+    """The engine behind a Loop, ``epoch.run()`` and dry runs.
 
     Attributes:
         output: What the latest stage returned.
@@ -45,8 +47,7 @@ class Runner:
     def __init__(
         self, stages: Sequence[Operator], probe: Probe | None = None, trial: bool = False, resumable: bool = True
     ) -> None:
-        self._is_resumable = resumable
-        self.stages: list[Plan] = []
+        self.stages: list[Plan] = []  # for `__del__`, if building a plan raises
         self.run = run = Run(trial)
         run.files = RunFiles()
         self.probe = probe or Probe()
@@ -64,9 +65,11 @@ class Runner:
         check_class_numbers({epoch.plan.scope.name: epoch.op.data for epoch in self.epochs.values()})
         run.trains = any(epoch.op.train for epoch in self.epochs.values())
         run.metrics_buffer.evaluations = {epoch.plan.scope.name for epoch in self.epochs.values() if not epoch.op.train}
-        self.finalization = Finalization(run, self.plans, self.recorder)
-        self._at = {when: [s for s in self.stages if _when(s) == when] for when in ("start", "round", "end")}
-        self.snapshot = Snapshot(self.stages, run, self.recorder, self.finalization, keeps_ending=bool(self._at["end"]))
+        self._at_start = [stage for stage in self.stages if stage.nodes and stage.nodes[0].role is Role.AT_START]
+        self._at_end = [stage for stage in self.stages if stage.nodes and stage.nodes[0].role is Role.AT_END]
+        self._each_epoch = [stage for stage in self.stages if stage not in (*self._at_start, *self._at_end)]
+        self.finalization = Finalization(run, self.plans, self.recorder, has_stages=bool(self._at_end))
+        self.snapshot = Snapshot(self.stages, run, self.recorder, self.finalization)
         self.checkpointer = Checkpointer(self.snapshot, self.outputs.flush)
         self.boundary = StepBoundary(self.outputs, self.checkpointer)
         self.replay_log = ReplayLog(self.stages)
@@ -75,99 +78,94 @@ class Runner:
         for epoch in self.epochs.values():
             epoch.connect(self.boundary, self.probe)
         self.output: Any = SKIP
-        self._processes = 0
-        self._started = False
-        self._has_looked_for_strays = trial
-        # Where the generators stood at an interruption or a load, so that draws made in a pause change nothing.
-        self._generators: dict[str, Any] | None = None
+        self._is_resumable = resumable
+        self._world_size = 0
+        self._is_started = False
+        self._has_checked_unused = trial
+        # The RNG state at an interruption or a load, so that random numbers drawn in a pause change nothing.
+        self._paused_rng: dict[str, Any] | None = None
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # At exit this file's globals may be gone, so the test comes as a default argument.
-        if is_finalizing():
-            return
-        for stage in self.stages:
+        for stage in [] if is_finalizing() else self.stages:
             stage.close()
 
     def find_unused_objects(self) -> Iterator[tuple[Node[Any], str, str]]:
-        """The parts that hold a model or an optimizer which this run does not train."""
+        """The nodes that hold a model or an optimizer which this run does not train, with the problem and repair."""
         return UnusedObjects(self.plans, list(self.epochs.values())).found()
 
     def ready(self) -> None:
-        """Choose the teams and backends, move the modules, and give each place its state."""
-        is_regrouped = self._processes != ranks.world_size()
-        for plan in self.plans:
-            if is_regrouped:
-                plan.join(process_group_for(plan))
-        for epoch in self.epochs.values():
-            epoch.move()
-        for stage in self.stages:
-            if stage not in self.epochs:
-                stage.move()
-        if is_regrouped:
+        """Choose the process groups and backends, move the modules, and give each node its state."""
+        has_new_world_size = self._world_size != ranks.world_size()
+        for plan in self.plans if has_new_world_size else ():
+            plan.join(process_group_for(plan))
+        for each in (*self.epochs.values(), *(stage for stage in self.stages if stage not in self.epochs)):
+            each.move()
+        if has_new_world_size:
             check_devices(plan.scope.device for plan in self.plans)
-        self._processes = ranks.world_size()
-        self._forecast()
-        if not self._started:
+        self._world_size = ranks.world_size()
+        TotalSteps(self.run, self.stages, list(self.epochs.values())).make()
+        if not self._is_started:
             self._start()
-        if is_regrouped:
-            self._start_ranks_alike()
+        if has_new_world_size:
+            self._broadcast_weights()
+        self._note_schedulers()
 
     def _start(self) -> None:
-        self._find_modules()
+        self._find_objects()
         if any(node.traits.keeps_state and node.traits.is_opaque for plan in self.plans for node in plan.nodes):
-            self._start_ranks_alike()  # a reset() may copy the weights
+            self._broadcast_weights()  # a reset() may copy the weights
         for plan in self.plans:
             with plan.scope.entered():
                 plan.start(self.probe)
-        self._find_modules()
+        self._find_objects()
         if self._is_resumable:
             self.snapshot.note_script()
         for epoch in self.epochs.values():
-            self.recovery.watch(epoch)
-        self.replay_log.watch()
-        self._started = True
+            epoch.wrappers.append(functools.partial(self.recovery.wrap, epoch))
+        for node in (node for stage in self.stages for node in stage.nodes):
+            node.wrappers.append(functools.partial(self.replay_log.wrap, node))
+        self._is_started = True
 
-    def _find_modules(self) -> None:
-        run_by_epochs = (root for e in self.epochs.values() for root in named_roots(e.plan.scope.module).values())
-        held = (
-            module for plan in self.plans for node in plan.nodes if node.body is None for module in modules_of(node)
-        )
-        self.run.modules = list(dict.fromkeys([*run_by_epochs, *held]))
-        self.snapshot.find()
+    def _find_objects(self) -> None:
+        of_epochs = (root for epoch in self.epochs.values() for root in named_roots(epoch.plan.scope.module).values())
+        held = (each for plan in self.plans for node in plan.nodes if node.body is None for each in modules_of(node))
+        self.run.modules = list(dict.fromkeys([*of_epochs, *held]))
+        self.snapshot.objects.find(self.snapshot.nodes)
 
-    def _start_ranks_alike(self) -> None:
+    def _broadcast_weights(self) -> None:
         self.stages[0].scope.process_group.broadcast(self.snapshot.objects.tensors(self.run.modules))
 
-    def _forecast(self) -> None:
-        TotalSteps(self.run, self.stages, list(self.epochs.values())).make()
+    def _note_schedulers(self) -> None:
+        self.snapshot.schedules = LearningRates(self.snapshot.objects, self.snapshot.nodes).scheduler_classes()
 
     def _bind(self) -> None:
         for plan in self.plans:
             plan.bind()
+        self._note_schedulers()  # a factory makes its scheduler only now
 
     def set_limits(self, epochs: int | None, updates: int | None) -> None:
         self.run.epoch_limit = epochs
         self.run.update_limit = updates
 
     def prepare(self, epochs: int | None, updates: int | None) -> None:
-        """Get ready to run until there are so many rounds or updates."""
+        """Get ready to run until there are so many epochs or updates."""
         if updates is not None and not any(e.steps_optimizers and e.when is None for e in self.epochs.values()):
             raise PipelineError(f"updates={updates} is never reached: no Epoch holds an Optimize.", "Write epochs=.")
         if self.recovery.broken is not None:
             self.recovery.broken = None
-            warn("The last run() broke off in the middle of its work, so this one may not match an unbroken run.")
+            warn("The last run() was interrupted inside a batch, so this one may not match an uninterrupted run.")
         self.set_limits(epochs, updates)
         self.ready()
         self.snapshot.variables.begin()
         self._bind()
-        if not self._has_looked_for_strays:
-            for _, problem, repair in self.find_unused_objects():
-                raise PipelineError(problem, repair)
-            self._has_looked_for_strays = True
+        for _, problem, repair in () if self._has_checked_unused else self.find_unused_objects():
+            raise PipelineError(problem, repair)
+        self._has_checked_unused = True
         self.finalization.undo()
-        if self._generators is not None:
-            rng_state.set_state(self._generators)
-            self._generators = None
+        if self._paused_rng is not None:
+            rng_state.set_state(self._paused_rng)
+            self._paused_rng = None
 
     def start_over(self) -> None:
         """Drop any pass in progress, and any reason to stop."""
@@ -177,62 +175,65 @@ class Runner:
         self.run.forget_stop()
         self.replay_log.clear()
         self.recovery.forget()
-        self._generators = None
+        self._paused_rng = None
 
     def forget_ending(self) -> bool:
-        """If the run carries on past an end at which AtEnd ran, forget that. Says whether it did."""
-        if self.finalization.lengths is None or not self._wants_round():
+        """If the run is extended after its AtEnd stages have run, forget that they did, and return True."""
+        if self.finalization.lengths is None or not self._wants_epoch():
             return False
         self.finalization.forget_stages()
-        for stage in self._at["end"]:
-            _set_done(stage, False)
+        for stage in self._at_end:
+            stage.nodes[0].load_state_dict({"done": False})
             if stage in self.epochs:
                 self.epochs[stage].abandon()
         return True
 
     def go(self, one_round: bool = False) -> None:
-        """Run to the end. On a signal, checkpoint and return. On an error, checkpoint if that can be exact."""
+        """Run to the end, or for one epoch. A signal saves a checkpoint and returns. An exception tries to save one."""
         with self._running():
             try:
-                for stage in self._at["start"]:
+                for stage in self._at_start:
                     self._run_once(stage)
-                if one_round or self._is_in_round():
-                    self._finish_round()
-                while not one_round and self._wants_round():
-                    self._finish_round()
+                if one_round or self._is_in_epoch():
+                    self._finish_epoch()
+                while not one_round and self._wants_epoch():
+                    self._finish_epoch()
                 self.checkpointer.save()
-                self._end()
+                self._end_run()
             except Interrupted:
-                self._generators = rng_state.get_state()
+                self._paused_rng = rng_state.get_state()
                 self.checkpointer.save()
             except Exception as error:
                 if self.recovery.broken is None:
-                    self._generators = rng_state.get_state()
-                    self._keep_work(error)
+                    self._paused_rng = rng_state.get_state()
+                    self._checkpoint_after_error(error)
                 raise
 
-    def _keep_work(self, error: Exception) -> None:
-        """Several processes cannot: the others may be inside a collective."""
-        run = self.run
-        has_work = run.step if run.trains else run.evaluated
-        is_in_stage = self.replay_log.stage is not None and self.replay_log.is_storable
-        if not has_work or not is_in_stage or self._processes > 1 or isinstance(error, WriteFailed):
+    def _checkpoint_after_error(self, error: Exception) -> None:
+        """Save a checkpoint after an exception. Single process only: other ranks may be inside a collective."""
+        has_work = self.run.step if self.run.trains else self.run.evaluated
+        can_replay = self.replay_log.stage is not None and self.replay_log.is_storable
+        if not has_work or not can_replay or self._world_size > 1 or isinstance(error, WriteFailed):
             return
         try:
             if self.checkpointer.save(again=True):
-                error.add_note(f"torchpipe: the work up to step {run.step} is in a checkpoint.")
+                error.add_note(f"torchpipe: the work up to step {self.run.step} is in a checkpoint.")
         except Exception as failure:
             error.add_note(f"torchpipe: no checkpoint could be written after this error. {failure}")
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        """Hold the clock and the data's workers."""
+        """Count the block's time as the run's. Afterwards flush the logs, and stop the data's workers."""
         run = self.run
         with contextlib.ExitStack() as stack:
             for epoch in self.epochs.values():
                 stack.callback(epoch.data.release)
             self.checkpointer.plan_next()
-            self._find_switched_optimizers()
+            # An optimizer with modes is in train mode at each step boundary, whatever was done to it in a pause.
+            stepped: list[Any] = list(filter(has_modes, run.updates))
+            for optimizer in stepped:
+                optimizer.train()
+            run.optimizers_in_train_mode[:] = stepped
             self.snapshot.variables.begin()
             stack.callback(self.snapshot.variables.end)
             run.started = time.monotonic()
@@ -244,36 +245,26 @@ class Runner:
                 run.metrics_buffer.flush()
                 self.outputs.rates.flush()
 
-    def _find_switched_optimizers(self) -> None:
-        """Those that have stepped are in train mode at every clean point, whatever a pause or a restart did."""
-        stepped: list[Any] = [each for each in self.run.updates if has_modes(each)]
-        for optimizer in stepped:
-            optimizer.train()
-        self.run.optimizers_in_train_mode[:] = stepped
-
-    def _is_in_round(self) -> bool:
-        if self.run.stage or self.replay_log.is_within(self._at["round"]):
+    def _is_in_epoch(self) -> bool:
+        if self.run.stage or self.replay_log.is_within(self._each_epoch):
             return True
-        epochs = [epoch for epoch in self.epochs.values() if epoch.when is None]
-        return self.run.cut_stage is None and any(epoch.plan.scope.batch for epoch in epochs)
+        return self.run.cut_stage is None and any(e.when is None and e.plan.scope.batch for e in self.epochs.values())
 
-    def _wants_round(self) -> bool:
+    def _wants_epoch(self) -> bool:
         run = self.run
         has_all_epochs = run.epoch_limit is not None and run.epoch >= run.epoch_limit
-        return run.stop_reason is None and not has_all_epochs and not run.has_all_updates and bool(self._at["round"])
+        return run.stop_reason is None and not has_all_epochs and not run.has_all_updates and bool(self._each_epoch)
 
-    def _finish_round(self) -> None:
-        run, stages = self.run, self._at["round"]
+    def _finish_epoch(self) -> None:
+        run, stages = self.run, self._each_epoch
         if run.stage == 0 and run.cut_stage is not None and not self.replay_log.is_within(stages):
-            run.stage = run.cut_stage
-            run.cut_stage = None
+            run.stage, run.cut_stage = run.cut_stage, None
         is_over = not stages
         while not is_over:
             signal = self._run_stage(stages[run.stage])
             run.stage += 1
-            is_over = run.stage == len(stages) or run.stopping
-            if is_over:
-                self._end_round()
+            if is_over := run.stage == len(stages) or run.stopping:
+                self._end_epoch()
             if signal:
                 self.boundary.interrupt(signal)
 
@@ -286,7 +277,7 @@ class Runner:
         self.recorder.history.stop_reason = self.run.stop_reason
         return signal
 
-    def _end_round(self) -> None:
+    def _end_epoch(self) -> None:
         run = self.run
         self.finalization.summaries = dict(run.metrics_buffer.round)
         self.outputs.end_round(self.finalization.summaries)
@@ -297,63 +288,66 @@ class Runner:
         self.checkpointer.save(again=run.cut_stage is not None)
 
     def _run_once(self, stage: Plan) -> None:
+        """Run an AtStart or AtEnd stage, unless it has run already."""
         if _is_done(stage) or self.run.diverged:
             return
         signal = self._run_stage(stage)
         with stage.scope.entered():
             stage.end_pass()
-        _set_done(stage, True)
+        stage.nodes[0].load_state_dict({"done": True})
         self.checkpointer.save(again=True)
         if signal:
             self.boundary.interrupt(signal)
 
-    def _end(self) -> None:
-        """Accumulators among the stages emit, operators end the run, and AtEnd runs."""
+    def _end_run(self) -> None:
+        """Let the accumulators among the stages emit, call each ``end_run``, and run the AtEnd stages."""
         has_ended_before = self.finalization.lengths is not None
-        if not has_ended_before:
-            for stage in self._at["round"]:
-                with stage.scope.entered():
-                    stage.end_pass()
+        for stage in () if has_ended_before else self._each_epoch:
+            with stage.scope.entered():
+                stage.end_pass()
         self.finalization.apply()
-        waiting = [stage for stage in self._at["end"] if not _is_done(stage)]
-        if not waiting or self.run.diverged:
+        if all(map(_is_done, self._at_end)) or self.run.diverged:
             return
         if not has_ended_before:
             self.finalization.begin_stages()
             self.checkpointer.mark_logs()
         self.outputs.progress.begin_end()
-        for stage in waiting:
-            self.run.stopping = False  # a stop ends the rounds, and not these passes
+        for stage in [stage for stage in self._at_end if not _is_done(stage)]:
+            self.run.stopping = False  # a stop ends the epochs, but not these passes
             self._run_once(stage)
-        self.outputs.end_round(
-            {k: v for k, v in self.run.metrics_buffer.round.items() if k not in self.finalization.summaries}
-        )
+        summaries = self.run.metrics_buffer.round.items()
+        self.outputs.end_round({name: each for name, each in summaries if name not in self.finalization.summaries})
 
     def state_dict(self) -> dict[str, Any]:
         self.ready()
         self.run.metrics_buffer.flush()
         with rng_state.preserved():
-            rng_state.set_state(self._generators or rng_state.get_state())
+            rng_state.set_state(self._paused_rng or rng_state.get_state())
             with self.snapshot.taken(copy=True) as state:
                 return state
 
     def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> None:
         self.ready()
         self.run.metrics_buffer.flush()
-        self.snapshot.restore(state, verify=self.finalization.undo, copy=True, allow_changes=allow_changes)
+        self._load(Loader(self.snapshot, state, allow_changes, copy=True), verify=self.finalization.undo)
         self.checkpointer.forget_saved()
-        self._generators = rng_state.get_state()
+        self._paused_rng = rng_state.get_state()
 
     def resume(self, state: Mapping[str, Any], allow_changes: bool = False) -> list[str]:
-        """Carry on from a checkpoint, after ``prepare``. Returns the script's edits that were let in."""
-        differences = self.snapshot.restore(state, verify=self._bind, allow_changes=allow_changes)
-        if not differences:
+        """Load a checkpoint after ``prepare``. Returns the script's edits."""
+        edits = self._load(Loader(self.snapshot, state, allow_changes), verify=self._bind)
+        if not edits:
             self.checkpointer.note_saved()
-        return differences
+        return edits
+
+    def _load(self, loader: Loader, verify: Callable[[], None]) -> list[str]:
+        edits = loader.load(LearningRates(self.snapshot.objects, self.snapshot.nodes), verify)
+        self._note_schedulers()
+        return edits
 
 
 def _epochs_of(stages: list[Plan]) -> dict[Plan, EpochNode]:
-    """The Epoch of each stage that has one. Such a stage logs under its name."""
+    """The Epoch of each stage that has one."""
     epochs: dict[Plan, EpochNode] = {}
     for stage in stages:
         for node in epochs_among(stage.nodes):
@@ -361,9 +355,8 @@ def _epochs_of(stages: list[Plan]) -> dict[Plan, EpochNode]:
                 raise PipelineError(f"{node} must start its stage.", "Give each Epoch to the Loop as its own stage.")
             name = node.plan.scope.name
             if any(other.plan.scope.name == name for other in epochs.values()):
-                raise PipelineError(
-                    f"Two Epochs of this Loop are named {name!r}.", 'Give one Epoch(..., name="other").'
-                )
+                problem = f"Two Epochs of this Loop are named {name!r}."
+                raise PipelineError(problem, 'Give one Epoch(..., name="other").')
             epochs[stage] = node
     if not epochs:
         raise PipelineError("A Loop needs an Epoch among its stages: tp.Loop(tp.Epoch(chain, module, data), ...).")
@@ -380,15 +373,6 @@ def _starts_stage(node: Node[Any]) -> bool:
     return (owner.traits.conditional or len(owner.branches) == 1) and _starts_stage(owner)
 
 
-def _when(stage: Plan) -> str:
-    role = stage.nodes[0].role if stage.nodes else None
-    return "start" if role is Role.AT_START else "end" if role is Role.AT_END else "round"
-
-
-def _is_done(once: Plan) -> bool:
+def _is_done(stage: Plan) -> bool:
     """Whether an AtStart or AtEnd stage has run."""
-    return bool(once.nodes[0].state_dict()["done"])
-
-
-def _set_done(once: Plan, done: bool) -> None:
-    once.nodes[0].load_state_dict({"done": done})
+    return bool(stage.nodes[0].state_dict()["done"])

@@ -90,10 +90,6 @@ class Accuracy(Accumulator):
     __reads_scores__ = higher_is_better = True
     ignore_index: int | None = None
     shift: bool | None = None
-    # Older checkpoints lack these.
-    gain_at_half: Any = 0
-    strays: Any = 0
-    along_last: Any = 0
 
     def __init__(
         self, topk: int = 1, threshold: float | None = None, ignore_index: int | None = None, shift: bool | None = None
@@ -106,13 +102,13 @@ class Accuracy(Accumulator):
     def reset(self) -> None:
         self.right: Any = 0
         self.total: Any = 0
-        self.strays = 0
-        self.gain_at_half = 0  # how many more binary predictions are right if they are probabilities
+        self.strays: Any = 0
+        self.gain_at_half: Any = 0  # how many more binary predictions are right if they are probabilities
         self.class_dim: int | None = None
         # For logits of the targets' shape, only the whole pass tells what they are. These are device-side counts of:
         # rows, rows whose highest target is right, rows that are no distribution, and logits outside 0 to 1.
         self.evidence: Any = 0
-        self.along_last = 0  # the same with the classes last, for more than two dimensions
+        self.along_last: Any = 0  # the same with the classes last, for more than two dimensions
 
     def forward(self, data: Any) -> None:
         logits, targets = predictions_and_targets("Accuracy", data)

@@ -17,12 +17,12 @@ from torchpipe.ops.accuracy import MetricOfStepNode, predictions_and_targets
 from torchpipe.ops.collect import Collect, CollectingNode
 from torchpipe.ops.criteria import call_without_broadcast
 from torchpipe.ops.item_counts import is_counted
-from torchpipe.state.blocks import Blocks
+from torchpipe.state.packed_list import Blocks
 from torchpipe.utils.batches import IGNORED
-from torchpipe.utils.codec import storable_part
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.nested import snapshot, tensors, to_device
 from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.state_dicts import storable_part
 
 
 class Metric(Accumulator):
@@ -94,7 +94,7 @@ class _MetricNode(MetricOfStepNode[Metric], CollectingNode[Metric]):
 
     def _own_state(self) -> Any:
         extra = {name: value for name, value in super()._own_state().items() if name != "_gatherer"}
-        return {**self.own._gatherer.state_dict(), "assigned": extra}
+        return self.own._gatherer.state_dict() | ({"assigned": extra} if extra else {})
 
     def _restored(self, state: Any) -> Metric:
         copy = super()._restored(state.get("assigned", {}))
@@ -251,10 +251,10 @@ class _TorchMetric(Accumulator):
                 if name not in part._defaults:
                     part.add_state(name, [] if isinstance(value, list) else torch.zeros_like(value))
                 setattr(part, name, value)
-        for part, packed in zip(self._parts(), state.get("blocks", ())):
+        for part, packed in zip(self._parts(), state["blocks"]):
             for name, blocks in packed.items():
                 setattr(part, name, Blocks.unpacked(blocks, getattr(part, name)))
-        for part, learned in zip(self._parts(), state.get("learned", ())):
+        for part, learned in zip(self._parts(), state["learned"]):
             for name, reduction in learned["reductions"].items():
                 value = getattr(part, name)
                 part.add_state(name, part._defaults[name], reduction)

@@ -195,7 +195,7 @@ class EarlyStop(Stateful):
         self._best = state["best"]
         self._misses = state["misses"]
         self._best_weights = state["best_weights"]
-        self._best_others = state.get("best_others")
+        self._best_others = state["best_others"]
 
     def __make_node__(self) -> Node[Any]:
         return CallbackNode(self, self.restore, watches=True, needs_all_ranks=True)

@@ -10,7 +10,7 @@ from torchpipe.core.node import Node
 from torchpipe.core.traits import Traits
 from torchpipe.ops.accumulators import A, Accumulator, AccumulatorNode
 from torchpipe.ops.joining import Padding, joined
-from torchpipe.state.blocks import Blocks
+from torchpipe.state.packed_list import Blocks
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.nested import map_tensors, snapshot, tensors
 from torchpipe.utils.reprs import short_repr
@@ -33,7 +33,7 @@ class Collect(Accumulator):
         self.pad = pad
 
     def reset(self) -> None:
-        # Each entry is (batch, rank, samples, data). Checkpoints of format 1 have no samples.
+        # Each entry is (batch, rank, samples, data).
         self.batches = Blocks()
         self.on_cpu = 0
         self.device_bytes = 0
@@ -66,8 +66,7 @@ class Collect(Accumulator):
     def _joined(self, pick: Callable[[Any], Any], padding: Padding | None) -> Any:
         self._to_cpu()
         entries = sorted(self.batches, key=lambda entry: entry[:2])
-        sizes = [entry[2] if len(entry) == 4 else None for entry in entries]
-        return joined([pick(entry[-1]) for entry in entries], sizes, padding)
+        return joined([pick(data) for *_, data in entries], [samples for _, _, samples, _ in entries], padding)
 
 
 class CollectingNode(AccumulatorNode[A]):

@@ -12,11 +12,11 @@ from torchpipe.core.frequency import Frequency
 from torchpipe.core.node import SKIP, CopiedNode, Node, Op, Role, barrier, branch_operators, inside
 from torchpipe.core.operation import Operand, Operation, as_operator
 from torchpipe.core.traits import Traits, overridden_methods
-from torchpipe.utils.codec import named_tuple
 from torchpipe.utils.devices import Device, resolve_device
 from torchpipe.utils.errors import PipelineError, whole_number
 from torchpipe.utils.nested import MAX_DEPTH, map_tensors, rebuild, to_device
 from torchpipe.utils.reprs import call_repr, short_repr
+from torchpipe.utils.state_dicts import named_tuple
 
 _STATELESS = Traits(is_opaque=False, required_in_checkpoint=False)
 

@@ -119,7 +119,7 @@ class Save(Stateful):
         self._best = state["best"]
         self._seen = state["seen"]
         self._written_at = state["written_at"]
-        self._values = state.get("values") or (*[None] * (len(self._written_at) - 1), self._best)
+        self._values = state["values"]
 
     def __make_node__(self) -> Node[Any]:
         return SaveNode(self)

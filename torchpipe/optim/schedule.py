@@ -17,8 +17,8 @@ from torchpipe.core.traits import Traits
 from torchpipe.core.update import UpdateNode
 from torchpipe.optim import horizon
 from torchpipe.optim.schedule_progress import ScheduleProgress
-from torchpipe.state.scheduler_states import load_stored_state, provided_by_script, restorable_state
-from torchpipe.state.settings import TYPE, Edit, Settings, arguments_in, scheduler_settings
+from torchpipe.state.settings import TYPE, Edit, Settings, scheduler_settings
+from torchpipe.state.tracked_optimizers import load_storable_state, placeholders_in, restorable_state, saved_settings
 from torchpipe.utils.errors import PipelineError, warn
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.state_dicts import has_state
@@ -126,28 +126,27 @@ class Schedule(Operation):
         is_made = node.total is not None and has_state(node.scheduler)
         return {
             "total": node.total,
-            "made": restorable_state(node.scheduler, node.provided) if is_made else None,
+            "made": restorable_state(node.scheduler, node.placeholders) if is_made else None,
             "latest": node.latest,
             "ticks": node.steps,
             "keeps_total": node.keeps_total,
-            "built": None if node.settings is None else node.settings.constant(),
+            "built": None if node.settings is None else node.settings.describe(),
             "progress": node.progress.state_dict(node.frequency),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         node = self.__node__
         node.latest = state["latest"]
-        node.steps = state.get("ticks", (state["made"] or {}).get("last_epoch", 0))
-        node.progress.load_state_dict(state.get("progress"))
-        # In format 1, fit(validate_every=...) planned whole epochs where it now plans updates.
-        node.keeps_total = state.get("keeps_total", node.scope.run.update_limit is not None)
+        node.steps = state["ticks"]
+        node.progress.load_state_dict(state["progress"])
+        node.keeps_total = state["keeps_total"]
         if node.leader is not node:
             return
         if node.has_factory and state["total"] is None:
             node.scheduler = node.total = node.settings = None
         elif node.has_factory and state["total"] != node.total:
             node.make(state["total"])
-        node.load_scheduler(state["made"], state.get("built"))
+        node.load_scheduler(state["made"], state["built"])
 
     def __make_node__(self) -> Node[Any]:
         return ScheduleNode(self)
@@ -320,7 +319,7 @@ class ScheduleNode(UpdateNode[Schedule]):
             made = self.op.scheduler(total)
         self.scheduler = made
         self.subject = optimizer
-        self.provided = provided_by_script(made) if has_state(made) else set()
+        self.placeholders = placeholders_in(made) if has_state(made) else set()
         self.total = total
         self.settings = Settings(functools.partial(scheduler_settings, made))
         self._remember_rates()
@@ -330,16 +329,16 @@ class ScheduleNode(UpdateNode[Schedule]):
         if self.has_factory and optimizer is not None and not run.trial:
             _last_rates[optimizer] = _LastRates(weakref.ref(run), _rates(optimizer))
 
-    def load_scheduler(self, made: Any, built: dict[str, Any] | None) -> None:
+    def load_scheduler(self, made: Any, built: Any) -> None:
         """Load the state of the factory's scheduler, and find the edits to its settings."""
         self.edits = []
         if self.settings is None:
             return
-        built = arguments_in(made, self.scheduler) if built is None else built
+        built = saved_settings(built, made, self.scheduler)
         self.edits = self.settings.edits(built)
         if made is not None and self.has_factory and not any(edit.key == TYPE for edit in self.edits):
-            load_stored_state(self.scheduler, made)
-            self.settings.follow(built)
+            load_storable_state(self.scheduler, made)
+            self.settings.note_loaded(built)
 
     def replay(self) -> Iterator[None]:
         """Start the schedule over, and return an iterator that steps it back to its present position."""

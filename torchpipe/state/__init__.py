@@ -1,1 +1,1 @@
-"""The state tree of a run: discover, snapshot, restore and compare."""
+"""The state of a run: finding it, saving it, loading it, and comparing the script with a checkpoint's."""

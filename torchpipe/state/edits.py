@@ -1,4 +1,4 @@
-"""The differences between a script and the run that it resumes, and what becomes of each."""
+"""The differences between a script and the checkpoint that it resumes, and whether they are allowed."""
 
 from torchpipe.distributed import ranks
 from torchpipe.utils.errors import CheckpointError, warn
@@ -12,33 +12,33 @@ class Edits:
     """Collects the differences while a checkpoint is loaded.
 
     Attributes:
-        are_allowed: The script wins.
-        taken: All differences, for the run folder's record.
+        are_allowed: The user has passed ``allow_changes=True``, so the script wins.
+        found: All differences, for ``run.json``.
     """
 
     def __init__(self, are_allowed: bool) -> None:
         self.are_allowed = are_allowed
-        self.taken: list[str] = []
+        self.found: list[str] = []
         self._conflicts: list[str] = []
 
     def note(self, difference: str) -> None:
         """Record a difference that needs no permission, such as a longer run."""
-        self.taken.append(difference)
+        self.found.append(difference)
 
     def conflict(self, difference: str) -> None:
-        """Record a difference that makes it another run. ``settle`` refuses these, unless they are allowed."""
-        self.taken.append(difference)
+        """Record a difference that changes training. ``check`` refuses it, unless edits are allowed."""
+        self.found.append(difference)
         self._conflicts.append(difference)
 
-    def require(self, difference: str, problem: str | None = None) -> None:
-        """Like ``conflict``, and refused at once, since nothing more can be compared."""
+    def conflict_now(self, difference: str, problem: str | None = None) -> None:
+        """Like ``conflict``, but raise at once, since nothing more can be compared."""
         if not self.are_allowed:
             raise CheckpointError(problem or f"{difference}.", _REPAIR)
         self.conflict(difference)
 
-    def settle(self) -> None:
-        """Refuse the conflicts, or report that the script has won them. All ranks call this."""
-        # The first rank's settings are the saved ones. Another rank's may differ from them, as a seed does.
+    def check(self) -> None:
+        """Raise if there are conflicts, or warn if they are allowed. All ranks call this."""
+        # Rank 0's settings are the saved ones. Another rank's may differ on purpose, as a seed does.
         conflicts = ranks.share(self._conflicts)
         if not conflicts:
             return

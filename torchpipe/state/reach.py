@@ -1,4 +1,4 @@
-"""Finding all that a chain could change: its operators, what they hold, and what the user's functions refer to."""
+"""Walking the graph of Python objects: containers, attributes, and the closures and globals of the user's functions."""
 
 import collections
 import contextlib
@@ -11,28 +11,26 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchpipe.core.node import Node
 from torchpipe.core.operation import Operation
-from torchpipe.core.stateful import BranchCall
 from torchpipe.utils.state_dicts import has_state
-from torchpipe.utils.user_code import is_users
+from torchpipe.utils.torch_private import own_buffers, own_modules, own_parameters
+from torchpipe.utils.user_code import is_built_in, is_users
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _WITHOUT_STATE = ("builtins", "abc", "typing", "collections.abc")
-# With the classes of `torchpipe.core`, these hold the state of a chain that is called by hand.
-_DIRECT_CALL_STATE = (Node, BranchCall)
+
+Parts = Iterable[tuple[str, Any]]
+"""Objects, each with a path such as ``.fn.optimizers['critic']``, or with one step of a path."""
 
 
-def reachable(
-    roots: Iterable[tuple[str, Any]], seen: set[int], members: Callable[[Any], Iterable[tuple[str, Any]]] | None = None
-) -> Iterator[tuple[str, Any]]:
-    """Each object once, nearest first, with a path to it such as ``.fn.optimizers['critic']``.
+def reachable(roots: Parts, seen: set[int], follow: Callable[[Any], Parts] | None = None) -> Iterator[tuple[str, Any]]:
+    """Each object once, breadth first, with the path to it.
 
     Args:
-        roots: Where to begin, each with its path.
-        seen: The ``id`` of each object that is passed over. Those that are found are added.
-        members: Gives those of an object's ``parts`` that are followed. By default all are.
+        roots: Where to begin.
+        seen: The ``id`` of each object to skip. Objects that are found are added.
+        follow: Returns the ``parts`` of an object that are to be followed. By default all are.
     """
     waiting = collections.deque(roots)
     while waiting:
@@ -40,12 +38,12 @@ def reachable(
         if id(value) not in seen:
             seen.add(id(value))
             yield path, value
-            inner = (members or parts)(value)
+            inner = (follow or parts)(value)
             waiting.extend((path + step, part) for step, part in inner if type(part) not in _ATOMS)
 
 
-def parts(value: Any) -> Iterator[tuple[str, Any]]:
-    """What an object refers to, each with its step of a path."""
+def parts(value: Any) -> Parts:
+    """The objects that ``value`` refers to."""
     if isinstance(value, dict):
         for index, (key, part) in enumerate(list(value.items())):
             yield f"[{key if type(key) in (str, int) else index!r}]", part
@@ -65,32 +63,29 @@ def parts(value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, type) and is_users(value):
         for name, part in vars(value).items():
             yield "" if callable(part) else f".{name}", None if name == "__annotations__" else part
-    if is_plain(value):
+    if is_transparent(value):
         if isinstance(value, nn.Module):
-            for members in (value._modules, value._parameters, value._buffers):  # not dicts in a scripted module
-                yield from ((f".{name}", member) for name, member in members.items())
+            for table in (own_modules(value), own_parameters(value), own_buffers(value)):
+                yield from ((f".{name}", member) for name, member in table.items())
         yield from ((f".{name}", part) for name, part in attributes(value).items())
         yield from (("", base) for base in type(value).__mro__ if is_users(base))
 
 
-def is_plain(value: Any) -> bool:
-    """Whether an object is no more than its attributes. A library's own, such as a writer, may own files or threads."""
+def is_transparent(value: Any) -> bool:
+    """Whether an object's attributes are all its state. A library's object, such as a writer, may own files."""
     kind = type(value)
     if isinstance(value, (Operation, nn.Module, types.SimpleNamespace, collections.UserDict, collections.UserList)):
         return True
-    if kind.__module__.startswith("torchpipe."):
-        return isinstance(value, _DIRECT_CALL_STATE) or kind.__module__.startswith("torchpipe.core.")
+    if is_built_in(kind):
+        # The engine, and whatever has traits, hold the state of a chain that is called directly.
+        return kind.__module__.startswith("torchpipe.core.") or "traits" in getattr(value, "__dict__", ())
     if has_state(value) or dataclasses.is_dataclass(kind):
         return True
-    return _is_wholly_users(kind)
-
-
-def _is_wholly_users(kind: type) -> bool:
     return is_users(kind) and all(is_users(base) or base.__module__ in _WITHOUT_STATE for base in kind.__mro__)
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """An object's own attributes, those in slots too."""
+    """An object's own attributes, including those in slots."""
     found = dict(getattr(value, "__dict__", {}))
     for name, slot in slots(type(value)).items():
         with contextlib.suppress(AttributeError):
@@ -103,26 +98,39 @@ def slots(kind: type) -> dict[str, Any]:
     return {name: part for own in declared for name, part in own.items() if type(part) is types.MemberDescriptorType}
 
 
-def global_names(function: types.FunctionType) -> set[str]:
-    """The global variables that a function, or one defined inside it, may use."""
-    return function.__globals__.keys() & names_in(function.__code__, "LOAD_GLOBAL", "STORE_GLOBAL")
-
-
 @functools.lru_cache(maxsize=4096)
 def names_in(outer: types.CodeType, *opnames: str) -> frozenset[str]:
-    """The names on which a function's code, or code defined inside it, uses these instructions."""
-    names: set[str] = set()
-    codes = [outer]
-    for code in codes:
-        names.update(step.argval for step in dis.get_instructions(code) if step.opname in opnames)
-        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return frozenset(names)
+    """The names on which a function's code, or code defined inside it, uses these bytecode instructions."""
+    return frozenset(step.argval for step in instructions(outer) if step.opname in opnames)
+
+
+def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """The bytecode of a function, followed by that of the functions defined inside it."""
+    yield from (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from instructions(constant)
+
+
+def cells(function: types.FunctionType) -> dict[str, types.CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
 
 
 def variables(function: types.FunctionType) -> dict[str, Any]:
-    """What a function can reach outside itself, by name."""
-    found = {name: function.__globals__[name] for name in sorted(global_names(function))}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # a cell that is still empty
+    """The closure variables of a function and, if it is the user's, the global variables that it uses."""
+    used = names_in(function.__code__, "LOAD_GLOBAL", "STORE_GLOBAL") if is_users(function) else ()
+    found = {name: function.__globals__[name] for name in sorted(used) if name in function.__globals__}
+    for name, cell in cells(function).items():
+        with contextlib.suppress(ValueError):  # the cell is still empty
             found[name] = cell.cell_contents
     return found
+
+
+def set_variables(function: types.FunctionType, values: dict[str, Any]) -> None:
+    """Assign closure variables and global variables."""
+    closure = cells(function)
+    for name, value in values.items():
+        if name in closure:
+            closure[name].cell_contents = value
+        else:
+            function.__globals__[name] = value

@@ -1,141 +1,142 @@
 """The plain values that a run changes in the user's code: counters in closures, flags on layers, and the like."""
 
+import ast
 import collections
-import dis
+import contextlib
 import functools
 import itertools
+import math
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from torchpipe.core.node import Node
 from torchpipe.state import reach, search
-from torchpipe.state.holders import OF_EVERY_LAYER, Array, Container, Count, Holder, Variable
+from torchpipe.state.entries import full_name, numbered
 from torchpipe.state.objects import Objects
+from torchpipe.state.rollback import refill
 from torchpipe.utils.checksums import is_plain
-from torchpipe.utils.codec import encode
 from torchpipe.utils.errors import CheckpointError
-from torchpipe.utils.modules import layers_of
-from torchpipe.utils.nested import leaves, map_containers
+from torchpipe.utils.modules import layers_of, pruned_in
+from torchpipe.utils.nested import leaves, map_containers, snapshot
 from torchpipe.utils.rng_state import is_generator
-from torchpipe.utils.state_dicts import has_state
+from torchpipe.utils.state_dicts import encode, has_state
+from torchpipe.utils.torch_private import non_persistent_buffers, own_buffers, own_parameters, tensor_version
 from torchpipe.utils.user_code import is_built_in, is_users
 
-_COLLECTING = ("append", "extend", "add")
-_LOADS = ("LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR")
+MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))  # torch's own
+ATOMS = (bool, int, float, complex, str, bytes, np.generic)
+_ABSENT: Any = object()  # the value of a variable that does not exist
+_SMALL_ARRAY = 1 << 16  # elements
+_SAMPLED = 1 << 11
 
 
 class Variables:
-    """Notes the variables before a run, and saves those that change. An object with a ``state_dict`` saves its own.
+    """Watches the variables that the nodes can reach, and saves those that a run changes.
 
-    Args:
-        places: The run's places.
-        objects: Its modules, optimizers and other objects with state.
+    An object with a ``state_dict`` is not watched, since it saves its own.
     """
 
     def __init__(self, nodes: Sequence[Node[Any]], objects: Objects) -> None:
-        self._holders: dict[str, Holder] = {}
-        self._counts: collections.Counter[str] = collections.Counter()
-        modules = objects.modules()
-        found = list(
-            search.everything(nodes, _roots_of, lambda value: not _saves_itself(value) and search.opens(value))
+        walk = search.walk(
+            nodes, _roots_of, lambda value: () if _saves_itself(value) else search.parts_with_state(value)
         )
-        self._known = {id(value): value for _, value in found} | {
-            id(each.value): each for each in objects.named.values()
-        }
-        functions = [value for _, value in found if isinstance(value, types.FunctionType) and is_users(value)]
-        uses = [_uses(function.__code__) for function in functions]
+        found = [(full_name(node) + path, value) for node, path, value in walk]
+        self._known = {id(value): value for _, value in found}
+        self._known |= {id(each.value): each.value for each in objects.named.values()}
+        uses = [
+            _uses(value.__code__) for _, value in found if isinstance(value, types.FunctionType) and is_users(value)
+        ]
         self._read = set().union(*(read for read, _ in uses))
         self._counters = set().union(*(counters for _, counters in uses))
 
-        # A layer's name stays the same whichever operator reaches it first, and inside any wrapper.
-        layers = [
-            (f"{name}.{prefix}"[:-1], each) for name in modules for prefix, each in layers_of(modules[name]).items()
-        ]
-        operators = [(search.name_of(node), node.live) for node in nodes if _is_users_own_object(node)]
-        done: set[Any] = {
-            id(part) for _, value in (*layers, *found) if isinstance(value, nn.Module) for part in _saved_parts(value)
-        }
-        for name, value in (*layers, *operators, *found):
+        # Layers come first, so that a layer's name does not depend on the operator or the wrapper that reaches it.
+        modules = objects.modules()
+        layers = [(f"{name}.{path}"[:-1], each) for name in modules for path, each in layers_of(modules[name]).items()]
+        # A node that runs a copy of its operator saves the copy's attributes itself.
+        operators = [(full_name(node), node.live) for node in nodes if not node.runs_copy and node.traits.is_opaque]
+        all_layers = [value for _, value in (*layers, *found) if isinstance(value, nn.Module)]
+        done: set[Any] = {id(part) for layer in all_layers for part in _saved_with_weights(layer)}
+        counts: collections.Counter[str] = collections.Counter()
+        self._watchers: dict[str, _Watcher] = {}
+        for path, value in (*layers, *operators, *found):
             if id(value) not in done:
                 done.add(id(value))
-                for own_name, holder in self._holders_of(name, value, done):
-                    self._counts[own_name] += 1
-                    self._holders[own_name + f"#{self._counts[own_name]}" * (self._counts[own_name] > 1)] = holder
+                for name, watcher in self._watchers_of(path, value, done):
+                    counts[name] += 1
+                    self._watchers[numbered(name, counts[name])] = watcher
         self.begin()
 
-    def _holders_of(self, name: str, value: Any, done: set[Any]) -> Iterator[tuple[str, Holder]]:
+    def _watchers_of(self, name: str, value: Any, done: set[Any]) -> Iterator[tuple[str, "_Watcher"]]:
         if isinstance(value, types.FunctionType):
-            assigned = reach.names_in(value.__code__, "STORE_GLOBAL") if is_users(value) else frozenset()
-            enclosed = reach.names_in(value.__code__, "STORE_DEREF") if is_users(value) else frozenset()
-            for variable in sorted(assigned | enclosed.intersection(value.__code__.co_freevars)):
-                holder = Variable(value, variable)
-                if (key := (id(holder.cell or value.__globals__), variable)) not in done:
+            cells = reach.cells(value)
+            for variable in sorted(_assigned_by(value)):
+                if (key := (id(cells.get(variable, value.__globals__)), variable)) not in done:
                     done.add(key)
-                    yield f"{name}.{variable}", holder
+                    yield f"{name}.{variable}", _FunctionVariable(value, variable)
         elif isinstance(value, Tensor):
             if is_plain(value) and not value.requires_grad and not value.is_inference():
-                yield name, Array(value)
-        elif type(value) is itertools.count:
-            yield name, Count(value)
+                yield name, _ArrayValues(value)
         elif isinstance(value, np.ndarray):
             if type(value) is np.ndarray and value.flags.writeable and value.dtype.kind in "biufc":
-                yield name, Array(value)
+                yield name, _ArrayValues(value)
+        elif type(value) is itertools.count:
+            yield name, _CountPosition(value)
         elif isinstance(value, (dict, list, set, collections.deque)):
-            # A list that the code only adds to just collects values. One that it also reads is state.
+            # A list that the code only appends to just collects values. A list that the code also reads is state.
             is_read = isinstance(value, dict) or name.endswith("]") or name.rpartition(".")[2] in self._read
             if is_read and len(value) <= search.LONGEST_CONTAINER:
-                yield name, Container(value)
-        elif isinstance(value, nn.Module) or (_has_own_variables(value) and not _saves_itself(value)):
-            yield name, Holder(value)
+                yield name, _Items(value)
+        elif isinstance(value, nn.Module):
+            yield name, _LayerAttributes(value)
+        elif _is_users_object(value) and not _saves_itself(value):
+            yield name, _Watcher(value)
 
     def begin(self) -> None:
-        """A run begins."""
-        for holder in self._holders.values():
-            holder.begin()
+        """A run begins. What has changed since the last run was changed by the script, and is not saved."""
+        for watcher in self._watchers.values():
+            watcher.begin()
 
     def end(self) -> None:
-        """A run has ended. What changes from now on is the script's doing."""
-        for holder in self._holders.values():
-            holder.changes()
+        """A run has ended. Record what it has changed, before the script can change more."""
+        for watcher in self._watchers.values():
+            watcher.changes()
 
     def state_dict(self) -> dict[str, Any]:
-        changes = {name: self._changes(holder) for name, holder in self._holders.items()}
+        changes = {name: self._changes(watcher) for name, watcher in self._watchers.items()}
         left_out = {name: self._unstorable(name, values) for name, values in changes.items()}
-        incomplete = {id(self._holders[name].owner) for name, keys in left_out.items() if keys}
+        incomplete = {id(self._watchers[name].owner) for name, keys in left_out.items() if keys}
         state = {}
         for name, values in changes.items():
-            holder = self._holders[name]
-            if id(holder.owner) in incomplete:
-                # A flag or a size may say that the object which is left out is there. Without them it is made again.
+            if id(self._watchers[name].owner) in incomplete:
+                # A flag such as `is_open` may say that the left-out object exists. Without the flag it is made again.
                 values = {key: values[key] for key in values.keys() - left_out[name] if key in self._counters}
             if values:
-                removed = [key for key, value in values.items() if value is Holder.ABSENT]
+                removed = [key for key, value in values.items() if value is _ABSENT]
                 state[name] = {"set": {key: values[key] for key in values if key not in removed}, "removed": removed}
         return state
 
-    def _changes(self, holder: Holder) -> dict[Any, Any]:
-        if isinstance(holder.owner, dict) and len(holder.owner) > search.LONGEST_CONTAINER:
+    def _changes(self, watcher: "_Watcher") -> dict[Any, Any]:
+        if isinstance(watcher.owner, dict) and len(watcher.owner) > search.LONGEST_CONTAINER:
             return {}  # it has become a cache
-        changes = holder.changes()
-        # An activation that is kept to be looked at afterwards is no state. A recurrent state is read again.
-        unread = [key for key in changes if isinstance(key, str) and key not in self._read]
-        activations = {key for key in unread if any(getattr(leaf, "grad_fn", None) for leaf in _leaves(changes[key]))}
-        return {key: value for key, value in changes.items() if key not in activations}
+        changes = watcher.changes()
+        # An activation that is only kept for inspection is no state. A recurrent state is read again.
+        for key in [key for key in changes if isinstance(key, str) and key not in self._read]:
+            if any(getattr(leaf, "grad_fn", None) for leaf in leaves(changes[key], map_containers)):
+                del changes[key]
+        return changes
 
     def _unstorable(self, name: str, values: Mapping[Any, Any]) -> set[Any]:
-        """The keys of handles and caches, such as an open file. A module that the run has made is refused."""
+        """The keys of handles and caches, such as an open file. Raises for a module that the run has made."""
         keys = set()
         for key, value in values.items():
-            for leaf in _leaves(value):
-                if (
-                    (has_state(leaf) or is_generator(leaf))
-                    and id(leaf) not in self._known
-                    and not search.is_engine(leaf)
-                ):
+            for leaf in leaves(value, map_containers):
+                is_new = (has_state(leaf) or is_generator(leaf)) and id(leaf) not in self._known
+                if is_new and not search.is_engine(leaf):
                     variable = name if name.endswith(f".{key}") else f"{name}.{key}"
                     raise CheckpointError(
                         f"The run has put a new {type(leaf).__name__} in {variable}, which a resume would lack.",
@@ -144,60 +145,193 @@ class Variables:
                 if isinstance(leaf, Tensor) and leaf.is_leaf and leaf.requires_grad:
                     keys.add(key)
             try:
-                encode((key, None if value is Holder.ABSENT else value), name)
+                encode((key, None if value is _ABSENT else value), name)
             except CheckpointError:
                 keys.add(key)
         return keys
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, holder in self._holders.items():
-            saved = state.get(name, {"set": {}, "removed": []})
-            if holder.originals or name in state:
-                holder.load({**dict.fromkeys(saved["removed"], Holder.ABSENT), **saved["set"]})
+        for name, watcher in self._watchers.items():
+            if name in state:
+                watcher.load(dict.fromkeys(state[name]["removed"], _ABSENT) | state[name]["set"])
+            elif watcher.originals:
+                watcher.load({})
 
 
-def _leaves(value: Any) -> list[Any]:
-    return leaves(value, map_containers)
+class _Watcher:
+    """Finds which variables of ``owner`` a run has changed. This base class watches its attributes.
+
+    Attributes:
+        originals: The earlier value of each variable that has changed.
+    """
+
+    sees_removals = False  # a deleted attribute, such as a lazy layer's hook, is deleted again after a resume
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        self.originals: dict[Any, Any] = {}
+        self._before: dict[Any, Any] = {}
+
+    def read(self) -> dict[Any, Any]:
+        """The variables, by name."""
+        hidden = ("__", "_abc_") if isinstance(self.owner, type) else "__"
+        return {name: value for name, value in reach.attributes(self.owner).items() if not name.startswith(hidden)}
+
+    def write(self, values: Mapping[Any, Any]) -> None:
+        """Set variables, and remove those whose value is ``_ABSENT``."""
+        for name, value in values.items():
+            with contextlib.suppress(AttributeError):  # such as a frozen dataclass
+                delattr(self.owner, name) if value is _ABSENT else setattr(self.owner, name, value)
+
+    def begin(self) -> None:
+        self._before = self.read()
+
+    def changes(self) -> dict[Any, Any]:
+        """The present value of each variable that a run has changed."""
+        now = self.read()
+        for name in self._before | now if self.sees_removals else now:
+            before, value = self._before.get(name, _ABSENT), now.get(name, _ABSENT)
+            if not (before is value or (isinstance(value, ATOMS) and type(value) is type(before) and value == before)):
+                self.originals.setdefault(name, before)
+        return {name: now.get(name, _ABSENT) for name in self.originals}
+
+    def load(self, values: Mapping[Any, Any]) -> None:
+        """Set these variables, and give all others their original values."""
+        now = self.read()
+        self.write({**self.originals, **values})
+        self.originals = {name: self.originals.get(name, now.get(name, _ABSENT)) for name in values}
+        self.begin()
+
+
+class _LayerAttributes(_Watcher):
+    """A layer's own attributes, and the buffers that its ``state_dict`` leaves out."""
+
+    def read(self) -> dict[Any, Any]:
+        layer = self.owner
+        found = reach.attributes(layer) if hasattr(layer, "__slots__") else dict(vars(layer))
+        found |= {name: own_buffers(layer).get(name) for name in non_persistent_buffers(layer)}
+        return {name: found[name] for name in found.keys() - MODULE_ATTRIBUTES - pruned_in(layer).keys()}
+
+
+class _FunctionVariable(_Watcher):
+    """One closure variable or global variable that a function assigns."""
+
+    def __init__(self, function: types.FunctionType, name: str) -> None:
+        super().__init__(function)
+        self.name = name
+
+    def read(self) -> dict[Any, Any]:
+        return {name: value for name, value in reach.variables(self.owner).items() if name == self.name}
+
+    def write(self, values: Mapping[Any, Any]) -> None:
+        reach.set_variables(self.owner, {name: value for name, value in values.items() if value is not _ABSENT})
+
+
+class _Items(_Watcher):
+    """The items of a dict, list, deque or set."""
+
+    sees_removals = True
+
+    def read(self) -> dict[Any, Any]:
+        if isinstance(self.owner, dict):
+            return dict(self.owner)
+        return dict.fromkeys(self.owner, True) if isinstance(self.owner, set) else dict(enumerate(self.owner))
+
+    def write(self, values: Mapping[Any, Any]) -> None:
+        items = {key: value for key, value in {**self.read(), **values}.items() if value is not _ABSENT}
+        if isinstance(self.owner, (list, collections.deque)):
+            refill(self.owner, [items[index] for index in sorted(items)])
+        else:
+            refill(self.owner, list(items) if isinstance(self.owner, set) else items)
+
+
+class _CountPosition(_Watcher):
+    """The position of an ``itertools.count``. Only its repr shows that, and it can only be moved forward."""
+
+    def read(self) -> dict[Any, Any]:
+        return {"next": self._next_and_step()[0]}
+
+    def write(self, values: Mapping[Any, Any]) -> None:
+        now, step = self._next_and_step()
+        distance = round((values.get("next", now) - now) / step) if step else 0
+        collections.deque(itertools.islice(self.owner, max(distance, 0)), maxlen=0)
+
+    def _next_and_step(self) -> list[Any]:
+        with contextlib.suppress(ValueError, SyntaxError):  # it counts in another type, such as Fraction
+            return [*ast.literal_eval(f"[{repr(self.owner).removeprefix('count(')[:-1]}]"), 1][:2]
+        return [0, 0]
+
+
+class _ArrayValues(_Watcher):
+    """The values of a tensor or a NumPy array, which a run may change in place."""
+
+    def begin(self) -> None:
+        self._version = self._present_version()
+        self._copy = snapshot(self.owner) if math.prod(self.owner.shape) <= _SMALL_ARRAY else _ABSENT
+
+    def _present_version(self) -> Any:
+        """A value that differs after a write. NumPy does not count writes, so its bytes are compared, or a sample."""
+        array = self.owner
+        if isinstance(array, Tensor):
+            return tensor_version(array)
+        if array.size <= _SMALL_ARRAY:
+            return array.tobytes()
+        return array.flat[:_SAMPLED].tobytes() + array.flat[:: array.size // _SAMPLED].tobytes()
+
+    def read(self) -> dict[Any, Any]:
+        return {"values": self.owner}
+
+    def changes(self) -> dict[Any, Any]:
+        if self._present_version() != self._version:
+            self.originals.setdefault("values", self._copy)
+        return self.read() if self.originals else {}
+
+    def write(self, values: Mapping[Any, Any]) -> None:
+        value: Any = values.get("values")
+        if type(value) is type(self.owner) and value.shape == self.owner.shape:
+            with torch.no_grad():
+                self.owner[...] = value
 
 
 def _saves_itself(value: Any) -> bool:
     return has_state(value) and not isinstance(value, nn.Module)
 
 
-def _roots_of(node: Node[Any]) -> list[tuple[str, Any]]:
+def _roots_of(node: Node[Any]) -> reach.Parts:
     roots = search.roots_of(node)
     return [(path, value) for path, value in roots if callable(value)] if has_state(node.op) else roots
 
 
-def _is_users_own_object(node: Node[Any]) -> bool:
-    """A place that runs a copy of its operator saves what that assigns."""
-    return not node.runs_copy and node.traits.is_opaque
+def _is_users_object(value: Any) -> bool:
+    return is_users(value) if isinstance(value, type) else reach.is_transparent(value) and not is_built_in(type(value))
 
 
-def _has_own_variables(value: Any) -> bool:
-    return is_users(value) if isinstance(value, type) else reach.is_plain(value) and not is_built_in(type(value))
+def _saved_with_weights(layer: nn.Module) -> Iterator[Any]:
+    """torch's own dicts in a layer, and the tensors in its ``state_dict``."""
+    yield from (vars(layer).get(name) for name in MODULE_ATTRIBUTES)
+    yield from own_parameters(layer).values()
+    yield from (each for name, each in own_buffers(layer).items() if name not in non_persistent_buffers(layer))
 
 
-def _saved_parts(layer: nn.Module) -> Iterator[Any]:
-    """torch's own dicts in a layer, and the tensors that are among its weights."""
-    yield from (vars(layer).get(name) for name in OF_EVERY_LAYER)
-    yield from (each for _, each in layer._parameters.items())
-    yield from (each for name, each in layer._buffers.items() if name not in layer._non_persistent_buffers_set)
+def _assigned_by(function: types.FunctionType) -> frozenset[str]:
+    """The global variables and closure variables that a function of the user's assigns."""
+    if not is_users(function):
+        return frozenset()
+    code = function.__code__
+    return reach.names_in(code, "STORE_GLOBAL") | reach.names_in(code, "STORE_DEREF").intersection(code.co_freevars)
 
 
 @functools.lru_cache(maxsize=4096)
 def _uses(code: types.CodeType) -> tuple[set[str], set[str]]:
-    """The names that code reads, other than for ``append`` or ``len``; and those that it changes with ``+=``."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    """The names that code reads, other than for ``append`` or ``len``; and the names that it changes as with ``+=``."""
+    steps = list(reach.instructions(code))
     read, counters = set(), set()
     for index, (step, following) in enumerate(itertools.pairwise(steps)):
         before = steps[max(index - 2, 0) : index]
-        is_counted = any(each.argval == "len" for each in before) and following.opname in ("PRECALL", "CALL")
-        if step.opname in _LOADS and following.argval not in _COLLECTING and not is_counted:
+        is_for_len = any(each.argval == "len" for each in before) and following.opname in ("PRECALL", "CALL")
+        is_for_append = following.argval in ("append", "extend", "add")
+        if step.opname in ("LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR") and not is_for_append and not is_for_len:
             read.add(step.argval)
         if step.opname.startswith("STORE_") and any(each.argrepr in ("+=", "-=", "*=", "/=") for each in before):
             counters.add(step.argval)
-    for inner in (_uses(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)):
-        read |= inner[0]
-        counters |= inner[1]
     return read, counters

@@ -2,7 +2,7 @@
 
 Checkpoints hold:
 
-- the class name of each operator, in running order (``checkpoint/snapshot.py``);
+- the class name of each operator, in running order (``state/entries.py``);
 - the names of the attributes in which operators hold modules and optimizers, such as ``optimizer`` and ``restore``;
 - the keys that each ``state_dict`` spells out, those of the readers in ``data/`` among them;
 - the attributes that an accumulator's ``reset`` assigns, such as ``summaries`` and ``batches``.
@@ -25,12 +25,13 @@ from typing import Any
 WRITTEN = "__written__"
 RUNNER = "__runner__"
 NODE = "__node__"
+ARGUMENTS = "__arguments__"
 
 # Each module path in the pickles of an earlier release, with the modules that hold its names now.
 _MOVED_MODULES = {
     "base": (),
-    "base.blocks": ("state.blocks",),
-    "base.codec": ("utils.codec",),
+    "base.blocks": ("state.packed_list",),
+    "base.codec": ("utils.state_dicts",),
     "base.errors": ("utils.errors",),
     "base.nested": ("utils.nested",),
     "checkpoint": (),
@@ -39,7 +40,7 @@ _MOVED_MODULES = {
     "core.accumulator": ("ops.accumulators",),
     "core.errors": ("utils.errors",),
     "core.place": ("core.node",),
-    "core.state": ("utils.codec",),
+    "core.state": ("utils.state_dicts",),
     "pytorch.averaging": ("pytorch",),
     "pytorch.gradients": ("pytorch",),
     "pytorch.optimize": ("pytorch",),
@@ -103,4 +104,5 @@ def upgraded(kind: type, attributes: dict[str, Any]) -> dict[str, Any]:
 
 def as_digested(attributes: dict[str, Any]) -> list[tuple[str, Any]]:
     """An object's attributes as a cache's key has them."""
-    return [("_written" if name == WRITTEN else name, value) for name, value in attributes.items() if name != RUNNER]
+    kept = ((name, value) for name, value in attributes.items() if name not in (RUNNER, ARGUMENTS))
+    return [("_written" if name == WRITTEN else name, value) for name, value in kept]

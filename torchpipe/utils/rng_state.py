@@ -1,4 +1,4 @@
-"""Reading and setting random generators: single ones, and all global ones of Python, NumPy, torch and CUDA."""
+"""Getting and setting RNG state: of one generator, and of the global generators of Python, NumPy, torch and CUDA."""
 
 import contextlib
 import random
@@ -33,7 +33,7 @@ def _listed(state: Any) -> Any:
 
 
 def set_state_of(generator: Any, state: Any) -> None:
-    """Put back what ``state_of`` gave."""
+    """Set a generator to what ``state_of`` returned."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif hasattr(generator, "setstate"):
@@ -45,7 +45,7 @@ def set_state_of(generator: Any, state: Any) -> None:
 def get_state() -> dict[str, Any]:
     """The state of all global generators."""
     state = {"python": state_of(random), "numpy": state_of(np.random), "torch": torch.get_rng_state()}
-    # Asking an idle CUDA for its state would start it.
+    # Asking for CUDA's state would initialize CUDA.
     if torch.cuda.is_initialized():
         state["cuda"] = torch.cuda.get_rng_state_all()
     if torch.backends.mps.is_available():
@@ -54,7 +54,7 @@ def get_state() -> dict[str, Any]:
 
 
 def set_state(state: dict[str, Any]) -> None:
-    """Put back what ``get_state`` gave. State for a device that is not here is passed over."""
+    """Set what ``get_state`` returned. The state of a device that this machine lacks is skipped."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
@@ -79,7 +79,7 @@ def branch(number: int) -> None:
 
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
-    """Leave the global generators as the block found them."""
+    """Restore the global RNG state after the block."""
     state = get_state()
     try:
         yield

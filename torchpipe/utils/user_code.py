@@ -1,4 +1,4 @@
-"""Telling whose code a class or a function is."""
+"""Whether a class or a function is the user's, torchpipe's, or from an installed package."""
 
 import functools
 import os

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchpipe.diagnose.findings import Finding, shape_of
+from torchpipe.utils.torch_private import is_convolution
 
 _CLASSIFYING = ("cross_entropy", "nll_loss")
 _ELEMENTWISE = (
@@ -17,13 +18,15 @@ LOSSES = (*_CLASSIFYING, *_ELEMENTWISE)
 _RESHAPING = ("View", "Reshape", "Squeeze", "Unsqueeze", "Select", "ToCopy")
 
 
-def in_loss(name: str, output: Tensor, target: Tensor, options: Mapping[str, Any], squashed: str) -> Iterator[Finding]:
-    """What is wrong with a call of the loss ``name``. ``squashed`` says where the last softmax or sigmoid was."""
+def in_loss(
+    name: str, output: Tensor, target: Tensor, options: Mapping[str, Any], last_softmax: str
+) -> Iterator[Finding]:
+    """What is wrong with a call of the loss ``name``. ``last_softmax`` names the last softmax or sigmoid."""
     if name in _ELEMENTWISE:
         yield from broadcast(name, output, target)
     if name == "binary_cross_entropy_with_logits" and _ends_in_sigmoid(output):
         problem = "Its sigmoid goes into BCEWithLogitsLoss, which applies a sigmoid again, so the model barely learns."
-        yield Finding("softmax", squashed, problem, "Remove the sigmoid, and give the loss the raw logits.")
+        yield Finding("softmax", last_softmax, problem, "Remove the sigmoid, and give the loss the raw logits.")
     if name not in _CLASSIFYING or not output.ndim or not output.numel() or output.is_meta or target.is_meta:
         return
     classes = output.shape[output.ndim > 1]
@@ -33,7 +36,9 @@ def in_loss(name: str, output: Tensor, target: Tensor, options: Mapping[str, Any
             if name == "cross_entropy"
             else ("NLLLoss, which takes their logarithms", "Use log_softmax, or raw logits with CrossEntropyLoss.")
         )
-        yield Finding("softmax", squashed, f"Its probabilities go into {problem}, so the model learns slowly.", repair)
+        yield Finding(
+            "softmax", last_softmax, f"Its probabilities go into {problem}, so the model learns slowly.", repair
+        )
     if not target.is_floating_point():
         labels = target.long()[target.long() != options.get("ignore_index", -100)]
         low, high = map(int, labels.aminmax()) if len(labels) else (0, 0)
@@ -76,9 +81,9 @@ def broadcast(name: str, output: Tensor, target: Tensor) -> Iterator[Finding]:
         )
 
 
-def in_first_layer(part: str, layer: nn.Module, given: Tensor) -> Iterator[Finding]:
+def in_first_layer(part: str, layer: Any, given: Tensor) -> Iterator[Finding]:
     """Whether the first layer got one dimension too few. Most layers take that for a single sample, silently."""
-    if isinstance(layer, nn.modules.conv._ConvNd):
+    if is_convolution(layer):
         wanted, width, axis, other = len(layer.kernel_size) + 2, layer.in_channels, 0, "channel"
     elif isinstance(layer, (nn.BatchNorm2d, nn.BatchNorm3d)):
         wanted, width, axis, other = 4 + isinstance(layer, nn.BatchNorm3d), layer.num_features, 0, "channel"

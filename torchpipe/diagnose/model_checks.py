@@ -1,4 +1,4 @@
-"""Mistakes in who holds what: layers that their model does not know, parameters left out, and graphs kept."""
+"""Mistakes in a model's setup: unregistered layers, parameters that are not trained, and autograd graphs that leak."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,11 +11,12 @@ from torchpipe.state import reach
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.modules import graph_of, parameters_of
 from torchpipe.utils.nested import leaves
+from torchpipe.utils.torch_private import is_dropout, own_buffers, own_parameters
 
 
 def unregistered(names: dict[nn.Module, str]) -> Iterator[Finding]:
     """Layers and parameters that sit in a plain container of one of the layers in ``names``."""
-    known = {id(part) for layer in names for part in (layer, *layer._parameters.values())}
+    known = {id(part) for layer in names for part in (layer, *own_parameters(layer).values())}
     for layer, part in names.items():
         for attribute, value in vars(layer).items():
             if type(value) not in (list, tuple, dict, set):
@@ -39,13 +40,13 @@ def _contents(container: Any) -> list[Any]:
 
 
 def _is_missed(item: Any, known: set[int]) -> bool:
-    """A frozen layer is hidden on purpose, and one with no state or mode loses nothing by it."""
+    """A frozen layer is left unregistered on purpose, and a layer with no state or mode needs no registering."""
     if id(item) in known or not isinstance(item, (nn.Module, nn.Parameter)):
         return False
     if parameters := [item] if isinstance(item, Tensor) else list(item.parameters()):
         return any(parameter.requires_grad and id(parameter) not in known for parameter in parameters)
     parts = [part for part in item.modules() if id(part) not in known]  # type: ignore[union-attr]
-    return any(isinstance(part, nn.modules.dropout._DropoutNd) or part._buffers for part in parts)
+    return any(is_dropout(part) or own_buffers(part) for part in parts)
 
 
 def untrained(
@@ -55,29 +56,29 @@ def untrained(
 
     Args:
         names: The models' parameters.
-        optimizers: Those whose Backward has run, each with the place of its Optimize.
+        optimizers: The optimizers whose Backward has run, each with the node of its Optimize.
         with_gradient: The parameters that got a gradient.
-        left_out: Those on which a loss depends, and which nothing changes.
+        left_out: The parameters on which a loss depends, and which nothing changes.
     """
-    astray = False
+    has_foreign_optimizer = False
     for optimizer, node in optimizers.items():
         held = parameters_of(optimizer)
         idle = [p for p in held if p.requires_grad and p not in with_gradient]
         if not any(p in names or p in with_gradient for p in held):
-            astray = True
+            has_foreign_optimizer = True
             yield Finding(
                 "foreign-optimizer",
                 str(node),
                 f"Its {type(optimizer).__name__} was built for another model: none of its parameters is in this one.",
-                "Build the optimizer from this model's parameters(), after any copying or making anew of the model.",
+                "Build the optimizer from this model's parameters(), after the model is copied or built again.",
             )
             continue
-        if strangers := [p for p in idle if p not in names]:
+        if foreign := [p for p in idle if p not in names]:
             yield Finding(
                 "foreign-optimizer",
                 str(node),
                 f"Its {type(optimizer).__name__} holds parameters that are not in this model and get no gradient, of "
-                f"shape {listing(str(list(p.shape)) for p in strangers)}.",
+                f"shape {listing(str(list(p.shape)) for p in foreign)}.",
                 "Build the optimizer after replacing any layer.",
             )
         if own := [names[p] for p in idle if p in names]:
@@ -88,7 +89,7 @@ def untrained(
                 "Use their layers in forward, with no detach(), no_grad or NumPy on the way to the loss. "
                 "If that is on purpose, remove them, or freeze them with requires_grad_(False).",
             )
-    if (forgotten := [name for p, name in names.items() if p in left_out]) and not astray:
+    if (forgotten := [name for p, name in names.items() if p in left_out]) and not has_foreign_optimizer:
         yield Finding(
             "no-optimizer",
             f"parameter{'s' * (len(forgotten) > 1)} {listing(map(repr, forgotten))}",
@@ -97,16 +98,16 @@ def untrained(
         )
 
 
-class Hoard:
-    """Finds who holds on to an earlier batch's graph. Holding only the latest one is no leak, as it does not grow."""
+class LeakDetector:
+    """Finds the object that keeps an earlier batch's autograd graph. Keeping only the latest graph is no leak."""
 
-    def __init__(self, owners: Iterable[tuple[str, Any]], spared: Iterable[Any]) -> None:
-        self._owners, self._spared = list(owners), set(map(id, spared))
+    def __init__(self, owners: Iterable[tuple[str, Any]], skip: Iterable[Any]) -> None:
+        self._owners, self._skip = list(owners), set(map(id, skip))
         self._from_before = set(graph_of(tensor for *_, tensor in self._held()))
         self._earlier: set[Any] = set()
 
     def _held(self) -> Iterator[tuple[str, str, Tensor]]:
-        seen = set(self._spared)
+        seen = set(self._skip)
         for part, owner in self._owners:
             for path, found in reach.reachable([("", owner)], seen):
                 if isinstance(found, Tensor) and found.grad_fn is not None:

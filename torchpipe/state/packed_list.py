@@ -1,4 +1,4 @@
-"""A growing list that is cheap to store again and again."""
+"""A growing list that is cheap to put in one checkpoint after another."""
 
 import io
 from typing import Any, Self
@@ -6,16 +6,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchpipe.utils.codec import TAG, decode, encode
+from torchpipe.utils.state_dicts import TAG, decode, encode
 
 _LENGTH = 128
 _SMALL_BYTES = 1 << 14
 
 
 class Blocks(list[Any]):
-    """Storing a tensor costs as much as storing some kilobytes, so finished runs of items are packed once.
+    """A list whose items are packed once into blocks, since each stored tensor costs as much as some kilobytes.
 
-    Items must not change once they are in it.
+    Items must not change after they are appended.
     """
 
     def __init__(self, items: Any = ()) -> None:
