@@ -48,7 +48,7 @@ def launch(folder, source, rows, updates):
 
     import torchpipe as tp
     from torchpipe.data import digest
-    from torchpipe.state.settings import Script
+    from torchpipe.state.description import Script
 
     comparing, result = [], []
     time_calls(digest, "describe", comparing)

@@ -202,7 +202,7 @@ class _OperatorChecks:
         repair = "Let end_run return a function that undoes its change, from a copy of what it overwrote."
         rng_state.set_state(self.start)
         in_two = _Recording(*self._fresh(), self.samples)
-        with self._failing("differs when its run ends and then carries on", repair):
+        with self._failing("differs when its run ends and is then extended", repair):
             in_two.run(one_round=True)
             in_two.run()
             _compare(in_two.outcome(), self.expected)

@@ -27,7 +27,7 @@ from torchpipe.loop.unused_objects import UnusedObjects
 from torchpipe.optim.learning_rates import LearningRates
 from torchpipe.report.history import Recorder
 from torchpipe.report.outputs import Outputs
-from torchpipe.state.loading import Loader
+from torchpipe.state.loading import CheckpointLoader
 from torchpipe.state.snapshot import Snapshot
 from torchpipe.storage.run_files import RunFiles
 from torchpipe.utils import rng_state
@@ -99,8 +99,10 @@ class Runner:
         has_new_world_size = self._world_size != ranks.world_size()
         for plan in self.plans if has_new_world_size else ():
             plan.join(process_group_for(plan))
-        for each in (*self.epochs.values(), *(stage for stage in self.stages if stage not in self.epochs)):
-            each.move()
+        for epoch in self.epochs.values():
+            epoch.move()
+        for stage in (stage for stage in self.stages if stage not in self.epochs):
+            stage.move()
         if has_new_world_size:
             check_devices(plan.scope.device for plan in self.plans)
         self._world_size = ranks.world_size()
@@ -329,18 +331,18 @@ class Runner:
     def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> None:
         self.ready()
         self.run.metrics_buffer.flush()
-        self._load(Loader(self.snapshot, state, allow_changes, copy=True), verify=self.finalization.undo)
+        self._load(CheckpointLoader(self.snapshot, state, allow_changes, copy=True), verify=self.finalization.undo)
         self.checkpointer.forget_saved()
         self._paused_rng = rng_state.get_state()
 
     def resume(self, state: Mapping[str, Any], allow_changes: bool = False) -> list[str]:
         """Load a checkpoint after ``prepare``. Returns the script's edits."""
-        edits = self._load(Loader(self.snapshot, state, allow_changes), verify=self._bind)
+        edits = self._load(CheckpointLoader(self.snapshot, state, allow_changes), verify=self._bind)
         if not edits:
             self.checkpointer.note_saved()
         return edits
 
-    def _load(self, loader: Loader, verify: Callable[[], None]) -> list[str]:
+    def _load(self, loader: CheckpointLoader, verify: Callable[[], None]) -> list[str]:
         edits = loader.load(LearningRates(self.snapshot.objects, self.snapshot.nodes), verify)
         self._note_schedulers()
         return edits

@@ -8,12 +8,12 @@ from typing import Any
 
 from torchpipe.core.node import Node
 from torchpipe.optim.schedule import ScheduleNode, schedules_among, set_rate, watches_a_value
+from torchpipe.state.description import TYPE, BuiltSettings, Edit
 from torchpipe.state.edits import Edits
 from torchpipe.state.entries import full_name
 from torchpipe.state.objects import Objects
 from torchpipe.state.parameter_groups import Group, copy_group
 from torchpipe.state.rollback import refill
-from torchpipe.state.settings import TYPE, Edit, Settings
 from torchpipe.state.tracked import Saved, Tracked
 from torchpipe.state.tracked_optimizers import TrackedOptimizer, TrackedScheduler, report_scheduler_edits
 from torchpipe.utils.state_dicts import schedulers_in
@@ -91,7 +91,7 @@ class _ScheduledOptimizer:
         inner = {id(each) for outer in outermost for each in schedulers_in(outer)[1:]}
         self.schedulers = [each for each in built if id(each.value) not in inner]
         self._inner = [each for each in built if id(each.value) in inner]
-        self._not_replayable: list[tuple[Any, Settings, list[Edit]]] = []
+        self._not_replayable: list[tuple[Any, BuiltSettings, list[Edit]]] = []
         self._manual_steps: dict[Any, int] = {}
 
     def scheduler_classes(self) -> list[str]:

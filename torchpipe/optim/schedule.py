@@ -17,7 +17,7 @@ from torchpipe.core.traits import Traits
 from torchpipe.core.update import UpdateNode
 from torchpipe.optim import horizon
 from torchpipe.optim.schedule_progress import ScheduleProgress
-from torchpipe.state.settings import TYPE, Edit, Settings, scheduler_settings
+from torchpipe.state.description import TYPE, BuiltSettings, Edit, scheduler_settings
 from torchpipe.state.tracked_optimizers import load_storable_state, placeholders_in, restorable_state, saved_settings
 from torchpipe.utils.errors import PipelineError, warn
 from torchpipe.utils.reprs import short_repr
@@ -182,7 +182,7 @@ class ScheduleNode(UpdateNode[Schedule]):
         self.steps = 0
         self.keeps_total = self._has_warned = False
         self.progress = ScheduleProgress()
-        self.settings: Settings | None = None
+        self.settings: BuiltSettings | None = None
         self.edits: list[Edit] = []
         self.leader = self
         self._sharing_nodes = [self]
@@ -238,7 +238,7 @@ class ScheduleNode(UpdateNode[Schedule]):
             self._sharing_nodes.append(self)
             self.leader = self._sharing_nodes[0]
         if self.op.rate is not None and self.leader is self:
-            self.settings = Settings(functools.partial(scheduler_settings, self.op.rate))
+            self.settings = BuiltSettings(functools.partial(scheduler_settings, self.op.rate))
             self._set_rates(self.op.rate(0))
 
     def bind(self) -> Call:
@@ -321,7 +321,7 @@ class ScheduleNode(UpdateNode[Schedule]):
         self.subject = optimizer
         self.placeholders = placeholders_in(made) if has_state(made) else set()
         self.total = total
-        self.settings = Settings(functools.partial(scheduler_settings, made))
+        self.settings = BuiltSettings(functools.partial(scheduler_settings, made))
         self._remember_rates()
 
     def _remember_rates(self) -> None:

@@ -34,7 +34,7 @@ class Rescheduler(Protocol):
     def apply(self) -> None: ...
 
 
-class Loader:
+class CheckpointLoader:
     """Loads one checkpoint. The constructor raises for what cannot fit, and changes nothing.
 
     Args:
@@ -211,7 +211,7 @@ class Loader:
             position["cut_stage"] = min(match_stage(position["cut_stage"], *stages), len(stages[1]) - 1)
         if position["stage"]:
             position["stage"] = match_stage(position["stage"], *stages)
-        stopped_by = next(filter(None, (rank["stopped by"] for rank in self._state["ranks"])), [])
+        stopped_by: list[str] = next(filter(None, (rank["stopped by"] for rank in self._state["ranks"])), [])
         if position["stop_reason"] is not None and not edited.isdisjoint(stopped_by):
             self._edits.note(f"the run continues past its stop ({position['stop_reason']})")
             position["stop_reason"] = None

@@ -99,7 +99,8 @@ class Rollback(contextlib.ExitStack):
         self.snapshot(*self.objects)
         # An operator's state may lie in objects that cannot be searched.
         # It is restored first, so that the attributes which loading replaces get their own objects back.
-        for op in (found for found in self.objects if isinstance(found, Operation) and has_state(found)):
+        operators: list[Any] = [found for found in self.objects if isinstance(found, Operation) and has_state(found)]
+        for op in operators:
             if traits_of(op).is_opaque or not op.__make_node__().runs_copy:
                 self.snapshot_state(op, any_type=True)
 

@@ -12,9 +12,9 @@ from torchpipe.core.context import Run
 from torchpipe.core.node import Node, Operator, branch_operators, operators_in
 from torchpipe.core.plan import Plan
 from torchpipe.distributed import ranks
+from torchpipe.state.description import Script
 from torchpipe.state.entries import entries_of, is_pass, nodes_of, stage_names
 from torchpipe.state.objects import Objects
-from torchpipe.state.settings import Script
 from torchpipe.state.tracked import Tracked
 from torchpipe.state.variables import Variables
 from torchpipe.utils import rng_state
@@ -89,7 +89,7 @@ class Snapshot:
         self.data = {node.plan.scope.name: node.cursor.describe() for node in self.nodes if is_pass(node)}
 
     def describe(self) -> dict[str, dict[str, Any]]:
-        """The description of the script: see ``settings.py``."""
+        """The description of the script: see ``description.py``."""
         return self.script.describe() | self.objects.describe()
 
     def check_storable(self) -> None:

@@ -11,18 +11,18 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LambdaLR
 
-from torchpipe.state.edits import Edits
-from torchpipe.state.parameter_groups import GroupMatch, copy_group
-from torchpipe.state.rollback import Rollback, refill
-from torchpipe.state.settings import (
+from torchpipe.state.description import (
     TYPE,
+    BuiltSettings,
     Edit,
-    Settings,
     argument_names,
     edits_between,
     plain_among,
     scheduler_settings,
 )
+from torchpipe.state.edits import Edits
+from torchpipe.state.parameter_groups import GroupMatch, copy_group
+from torchpipe.state.rollback import Rollback, refill
 from torchpipe.state.tracked import Saved, Tracked
 from torchpipe.state.tracked_modules import Name, ParameterNames
 from torchpipe.upgrade.checkpoints import scheduler_arguments
@@ -210,7 +210,7 @@ class TrackedScheduler(Tracked):
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
-        self.settings = Settings(functools.partial(scheduler_settings, value))
+        self.settings = BuiltSettings(functools.partial(scheduler_settings, value))
         self.describe = self.settings.describe
         self.edits: list[Edit] = []
         self._placeholders = placeholders_in(value)

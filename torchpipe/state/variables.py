@@ -171,11 +171,15 @@ class _Watcher:
         self.owner = owner
         self.originals: dict[Any, Any] = {}
         self._before: dict[Any, Any] = {}
+        self._has_slots = bool(reach.slots(type(owner)))
+
+    def _attributes(self) -> dict[str, Any]:
+        return reach.attributes(self.owner) if self._has_slots else dict(getattr(self.owner, "__dict__", {}))
 
     def read(self) -> dict[Any, Any]:
         """The variables, by name."""
         hidden = ("__", "_abc_") if isinstance(self.owner, type) else "__"
-        return {name: value for name, value in reach.attributes(self.owner).items() if not name.startswith(hidden)}
+        return {name: value for name, value in self._attributes().items() if not name.startswith(hidden)}
 
     def write(self, values: Mapping[Any, Any]) -> None:
         """Set variables, and remove those whose value is ``_ABSENT``."""
@@ -208,8 +212,7 @@ class _LayerAttributes(_Watcher):
 
     def read(self) -> dict[Any, Any]:
         layer = self.owner
-        found = reach.attributes(layer) if hasattr(layer, "__slots__") else dict(vars(layer))
-        found |= {name: own_buffers(layer).get(name) for name in non_persistent_buffers(layer)}
+        found = self._attributes() | {name: own_buffers(layer).get(name) for name in non_persistent_buffers(layer)}
         return {name: found[name] for name in found.keys() - MODULE_ATTRIBUTES - pruned_in(layer).keys()}
 
 

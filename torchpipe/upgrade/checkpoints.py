@@ -64,7 +64,7 @@ def _object_from_format_1(name: str, old: State, objects: State) -> State:
         new |= {"resized": None, "masked": {}}
     elif "built with" in old:
         optimizers = (each for each in objects.values() if name in each["roles"] and "defaults" in each)
-        own = next(optimizers, {"defaults": {}, "settings": [], "loose at": []})
+        own: State = next(optimizers, {"defaults": {}, "settings": [], "loose at": []})
         # Only the optimizer's defaults were recorded. A group that uses a default was built with the recorded one.
         defaults = {key: tuple(value) if type(value) is list else value for key, value in own["defaults"].items()}
         settings = [dict(group) for group in own["settings"]]

@@ -69,7 +69,7 @@ def edits_between(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Edit]:
     return [edit for edit in edits if CHANGING not in edit[1:]]
 
 
-class Settings:
+class BuiltSettings:
     """The settings of one part of the script.
 
     Args:
@@ -87,8 +87,9 @@ class Settings:
         """The values as built, with ``CHANGING`` for those that the run has changed."""
         now = self.read()
         changed = [edit.key for edit in edits_between(self.built, now)]
-        changed += [key for key in self.built if key not in now]
-        changed += [key for key in now if key not in self.built and key.endswith(f".{TYPE}")]
+        changed += [
+            key for key in now.keys() ^ self.built.keys() if key.endswith(f".{TYPE}")
+        ]  # added or removed layers
         self.built |= dict.fromkeys(changed, CHANGING)
         return dict(self.built)
 
@@ -130,8 +131,10 @@ class Script:
                 self._modules |= {name: root for name, root in roots.items() if root not in modules.values()}
             if is_step(node):
                 self._modules[self._unique(full_name(node, "criterion"))] = node.criterion
-        self._parts = {name: Settings(_reader_of_arguments(node)) for name, node in self.nodes.items()}
-        self._parts |= {name: Settings(functools.partial(_of_module, each)) for name, each in self._modules.items()}
+        self._parts = {name: BuiltSettings(_reader_of_arguments(node)) for name, node in self.nodes.items()}
+        self._parts |= {
+            name: BuiltSettings(functools.partial(_of_module, each)) for name, each in self._modules.items()
+        }
 
     def _unique(self, name: str) -> str:
         self._counts[name] += 1
