@@ -204,7 +204,7 @@ def test_sound_operators_pass_and_are_left_as_they_were():
         (Shared, "second instance.*not in its class"),
         (NeverResets, "reset"),
         (Clears, "two positions in one chain"),
-        (NeverUndoes, "carries on.*end_run"),
+        (NeverUndoes, "then extended.*end_run"),
         (DropsOthers, "several processes.*merge"),
     ],
 )

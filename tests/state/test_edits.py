@@ -269,9 +269,7 @@ def test_half_the_batch_and_twice_the_accumulation(launches):
 def test_a_window_of_another_length_is_dropped(launches):
     net, *_ = launches.run(crash_at=3, data=feed(), kind=torch.optim.SGD, accumulate=2)
     expected = copy.deepcopy(net)
-    net, *_ = launches.edited(
-        "accumulated gradients of train are dropped", epochs=1, data=feed(), kind=torch.optim.SGD, accumulate=4
-    )
+    net, *_ = launches.edited("gradients.*dropped", epochs=1, data=feed(), kind=torch.optim.SGD, accumulate=4)
     inputs, targets = list(feed()())[3]
     expected.zero_grad()
     nn.functional.cross_entropy(expected(inputs), targets).backward()

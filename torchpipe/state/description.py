@@ -87,9 +87,7 @@ class BuiltSettings:
         """The values as built, with ``CHANGING`` for those that the run has changed."""
         now = self.read()
         changed = [edit.key for edit in edits_between(self.built, now)]
-        changed += [
-            key for key in now.keys() ^ self.built.keys() if key.endswith(f".{TYPE}")
-        ]  # added or removed layers
+        changed += [key for key in now.keys() ^ self.built.keys() if key.endswith(f".{TYPE}")]  # added or removed
         self.built |= dict.fromkeys(changed, CHANGING)
         return dict(self.built)
 
