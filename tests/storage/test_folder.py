@@ -25,7 +25,7 @@ import torchpipe as tp
 from tests.helpers import Spy, assert_same_weights, batches, learn, noisy_net, plain_net, report, run, sgd, step
 from tests.state.scenario import at_calls
 from torchpipe.storage import checkpoint_files, source_code
-from torchpipe.utils.codec import decode, encode
+from torchpipe.utils.state_dicts import decode, encode
 
 
 def loop_in(folder, net=None, *, resume=True, optimizer=None, side=None, accumulate=1, epochs=2):

@@ -11,7 +11,7 @@ from torchpipe.data import held_state, hugging_face
 from torchpipe.data.collate import collate, collate_columns, copied
 from torchpipe.data.dataset_tree import call_set_epoch, with_wrapped
 from torchpipe.data.draw_detector import DrawDetector
-from torchpipe.data.seeding import COLLATE_KEYS, GLOBAL_RNGS, NO_RNGS, Generators, derive_key, reseed_each, seed_scope
+from torchpipe.data.seeding import COLLATE_KEYS, GLOBAL_RNGS, NO_RNGS, StateGroup, derive_key, reseed_each, seed_scope
 from torchpipe.data.table import defining_class, gatherer
 from torchpipe.utils.errors import PipelineError, warn
 
@@ -52,7 +52,7 @@ class Fetcher:
         # These are used only in a worker.
         self._epoch: int | None = None
         self._own_rngs = NO_RNGS  # held by the user's objects; unseeded, all workers would draw the same numbers
-        self._frozen: dict[str, Generators] | None = None  # objects with a state_dict, which must not change
+        self._frozen: dict[str, StateGroup] | None = None  # objects with a state_dict, which must not change
         self.set_source(source)
 
     def set_source(self, source: Any) -> None:
@@ -88,7 +88,7 @@ class Fetcher:
         objects = self._user_objects()
         stateful = held_state.comparable(held_state.find(**objects)).values()
         groups = [GLOBAL_RNGS, held_state.reachable_rngs(*objects.values()), *stateful]
-        shared = Generators(member for group in groups for member in group.members)
+        shared = StateGroup(member for group in groups for member in group.members)
         before = shared.get()
         # A transform may change a stream's samples in place.
         batch = self(job._replace(items=copied(job.items)) if self.source is None else job, threaded=True)
@@ -165,7 +165,7 @@ class Fetcher:
         # The samples are loaded again too, since the transform may have changed them in place.
         return self._seeded(job, rows, None, rngs) if samples is None else samples
 
-    def _in_bulk(self, rows: list[int], rngs: Generators) -> list[Any] | None:
+    def _in_bulk(self, rows: list[int], rngs: StateGroup) -> list[Any] | None:
         """Load with ``__getitems__``. None if there is none, or it draws random numbers or gives no list of samples."""
         if not self._fetches_in_bulk or self._bulk_failed:
             return None
@@ -197,7 +197,7 @@ class Fetcher:
         return None if self._draws else samples
 
     def _seeded(
-        self, job: FetchJob, rows: list[int] | None, loaded: Any, rngs: Generators, *, probing: bool = False
+        self, job: FetchJob, rows: list[int] | None, loaded: Any, rngs: StateGroup, *, probing: bool = False
     ) -> list[Any]:
         """Load and transform with a seed for each sample. With ``probing``, also see whether the samples draw."""
         samples = []

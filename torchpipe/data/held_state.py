@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from torchpipe.data.cache_key import shallow_walk
-from torchpipe.data.seeding import Generators
+from torchpipe.data.seeding import StateGroup
 from torchpipe.utils.rng_state import is_generator
 from torchpipe.utils.state_dicts import has_state
 
@@ -58,40 +58,40 @@ def _is_rewindable(part: Any) -> bool:
     return not isinstance(part, torch.nn.Module)
 
 
-def rewindable(found: Mapping[str, Any]) -> Generators:
-    return Generators(filter(_is_rewindable, found.values()))
+def rewindable(found: Mapping[str, Any]) -> StateGroup:
+    return StateGroup(filter(_is_rewindable, found.values()))
 
 
 def only_rngs(found: Mapping[str, Any]) -> dict[str, Any]:
     return {name: part for name, part in found.items() if is_generator(part)}
 
 
-def reachable_rngs(*owners: Any) -> Generators:
+def reachable_rngs(*owners: Any) -> StateGroup:
     """The RNGs that ``owners`` can reach through attributes, closures and globals, except the global RNGs."""
     shared = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
-    return Generators(found for found in shallow_walk(owners).generators if not any(found is each for each in shared))
+    return StateGroup(found for found in shallow_walk(owners).generators if not any(found is each for each in shared))
 
 
-def comparable(found: Mapping[str, Any]) -> dict[str, Generators]:
+def comparable(found: Mapping[str, Any]) -> dict[str, StateGroup]:
     """The parts in which a change can be detected. A state that holds a NaN, say, never equals its own copy."""
-    each = {name: Generators([part]) for name, part in found.items() if _is_rewindable(part)}
+    each = {name: StateGroup([part]) for name, part in found.items() if _is_rewindable(part)}
     return {name: part for name, part in each.items() if part.are_at(part.get())}
 
 
 def states(found: Mapping[str, Any]) -> dict[str, Any]:
     """Copy the state of each part. As in torch, a module's tensors are not copied."""
     return {
-        name: Generators([part]).get()[0] if _is_rewindable(part) else part.state_dict() for name, part in found.items()
+        name: StateGroup([part]).get()[0] if _is_rewindable(part) else part.state_dict() for name, part in found.items()
     }
 
 
 def load(found: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
     names = [name for name in found if name in saved]
-    Generators(found[name] for name in names).set([saved[name] for name in names])
+    StateGroup(found[name] for name in names).set([saved[name] for name in names])
 
 
 def recording_states(
-    items: Iterator[T], members: Generators, recorded: collections.deque[list[Any]]
+    items: Iterator[T], members: StateGroup, recorded: collections.deque[list[Any]]
 ) -> Generator[T, None, None]:
     """Yield ``items``, and append the members' states from before each item to ``recorded``."""
     recorded.append(members.get())
@@ -101,7 +101,7 @@ def recording_states(
     recorded.pop()
 
 
-def with_private_state(items: Generator[T, None, None], members: Generators) -> Generator[T, None, None]:
+def with_private_state(items: Generator[T, None, None], members: StateGroup) -> Generator[T, None, None]:
     """Yield ``items``, which are made with a private copy of the members' states. Other code sees no change."""
     own = None
     with contextlib.closing(items):

@@ -53,7 +53,7 @@ def derive_key(key: int, *numbers: int) -> int:
     return key
 
 
-class Generators:
+class StateGroup:
     """A group of RNGs, and of objects with a ``state_dict``, whose states are saved and restored together.
 
     Attributes:
@@ -65,7 +65,7 @@ class Generators:
         self.rng_count = len(self.members)
 
     @classmethod
-    def stored_on(cls, *owners: Any) -> "Generators":
+    def stored_on(cls, *owners: Any) -> "StateGroup":
         """The RNGs that are attributes of ``owners``, such as a sampler's ``generator``."""
         values = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
         return cls({id(value): value for value in values if is_generator(value)}.values())
@@ -115,8 +115,8 @@ def is_same_state(first: Any, second: Any) -> bool:
         return len(first) == len(second) and all(map(is_same_state, first, second))
 
 
-NO_RNGS = Generators([])
-GLOBAL_RNGS = Generators([random, np.random, torch.default_generator])
+NO_RNGS = StateGroup([])
+GLOBAL_RNGS = StateGroup([random, np.random, torch.default_generator])
 
 
 def reseed(key: int, number: int) -> None:
@@ -142,7 +142,7 @@ def reseed_each(generators: Iterable[Any], key: int) -> None:
 
 
 @contextlib.contextmanager
-def seed_scope(rngs: Generators, device: torch.device | None = None) -> Iterator[Callable[[int, int], None]]:
+def seed_scope(rngs: StateGroup, device: torch.device | None = None) -> Iterator[Callable[[int, int], None]]:
     """Yield a function ``seed(key, number)``, and restore all that it seeds at the end of the block.
 
     The function seeds ``rng()``, the RNG of a CUDA ``device``, and ``rngs``, which is NO_RNGS or GLOBAL_RNGS.

@@ -19,7 +19,7 @@ from torch.utils.data import IterableDataset
 from torchpipe.data import hugging_face, seeding
 from torchpipe.data.collate import copied, to_tensor
 from torchpipe.data.dataset_tree import with_wrapped
-from torchpipe.data.seeding import Generators, derive_key
+from torchpipe.data.seeding import StateGroup, derive_key
 from torchpipe.data.table import as_table, is_feed, is_indexed
 from torchpipe.distributed import ranks
 from torchpipe.utils.errors import PipelineError, whole_number
@@ -132,7 +132,7 @@ class _SourceIterator:
         # Before the first item the state is that of an earlier iteration, which must not be continued.
         if not self.taken and is_feed(source):
             state["done"] = True
-        if self.taken or isinstance(source, DerivedStream) or not Generators([source]).are_at([state]):
+        if self.taken or isinstance(source, DerivedStream) or not StateGroup([source]).are_at([state]):
             source.load_state_dict(state)
 
     def _open(self) -> Iterator[Any]:

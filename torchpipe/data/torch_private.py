@@ -20,7 +20,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from torchpipe.data import held_state
-from torchpipe.data.seeding import NO_RNGS, Generators, reseed_each
+from torchpipe.data.seeding import NO_RNGS, StateGroup, reseed_each
 from torchpipe.utils.errors import warn
 from torchpipe.utils.signals import unhandled_preemption_signals
 
@@ -86,7 +86,7 @@ def _init_worker(initialize: Callable[[int], None] | None, collate: Any, number:
     before = own.get()
     if initialize is not None:
         initialize(number)
-    reseed_each((each for each, state in zip(own.members, before) if Generators([each]).are_at([state])), info.seed)
+    reseed_each((each for each, state in zip(own.members, before) if StateGroup([each]).are_at([state])), info.seed)
 
 
 def _end_with_parent() -> None:

@@ -9,7 +9,6 @@ from typing import Any, Protocol
 from torchpipe.distributed import ranks
 from torchpipe.state.snapshot import Snapshot
 from torchpipe.storage.frozen import FrozenWeights
-from torchpipe.utils.errors import WriteFailed as WriteFailed
 from torchpipe.utils.modules import overlap, tie
 
 

@@ -118,7 +118,7 @@ class Epoch(Operation):
         runner.start_over()  # a summary must cover a whole pass, and the weights may have changed since
         runner.prepare(epochs=None, updates=None)
         with runner.boundary.signals.deferred():
-            runner.go(one_round=True)
+            runner.go(one_epoch=True)
         if runner.run.diverged:
             warn(f"This pass was abandoned, and its summary is empty. {runner.run.stop_reason}.")
         return {} if runner.output is SKIP else dict(runner.output)

@@ -62,7 +62,7 @@ class NotebookDisplay(Display):
         self._epoch = context.epoch
         self.show()
 
-    def end_round(self, epoch: int, summaries: Mapping[str, Any]) -> None:
+    def end_epoch(self, epoch: int, summaries: Mapping[str, Any]) -> None:
         self._epoch_began = time.monotonic()
         self._seconds_per_epoch = (self._epoch_began - self._began) / (epoch + 1 - self._first_epoch)
 

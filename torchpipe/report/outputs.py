@@ -165,10 +165,10 @@ class Outputs:
         for logger in self._loggers:
             logger.record(Record(f"{scope.name}/{name}", value, "scalar", self._run.axis, self._run.epoch))
 
-    def end_round(self, summaries: Mapping[str, Any]) -> None:
+    def end_epoch(self, summaries: Mapping[str, Any]) -> None:
         """Report the end of the current epoch, or of AtEnd."""
         run = self._run
-        self.progress.end_round(run.epoch, summaries)
+        self.progress.end_epoch(run.epoch, summaries)
         if self._write_log is not None:
             what = "AtEnd" if self.progress.is_at_end else f"epoch {run.epoch + 1}"
             self._write_log(f"{what} is over, at step {run.step}: {numbers_line(summaries)}")

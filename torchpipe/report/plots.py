@@ -72,7 +72,7 @@ def figure_of(histories: Mapping[str, Curves], names: Sequence[str], skip: int =
         axes.xaxis.get_major_locator().set_params(integer=True, nbins=6, min_n_ticks=1)
         if log:
             axes.set_yscale("log")
-        dress(axes, quantity, "step" if by_step else "epoch")
+        style_axes(axes, quantity, "step" if by_step else "epoch")
     return figure
 
 
@@ -120,7 +120,7 @@ def _automatic(history: Curves) -> Any:
     return getattr(history, "_unasked", None) or ()
 
 
-def dress(axes: Any, title: str, x_label: str) -> None:
+def style_axes(axes: Any, title: str, x_label: str) -> None:
     """Add the title, the x label, a grid and a legend. Dollar signs in users' names are not parsed as math."""
     axes.set_title(printable(title), fontsize=10, parse_math=False)
     axes.set_xlabel(x_label, fontsize=9)

@@ -41,7 +41,7 @@ class Display:
     def show(self) -> None:
         """Called about twice a second during an epoch, right after logged values were read."""
 
-    def end_round(self, epoch: int, summaries: Mapping[str, Any]) -> None:
+    def end_epoch(self, epoch: int, summaries: Mapping[str, Any]) -> None:
         """``epoch``, counted from 0, has ended."""
 
     def begin_end(self) -> None:
@@ -77,7 +77,7 @@ class LineDisplay(Display):
         if self.context is not None and time.monotonic() - self._last_line >= LINE_SECONDS:
             self.say(f"{self.title(self.context.epoch)}  {self.batch_text(self.context)}  {numbers_line(self.latest)}")
 
-    def end_round(self, epoch: int, summaries: Mapping[str, Any]) -> None:
+    def end_epoch(self, epoch: int, summaries: Mapping[str, Any]) -> None:
         self.say(f"{self.title(epoch)}  {time.monotonic() - self._epoch_began:.1f}s  {numbers_line(summaries)}")
         self._epoch_began = self._last_line
 
@@ -122,7 +122,7 @@ class BarDisplay(Display):
             )
             self._draw(self.context.batch)
 
-    def end_round(self, epoch: int, summaries: Mapping[str, Any]) -> None:
+    def end_epoch(self, epoch: int, summaries: Mapping[str, Any]) -> None:
         if self._bar is not None:
             self._draw(self.total or self._bar.n)
 

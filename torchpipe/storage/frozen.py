@@ -23,9 +23,9 @@ from torchpipe.storage.files import FileVersion, file_version
 from torchpipe.storage.run_files import RunFiles
 from torchpipe.storage.shards import meta_tensor
 from torchpipe.utils.checksums import checksum, is_plain
-from torchpipe.utils.codec import TAG
 from torchpipe.utils.errors import CheckpointError
 from torchpipe.utils.modules import parameters_by_key, plain_weights
+from torchpipe.utils.state_dicts import TAG
 
 # Below either limit, a self-contained checkpoint is worth more than the disk space that a separate file saves.
 MIN_BYTES = 10_000_000

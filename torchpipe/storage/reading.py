@@ -16,10 +16,10 @@ from torchpipe.storage.checkpoint_files import DamagedFile, LoadedCheckpoint, li
 from torchpipe.storage.files import PathLike
 from torchpipe.storage.layout import CHECKPOINTS
 from torchpipe.storage.remote import RemoteFolder, connection_errors, url_of
-from torchpipe.utils.codec import decode
 from torchpipe.utils.errors import CheckpointError, PipelineError
 from torchpipe.utils.modules import keep_state_dtypes, load_plain_weights, parameters_of
 from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.state_dicts import decode
 
 M = TypeVar("M", bound=nn.Module)
 

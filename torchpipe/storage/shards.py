@@ -11,9 +11,8 @@ from torch import Tensor
 
 from torchpipe.distributed import ranks
 from torchpipe.storage.files import crc32, names_in
-from torchpipe.utils.codec import TAG
 from torchpipe.utils.errors import CheckpointError
-from torchpipe.utils.state_dicts import is_sharded
+from torchpipe.utils.state_dicts import TAG, is_sharded
 from torchpipe.utils.torch_private import DCP_METADATA_GLOBALS
 
 _METADATA_MODULES = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")

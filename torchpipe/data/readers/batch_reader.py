@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from torchpipe.data.fetcher import Batch
 from torchpipe.data.readers.position import Position
-from torchpipe.data.seeding import NO_RNGS, Generators
+from torchpipe.data.seeding import NO_RNGS, StateGroup
 from torchpipe.data.settings import Settings
 
 State = Mapping[str, Any]
@@ -46,7 +46,7 @@ class BatchReader(abc.ABC):
         """The datasets and samplers that may have ``set_epoch``."""
         return []
 
-    def order_state(self) -> Generators:
+    def order_state(self) -> StateGroup:
         """The RNGs and stateful samplers that set the order of a pass."""
         return NO_RNGS
 

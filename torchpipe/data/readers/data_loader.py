@@ -12,7 +12,7 @@ from torchpipe.data.readers.batch_reader import State
 from torchpipe.data.readers.position import Position, Purpose
 from torchpipe.data.readers.stream_sources import SeededIterator, StreamSource
 from torchpipe.data.readers.streamed import StreamReader
-from torchpipe.data.seeding import GLOBAL_RNGS, NO_RNGS, RANK_KEYS, Generators, derive_key
+from torchpipe.data.seeding import GLOBAL_RNGS, NO_RNGS, RANK_KEYS, StateGroup, derive_key
 from torchpipe.data.settings import Settings
 from torchpipe.data.streams import has_exact_state
 from torchpipe.data.table import length_of
@@ -44,12 +44,12 @@ class DataLoaderSource(StreamSource):
         # A loader with its own set_epoch passes the epoch on, but a second call does no harm.
         return [self.loader, *with_wrapped(self.loader.dataset), *self.settings.samplers]
 
-    def order_state(self) -> Generators:
+    def order_state(self) -> StateGroup:
         if self.has_state:
             return NO_RNGS
         loader = self.loader
         parts = held_state.find(dataset=loader.dataset, collate=loader.collate_fn) if self.is_map_style else {}
-        return Generators.stored_on(*self.epoch_targets()).with_states_of(*self.settings.samplers, *parts.values())
+        return StateGroup.stored_on(*self.epoch_targets()).with_states_of(*self.settings.samplers, *parts.values())
 
     def before_open(self, *, new_pass: bool) -> None:
         loader = self.data
@@ -85,7 +85,7 @@ class DataLoaderSource(StreamSource):
 
     def _open_shard(self, key: int | None) -> SeededIterator:
         position, sharding, order = self.position, self.position.sharding, self.order_state()
-        with position.drawing_order(Generators([*GLOBAL_RNGS.members, *order.members]), new_pass=self._is_new_pass):
+        with position.drawing_order(StateGroup([*GLOBAL_RNGS.members, *order.members]), new_pass=self._is_new_pass):
             seed, *batches = SeededIterator(self._draw_pass, key).items
             after = order.get()
         if position.world_size_changed and position.training:

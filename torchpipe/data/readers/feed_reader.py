@@ -10,7 +10,7 @@ from torchpipe.data import held_state
 from torchpipe.data.collate import copied
 from torchpipe.data.fetcher import Batch
 from torchpipe.data.readers.batch_reader import BatchReader, State
-from torchpipe.data.seeding import BATCH_KEYS, GLOBAL_RNGS, NO_RNGS, Generators, derive_key, seed_scope
+from torchpipe.data.seeding import BATCH_KEYS, GLOBAL_RNGS, NO_RNGS, StateGroup, derive_key, seed_scope
 from torchpipe.distributed import ranks
 from torchpipe.upgrade.data_positions import upgrade_position
 from torchpipe.utils.errors import CheckpointError
@@ -54,7 +54,7 @@ class FeedReader:
         if self._batches is None:
             self._batches = self._run()
             if self.position.purpose.is_detached and (parts := self._stateful_parts()):
-                self._batches = held_state.with_private_state(self._batches, Generators(parts.values()))
+                self._batches = held_state.with_private_state(self._batches, StateGroup(parts.values()))
         return self._batches
 
     def rest(self) -> Iterator[Batch]:
@@ -115,7 +115,7 @@ class FeedReader:
                 loading.set(before[0])
                 before.clear()
 
-    def _transformed(self, batch: Any, transforming: Generators) -> Any:
+    def _transformed(self, batch: Any, transforming: StateGroup) -> Any:
         """Apply ``batch_transform``, seeded by the position. After an exception its state is as before."""
         settings, position = self.settings, self.position
         assert settings.batch_transform is not None
@@ -153,7 +153,7 @@ class FeedReader:
         """The RNGs and objects with a ``state_dict`` in the dataset and the transforms, by name."""
         return held_state.find(**self._loaders) | held_state.find(batch_transform=self.settings.batch_transform)
 
-    def _rewindable(self) -> Generators:
+    def _rewindable(self) -> StateGroup:
         """The parts whose state must be recorded before each batch. Workers change only their own copies."""
         if self.position.purpose.is_detached or self.settings.workers:
             return NO_RNGS
@@ -193,7 +193,7 @@ class FeedReader:
             self.position.announce_epoch(inner.epoch_targets(), epoch)
         identity = inner.identity()
         if identity != saved["data"] and (saved["parts"] or saved["samplers"]):
-            with Generators([*inner.order_state().members, *self._stateful_parts().values()]).borrowed():
+            with StateGroup([*inner.order_state().members, *self._stateful_parts().values()]).borrowed():
                 self._load_parts(saved)
                 identity = inner.identity()
         for name, own in identity.items():

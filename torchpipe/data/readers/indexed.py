@@ -11,7 +11,7 @@ from torchpipe.data.dataset_tree import with_wrapped
 from torchpipe.data.fetcher import Batch, FetchJob
 from torchpipe.data.readers.batch_reader import BatchReader, State
 from torchpipe.data.readers.position import Position
-from torchpipe.data.seeding import GLOBAL_RNGS, NO_RNGS, SOURCE_KEYS, Generators, derive_key, seed_scope
+from torchpipe.data.seeding import GLOBAL_RNGS, NO_RNGS, SOURCE_KEYS, StateGroup, derive_key, seed_scope
 from torchpipe.data.settings import Settings
 from torchpipe.data.table import Rows, cpu_tensors, length_of
 from torchpipe.utils.errors import PipelineError
@@ -100,8 +100,8 @@ class IndexedReader(BatchReader):
     def epoch_targets(self) -> list[Any]:
         return [*with_wrapped(self.settings.source), *self._samplers]
 
-    def order_state(self) -> Generators:
-        return Generators.stored_on(*self._samplers).with_states_of(*self._samplers) if self._samplers else NO_RNGS
+    def order_state(self) -> StateGroup:
+        return StateGroup.stored_on(*self._samplers).with_states_of(*self._samplers) if self._samplers else NO_RNGS
 
     def prepare(self) -> None:
         self.settings.store_samples(together=self.position.sharding.communicates)

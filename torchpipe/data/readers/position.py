@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from torchpipe.data.dataset_tree import call_set_epoch
-from torchpipe.data.seeding import RANK_KEYS, Generators, derive_key
+from torchpipe.data.seeding import RANK_KEYS, StateGroup, derive_key
 from torchpipe.data.settings import Passes
 from torchpipe.distributed import ranks
 
@@ -100,7 +100,7 @@ class Position:
         return call_set_epoch(targets, epoch, force=is_new)
 
     @contextlib.contextmanager
-    def drawing_order(self, generators: Generators, *, new_pass: bool) -> Iterator[None]:
+    def drawing_order(self, generators: StateGroup, *, new_pass: bool) -> Iterator[None]:
         """Run a block that draws the order of the pass, so that every rank and every resume gets the same order."""
         if new_pass:
             own = generators.get()

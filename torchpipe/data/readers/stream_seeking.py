@@ -12,7 +12,7 @@ from torchpipe.data.fetcher import FetchJob
 from torchpipe.data.readers.batch_reader import State
 from torchpipe.data.readers.position import Purpose
 from torchpipe.data.readers.stream_sources import SeededIterator, StreamSource
-from torchpipe.data.seeding import GLOBAL_RNGS, SOURCE_KEYS, Generators, derive_key
+from torchpipe.data.seeding import GLOBAL_RNGS, SOURCE_KEYS, StateGroup, derive_key
 from torchpipe.utils import rng_state
 from torchpipe.utils.errors import CheckpointError, warn
 
@@ -115,7 +115,7 @@ class ReplayStream:
                     stack.enter_context(rng_state.preserved())
                 if not (position.training and (new_pass or saved_is_ahead)):
                     stack.enter_context(order.borrowed())
-                every = Generators([*GLOBAL_RNGS.members, *order.members])
+                every = StateGroup([*GLOBAL_RNGS.members, *order.members])
                 every.set(position.start_rng)
                 iterator = inner.open()
                 if is_positioned:
@@ -154,7 +154,7 @@ class ReplayStream:
     def _step(self) -> int:
         return self.source.unit * self.position.sharding.world_size
 
-    def next_step(self, order: Generators) -> list[Any]:
+    def next_step(self, order: StateGroup) -> list[Any]:
         """Read one step. ``order`` is the source's ``order_state()``, which is too slow to find for each batch."""
         if not self.evaluation_rng:
             return self._read_step(order)
@@ -163,10 +163,10 @@ class ReplayStream:
             self.evaluation_rng = order.get()
         return step
 
-    def _read_step(self, order: Generators) -> list[Any]:
+    def _read_step(self, order: StateGroup) -> list[Any]:
         if self._open_rng is not None:
             # A DataLoader draws its order only now. In a mapping, another loader may have drawn since this one opened.
-            every = Generators([*GLOBAL_RNGS.members, *order.members])
+            every = StateGroup([*GLOBAL_RNGS.members, *order.members])
             count = len(GLOBAL_RNGS.members) + order.rng_count
             self._first_read_rng = None if every.are_at(self._open_rng) else every.get()[:count]
             self._open_rng = None
@@ -247,7 +247,7 @@ class StatefulStream:
         torch_rng = torch.get_rng_state() if iterator.key is None else None
         return {"state": state, "key": iterator.key, "index": iterator.index, "torch_rng": torch_rng}
 
-    def next_step(self, order: Generators) -> list[Any]:
+    def next_step(self, order: StateGroup) -> list[Any]:
         self._is_unread = False
         return self.inner.next_step(order)
 

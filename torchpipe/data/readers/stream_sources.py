@@ -12,7 +12,7 @@ from torchpipe.data.hugging_face import is_shuffled_stream
 from torchpipe.data.peekable import Peekable
 from torchpipe.data.readers.batch_reader import State
 from torchpipe.data.readers.position import Position, Purpose
-from torchpipe.data.seeding import GLOBAL_RNGS, NO_RNGS, SOURCE_KEYS, Generators, seed_scope
+from torchpipe.data.seeding import GLOBAL_RNGS, NO_RNGS, SOURCE_KEYS, StateGroup, seed_scope
 from torchpipe.data.settings import Settings
 from torchpipe.data.streams import DerivedStream, Shuffled, copy_for_reader, has_exact_state, is_one_shot
 from torchpipe.utils import rng_state
@@ -74,10 +74,10 @@ class StreamSource(abc.ABC):
         """The datasets and samplers that may have ``set_epoch``."""
         return with_wrapped(self.data)
 
-    def order_state(self) -> Generators:
+    def order_state(self) -> StateGroup:
         """The RNGs that set the order, except those that the data's own ``state_dict`` covers."""
         parts = self.epoch_targets()
-        return Generators.stored_on(*(part for part in parts if not (self.has_state and has_exact_state(part))))
+        return StateGroup.stored_on(*(part for part in parts if not (self.has_state and has_exact_state(part))))
 
     def before_open(self, *, new_pass: bool) -> None:
         """Called before the data is given its state and its epoch."""

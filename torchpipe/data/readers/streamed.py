@@ -9,7 +9,7 @@ from torchpipe.data.fetcher import Batch
 from torchpipe.data.readers.batch_reader import BatchReader, State
 from torchpipe.data.readers.stream_seeking import ReplayStream, ShardedStream, StatefulStream
 from torchpipe.data.readers.stream_sources import StreamSource
-from torchpipe.data.seeding import Generators
+from torchpipe.data.seeding import StateGroup
 from torchpipe.data.table import length_of
 from torchpipe.utils.errors import CheckpointError
 
@@ -55,7 +55,7 @@ class StreamReader(BatchReader):
     def epoch_targets(self) -> list[Any]:
         return self.source.epoch_targets()
 
-    def order_state(self) -> Generators:
+    def order_state(self) -> StateGroup:
         return self.source.order_state()
 
     @property

@@ -11,7 +11,7 @@ from torchpipe.data.dataset_tree import call_set_epoch, with_wrapped
 from torchpipe.data.fetcher import Batch, Fetcher, FetchJob
 from torchpipe.data.readers.batch_reader import State
 from torchpipe.data.readers.stream_sources import SeededIterator, StreamSource
-from torchpipe.data.seeding import RANK_KEYS, SOURCE_KEYS, Generators, derive_key, reseed_each
+from torchpipe.data.seeding import RANK_KEYS, SOURCE_KEYS, StateGroup, derive_key, reseed_each
 from torchpipe.data.settings import Settings
 from torchpipe.data.streams import Shuffled
 from torchpipe.data.torch_private import WorkerInfoSpy
@@ -68,7 +68,7 @@ class _WorkerShard:
             found = held_state.reachable_rngs(self.data)
             self.own_rngs = list(zip(found.members, found.get()))
         for generator, initial in self.own_rngs:
-            Generators([generator]).set([initial])
+            StateGroup([generator]).set([initial])
             if epoch:
                 reseed_each([generator], derive_key(int(stable_hash(initial, code=False), 16), epoch))
 
