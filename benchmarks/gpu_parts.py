@@ -103,7 +103,7 @@ def one_rank(device, small):
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     with (
-        mock.patch("torchpipe.loop.runner.team_for", MultiProcess),
+        mock.patch("torchpipe.loop.runner.process_group_for", MultiProcess),
         mock.patch.object(nn.parallel, "DistributedDataParallel", Counting),
     ):
         torch.testing.assert_close(trained(device), expected, rtol=1e-4, atol=1e-4)

@@ -1,6 +1,8 @@
 """The package's files that one batch of the README's chain runs, and one checkpoint: ``python -m tests.paths``."""
 
 import collections
+import itertools
+import queue
 import sys
 import tempfile
 from pathlib import Path
@@ -15,20 +17,19 @@ PACKAGE = Path(tp.__file__).parent
 
 def calls_between_two_batches(folder, every):
     """The functions that run from the start of the sixth batch to the start of the seventh, by file."""
-    calls = collections.defaultdict(list)
+    seen = queue.SimpleQueue()  # a checkpoint would save a list that the model's forward can reach
 
     def record(frame, event, _):
         path = Path(frame.f_code.co_filename)
         if event == "call" and path.is_relative_to(PACKAGE):
-            calls[path.relative_to(PACKAGE).as_posix()].append(frame.f_code.co_qualname)
+            seen.put((path.relative_to(PACKAGE).as_posix(), frame.f_code.co_qualname))
 
     class Net(torch.nn.Linear):
         def forward(self, inputs):
-            seen.append(None)
-            sys.setprofile(record if len(seen) == 6 else None)
+            sys.setprofile(record if next(batch_numbers) == 6 else None)
             return super().forward(inputs)
 
-    net, seen = Net(8, 2), []
+    net, batch_numbers = Net(8, 2), itertools.count(1)
     opt = torch.optim.AdamW(net.parameters(), lr=0.01)
     data = tp.Feed((torch.randn(2000, 8), torch.randint(2, (2000,))), 64, shuffle=True)
     step = tp.Step(torch.nn.CrossEntropyLoss(), device="auto") ** tp.Select("loss")
@@ -36,6 +37,10 @@ def calls_between_two_batches(folder, every):
     train = tp.Epoch(step**learn ** tp.Mean() ** tp.Log("loss"), net, data)
     with mock.patch("torchpipe.report.outputs.REFRESH_SECONDS", 3600):  # the display goes by the clock
         tp.Loop(train, epochs=1, run_dir=tp.RunDir(folder, every=every, source=False), progress=False).run()
+    calls = collections.defaultdict(list)
+    while not seen.empty():
+        file, name = seen.get()
+        calls[file].append(name)
     return calls
 
 

@@ -68,10 +68,11 @@ def test_no_loose_module_holds_logic():
         assert {type(statement) for statement in tree.body} == {ast.Expr, ast.ImportFrom, ast.Assign}
 
 
-def test_a_batch_passes_through_few_files(tmp_path):
+def test_a_batch_and_a_checkpoint_pass_through_few_files(tmp_path):
     batch, checkpoint = paths(tmp_path)
     assert "core/plan.py" in batch and "storage/checkpoint_files.py" in checkpoint
     assert len(batch) <= 12
+    assert len(checkpoint) <= 24
 
 
 def test_the_tools_subclass_no_loop():

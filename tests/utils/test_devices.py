@@ -64,6 +64,7 @@ def simulated():
     assert 0 < reads[0] <= reads[1] < 40  # logged values are also read twice a second
     check_resume(sim.device, plain_net)
     check_mean_of_a_number_and_then_tensors(sim.device)
+    check_a_learning_rate_that_is_a_tensor_stays_on_its_device(sim.device)
 
 
 def check_mean_of_a_number_and_then_tensors(device):
@@ -72,6 +73,17 @@ def check_mean_of_a_number_and_then_tensors(device):
 
     chain = tp.Step(forward=penalty, device=device) ** tp.Mean() ** tp.Log("penalty")
     assert tp.Epoch(chain, plain_net(), tp.Feed(samples(32), 8)).run()["penalty"] == 3
+
+
+def check_a_learning_rate_that_is_a_tensor_stays_on_its_device(device):
+    def loop_and_optimizer():
+        net = plain_net().to(device)
+        optimizer = sgd(net, torch.tensor(0.1, device=device))
+        return tp.Loop(tp.Epoch(step() ** learn(optimizer), net, batches())), optimizer
+
+    (first, _), (second, optimizer) = loop_and_optimizer(), loop_and_optimizer()
+    second.load_state_dict(first.state_dict())
+    assert optimizer.param_groups[0]["lr"].device.type == torch.device(device).type
 
 
 def a_pinned_buffer_is_refilled_only_after_its_copy():
@@ -142,3 +154,4 @@ def test_on_cuda():
     check_equals_cpu("cuda")
     check_resume("cuda", noisy_net)
     check_mean_of_a_number_and_then_tensors("cuda")
+    check_a_learning_rate_that_is_a_tensor_stays_on_its_device("cuda")

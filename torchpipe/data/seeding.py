@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from torchpipe.utils.rng_state import is_generator, set_state_of, state_of
+from torchpipe.utils.rng_state import cuda_generators, is_generator, set_state_of, state_of
 from torchpipe.utils.state_dicts import has_state
 
 _MASK = 2**64 - 1
@@ -150,7 +150,7 @@ def seed_scope(rngs: StateGroup, device: torch.device | None = None) -> Iterator
     on_device = []
     if device is not None and device.type == "cuda":
         torch.cuda.init()
-        on_device = [torch.cuda.default_generators[device.index]]
+        on_device = [cuda_generators()[device.index]]
 
     def seed(key: int, number: int) -> None:
         if rngs is GLOBAL_RNGS:

@@ -76,6 +76,7 @@ def restored(roots: list[Any], skip: Sequence[Any] = ()) -> Iterator[Rollback]:
     """After the block, restore the global RNG state and all that can be reached from ``roots``."""
     # A faulty state_dict must not end a check, whose job is to find faults.
     with rng_state.preserved(), Rollback(ignore=(Exception,)) as rollback:
+        rollback.callback(rng_state.reseed_cudnn_dropout)
         rollback.snapshot_reachable(roots, skip)
         yield rollback
 

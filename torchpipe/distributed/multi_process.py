@@ -132,7 +132,7 @@ class MultiProcess(ProcessGroup):
         with rng_state.preserved():
             rng_state.set_state({name: state for name, state in first.items() if name != "cuda"})
             if first_on_gpu is not None:
-                torch.cuda.set_rng_state(first_on_gpu, device)
+                rng_state.cuda_generators()[device.index].set_state(first_on_gpu)
             yield
 
     def reducer(self, parameters: Callable[[], list[Tensor]], node: int) -> GradientReducer:

@@ -1,4 +1,4 @@
-"""The Logger base class, the wrapper that keeps a failing logger from ending a run, and flattening hyperparameters."""
+"""The Logger base class, and flattening hyperparameters for it."""
 
 import argparse
 import dataclasses
@@ -9,10 +9,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from torchpipe.core.metrics_buffer import Record
-from torchpipe.loggers import media
-from torchpipe.utils.errors import PipelineError, warn
-from torchpipe.utils.redaction import redact_mapping, redact_value, redacting_errors, remember_global_secrets
+from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.redaction import redact_mapping, redact_value, remember_global_secrets
 from torchpipe.utils.reprs import short_repr
 
 Status = Literal["finished", "stopped", "interrupted", "diverged", "failed"]
@@ -59,51 +57,6 @@ class Logger:
 
     def close(self) -> None:
         """Called when ``run()`` returns. If ``run()`` is called again, so is ``open``."""
-
-
-class GuardedLogger:
-    """Wraps a logger. A failure to open is an error. After that, the first failure of each method is only a warning."""
-
-    def __init__(self, logger: Logger) -> None:
-        self.logger = logger
-        self._warned: set[str] = set()
-
-    def open(self, run_id: str, step: int) -> None:
-        try:
-            with redacting_errors():
-                self.logger.identify(run_id)
-                self.logger.open(step)
-        except Exception as error:
-            raise PipelineError(
-                f"The logger {type(self.logger).__name__} could not be opened, so nothing was trained: {error!r}.",
-                "Repair it, or take it out of loggers=.",
-            ) from error
-
-    def call(self, method: str, *args: Any) -> None:
-        try:
-            getattr(self.logger, method)(*args)
-        except Exception as error:
-            self._warn_once(method, error)
-
-    def record(self, record: Record) -> None:
-        """Convert a logged value, and pass it to the logger's method for its kind."""
-        name, value, kind, step, epoch = record
-        method = "image" if kind == "figure" else kind
-        # Preparing a value may copy it from the device, which is a waste for a logger that would drop it.
-        if method is None or getattr(type(self.logger), method) is getattr(Logger, method):
-            return
-        try:
-            prepared = media.PREPARE[kind](value)
-            if prepared is not None:
-                getattr(self.logger, method)(name, prepared, step, epoch)
-        except Exception as error:
-            self._warn_once(f"{method}({name!r})", error)
-
-    def _warn_once(self, what: str, error: Exception) -> None:
-        method = what.partition("(")[0]
-        if method not in self._warned:
-            self._warned.add(method)
-            warn(f"The logger {type(self.logger).__name__} failed in {what}, and the run continues: {error!r}")
 
 
 def _as_mapping(value: Any) -> Mapping[Any, Any] | None:

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 from torch import Tensor
 
 from torchpipe.loggers import media
-from torchpipe.loggers.base import GuardedLogger, Logger, Status
+from torchpipe.loggers.base import Logger, Status
 from torchpipe.storage import manifest
 from torchpipe.storage.files import PathLike, csv_text, encodable
 from torchpipe.storage.layout import EVENT_FILE_TAG, METRICS, METRICS_COLUMNS
@@ -18,9 +18,9 @@ from torchpipe.storage.remote import url_of
 from torchpipe.utils.errors import PipelineError, require
 
 
-def run_folder_loggers(folder: Path, directions: Callable[[], Mapping[str, str]]) -> list[GuardedLogger]:
+def run_folder_loggers(folder: Path, directions: Callable[[], Mapping[str, str]]) -> list[Logger]:
     """The loggers of a run folder. ``directions`` gives "min" or "max" for each logged name where that is known."""
-    return list(map(GuardedLogger, (TensorBoard(folder), CSV(folder / METRICS), RunStatus(folder, directions))))
+    return [TensorBoard(folder), CSV(folder / METRICS), RunStatus(folder, directions)]
 
 
 class RunStatus(Logger):

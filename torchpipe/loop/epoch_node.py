@@ -161,7 +161,7 @@ class EpochNode(PassNode[EpochSettings]):
             "summary": storable_part(scope.summary),
             "generators": self.mode.rng_states,
             "data": self.cursor.state_dict(),
-            "buffers": scope.process_group.state_dict(),
+            "buffers": scope.process_group.state_dict() if scope.process_group.size > 1 else None,
             "capture": None if scope.backend is None else scope.backend.state_dict(),
         }
 

@@ -9,13 +9,13 @@ from torchpipe.core.editing import Editor
 from torchpipe.core.operation import Operand, Operation, Pipeline, as_operator
 from torchpipe.core.outline import outline
 from torchpipe.distributed import ranks
-from torchpipe.loggers.base import GuardedLogger, flat_hparams
+from torchpipe.loggers.base import flat_hparams
 from torchpipe.loggers.local import run_folder_loggers
 from torchpipe.loggers.plain import as_logger
 from torchpipe.loop.on_disk import OnDisk
 from torchpipe.loop.runner import Runner
 from torchpipe.report.history import History
-from torchpipe.report.outputs import display_for
+from torchpipe.report.outputs import GuardedLogger, display_for
 from torchpipe.storage import layout, manifest
 from torchpipe.storage.files import PathLike
 from torchpipe.storage.run_folder import RunDir, RunFolder
@@ -166,7 +166,8 @@ class Loop:
             stack.enter_context(runner.outputs.opened(self._loggers, display, None))
         else:
             # The folder's loggers open last: from then on, the folder counts as holding a run.
-            loggers = [*self._loggers, *run_folder_loggers(folder.path, runner.recorder.known_directions)]
+            own = run_folder_loggers(folder.path, runner.recorder.known_directions)
+            loggers = [*self._loggers, *map(GuardedLogger, own)]
             changing = [folder.path / layout.MANIFEST]
             stack.enter_context(runner.outputs.opened(loggers, display, folder.logs.note, changing))
         if self.hparams:

@@ -9,7 +9,7 @@ from torchpipe.core.node import CopiedNode, Node
 from torchpipe.core.operation import Operation
 from torchpipe.core.traits import Traits
 from torchpipe.loggers import TensorBoard
-from torchpipe.loggers.base import GuardedLogger
+from torchpipe.report.outputs import GuardedLogger
 from torchpipe.utils.errors import PipelineError, one_of
 
 

@@ -26,8 +26,9 @@ from torchpipe.ops.item_counts import (
     is_causal,
     labels_that_count,
 )
+from torchpipe.utils import rng_state
 from torchpipe.utils.batches import samples_in, targets_of
-from torchpipe.utils.devices import Device, resolve_device
+from torchpipe.utils.devices import Device, named_roots, resolve_device
 from torchpipe.utils.errors import PipelineError, one_of, warn
 from torchpipe.utils.modules import unwrap
 from torchpipe.utils.nested import tensors
@@ -125,6 +126,11 @@ class Step(Operation):
         if self.__forward is None:
             return StepNode(self, self.__device)
         return StepNode(self, self.__device, is_opaque=True, returns_step_output=False)
+
+
+def _has_rnn_dropout(module: Any) -> bool:
+    layers = (layer for root in named_roots(module).values() for layer in root.modules())
+    return any(isinstance(layer, torch.nn.RNNBase) and layer.dropout and layer.num_layers > 1 for layer in layers)
 
 
 def default_forward(module: Any, sample: Any, criterion: Any, compute: Any) -> tuple[Any, Any, Any]:
@@ -285,7 +291,15 @@ class StepNode(ModelNode[Step]):
         self._run = self.run_eagerly if backend is None else backend.forward(self.number)
         self._is_plain = self.autocast is None and backend is None
         self._gets_slices = any(owner.traits.repeats for owner in owners(self))
+        if self.scope.training and _has_rnn_dropout(self.scope.module):
+            return self._forward_with_resumable_dropout
         return self._forward
+
+    def _forward_with_resumable_dropout(self, data: Any) -> Any:
+        """No checkpoint can hold the dropout state of cuDNN's RNNs. Drawing it for each batch costs a host sync."""
+        if torch.are_deterministic_algorithms_enabled() or getattr(self.scope.run.files, "folder", None):
+            rng_state.reseed_cudnn_dropout()
+        return self._forward(data)
 
     def _forward(self, data: Any) -> Any:
         scope = self.scope

@@ -201,6 +201,9 @@ class Recorder:
         """Whether "min" or "max" is best, for each logged name for which that is known."""
         return {name: direction for name, direction in self.history._directions.items() if direction}
 
+    def load_directions(self, directions: Mapping[str, Direction]) -> None:
+        self.history._directions = dict(directions)
+
     def automatic(self) -> "Recorder":
         """A Recorder for the values that are logged automatically, such as learning rates."""
         return Recorder(self.history._automatic())

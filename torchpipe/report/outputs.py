@@ -11,13 +11,15 @@ from torchpipe.core.context import Run, Scope
 from torchpipe.core.metrics_buffer import MetricsBuffer, Record
 from torchpipe.core.plan import Plan
 from torchpipe.core.process_group import Totals
-from torchpipe.loggers.base import GuardedLogger, Status
+from torchpipe.loggers import media
+from torchpipe.loggers.base import Logger, Status
 from torchpipe.report.history import History
 from torchpipe.report.notebook import NotebookDisplay, in_notebook
 from torchpipe.report.progress import BarDisplay, Display, LineDisplay, numbers_line
 from torchpipe.storage.run_files import new_id
+from torchpipe.utils.errors import PipelineError, warn
 from torchpipe.utils.modules import learning_rates
-from torchpipe.utils.redaction import redact
+from torchpipe.utils.redaction import redact, redacting_errors
 
 REFRESH_SECONDS = 0.5
 FLUSH_SECONDS = 5.0
@@ -29,6 +31,51 @@ def display_for(run: Run, history: History) -> Display:
         return NotebookDisplay(run, history)
     in_terminal = getattr(sys.stderr, "isatty", bool)()
     return BarDisplay(run) if in_terminal else LineDisplay(run)
+
+
+class GuardedLogger:
+    """Wraps a logger. A failure to open is an error. After that, the first failure of each method is only a warning."""
+
+    def __init__(self, logger: Logger) -> None:
+        self.logger = logger
+        self._warned: set[str] = set()
+
+    def open(self, run_id: str, step: int) -> None:
+        try:
+            with redacting_errors():
+                self.logger.identify(run_id)
+                self.logger.open(step)
+        except Exception as error:
+            raise PipelineError(
+                f"The logger {type(self.logger).__name__} could not be opened, so nothing was trained: {error!r}.",
+                "Repair it, or take it out of loggers=.",
+            ) from error
+
+    def call(self, method: str, *args: Any) -> None:
+        try:
+            getattr(self.logger, method)(*args)
+        except Exception as error:
+            self._warn_once(method, error)
+
+    def record(self, record: Record) -> None:
+        """Convert a logged value, and pass it to the logger's method for its kind."""
+        name, value, kind, step, epoch = record
+        method = "image" if kind == "figure" else kind
+        # Preparing a value may copy it from the device, which is a waste for a logger that would drop it.
+        if method is None or getattr(type(self.logger), method) is getattr(Logger, method):
+            return
+        try:
+            prepared = media.PREPARE[kind](value)
+            if prepared is not None:
+                getattr(self.logger, method)(name, prepared, step, epoch)
+        except Exception as error:
+            self._warn_once(f"{method}({name!r})", error)
+
+    def _warn_once(self, what: str, error: Exception) -> None:
+        method = what.partition("(")[0]
+        if method not in self._warned:
+            self._warned.add(method)
+            warn(f"The logger {type(self.logger).__name__} failed in {what}, and the run continues: {error!r}")
 
 
 class Outputs:

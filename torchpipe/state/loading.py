@@ -255,7 +255,7 @@ class CheckpointLoader:
             run.metrics_buffer.round = {}
         for key, extra in snapshot.extras.items():
             extra.load_state_dict(self._decode(state[key], device))
-        snapshot.recorder.history._directions = {name: each for name, each in state["directions"].items() if each}
+        snapshot.recorder.load_directions(state["directions"])
         snapshot.recorder.history.stop_reason = run.stop_reason
         if "ending" in state:
             # Its weights are listed by the positions of the modules.

@@ -141,7 +141,7 @@ class Snapshot:
             "chain": [(entry.name, entry.log) for entry in self.entries],
             "ranks": ranks.gather(of_this_rank),
             "round": encoder.encode(storable_part(run.metrics_buffer.round), "the epoch's summaries"),
-            "directions": dict(self.recorder.history._directions),
+            "directions": self.recorder.known_directions(),
             "script": {
                 "settings": self.describe(),
                 "stages": self.stage_names,

@@ -181,6 +181,10 @@ class TrackedOptimizer(Tracked):
         groups = self.value.param_groups
         yield
         for group, loaded in zip(groups, [dict(group) for group in self.value.param_groups]):
+            for key, own in group.items():
+                # A learning rate that is a tensor was saved from the CPU, and a fused kernel needs it on its device.
+                if isinstance(own, Tensor) and isinstance(loaded.get(key), Tensor):
+                    loaded[key] = loaded[key].to(own.device)
             refill(group, loaded)
         if not isinstance(getattr(type(self.value), "param_groups", None), property):
             self.value.param_groups = groups

@@ -42,12 +42,25 @@ def set_state_of(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
+def cuda_generators() -> list[torch.Generator]:
+    """A generator for each GPU that shares its state with the default one. There are none before CUDA is initialized.
+
+    Setting the default generator itself would make cuDNN seed the dropout of its RNNs again, with a host sync.
+    """
+    return [each.graphsafe_get_state() for each in torch.cuda.default_generators] if torch.cuda.is_initialized() else []
+
+
+def reseed_cudnn_dropout() -> None:
+    """Make cuDNN draw the dropout state of its RNNs from the default generators, at its next use."""
+    for generator in torch.cuda.default_generators if torch.cuda.is_initialized() else ():
+        generator.set_state(generator.get_state())
+
+
 def get_state() -> dict[str, Any]:
     """The state of all global generators."""
     state = {"python": state_of(random), "numpy": state_of(np.random), "torch": torch.get_rng_state()}
-    # Asking for CUDA's state would initialize CUDA.
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state_all()
+    if generators := cuda_generators():
+        state["cuda"] = [generator.get_state() for generator in generators]
     if torch.backends.mps.is_available():
         state["mps"] = torch.mps.get_rng_state()
     return state
@@ -58,8 +71,10 @@ def set_state(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+    for generator, saved in zip(cuda_generators(), state.get("cuda", ())):
+        generator.set_state(saved)
+    if "cuda" in state and not torch.cuda.is_initialized() and torch.cuda.is_available():
+        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])  # torch defers this
     if "mps" in state and torch.backends.mps.is_available():
         torch.mps.set_rng_state(state["mps"])
 
@@ -71,8 +86,8 @@ def branch(number: int) -> None:
     random.seed(seed)
     np.random.seed(seed ^ 1)  # it shares its algorithm with torch's generator, and would repeat those numbers
     torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
+    for generator in cuda_generators():
+        generator.manual_seed(seed)
     if torch.backends.mps.is_available():
         torch.mps.manual_seed(seed)
 
@@ -85,3 +100,5 @@ def preserved() -> Iterator[None]:
         yield
     finally:
         set_state(state)
+        for generator in () if "cuda" in state else cuda_generators():  # the block has initialized CUDA
+            generator.manual_seed(generator.initial_seed())

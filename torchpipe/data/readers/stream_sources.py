@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
+import torch
+
 from torchpipe.data.dataset_tree import with_wrapped
 from torchpipe.data.hugging_face import is_shuffled_stream
 from torchpipe.data.peekable import Peekable
@@ -19,13 +21,16 @@ from torchpipe.utils import rng_state
 
 
 class SeededIterator:
-    """An open iterator that counts its items. With a ``key``, the global RNGs are seeded around each read."""
+    """An open iterator that counts its items. A ``key`` seeds the global RNGs and ``device``'s for each read."""
 
-    def __init__(self, opener: Callable[[], Iterator[Any]], key: int | None) -> None:
+    def __init__(
+        self, opener: Callable[[], Iterator[Any]], key: int | None, device: torch.device | None = None
+    ) -> None:
         self.key = key
+        self._device = device
         self.index = 0  # of the next item
         self.ended = False
-        with seed_scope(NO_RNGS if key is None else GLOBAL_RNGS) as seed:
+        with seed_scope(NO_RNGS) if key is None else seed_scope(GLOBAL_RNGS, device) as seed:
             if key is not None:
                 seed(key, SOURCE_KEYS)
             self.items = opener()
@@ -44,7 +49,7 @@ class SeededIterator:
         if self.key is None:
             taken = list(itertools.islice(self.items, count))
         else:
-            with seed_scope(GLOBAL_RNGS) as seed, contextlib.suppress(StopIteration):
+            with seed_scope(GLOBAL_RNGS, self._device) as seed, contextlib.suppress(StopIteration):
                 for index in range(self.index, self.index + count):
                     seed(self.key, index)
                     taken.append(next(self.items))
@@ -125,7 +130,7 @@ class IterableSource(StreamSource):
             self._to_restore = [(part, copy.deepcopy(part.state_dict())) for part in parts if has_exact_state(part)]
 
     def open(self, key: int | None) -> SeededIterator:
-        return SeededIterator(self._iterate, key)
+        return SeededIterator(self._iterate, key, self.settings.transfer.device if self.settings.transfer else None)
 
     def _iterate(self) -> Iterator[Any]:
         settings = self.settings
