@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FEATURES := demo,images,plot,pandas,wandb,mlflow,safetensors,detection,launch,onnx
 
-.PHONY: demo test test-cuda lint docs bench bench-all
+.PHONY: demo test test-fast test-cuda lint docs bench bench-all
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m torchpipe.demo $(ARGS)
 
 test: lint
 	$(BIN)/pytest -n 2 $(ARGS)
+
+test-fast: $(VENV)/.test
+	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
 
 test-cuda: $(VENV)/.test
 	$(BIN)/pytest -m cuda $(ARGS)

@@ -1,7 +1,6 @@
 """The package's files that one batch of the README's chain runs, and one checkpoint: ``python -m tests.paths``."""
 
 import collections
-import itertools
 import queue
 import sys
 import tempfile
@@ -29,7 +28,7 @@ def calls_between_two_batches(folder, every):
             sys.setprofile(record if next(batch_numbers) == 6 else None)
             return super().forward(inputs)
 
-    net, batch_numbers = Net(8, 2), itertools.count(1)
+    net, batch_numbers = Net(8, 2), iter(range(1, 100))
     opt = torch.optim.AdamW(net.parameters(), lr=0.01)
     data = tp.Feed((torch.randn(2000, 8), torch.randint(2, (2000,))), 64, shuffle=True)
     step = tp.Step(torch.nn.CrossEntropyLoss(), device="auto") ** tp.Select("loss")

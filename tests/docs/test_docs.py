@@ -166,3 +166,13 @@ def test_the_demo_says_where_fashion_mnist_comes_from(tmp_path, capsys):
     with pytest.raises(SystemExit):
         demo.main(["--data", "fashion-mnist", "--root", str(tmp_path)])
     assert "dataset-fashion-mnist" in capsys.readouterr().err
+
+
+def test_the_contributors_guide_names_real_files_and_its_operator_works(names):
+    guide = ROOT / "CONTRIBUTING.rst"
+    paths = re.findall(r"``([\w/]+(?:/|\.py|\.rst|\.txt))``", guide.read_text())
+    assert len(paths) > 50
+    assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "torchpipe" / path).exists()] == []
+    (block,) = code_blocks(guide)
+    exec(block, names)
+    assert names["Clamp"](1.0)(torch.tensor(3.0)) == 1

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from torchpipe.compile.assignments import defer_assignments
+from torchpipe.compile.autocast_state import restored_after_error
 from torchpipe.compile.index_ranges import insert_range_checks
 from torchpipe.compile.joint_gradients import JointGradients
 from torchpipe.compile.lowering import compile_function, compile_with_inductor
-from torchpipe.compile.modes import restored_after_error
 from torchpipe.compile.torch_private.dynamic_shapes import SymbolicInputs
 from torchpipe.compile.torch_private.dynamo import example_value, fake_tensors, written_inputs
 from torchpipe.compile.verify import Fallback, Kernel, Verifier, detached, is_strided, precision_of

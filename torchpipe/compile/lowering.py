@@ -8,8 +8,8 @@ import torch
 from torch.fx import GraphModule
 
 from torchpipe.compile import cpu
+from torchpipe.compile.autocast_state import restored_after_error
 from torchpipe.compile.cuda_graph import CudaGraphRunner, can_capture
-from torchpipe.compile.modes import restored_after_error
 from torchpipe.compile.torch_private import inductor
 from torchpipe.compile.torch_private.lookup import MissingTorchName
 from torchpipe.compile.verify import Kernel, Verifier, detached, first_line

@@ -38,7 +38,7 @@ class MetricsBuffer:
     """Buffers logged values, and delivers each to the summary of its pass and to every listener.
 
     Attributes:
-        round: The last value of each full name in this epoch.
+        epoch_values: The last value of each full name in this epoch.
         writers_wait: A buffered value has a SummaryWriter of its own.
         repeats: For each full name, how many of the next values the listeners have had already.
         evaluations: The names of the Epochs that evaluate. There only a NaN loss gives a warning, and no NaN metric.
@@ -46,7 +46,7 @@ class MetricsBuffer:
 
     def __init__(self, warns: bool = True) -> None:
         self.listeners: list[Listener] = []
-        self.round: dict[str, Any] = {}
+        self.epoch_values: dict[str, Any] = {}
         self.writers_wait = False
         self.repeats: collections.Counter[str] = collections.Counter()
         self.evaluations: set[str] = set()
@@ -86,7 +86,7 @@ class MetricsBuffer:
             if kind == "scalar":
                 value = next(numbers)
             record = Record(f"{prefix}/{name}" if prefix else name, value, kind, step, epoch)
-            summary[name] = self.round[record.name] = value
+            summary[name] = self.epoch_values[record.name] = value
             if self.repeats and self.repeats[record.name]:
                 self.repeats[record.name] -= 1
                 continue

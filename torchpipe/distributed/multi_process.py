@@ -204,7 +204,7 @@ class MultiProcess(ProcessGroup):
         scope = self._scope
         numbers = ranks.share({name: value for name, value in summary.items() if isinstance(value, float)})
         summary.update(numbers)
-        scope.run.metrics_buffer.round.update({f"{scope.name}/{name}": value for name, value in numbers.items()})
+        scope.run.metrics_buffer.epoch_values.update({f"{scope.name}/{name}": value for name, value in numbers.items()})
 
     def end_stage(self, signal: int) -> int:
         self._agree_on_stop()

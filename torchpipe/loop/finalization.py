@@ -59,13 +59,13 @@ class Finalization:
     def begin_stages(self) -> None:
         """The AtEnd stages are about to run for the first time."""
         self.lengths = self._recorder.lengths()
-        self._run.metrics_buffer.round = dict(self.summaries)
+        self._run.metrics_buffer.epoch_values = dict(self.summaries)
 
     def forget_stages(self) -> None:
         """The run is extended, so what the AtEnd stages have logged no longer holds."""
         self._recorder.cut(self.lengths or {})
         self.lengths = self._weights = None
-        self._run.metrics_buffer.round = {} if self._run.cut_stage is None else dict(self.summaries)
+        self._run.metrics_buffer.epoch_values = {} if self._run.cut_stage is None else dict(self.summaries)
 
     def state_dict(self) -> dict[str, Any]:
         return {"summaries": storable_part(self.summaries), "lengths": self.lengths, "weights": self._weights}

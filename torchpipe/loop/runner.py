@@ -274,19 +274,19 @@ class Runner:
         """Returns the signal to stop for, or 0."""
         trains = stage in self.epochs and self.epochs[stage].op.train
         with stage.scope.entered(), in_eval_mode([] if trains else self.run.optimizers_in_train_mode):
-            self.output = self.replay_log.run(stage, dict(self.run.metrics_buffer.round))
+            self.output = self.replay_log.run(stage, dict(self.run.metrics_buffer.epoch_values))
         signal = self.boundary.end_stage(stage.scope)
         self.recorder.history.stop_reason = self.run.stop_reason
         return signal
 
     def _end_epoch(self) -> None:
         run = self.run
-        self.finalization.summaries = dict(run.metrics_buffer.round)
+        self.finalization.summaries = dict(run.metrics_buffer.epoch_values)
         self.outputs.end_epoch(self.finalization.summaries)
         run.stage = 0
         if run.cut_stage is None:
             run.epoch += 1
-            run.metrics_buffer.round = {}
+            run.metrics_buffer.epoch_values = {}
         self.checkpointer.save(again=run.cut_stage is not None)
 
     def _run_once(self, stage: Plan) -> None:
@@ -317,7 +317,7 @@ class Runner:
         for stage in [stage for stage in self._at_end if not _is_done(stage)]:
             self.run.stopping = False  # a stop ends the epochs, but not these passes
             self._run_once(stage)
-        summaries = self.run.metrics_buffer.round.items()
+        summaries = self.run.metrics_buffer.epoch_values.items()
         self.outputs.end_epoch({name: each for name, each in summaries if name not in self.finalization.summaries})
 
     def state_dict(self) -> dict[str, Any]:

@@ -248,11 +248,11 @@ class CheckpointLoader:
         run.evaluations = self._of_this_rank["evaluations"]
         run.stopping = run.stop_reason is not None
         run.stopped_by = [node for name, node in snapshot.script.nodes.items() if name in position["stopped by"]]
-        run.metrics_buffer.round = self._decode(state["round"])
+        run.metrics_buffer.epoch_values = self._decode(state["round"])
         if run.stage and run.stage >= len(snapshot.stage_names):  # the script no longer has the rest of this epoch
             run.stage = 0
             run.epoch += 1
-            run.metrics_buffer.round = {}
+            run.metrics_buffer.epoch_values = {}
         for key, extra in snapshot.extras.items():
             extra.load_state_dict(self._decode(state[key], device))
         snapshot.recorder.load_directions(state["directions"])

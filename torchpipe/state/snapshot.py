@@ -140,7 +140,7 @@ class Snapshot:
             "objects": objects,
             "chain": [(entry.name, entry.log) for entry in self.entries],
             "ranks": ranks.gather(of_this_rank),
-            "round": encoder.encode(storable_part(run.metrics_buffer.round), "the epoch's summaries"),
+            "round": encoder.encode(storable_part(run.metrics_buffer.epoch_values), "the epoch's summaries"),
             "directions": self.recorder.known_directions(),
             "script": {
                 "settings": self.describe(),
