@@ -109,3 +109,18 @@ def test_no_file_asks_for_the_class_of_another_files_node():
         if isinstance(name, ast.Name) and name.id in homes
     ]
     assert asked and [(path.name, name) for path, name in asked if homes[name] != path] == []
+
+
+def test_a_summed_loss_is_averaged_per_sample_only_while_its_values_are_kept():
+    class Cap(tp.Operation):
+        traits = tp.Traits(keeps_direction=True)
+
+        def forward(self, loss):
+            return loss.clamp(max=1.0)
+
+    def mean(between):
+        step = tp.Step(torch.nn.L1Loss(reduction="sum"))
+        chain = step ** tp.Select("loss") ** between ** tp.Mean() ** tp.Log("loss")
+        return tp.Epoch(chain, torch.nn.Identity(), [(torch.zeros(4), torch.full((4,), 3.0))]).run()["loss"]
+
+    assert (mean(tp.Detach()), mean(Cap())) == (3, 1)

@@ -9,14 +9,15 @@ class Traits:
     """What torchpipe may assume about an operator. Assign one to the operator's attribute ``traits``.
 
     The defaults assume nothing. A subclass inherits its base's traits. If it overrides a method it is opaque again,
-    and if that method is ``forward`` it also loses the four traits that describe its output.
+    and if that method is ``forward`` it also loses the traits that describe its output.
 
     Attributes:
         is_opaque: It may use the autograd graph of its input, or change gradients or parameters. With False,
             ``compile=True`` can compute the gradients before the operator runs.
         passes_input: It returns its input.
         selects: It returns these keys of its input, as :class:`Select` does.
-        keeps_direction: Its output improves when its input does, which ``mode="auto"`` relies on.
+        keeps_values: It returns the same numbers, though perhaps detached or on another device.
+        keeps_direction: If a lower or a higher input is better, so is such an output. ``mode="auto"`` relies on that.
         returns_step_output: It is a Step whose output begins with ``(loss, predictions, targets)``, and whose loss is
             that of its criterion, or else of its model. The loss is then weighted by what it is a mean over.
         cuts_graph: No gradient flows back through it.
@@ -46,6 +47,7 @@ class Traits:
     is_opaque: bool = True
     passes_input: bool = False
     selects: tuple[Any, ...] = ()
+    keeps_values: bool = False
     keeps_direction: bool = False
     returns_step_output: bool = False
     cuts_graph: bool = False
@@ -87,5 +89,7 @@ def traits_of(op: object) -> Traits:
     traits = next((each for each in candidates if isinstance(each, Traits)), Traits())
     overridden = overridden_methods(op)
     if "forward" in overridden:
-        traits = traits.replace(passes_input=False, selects=(), keeps_direction=False, returns_step_output=False)
+        traits = traits.replace(
+            passes_input=False, selects=(), keeps_values=False, keeps_direction=False, returns_step_output=False
+        )
     return traits.replace(is_opaque=True) if overridden else traits

@@ -362,9 +362,9 @@ class Update:
             ignored, *gradients = means
         return {
             "seen": accumulation.seen,
-            "unit": accumulation.unit,
-            "weight": accumulation.items,
-            "shortfall": ignored,
+            "unit": accumulation.unit,  # the item count of the first micro-batch
+            "weight": accumulation.items,  # that of all so far
+            "shortfall": ignored,  # the labels among them that the loss ignores
             "gradients": gradients,
             "scaler": scaler.state_dict() if scaler is not None and self.scaling.is_owned else None,
         }

@@ -18,7 +18,7 @@ from torchpipe.data.cache_key import WalkReport, shallow_walk, stable_hash
 from torchpipe.storage import files
 from torchpipe.utils.errors import PipelineError, warn
 
-FORMAT = 1  # docs/formats.rst has the layout
+FORMAT = 1  # CONTRIBUTING.rst has the layout
 _MAGIC = b"torchpipe cache\n"
 _NO_DATA = ("/proc/", "/sys/", "/dev/", opened_files.SERVER)
 _FOOTER = struct.Struct("<QI")  # the header's length, and the CRC-32 of all that comes before the footer

@@ -301,7 +301,7 @@ class Mixed(DerivedStream):
 
 
 class Shuffled(DerivedStream):
-    """A shuffle buffer: each item that is read reblock_states a random item of the buffer, and that item is yielded.
+    """A shuffle buffer: each item that is read replaces a random item of the buffer, and that item is yielded.
 
     The random slots depend only on the seed key, so the state need not hold the buffer.
     It holds the source's state from before the oldest item in the buffer, and a resume reads from there.

@@ -23,7 +23,7 @@ class Logger:
     """
 
     def identify(self, run_id: str) -> None:
-        """Called before ``open`` with the run id, which stays the same when the run resumes, even in a new process."""
+        """Called before ``open`` with the run id. It stays the same when the run resumes from a checkpoint."""
 
     def open(self, step: int) -> None:
         """Called when a run starts or resumes at ``step``. An exception here ends the run before it trains."""

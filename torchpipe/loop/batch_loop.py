@@ -39,7 +39,7 @@ class PassSignals(Signals):
         return self.phase == "working"
 
     def remind(self, frame: FrameType | None) -> None:
-        """Raise in the waiting frame. Code that counts a batch as consumed is left to finish, unless it hangs."""
+        """Raise Interrupted during a wait for data. Code that counts a batch as consumed may finish, unless it hangs."""
         if self.phase != "waiting" or frame is None:
             return
         earlier, self._latest_wait = self._latest_wait, (id(frame), frame.f_lasti)

@@ -331,7 +331,7 @@ class _MeanNode(AccumulatorNode[Mean]):
         self._gets_loss = path.is_loss
         traits = [node.traits for node in path.after_step]
         picks_loss = path.is_loss or any(each.selects == ("losses",) for each in traits)
-        is_unaltered = all(each.selects or each.keeps_direction for each in traits)
+        is_unaltered = all(each.selects or each.keeps_values for each in traits)
         self.gets_sums = path.step.sums_loss and path.step.traits.returns_step_output and picks_loss and is_unaltered
         if path.is_loss or not (traits and traits[0].selects):
             self._step = path.step

@@ -47,7 +47,7 @@ class MetricOfStepNode(AccumulatorNode[A]):
     def check(self) -> None:
         super().check()
         # Detach alters no value.
-        path = [node for node in upstream(self) if not (node.traits.cuts_graph and node.traits.keeps_direction)]
+        path = [node for node in upstream(self) if not (node.traits.cuts_graph and node.traits.keeps_values)]
         if path and path[0].traits.selects in _PAIRS:
             del path[0]
         if (steps := steps_among(path[:1])) and not self.is_reduced:

@@ -335,7 +335,7 @@ class To(Operation):
     dtype the integer ones, so ``To(torch.float32)`` leaves class labels alone.
     """
 
-    traits = _STATELESS.replace(keeps_direction=True)
+    traits = _STATELESS.replace(keeps_values=True, keeps_direction=True)
 
     def __init__(self, target: Device | torch.dtype) -> None:
         self.target = target if isinstance(target, torch.dtype) else resolve_device(target)

@@ -241,7 +241,9 @@ def _not_a_loss(value: Any, source: Node[Any] | None, batch: Any) -> PipelineErr
 class Detach(Operation):
     """Detach every tensor, in any nesting, from its graph."""
 
-    traits = Traits(is_opaque=False, cuts_graph=True, keeps_direction=True, required_in_checkpoint=False)
+    traits = Traits(
+        is_opaque=False, cuts_graph=True, keeps_values=True, keeps_direction=True, required_in_checkpoint=False
+    )
 
     def forward(self, data: Any) -> Any:
         return detach(data)

@@ -193,7 +193,7 @@ class CheckpointLoader:
             update.drop_gradients()
 
     def _load_found(self, tracked: Tracked, rollback: Rollback) -> None:
-        """An object that was only found may be built differently each time, and may then refuse its state."""
+        """An object from a closure or a container may differ between processes, so loading its state may fail."""
         earlier = rollback.enter_context(Rollback())
         earlier.snapshot_state(tracked.value, tracked.name)
         try:

@@ -17,7 +17,7 @@ PREEMPTION_SIGNALS = (signal.SIGUSR1,) if hasattr(signal, "SIGUSR1") else ()
 
 
 def unhandled_preemption_signals() -> list[signal.Signals]:
-    """The ``NOTICES`` without a handler. ``signal.getsignal`` would miss a handler set in C, as by ``faulthandler``."""
+    """Those without a handler. ``signal.getsignal`` would miss a handler set in C, as by ``faulthandler``."""
     handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
     return [notice for notice in PREEMPTION_SIGNALS if handler_of(notice) is None]
 
@@ -36,7 +36,7 @@ class Signals:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """Record SIGINT, SIGTERM and ``NOTICES`` in ``caught``, and act on the signal when the block ends normally.
+        """Record SIGINT, SIGTERM or SIGUSR1 in ``caught``, and act on the signal when the block ends normally.
 
         A second Ctrl-C raises at once. Earlier handlers run only at the end, so they cannot prevent a checkpoint.
         """
