@@ -12,7 +12,7 @@ test: lint
 	$(BIN)/pytest -n 2 $(ARGS)
 
 test-fast: $(VENV)/.test
-	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+	$(BIN)/pytest -n 2 --fast $(ARGS)
 
 test-cuda: $(VENV)/.test
 	$(BIN)/pytest -m cuda $(ARGS)

@@ -24,13 +24,35 @@ os.environ["TORCHPIPE_FULL_TRACEBACK"] = "1"
 NAMES_A_CUDA_TEST = re.compile(r"mark\.cuda\b|def test_\w+\([^)]*\bdevice\b")
 
 
+# These start processes, generate kernels, train real models or stop runs at many points. `make test-fast` skips them.
+SLOW = re.compile(
+    r"(compile|distributed|docs|export|extending)/.*"
+    r"|data/test_(cursor|devices|ranks|resume|workers)\.py"
+    r"|detection/test_(chains|notebook)\.py"
+    r"|loggers/test_(loggers|mlflow)\.py"
+    r"|loop/test_(errors|signals)\.py"
+    r"|recipes/test_recipes\.py"
+    r"|report/test_kernel\.py"
+    r"|state/test_(exact|other_script)\.py"
+    r"|storage/test_(folder|remote)\.py"
+    r"|utils/test_devices\.py"
+    r"|test_(gpu_command|install|together)\.py"
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="collect only the unit tests")
+
+
 def pytest_configure(config):
     if not config.pluginmanager.hasplugin("timeout"):
         config.addinivalue_line("markers", "timeout: does nothing, as pytest-timeout is not installed")
 
 
 def pytest_ignore_collect(collection_path, config):
-    """A machine with a GPU may lack the optional packages that the other files import."""
+    if config.getoption("fast") and SLOW.fullmatch(os.path.relpath(collection_path, os.path.dirname(__file__))):
+        return True
+    # A machine with a GPU may lack the optional packages that the other files import.
     if config.option.markexpr == "cuda" and collection_path.match("test_*.py"):
         return not NAMES_A_CUDA_TEST.search(collection_path.read_text()) or None
     return None

@@ -155,7 +155,7 @@ def test_average_weights(tmp_path):
     expected = torch.stack([net[0].weight.double() for net in nets]).mean(0).bfloat16()
     assert torch.equal(mean["0.weight"], expected) and mean["1.num_batches_tracked"].dtype == torch.int64
     noisy_net().load_state_dict(mean)
-    with pytest.raises(tp.CheckpointError, match=r"not of one model: they differ in 1.weight"):
+    with pytest.raises(tp.CheckpointError, match=r"from different models: they differ in 1.weight"):
         tp.models.average_weights([paths[0], tp.models.save_weights(plain_net(), tmp_path / "other.pt")])
     for wrong in ([], paths[0]):
         with pytest.raises(tp.PipelineError, match="a list of one or more files"):

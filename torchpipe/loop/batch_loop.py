@@ -39,7 +39,7 @@ class PassSignals(Signals):
         return self.phase == "working"
 
     def remind(self, frame: FrameType | None) -> None:
-        """Raise Interrupted during a wait for data. Code that counts a batch as consumed may finish, unless it hangs."""
+        """Raise Interrupted during a wait for data. Code that counts a batch may finish, unless it hangs."""
         if self.phase != "waiting" or frame is None:
             return
         earlier, self._latest_wait = self._latest_wait, (id(frame), frame.f_lasti)

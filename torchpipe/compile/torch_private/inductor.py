@@ -125,7 +125,7 @@ def insert_call(graph: Graph, op: Any, tensor: Node, *args: Any) -> Node:
     """Insert a call into a lowered graph, with the fake value that Inductor expects on each node."""
     node = graph.call_function(op, (tensor, *args))
     with fake_value(tensor).fake_mode:
-        node.meta["val"] = op(*(fake_value(arg) if isinstance(arg, Node) else arg for arg in node.args))
+        node.meta["val"] = op(*(fake_value(arg) if isinstance(arg, torch.fx.Node) else arg for arg in node.args))
     return node
 
 
