@@ -22,7 +22,7 @@ Y = torch.arange(200) % 2
 
 
 def described(source):
-    return Cursor(source, training=True).describe()
+    return Cursor(source, training=True).describe().checksums
 
 
 def differences(first, second):
@@ -148,11 +148,10 @@ def test_what_loading_changes_is_no_difference():
 def test_what_the_run_changes_is_no_difference_and_a_later_edit_is():
     buffer, labels = torch.rand(200, 3), Y.clone()
     cursor = Cursor(tp.Feed((buffer, labels), 50), training=True)
-    stored = cursor.describe()
-    first = dict(stored)
+    first = cursor.describe().unchanged()
     buffer[:5] = 1
     whole_pass(cursor)
-    cursor.state_dict()
+    stored = cursor.describe().unchanged()
     assert list(stored) == ["samples[1]"]
     buffer[5:9] = 1
     cursor.release()

@@ -31,16 +31,11 @@ class Cursor:
         self._rank_lengths: list[int | None] = []
         self._description: DataDescription | None = None
 
-    def describe(self) -> dict[str, str]:
-        """Checksums of the data's columns, by path. Two descriptions are compared on the keys that both have.
-
-        Call this before the first batch. Every call returns the same dict.
-        ``state_dict`` removes from it the columns that the run has changed, such as a replay buffer.
-        So store the dict after calling ``state_dict``, and keep no copy.
-        """
+    def describe(self) -> DataDescription:
+        """The checksums of the data, as it was at the first call. Make that call before the first batch."""
         if self._description is None:
             self._description = DataDescription(self._feed)
-        return self._description.checksums
+        return self._description
 
     def planned(self) -> int | None:
         """The batches in one pass, on the rank that has the most. With ``sharded=True``, all ranks must call this."""
@@ -83,8 +78,6 @@ class Cursor:
 
     def state_dict(self) -> dict[str, Any]:
         """The position, in plain types and tensors. This fetches nothing and needs no live worker."""
-        if self._description is not None:
-            self._description.drop_changed()
         return self._reader.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

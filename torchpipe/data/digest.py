@@ -7,6 +7,7 @@ No sample is loaded: a dataset counts by the attributes that its loading code re
 import collections
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import math
@@ -50,7 +51,12 @@ class DataDescription:
         self._initial = describe(feed, self._columns)
         self.checksums = dict(entry for entry in self._initial.items() if entry not in _changed_by_runs)
 
-    def drop_changed(self) -> dict[str, str]:
+    def unchanged(self) -> dict[str, str]:
+        """The checksums of the columns that the run has never been seen to change."""
+        self._drop_changed()
+        return dict(self.checksums)
+
+    def _drop_changed(self) -> dict[str, str]:
         """Remove the columns that have changed from ``checksums``. Return the current checksums of all columns."""
         now = describe(self._feed, self._columns)
         for path in [path for path, checksum in self.checksums.items() if now.get(path) != checksum]:
@@ -59,7 +65,7 @@ class DataDescription:
 
     def end_run(self) -> None:
         """Remember the changed columns for later runs in this process."""
-        _changed_by_runs.extend(self.drop_changed().items() - self._initial.items() - set(_changed_by_runs))
+        _changed_by_runs.extend(self._drop_changed().items() - self._initial.items() - set(_changed_by_runs))
 
 
 def describe(data: Any, columns: Iterable[tuple[str, Any]] | None = None) -> dict[str, str]:
@@ -148,6 +154,7 @@ def _runs(length: int, most: int) -> list[slice]:
     return [slice(start, start + most // runs) for start in starts]
 
 
+@functools.lru_cache(maxsize=16)
 def _rows(length: int, most: int) -> Any:
     return np.concatenate([np.arange(run.start, run.stop) for run in _runs(length, most)])
 
@@ -212,15 +219,17 @@ def _flatten_rows(rows: Any, field: str, budget: int, fields: dict[str, list[Any
 
 
 def _sampled(array: Any, budget: int) -> bytes:
-    """The bytes of some rows, subsampled if the rows are long. Device and memory layout make no difference."""
+    """The bytes of some runs of consecutive elements. Device and memory layout make no difference."""
     if isinstance(array, torch.Tensor):
         if array.is_meta or array.layout != torch.strided or array.is_quantized or is_sharded(array):
             return b""
-        array = array.detach().as_subclass(torch.Tensor)
-    if math.prod(array.shape) > budget:
-        while math.prod(inner := array.shape[1:]) > max(1, budget // min(_RUNS, len(array))):
-            array = array[(*[slice(None)] * (1 + inner.index(max(inner))), slice(None, None, 2))]
-        array = array[_rows(len(array), budget // math.prod(array.shape[1:]))]
+        array = array if type(array) is torch.Tensor else array.detach().as_subclass(torch.Tensor)
+        if array.is_cpu and (array.itemsize >= 4 or not array.is_floating_point()):
+            array = array.numpy(force=True)  # no copy, and NumPy indexes several times as fast
+    if (size := math.prod(array.shape)) > budget:
+        picked = _rows(size, budget)
+        is_tensor = isinstance(array, torch.Tensor)
+        array = array.take(torch.as_tensor(picked, device=array.device)) if is_tensor else array.flat[picked]
     if isinstance(array, torch.Tensor):
         array = (array.float() if array.is_floating_point() and array.itemsize < 4 else array).numpy(force=True)
     return np.asarray(array, array.dtype.newbyteorder("<")).tobytes()

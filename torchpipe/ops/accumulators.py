@@ -248,11 +248,6 @@ class _Statistic(Accumulator):
         return summary
 
 
-def _can_add_in_place(total: Tensor, value: Any) -> bool:
-    """A total that began with a Python number is on the CPU, and cannot take a tensor from a GPU."""
-    return not value.ndim and (value.is_cpu or not total.is_cpu) if type(value) is Tensor else type(value) is float
-
-
 class Mean(_Statistic):
     """The mean of a scalar, or of each scalar in a mapping, with each batch weighted by its size.
 
@@ -282,10 +277,13 @@ class Mean(_Statistic):
             data = map_tensors(lambda total: total / size, data)
         if count is not None and (not data.ndim if isinstance(data, Tensor) else isinstance(data, numbers.Real)):
             self._add_loss(self._number(data), count)
-        elif summary is None or not _can_add_in_place(summary[0], data):
+        elif summary is None or (data.ndim if type(data) is Tensor else type(data) is not float):
             super().forward(data)
         else:  # the fast path: one kernel, and nothing allocated
-            summary[0].add_(data, alpha=size)
+            try:
+                summary[0].add_(data, alpha=size)
+            except RuntimeError:  # a total that began with a Python number is on the CPU, and `data` is not
+                summary[0] = summary[0] + _wide(data) * size
             summary[1] += size
 
     def _add_loss(self, loss: Tensor, count: ItemCount) -> None:

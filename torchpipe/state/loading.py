@@ -160,7 +160,8 @@ class CheckpointLoader:
         """Returns False if the data has changed, so that the pass in progress has to start over."""
         scope, edits = epoch.plan.scope, self._edits
         saved = self._script["data"].get(scope.name, {})
-        paths = [path for path, checksum in epoch.cursor.describe().items() if saved.get(path, checksum) != checksum]
+        own = epoch.cursor.describe().checksums
+        paths = [path for path, checksum in own.items() if saved.get(path, checksum) != checksum]
         difference = ranks.share(f"it differs in {', '.join(paths[:3])}" if paths else None)
         try:
             self._load_entry(entry, states)

@@ -61,7 +61,7 @@ class Snapshot:
         hparams: The Loop's hyperparameters.
         script: The script's settings. It is empty until ``note_script``, and so are the next two.
         variables: The plain values in the user's code.
-        data: For each Epoch, checksums of its data.
+        data: For each Epoch, the DataDescription with the checksums of its data.
         schedules: For each optimizer, the classes of its schedulers.
         extras: Further parts of the run, by their key in a checkpoint.
     """
@@ -77,7 +77,7 @@ class Snapshot:
         self.hparams: Mapping[str, Any] = {}
         self.script = Script([], {}, {})
         self.variables = Variables([], self.objects)
-        self.data: dict[str, Mapping[str, str]] = {}
+        self.data: dict[str, Any] = {}
         self.schedules: dict[str, list[str]] = {}
         self.extras: dict[str, HasState] = {"history": recorder}
         self._is_collecting = False
@@ -145,7 +145,7 @@ class Snapshot:
             "script": {
                 "settings": self.describe(),
                 "stages": self.stage_names,
-                "data": {name: dict(checksums) for name, checksums in self.data.items()},
+                "data": {name: description.unchanged() for name, description in self.data.items()},
                 "schedules": self.schedules,
                 "parameters": list(map(names.of.get, parameters)),
             },
