@@ -27,14 +27,16 @@ NAMES_A_CUDA_TEST = re.compile(r"mark\.cuda\b|def test_\w+\([^)]*\bdevice\b")
 # These start processes, generate kernels, train real models or stop runs at many points. `make test-fast` skips them.
 SLOW = re.compile(
     r"(compile|distributed|docs|export|extending)/.*"
-    r"|data/test_(cursor|devices|ranks|resume|workers)\.py"
+    r"|data/test_(cache|cursor|devices|ranks|resume|workers)\.py"
     r"|detection/test_(chains|notebook)\.py"
+    r"|diagnose/test_no_trace\.py"
     r"|loggers/test_(loggers|mlflow)\.py"
-    r"|loop/test_(errors|signals)\.py"
+    r"|loop/test_(errors|interactive|signals)\.py"
+    r"|ops/test_item_counts\.py"
     r"|recipes/test_recipes\.py"
     r"|report/test_kernel\.py"
-    r"|state/test_(exact|other_script)\.py"
-    r"|storage/test_(folder|remote)\.py"
+    r"|state/test_(changing|edits|exact|other_script)\.py"
+    r"|storage/test_(folder|frozen_files|remote|run_record)\.py"
     r"|utils/test_devices\.py"
     r"|test_(gpu_command|install|together)\.py"
 )

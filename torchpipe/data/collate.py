@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
 from torchpipe.utils import nested
 
@@ -144,7 +144,9 @@ def _fields(value: Any) -> Mapping[Any, Any]:
 
 def _stack(tensors: list[Tensor], key: Any) -> Tensor:
     try:
-        stacked: Tensor = default_collate(tensors)  # in a worker, it stacks straight into shared memory
+        # In a worker, default_collate stacks straight into shared memory. It also refuses sparse tensors.
+        is_plain = get_worker_info() is None and tensors[0].layout is torch.strided and not tensors[0].is_nested
+        stacked: Tensor = torch.stack(tensors) if is_plain else default_collate(tensors)
     except RuntimeError:
         other = next((tensor for tensor in tensors if tensor.shape != tensors[0].shape), None)
         if other is None:

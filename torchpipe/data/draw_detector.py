@@ -26,11 +26,12 @@ class _CachedRNGState(abc.ABC):
     def get(self) -> Any:
         """Return the RNG's state. While the RNG is unused, each call returns the same object."""
         drawn = 0
-        for word in self._next_words:
-            drawn += 1
-            if self.draw() != word:
-                break
-            if drawn == len(self._next_words):
+        if words := self._next_words:
+            if self.draw() != words[0]:
+                drawn = 1
+            elif self.draw() != words[1]:
+                drawn = 2
+            else:
                 self.set(self._state)
                 return self._state
         self._state, can_cache = self.read(drawn)
@@ -87,21 +88,27 @@ class DrawDetector:
     """Detects draws from ``rng()`` and, with ``of_globals``, from the global RNGs. A ``with`` block undoes them."""
 
     def __init__(self, *, of_globals: bool = True) -> None:
-        self._rngs = [_PythonState(), _NumpyState()] if of_globals else []
+        self._python, self._numpy = _PythonState(), _NumpyState()
+        self._of_globals = of_globals
         self.drew = False
 
-    def _states(self) -> list[Any]:
-        return [*(rng.get() for rng in self._rngs), torch.default_generator.get_state()] if self._rngs else []
-
     def start(self) -> Self:
-        self._before = self._states()
+        if self._of_globals:
+            self._before = self._python.get(), self._numpy.get(), torch.default_generator.get_state()
         return self
 
     def has_drawn(self) -> bool:
         """Whether anything has drawn since ``start``. Call this inside a ``with`` block or a ``seed_scope``."""
         if not isinstance(current_rng.value, tuple):
             return True
-        return not all(then is now or is_same_state(then, now) for then, now in zip(self._before, self._states()))
+        if not self._of_globals:
+            return False
+        python, numpy, of_torch = self._before
+        return not (
+            ((now := self._python.get()) is python or now == python)
+            and ((now := self._numpy.get()) is numpy or is_same_state(now, numpy))
+            and of_torch.equal(torch.default_generator.get_state())
+        )
 
     def __enter__(self) -> Self:
         self.start()
@@ -111,7 +118,7 @@ class DrawDetector:
     def __exit__(self, *_: object) -> None:
         self.drew = self.has_drawn()
         current_rng.value = self._outer
-        if self.drew and self._rngs:
-            for rng, state in zip(self._rngs, self._before):
-                rng.set(state)
-            torch.default_generator.set_state(self._before[-1])
+        if self.drew and self._of_globals:
+            self._python.set(self._before[0])
+            self._numpy.set(self._before[1])
+            torch.default_generator.set_state(self._before[2])

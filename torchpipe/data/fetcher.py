@@ -184,11 +184,13 @@ class Fetcher:
         samples: list[Any] = []
         try:
             with self._detector:
-                for number, row in enumerate(rows):
-                    sample = source[row] if loaded is None else loaded[number]
-                    if transform is not None:
-                        sample = transform(copied(sample) if self._must_copy else sample)
-                    samples.append(sample)
+                if transform is None:  # the usual case, in the tightest loop
+                    for row in rows:
+                        samples.append(source[row])
+                else:
+                    for number, row in enumerate(rows):
+                        sample = source[row] if loaded is None else loaded[number]
+                        samples.append(transform(copied(sample) if self._must_copy else sample))
         except Exception as error:
             if not self._detector.drew:
                 error.add_note(self._error_note(rows[len(samples)]))
