@@ -49,10 +49,12 @@ class DataDescription:
         is_fixed = cpu_tensors(feed._settings.columns) and not feed._settings.samplers
         self._columns = list(_columns(feed, "", {})) if is_fixed else None
         self._initial = describe(feed, self._columns)
+        self._is_stored = False
         self.checksums = dict(entry for entry in self._initial.items() if entry not in _changed_by_runs)
 
     def unchanged(self) -> dict[str, str]:
         """The checksums of the columns that the run has never been seen to change."""
+        self._is_stored = True
         self._drop_changed()
         return dict(self.checksums)
 
@@ -64,8 +66,9 @@ class DataDescription:
         return now
 
     def end_run(self) -> None:
-        """Remember the changed columns for later runs in this process."""
-        _changed_by_runs.extend(self._drop_changed().items() - self._initial.items() - set(_changed_by_runs))
+        """Remember the changed columns for later runs in this process, which may resume from this run's state."""
+        if self._is_stored:
+            _changed_by_runs.extend(self._drop_changed().items() - self._initial.items() - set(_changed_by_runs))
 
 
 def describe(data: Any, columns: Iterable[tuple[str, Any]] | None = None) -> dict[str, str]:
@@ -173,14 +176,14 @@ def _column_checksum(column: Any) -> str:
 
 def _flatten(value: Any, field: str, budget: int, fields: dict[str, list[Any]]) -> None:
     """Add about ``budget`` of the numbers in ``value`` to ``fields``, as plain values."""
-    if isinstance(value, (str, os.PathLike)):
+    if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind not in "OUTV"):
+        fields[field].append((tuple(value.shape), _hash_if_bytes(_sampled(value, budget))))
+    elif isinstance(value, (str, os.PathLike)):
         fields[field].append(str(os.fspath(value))[:4096])
     elif isinstance(value, (bytes, *_SCALARS)):
         fields[field].append(value.item() if isinstance(value, np.generic) else _hash_if_bytes(value))
     elif field.count("/") > _MAX_DEPTH:
         return
-    elif isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind not in "OUTV"):
-        fields[field].append((tuple(value.shape), _hash_if_bytes(_sampled(value, budget))))
     elif is_sparse_matrix(value):
         rows = value.tocsr()
         _flatten((value.shape, rows.indptr, rows.indices, rows.data), field, budget, fields)
