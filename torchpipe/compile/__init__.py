@@ -16,8 +16,6 @@ from torchpipe.core.plan import Plan
 from torchpipe.core.protocols import Call
 from torchpipe.ops.steps import steps_among
 
-__all__ = ["Capture"]
-
 
 class CompiledBackend:
     """The backend of one plan.

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from torchpipe.compile import torch_private
+from torchpipe.utils.devices import is_dense
 
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a Python number would become a tensor once per parameter
 _NO_STATE: dict[str, Any] = {}
@@ -65,7 +66,7 @@ def _checked_tensor_lists(parameters: list[Tensor], states: list[dict[str, Any]]
         gradient: Any = parameter.grad
         if type(parameter) not in (nn.Parameter, Tensor) or parameter.dtype is not dtype or parameter.device != device:
             return None
-        if gradient.layout is not torch.strided or not _is_dense(parameter):
+        if gradient.layout is not torch.strided or not is_dense(parameter):
             return None
         row = [gradient, *map(state.get, names)]
         for column, tensor in enumerate(row):
@@ -79,10 +80,6 @@ def _checked_tensor_lists(parameters: list[Tensor], states: list[dict[str, Any]]
                 row[column] = state[names[column - 1]] = torch.empty_like(parameter).copy_(tensor)
         rows.append(row)
     return list(map(list, zip(*rows)))
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() or tensor.stride() == torch.empty_like(tensor, device="meta").stride()
 
 
 def _same_order(one: Tensor, other: Tensor) -> bool:

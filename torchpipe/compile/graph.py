@@ -18,6 +18,7 @@ from torchpipe.compile.lowering import compile_function, compile_with_inductor
 from torchpipe.compile.torch_private.dynamic_shapes import SymbolicInputs
 from torchpipe.compile.torch_private.dynamo import example_value, fake_tensors, written_inputs
 from torchpipe.compile.verify import Fallback, Kernel, Verifier, detached, is_strided, precision_of
+from torchpipe.utils.modules import autograd_nodes
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -170,12 +171,8 @@ class Graph:
             )
         dependencies = []
         for output in outputs:
-            seen, stack = set(), [getattr(output, "grad_fn", None)]
-            while stack:
-                if (node := stack.pop()) is not None and node not in seen:
-                    seen.add(node)
-                    stack += [earlier for earlier, _ in node.next_functions]
-            found = (indices.get(id(getattr(node, "variable", None))) for node in seen)
+            nodes = autograd_nodes([output] if isinstance(output, Tensor) else [])
+            found = (indices.get(id(getattr(node, "variable", None))) for node in nodes)
             dependencies.append(sorted(index for index in found if index is not None))
         return dependencies
 

@@ -13,13 +13,11 @@ from torchpipe.state.edits import Edits
 from torchpipe.state.entries import full_name, numbered
 from torchpipe.state.search import objects_with_state
 from torchpipe.state.tracked import WEIGHTS_ONLY, Saved, Tracked
-from torchpipe.state.tracked_modules import ParameterNames, TrackedModule, weights_difference
+from torchpipe.state.tracked_modules import ParameterNames, TrackedModule
 from torchpipe.state.tracked_optimizers import TrackedOptimizer, TrackedScheduler
 from torchpipe.utils.errors import CheckpointError
 from torchpipe.utils.modules import parameters_of, unwrap
 from torchpipe.utils.state_dicts import is_optimizer, is_scheduler, is_sharded, objects_in
-
-__all__ = ["Objects", "weights_difference"]
 
 T = TypeVar("T", bound=Tracked)
 

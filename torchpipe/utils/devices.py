@@ -79,9 +79,10 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type not in ASYNC_COPY_DEVICES:
         return tensor.to(device)
     # Pinning keeps strides: it allocates the whole range that a view spans, and fails for an expanded tensor.
-    compact = tensor if _is_dense(tensor) else tensor.clone()
+    compact = tensor if is_dense(tensor) else tensor.clone()
     return compact.pin_memory().to(device, non_blocking=True)  # torch keeps pinned memory until its copy is over
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether a tensor fills its memory without gaps or overlaps, in any order of its axes."""
     return tensor.is_contiguous() or tensor.stride() == torch.empty_like(tensor, device="meta").stride()
