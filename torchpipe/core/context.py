@@ -4,10 +4,11 @@ import contextlib
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from torchpipe.core.directions import Direction
@@ -148,6 +149,15 @@ class Context:
         return self._scope.run.skipped
 
     @property
+    def indices(self) -> torch.Tensor | None:
+        """The present batch's indices in its dataset, on the CPU. None outside a batch, and for data without any."""
+        scope = self._scope
+        if traced.scope is not None:
+            return scope.traced_indices
+        rows = scope.rows() if scope.in_batch and not scope.is_padding else None
+        return None if rows is None else torch.from_numpy(np.array(rows, dtype=np.int64))
+
+    @property
     def planned(self) -> int | None:
         """How many values this operator will get here in the whole run, or None if that is not known."""
         return self._scope.node.frequency.total
@@ -220,6 +230,8 @@ class Scope(Context):
         node: The node that is running.
         backend: The compiler, or None for an eager run.
         samples: The number of samples in the batch.
+        rows: Gives the latest batch's indices without copying them, as an array or a list, or None.
+        traced_indices: ``indices`` for a compiled Step, whose tracer cannot follow ``rows``.
         tokens: The number of tokens in the batch, if its loss is a mean over tokens. It may be a tensor on the device.
         counts_loss_items: A loss is weighted by what it is a mean over, and not by the batch's size.
         update_limit: No optimizer steps more often than this in the present pass.
@@ -241,6 +253,8 @@ class Scope(Context):
         self.summary: dict[str, Any] = {}
         self.directions: dict[str, Direction] = {}  # of the summary's entries
         self.samples = 0
+        self.rows: Callable[[], Any] = lambda: None
+        self.traced_indices: torch.Tensor | None = None
         self.tokens: Any = None
         self.counts_loss_items = True
         self.update_limit: int | None = None
@@ -272,6 +286,7 @@ class Scope(Context):
     def close(self) -> None:
         """Drop the references to the user's objects, the run's too."""
         self.module = self.sample = self.backend = None
+        self.rows = lambda: None
         self.process_group = ProcessGroup()
         run = self.run
         run.modules, run.plans, run.schedules, run.optimizers_in_train_mode = [], [], {}, []

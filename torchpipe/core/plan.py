@@ -191,6 +191,8 @@ class Plan:
         scope.samples = samples
         scope.size = samples if size is None else size
         scope.in_batch = True
+        if scope.backend is not None:
+            scope.traced_indices = scope.indices
         scope.sample = batch = self._move_batch(batch)
         try:
             result = self.root.run(batch)

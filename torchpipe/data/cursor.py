@@ -58,6 +58,10 @@ class Cursor:
         """Whether this rank has another batch in the pass, or None if only fetching can tell."""
         return self._reader.has_next()
 
+    def rows(self) -> Any:
+        """The indices of the batch that was consumed last, as an array or a list that may be kept. None if unknown."""
+        return self._reader.inner.rows()
+
     def advance(self) -> None:
         """Finish or abandon the pass in progress."""
         self._reader.advance()

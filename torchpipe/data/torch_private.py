@@ -111,9 +111,26 @@ def copy_loader(loader: DataLoader[Any]) -> DataLoader[Any]:
     return other
 
 
-def replace_indices(loader: DataLoader[Any], indices: list[Any]) -> None:
+def replace_indices(loader: DataLoader[Any], indices: Any) -> None:
     """Have a loader read ``indices`` instead of what its samplers give. A DataLoader refuses a plain assignment."""
     vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = indices
+
+
+@contextlib.contextmanager
+def wrapped_sampler(loader: DataLoader[Any], wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """A pass that begins in the block takes its indices from ``wrap(sampler)``, also with persistent workers."""
+
+    def use(sampler: Any) -> None:
+        replace_indices(loader, sampler)
+        if (persistent := getattr(loader, "_iterator", None)) is not None:
+            persistent._index_sampler = sampler
+
+    own = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    use(wrap(own))
+    try:
+        yield
+    finally:
+        use(own)
 
 
 def has_persistent_workers(loader: DataLoader[Any]) -> bool:

@@ -144,6 +144,7 @@ class Pass:
         self.plan = plan
         self.scope = plan.scope
         self.data = data
+        self.scope.rows = data.rows
         self.boundary = boundary
         self.limit = limit
         self.size = size

@@ -39,6 +39,9 @@ class BatchReader(abc.ABC):
     def read(self) -> Generator[Batch, None, None]:
         """Yield this rank's batches from the offset on. The generator may run ahead of the consumer."""
 
+    def rows(self) -> Any:
+        """The indices of this rank's batch in the step before the offset, or None if the data has none."""
+
     def needs_seed(self) -> bool:
         return False
 

@@ -1,8 +1,10 @@
 """Reading a plain DataLoader as a hand-written loop would, and resuming it."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
@@ -17,6 +19,24 @@ from torchpipe.data.settings import Settings
 from torchpipe.data.streams import has_exact_state
 from torchpipe.data.table import length_of
 from torchpipe.utils.errors import warn
+
+
+class _RecordingSampler:
+    """Gives what a sampler gives, and keeps the ``latest`` items in ``drawn``, by their number in the pass."""
+
+    def __init__(self, sampler: Any, drawn: dict[int, Any], latest: int) -> None:
+        self.sampler = sampler
+        self.drawn = drawn
+        self.latest = latest
+
+    def __iter__(self) -> Iterator[Any]:
+        self.drawn.clear()
+        return map(self._record, itertools.count(), self.sampler)  # a generator would delay the sampler's draws
+
+    def _record(self, number: int, indices: Any) -> Any:
+        self.drawn[number] = indices
+        self.drawn.pop(number - self.latest, None)
+        return indices
 
 
 class DataLoaderSource(StreamSource):
@@ -36,6 +56,7 @@ class DataLoaderSource(StreamSource):
         self.own_batches: list[Any] = []  # this rank's lists of indices, if the loader is sharded
         if self.is_sharded:
             torch_private.replace_indices(self.data, self.own_batches)
+        self.drawn: dict[int, Any] = {}  # the latest lists of indices, by their number in the pass
         self.warm = False  # an uninterrupted run would have had persistent workers before this pass
         self._was_loaded = False
         self._is_new_pass = False
@@ -79,9 +100,19 @@ class DataLoaderSource(StreamSource):
         if self.warm and not torch_private.has_persistent_workers(loader):
             loader.generator = torch.Generator().manual_seed(self._substitute_seed())
         try:
-            return torch_private.start(loader)
+            return self._start()
         finally:
             loader.generator = own
+
+    def _start(self) -> Iterator[Any]:
+        loader = self.data
+        # A subclass's own iterator may use the sampler's state, or give other batches than those that were drawn.
+        if not self.is_map_style or type(loader).__iter__ is not DataLoader.__iter__ or hasattr(loader, "state_dict"):
+            return torch_private.start(loader)
+        steps_ahead = loader.num_workers * (loader.prefetch_factor or 0) + self.settings.prefetch + 2
+        latest = steps_ahead * self.position.sharding.world_size
+        with torch_private.wrapped_sampler(loader, lambda sampler: _RecordingSampler(sampler, self.drawn, latest)):
+            return torch_private.start(loader)
 
     def _open_shard(self, key: int | None) -> SeededIterator:
         position, sharding, order = self.position, self.position.sharding, self.order_state()
@@ -95,7 +126,7 @@ class DataLoaderSource(StreamSource):
         self.own_batches[:] = [batches[first + number] for number in sharding.own(len(batches) - first)]
         self.data.generator = torch.Generator().manual_seed(derive_key(seed, sharding.rank))
         own_key = None if key is None else derive_key(key, RANK_KEYS, sharding.rank)
-        return SeededIterator(lambda: torch_private.start(self.data), own_key)
+        return SeededIterator(self._start, own_key)
 
     def _draw_pass(self) -> Iterator[Any]:
         """Draw the workers' seed and then all batches of indices, as the loader would in a single process."""
@@ -150,6 +181,17 @@ class DataLoaderReader(StreamReader):
             return super().has_next()
         batches = length_of(loader)
         return None if batches is None else bool(position.sharding.own(batches - consumed))
+
+    def rows(self) -> Any:
+        consumed, sharding = self.position.offset // self.unit, self.position.sharding
+        before = consumed - sharding.world_size
+        rows = self.source.drawn.get(
+            before // sharding.world_size if self.source.is_sharded else before + sharding.rank
+        )
+        if not isinstance(rows, (list, tuple, range, np.ndarray, torch.Tensor)) or getattr(rows, "ndim", 1) != 1:
+            return None
+        # The keys of a dataset need not be numbers.
+        return rows if len(rows) and isinstance(rows[0], (int, np.integer, torch.Tensor)) else None
 
     def prepare(self) -> None:
         loader = self.source.loader

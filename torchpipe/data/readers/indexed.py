@@ -176,6 +176,14 @@ class IndexedReader(BatchReader):
         jobs = (FetchJob(order[start:end], start, key, epoch) for start, end in spans)
         return settings.executor.map(settings.fetcher, jobs)
 
+    def rows(self) -> Rows | None:
+        sharding = self.position.sharding
+        start = self.position.offset - (sharding.world_size - sharding.rank) * self.unit
+        start, end = (
+            (start, start + self.unit) if self.settings.batch_sampler is None else self._bounds[start : start + 2]
+        )
+        return None if self._order is None else self._order[start:end]
+
     def _select_rows(self, rows: Rows) -> tuple[torch.Tensor, ...]:
         index = torch.from_numpy(rows)
         return tuple([tensor.index_select(0, index) for tensor in self._tensors])
