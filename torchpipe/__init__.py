@@ -38,7 +38,7 @@ from torchpipe.storage.reading import load_checkpoint
 from torchpipe.storage.run_folder import RunDir
 from torchpipe.upgrade import pickles as _pickles
 from torchpipe.utils import torchtraining_names as _other_names
-from torchpipe.utils.errors import CheckpointError, PipelineError, TorchpipeWarning
+from torchpipe.utils.errors import CheckpointError, NonFiniteError, PipelineError, TorchpipeWarning
 from torchpipe.utils.version import __version__
 
 if TYPE_CHECKING:
@@ -96,6 +96,7 @@ __all__ = [
     "Mean",
     "Metric",
     "Min",
+    "NonFiniteError",
     "OnBest",
     "OnMain",
     "Operation",

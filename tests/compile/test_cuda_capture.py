@@ -1,20 +1,31 @@
 """Capturing a CUDA graph: the calls to CUDA against a mock, and what only a GPU can show."""
 
 import contextlib
+import functools
 import gc
 import threading
 import types
+import warnings
 import weakref
 
 import pytest
 import torch
 
 from torchpipe.compile import cuda_capture
-from torchpipe.compile.cuda_capture import capture
 from torchpipe.compile.torch_private.lookup import MissingTorchName, require
 
 
+def capture(kernel, inputs):
+    """As a Step is captured."""
+    run, device = functools.partial(kernel, *inputs), inputs[0].device
+    syncs = [cuda_capture.warm_up(run, device)[1] for _ in range(2)]
+    return None if syncs[-1] else cuda_capture.capture(run, device)
+
+
 class Stream:
+    def __init__(self, device=None):
+        pass
+
     def wait_stream(self, other):
         pass
 
@@ -56,8 +67,8 @@ class Cuda:
         self.sync_mode = mode
 
     def sync(self):
-        if self.sync_mode == "error":
-            raise RuntimeError("called a synchronizing CUDA operation")
+        if self.sync_mode == "warn":
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
         self.do_what_no_graph_may()
 
     def do_what_no_graph_may(self):
@@ -89,6 +100,7 @@ class Cuda:
 @pytest.fixture
 def fake(monkeypatch):
     fake = Cuda()
+    monkeypatch.setattr(cuda_capture, "_side_stream", functools.cache(cuda_capture._side_stream.__wrapped__))
     monkeypatch.setattr(cuda_capture, "torch", types.SimpleNamespace(cuda=fake, zeros=torch.zeros))
     monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None, raising=False)
     monkeypatch.setattr(

@@ -1,4 +1,4 @@
-"""Replaying a step as a CUDA graph: against a mock of the capture, and for real where there is a GPU."""
+"""Replaying a step as a CUDA graph: against a stand-in, and for real where there is a GPU."""
 
 import copy
 
@@ -10,47 +10,16 @@ from torch.nn import functional
 import torchpipe as tp
 from tests.compile.runs import assert_as_eager, batches, network, training
 from tests.compile.test_kernels import trained
-from torchpipe.compile import cuda_capture, cuda_graph
+from torchpipe.compile import cuda_graph, queue
 
 CHECKS = 2  # replays that are compared with an eager step
 
 
-class CaptureSpy:
-    """Counts captures and replays. ``memory`` has the input addresses of each capture."""
-
-    def __init__(self, capture):
-        self.capture, self.replays, self.memory = capture, 0, []
-
-    def __call__(self, kernel, inputs):
-        self.memory.append({tensor.data_ptr() for tensor in inputs})
-        if (graph := self.capture(kernel, inputs)) is None:
-            return None
-
-        def replay():
-            self.replays += 1
-            graph.replay()
-
-        return graph._replace(replay=replay)
-
-
-def on_the_cpu(kernel, inputs):
-    """Like a CUDA graph, it reads fixed memory, changes no tensor's version, and overwrites one set of results."""
-    results = [result.clone().zero_() for result in kernel(*inputs)]
-    memory = [tensor.data for tensor in inputs]
-
-    def replay():
-        for result, value in zip(results, kernel(*memory)):
-            result.copy_(value)
-
-    return cuda_capture.CapturedGraph(replay, results)
-
-
 @pytest.fixture
-def spy(monkeypatch, request):
-    device = request.getfixturevalue("device") if "device" in request.fixturenames else "cpu"
-    spy = CaptureSpy(on_the_cpu if device == "cpu" else cuda_capture.capture)
-    monkeypatch.setitem(cuda_graph.CAPTURE_BY_DEVICE, device, spy)
-    return spy
+def spy(graphs, monkeypatch):
+    """Only Steps are captured."""
+    monkeypatch.setattr(queue, "WARM_UPS", 10**9)
+    return graphs
 
 
 def with_forward(forward, net, compile, data=None):
@@ -60,7 +29,7 @@ def with_forward(forward, net, compile, data=None):
 
 def test_replay_keeps_gradients_and_outputs_and_follows_a_moved_parameter(spy):
     assert_as_eager(trained)
-    assert (spy.replays, len(spy.memory)) == (CHECKS + 8, 2)
+    assert (spy.replays, len(spy.graphs)) == (CHECKS + 8, 2)
 
 
 def test_a_step_is_replayed(spy, device):
@@ -69,10 +38,9 @@ def test_a_step_is_replayed(spy, device):
         return training(net, compile, accumulate=2).run(), net.state_dict(), torch.rand(3, device=device)
 
     assert_as_eager(run, tolerance=1e-4)
-    assert (spy.replays, len(spy.memory)) == (CHECKS + 4, 1)
+    assert (spy.replays, len(spy.graphs)) == (CHECKS + 4, 1)
 
 
-@pytest.mark.inductor
 def test_input_buffers_keep_the_strides_that_the_kernels_were_generated_for(spy, device):
     def loss(net, inputs, mask, scale, windows):
         return ((net(inputs) * mask * scale).sum(1) * windows.sum(1)).square().mean()
@@ -105,8 +73,8 @@ def test_teachers_and_other_tensors_outside_the_batch_are_read_in_place(spy, dev
         return first, epoch.run()
 
     assert_as_eager(run, tolerance=1e-4)
-    (memory,) = spy.memory
-    assert {tensor.data_ptr() for tensor in outside} <= memory
+    assert len(spy.graphs) == 1
+    assert device == "cuda" or {tensor.data_ptr() for tensor in outside} <= spy.memory[0]
 
 
 def test_a_tensor_that_keeps_moving_is_copied_and_one_that_had_settled_is_not(spy, monkeypatch):
@@ -127,7 +95,7 @@ def test_a_tensor_that_keeps_moving_is_copied_and_one_that_had_settled_is_not(sp
         return epoch.run(), net.state_dict()
 
     assert_as_eager(run)
-    assert (spy.replays, len(spy.memory)) == (CHECKS + 16, 3)
+    assert (spy.replays, len(spy.graphs)) == (CHECKS + 16, 3)
     assert spy.weight.data_ptr() in spy.memory[-1]
 
 
@@ -140,7 +108,7 @@ def test_running_statistics_that_have_moved_are_still_written(spy):
         return epoch.run(), net.state_dict()
 
     assert_as_eager(run)
-    assert len(spy.memory) == 2
+    assert len(spy.graphs) == 2
 
 
 def test_what_the_step_writes_in_place_arrives_with_a_new_version(spy, device):
@@ -158,18 +126,19 @@ def test_what_the_step_writes_in_place_arrives_with_a_new_version(spy, device):
 
 def test_a_write_to_memory_that_inputs_share_is_not_replayed(spy):
     rows = torch.ones(3)
-    replayed = cuda_graph.CudaGraphRunner(lambda a, b: [a.add_(1).sum() + b.sum()], [rows[:2], rows[1:]], set(), None)
+    replayed = cuda_graph.CudaGraphs(lambda a, b: [a.add_(1).sum() + b.sum()], [rows[:2], rows[1:]], set(), None)
     assert replayed(rows[:2], rows[1:]) == [4 + 3] and spy.replays == 0
 
 
 def test_a_first_replay_that_is_wrong_falls_back(spy):
-    spy.capture = lambda kernel, inputs: on_the_cpu(kernel, inputs)._replace(replay=lambda: None)
+    spy.run = lambda calls: None
     assert_as_eager(trained, warns="without a CUDA graph: its first replay")
     assert spy.replays == 2  # both in the comparison
 
 
 def test_a_later_capture_that_fails_falls_back(spy):
-    spy.capture = lambda kernel, inputs: on_the_cpu(kernel, inputs) if len(spy.memory) == 1 else 1 / 0
+    capture = spy.capture
+    spy.capture = lambda *arguments: 1 / 0 if spy.graphs else capture(*arguments)
     assert_as_eager(trained, warns="continues without a CUDA graph: division by zero")
     assert spy.replays == CHECKS + 4
 
@@ -186,21 +155,12 @@ def test_a_step_whose_graph_shows_a_sync_is_never_captured(spy, device, compiled
         return SYNCS[name](functional.cross_entropy(net(x), y, reduction="none"), y)
 
     assert_as_eager(lambda compile: with_forward(loss, network().to(device), compile).run(), tolerance=1e-4)
-    assert compiled and not spy.memory
+    assert compiled and not spy.graphs
 
 
-def test_a_step_whose_warm_up_syncs_runs_its_kernels_without_a_warning(spy):
-    spy.capture = lambda kernel, inputs: None
-    assert_as_eager(trained)
-    assert len(spy.memory) == 1
-
-
-@pytest.mark.cuda
-def test_a_sync_that_only_the_gpu_shows_is_found_before_the_capture(monkeypatch):
-    monkeypatch.setitem(cuda_graph.CAPTURE_BY_DEVICE, "cuda", spy := CaptureSpy(cuda_capture.capture))
-
+def test_a_sync_that_no_traced_graph_shows_is_found_before_the_capture(spy, device):
     def loss(net, x, _):
         return torch.linalg.inv(net(x)[:3] + 9 * torch.eye(3, device=x.device)).sum()
 
-    assert_as_eager(lambda compile: with_forward(loss, network().cuda(), compile).run(), tolerance=1e-4)
-    assert spy.replays == 0
+    assert_as_eager(lambda compile: with_forward(loss, network().to(device), compile).run(), tolerance=1e-4)
+    assert not spy.graphs

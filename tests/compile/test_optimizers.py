@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.optim import SGD, Adam, AdamW
 
-from torchpipe.compile.fused_optimizers import fused_step
+from torchpipe.compile.fused_optimizers import FusedOptimizer
+from torchpipe.core.context import Run, Scope
 
 KINDS = {
     "SGD": functools.partial(SGD, lr=0.1),
@@ -21,7 +22,17 @@ KINDS = {
 }
 
 
-def fused_steps(kind, meddle=lambda parameters, turn: None, device="cpu", dtype=torch.float32):
+def fused_step(optimizer, as_formula):
+    fused = FusedOptimizer(Scope(Run()))
+    fused.changes = 9 * as_formula
+    if (step := fused.prepare(optimizer)) is not None:
+        flag = torch.ones((), device=optimizer.param_groups[0]["params"][0].device)
+        step(flag)  # held back, so it must change nothing
+        step(flag * 0)
+    return step is not None
+
+
+def fused_steps(kind, meddle=lambda parameters, turn: None, device="cpu", dtype=torch.float32, as_formula=False):
     """Step two twins five times, check that they stay alike, and say which steps were fused."""
     ends, fused = [], []
     for fuses in (False, True):
@@ -34,18 +45,19 @@ def fused_steps(kind, meddle=lambda parameters, turn: None, device="cpu", dtype=
             for parameter in parameters:
                 parameter.grad = torch.empty_like(parameter).copy_(torch.randn(parameter.shape))
             meddle(parameters, turn)
-            fused.append(fuses and fused_step(optimizer))
+            fused.append(fuses and fused_step(optimizer, as_formula))
             if not fused[-1]:
                 optimizer.step()
         assert optimizer.state_dict()["param_groups"] == settings
         ends.append((parameters, optimizer.state_dict()["state"]))
-    torch.testing.assert_close(*ends)
+    torch.testing.assert_close(*ends, check_device=False)
     return fused[5:]
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_fused_step_is_the_optimizers_own(kind, device):
-    assert fused_steps(KINDS[kind], device=device)[1:] == [True] * 4
+@pytest.mark.parametrize("as_formula", [False, True])
+def test_a_fused_step_is_the_optimizers_own(kind, as_formula, device):
+    assert fused_steps(KINDS[kind], device=device, as_formula=as_formula)[1:] == [True] * 4
 
 
 @pytest.mark.parametrize("kind", ["dampened", "Adam"])

@@ -198,7 +198,7 @@ def counting_on_a_device():
     def reads(count):
         net = plain_net().to(sim.device)
         chain = tp.Step(nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 3.0]))) ** tp.Split(
-            learn(sgd(net), accumulate=2), MEAN
+            learn(sgd(net, fused=True), accumulate=2), MEAN
         )
         before = sim.host_reads
         tp.Epoch(chain, net, tp.Feed(samples(count * 4), 4)).run()
@@ -241,7 +241,7 @@ def test_samples_are_counted_by_the_targets(layout):
 
 def test_a_loss_that_cannot_be_seen_into_warns_once_where_it_matters():
     net, epoch = tagging(4, 1)
-    own = tp.Step(lambda logits, labels: F.cross_entropy(logits, labels))
+    own = tp.Step(lambda logits, labels: F.cross_entropy(logits, labels).clamp(max=100))
     loop = tp.Loop(tp.Epoch(own**MEAN, net, epoch.data), epochs=2, progress=False)
     assert "size=" in reported(loop)
     with pytest.warns(tp.TorchpipeWarning, match="size=") as warned:

@@ -1,6 +1,7 @@
 """Windows, scalers, schedules and closures."""
 
 import math
+import warnings
 
 import pytest
 import torch
@@ -222,15 +223,16 @@ def test_a_nan_is_never_hidden():
         assert len(caught) == 1
         return history, net
 
-    history, net = train(tp.Pipeline())
-    assert [math.isnan(loss) for loss in history["train/loss"]] == [False] * 3 + [True] * 9
-    assert history.best("train/loss")[1] == min(history["train/loss"][:3])
+    with pytest.raises(tp.NonFiniteError, match="Update 3"), warnings.catch_warnings(action="ignore"):
+        train(tp.Pipeline())
     history, net = train(tp.StopOnNan())
     assert len(history["train/loss"]) == 4 and "step 3" in history.stop_reason
     assert net[0].weight.isfinite().all()
 
 
-def test_no_host_sync_per_batch():
+def test_no_host_sync_per_batch(monkeypatch):
+    monkeypatch.setattr("torchpipe.utils.devices.READ_WITHOUT_SYNC", set())
+
     class Syncs(TorchFunctionMode):
         count = 0
 
@@ -240,7 +242,7 @@ def test_no_host_sync_per_batch():
 
     def syncs(count):
         net = plain_net()
-        opt = sgd(net, momentum=0.9)
+        opt = sgd(net, momentum=0.9, fused=True)
         update = learn(opt)[:3] ** tp.GradNorm() ** tp.ClipGrad(1.0) ** tp.Optimize(opt, 3) ** tp.EMA(net, 0.9)
         more = tp.Select(0) ** tp.Split(tp.Log("now"), tp.Mean(5) ** tp.Log("recent"), tp.Std() ** tp.Log("spread"))
         more = tp.Split(more, tp.Select(0) ** tp.Max() ** tp.Log("worst"))

@@ -3,6 +3,7 @@
 ``torch.compile``'s tracer supplies the guards, and repeats the code's side effects after each run of the graph.
 """
 
+import functools
 import re
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,21 +14,24 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from torchpipe.compile import cpu, torch_private
+from torchpipe.compile import cpu, stretches, torch_private, traced_counts
 from torchpipe.compile.assignments import assign
 from torchpipe.compile.dynamic_axes import BatchShapes
+from torchpipe.compile.gradient_buffers import GradientBuffers
 from torchpipe.compile.graph import Graph, mark_loss
 from torchpipe.compile.joint_gradients import JointGradients, equal_batch_divisor
-from torchpipe.compile.torch_private.dynamo import traced_code
+from torchpipe.compile.torch_private.dynamo import is_graph_break, traced_code
 from torchpipe.compile.verify import Fallback, first_line
 from torchpipe.compile.watched_methods import WatchedMethods
 from torchpipe.core.context import Scope, traced
 from torchpipe.core.node import Node, Role
 from torchpipe.core.plan import Plan
+from torchpipe.core.read_outputs import keys_read, only_keys
+from torchpipe.core.reduction_watch import is_scalar
 from torchpipe.core.update import LossNode, UpdateNode
 from torchpipe.ops.flow import pick
 from torchpipe.ops.steps import StepNode
-from torchpipe.utils.errors import warn
+from torchpipe.utils.errors import PipelineError, warn
 from torchpipe.utils.modules import has_collectives_in_forward
 from torchpipe.utils.nested import snapshot, tensors
 
@@ -37,19 +41,28 @@ _UNTRACED = object()
 _VALUE_GUARDS = ("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH")
 
 
-def _forward(step: StepNode, scope: Scope, selects: tuple[Any, ...] | None, parameter_count: int, data: Any) -> Any:
+def _forward(
+    step: StepNode,
+    scope: Scope,
+    selects: tuple[Any, ...] | None,
+    parameter_count: int,
+    read: tuple[Any, ...] | None,
+    data: Any,
+) -> Any:
     """The function that is traced. Its own bytecode runs only when the guards of all traces fail."""
     if not torch.compiler.is_compiling():
         return _UNTRACED
     calls: list[Any] = []
     traced.scope, traced.calls = scope, calls
-    output = loss = step.run_eagerly(data)
+    output = loss = step.run_in_modes(data)
     traced.scope, traced.calls = None, []
     if selects is not None:
         for key in selects:
             loss = pick(loss, key)
         if isinstance(loss, Tensor):
             mark_loss(loss, parameter_count)
+    if read is not None and (type(output) in (tuple, dict) or hasattr(output, "_fields")):
+        output = only_keys(output, read, kept=("targets",))  # which cost nothing, and are looked at for their shape
     return output, calls
 
 
@@ -64,11 +77,17 @@ class CompiledStep:
     Attributes:
         runs: How often each graph has run, up to ``PATIENCE``. This count, and never a clock, decides what is compiled.
         lengths: For each dynamic graph, the lengths of the batch that it was compiled for.
+        on_torch_kernels: For each graph that runs as it was traced, the reason.
+        break_reason: Why the Step is compiled in stretches from now on.
         fallback_reason: Why the Step runs eagerly from now on.
         selects: The keys that lead from the Step's output to the loss, if the graph also computes the gradients.
     """
 
-    def __init__(self, node: StepNode, plan: Plan) -> None:
+    def __init__(self, node: StepNode, plan: Plan, buffers: GradientBuffers | None) -> None:
+        self._buffers = buffers
+        self.on_torch_kernels: dict[str, str] = {}
+        self.break_reason: str | None = None
+        self._read = keys_read(node, plan.nodes) if buffers is not None else None
         self.node = node
         self.plan = plan
         self.scope = node.scope
@@ -93,9 +112,11 @@ class CompiledStep:
         self._traced_code: list[CodeType] = []
         self._tracer: Callable[..., Any] | None = None
         # Traces are kept with a function's code, so each node has a copy of the function.
-        self._function = FunctionType(_forward.__code__.replace(), dict(globals()))
+        original: Any = _forward if self.break_reason is None else stretches.forward
+        self._function = FunctionType(original.__code__.replace(), dict(original.__globals__))
+        self._entries = [self._function.__code__]  # the code at which the traces begin
         self._run_traced = torch_private.without_tracing(self._function) or (lambda *_: _UNTRACED)
-        self._forget_traces = torch_private.free_traces_with(self, self._function)
+        self._forget_traces = torch_private.free_traces_with(self, self._entries)
 
     def _drop_traces(self) -> None:
         self._forget_traces()
@@ -131,41 +152,77 @@ class CompiledStep:
         gradients_at_hand, self._gradients = self._gradients, None
         if gradients_at_hand is None or gradients_at_hand.loss is not loss or self.backward is None:
             return loss
-        return None if gradients_at_hand.deposit(self.backward) else gradients_at_hand.attached()
+        return None if gradients_at_hand.deposit(self.backward, self._buffers) else gradients_at_hand.attached()
+
+    def take_gradients(self) -> JointGradients | None:
+        """The gradients that came with the latest output, for a caller that adds them up itself."""
+        gradients, self._gradients = self._gradients, None
+        return gradients
 
     def run(self, data: Any) -> Any:
         self._gradients = None
+        self.scope.flush()
         if reason := self._chain_reason or self.fallback_reason or torch_private.global_hook_reason():
             self._warn(f"runs eagerly: {reason}")
-            return self.node.run_eagerly(data)
-        self._has_side_effects = False
+            return self._run_eagerly(data)
+        if self.break_reason is not None:
+            self._warn(f"is compiled in stretches, as its trace breaks: {self.break_reason}")
+            return self._run_stretches(data)
+        self._has_side_effects = is_break = False
         try:
             output = self._run_compiled(data)
         except Exception as error:
             if self._has_side_effects:
                 raise
-            reason = _reason(error)
+            reason, is_break = _reason(error), _fallback_in(error) is None and is_graph_break(error)
         if reason:
             # Nothing has run yet. If the fault is the Step's own, running it raises that, and compiling stays on.
-            output = self.node.run_eagerly(data)
-            self.fallback_reason = reason
-            self._warn(f"runs eagerly: {reason}")
+            output = self._run_eagerly(data)
+            if is_break:
+                self.break_reason, self.runs = reason, {}
+                self._drop_traces()
+            else:
+                self.fallback_reason = reason
+            self._warn(f"{'is compiled in stretches, as its trace breaks' if is_break else 'runs eagerly'}: {reason}")
         elif self._partial_reason:
             self._warn(self._partial_reason)
         return output
 
-    def _run_compiled(self, data: Any) -> Any:
-        batch = tensors(data)
+    def _run_eagerly(self, data: Any) -> Any:
+        self.scope.run.settle()  # the Step may read a count or a learning rate
+        return self.node.run_eagerly(data)
+
+    def _note_changes(self, batch: list[Tensor]) -> None:
         if self.batches.note(batch):
             self._drop_traces()  # a resumed run would not have the traces for the earlier axes
         if self._methods.have_changed():
             self._method_changes += 1
+            self._drop_traces()
             if self._method_changes > MOST_GRAPHS:
                 raise Fallback(f"a method that it calls has been replaced more than {MOST_GRAPHS} times")
-            self._drop_traces()
+
+    def _run_stretches(self, data: Any) -> Any:
+        """Any call may trace a new stretch, and none can be undone, so a fallback holds from the next batch on."""
+        try:
+            self._note_changes(batch := tensors(data))
+        except Fallback as error:
+            self.fallback_reason = str(error)
+        # Without autograd, only an eager run shows what a loss is a mean over.
+        if self.fallback_reason or (self.node.counts_items and not self.node.wants_graph):
+            return self._run_eagerly(data)
+        calls = traced.calls = []
+        try:
+            return self._trace((self.node, data), batch)
+        finally:
+            for owner, method, given, options in calls:
+                getattr(owner, method)(*given, **options)
+
+    def _run_compiled(self, data: Any) -> Any:
+        self._note_changes(batch := tensors(data))
         # A new parameter group changes which gradients are wanted.
         parameter_count = len(self._wanted() or ())
-        arguments = self.node, self.scope, self.selects, parameter_count, data
+        read = None if self.node.is_looking else self._read
+        arguments = self.node, self.scope, self.selects, parameter_count, read, data
         result: Any = self._run_traced(*arguments)
         if result is _UNTRACED:
             result = self._trace(arguments, batch)
@@ -178,18 +235,20 @@ class CompiledStep:
         return output
 
     def _trace(self, arguments: tuple[Any, ...], batch: list[Tensor]) -> Any:
+        self.scope.run.settle()  # the Step may read a count or a learning rate
+        is_whole = self.break_reason is None
         if self._tracer is None:
             # Made on first use, where a Python that torch.compile does not support leads to an eager run.
             this = weakref.proxy(self)
             self._tracer = torch.compile(
                 self._function,
                 backend=lambda module, inputs: _entry(this, this._add_graph(module, inputs)),
-                fullgraph=True,
+                fullgraph=is_whole,
                 dynamic=False,  # but for the axes that are marked
                 options={"guard_filter_fn": lambda guards: this._note_guards(guards)},
             )
         with (
-            torch_private.strict_tracing(2 * MOST_GRAPHS, _call_later, cpu.plugin().substitutes),
+            torch_private.strict_tracing(2 * MOST_GRAPHS, _call_later, cpu.plugin().substitutes, is_whole),
             torch_private.marked_dynamic(self.batches.dynamic_axes(batch)),
         ):
             return self._tracer(*arguments)
@@ -206,7 +265,8 @@ class CompiledStep:
 
     def _add_graph(self, module: GraphModule, inputs: Sequence[Any]) -> Graph:
         self._traced_code += traced_code()
-        self._graphs.append(Graph(module, inputs))
+        self._entries += traced_code()[:1] if self.break_reason else []
+        self._graphs.append(Graph(module, inputs, self.node.counts_items))
         return self._graphs[-1]
 
     def _note_guards(self, guards: Sequence[Any]) -> list[bool]:
@@ -216,7 +276,7 @@ class CompiledStep:
             for guard in guards:
                 if guard.guard_type in _VALUE_GUARDS and isinstance(guard.value, (int, float, str)):
                     graph.guarded_values[guard.name] = repr(guard.value)
-            graph.set_name()
+            graph.set_name(with_code=self.break_reason is not None)
         self._methods.add(_classes_in(guards), self._traced_code)
         return [True] * len(guards)
 
@@ -225,24 +285,55 @@ class CompiledStep:
             self._has_side_effects = True
             return graph.traced(*inputs)
         grad_output = None if graph.loss is None else self._next_grad_output()
+        for zero in () if grad_output is None or self.scope.in_closure else self._early_zero_grads:
+            zero.act_without_input()  # or two sets of gradients would be held at once
         if graph.compiled is None:
             wanted = None if (own := self._wanted()) is None else set(own)
-            resident = set(map(id, inputs)) - set(map(id, tensors(self.scope.sample)))
             lengths = graph.lengths(inputs)
             if lengths:
                 lengths = self.lengths.setdefault(graph.name, lengths)
-            self._partial_reason = graph.compile(inputs, lengths, grad_output, wanted, self._others_follow, resident)
+            graph.on_torch_kernels = self.on_torch_kernels.get(graph.name)
+            graph.compile(inputs, lengths, grad_output, wanted, self._others_follow)
         if not graph.is_valid_for(inputs):
             return self._run_graph(graph.for_other_sizes, inputs)
         if not graph.is_checked:
-            graph.check(inputs, grad_output)
+            resident = set(map(id, inputs)) - set(map(id, tensors(self.scope.sample)))
+            if grad_output is self._grad_output:
+                resident.add(id(grad_output))
+            graph.check(inputs, grad_output, resident, self._buffers)
+            self._partial_reason = graph.warning
+            if graph.on_torch_kernels is not None:
+                self.on_torch_kernels[graph.name] = graph.on_torch_kernels
         self._has_side_effects = True
         if grad_output is None:
             return graph.compiled(*inputs)
-        for zero in self._early_zero_grads:
-            zero.act_without_input()  # or two sets of gradients would be held at once
-        outputs, self._gradients = graph.run_with_gradients(inputs, grad_output)
+        outputs, self._gradients = graph.run_with_gradients(inputs, grad_output, self._buffers)
         return outputs
+
+    def _run_stretch(self, graph: Graph, inputs: tuple[Any, ...]) -> Any:
+        """A stretch is compiled once it has run ``PATIENCE`` times, which show whether it is differentiated twice."""
+        runs = self.runs[graph.name] = min(self.runs.get(graph.name, 0) + 1, PATIENCE + 2)
+        if len(self.runs) > 2 * MOST_GRAPHS - 1:
+            self.fallback_reason = f"it has needed {2 * MOST_GRAPHS} graphs for its stretches"
+        # What goes on from a loss is a few calls, whose autograd graph shows what the loss is a mean over.
+        takes_loss = any(is_scalar(each) and each.grad_fn is not None for each in inputs)
+        is_compiled = runs > PATIENCE + 1 and not (
+            graph.name in self.on_torch_kernels or self.fallback_reason or takes_loss
+        )
+        try:
+            outputs = self._run_graph(graph, inputs) if is_compiled else graph.traced(*inputs)
+        except Fallback as error:
+            self.on_torch_kernels[graph.name], is_compiled = str(error), False
+            outputs = graph.traced(*inputs)
+        stretches.watch_for_second_derivative(outputs, functools.partial(self._differentiated_twice, is_compiled))
+        return outputs
+
+    def _differentiated_twice(self, is_compiled: bool) -> None:
+        self.fallback_reason = stretches.TWICE
+        if is_compiled:
+            raise PipelineError(
+                f"{self.node} cannot be compiled: {stretches.TWICE}.", "Run again; it then runs eagerly."
+            )
 
     def _is_worth_compiling(self, name: str) -> bool:
         """Count a graph. The first to come up twice is compiled: many models set something up in their first call."""
@@ -274,22 +365,32 @@ class CompiledStep:
 
     def state_dict(self) -> dict[str, Any]:
         lengths = {name: list(values) for name, values in self.lengths.items()}
-        return {"met": dict(self.runs), "refusal": self.fallback_reason, "usual": lengths, **self.batches.state_dict()}
+        rungs = {"on torch kernels": dict(self.on_torch_kernels), "break": self.break_reason}
+        state = {"met": dict(self.runs), "refusal": self.fallback_reason, "usual": lengths}
+        return state | rungs | self.batches.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.runs, self.fallback_reason = dict(state["met"]), state["refusal"]
         self.lengths = dict(state.get("usual", {}))
+        self.on_torch_kernels = dict(state.get("on torch kernels", {}))
+        had_break, self.break_reason = self.break_reason, state.get("break")
         had_dynamic_axes = self.batches.has_dynamic_axes
         self.batches.load_state_dict(state)
-        if had_dynamic_axes or self.batches.has_dynamic_axes:
+        if had_dynamic_axes or self.batches.has_dynamic_axes or had_break != self.break_reason:
             self._drop_traces()
 
 
 def _entry(step: CompiledStep, graph: Graph) -> Callable[..., Any]:
     weak = weakref.proxy(graph)
-    if graph.assigned:
-        return lambda *inputs: assign(weak.assigned, inputs, step._run_graph(weak, inputs))
-    return lambda *inputs: step._run_graph(weak, inputs)
+    counted, assigned, is_whole = graph.counted, graph.assigned, step.break_reason is None
+
+    def run(*inputs: Any) -> Any:
+        outputs = step._run_graph(weak, inputs) if is_whole else step._run_stretch(weak, inputs)
+        if counted:
+            outputs = traced_counts.note_counts(step.scope, counted, outputs)
+        return assign(assigned, inputs, outputs) if assigned else outputs
+
+    return run
 
 
 def _classes_in(guards: Sequence[Any]) -> list[type]:
@@ -305,13 +406,16 @@ def _may_use_graph(node: Node[Any]) -> bool:
     return node.traits.is_opaque or has_condition or node.role in (Role.STEP, Role.BACKWARD, Role.OPTIMIZE, Role.SCALER)
 
 
+def _fallback_in(error: BaseException | None) -> BaseException | None:
+    while error is not None and not isinstance(error, Fallback):
+        error = error.__cause__ or error.__context__
+    return error
+
+
 def _reason(error: Exception) -> str:
     """The first line of the tracer's error, and the line of the user's code at which it stopped."""
-    cause: BaseException | None = error
-    while cause is not None and not isinstance(cause, Fallback):
-        cause = cause.__cause__ or cause.__context__
     nodes = re.findall(r'File "(.+)", line (\d+)', str(error).partition("from user code:")[2])
-    return first_line(cause or error) + (f" ({':'.join(nodes[-1])})" if nodes else "")
+    return first_line(_fallback_in(error) or error) + (f" ({':'.join(nodes[-1])})" if nodes else "")
 
 
 def _readable(source: str) -> str:

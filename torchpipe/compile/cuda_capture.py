@@ -1,15 +1,15 @@
 """Capture one CUDA graph. This version has not run on a GPU: the order of its CUDA calls is tested with a mock."""
 
 import contextlib
+import functools
 import gc
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from torchpipe.compile import torch_private
 
@@ -28,7 +28,7 @@ class _MemoryPool:
     """The memory that CUDA graphs share. It has one stream, because the allocator keeps each stream's memory apart."""
 
     def __init__(self, device: torch.device) -> None:
-        self.stream = torch.cuda.Stream()
+        self.stream = _side_stream(device.index, threading.get_ident())
         self.handle = torch.cuda.graph_pool_handle()
         # torch frees a pool with its last graph, and then rejects the pool's handle.
         self._keep_alive = torch.cuda.CUDAGraph()
@@ -57,18 +57,15 @@ _pools: weakref.WeakValueDictionary[tuple[int, Any], _MemoryPool] = weakref.Weak
 _failed_graphs: list[Any] = []  # kept alive, because the allocators may still point to them
 
 
-def capture(kernel: Callable[..., Any], inputs: Sequence[Tensor]) -> CapturedGraph | None:
-    """Capture ``kernel`` on the memory of ``inputs``. Return None if the kernel syncs with the host."""
-    device = inputs[0].device
+def capture(function: Callable[[], Any], device: torch.device) -> CapturedGraph:
+    """Capture the kernels that ``function`` launches. They do not run."""
     with torch.cuda.device(device):
         key = threading.get_ident(), torch.cuda.current_stream()
         pool = _pools.get(key) or _pools.setdefault(key, _MemoryPool(device))
-        if not _warm_up(kernel, inputs, pool.stream):
-            return None
         graph = torch.cuda.CUDAGraph()
         try:
             with torch_private.protecting_capture(device, pool.handle), pool.capturing(graph):
-                results = kernel(*inputs)
+                results = function()
         except BaseException:
             _failed_graphs.append(graph)
             # Some releases leave the RNG in capture mode until a capture succeeds. Creating a pool runs such a capture.
@@ -77,24 +74,25 @@ def capture(kernel: Callable[..., Any], inputs: Sequence[Tensor]) -> CapturedGra
     return CapturedGraph(graph.replay, results, pool)
 
 
-def _warm_up(kernel: Callable[..., Any], inputs: Sequence[Tensor], stream: Any) -> bool:
-    """Run ``kernel`` on the stream that will capture it. Return False if the kernel syncs with the host."""
-    stream.wait_stream(torch.cuda.current_stream())
-    sync_mode = torch.cuda.get_sync_debug_mode()
-    try:
-        with torch.cuda.stream(stream):
-            kernel(*inputs)  # libraries initialise themselves for a new stream, and may sync to do so
-            # Some operators, such as `linalg.inv`, read a status from the GPU, which the traced graph does not show.
-            with warnings.catch_warnings(action="ignore"):  # torch warns that this mode is a prototype
-                torch.cuda.set_sync_debug_mode("error")
-            try:
-                kernel(*inputs)
-            finally:
-                torch.cuda.set_sync_debug_mode(sync_mode)
-    except RuntimeError as error:
-        if _SYNC_MESSAGE in str(error):
-            return False
-        raise
-    finally:
-        torch.cuda.current_stream().wait_stream(stream)
-    return True
+def warm_up(function: Callable[[], Any], device: torch.device) -> tuple[Any, bool]:
+    """Run ``function`` on the stream that will capture it. Return its result, and whether it synced with the host.
+
+    Some operators, such as ``linalg.inv``, read a status from the GPU, which no traced graph shows.
+    """
+    with torch.cuda.device(device), warnings.catch_warnings(record=True, action="always") as caught:
+        stream, sync_mode = _side_stream(device.index, threading.get_ident()), torch.cuda.get_sync_debug_mode()
+        stream.wait_stream(torch.cuda.current_stream())
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with torch.cuda.stream(stream):
+                result = function()
+        finally:
+            torch.cuda.set_sync_debug_mode(sync_mode)
+            torch.cuda.current_stream().wait_stream(stream)
+    return result, any(_SYNC_MESSAGE in str(each.message) for each in caught)
+
+
+@functools.cache
+def _side_stream(device: int, thread: int) -> Any:
+    """Libraries set themselves up for each stream, so a thread always warms up and captures on the same one."""
+    return torch.cuda.Stream(device)

@@ -7,15 +7,18 @@ Any unusual case is left to ``optimizer.step``.
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from torchpipe.compile import optimizer_formulas as formulas
 from torchpipe.compile import torch_private
+from torchpipe.core.context import Scope
 from torchpipe.utils.devices import is_dense
+from torchpipe.utils.torch_private import foreach
 
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a Python number would become a tensor once per parameter
 _NO_STATE: dict[str, Any] = {}
@@ -23,24 +26,75 @@ _NO_STATE: dict[str, Any] = {}
 _layout_guards: WeakKeyDictionary[Optimizer, dict[tuple[int, ...], Callable[..., bool]]] = WeakKeyDictionary()
 
 
-def fused_step(optimizer: Optimizer) -> bool:
-    """Step all parameter groups and return True, or step none and return False."""
-    if type(optimizer) not in (SGD, Adam, AdamW) or torch_private.has_step_hooks(optimizer):
-        return False
-    prepare = _prepare_sgd if type(optimizer) is SGD else _prepare_adam
-    steps = []
-    for group in optimizer.param_groups:
-        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-        if parameters:
-            step = None if group["differentiable"] else prepare(optimizer, group, parameters)
-            if step is None:
-                return False
-            steps.append(step)
-    with torch.no_grad():
-        for step in steps:
-            step()
-    torch_private.mark_stepped(optimizer)
-    return True
+_MOST_CHANGES = 2  # of the settings that a fused kernel takes as constants, each of which costs a new CUDA graph
+
+_Step = Callable[[Tensor | None], None]
+
+
+class FusedOptimizer:
+    """Steps one Optimize's optimizer.
+
+    Attributes:
+        changes: How often a setting other than the learning rate has changed, as momentum does under OneCycleLR.
+    """
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self.changes = 0
+        self._settings: list[Any] = []
+
+    def prepare(self, optimizer: Optimizer) -> _Step | None:
+        """The function that steps all groups unless its ``found_inf`` flag is set. None for an unusual optimizer."""
+        if type(optimizer) not in (SGD, Adam, AdamW) or torch_private.has_step_hooks(optimizer):
+            return None
+        prepare = _prepare_sgd if type(optimizer) is SGD else _prepare_adam
+        calls = []
+        for group in optimizer.param_groups:
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            if parameters:
+                call = None if group["differentiable"] else prepare(optimizer, group, parameters)
+                if call is None or any(isinstance(each, Tensor) for each in call.settings):
+                    return None
+                calls.append((call, group["lr"]))
+        return functools.partial(self._step, optimizer, calls)
+
+    def _step(self, optimizer: Optimizer, calls: list[tuple["_Call", Any]], found_inf: Tensor | None) -> None:
+        scope = self._scope
+        if scope.queue is not None:
+            settings = [call.settings for call, _ in calls]
+            self.changes += bool(self._settings) and settings != self._settings
+            self._settings = settings
+        was_enabled = torch.is_grad_enabled()
+        try:
+            torch_private.set_grad_enabled(False)
+            for call, lr in calls:
+                # A scheduler fills a tensor in place, before the queue has run.
+                inputs, numbers = ([lr.clone()], []) if isinstance(lr, Tensor) and not lr.is_cpu else ([], [float(lr)])
+                if self.changes > _MOST_CHANGES:
+                    arguments, numbers = (*call.tensors, call.options, found_inf), [*numbers, *call.settings]
+                    scope.launch(call.formula, *arguments, inputs=inputs, numbers=numbers)
+                else:
+                    arguments = *call.tensors, call.options, found_inf, call.settings
+                    scope.launch(call.kernel, *arguments, inputs=inputs, numbers=numbers)
+        finally:
+            torch_private.set_grad_enabled(was_enabled)
+        torch_private.mark_stepped(optimizer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"changes": self.changes, "settings": list(self._settings)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.changes, self._settings = state["changes"], list(map(tuple, state["settings"]))
+
+
+class _Call(NamedTuple):
+    """The step of one parameter group: as a fused kernel, and as a formula that takes its settings as tensors."""
+
+    kernel: Callable[..., None]
+    formula: Callable[..., None]
+    tensors: tuple[list[Tensor], ...]
+    options: tuple[bool, ...]
+    settings: tuple[Any, ...]
 
 
 def _tensor_lists(optimizer: Optimizer, parameters: list[Tensor], names: tuple[str, ...]) -> Any:
@@ -86,55 +140,67 @@ def _same_order(one: Tensor, other: Tensor) -> bool:
     return one.is_cpu and all(a == b for a, b, size in zip(one.stride(), other.stride(), one.shape) if size > 1)
 
 
-def _prepare_sgd(optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor]) -> Callable[[], None] | None:
-    kernel = torch_private.fused_kernel("sgd")
-    lists = kernel and _tensor_lists(optimizer, parameters, ("momentum_buffer",) if group["momentum"] else ())
-    if lists is None or isinstance(group["weight_decay"], Tensor):
+def _prepare_sgd(optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor]) -> _Call | None:
+    names = ("momentum_buffer",) if group["momentum"] else ()
+    lists = torch_private.fused_kernel("sgd") and _tensor_lists(optimizer, parameters, names)
+    if lists is None:
         return None
-    return functools.partial(
-        kernel,
-        parameters,
-        lists[0],
-        lists[1] if group["momentum"] else [],
-        lr=group["lr"],
-        weight_decay=group["weight_decay"],
-        momentum=group["momentum"],
-        dampening=group["dampening"],
-        nesterov=group["nesterov"],
-        maximize=group["maximize"],
+    tensors = parameters, lists[0], lists[1] if names else []
+    settings = group["weight_decay"], group["momentum"], group["dampening"]
+    return _Call(_fused_sgd, formulas.sgd, tensors, (group["nesterov"], group["maximize"]), settings)
+
+
+def _fused_sgd(*arguments: Any) -> None:
+    *tensors, (nesterov, maximize), found_inf, (weight_decay, momentum, dampening), lr = arguments
+    torch_private.fused_kernel("sgd")(
+        *tensors,
+        lr=_kernels_rate(lr),
+        weight_decay=weight_decay,
+        momentum=momentum,
+        dampening=dampening,
+        nesterov=nesterov,
+        maximize=maximize,
         is_first_step=False,
+        found_inf=found_inf,
     )
 
 
-def _prepare_adam(optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor]) -> Callable[[], None] | None:
+def _prepare_adam(optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor]) -> _Call | None:
     names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if group["amsgrad"] else ("exp_avg", "exp_avg_sq")
-    kernel = torch_private.fused_kernel("adamw" if group["decoupled_weight_decay"] else "adam")
+    is_decoupled = group["decoupled_weight_decay"]
+    kernel = torch_private.fused_kernel("adamw" if is_decoupled else "adam")
     lists = kernel and _tensor_lists(optimizer, parameters, names)
-    beta1, beta2 = group["betas"]
-    if lists is None or isinstance(beta1, Tensor):
+    if lists is None:
         return None
-    counts = [optimizer.state[parameter]["step"] for parameter in parameters]
-
-    def step() -> None:
-        torch_private.add_to_each(counts, [_ONE] * len(counts) if counts[0].is_cpu else 1)
-        kernel(
-            parameters,
-            *lists[:3],
-            lists[3] if group["amsgrad"] else [],
-            counts if parameters[0].is_cpu else _counts_on_device(counts, parameters[0].device),
-            beta1=beta1,
-            beta2=beta2,
-            lr=group["lr"],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=group["amsgrad"],
-            maximize=group["maximize"],
-        )
-
-    return step
+    states = [optimizer.state[parameter] for parameter in parameters]
+    if not parameters[0].is_cpu:  # an unfused Adam counts its steps on the host, and works with either
+        for state in (state for state in states if state["step"].is_cpu):
+            state["step"] = state["step"].to(parameters[0].device, torch.float32)
+    tensors = parameters, *lists[:3], lists[3] if group["amsgrad"] else [], [state["step"] for state in states]
+    settings = group["weight_decay"], *group["betas"], group["eps"]
+    return _Call(_fused_adam, formulas.adam, tensors, (is_decoupled, group["maximize"]), settings)
 
 
-def _counts_on_device(counts: list[Tensor], device: torch.device) -> list[Tensor]:
-    """An unfused Adam counts its steps on the host, and the fused kernel reads them on the device."""
-    on_device = functools.cache(lambda count: torch.full((), count, dtype=torch.float32, device=device))
-    return [on_device(count.item()) if count.is_cpu else count for count in counts]
+def _fused_adam(*arguments: Any) -> None:
+    *tensors, (is_decoupled, maximize), found_inf, (weight_decay, beta1, beta2, eps), lr = arguments
+    counts = tensors[-1]
+    if found_inf is not None:
+        foreach("add_", counts, 1 - found_inf, alpha=1)
+    else:
+        foreach("add_", counts, [_ONE] * len(counts) if counts[0].is_cpu else 1)
+    torch_private.fused_kernel("adamw" if is_decoupled else "adam")(
+        *tensors,
+        lr=_kernels_rate(lr),
+        weight_decay=weight_decay,
+        beta1=beta1,
+        beta2=beta2,
+        eps=eps,
+        amsgrad=bool(tensors[4]),
+        maximize=maximize,
+        found_inf=found_inf,
+    )
+
+
+def _kernels_rate(lr: Any) -> Any:
+    """CUDA's kernels read a tensor as float32."""
+    return lr.float() if isinstance(lr, Tensor) and lr.is_cuda else lr

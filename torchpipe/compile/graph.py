@@ -10,15 +10,28 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from torchpipe.compile import cuda_graph, traced_counts
 from torchpipe.compile.assignments import defer_assignments
 from torchpipe.compile.autocast_state import restored_after_error
+from torchpipe.compile.gradient_buffers import GradientBuffers
 from torchpipe.compile.index_ranges import insert_range_checks
 from torchpipe.compile.joint_gradients import JointGradients
 from torchpipe.compile.lowering import compile_function, compile_with_inductor
 from torchpipe.compile.torch_private.dynamic_shapes import SymbolicInputs
 from torchpipe.compile.torch_private.dynamo import example_value, fake_tensors, written_inputs
-from torchpipe.compile.verify import Fallback, Kernel, Verifier, detached, is_strided, precision_of
+from torchpipe.compile.verify import (
+    Fallback,
+    Kernel,
+    Mismatch,
+    NeedsTorchKernels,
+    Verifier,
+    detached,
+    first_line,
+    is_strided,
+    precision_of,
+)
 from torchpipe.utils.modules import autograd_nodes
+from torchpipe.utils.torch_private import foreach
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -39,14 +52,19 @@ class Graph:
         assigned: The indices of the inputs whose ``data`` is assigned to. Their new values are the last outputs.
         compiled: The compiled form, or None before ``compile``.
         is_checked: Whether the compiled form has been compared with eager mode.
+        counted: The indices of the outputs whose item counts follow all outputs.
+        on_torch_kernels: Why it runs as it was traced, without generated kernels. A resumed run keeps to that.
+        warning: What to tell the user, if a stage has failed.
     """
 
-    def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
+    def __init__(self, module: GraphModule, inputs: Sequence[Any], counts_items: bool = False) -> None:
         self.module, self.name, graph = module, "", module.graph
         self.compiled: Any = None
         self.loss: int | None = None
         self.guarded_values: dict[str, str] = {}
         self.is_checked = False
+        self.on_torch_kernels: str | None = None
+        self.warning: str | None = None
         placeholders = graph.find_nodes(op="placeholder")
         self._size_indices = [index for index, value in enumerate(inputs) if not isinstance(value, Tensor)]
         self._fake_inputs = list(map(example_value, placeholders)) if self._size_indices else []
@@ -63,14 +81,19 @@ class Graph:
                 self.loss = outputs.index(mark.args[0])
             graph.erase_node(mark)
         insert_range_checks(module)
+        self.code = module.code
+        self.counted = traced_counts.add_counts(module) if counts_items else []
         self.traced: Kernel = restored_after_error()(module.forward)
-        self._num_outputs = len(outputs)
-        self._verifier = Verifier(written_inputs(module), len(outputs), precision_of(fake_tensors(module)))
+        if self.counted and not any(tensor.requires_grad and not tensor.is_leaf for tensor in fake_tensors(module)):
+            self.traced = traced_counts.watched(self.traced)
+        self._num_outputs = len(graph.find_nodes(op="output")[0].args[0])
+        self._verifier = Verifier(written_inputs(module), self._num_outputs, precision_of(fake_tensors(module)))
+        self._buffers: list[Tensor] = []
         self._leaf_indices: list[int] = []
 
-    def set_name(self) -> None:
+    def set_name(self, with_code: bool) -> None:
         """Set ``name``, once ``guarded_values`` is complete. A branch on a dynamic size shows only in the code."""
-        text = repr(sorted(self.guarded_values.values())) + (self.module.code if self._size_indices else "")
+        text = repr(sorted(self.guarded_values.values())) + (self.code if self._size_indices or with_code else "")
         self.name = hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def compile(
@@ -80,9 +103,8 @@ class Graph:
         grad_output: Tensor | None,
         parameters: set[Tensor] | None,
         has_later_backward: bool,
-        static_ids: set[int],
-    ) -> str | None:
-        """Set ``compiled``, and return a warning if a stage failed. The inputs and the RNG state do not change.
+    ) -> None:
+        """Set ``compiled``. The inputs and the RNG state do not change.
 
         Args:
             inputs: This batch's inputs.
@@ -90,7 +112,6 @@ class Graph:
             grad_output: The gradient of the loss itself, if there is a loss.
             parameters: The parameters that need gradients, or None for all.
             has_later_backward: Whether a later Backward in the chain takes its loss from another Step.
-            static_ids: The ``id`` of each input that is not part of the batch, such as a parameter.
         """
         dependencies = self._verifier.dry_run(self._dependencies, inputs)
         self._eager = self.traced
@@ -112,15 +133,24 @@ class Graph:
         examples, symbolic = inputs, SymbolicInputs(self._fake_inputs, size_hints) if size_hints else None
         if symbolic is not None:
             examples = [*symbolic.inputs, *map(symbolic.fake, inputs[len(self._fake_inputs) :])]
-        if self.loss is None and any(dependencies):
-            if self.module.graph.find_nodes(op="call_method", target="requires_grad_"):
-                raise Fallback("it needs gradients for its inputs, and one of your operators comes before Backward")
-            self.compiled, warning = compile_with_inductor(self.module, examples), None
-        else:
-            self.compiled, warning = compile_function(self._eager, examples, inputs, self._verifier, static_ids)
+        needs_autograd = self.loss is None and any(dependencies)
+        if needs_autograd and self.module.graph.find_nodes(op="call_method", target="requires_grad_"):
+            raise Fallback("it needs gradients for its inputs, and one of your operators comes before Backward")
+        self._can_capture = not needs_autograd and cuda_graph.are_on_one_gpu(fake_tensors(self.module))
+        self.compiled = self._eager
+        try:
+            if self.on_torch_kernels is None and needs_autograd:
+                self.compiled = compile_with_inductor(self.module, examples)
+            elif self.on_torch_kernels is None:
+                self.compiled, self._can_capture, self.warning = compile_function(self._eager, examples)
+        except Fallback:
+            raise
+        except Exception as error:
+            causes = error, error.__cause__, error.__context__
+            is_expected = any(isinstance(cause, NeedsTorchKernels) for cause in causes)
+            self.on_torch_kernels = "" if is_expected else f"none could be generated: {first_line(error)}"
         if symbolic is not None:
             self._size_guard = symbolic.guard()
-        return warning
 
     def lengths(self, inputs: Sequence[Any]) -> list[int]:
         """This batch's value for each dynamic size."""
@@ -134,11 +164,16 @@ class Graph:
     def for_other_sizes(self) -> "Graph":
         """An uncompiled copy of this trace, for the batches that the kernels are not valid for."""
         other = copy.copy(self)
-        other.name, other.compiled, other.is_checked = f"{self.name}+", None, False
+        other.name, other.compiled, other.is_checked, other._buffers = f"{self.name}+", None, False, []
         return other
 
-    def check(self, inputs: Sequence[Any], grad_output: Tensor | None) -> None:
-        """Compare the compiled form with eager mode, on a batch that the kernels are valid for."""
+    def check(
+        self, inputs: Sequence[Any], grad_output: Tensor | None, static_ids: set[int], buffers: GradientBuffers | None
+    ) -> None:
+        """Compare the compiled form with eager mode, on a batch that the kernels are valid for, and capture it.
+
+        ``static_ids`` has the ``id`` of each input that is not part of the batch, such as a parameter.
+        """
         inputs = inputs if grad_output is None else [*inputs, grad_output]
 
         def compiled(*args: Any) -> Any:
@@ -146,13 +181,51 @@ class Graph:
             self._gradients_to_copy = self._find_gradients_to_copy(results, args)
             return results
 
-        self._verifier.compare("its compiled form", compiled, self._eager, inputs)
+        try:
+            if self.compiled is not self._eager:
+                self._verifier.compare("its compiled form", compiled, self._eager, inputs)
+        except Mismatch as error:
+            self.compiled, self.on_torch_kernels = self._eager, str(error)
+        if self.compiled is self._eager:
+            self._verifier.dry_run(compiled, inputs)
+        if self.on_torch_kernels:
+            self.warning = f"runs on torch's own kernels, as {self.on_torch_kernels}"
+        if self._can_capture and buffers is not None:
+            self._capture(inputs, static_ids, buffers)
         self.is_checked = True
 
-    def run_with_gradients(self, inputs: Sequence[Any], grad_output: Tensor) -> tuple[Sequence[Any], JointGradients]:
-        """Return the trace's outputs, and the gradients of its loss."""
-        results = self.compiled(*inputs, grad_output)
+    def _capture(self, inputs: Sequence[Any], static_ids: set[int], buffers: GradientBuffers) -> None:
+        kernel, outputs = self.compiled, self._num_outputs
         leaves = [inputs[index] for index in self._leaf_indices]
+        stay = all(leaf.is_leaf and id(leaf) in static_ids for leaf in leaves)
+        gradients = list(map(buffers.latest, leaves)) if stay else []
+        buffers.vacate(leaves, gradients)
+
+        def in_place(*args: Any) -> Any:
+            results = kernel(*args)
+            foreach("copy_", gradients, list(results[outputs:]))
+            return results[:outputs]
+
+        def captured(*args: Any) -> cuda_graph.CudaGraphs:
+            return cuda_graph.CudaGraphs(in_place if gradients else kernel, args, static_ids, self._verifier)
+
+        try:
+            graphs = self._verifier.dry_run(captured, inputs)
+            self._verifier.compare("its first replay", lambda *args: [*graphs(*args), *gradients], self._eager, inputs)
+            self.compiled, self._buffers = graphs, gradients
+        except Exception as error:
+            self.warning = self.warning or f"runs without a CUDA graph: {first_line(error)}"
+
+    def run_with_gradients(
+        self, inputs: Sequence[Any], grad_output: Tensor, buffers: GradientBuffers | None
+    ) -> tuple[Sequence[Any], JointGradients]:
+        """Return the trace's outputs, and the gradients of its loss."""
+        leaves = [inputs[index] for index in self._leaf_indices]
+        if self._buffers and buffers is not None:
+            buffers.vacate(leaves, self._buffers)
+            results = self.compiled(*inputs, grad_output)
+            return results, JointGradients(results[self.loss], grad_output, leaves, self._buffers)
+        results = self.compiled(*inputs, grad_output)
         gradients = list(results[self._num_outputs :])
         for index in self._gradients_to_copy:
             gradients[index] = torch.empty_like(leaves[index]).copy_(gradients[index])

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from torchpipe.compile import torch_private
+from torchpipe.compile.gradient_buffers import GradientBuffers
 from torchpipe.core.update import LossNode
+from torchpipe.utils.gradients import multiply
+from torchpipe.utils.torch_private import foreach
 
 
 def equal_batch_divisor(backward: LossNode[Any]) -> int:
@@ -23,26 +26,29 @@ class JointGradients:
     def __init__(self, loss: Tensor, grad_output: Tensor, leaves: list[Tensor], gradients: Sequence[Tensor]) -> None:
         self.loss, self.grad_output, self.leaves, self.gradients = loss, grad_output, leaves, gradients
 
-    def deposit(self, backward: LossNode[Any]) -> bool:
+    def deposit(self, backward: LossNode[Any], buffers: GradientBuffers | None) -> bool:
         """Add the gradients to each ``grad``. Returns False if a hook or DDP has to see them pass through autograd."""
         if backward.scope.process_group.size > 1:
             return False
         for leaf in self.leaves:
             if not leaf.is_leaf or torch_private.has_gradient_hooks(leaf):
                 return False
-        factor = equal_batch_divisor(backward) / backward.updates[0].divisor(backward)
-        if (share := backward.updates[0].counted_fraction) is not None:
-            for gradient in self.gradients:
-                gradient.mul_(share.to(gradient.device))
-        totals, parts = [], []
+        update = backward.updates[0]
+        factor = equal_batch_divisor(backward) / update.divisor()
+        fraction = [] if update.counted_fraction is None else [update.counted_fraction]
+        if update.accumulation.length == 1 and all(leaf.grad is None for leaf in self.leaves) and factor == 1:
+            for leaf, gradient in zip(self.leaves, self.gradients):
+                leaf.grad = gradient
+            return True
+        first, later, totals = [], [], []
         for leaf, gradient in zip(self.leaves, self.gradients):
+            (first if leaf.grad is None else later).append(gradient)
             if leaf.grad is None:
-                leaf.grad = gradient if factor == 1 else gradient.mul_(factor)
+                leaf.grad = gradient if buffers is None else buffers.sum(leaf)
+                totals.insert(len(first) - 1, leaf.grad)
             else:
                 totals.append(leaf.grad)
-                parts.append(gradient)
-        if totals:
-            torch_private.add_to_each(totals, parts, alpha=factor)
+        backward.scope.launch(_accumulate, totals, first, later, inputs=fraction, numbers=[factor])
         return True
 
     def attached(self) -> Tensor:
@@ -50,6 +56,17 @@ class JointGradients:
         with torch.enable_grad():
             loss: Tensor = _PrecomputedGradients.apply(self.loss, self.grad_output, self.gradients, *self.leaves)
         return loss
+
+
+def _accumulate(totals: list[Tensor], first: list[Tensor], later: list[Tensor], *factors: Any) -> None:
+    """Give each total its weighted gradient: ``first`` has those of the totals that are empty, then ``later``."""
+    for factor in factors:
+        if isinstance(factor, Tensor) or factor != 1:
+            multiply(first + later, factor)
+    if first and first[0] is not totals[0]:
+        foreach("copy_", totals[: len(first)], first)
+    if later:
+        foreach("add_", totals[len(first) :], later)
 
 
 class _PrecomputedGradients(torch.autograd.Function):

@@ -1,53 +1,49 @@
-"""Turn a function of tensors into generated kernels and a CUDA graph. A stage that fails is skipped."""
+"""Turn a function of tensors into generated kernels. A stage that fails is skipped."""
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
 
-from torchpipe.compile import cpu
+from torchpipe.compile import channels_last, cpu, cuda_graph
 from torchpipe.compile.autocast_state import restored_after_error
-from torchpipe.compile.cuda_graph import CudaGraphRunner, can_capture
 from torchpipe.compile.torch_private import inductor
 from torchpipe.compile.torch_private.lookup import MissingTorchName
-from torchpipe.compile.verify import Kernel, Verifier, detached, first_line
+from torchpipe.compile.verify import Kernel, detached, first_line
 
 
-def compile_function(
-    eager: Kernel, examples: Sequence[Any], inputs: Sequence[Any], verifier: Verifier, static_ids: set[int]
-) -> tuple[Kernel, str | None]:
-    """Return the fastest working form of a function that autograd need not track, and a warning if a stage failed.
+class Lowered(NamedTuple):
+    """The fastest working form of a function, whether a CUDA graph can hold it, and a warning if a stage failed."""
 
-    Args:
-        eager: The function.
-        examples: The inputs to compile for. With dynamic shapes they are fake tensors.
-        inputs: The real inputs of one batch.
-        verifier: Makes dry runs of the function.
-        static_ids: The ``id`` of each input that is expected to keep its address.
-    """
+    kernel: Kernel
+    can_capture: bool
+    warning: str | None
+
+
+def compile_function(eager: Kernel, examples: Sequence[Any]) -> Lowered:
+    """Compile a function that autograd need not track. With dynamic shapes, ``examples`` are fake tensors."""
     examples, warning = detached(examples), None
+    is_on_gpu = cuda_graph.are_on_one_gpu(examples)
     try:
-        lowered = inductor.lower(eager, examples, cpu.plugin().make_decompositions())
+        table = channels_last.decompositions() if is_on_gpu else cpu.plugin().make_decompositions()
+        lowered = inductor.lower(eager, examples, table)
     except Exception as error:  # torch's own operators give the same results
         lowered = inductor.lower(eager, examples, {})
         if isinstance(error, MissingTorchName):
             warning = f"runs without torchpipe's faster CPU operators: {error}"
     try:
+        can_capture = is_on_gpu and cuda_graph.can_capture(lowered)
+    except MissingTorchName as error:
+        can_capture, warning = False, f"runs without a CUDA graph: {error}"
+    try:
         placeholders = lowered.graph.find_nodes(op="placeholder")
         kernel = compile_with_inductor(lowered, list(map(inductor.fake_value, placeholders)))
     except Exception as error:
-        kernel = torch.no_grad()(lowered.forward)
+        kernel = eager if is_on_gpu else torch.no_grad()(lowered.forward)
         warning = f"runs on torch's own kernels, as none could be generated: {first_line(error)}"
-    try:
-        if not can_capture(lowered, examples):
-            return kernel, warning
-        runner = verifier.dry_run(lambda *args: CudaGraphRunner(kernel, args, static_ids, verifier), inputs)
-        verifier.compare("its first replay", runner, eager, inputs)
-    except Exception as error:
-        return kernel, warning or f"runs without a CUDA graph: {first_line(error)}"
-    return runner, warning
+    return Lowered(kernel, can_capture, warning)
 
 
 def compile_with_inductor(module: GraphModule, examples: Sequence[Any]) -> Kernel:

@@ -22,6 +22,14 @@ class Fallback(Exception):
     """Raised where a Step cannot be compiled and has to run eagerly. The message is the fallback reason."""
 
 
+class NeedsTorchKernels(Exception):
+    """Raised while lowering a graph that has to run as it was traced, as cuDNN's recurrent layers do."""
+
+
+class Mismatch(Exception):
+    """Raised where a faster form of a graph gives other results than the traced graph."""
+
+
 class Precision(NamedTuple):
     """How exactly a graph computes.
 
@@ -89,7 +97,7 @@ class Verifier:
             return function(*inputs)
 
     def compare(self, name: str, kernel: Kernel, eager: Kernel, inputs: Sequence[Any]) -> None:
-        """Raise Fallback if the results or the writes of ``kernel`` differ from eager's. ``name`` is for the message.
+        """Raise Mismatch if the results or the writes of ``kernel`` differ from eager's. ``name`` is for the message.
 
         A deep network in 16 bits magnifies rounding errors, and so does a ReLU whose input is close to 0. So a kernel
         that fails is compared again with nudged parameters, and may then differ as much as the nudge moved eager mode.
@@ -100,7 +108,7 @@ class Verifier:
         with self._nudged(inputs):
             actual, nudged = self._outcome(kernel, inputs), self._outcome(eager, inputs)
         if not self._agree(actual, nudged, expected):
-            raise Fallback(f"{name} gave other results than an eager step")
+            raise Mismatch(f"{name} gave other results than an eager step")
 
     @contextlib.contextmanager
     def _undone(self, inputs: Sequence[Any]) -> Iterator[dict[int, Tensor]]:

@@ -1,10 +1,11 @@
 """The position of a run: what operators see through ``tp.context()``, and what only the engine uses."""
 
 import contextlib
+import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -13,12 +14,13 @@ import torch
 
 from torchpipe.core.directions import Direction
 from torchpipe.core.frequency import Frequency
+from torchpipe.core.item_counts import NOTED, ItemCount
 from torchpipe.core.metrics_buffer import Kind, Listener, MetricsBuffer, Record, one_number
 from torchpipe.core.process_group import ProcessGroup
-from torchpipe.core.protocols import Backend, Call
+from torchpipe.core.protocols import Backend, Call, Queue
 from torchpipe.core.traits import Traits
 from torchpipe.utils import launcher, rng_state
-from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.errors import NonFiniteError, PipelineError
 from torchpipe.utils.nested import snapshot
 
 
@@ -36,6 +38,10 @@ class Run:
         optimizers_in_train_mode: Optimizers that have ``train()`` and ``eval()``, and that evaluation has to switch.
         directions: Which way each logged value improves, by its full name, where that is known.
         schedules: The nodes of each Schedule, by the operator's ``id``.
+        unsettled: What the host has to do once it knows whether a gradient scaler has dropped the latest step.
+        is_recoverable: An error inside a batch leads to a checkpoint, so each batch has to be undoable.
+        on_drop: Each is called with an update that a PerUpdate is dropping.
+        first_dropped: The number of the first update that a PerUpdate has dropped.
         files: The ``RunFiles`` that the run folder and each Save share, once there is one of them.
     """
 
@@ -57,6 +63,10 @@ class Run:
         self.stop_reason: str | None = None
         self.stopped_by: list[Any] = []
         self.stopping = self.diverged = False
+        self.unsettled: list[Callable[[], None]] = []
+        self.is_recoverable = False
+        self.first_dropped: int | None = None
+        self.on_drop: list[Callable[[Any], None]] = []
         self.earlier_seconds = 0.0
         self.started: float | None = None
 
@@ -75,7 +85,22 @@ class Run:
 
     @property
     def has_all_updates(self) -> bool:
-        return self.update_limit is not None and max(self.updates.values(), default=0) >= self.update_limit
+        if self.update_limit is None or max(self.updates.values(), default=0) < self.update_limit:
+            return False
+        self.settle()
+        return max(self.updates.values()) >= self.update_limit if self.updates else True
+
+    def settle(self) -> None:
+        """Make the counts and the schedules final."""
+        while self.unsettled:
+            self.unsettled.pop(0)()
+
+    def check_state_is_finite(self, gather: Callable[[Any], list[Any]] = lambda own: [own]) -> None:
+        """Raise NonFiniteError before a write, if training has spoiled a weight or a buffer."""
+        self.settle()
+        names = [plan.guard.spoiled_state() for plan in self.plans if plan.guard is not None]
+        for name in filter(None, itertools.chain(*gather(names))):
+            raise spoiled_state_error(max(self.updates.values(), default=1) + self.skipped - 1, name)
 
     @contextlib.contextmanager
     def own_rng(self) -> Iterator[None]:
@@ -145,7 +170,7 @@ class Context:
 
     @property
     def skipped(self) -> int:
-        """The optimizer steps that a gradient scaler has dropped so far."""
+        """The updates that a gradient scaler or a :class:`PerUpdate` has dropped so far."""
         return self._scope.run.skipped
 
     @property
@@ -207,6 +232,13 @@ class Context:
         else:
             traced.calls.append((traced.scope, "record", (name, snapshot(value), kind), {}))
 
+    def set_num_items(self, count: Any) -> None:
+        """In a Step's forward: say what the loss is a mean over, as a number or a tensor that stays on its device."""
+        if traced.scope is None:
+            self._scope.num_items = count
+        else:
+            traced.calls.append((traced.scope, "set_num_items", (count,), {}))
+
     def stop(self, reason: str, checkpoint: bool = True) -> None:
         """End the run after the present optimizer step, or at the end of the stage.
 
@@ -229,11 +261,20 @@ class Scope(Context):
     Attributes:
         node: The node that is running.
         backend: The compiler, or None for an eager run.
+        queue: Where kernels wait to be replayed as a CUDA graph, or None if they are launched at once.
+        guard: The FiniteGuard of a plan that has updates.
+        item_counts: What each loss of this batch is a mean over, by the loss's ``id``.
+        num_items: What the running Step has given to ``set_num_items``.
+        label_use: The LabelUse that the module's own loss has shown.
+        reductions: The ReductionWatch for a default Step's criterion, while there is no autograd graph.
+        repeats_before: This batch runs again after an error. Nodes with lower numbers have logged and accumulated it.
+        is_dropped: A PerUpdate has dropped this batch's update, so nothing is accumulated.
         samples: The number of samples in the batch.
         rows: Gives the latest batch's indices without copying them, as an array or a list, or None.
         traced_indices: ``indices`` for a compiled Step, whose tracer cannot follow ``rows``.
         tokens: The number of tokens in the batch, if its loss is a mean over tokens. It may be a tensor on the device.
         counts_loss_items: A loss is weighted by what it is a mean over, and not by the batch's size.
+        may_drop_updates: The chain has a gradient scaler, or a PerUpdate that may return SKIP.
         update_limit: No optimizer steps more often than this in the present pass.
         in_closure: A closure is running the Step again, so nothing is logged or accumulated.
         is_padding: This process is out of data, and runs another's batch to stay in lockstep. Nothing is logged or
@@ -250,18 +291,56 @@ class Scope(Context):
         self.module = module
         self.process_group = ProcessGroup()
         self.backend: Backend | None = None
+        self.queue: Queue | None = None
+        self.guard: Any = None
+        self.item_counts: dict[int, tuple[Any, ItemCount | None]] = {}
+        self.num_items: Any = None
+        self.label_use: Any = None
+        self.reductions: Any = None
         self.summary: dict[str, Any] = {}
         self.directions: dict[str, Direction] = {}  # of the summary's entries
-        self.samples = 0
+        self.samples = self.repeats_before = 0
         self.rows: Callable[[], Any] = lambda: None
         self.traced_indices: torch.Tensor | None = None
         self.tokens: Any = None
         self.counts_loss_items = True
+        self.may_drop_updates = False
         self.update_limit: int | None = None
-        self.in_batch = self.in_closure = self.is_padding = False
+        self.in_batch = self.in_closure = self.is_padding = self.is_dropped = False
+
+    def launch(
+        self,
+        function: Callable[..., None],
+        *resident: Any,
+        inputs: Sequence[torch.Tensor] = (),
+        numbers: Sequence[float] = (),
+    ) -> None:
+        """Call ``function(*resident, *inputs, *numbers)``, which only launches kernels: now, or through the queue.
+
+        Args:
+            function: With a queue it gets each number as a 0-d tensor, and does not run for a batch that is replayed.
+            resident: Tensors and lists of them, which stay in place from batch to batch, and constants.
+            inputs: Tensors of this batch, which it only reads.
+            numbers: Numbers that may change with each batch.
+        """
+        if self.queue is None:
+            function(*resident, *inputs, *numbers)
+        else:
+            self.queue.add(function, resident, inputs, numbers)
+
+    def flush(self) -> None:
+        """Launch the kernels that wait in the queue."""
+        if self.queue is not None:
+            self.queue.flush()
+
+    def note_item_count(self, loss: torch.Tensor, count: ItemCount | None) -> None:
+        """Let the count travel with the loss, and with what is computed from the loss under autograd."""
+        self.item_counts[id(loss)] = loss, count
+        if loss.grad_fn is not None:
+            loss.grad_fn.metadata[NOTED] = count
 
     def record(self, name: str, value: Any, kind: Kind | None, writer: Listener | None = None) -> None:
-        if not (self.in_closure or self.is_padding):
+        if not (self.in_closure or self.is_padding or (self.repeats_before and self.node.number < self.repeats_before)):
             run = self.run
             record = Record(name, value, kind, run.axis, run.epoch)
             run.metrics_buffer.add(record, self.name, self.summary, None if run.trial else writer)
@@ -285,12 +364,15 @@ class Scope(Context):
 
     def close(self) -> None:
         """Drop the references to the user's objects, the run's too."""
-        self.module = self.sample = self.backend = None
+        self.module = self.sample = self.backend = self.queue = self.guard = None
+        self.item_counts.clear()
         self.rows = lambda: None
         self.process_group = ProcessGroup()
         run = self.run
         run.modules, run.plans, run.schedules, run.optimizers_in_train_mode = [], [], {}, []
         run.updates.clear()
+        run.on_drop.clear()
+        run.unsettled.clear()
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -312,6 +394,15 @@ class Traced:
 
 
 traced = Traced()
+
+
+def spoiled_state_error(update: int, name: str) -> NonFiniteError:
+    error = NonFiniteError(update)
+    error.args = (
+        f"After update {update}, {name!r} is not finite, although the gradients were. Nothing was written. "
+        "Lower the learning rate, or scale the inputs down.",
+    )
+    return error
 
 
 def needs_all_ranks(node: RunningNode) -> PipelineError:

@@ -1,26 +1,11 @@
 """The path from a Step to a node that gets its loss, and what that loss is a mean over."""
 
 import itertools
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, TypeGuard
 
-from torch import Tensor
-
+from torchpipe.core.item_counts import ItemCount
 from torchpipe.core.node import Node, Op, Role, upstream, with_inside
 from torchpipe.utils.devices import Device
-
-
-class ItemCount(NamedTuple):
-    """What a loss is a mean over.
-
-    Attributes:
-        terms: The number of terms, going by shapes.
-        counted: Their total weight, where some are ignored or weighted. It stays on its device.
-        is_tokens: ``counted`` is a number of tokens.
-    """
-
-    terms: float
-    counted: Tensor | None = None
-    is_tokens: bool = False
 
 
 class ModelNode(Node[Op]):
@@ -28,7 +13,7 @@ class ModelNode(Node[Op]):
 
     Attributes:
         wants_graph: Autograd is on in its forward.
-        sums_loss: Its loss is a sum, not a mean.
+        sums_loss: Its criterion has ``reduction="sum"``.
         counts_items: A node downstream asks for the item count of its loss.
     """
 
@@ -39,11 +24,8 @@ class ModelNode(Node[Op]):
     precision: str | None
     wants_graph = sums_loss = counts_items = False
 
-    def item_count(self, value: Any, is_loss: bool) -> ItemCount | None:
-        """The item count of the latest loss, if ``value`` is that loss. None if the batch's size stands for it.
-
-        ``is_loss`` says that the chain has made ``value`` from the loss alone.
-        """
+    def unseen_item_count(self) -> ItemCount | None:
+        """The item count of a loss whose graph shows none. None if the batch's size stands for it."""
         raise NotImplementedError
 
 

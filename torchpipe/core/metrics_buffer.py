@@ -41,6 +41,7 @@ class MetricsBuffer:
         epoch_values: The last value of each full name in this epoch.
         writers_wait: A buffered value has a SummaryWriter of its own.
         repeats: For each full name, how many of the next values the listeners have had already.
+        warned: The full names whose non-finite values give no warning, or no further one.
         evaluations: The names of the Epochs that evaluate. There only a NaN loss gives a warning, and no NaN metric.
     """
 
@@ -53,7 +54,7 @@ class MetricsBuffer:
         self._waiting: list[tuple[Record, str, dict[str, Any], Listener | None]] = []
         self._waiting_bytes = 0
         self._warns = warns
-        self._warned: set[str] = set()
+        self.warned: set[str] = set()
 
     def add(self, record: Record, prefix: str, summary: dict[str, Any], writer: Listener | None = None) -> None:
         """Buffer a value without reading it. Only the listeners get its name with ``prefix``."""
@@ -105,11 +106,11 @@ class MetricsBuffer:
             self._warn_once(record)
 
     def _warn_once(self, record: Record) -> None:
-        if self._warns and record.name not in self._warned:
-            self._warned.add(record.name)
+        if self._warns and record.name not in self.warned:
+            self.warned.add(record.name)
             warn(
                 f"{record.name} is {record.value} at step {record.step} (epoch {record.epoch}), and is logged so. "
-                "Put tp.StopOnNan() before Backward to end such a run, or call tp.check to find the cause."
+                "tp.Worst on a value for each sample finds the sample, and tp.StopOnNan() ends such a run."
             )
 
 

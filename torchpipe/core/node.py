@@ -102,6 +102,7 @@ class Node(Generic[Op]):
         field_names: The names of the fields that it selects.
         output_directions: Which way its output improves, if that does not follow from its input.
         needs_direction: It cannot run unless ``direction`` is known.
+        splits_graph: It may read what the kernels of earlier nodes write, so those cannot wait in a queue.
         wrappers: Each wraps the function that ``bind`` returns, innermost first.
     """
 
@@ -109,6 +110,7 @@ class Node(Generic[Op]):
     branch_names: tuple[str, ...] = ()  # the operator's attributes that hold its branches
     body: Branch | None = None  # the chain that an Epoch runs
     runs_copy = False
+    reads_input = True  # False if it only hands its input to its branches and on
 
     # The position, which `attach` sets.
     scope: Scope
@@ -143,6 +145,7 @@ class Node(Generic[Op]):
         self.field_names: tuple[str, ...] = ()
         self.output_directions: Directions | None = None
         self.needs_direction = False
+        self.splits_graph = not (self.traits.selects or self.traits.keeps_values)
         self.wrappers: list[Callable[[Call], Call]] = []
 
     def check(self) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 
 from torchpipe.core.context import Scope
 from torchpipe.core.direction_inference import DirectionInference
+from torchpipe.core.finite_guard import FiniteGuard
 from torchpipe.core.frequency import Frequency
 from torchpipe.core.held_objects import modules_of
 from torchpipe.core.linking import link
@@ -112,8 +113,12 @@ class Plan:
         self.steps = list(filter(is_step, self.nodes))
         self.updates = link(self.nodes)
         self.trains = bool(self.updates)
+        scope.may_drop_updates = any(
+            update.scaling.is_present or any(node.may_drop for node in update.nodes) for update in self.updates
+        )
         self.directions = DirectionInference(self.root, scope, is_stage)
         scope.run.plans.append(self)
+        self.guard = scope.guard = FiniteGuard(scope, self.updates, self.modules) if self.updates else None
         for step in self.steps:
             is_detached = any(owner.traits.cuts_graph for owner in owners(step))
             step.wants_graph = self.trains and not is_detached if step.gradient is None else step.gradient
@@ -169,6 +174,8 @@ class Plan:
 
     def start(self, probe: Probe) -> None:
         """Give each node blank state."""
+        for update in self.updates:
+            update.grads.record_inputs()
         for node in self._each_node():
             node.start()
             node.is_started = True
@@ -180,8 +187,10 @@ class Plan:
 
     def bind(self) -> None:
         """A run is about to begin."""
+        if self.guard is not None:
+            self.guard.forget_buffers()
         for node in self.nodes:
-            node.call = node.bind()
+            node.call = node.bind() if self.scope.backend is None else self.scope.backend.wrap(node, node.bind())
             for wrap in node.wrappers:
                 node.call = wrap(node.call)
 
@@ -194,11 +203,22 @@ class Plan:
         if scope.backend is not None:
             scope.traced_indices = scope.indices
         scope.sample = batch = self._move_batch(batch)
+        guard = self.guard
         try:
-            result = self.root.run(batch)
+            if guard is None:
+                result = self.root.run(batch)
+            else:
+                guard.begin_batch()
+                result = self.root.run(batch)
+                guard.end_batch()
         finally:
+            scope.is_dropped = False
+            scope.item_counts.clear()
+            scope.repeats_before = 0
             for update in self.updates:
                 update.end_batch()
+            if scope.queue is not None:
+                scope.queue.flush()
             while self._pending_copies:  # the source may refill its pinned memory; this batch's kernels are queued
                 self._pending_copies.pop().synchronize()
         scope.in_batch = False
@@ -221,6 +241,12 @@ class Plan:
         scope.is_padding = scope.in_batch = False
         for update in self.updates:
             update.end_pass(step=not scope.run.diverged)
+        scope.is_dropped = False
+        scope.flush()
+        scope.run.settle()
+        if self.guard is not None:
+            self.guard.verify()
+            self.guard.forget_buffers()
         if scope.run.diverged:
             return self.abandon_pass()
         self.root.end_pass()
@@ -242,6 +268,9 @@ class Plan:
     def close(self) -> None:
         """Drop all references to the user's objects, so that they are freed as soon as the user drops them."""
         self.scope.close()
+        self.guard = None
+        for update in self.updates:
+            update.forget_journal()
         release(self.nodes)
 
     def _each_node(self) -> Iterator[Node[Any]]:

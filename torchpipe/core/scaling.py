@@ -1,10 +1,14 @@
 """A gradient scaler, as the updates that share it use it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+
+from torchpipe.utils.gradients import gradients_of
+from torchpipe.utils.modules import parameters_of
 
 
 class Scaling:
@@ -17,12 +21,14 @@ class Scaling:
     Attributes:
         is_present: There is a scaler, or will be one once the device is known.
         is_used: The scaler has unscaled or stepped since its last update.
+        if_stepped: The host's actions that wait to learn whether the latest step was dropped. None if that is known.
     """
 
     def __init__(self, scaler: torch.amp.GradScaler | None = None, is_owned: bool = False) -> None:
         self.scaler = scaler
         self.is_owned = is_owned
         self.is_present = is_owned or scaler is not None
+        self.if_stepped: list[Callable[[], Any]] | None = None
         self.is_used = False
         self._unscaled: list[Optimizer] = []
 
@@ -41,14 +47,21 @@ class Scaling:
         return loss if self.scaler is None else self.scaler.scale(loss)
 
     def unscale(self, optimizer: Optimizer) -> None:
-        if self.scaler is not None and optimizer not in self._unscaled:
+        if self.scaler is not None and optimizer not in self._unscaled and gradients_of(parameters_of(optimizer)):
             self._unscaled.append(optimizer)
             self.scaler.unscale_(optimizer)
             self.is_used = True
 
+    def flag_for(self, optimizer: Optimizer) -> Tensor | None:
+        """The ``found_inf`` flag for a fused step, if the scaler's verdict can stay on the device."""
+        return None
+
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> bool:
         """Step through the scaler. Returns False if the gradients overflowed, and the step was dropped."""
         assert self.scaler is not None
+        if not gradients_of(parameters_of(optimizer)):  # which a scaler refuses
+            optimizer.step(*args, **kwargs)
+            return True
         self.is_used = True
         overflows = []
         was_blank = not optimizer.state

@@ -140,6 +140,7 @@ class BranchCall:
         try:
             return self.__branch.run(data)
         finally:
+            self.__last_node__ = self.__owner.scope.node
             self.__owner.scope.node = self.__owner
 
     forward = __call__

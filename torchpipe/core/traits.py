@@ -14,6 +14,9 @@ class Traits:
     Attributes:
         is_opaque: It may use the autograd graph of its input, or change gradients or parameters. With False,
             ``compile=True`` can compute the gradients before the operator runs.
+        capturable: As a :class:`PerUpdate` or an :class:`Accumulator`, it can be replayed as part of a CUDA graph. It
+            only launches kernels, on its input and on the tensors in its attributes, which it may assign anew. It reads
+            no value on the host, and no setting but its attributes. This counts only with ``is_opaque=False``.
         passes_input: It returns its input.
         selects: It returns these keys of its input, as :class:`Select` does.
         keeps_values: It returns the same numbers, though perhaps detached or on another device.
@@ -45,6 +48,7 @@ class Traits:
     """
 
     is_opaque: bool = True
+    capturable: bool = False
     passes_input: bool = False
     selects: tuple[Any, ...] = ()
     keeps_values: bool = False
@@ -92,4 +96,4 @@ def traits_of(op: object) -> Traits:
         traits = traits.replace(
             passes_input=False, selects=(), keeps_values=False, keeps_direction=False, returns_step_output=False
         )
-    return traits.replace(is_opaque=True) if overridden else traits
+    return traits.replace(is_opaque=True, capturable=False) if overridden or traits.is_opaque else traits

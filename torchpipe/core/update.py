@@ -1,7 +1,7 @@
 """An update: the nodes that serve one optimizer step, and the gradient accumulation that they share."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, TypeGuard
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeGuard
 
 import torch
 from torch import Tensor
@@ -9,25 +9,21 @@ from torch.optim import Optimizer
 
 from torchpipe.core.context import Scope
 from torchpipe.core.frequency import Frequency
-from torchpipe.core.loss_path import ItemCount, LossPath
+from torchpipe.core.item_counts import ItemCount
+from torchpipe.core.journal import Journal, MicroBatch
+from torchpipe.core.loss_path import LossPath
 from torchpipe.core.node import Branch, CopiedNode, Node, Op, Role
 from torchpipe.core.process_group import GradientReducer
 from torchpipe.core.scaling import Scaling
 from torchpipe.core.traits import overridden_methods
-from torchpipe.utils.devices import named_roots, widest_float
+from torchpipe.utils.devices import is_free_to_read, named_roots, widest_float
 from torchpipe.utils.errors import PipelineError
-from torchpipe.utils.modules import overlap, parameters_of, scale_gradients
+from torchpipe.utils.gradients import gradients_of, multiply
+from torchpipe.utils.modules import overlap, parameters_of
 from torchpipe.utils.state_dicts import is_sharded
 from torchpipe.utils.torch_private import tensor_version
 
 _UPDATE_ROLES = (Role.ZERO_GRAD, Role.BACKWARD, Role.PRE_STEP, Role.OPTIMIZE, Role.SCALER, Role.POST_STEP)
-
-
-class Loss(NamedTuple):
-    """A loss, and what it is a mean over. With ``items=None``, that is the batch's size."""
-
-    value: Any
-    items: ItemCount | None
 
 
 class UpdateNode(CopiedNode[Op]):
@@ -43,6 +39,7 @@ class UpdateNode(CopiedNode[Op]):
     scaler: torch.amp.GradScaler | None = None
     by_position = False  # it has no subject, and serves the optimizers next to it
     is_read_only = False  # it changes nothing, so it may stand in an If or Every branch of its own
+    may_drop = False  # it may drop its update
     has_own_closure = False  # an Optimize whose closure makes the gradients, so that it needs no Backward
 
     def __init__(self, op: Op, **traits: Any) -> None:
@@ -50,6 +47,7 @@ class UpdateNode(CopiedNode[Op]):
         self.updates: list[Update] = []
         self.follows: list[UpdateNode[Any]] = []
         self.scaling = Scaling()
+        self.splits_graph = False  # each launches its kernels through the queue, or flushes it
         self._overrides_forward = "forward" in overridden_methods(op)
 
     def infer(self, frequency: Frequency) -> Frequency:
@@ -73,12 +71,10 @@ class LossNode(UpdateNode[Op]):
 
     role = Role.BACKWARD
     path: LossPath
-    sums_loss = False  # its loss is a sum, not a mean
+    sums_loss = False  # its criterion has `reduction="sum"`
+    latest_loss: Any = None  # detached, and only if a closure needs it
+    keeps_loss = False
     retains_graph = False  # a later backward pass needs its graph
-
-    def item_count(self, value: Any) -> ItemCount | None:
-        """What its input is a mean over. None if the batch's size stands for that."""
-        raise NotImplementedError
 
     def backpropagate(self, value: Any) -> None:
         """Add the gradients of a loss, weighted by its share of the update."""
@@ -88,13 +84,11 @@ class LossNode(UpdateNode[Op]):
 class Grads(Protocol):
     """The segment that computes an update's gradients. ``update_segments.py`` documents the methods."""
 
-    def __call__(self) -> list[Loss]: ...
+    def __call__(self, micro_batch: MicroBatch | None = None) -> list[Any]: ...
 
     def record_inputs(self) -> None: ...
 
-    def latest(self) -> list[Loss]: ...
-
-    def forget_inputs(self) -> None: ...
+    def losses(self, inputs: dict[Node[Any], Any]) -> Iterator[Any]: ...
 
 
 class Apply(Protocol):
@@ -125,12 +119,14 @@ class Accumulation:
         items: The sum of their item counts, over all processes.
         divisor: The total by which the gradients are divided so far.
         ignored: How many of this process's items do not count, if that is known only on the device.
+        has_means: The loss of some micro-batch was a mean. Sums need no correction.
         is_open: Gradients are waiting for more micro-batches.
     """
 
     def __init__(self, length: int = 1) -> None:
         self.length = length
         self.ignored: Tensor | None = None
+        self.has_means = True
         self.set(0, 0, 0)
 
     def set(self, seen: int, unit: float, items: float) -> None:
@@ -140,8 +136,9 @@ class Accumulation:
         self.divisor = unit * self.length
         self.is_open = 0 < seen < self.length
 
-    def add(self, items: float, ignored: Tensor | None) -> bool:
+    def add(self, items: float, ignored: Tensor | None, is_mean: bool) -> bool:
         """Count a micro-batch. Returns whether the optimizer steps now."""
+        self.has_means = is_mean or (self.is_open and self.has_means)
         if self.is_open:
             self.set(self.seen + 1, self.unit or items, self.items + items)
             if ignored is not None:
@@ -166,7 +163,7 @@ class Update:
     """The nodes that serve one optimizer step, and the state that they share.
 
     Attributes:
-        grads: Runs the nodes from the Step to Backward again, and returns each Backward's ``Loss``.
+        grads: Runs the nodes from the Step to Backward again, and returns each Backward's loss.
         apply: Runs the nodes after Backward: unscaling, clipping, the optimizer step, EMA and schedules.
         is_only_update: Its chain has no other update.
         sets_the_count: No other update steps more often, so ``Loop(updates=...)`` counts its steps.
@@ -174,6 +171,10 @@ class Update:
         updates_scaler: The gradient scaler is updated after its last Optimize.
         items: The item count of this batch in this process.
         counted_fraction: The fraction of those items that counts, if that is known only on the device.
+        is_sum: This batch's loss is a sum.
+        journal: The inputs from which the present gradients were computed.
+        has_finite_norm: Clipping has read the gradients' norm, and nothing has changed them since.
+        found_inf: The flag on the device that has held this batch's step back, if it is set.
         is_due: The optimizers step in this batch.
         stepped: The Optimize nodes that have stepped in this batch.
     """
@@ -195,6 +196,10 @@ class Update:
         self.items: float = 0
         self.counted_fraction: Tensor | None = None
         self.stepped: list[UpdateNode[Any]] = []
+        self.is_sum = self.has_finite_norm = False
+        self.found_inf: Tensor | None = None
+        self.micro_batch: MicroBatch | None = None
+        self._journal: Journal | None = None
         self._is_counted = self._is_finished = False
         self._uncleared: list[tuple[UpdateNode[Any], Tensor, Tensor, int]] = []
 
@@ -234,6 +239,15 @@ class Update:
             counts = [self.scope.run.update_limit]
         return Frequency(batches.unit and "update", counts)
 
+    @property
+    def journal(self) -> Journal:
+        if self._journal is None:
+            self._journal = Journal(self, is_whole=not self.accumulation.is_open)
+        return self._journal
+
+    def forget_journal(self) -> None:
+        self._journal = self.micro_batch = None
+
     def add_microbatch(self, node: int, count: ItemCount | None = None) -> bool:
         """Add a micro-batch to the gradient accumulation. Its item count is all-reduced.
 
@@ -244,12 +258,13 @@ class Update:
             return False
         if self._uncleared:
             self._check_cleared()
-        items, counted = count[:2] if count is not None and scope.size else (scope.size, None)
+        is_sum = (count is not None and count.is_sum) or any(backward.sums_loss for backward in self.backwards)
+        items, counted = count[:2] if count is not None and scope.size and not is_sum else (scope.size, None)
         if self.steps_on_empty_batch and not scope.is_padding:
             items = items or 1
-        sums: Sequence[float] | None = items, counted is not None
+        sums: Sequence[float] | None = items, counted is not None, not is_sum
         if scope.process_group.size > 1:
-            sums = scope.process_group.all_reduce(node, items, counted is not None)
+            sums = scope.process_group.all_reduce(node, items, counted is not None, not is_sum)
         if sums is None:
             return False
         if not self._is_counted:
@@ -263,14 +278,21 @@ class Update:
                 ignored = items - counted
             elif sums[1]:  # another process has ignored items, and all must join the all-reduce
                 ignored = torch.zeros((), dtype=widest_float(scope.device), device=scope.device)
-            self.is_due = self.accumulation.add(sums[0], ignored)
+            self.is_sum = is_sum
+            if self.micro_batch is not None:
+                self.micro_batch.weighting = items, self.counted_fraction, is_sum
+            elif not self.accumulation.is_open:
+                self.forget_journal()
+            self.is_due = self.accumulation.add(sums[0], ignored, is_mean=bool(sums[2]))
         return True
 
     @property
     def has_reached_limit(self) -> bool:
         """Whether its optimizers have taken the steps of ``Loop(updates=...)``, also in the middle of a batch."""
         limit, steps = self.scope.update_limit, self.scope.run.updates
-        return limit is not None and bool(self.optimizes) and all(steps[each] >= limit for each in self.optimizers())
+        if limit is None or not self.optimizes or not self.scope.run.has_all_updates:
+            return False
+        return all(steps[each] >= limit for each in self.optimizers())
 
     def watch_uncleared(self, optimize: UpdateNode[Any]) -> None:
         """After an optimizer's first step: if no ZeroGrad clears its gradients, check that other code does."""
@@ -291,10 +313,10 @@ class Update:
         if self.updates_scaler and self.scaling.is_used:
             self.scaling.update()
 
-    def divisor(self, backward: LossNode[Any]) -> float:
+    def divisor(self) -> float:
         """What this batch's loss is divided by. It also undoes the averaging of gradients over the processes."""
         processes = self.scope.process_group.size
-        if backward.sums_loss:
+        if self.is_sum:
             return 1 / processes
         return self.accumulation.divisor / (self.items * processes)
 
@@ -305,14 +327,20 @@ class Update:
         self._is_finished = True
         if self.reducer is not None:
             self.reducer.finish()
+        if self.scope.queue is not None:
+            self.scope.queue.keep_gradients(self.parameters())
         items, ignored = self.accumulation.items, self.accumulation.ignored
         if ignored is not None:
             ignored = self.scope.process_group.all_reduce_tensor(self.last_backward, ignored)
         if ignored is not None and self.counted_fraction is not None:
             self.counted_fraction = self.counted_fraction * (items / (items - ignored)).nan_to_num(0, 0, 0)
         factor = self.accumulation.correction(ignored)
-        if (isinstance(factor, Tensor) or factor != 1) and self.backwards and not self.backwards[0].sums_loss:
-            scale_gradients(self.parameters(), factor)
+        if not (self.backwards and self.accumulation.has_means):
+            return
+        if isinstance(factor, Tensor) and not (is_free_to_read(factor) and factor.item() == 1):
+            self.scope.launch(multiply, gradients_of(self.parameters()), inputs=[factor])
+        elif not isinstance(factor, Tensor) and factor != 1:
+            self.scope.launch(multiply, gradients_of(self.parameters()), numbers=[factor])
 
     def unscale_gradients(self, after: int) -> list[Tensor]:
         """Finish and unscale the gradients of the optimizers after node ``after``. Returns their parameters."""
@@ -322,8 +350,31 @@ class Update:
             self.scaling.unscale(optimizer)
         return parameters_of(*ahead) or self.parameters()
 
+    def after_step(self, action: Callable[[], Any]) -> None:
+        """Do the host's part of what follows a step: now, or once it is known that the scaler has not dropped it."""
+        if self.scaling.if_stepped is None:
+            action()
+        else:
+            self.scaling.if_stepped.append(action)
+
+    def drop(self) -> None:
+        """Make no step on the finished gradients, and undo what their forward passes have written."""
+        scope = self.scope
+        if scope.run.first_dropped is None:
+            scope.run.first_dropped = self.journal.number
+        for undo in scope.run.on_drop:
+            undo(self)
+        if not self.stepped:
+            scope.guard.restore_buffers()
+        for parameter in self.parameters():
+            parameter.grad = None
+        scope.run.skipped += 1
+        scope.is_dropped = True
+        self.is_due = False
+
     def end_batch(self) -> None:
-        self._is_counted = self._is_finished = self.is_due = False
+        self._is_counted = self._is_finished = self.is_due = self.has_finite_norm = False
+        self.micro_batch = self.found_inf = None
         self.stepped.clear()
         if self.scaling.is_used:  # the operator that updates the scaler did not run for this batch
             self.scaling.update()
@@ -341,6 +392,7 @@ class Update:
             finally:
                 self.end_batch()
         accumulation.set(0, 0, 0)
+        self.forget_journal()
 
     def drop_gradients(self) -> None:
         """Forget the accumulated micro-batches and their gradients."""
@@ -365,6 +417,7 @@ class Update:
             "unit": accumulation.unit,  # the item count of the first micro-batch
             "weight": accumulation.items,  # that of all so far
             "shortfall": ignored,  # the labels among them that the loss ignores
+            "has means": accumulation.has_means,
             "gradients": gradients,
             "scaler": scaler.state_dict() if scaler is not None and self.scaling.is_owned else None,
         }
@@ -375,6 +428,8 @@ class Update:
             state = _merged(of_all_ranks, self.scope.rank)
         self.accumulation.set(state["seen"], state["unit"], state["weight"])
         self.accumulation.ignored = state["shortfall"]
+        self.accumulation.has_means = state.get("has means", not any(each.sums_loss for each in self.backwards))
+        self.forget_journal()
         parameters = self.parameters()
         for parameter, gradient in zip(parameters, state["gradients"] or [None] * len(parameters)):
             if gradient is None:
@@ -382,7 +437,9 @@ class Update:
             elif gradient.is_sparse:
                 parameter.grad = gradient.to(parameter.device)
             else:
-                parameter.grad = torch.empty_like(parameter).copy_(gradient)  # in the parameter's memory layout
+                # In the parameter's memory layout.
+                dtype = getattr(parameter, "grad_dtype", parameter.dtype) or gradient.dtype
+                parameter.grad = torch.empty_like(parameter, dtype=dtype).copy_(gradient)
         if self.scaling.is_owned and self.scaling.scaler is not None and state["scaler"]:
             self.scaling.scaler.load_state_dict(state["scaler"])
 

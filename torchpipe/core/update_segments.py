@@ -1,17 +1,19 @@
 """The two callable segments of an update: computing the gradients, and applying them.
 
-An ordinary batch reaches their nodes in chain order, among the side branches. A closure and a short last accumulation
-have no batch passing through the chain, and call the segments.
+An ordinary batch reaches their nodes in chain order, among the side branches. A closure, a short last accumulation and
+the search for the cause of a NaN have no batch passing through the chain, and call the segments.
 """
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from torchpipe.core.journal import MicroBatch
 from torchpipe.core.node import Node, Role, annotate
 from torchpipe.core.protocols import Call
-from torchpipe.core.update import Loss, Update, UpdateNode
+from torchpipe.core.update import Update, UpdateNode
 
 
 class GradsSegment:
@@ -19,44 +21,49 @@ class GradsSegment:
 
     def __init__(self, update: Update) -> None:
         self._update = update
-        self._inputs: dict[Node[Any], Any] = {}
 
     def record_inputs(self) -> None:
-        """Keep each batch's inputs, so that the segment can be called on them. Call it before the plan is bound."""
-        backwards = self._update.backwards
-        for node in {*(backward.path.nodes[0] for backward in backwards), *backwards}:
+        """Keep each batch's inputs in the update's journal. Call it before the plan is bound."""
+        for node in {backward.path.nodes[0] for backward in self._update.backwards if backward.path.nodes}:
             node.wrappers.append(lambda call, node=node: functools.partial(self._record, node, call))  # type: ignore[misc]
 
     def _record(self, node: Node[Any], call: Call, data: Any) -> Any:
-        if not self._update.scope.in_closure:
-            self._inputs[node] = data
+        update = self._update
+        if not update.scope.in_closure:
+            if update.micro_batch is None or node in update.micro_batch.inputs:
+                if not update.accumulation.is_open:
+                    update.forget_journal()
+                update.micro_batch = update.journal.add(update.scope)
+            update.micro_batch.inputs[node] = data
         return call(data)
 
-    def latest(self) -> list[Loss]:
-        """The losses that the chain has backpropagated for this batch."""
-        values = {backward: self._inputs[backward] for backward in self._update.backwards}
-        return [Loss(value, backward.item_count(value)) for backward, value in values.items()]
-
-    def forget_inputs(self) -> None:
-        self._inputs.clear()
-
-    def __call__(self) -> list[Loss]:
-        """Compute this batch's gradients again, with the present weights. Nothing is logged or accumulated."""
+    def __call__(self, micro_batch: MicroBatch | None = None) -> list[Any]:
+        """Compute this batch's gradients again, with the present weights. Or add those of an earlier micro-batch."""
         update, losses = self._update, []
-        outputs: dict[Node[Any], Any] = {}
-        with update.scope.closure(), torch.enable_grad():
+        if micro_batch is None:
+            micro_batch = update.journal.micro_batches[-1]
             for zero_grad in update.zero_grads:
                 zero_grad.act_without_input()
-            for backward in update.backwards:
-                value = self._inputs[backward.path.nodes[0]]
-                for node in backward.path.nodes:
-                    if node not in outputs:  # several Backwards may share a Step
-                        update.scope.node = node
-                        outputs[node] = node.call(value)
-                    value = outputs[node]
+        elif micro_batch.weighting is not None:
+            micro_batch.rng()
+            update.items, update.counted_fraction, update.is_sum = micro_batch.weighting
+        with update.scope.closure(), torch.enable_grad():
+            for backward, value in zip(update.backwards, self.losses(micro_batch.inputs)):
                 backward.backpropagate(value)
-                losses.append(Loss(value, backward.item_count(value)))
+                losses.append(value)
         return losses
+
+    def losses(self, inputs: dict[Node[Any], Any]) -> Iterator[Any]:
+        """Run the nodes from each Step to its Backward, and yield what that Backward would get."""
+        outputs: dict[Node[Any], Any] = {}
+        for backward in self._update.backwards:
+            value = inputs[backward.path.nodes[0]]
+            for node in backward.path.nodes:
+                if node not in outputs:  # several Backwards may share a Step
+                    self._update.scope.node = node
+                    outputs[node] = node.call(value)
+                value = outputs[node]
+            yield value
 
 
 class ApplySegment:

@@ -13,6 +13,7 @@ from torchvision.ops import box_convert, box_iou
 from torchpipe.detection.argument_checks import Features, Size, feature_list, fraction, height_and_width, one_per_map
 from torchpipe.detection.boxes import FlatBoxes, PerImage, checked_boxes, checked_targets, describe
 from torchpipe.detection.decoding import Decode
+from torchpipe.losses.combined import as_batch_mean
 from torchpipe.losses.focal import at_least_float32
 from torchpipe.utils.errors import PipelineError, one_of, whole_number
 
@@ -235,7 +236,8 @@ class SSDLoss(nn.Module):
         mined = torch.arange(len(self.defaults), device=logits.device) < self.negative_ratio * matches[:, None]
         classes = (errors * matched).sum(1) + (hardest * mined).sum(1)
         divisor = matches.clamp(min=1) * len(logits) if self.per_image else matches.sum().clamp(min=1)
-        return {"box": (box / divisor).sum(), "class": (classes / divisor).sum()}
+        losses = {"box": (box / divisor).sum(), "class": (classes / divisor).sum()}
+        return {name: as_batch_mean(loss) for name, loss in losses.items()} if self.per_image else losses
 
 
 class SSDDecode(Decode):

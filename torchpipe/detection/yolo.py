@@ -13,6 +13,7 @@ from torchvision.ops import box_convert, generalized_box_iou
 from torchpipe.detection.argument_checks import Features, Size, feature_list, fraction, height_and_width, one_per_map
 from torchpipe.detection.boxes import FlatBoxes, PerImage, checked_boxes, checked_targets, describe
 from torchpipe.detection.decoding import Decode
+from torchpipe.losses.combined import as_batch_mean
 from torchpipe.losses.focal import at_least_float32
 from torchpipe.utils.errors import PipelineError, whole_number
 
@@ -262,7 +263,8 @@ class YoloLoss(nn.Module):
             box_loss = self.box_weight * ((1 - giou) * row_weights).sum()
             class_loss = self.class_weight * (classes * row_weights).sum()
             parts.append((box_loss, self.object_weights[index] * objectness, class_loss))
-        return {name: torch.stack(part).sum() for name, part in zip(("box", "object", "class"), zip(*parts))}
+        totals = (as_batch_mean(torch.stack(part).sum()) for part in zip(*parts))
+        return dict(zip(("box", "object", "class"), totals))
 
 
 class YoloDecode(Decode):

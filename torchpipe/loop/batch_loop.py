@@ -68,6 +68,8 @@ class StepBoundary:
             signal, timer_is_due = scope.process_group.sync_step(data, signal, timer_is_due)
         if now >= self.outputs.next_refresh:
             self.outputs.refresh()
+            if plan.guard is not None and plan.guard.has_failed():
+                run.stopping = True  # all processes then end the pass, and raise
         if run.diverged:
             return True
         if signal and (not _gradients_differ(plan) or self._is_overdue(scope)):
@@ -166,6 +168,7 @@ class Pass:
                 count = samples_in(batch, count)
                 samples += count
                 if scope.training and (scope.batch == 0 or run.step % LEARNING_RATE_INTERVAL == 0):
+                    run.settle()
                     self.boundary.outputs.log_learning_rates(plan)
                 size = None if self.size is None or not count else _checked_size(self.size(batch))
                 scope.tokens = size if size and holds_tokens(batch) else None

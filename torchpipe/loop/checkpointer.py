@@ -59,6 +59,7 @@ class Checkpointer:
         if again:
             self.forget_saved()
         if self._target is not None and not self._run.diverged and self._position() != self._saved_at:
+            self._run.check_state_is_finite(ranks.gather)
             self._flush()
             with self._snapshot.taken() as state:
                 self._target.save(state)

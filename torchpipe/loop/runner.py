@@ -242,6 +242,7 @@ class Runner:
             try:
                 yield
             finally:
+                run.settle()
                 run.earlier_seconds = run.seconds
                 run.started = None
                 run.metrics_buffer.flush()

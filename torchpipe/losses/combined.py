@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torchpipe.ops.steps import call_criterion
@@ -30,6 +31,11 @@ def sum_terms(terms: Iterable[Tensor]) -> Tensor:
     """Add tensors without the extra ``0 +`` that the built-in ``sum`` starts with."""
     total: Tensor = functools.reduce(operator.add, terms)
     return total
+
+
+def as_batch_mean(total: Tensor) -> Tensor:
+    """A sum whose weights divide by the batch's size. Its autograd graph must not show a sum over the batch."""
+    return torch.stack([total]).mean()
 
 
 class Weighted(nn.Module):
@@ -89,8 +95,7 @@ class Auxiliary(nn.Module):
         self.criterion, self.weight, self.reduction = checked_criterion(criterion), weight, reduction_of(criterion)
 
     @property
-    def __weighs_like__(self) -> Criterion:
-        """The criterion that decides a batch's item count."""
+    def __takes_targets_like__(self) -> Criterion:
         return self.criterion
 
     def forward(self, predictions: Any, targets: Any) -> Tensor:

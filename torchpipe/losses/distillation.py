@@ -1,5 +1,6 @@
 """Knowledge distillation: train a student on a teacher model's outputs."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -10,9 +11,10 @@ from torch import Tensor, nn
 from torchpipe.core.context import running_scope
 from torchpipe.losses.combined import Criterion, checked_criterion, reduction_of
 from torchpipe.losses.focal import at_least_float32
-from torchpipe.ops.item_counts import hugging_face_model, is_causal
+from torchpipe.ops.labels import probed_label_use
 from torchpipe.ops.steps import call_criterion, call_module, field_of
 from torchpipe.utils.batches import IGNORED
+from torchpipe.utils.devices import device_of
 from torchpipe.utils.nested import tensors
 
 
@@ -57,6 +59,12 @@ class Distillation(nn.Module):
         self.criterion = None if criterion is None else checked_criterion(criterion)
         self.weight, self.rescale, self.dim, self.reduction = weight, rescale, dim, reduction_of(criterion)
         self.teacher = teacher.eval().requires_grad_(False)
+        self._may_be_causal  # noqa: B018 (found now, since compile=True cannot trace that)
+
+    @functools.cached_property
+    def _may_be_causal(self) -> bool:
+        use = probed_label_use(self.teacher, device_of(self.teacher) or torch.device("cpu"))
+        return use is None or use.shifts
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -97,8 +105,7 @@ class Distillation(nn.Module):
             return None
         counted = targets != IGNORED
         tokens = inputs.get("input_ids") if isinstance(inputs, Mapping) else next(iter(tensors(inputs)), None)
-        may_be_causal = is_causal(self.teacher) or hugging_face_model(self.teacher) is None
-        if not may_be_causal or targets.ndim != 2 or tokens is None or tokens.shape != targets.shape:
+        if not self._may_be_causal or targets.ndim != 2 or tokens is None or tokens.shape != targets.shape:
             return counted
         are_unshifted = ((targets == tokens) | ~counted).all()  # False if the data has shifted the targets already
         return torch.where(are_unshifted, F.pad(counted[:, 1:], (0, 1)), counted)

@@ -74,7 +74,7 @@ class MulticlassFocal(_Focal):
     """
 
     weight: Tensor | None
-    __weighs_like__ = nn.CrossEntropyLoss  # a batch's item count follows `weight` and `ignore_index` in the same way
+    __takes_targets_like__ = nn.CrossEntropyLoss
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """Accumulators take a value per batch and emit one result at the end of the pass. None of these needs a host sync."""
 
+import functools
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -8,19 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchpipe.core.context import context, current
+from torchpipe.core.context import Scope, context, current
 from torchpipe.core.directions import declared_by
 from torchpipe.core.frequency import Frequency
-from torchpipe.core.loss_path import ItemCount, LossPath, ModelNode
+from torchpipe.core.item_counts import ItemCount
+from torchpipe.core.loss_path import LossPath, ModelNode
 from torchpipe.core.node import SKIP, Node, Role, assigned_since, barrier, shallow_copy
 from torchpipe.core.operation import Operation
 from torchpipe.core.protocols import Call
 from torchpipe.core.traits import Traits
+from torchpipe.core.update import Update
 from torchpipe.upgrade.pickles import NODE
 from torchpipe.utils.batches import targets_of, why_no_targets
-from torchpipe.utils.devices import widest_float
+from torchpipe.utils.devices import is_free_to_read, widest_float
 from torchpipe.utils.errors import PipelineError, whole_number
-from torchpipe.utils.nested import detach, map_tensors
+from torchpipe.utils.nested import detach, map_tensors, snapshot
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.state_dicts import has_state
 
@@ -86,6 +89,8 @@ class AccumulatorNode(Node[A]):
     def __init__(self, op: A, every: int | None = None) -> None:
         super().__init__(op, reduces=True, keeps_state=True, counts_inputs=every is not None)
         self.every = every
+        self.splits_graph = self._is_captured = False
+        self._droppable: list[Update] = []
         if not self.traits.keeps_direction or self.traits.is_opaque:
             self.traits = self.traits.replace(keeps_direction=False)
             self.output_directions = declared_by(op)
@@ -109,11 +114,25 @@ class AccumulatorNode(Node[A]):
         self.own = self._blank()
         self.is_filled = False
         self.count = 0
+        self._before_update: dict[str, Any] | None = None
 
     def bind(self) -> Call:
         if self._is_sharded and type(self.op).merge is Accumulator.merge:
             self.op.merge(None)  # raises now, and not after a whole pass
+        if self.traits.capturable and not self.is_reduced:  # others may hold all that they have been given
+            updates = next(plan.updates for plan in self.scope.run.plans if plan.scope is self.scope)
+            may_drop = [each for each in updates if any(node.may_drop for node in each.nodes)]
+            self._droppable = [each for each in may_drop if each.accumulation.length > 1]
+            self._droppable = [each for each in self._droppable if each.last_backward < self.number]
+        if self._droppable and self._forget_update not in self.scope.run.on_drop:
+            self.scope.run.on_drop.append(self._forget_update)
         return self._add
+
+    def _forget_update(self, update: Update) -> None:
+        """Take the earlier micro-batches of a dropped update out again."""
+        if update in self._droppable and self._before_update is not None and self.every is None:
+            self.scope.flush()
+            self.load_state_dict(self._before_update)
 
     @property
     def _is_sharded(self) -> bool:
@@ -124,15 +143,36 @@ class AccumulatorNode(Node[A]):
         scope = current.get() or self.scope
         if scope.in_closure or (self.traits.uses_collectives and not barrier(self)):
             return SKIP
-        if not scope.is_padding:
-            self.own.forward((data.detach() if data.requires_grad else data) if type(data) is Tensor else detach(data))
+        if self._droppable and not self._droppable[0].accumulation.is_open:
+            self._before_update = None
+        elif self._droppable and self._before_update is None:
+            scope.flush()
+            self._before_update = snapshot(self.state_dict())
+        if not (scope.is_padding or scope.is_dropped or self.number < scope.repeats_before):
+            data = (data.detach() if data.requires_grad else data) if type(data) is Tensor else detach(data)
+            if scope.queue is None:
+                self.own.forward(data)
+            else:
+                self._add_through_queue(scope, data)
             self.is_filled = True
         if self.every is None:
             return SKIP
         self.count += 1
         return self.end_pass() if self.count >= self.every else SKIP
 
+    def _add_through_queue(self, scope: Scope, data: Any) -> None:
+        assert scope.queue is not None
+        # The first input makes the state.
+        if self.traits.capturable and self.is_filled and scope.size and not self.is_reduced:
+            self._is_captured = True
+            scope.queue.add_operator(self, self.own, "forward", data)
+        else:
+            scope.flush()
+            self.own.forward(data)
+
     def end_pass(self) -> Any:
+        self.scope.flush()
+        self._before_update = None
         whole = self.own if self.is_filled else None
         if self._is_sharded:
             own = map_tensors(lambda tensor: tensor.cpu(), self.state_dict())
@@ -141,10 +181,11 @@ class AccumulatorNode(Node[A]):
         self.is_filled = False
         self.count = 0
         self.own.reset()
-        return result
+        return snapshot(result) if self._is_captured else result  # the next pass writes to the same memory
 
     def state_dict(self) -> dict[str, Any]:
-        return {"own": self._own_state(), "filled": self.is_filled, "count": self.count}
+        state = {"own": self._own_state(), "filled": self.is_filled, "count": self.count}
+        return state if self._before_update is None else {**state, "before update": self._before_update}
 
     def load_state_dict(self, state: dict[str, Any], of_all_ranks: Sequence[Any] | None = None) -> None:
         """If the world size has changed, rank 0 takes what all ranks had accumulated."""
@@ -152,6 +193,7 @@ class AccumulatorNode(Node[A]):
         self.own = self._restored(state["own"])
         self.is_filled = state["filled"]
         self.count = state["count"]
+        self._before_update = state.get("before update") if of_all_ranks is None else None
         if of_all_ranks is not None and not self.is_reduced:
             whole = self._merged(of_all_ranks) if self.scope.rank == 0 else None
             self.own = self._blank() if whole is None else whole
@@ -187,7 +229,7 @@ def accumulators_among(nodes: Iterable[Node[Any]]) -> list[AccumulatorNode[Any]]
     return [node for node in nodes if isinstance(node, AccumulatorNode)]
 
 
-_KEEPS_DIRECTION = Traits(is_opaque=False, keeps_direction=True)  # the mean of a loss is a loss
+_KEEPS_DIRECTION = Traits(is_opaque=False, capturable=True, keeps_direction=True)  # the mean of a loss is a loss
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -251,8 +293,8 @@ class _Statistic(Accumulator):
 class Mean(_Statistic):
     """The mean of a scalar, or of each scalar in a mapping, with each batch weighted by its size.
 
-    A default Step's loss is weighted by what it is a mean over, such as the targets that count. If its criterion
-    sums, the result is the loss per sample.
+    A Step's loss is weighted by what it is a mean over, such as the targets that count. If a default Step's criterion
+    or model sums, the result is the loss per sample.
 
     ``Mean(every=n)`` emits the mean of each n batches instead, and of those left over when the pass ends.
     """
@@ -268,39 +310,33 @@ class Mean(_Statistic):
         return _MeanNode(self, self._every)
 
     def forward(self, data: Any) -> None:
-        summary = self.summaries.get(None)
-        count = None if (node := self.__node__) is None else node.item_count
-        size = (current.get() or context()).size
-        if not size:
-            return
-        if node is not None and node.gets_sums:
-            data = map_tensors(lambda total: total / size, data)
-        if count is not None and (not data.ndim if isinstance(data, Tensor) else isinstance(data, numbers.Real)):
-            self._add_loss(self._number(data), count)
-        elif summary is None or (data.ndim if type(data) is Tensor else type(data) is not float):
+        if type(data) is not Tensor:
             super().forward(data)
-        else:  # the fast path: one kernel, and nothing allocated
-            try:
-                summary[0].add_(data, alpha=size)
-            except RuntimeError:  # a total that began with a Python number is on the CPU, and `data` is not
-                summary[0] = summary[0] + _wide(data) * size
-            summary[1] += size
-
-    def _add_loss(self, loss: Tensor, count: ItemCount) -> None:
-        if count.counted is None:
-            self._include(None, [_wide(loss) * count.terms, count.terms])
-        else:  # a mean over no items is NaN
-            counted = count.counted.to(loss.device)
-            self._include(None, [(loss * counted).where(counted > 0, 0), counted.clone()])
+        elif size := (current.get() or context()).size:
+            self._add(None, data, size)
 
     def _add(self, key: Any, value: Tensor, size: float) -> None:
-        if value.numel() != 1 and value.shape[:1] != (size,):
-            raise PipelineError(
-                f"Mean takes one number for each batch or each sample, and got shape {tuple(value.shape)} for a batch "
-                f"of {size}.",
-                'Reduce it first, as in ... ** torch.mean ** tp.Mean(), or give the criterion reduction="mean".',
-            )
-        self._include(key, [_wide(value).mean() * size, size])
+        node, weight = self.__node__, size
+        count = node and (node.counts.get(key) if type(node.counts) is dict else node.counts)
+        if node is not None and (node.gets_sums or (count is not None and count.is_sum and node.gets_models_loss)):
+            value = value / size
+        if value.ndim:
+            value = _mean_of_samples(value, size)
+        elif count is not None and not count.is_sum:
+            weight = count.total
+        summary = self.summaries.get(key)
+        if summary is None:
+            summary = self.summaries[key] = [value.new_zeros((), dtype=widest_float(value.device)), 0]
+        elif summary[0].is_cpu and not value.is_cpu:  # the total began with a Python number
+            summary[0] = summary[0].to(value.device, widest_float(value.device))
+        if node is not None and node.scope.queue is not None and not node.is_reduced:
+            node.launch(key, summary, value, weight)
+        elif isinstance(weight, Tensor) and not is_free_to_read(weight):
+            summary[1] = summary[1] + weight.to(summary[0].device)
+            summary[0] += _weighted(value, weight.to(value.device))
+        elif weight := weight.item() if isinstance(weight, Tensor) else weight:  # a mean over no items is NaN
+            summary[0].add_(value, alpha=weight)
+            summary[1] += weight
 
     def _join(self, first: Any, second: Any) -> Any:
         return [first[0] + second[0], first[1] + second[1]]
@@ -309,16 +345,36 @@ class Mean(_Statistic):
         return summary[0] / summary[1]
 
 
+def _mean_of_samples(values: Tensor, size: float) -> Tensor:
+    if values.numel() != 1 and values.shape[:1] != (size,):
+        raise PipelineError(
+            f"Mean takes one number for each batch or each sample, and got shape {tuple(values.shape)} for a batch "
+            f"of {size}.",
+            'Reduce it first, as in ... ** torch.mean ** tp.Mean(), or give the criterion reduction="mean".',
+        )
+    return _wide(values).mean()
+
+
+def _weighted(value: Tensor, weight: Tensor) -> Tensor:
+    return (value * weight).where(weight > 0, 0)  # a mean over no items is NaN
+
+
+def _add_weighted(total: Tensor, items: Tensor, value: Tensor, weight: Any) -> None:
+    total += _weighted(value, torch.as_tensor(weight, dtype=total.dtype, device=value.device))
+    items += weight
+
+
 class _MeanNode(AccumulatorNode[Mean]):
     """Knows whether the Mean gets a Step's loss.
 
     Attributes:
-        item_count: What the present input is a mean over, if it is a Step's loss.
+        counts: What the present input is a mean over, if it is a loss. For a mapping, a dict of those.
         gets_sums: The input is the unaltered loss, or its parts, from a criterion that sums over the batch.
+        gets_models_loss: The input is the unaltered loss of the model itself.
     """
 
-    item_count: ItemCount | None = None
-    gets_sums = False
+    counts: Any = None
+    gets_sums = gets_models_loss = False
     _step: ModelNode[Any] | None = None
 
     def check(self) -> None:
@@ -326,23 +382,48 @@ class _MeanNode(AccumulatorNode[Mean]):
         path = LossPath(self)
         if path.step is None or self.is_reduced:
             return
-        self._gets_loss = path.is_loss
         traits = [node.traits for node in path.after_step]
         picks_loss = path.is_loss or any(each.selects == ("losses",) for each in traits)
         is_unaltered = all(each.selects or each.keeps_values for each in traits)
-        self.gets_sums = path.step.sums_loss and path.step.traits.returns_step_output and picks_loss and is_unaltered
-        if path.is_loss or not (traits and traits[0].selects):
+        is_default_loss = path.step.traits.returns_step_output and picks_loss and is_unaltered
+        self.gets_sums = is_default_loss and path.step.sums_loss
+        self.gets_models_loss = is_default_loss and path.step.criterion is None
+        if picks_loss or not (traits and traits[0].selects):
             self._step = path.step
             self._step.counts_items = True
+        # What another operator makes of the loss is weighted as the loss is.
+        changing = next((node for node in path.after_step if not node.traits.selects), None)
+        self._keeps_counts = changing is not None and (picks_loss or is_unaltered)
+        if self._step is not None and changing is not None and self._keeps_counts:
+            changing.wrappers.append(lambda call: functools.partial(self._read_counts, call))
 
     def bind(self) -> Call:
         add = super().bind()
-        return add if self._step is None else self._add_with_count
+        return add if self._step is None or self._keeps_counts else functools.partial(self._read_counts, add)
 
-    def _add_with_count(self, data: Any) -> Any:
+    def _read_counts(self, call: Call, data: Any) -> Any:
+        if self.scope.counts_loss_items:
+            is_mapping = type(data) is not Tensor and isinstance(data, Mapping)
+            self.counts = {key: self._count(value) for key, value in data.items()} if is_mapping else self._count(data)
+        else:
+            self.counts = None
+        return call(data)
+
+    def _count(self, value: Any) -> ItemCount | None:
         assert self._step is not None
-        self.item_count = self._step.item_count(data, self._gets_loss)
-        return self._add(data)
+        noted = self.scope.item_counts.get(id(value))
+        return (noted and noted[1]) or self._step.unseen_item_count()
+
+    def _add_through_queue(self, scope: Scope, data: Any) -> None:
+        self.own.forward(data)
+
+    def launch(self, key: Any, summary: list[Any], value: Tensor, weight: Any) -> None:
+        """Add a value through the queue. Its weight changes from batch to batch, so it is no plain capturable input."""
+        queue = self.scope.queue
+        assert queue is not None
+        summary[:] = (queue.resident((self.number, key, index), each) for index, each in enumerate(summary))
+        is_tensor = isinstance(weight, Tensor)
+        queue.add(_add_weighted, summary, [value, weight] if is_tensor else [value], [] if is_tensor else [weight])
 
 
 class Sum(_Statistic):

@@ -12,12 +12,13 @@ from torchpipe.core.node import Node, upstream
 from torchpipe.core.traits import Traits
 from torchpipe.ops.accumulators import A, Accumulator, AccumulatorNode
 from torchpipe.ops.criteria import Scores
-from torchpipe.ops.item_counts import is_counted
 from torchpipe.ops.steps import StepNode, steps_among
-from torchpipe.utils.batches import IGNORED, why_no_targets
+from torchpipe.utils.batches import IGNORED, is_counted, why_no_targets
 from torchpipe.utils.errors import PipelineError, one_of, whole_number
 from torchpipe.utils.reprs import short_repr
 
+_MOST_WAITING = 32  # batches
+_LARGEST_WAITING = 1 << 13  # logits of one batch
 _PAIRS = (("predictions", "targets"), (1, 2))
 
 
@@ -86,7 +87,7 @@ class Accuracy(Accumulator):
     """
 
     __node__: "MetricOfStepNode[Accuracy] | None" = None
-    traits = Traits(is_opaque=False)
+    traits = Traits(is_opaque=False, capturable=True)
     __reads_scores__ = higher_is_better = True
     ignore_index: int | None = None
     shift: bool | None = None
@@ -105,6 +106,8 @@ class Accuracy(Accumulator):
         self.strays: Any = 0
         self.gain_at_half: Any = 0  # how many more binary predictions are right if they are probabilities
         self.class_dim: int | None = None
+        # Counting takes a dozen calls into torch, so small batches on the CPU are counted together.
+        self.waiting: list[tuple[Tensor, Tensor]] = []
         # For logits of the targets' shape, only the whole pass tells what they are. These are device-side counts of:
         # rows, rows whose highest target is right, rows that are no distribution, and logits outside 0 to 1.
         self.evidence: Any = 0
@@ -118,6 +121,26 @@ class Accuracy(Accumulator):
                 f"Accuracy takes one tensor of logits, and the model gives {got}.",
                 "Have the model, or a step of your own, give the tensor that is to be measured.",
             )
+        if not self._can_wait(logits, targets):
+            self._count(logits, targets)
+            return
+        if self.waiting and (len(self.waiting) == _MOST_WAITING or self.waiting[0][0].shape[1] != logits.shape[1]):
+            self._count_waiting()
+        self.waiting.append((logits.clone(), targets.clone()))
+
+    def _can_wait(self, logits: Tensor, targets: Any) -> bool:
+        node = self.__node__
+        if node is None or not node.traits.capturable or node.scope.queue is not None or self.shift:
+            return False
+        is_small = logits.is_cpu and logits.ndim == 2 and logits.numel() <= _LARGEST_WAITING
+        return is_small and type(targets) is Tensor and targets.is_cpu and targets.shape == logits.shape[:1]
+
+    def _count_waiting(self) -> None:
+        waiting, self.waiting = self.waiting, []
+        if waiting:
+            self._count(*map(torch.cat, zip(*waiting)))
+
+    def _count(self, logits: Tensor, targets: Tensor) -> None:
         ignore_index, shift = (IGNORED, False) if self.__node__ is None else self.__node__.labels()
         ignore_index = ignore_index if self.ignore_index is None else self.ignore_index
         if self.shift or (shift and self.shift is None and targets.ndim == 2):
@@ -186,10 +209,13 @@ class Accuracy(Accumulator):
         return self.class_dim or (1 if logits.ndim > 3 else -1)
 
     def merge(self, other: Any) -> None:
+        self._count_waiting()
+        other._count_waiting()
         for name in ("right", "total", "strays", "gain_at_half", "evidence", "along_last"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
 
     def calculate(self) -> float:
+        self._count_waiting()
         readings = [each.tolist() for each in (self.evidence, self.along_last) if isinstance(each, Tensor)]
         for rows, right, improper, _ in readings:
             if rows and not improper:

@@ -16,9 +16,8 @@ from torchpipe.ops.accumulators import Accumulator
 from torchpipe.ops.accuracy import MetricOfStepNode, predictions_and_targets
 from torchpipe.ops.collect import Collect, CollectingNode
 from torchpipe.ops.criteria import call_without_broadcast
-from torchpipe.ops.item_counts import is_counted
 from torchpipe.state.packed_list import Blocks
-from torchpipe.utils.batches import IGNORED
+from torchpipe.utils.batches import IGNORED, is_counted
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.nested import snapshot, tensors, to_device
 from torchpipe.utils.reprs import short_repr

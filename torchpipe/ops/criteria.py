@@ -1,5 +1,6 @@
-"""What a criterion shows about predictions: whether they broadcast, and whether they are logits."""
+"""What a criterion shows about predictions: their shape, whether they broadcast, and whether they are logits."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -8,16 +9,49 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from torchpipe.ops.item_counts import Criterion, has_class_indices
+from torchpipe.ops.labels import has_class_indices
 from torchpipe.utils.batches import IGNORED
 from torchpipe.utils.errors import PipelineError
 
 Scores = Literal["logits", "probabilities"]
+_BY_TARGET = (nn.CrossEntropyLoss, nn.NLLLoss, functional.cross_entropy, functional.nll_loss)
+_BY_ELEMENT = (
+    *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss, nn.PoissonNLLLoss),
+    *(functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss),
+    *(functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits, functional.poisson_nll_loss),
+)
 _OF_LOGITS = (
     *(nn.BCEWithLogitsLoss, nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiLabelSoftMarginLoss),
     *(functional.binary_cross_entropy_with_logits, functional.cross_entropy, functional.nll_loss),
 )
 _OF_PROBABILITIES = (nn.BCELoss, functional.binary_cross_entropy)
+
+
+class Criterion:
+    """Which shapes and labels a criterion takes. It is a module, a function, or a ``functools.partial`` of one."""
+
+    def __init__(self, criterion: Any) -> None:
+        # A loss of tp.losses may declare that it takes its targets as another criterion does.
+        while (inner := getattr(criterion, "__takes_targets_like__", None)) is not None and not isinstance(inner, type):
+            criterion = inner
+        self._given = criterion
+        kind = criterion.func if isinstance(criterion, functools.partial) else criterion
+        if isinstance(kind, nn.Module):
+            # A subclass that only changes the defaults is its base.
+            kind = inner or next(base for base in type(kind).__mro__ if "forward" in vars(base))
+        self.kind = kind
+        self.is_by_target = any(kind is known for known in _BY_TARGET)
+        self.is_by_element = any(kind is known for known in _BY_ELEMENT)
+
+    def option(self, name: str, default: Any) -> Any:
+        if isinstance(self._given, functools.partial):
+            return self._given.keywords.get(name, default)
+        return getattr(self._given, name, default)
+
+    @property
+    def ignore_index(self) -> int:
+        index = self.option("ignore_index", IGNORED)
+        return index if isinstance(index, int) else IGNORED
 
 
 def squeezed_shape(tensor: Tensor) -> list[int]:

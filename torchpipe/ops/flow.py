@@ -92,6 +92,7 @@ class BranchingNode(CopiedNode[Op]):
     def __init__(self, op: Op, **traits: Any) -> None:
         super().__init__(op, **traits)
         self.label = type(op).__name__ if branch_operators(self) else None
+        self.reads_input = self.splits_graph = callable(getattr(op, "condition", None))
 
 
 class Split(Operation):

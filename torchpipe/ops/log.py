@@ -56,6 +56,7 @@ class _LogNode(CopiedNode[Log]):
     def __init__(self, op: Log) -> None:
         super().__init__(op)
         self.logs = op.name
+        self.splits_graph = False
         self.writer: Listener | None = None
 
     def start(self) -> None:

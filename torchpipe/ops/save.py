@@ -152,6 +152,7 @@ class SaveNode(CallbackNode):
 
     def write(self, before: tuple[int, ...], after: tuple[int, ...]) -> None:
         save, shared = self.live, self.scope.run.files
+        self.scope.run.check_state_is_finite()
         weights = plain_weights(save.module)
         saves_frozen = save.save_frozen and (shared.saves_frozen or not shared.in_folder(save.path))
         frozen = {} if saves_frozen else shared.frozen.unchanged(save.module, weights)

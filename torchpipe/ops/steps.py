@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import numbers
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -11,33 +12,29 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from torchpipe.core.context import Scope, running_scope
-from torchpipe.core.loss_path import ItemCount, ModelNode
+from torchpipe.core.item_counts import ItemCount, count_of_labels, item_count
+from torchpipe.core.loss_path import ModelNode
 from torchpipe.core.node import SKIP, Node, owners
 from torchpipe.core.operation import Operation
 from torchpipe.core.protocols import Call
+from torchpipe.core.reduction_watch import LAYERS_WITH_FAST_PATH, ReductionWatch, is_scalar
 from torchpipe.core.traits import Traits
-from torchpipe.ops.criteria import Scores, call_without_broadcast, scores_of, squeezed_shape
-from torchpipe.ops.item_counts import (
-    Criterion,
-    OwnLoss,
-    UnknownCountWatch,
-    has_class_indices,
-    hugging_face_model,
-    is_causal,
-    labels_that_count,
-)
+from torchpipe.ops.criteria import Criterion, Scores, call_without_broadcast, scores_of, squeezed_shape
+from torchpipe.ops.labels import LabelUse, UnknownCountWatch, has_class_indices, label_use, probed_label_use
 from torchpipe.utils import rng_state
-from torchpipe.utils.batches import samples_in, targets_of
-from torchpipe.utils.devices import Device, named_roots, resolve_device
+from torchpipe.utils.batches import are_tokens, samples_in, targets_of
+from torchpipe.utils.devices import Device, named_roots, resolve_device, widest_float
 from torchpipe.utils.errors import PipelineError, one_of, warn
 from torchpipe.utils.modules import unwrap
 from torchpipe.utils.nested import tensors
+from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.state_dicts import objects_in
 
 Precision = Literal["bf16", "fp16"]
 
 _AUTOCAST = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _OWN_FORWARD = "Write tp.Step(forward=lambda module, sample: ...), or in fit step=lambda module, sample: ..."
+_MOST_LOOKS = 3  # at batches whose labels do not show how a model's own loss uses them. Each look is a host sync.
 _NAMES_OF_MODULES = {("module",), ("model",), ("net",), ("network",)}
 
 
@@ -153,8 +150,19 @@ def default_forward(module: Any, sample: Any, criterion: Any, compute: Any) -> t
     if targets is None and not getattr(type(criterion), "__needs_no_targets__", False):
         return None, predictions, None
     if getattr(type(criterion), "__takes_all_heads__", False):
-        return compute(output, targets), tensors(output)[0], targets
-    return call_criterion(compute, predictions, targets), predictions, targets
+        return _watched(criterion, compute, output, targets), tensors(output)[0], targets
+    return _watched(criterion, call_criterion, compute, predictions, targets), predictions, targets
+
+
+def _watched(criterion: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """Compute a criterion's loss. If there is no autograd graph and its items are counted, watch the calls."""
+    scope = None if torch.compiler.is_compiling() else running_scope()
+    if scope is None or (watch := scope.reductions) is None:
+        return function(*args)
+    if str(getattr(criterion, "__module__", "")).startswith("torch.nn."):
+        return watch.call(function, *args)  # the fast path
+    with watch:
+        return function(*args)
 
 
 def field_of(output: Any, name: str, default: Any) -> Any:
@@ -204,7 +212,7 @@ def call_criterion(criterion: Any, predictions: Any, targets: Any) -> Any:
         return criterion(predictions, targets.reshape(predictions.shape))
     scope = running_scope()
     if known.is_by_target and scope is not None and are_token_logits(scope, predictions, targets):
-        if is_causal(scope.module):
+        if scope.label_use is not None and scope.label_use.shifts:
             # Shifting the labels, and not the logits, spares a copy of a language model's largest tensor.
             targets = functional.pad(targets[:, 1:], (0, 1), value=known.ignore_index)
         return criterion(predictions.flatten(0, 1), targets.flatten())
@@ -216,7 +224,7 @@ def are_token_logits(scope: Scope, logits: Any, labels: Any) -> bool:
     has_shapes = isinstance(logits, Tensor) and has_class_indices(labels) and logits.shape[:-1] == labels.shape
     if not (isinstance(scope.sample, Mapping) and has_shapes and labels.ndim == 2):
         return False
-    return logits.shape[1] != logits.shape[2] or hugging_face_model(scope.module) is not None  # torch's is (N, C, T)
+    return logits.shape[1] != logits.shape[2] or scope.label_use is not None  # torch's is (N, C, T)
 
 
 def _check_predictions(criterion: Any, predictions: Any) -> None:
@@ -254,6 +262,14 @@ class Eval(_FixedGradient):
     gradient = False
 
 
+def _given_count(count: Any, samples: int) -> ItemCount:
+    if isinstance(count, Tensor) and count.numel() == 1:
+        return ItemCount(samples, count.detach().reshape(()).to(widest_float(count.device)))
+    if not isinstance(count, numbers.Real) or not count >= 0:
+        raise PipelineError(f"set_num_items takes one number that is not negative, and got {short_repr(count)}.")
+    return ItemCount(float(count))
+
+
 def steps_among(nodes: Iterable[Node[Any]]) -> "list[StepNode]":
     return [node for node in nodes if isinstance(node, StepNode)]
 
@@ -279,10 +295,11 @@ class StepNode(ModelNode[Step]):
         self.sums_loss = self._criterion.option("reduction", None) == "sum"
         self.wants_scores = False
         self.scores: Scores | None = None
-        self._own_loss: OwnLoss | None = None
+        self._probed: Callable[[], Any] = lambda: None  # the module that `_label_use` is of
+        self._label_use: LabelUse | None = None
+        self._looks_left = 0
+        self._watch = ReductionWatch()
         self._unknown_counts = UnknownCountWatch()
-        self._loss: Callable[[], Any] | None = None
-        self._count: ItemCount | None = None
         self._own_samples: ItemCount | None = None
         self._has_tokens_last = False
 
@@ -291,6 +308,10 @@ class StepNode(ModelNode[Step]):
         self._run = self.run_eagerly if backend is None else backend.forward(self.number)
         self._is_plain = self.autocast is None and backend is None
         self._gets_slices = any(owner.traits.repeats for owner in owners(self))
+        layers = [layer for root in named_roots(self.scope.module).values() for layer in root.modules()]
+        self._unwatched = [layer for layer in layers if isinstance(layer, LAYERS_WITH_FAST_PATH)]
+        self._watches_criterion_only = self.traits.returns_step_output and self.criterion is not None
+        self._is_probed = bool(layers) and self._probed() is layers[0]
         if self.scope.training and _has_rnn_dropout(self.scope.module):
             return self._forward_with_resumable_dropout
         return self._forward
@@ -304,8 +325,11 @@ class StepNode(ModelNode[Step]):
     def _forward(self, data: Any) -> Any:
         scope = self.scope
         scope.sample = data
+        if not self._is_probed:
+            self._probe()
+        scope.label_use = self._label_use
         try:
-            if self._is_plain and torch.is_grad_enabled() == self.wants_graph:
+            if self._is_plain and self.wants_graph and torch.is_grad_enabled():
                 output = self.op.forward(scope.module, data)  # the fast path
             else:
                 output = self._run(data)
@@ -322,9 +346,8 @@ class StepNode(ModelNode[Step]):
                 f"torch refuses BCELoss under precision={self.precision!r} on a GPU, as 16-bit probabilities saturate.",
                 "Take the last Sigmoid out of the model, and use BCEWithLogitsLoss.",
             ) from error
-        if self.counts_items and not scope.in_closure:
-            if self.traits.returns_step_output:
-                self._count_items(data, *output[:3])
+        if self.counts_items:
+            self.count_items(data, output)
             if self._gets_slices or self.source is not None:  # its input may not be the whole batch
                 samples = samples_in(data, None if self._gets_slices else scope.samples)
                 self._own_samples = None if samples == scope.samples else ItemCount(samples)
@@ -333,38 +356,73 @@ class StepNode(ModelNode[Step]):
             self.scores = scores_of(self.criterion, *output[:3])
         return output
 
-    def _count_items(self, batch: Any, loss: Any, predictions: Any, targets: Any) -> None:
-        scope = self.scope
-        self._loss = self._count = None
-        self._has_tokens_last = self._criterion.is_by_target and are_token_logits(scope, predictions, targets)
-        if not isinstance(loss, torch.Tensor) or loss.ndim:
+    def _probe(self) -> None:
+        self._is_probed = True
+        roots = list(named_roots(self.scope.module).values())
+        self._probed = weakref.ref(roots[0]) if roots else lambda: None
+        is_needed = self.counts_items or self.criterion is not None
+        self._label_use = probed_label_use(self.scope.module, self.scope.device) if is_needed else None
+        is_known = self._label_use is not None and self._label_use.is_over_labels
+        self._looks_left = 0 if is_known or self.criterion is not None else _MOST_LOOKS
+
+    @property
+    def is_looking(self) -> bool:
+        """Whether it needs its own predictions, to see how the model's loss uses the labels."""
+        return bool(self.counts_items and self.traits.returns_step_output and self._looks_left)
+
+    def twin_of(self, scalar: Tensor) -> Tensor:
+        """A scalar of the latest output, or if that has no autograd graph a twin that has one."""
+        return scalar if scalar.requires_grad else self._watch.twin_of(scalar)
+
+    def count_items(self, batch: Any, output: Any) -> None:
+        """Note what each scalar of the output is a mean over. A compiled graph has noted that already."""
+        scope, is_default = self.scope, self.traits.returns_step_output
+        given, scope.num_items = scope.num_items, None
+        if is_default and is_scalar(output[0]):
+            self._look_at_labels(*output[:3])
+        elif given is None and not (self.wants_graph or self._watch.has_twins):
             return
-        self._loss = weakref.ref(loss)
-        if self.criterion is None:
-            self._count = self._model().item_count(loss, predictions, targets, batch)
-        elif scope.counts_loss_items:
-            is_shifted = self._has_tokens_last and self._model().is_causal
-            self._count = self._criterion.item_count(predictions, targets[:, 1:] if is_shifted else targets)
-        if self._count is not None and self._count.is_tokens and scope.counts_loss_items and scope.samples:
-            scope.tokens = self._count.counted
+        for scalar in filter(is_scalar, tensors(output)):
+            noted = scope.item_counts.get(id(scalar))
+            count = item_count(self.twin_of(scalar)) if noted is None else noted[1]
+            if given is not None:
+                count = _given_count(given, scope.samples or 1)
+            elif is_default and scalar is output[0]:
+                count = self._count_of_default_loss(count, batch, output[2])
+            if count is not None and isinstance(batch, Mapping) and batch.get("num_items_in_batch") is not None:
+                count = ItemCount(count.terms, is_sum=True)  # transformers has divided by the whole update's items
+            scope.note_item_count(scalar, count)
+        self._watch.clear()
 
-    def _model(self) -> OwnLoss:
-        if self._own_loss is None or self._own_loss.module() is not self.scope.module:
-            self._own_loss = OwnLoss(self.scope.module)
-        return self._own_loss
+    def _look_at_labels(self, loss: Tensor, predictions: Any, targets: Any) -> None:
+        self._has_tokens_last = self._criterion.is_by_target and are_token_logits(self.scope, predictions, targets)
+        if self._looks_left:
+            seen = label_use(self.twin_of(loss), predictions, targets) if has_class_indices(targets) else None
+            self._label_use = seen or self._label_use
+            self._looks_left = 0 if seen else self._looks_left - 1
 
-    def item_count(self, value: Any, is_loss: bool) -> ItemCount | None:
+    def _count_of_default_loss(self, count: ItemCount | None, batch: Any, targets: Any) -> ItemCount | None:
+        scope, use = self.scope, self._label_use or LabelUse()
+        if not has_class_indices(targets):
+            return count
+        if count is None and use.is_over_labels and self.criterion is None:  # the user has compiled the model
+            count = use.item_count(targets, batch)
+        if count is None or not count.are_labels:
+            return count
+        if use.shifts and count.terms == targets.numel() and (self.criterion is None or self._has_tokens_last):
+            count = count._replace(terms=targets[..., 1:].numel())  # the last position has no label to predict
+        if are_tokens(targets) and scope.counts_loss_items and scope.samples and not targets.is_meta:
+            scope.tokens = count.counted
+        return count
+
+    def unseen_item_count(self) -> ItemCount | None:
         scope = self.scope
-        if not scope.counts_loss_items:
-            return None
-        if self._count is not None and self._loss is not None and (is_loss or value is self._loss()):
-            return self._count
         if self._unknown_counts.is_watching and not self.sums_loss:
-            targets, count = targets_of(scope.sample), self._count
-            if count is None and has_class_indices(targets) and targets.ndim > 1:
-                count = labels_that_count(targets, self._criterion.ignore_index)
+            targets = targets_of(scope.sample)
+            may_be_ragged = has_class_indices(targets) and targets.ndim > 1
+            count = count_of_labels(targets, self._criterion.ignore_index) if may_be_ragged else None
             self._unknown_counts.note(scope.batch, count, scope.size)
-        return self._own_samples if is_loss or value is not None else None
+        return self._own_samples
 
     @property
     def has_classes_second(self) -> bool:
@@ -373,12 +431,12 @@ class StepNode(ModelNode[Step]):
 
     def labels(self) -> tuple[int, bool]:
         """The label that the loss ignores, and whether the loss compares each position with the next label."""
+        use = self._label_use or LabelUse()
         if self.criterion is None:
-            model = self._model()
-            return model.ignore_index, model.is_causal if model.shifts is None else model.shifts
+            return use.ignore_index, use.shifts
         # A causal model with the user's own criterion leaves the shifting to that criterion.
         may_shift = self._has_tokens_last or not self._criterion.is_by_target
-        return self._criterion.ignore_index, may_shift and self._model().is_causal
+        return self._criterion.ignore_index, may_shift and use.shifts
 
     def end_pass(self) -> Any:
         if self._unknown_counts.end_pass():
@@ -391,6 +449,23 @@ class StepNode(ModelNode[Step]):
         return SKIP
 
     def run_eagerly(self, data: Any) -> Any:
+        if torch.compiler.is_compiling() or self.wants_graph or not self.counts_items:
+            return self.run_in_modes(data)
+        if not self._watches_criterion_only:
+            return self.run_watched(data)
+        self.scope.reductions = self._watch
+        try:
+            return self.run_in_modes(data)
+        finally:
+            self.scope.reductions = None
+
+    def run_watched(self, data: Any) -> Any:
+        """Run the forward, and keep each scalar that it computes until its items are counted."""
+        with self._watch.outside(self._unwatched) if self._unwatched else self._watch:
+            return self.run_in_modes(data)
+
+    def run_in_modes(self, data: Any) -> Any:
+        """Call the Step's forward, with autograd and autocast set."""
         scope = self.scope
         if self.autocast is None and torch.is_grad_enabled() == self.wants_graph:
             return self.op.forward(scope.module, data)

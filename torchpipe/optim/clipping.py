@@ -1,22 +1,27 @@
 """Clipping an update's gradients, and logging their norm."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchpipe.core.context import context
+from torchpipe.core.context import context, running_scope
 from torchpipe.core.node import Node, Role
 from torchpipe.core.traits import Traits
 from torchpipe.optim.per_update import PerUpdate, PerUpdateNode
+from torchpipe.utils.devices import is_free_to_read
 from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.gradients import gradients_of, total_norm
 from torchpipe.utils.state_dicts import is_sharded
+from torchpipe.utils.torch_private import foreach
 
 
 class ClipGrad(PerUpdate):
     """Clip the update's gradients, once, after unscaling: each element to ``value``, then their total to ``norm``."""
 
-    traits = Traits(is_opaque=False)
+    traits = Traits(is_opaque=False, capturable=True)
 
     def __init__(self, norm: float | None = None, value: float | None = None) -> None:
         limits = [limit for limit in (norm, value) if limit is not None]
@@ -30,8 +35,24 @@ class ClipGrad(PerUpdate):
         parameters = [parameter for parameter in parameters if parameter.grad is not None]
         if self.value is not None and parameters:
             torch.nn.utils.clip_grad_value_(parameters, self.value)
-        if self.norm is not None and parameters:
+        if self.norm is not None and parameters and not self._clips_on_host(gradients_of(parameters), self.norm):
             torch.nn.utils.clip_grad_norm_(parameters, self.norm)
+
+    def _clips_on_host(self, gradients: list[Tensor], limit: float) -> bool:
+        """On the CPU the norm can be read for nothing. That gives torch's bits, and most often spares the product."""
+        node = getattr(self, "__node__", None)
+        if node is None or not node.updates or node.traits.is_opaque or not is_free_to_read(gradients[0]):
+            return False
+        if not all(type(g) is Tensor and g.is_cpu and g.dtype is torch.float32 and not g.is_sparse for g in gradients):
+            return False
+        norm = total_norm(gradients).item()
+        if not math.isfinite(norm):
+            return False
+        factor = float(np.float32(1) / (np.float32(norm) + np.float32(1e-6)) * np.float32(limit))
+        if factor < 1:
+            foreach("mul_", gradients, factor)
+        node.updates[0].has_finite_norm = True
+        return True
 
     def __make_node__(self) -> Node[Any]:
         return PerUpdateNode(self, Role.PRE_STEP)
@@ -58,6 +79,9 @@ class GradNorm(PerUpdate):
         """Log the norm of the gradients of ``parameters``."""
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         norm: Any = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+        scope = running_scope()
+        if scope is not None and scope.may_drop_updates:  # an infinite norm is then no cause for a warning
+            scope.run.metrics_buffer.warned.add(f"{scope.name}/{self.name}")
         context().log(self.name, norm.full_tensor() if is_sharded(norm) else norm)
 
     def __make_node__(self) -> Node[Any]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchpipe.core.node import Role, with_inside
-from torchpipe.core.update import Loss, UpdateNode
+from torchpipe.core.update import UpdateNode
 from torchpipe.utils.errors import PipelineError
 
 
@@ -45,7 +45,9 @@ def check_closure(optimize: UpdateNode[Any]) -> None:
 def make_closure(optimize: UpdateNode[Any], reuses_first: bool) -> Callable[[], Tensor]:
     """The closure for this batch. With ``reuses_first``, its first call returns the chain's own loss."""
     update = optimize.updates[0]
-    computed = [update.grads.latest()] if reuses_first else []
+    computed = [[backward.latest_loss for backward in update.backwards]] if reuses_first else []
+    # A line search may try a point at which the gradient is not finite.
+    searches = any(group.get("line_search_fn") for group in optimize.subject.param_groups)
 
     def closure() -> Tensor:
         if computed:
@@ -53,20 +55,23 @@ def make_closure(optimize: UpdateNode[Any], reuses_first: bool) -> Callable[[], 
         losses = update.grads()
         with update.scope.closure():
             update.apply.before(optimize)
+        if not searches:
+            update.has_finite_norm = False
+            update.scope.guard.check(update, update.parameters(), can_hold_back=False)
         return _total(optimize, losses)
 
     return closure
 
 
-def _total(optimize: UpdateNode[Any], losses: list[Loss]) -> Tensor:
+def _total(optimize: UpdateNode[Any], losses: list[Tensor]) -> Tensor:
     update, process_group = optimize.updates[0], optimize.scope.process_group
-    values: list[Tensor] = [loss.value.detach() for loss in losses]
+    values: list[Tensor] = [loss.detach() for loss in losses]
     if process_group.size == 1:
         return sum(values[1:], values[0])
     # A line search must see the same loss in every process.
     own = 0.0
     fraction = 1.0 if update.counted_fraction is None else float(update.counted_fraction)
     if update.items and fraction:
-        for backward, value in zip(update.backwards, values):
-            own += float(value) * fraction / update.divisor(backward) / process_group.size
+        for value in values:
+            own += float(value) * fraction / update.divisor() / process_group.size
     return torch.tensor(process_group.all_reduce(optimize.number, own), dtype=values[0].dtype).squeeze()

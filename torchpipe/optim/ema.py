@@ -9,10 +9,20 @@ from torch import Tensor, nn
 from torchpipe.core.node import Node, Role
 from torchpipe.core.traits import Traits
 from torchpipe.optim.per_update import PerUpdate, PerUpdateNode
-from torchpipe.utils.devices import device_of
+from torchpipe.utils.devices import device_of, widest_float
 from torchpipe.utils.errors import PipelineError
-from torchpipe.utils.modules import deep_copy, load_plain_weights, plain_name, plain_weights, reshape_like, unwrap
+from torchpipe.utils.gradients import multiply
+from torchpipe.utils.modules import (
+    Members,
+    deep_copy,
+    load_plain_weights,
+    plain_name,
+    plain_weights,
+    reshape_like,
+    unwrap,
+)
 from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.torch_private import foreach
 
 _Pairs = list[tuple[Tensor, Tensor]]
 
@@ -79,7 +89,7 @@ class EMA(PerUpdate):
         if device != device_of(self.module):
             self.module.to(device)
 
-    def _pairs(self) -> tuple[_Pairs, _Pairs]:
+    def _find_pairs(self) -> tuple[_Pairs, _Pairs]:
         """The average's parameters and its buffers, each with its source. The source may be pruned or resized."""
         own, theirs = _Tensors.of(self.module), _Tensors.of(self._subject)
         if not own.match(theirs):
@@ -100,27 +110,41 @@ class EMA(PerUpdate):
 
     def op(self, parameters: list[Tensor]) -> None:
         """Update the average of the whole module, whichever ``parameters`` were stepped."""
-        self._follow_device()
-        decay = self.decay(self._shared["count"]) if callable(self.decay) else self.decay
-        self._shared["count"] += 1
-        pairs, buffers = self._pairs()
-        wide = self._shared["wide"]
-        averages, sources, narrow = [], [], []
+        node, shared = getattr(self, "__node__", None), self._shared
+        update = node.updates[0] if node is not None and node.launches and node.updates else None
+        decay = self.decay(shared["count"]) if callable(self.decay) else self.decay
+        pairs, buffers = self._pairs(node)
+        averages, sources, copies, originals = [], [], [], []
         for index, (average, source) in enumerate(pairs):
             if average.dtype in (torch.float16, torch.bfloat16):
-                wide[index] = wide.get(index, average).to(average.device, torch.float32)
-                narrow.append((average, wide[index]))
-                averages.append(wide[index])
-                sources.append(source.float())
-            elif average.is_floating_point() or average.is_complex():
-                averages.append(average)
-                sources.append(source.to(average.dtype))
-            else:
-                average.copy_(source)
-        if averages:
-            torch.optim.swa_utils.get_ema_multi_avg_fn(decay)(averages, sources, None)
-        for copied, exact in [*narrow, *buffers]:
-            copied.copy_(exact)
+                exact = shared["wide"][index] = shared["wide"].get(index, average).to(average.device, torch.float32)
+                copies.append(average)
+                originals.append(exact)
+                average = exact
+            is_averaged = average.is_floating_point() or average.is_complex()
+            (averages if is_averaged else copies).append(average)
+            (sources if is_averaged else originals).append(source)
+        lists = averages, sources, copies + [own for own, _ in buffers], originals + [theirs for _, theirs in buffers]
+        if update is None:
+            _average(*lists, None, 1 - decay)
+            self._count_step()
+        else:
+            update.scope.launch(_average, *lists, update.found_inf, numbers=[1 - decay])
+            update.after_step(self._count_step)
+
+    def _count_step(self) -> None:
+        self._shared["count"] += 1
+
+    def _pairs(self, node: Any) -> tuple[_Pairs, _Pairs]:
+        """Finding the pairs takes longer than a small model's average, so the node keeps them while they hold."""
+        members, pairs, buffers = getattr(node, "found", (None, [], []))
+        is_stale = members is None or members.have_changed() or any(a.shape != b.shape for a, b in buffers)
+        if is_stale or any(average.device != source.device for average, source in pairs[:1]):
+            self._follow_device()
+            pairs, buffers = self._find_pairs()
+            if node is not None:
+                node.found = Members(self.module, self._subject), pairs, buffers
+        return pairs, buffers
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._shared)
@@ -130,10 +154,37 @@ class EMA(PerUpdate):
 
     def __make_node__(self) -> Node[Any]:
         node = PerUpdateNode(self, Role.POST_STEP)
+        node.launches = not node.traits.is_opaque
         node.subject = self._subject  # it follows the optimizer that steps this module
         node.holds = {"source": self._subject, "ema": self.module}
         node.not_searched = ("_subject", "module")
         return node
+
+
+def _average(
+    averages: list[Tensor],
+    sources: list[Tensor],
+    copies: list[Tensor],
+    originals: list[Tensor],
+    found_inf: Tensor | None,
+    weight: float | Tensor,
+) -> None:
+    """Move the averages towards their sources, and then copy the originals, unless ``found_inf`` is set."""
+    sources = [each if each.dtype is own.dtype else each.to(own.dtype) for own, each in zip(averages, sources)]
+    if averages and found_inf is None and not isinstance(weight, Tensor):
+        foreach("lerp_", averages, sources, weight)
+    elif averages:
+        share = weight if found_inf is None else weight * (1 - found_inf.to(widest_float(found_inf.device)))
+        steps = foreach("sub", sources, averages)
+        multiply(steps, share)
+        foreach("add_", averages, steps)
+    if found_inf is None:
+        for copy, original in zip(copies, originals):
+            copy.copy_(original)
+    elif copies:
+        is_held_back = found_inf > 0
+        for copy, original in zip(copies, originals):
+            torch.where(is_held_back.to(copy.device), copy, original.to(copy.dtype), out=copy)
 
 
 def _first_values(module: nn.Module) -> list[Any]:

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipe.core.loss_path import ItemCount, ModelNode
+from torchpipe.core.context import Scope
+from torchpipe.core.item_counts import ItemCount, item_count
+from torchpipe.core.loss_path import ModelNode
 from torchpipe.core.node import SKIP, Node, Role
 from torchpipe.core.operation import Operation
 from torchpipe.core.protocols import Call
@@ -53,6 +55,7 @@ class ZeroGrad(Operation):
 
 class _ZeroGradNode(UpdateNode[ZeroGrad]):
     role = Role.ZERO_GRAD
+    reads_input = False
 
     def __init__(self, op: ZeroGrad) -> None:
         super().__init__(op)
@@ -63,7 +66,7 @@ class _ZeroGradNode(UpdateNode[ZeroGrad]):
     def act(self) -> None:
         accumulating = [update for update in self.updates if update.accumulation.is_open]
         if not accumulating:
-            _zero_grad(self.subject)
+            _zero_grad(self.subject, self.scope)
         elif len(accumulating) < len(self.updates):
             spared = {parameter for update in accumulating for parameter in update.parameters()}
             for parameter in parameters_of(self.subject):
@@ -71,9 +74,12 @@ class _ZeroGradNode(UpdateNode[ZeroGrad]):
                     parameter.grad = None
 
 
-def _zero_grad(holder: Any) -> None:
+def _zero_grad(holder: Any, scope: Scope) -> None:
     """``holder.zero_grad()``. The profiler and compiler wrappers of torch's own method cost more than its work."""
-    if getattr(holder.zero_grad, "__func__", None) is not torch.optim.Optimizer.zero_grad:
+    method = getattr(holder.zero_grad, "__func__", None)
+    if method is not torch.optim.Optimizer.zero_grad:
+        if method is not torch.nn.Module.zero_grad:
+            scope.flush()  # it may write zeros
         holder.zero_grad()
         return
     for group in holder.zero_grad.__self__.param_groups:
@@ -114,6 +120,8 @@ class Backward(Operation):
         if not node.updates[0].add_microbatch(node.number, node.item_count(data)):
             return SKIP
         node.backpropagate(data)
+        if node.keeps_loss:
+            node.latest_loss = data.detach()
         return data if self.accumulate == 1 else data / self.accumulate
 
     def __make_node__(self) -> Node[Any]:
@@ -126,23 +134,34 @@ class _BackwardNode(LossNode[Backward]):
         self.scaler = op.scaler
         self.accumulate = op.accumulate
         self._has_reentrant_checkpoint: bool | None = None
-        self._counting_step: ModelNode[Any] | None = None
 
     def bind(self) -> Call:
         update, steps = self.updates[0], self.path.steps
         # The only loss of an update needs no weight, so its items are not counted.
-        is_weighted = update.accumulation.length > 1 or self.scope.process_group.size > 1
-        self._counting_step = steps[0] if is_weighted and len(steps) == 1 and not self.sums_loss else None
-        if self._counting_step is not None:
-            self._counting_step.counts_items = True
-            self._gets_loss = all(each.path.step is steps[0] and each.path.is_loss for each in update.backwards)
+        self._is_weighted = update.accumulation.length > 1 or self.scope.process_group.size > 1
+        self._step: ModelNode[Any] | None = steps[0] if len(steps) == 1 else None
+        for step in steps:
+            step.counts_items |= self._is_weighted
+        # One correction serves the whole update, so all its Backwards must have the same count.
+        gets_same_loss = all(each.path.step is self._step and each.path.is_loss for each in update.backwards)
+        self._has_own_count = len(update.backwards) == 1 or gets_same_loss
         return super().bind()
 
     def item_count(self, value: Any) -> ItemCount | None:
-        if self._counting_step is None:
+        """What its input is a mean over. None if the batch's size stands for that."""
+        scope, count = self.scope, None
+        if not scope.counts_loss_items or not isinstance(value, Tensor):
             return None
-        # One correction serves the whole update, so all its Backwards must use the same count.
-        return self._counting_step.item_count(value if len(self.updates[0].backwards) == 1 else None, self._gets_loss)
+        if id(value) in scope.item_counts:
+            count = scope.item_counts[id(value)][1]
+        elif self._is_weighted or (self._step is not None and self._step.counts_items):  # then for a Mean
+            count = item_count(value)
+            scope.item_counts[id(value)] = value, count
+        if not self._is_weighted:
+            return None
+        if count is not None and self._has_own_count:
+            return count
+        return None if self._step is None else self._step.unseen_item_count()
 
     def backpropagate(self, value: Any) -> None:
         update, backend = self.updates[0], self.scope.backend
@@ -160,7 +179,7 @@ class _BackwardNode(LossNode[Backward]):
         update = self.updates[0]
         if update.items == 0:
             loss = loss * 0
-        elif (divisor := update.divisor(self)) != 1:
+        elif (divisor := update.divisor()) != 1:
             loss = loss / divisor
         if update.counted_fraction is not None:
             loss = loss * update.counted_fraction.to(loss.device, torch.promote_types(loss.dtype, torch.float32))
@@ -193,6 +212,7 @@ class _BackwardNode(LossNode[Backward]):
 
     def _call_backward(self, loss: Tensor, is_last: bool, inputs: list[Tensor] | None) -> None:
         op, reducer = self.live, self.updates[0].reducer
+        self.scope.flush()
         if reducer is not None:
             loss = reducer.watch(loss, is_last)
         loss.backward(op.gradient, self.retains_graph or op.create_graph, op.create_graph, inputs)

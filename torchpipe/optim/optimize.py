@@ -19,6 +19,7 @@ from torchpipe.optim.mistakes import check_gradients, guard_unfinished_gradients
 from torchpipe.utils.errors import PipelineError, whole_number
 from torchpipe.utils.modules import learning_rates, parameters_of
 from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.state_dicts import is_sharded
 
 
 class Optimize(Operation):
@@ -103,6 +104,7 @@ class OptimizeNode(UpdateNode[Optimize]):
         self._is_lbfgs = isinstance(op.optimizer, torch.optim.LBFGS)
         uses_closure = bool(op.closure) or (self._is_lbfgs and op.closure is None)
         self._makes_closure = uses_closure and not self.has_own_closure
+        self._may_see_other_gradients = True  # than those whose norm clipping has read
 
     def check(self) -> None:
         if self._makes_closure or self.has_own_closure:
@@ -113,14 +115,15 @@ class OptimizeNode(UpdateNode[Optimize]):
         between = [node for node in update.nodes if update.last_backward < node.number < self.number]
         has_others = self.number - update.last_backward - 1 > len(list(with_inside(between)))
         self.traits = self.traits.replace(uses_collectives=has_others)
+        self._may_see_other_gradients = has_others or len(update.optimizes) > 1
 
     def start(self) -> None:
         if self.is_started:
             return
         super().start()
         update = self.updates[0]
-        if self._makes_closure:
-            update.grads.record_inputs()
+        for backward in update.backwards:
+            backward.keeps_loss |= self._makes_closure and self._is_lbfgs
         # Gradients that are left on another model's parameters would pass for this run's, and damage that model.
         for parameter in set(parameters_of(self.subject)).difference(parameters_of(*self.scope.run.modules)):
             parameter.grad = None
@@ -153,13 +156,13 @@ class OptimizeNode(UpdateNode[Optimize]):
                 self._has_stepped = True
             if weights_moved:
                 update.stepped.append(self)
+                update.journal.stepped.append(self.subject)
                 scope.run.updates[self.subject] += 1
             else:
                 scope.run.skipped += 1
+                scope.guard.restore_buffers(only_non_finite=True)
         if self is update.optimizes[-1]:
             update.end_microbatch()
-            if self._makes_closure:
-                update.grads.forget_inputs()
         return True
 
     def _step_with_layer_decay(self) -> bool:
@@ -175,16 +178,44 @@ class OptimizeNode(UpdateNode[Optimize]):
 
     def _step(self) -> bool:
         """Call ``optimizer.step``. Returns False if a gradient scaler has dropped the step."""
-        op, scaling, backend = self.live, self.updates[0].scaling, self.scope.backend
+        op, update, scope = self.live, self.updates[0], self.scope
+        optimizer, scaling = op.optimizer, update.scaling
+        is_plain = not (self._makes_closure or op.closure or op.args or op.kwargs)
+        fused = scope.backend.fused_step(self.number, optimizer) if scope.backend and is_plain else None
         if scaling.is_present and scaling.is_enabled:
-            return scaling.step(op.optimizer, *op.args, **op.kwargs)
+            update.found_inf = scaling.flag_for(optimizer) if fused else None
+            if update.found_inf is None:
+                scope.flush()
+                return scaling.step(optimizer, *op.args, **op.kwargs)
+        else:
+            update.has_finite_norm &= not self._may_see_other_gradients
+            can_hold_back = fused is not None or (is_plain and _takes_found_inf(optimizer))
+            update.found_inf = scope.guard.check(update, parameters_of(optimizer), can_hold_back)
+        if fused is not None:
+            fused(update.found_inf)
+            return True
+        scope.flush()
         closure = make_closure(self, reuses_first=self._is_lbfgs) if self._makes_closure else op.closure
         arguments: tuple[Any, ...] = (closure, *op.args) if closure else op.args
-        if arguments or op.kwargs or backend is None:
-            op.optimizer.step(*arguments, **op.kwargs)
-        else:
-            backend.step(op.optimizer)
+        if update.found_inf is None:
+            optimizer.step(*arguments, **op.kwargs)
+            return True
+        optimizer.found_inf = update.found_inf
+        try:
+            optimizer.step()
+        finally:
+            del optimizer.found_inf
         return True
+
+
+def _takes_found_inf(optimizer: Optimizer) -> bool:
+    """Whether it is a fused optimizer of torch's. One that is held back at its first step makes spoiled state."""
+    is_torchs = type(optimizer) in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+    if not is_torchs or not all(group["fused"] for group in optimizer.param_groups):
+        return False
+    is_stateless = type(optimizer) is torch.optim.SGD and not any(group["momentum"] for group in optimizer.param_groups)
+    stepped = [each for each in parameters_of(optimizer) if each.grad is not None]
+    return not any(map(is_sharded, stepped)) and (is_stateless or all(each in optimizer.state for each in stepped))
 
 
 class UpdateGradScaler(Operation):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchpipe.core.frequency import Frequency
-from torchpipe.core.node import Node, Role, barrier
+from torchpipe.core.node import SKIP, Node, Role, barrier
 from torchpipe.core.operation import Operand, as_operator
 from torchpipe.core.stateful import Stateful, StatefulNode
 from torchpipe.core.traits import Traits, overridden_methods
@@ -25,6 +25,9 @@ class PerUpdate(Stateful):
     and unscaled gradients. After Optimize it gets the parameters that were just stepped, unless a scaler dropped the
     step. Both hold for a short last accumulation too. An ``Every`` inside counts updates, and all processes draw the
     same random numbers there.
+
+    If ``op`` returns ``tp.SKIP`` before Optimize, all processes drop the update. There is no step, scheduler step or
+    EMA, the buffers are put back, the batch enters no later accumulator, and ``context().skipped`` counts it.
 
     A subclass may write ``op(self, parameters)`` as a method instead, and has the state of any :class:`Stateful`.
     It may set ``works_on`` to ``"gradients"`` or ``"weights"``, and is then refused on the other side of Optimize.
@@ -48,8 +51,7 @@ class PerUpdate(Stateful):
             self.op = as_operator(op)
 
     def forward(self, data: Any) -> Any:
-        self.__node__.act()
-        return data
+        return SKIP if self.__node__.act() is SKIP else data
 
     def __make_node__(self) -> Node[Any]:
         return PerUpdateNode(self)
@@ -68,6 +70,7 @@ class PerUpdateNode(StatefulNode[P], UpdateNode[P]):
         self._ordered: tuple[list[Tensor], list[Tensor]] = [], []
         # Sharing the RNG state costs a message, and ClipGrad, GradNorm and EMA draw no random numbers.
         self._may_draw = role is None or "op" in overridden_methods(op)
+        self.launches = False  # `op` launches its kernels through the queue, and heeds `found_inf`
 
     def check(self) -> None:
         if self.op.op is None:
@@ -80,6 +83,7 @@ class PerUpdateNode(StatefulNode[P], UpdateNode[P]):
         if self.op.works_on == "weights" and self.role is Role.PRE_STEP:
             raise PipelineError(f"{self} follows an optimizer's step, but stands before it.", "Move it after Optimize.")
         self.traits = self.traits.replace(uses_collectives=self._may_draw and not self.is_reduced)
+        self.may_drop = self.role is Role.PRE_STEP and self._may_draw and not self.traits.capturable
 
     def infer(self, frequency: Frequency) -> Frequency:
         leaving = super().infer(frequency)
@@ -95,16 +99,38 @@ class PerUpdateNode(StatefulNode[P], UpdateNode[P]):
             # Pruning reorders a model's parameters. A run that is resumed after pruning must still have this order.
             self._first_order = parameters_of(*self.scope.run.modules)
 
-    def act(self) -> None:
-        scope = self.scope
+    def act(self) -> Any:
+        """Returns SKIP if ``op`` has dropped the update."""
+        scope, update = self.scope, self.updates[0] if self.updates else None
+        shares_rng = self._may_draw and scope.process_group.size > 1
+        joins_queue = scope.queue is not None and self.traits.capturable and not (shares_rng or self.branches)
+        if self.role is Role.POST_STEP and not (self.launches or joins_queue) and scope.guard is not None:
+            scope.run.settle()  # it has to know whether the step was held back
+            scope.guard.verify()
         parameters = self._parameters()
         if parameters is None or (self.traits.uses_collectives and scope.in_batch and not barrier(self)):
-            return
+            return None
+        if update is not None and not self.is_read_only:
+            update.has_finite_norm = False
+        if joins_queue and scope.queue is not None:
+            held_back = update.found_inf if update is not None and self.role is Role.POST_STEP else None
+            return scope.queue.add_operator(self, self.live, "op", parameters, held_back)
+        if not self.launches:
+            scope.flush()
         had_diverged = scope.run.diverged
-        with torch.no_grad(), scope.process_group.shared_rng() if self._may_draw else contextlib.nullcontext():
-            scope.call_on_result(self.live.op, parameters)
-        if scope.run.diverged and not had_diverged and self.updates:
-            self.updates[0].is_due = False  # keep these gradients away from the weights
+        with torch.no_grad(), scope.process_group.shared_rng() if shares_rng else contextlib.nullcontext():
+            result = scope.call_on_result(self.live.op, parameters)
+        if update is not None and scope.run.diverged and not had_diverged:
+            update.is_due = False  # keep these gradients away from the weights
+        elif update is not None and self.may_drop and self._is_dropped(result):
+            update.drop()
+            return SKIP
+        return None
+
+    def _is_dropped(self, result: Any) -> bool:
+        """An accumulator in the branch returns SKIP too, and means something else."""
+        is_own = result is SKIP and not (self.branches and self.live.op.__last_node__.traits.reduces)
+        return any(self.scope.process_group.all_reduce(self.number, is_own) or ())
 
     def _parameters(self) -> list[Tensor] | None:
         """The parameters that ``op`` gets now. None if this batch makes no step."""

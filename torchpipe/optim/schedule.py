@@ -358,8 +358,12 @@ class ScheduleNode(UpdateNode[Schedule]):
             yield
 
     def act(self) -> None:
-        if self.updates and self.follows[0] not in self.updates[0].stepped:
-            return
+        if not self.updates:
+            self._advance()
+        elif self.follows[0] in self.updates[0].stepped:
+            self.updates[0].after_step(self._advance)
+
+    def _advance(self) -> None:
         leader = self.leader
         leader.latest = self.latest
         # Past its total, a cosine would rise again and a OneCycleLR would raise.

@@ -151,3 +151,8 @@ def batch_mover(device: torch.device, events: list[Any]) -> Callable[[Any], Any]
         return map_leaves(move, batch)
 
     return move_batch
+
+
+def is_counted(labels: Tensor, ignore_index: int) -> Tensor:
+    """Where labels are not ``ignore_index``. An unsigned type would wrap a negative one round."""
+    return (labels if labels.is_signed() else labels.long()) != ignore_index

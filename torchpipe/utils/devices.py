@@ -14,6 +14,7 @@ Device = str | int | torch.device
 
 ASYNC_COPY_DEVICES = {"cuda"}  # the device types that can copy from pinned memory asynchronously
 WITHOUT_FLOAT64 = {"mps"}
+READ_WITHOUT_SYNC = {"cpu"}  # the device types whose values the host need not wait for
 
 
 def resolve_device(device: Device) -> torch.device:
@@ -72,6 +73,11 @@ def device_of(module: Any) -> torch.device | None:
 def widest_float(device: torch.device) -> torch.dtype:
     """The dtype for sums: float64, so that the batch size hardly affects the result, or float32 on Apple's GPUs."""
     return torch.float32 if device.type in WITHOUT_FLOAT64 else torch.float64
+
+
+def is_free_to_read(tensor: torch.Tensor) -> bool:
+    """Whether the host can read a tensor without waiting for its device."""
+    return tensor.device.type in READ_WITHOUT_SYNC
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -6,6 +6,7 @@
 import contextlib
 import copy
 import itertools
+import operator
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -65,11 +66,20 @@ def keep_state_dtypes(optimizer: Any, loaded: Any, recast: Collection[Tensor] = 
                 own[key] = map_tensors(lambda tensor, to=parameter.device: tensor.to(to), saved[key])  # type: ignore[misc]
 
 
-def scale_gradients(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
-    """Multiply the gradients by ``factor``, in place."""
-    for parameter in parameters:
-        if (gradient := parameter.grad) is not None:
-            gradient.mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
+class Members:
+    """Tells, in a microsecond or two for each layer, whether a layer, a parameter or a buffer has been replaced."""
+
+    def __init__(self, *modules: nn.Module) -> None:
+        layers = [layer for module in modules for layer in module.modules()]
+        self._tables = [table(layer) for layer in layers for table in (own_modules, own_parameters, own_buffers)]
+        self._members = self._read()
+
+    def _read(self) -> list[Any]:
+        return [member for table in self._tables for member in table.values()]
+
+    def have_changed(self) -> bool:
+        members = self._read()
+        return len(members) != len(self._members) or not all(map(operator.is_, members, self._members))
 
 
 def deep_copy(module: nn.Module, copies: dict[int, Any] | None = None) -> nn.Module:

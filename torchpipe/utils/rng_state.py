@@ -1,8 +1,9 @@
 """Getting and setting RNG state: of one generator, and of the global generators of Python, NumPy, torch and CUDA."""
 
 import contextlib
+import functools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,24 @@ def set_state(state: dict[str, Any]) -> None:
         torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])  # torch defers this
     if "mps" in state and torch.backends.mps.is_available():
         torch.mps.set_rng_state(state["mps"])
+
+
+def mark(device: torch.device, torch_only: bool = False) -> Callable[[], None]:
+    """A function that puts the global generators back. It costs a few microseconds, and cannot be stored."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index].graphsafe_get_state())
+    states: list[tuple[Any, Any]] = [(each.set_state, each.get_state()) for each in generators]
+    if device.type == "mps":
+        states.append((torch.mps.set_rng_state, torch.mps.get_rng_state()))
+    if not torch_only:
+        states += [(random.setstate, random.getstate()), (np.random.set_state, np.random.get_state(legacy=False))]
+    return functools.partial(_set_each, states)
+
+
+def _set_each(states: list[tuple[Any, Any]]) -> None:
+    for set_one, state in states:
+        set_one(state)
 
 
 def branch(number: int) -> None:

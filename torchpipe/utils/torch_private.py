@@ -106,3 +106,39 @@ def call_after_backward(callback: Any) -> None:
 def process_group_timeouts(group: Any) -> list[datetime.timedelta]:
     """The timeout of each backend of a process group. Raises AttributeError for a backend without options."""
     return [group._get_backend(device).options._timeout for device in group._device_types]
+
+
+def saved_by(node: Any, name: str) -> Any:
+    """What an autograd node has saved for its backward pass under `name`, or None."""
+    value = getattr(node, f"_saved_{name}", None)
+    if name in ("ignore_index", "dim") and value is not None:  # torch gives negative numbers as unsigned ones
+        return _signed(value) if name == "ignore_index" else tuple(map(_signed, value))
+    return value
+
+
+def _signed(number: Any) -> Any:
+    return number - 2**64 if type(number) is int and number >= 2**63 else number
+
+
+def python_number(value: Any) -> Any:
+    """The number that the user's code gave where autograd has saved `value`, or None if the code gave a tensor."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    if hasattr(value, "_wrapped_number"):  # a size that the compiler keeps symbolic
+        return value._wrapped_number
+    if type(value) is not torch.Tensor or value.ndim or not value.is_cpu or value.itemsize != 8:
+        return None
+    with torch.utils._python_dispatch._disable_current_modes():  # type: ignore[no-untyped-call]
+        narrow = torch.zeros((), dtype=torch.float16 if value.is_floating_point() else torch.int8, device="cpu")
+        return value.item() if torch.result_type(value, narrow) is narrow.dtype else None
+
+
+def foreach(name: str, *args: Any, **kwargs: Any) -> Any:
+    """Call one of torch's kernels for lists of tensors, such as `"mul_"`."""
+    return getattr(torch, f"_foreach_{name}")(*args, **kwargs)
+
+
+def flattened(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """A new vector with the values of tensors of one dtype, in a single call."""
+    joined: torch.Tensor = torch._C._nn.flatten_dense_tensors(tensors)
+    return joined.clone() if len(tensors) == 1 else joined

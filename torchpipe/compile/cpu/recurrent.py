@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchpipe.compile.cpu import recurrent_kernels as kernels
-from torchpipe.compile.torch_private.inductor import is_fake
-from torchpipe.compile.verify import Fallback
+from torchpipe.compile.torch_private.inductor import is_fake, is_lowering
+from torchpipe.compile.verify import Fallback, NeedsTorchKernels
 
 
 def _first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -137,11 +137,24 @@ def _run(kind: str, x: Tensor, h0: Any, *rest: Any) -> Any:
         return getattr(torch, kind)(x, h0, *rest)
     if x.ndim != 3:
         raise Fallback("its recurrent layer is given a PackedSequence")
-    if not x.is_cpu or x.dtype is not torch.float32 or torch.is_autocast_enabled("cpu"):
-        raise Fallback("recurrent layers are compiled only in float32 on the CPU")
-    if kind == "lstm" and (h0[0].shape[2] != h0[1].shape[2] or not torch.backends.mkldnn.is_available()):
-        raise Fallback("an LSTM is compiled only without proj_size, and where torch has oneDNN")
-    return _run_layers(kind, x, h0, *rest)
+    is_plain = x.is_cpu and x.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
+    if is_plain and (kind != "lstm" or (h0[0].shape[2] == h0[1].shape[2] and torch.backends.mkldnn.is_available())):
+        return _run_layers(kind, x, h0, *rest)
+    if is_lowering():
+        raise NeedsTorchKernels
+    return _like_results(x, list(h0) if kind == "lstm" else [h0], *rest)
+
+
+def _like_results(x: Tensor, h0: list[Tensor], weights: list[Tensor], *settings: Any) -> Any:
+    """Fake tensors in the form of a layer's results. cuDNN's own operator cannot run on fake tensors."""
+    *_, bidirectional, batch_first = settings
+    dtype = x.dtype
+    if torch.is_autocast_enabled(x.device.type):
+        dtype = torch.float16 if x.is_cuda else torch.get_autocast_dtype("cpu")  # as cuDNN's does, even under bf16
+    zero = sum(each.sum() for each in (x, *h0, *weights)).to(dtype)  # type: ignore[union-attr]
+    steps = x.transpose(0, 1) if batch_first else x
+    states = zero.expand(*steps.shape[:2], h0[0].shape[2] * (1 + bidirectional)).contiguous()
+    return states.transpose(0, 1) if batch_first else states, *(zero.expand(each.shape).contiguous() for each in h0)
 
 
 # A trace's code refers to a function by its name, so each kind of layer needs its own.

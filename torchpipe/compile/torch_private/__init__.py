@@ -40,18 +40,33 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
-def clone_each(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Clone the tensors in few kernel launches."""
-    clones = [torch.empty_like(tensor) for tensor in tensors]
-    # A list of mixed dtypes would be copied one tensor at a time.
-    for dtype in {tensor.dtype for tensor in tensors}:
-        torch._foreach_copy_([t for t in clones if t.dtype is dtype], [t for t in tensors if t.dtype is dtype])
-    return clones
+def set_grad_enabled(is_enabled: bool) -> None:
+    """``torch.no_grad`` costs ten times as much."""
+    torch._C._set_grad_enabled(is_enabled)
 
 
-def add_to_each(tensors: list[Tensor], others: Any, **alpha: float) -> None:
-    """Add a number, or the matching tensor of a list, to each tensor in place."""
-    torch._foreach_add_(tensors, others, **alpha)
+def scaler_state(scaler: Any) -> tuple[Tensor, Tensor]:
+    """A GradScaler's scale factor and its count of steps without an overflow."""
+    return scaler._scale, scaler._growth_tracker
+
+
+def can_queue_scaler(scaler: Any) -> bool:
+    """Whether this is torch's own GradScaler, and torch has the names that doing its work takes."""
+    if type(scaler) not in (torch.amp.GradScaler, torch.cuda.amp.GradScaler) or not scaler.is_enabled():
+        return False
+    kernels = "torch:_amp_foreach_non_finite_check_and_unscale_", "torch:_amp_update_scale_"
+    has_state = all(isinstance(getattr(scaler, name, None), Tensor) for name in ("_scale", "_growth_tracker"))
+    return has_state and all(optional(path, "a gradient scaler syncs with the host") for path in kernels)
+
+
+def unscale(gradients: list[Tensor], scale: Tensor, found_inf: Tensor) -> None:
+    """Divide the gradients by ``scale``, and set ``found_inf`` to whether one of them is not finite."""
+    found_inf.zero_()
+    torch._amp_foreach_non_finite_check_and_unscale_(gradients, found_inf, scale.double().reciprocal().float())
+
+
+def update_scale(scale: Tensor, good_steps: Tensor, found_inf: Tensor, *settings: Any) -> None:
+    torch._amp_update_scale_(scale, good_steps, found_inf, *settings)
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

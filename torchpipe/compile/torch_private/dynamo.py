@@ -37,6 +37,7 @@ _USED_OUTSIDE_TRACING = [
     _RUN,
     _RESET_CODE,
     "torch:_foreach_add_",
+    "torch._C:_set_grad_enabled",
     "torch:_assert_async",
     "torch:Tensor._backward_hooks",
     "torch:Tensor._post_accumulate_grad_hooks",
@@ -46,7 +47,9 @@ _VARS = "torch._dynamo.variables"
 
 
 @contextlib.contextmanager
-def strict_tracing(max_traces: int, call_later: Callable[..., None], substitutes: dict[Any, Any]) -> Iterator[None]:
+def strict_tracing(
+    max_traces: int, call_later: Callable[..., None], substitutes: dict[Any, Any], is_whole: bool = True
+) -> Iterator[None]:
     """Make ``torch.compile`` guard everything that the code reads, and trace more than it does by default.
 
     Args:
@@ -54,21 +57,26 @@ def strict_tracing(max_traces: int, call_later: Callable[..., None], substitutes
         call_later: Traced in place of a log message or a warning, as ``call_later(logger, "info", ...)`` or
             ``call_later(warnings, "warn", ...)``. Dynamo's own settings for this drop the messages.
         substitutes: Maps torch functions to the functions that are traced in their place.
+        is_whole: The code is traced as one graph. If not, calls of autograd break the graph, and code that the tracer
+            fails on runs eagerly, since earlier code has had its effects by then.
     """
     for path in _USED_OUTSIDE_TRACING:
         require(path)
+    with_breaks = {} if is_whole else {"trace_autograd_ops": False, "suppress_errors": True}
     handlers = require(f"{_VARS}.torch:TorchInGraphFunctionVariable._get_handlers")()
     our_handlers = {
         original: lambda _, tracer, *args, function=function: _trace_call(tracer, function, args, {})
         for original, function in substitutes.items()
     }
     with (
-        _configured("torch._dynamo.config", _SETTINGS | {"recompile_limit": max_traces}),
+        _configured("torch._dynamo.config", _SETTINGS | {"recompile_limit": max_traces} | with_breaks),
         _configured("torch.fx.experimental._config", {"use_duck_shape": False}),  # two sizes may be equal by chance
         mock.patch.dict(handlers, our_handlers),
         # This check rejects a loss that depends on `x.requires_grad_()`, for a part of torch that our traces skip.
         patched("torch._dynamo.output_graph:OutputGraph._check_requires_grad_intermediate_outputs", lambda *_: None),
-        patched(f"{_VARS}.tensor:TensorVariable.call_method", _reject_backward),
+        patched(f"{_VARS}.tensor:TensorVariable.call_method", _reject_backward)
+        if is_whole
+        else contextlib.nullcontext(),
         patched(f"{_VARS}.misc:LoggingLoggerVariable.call_method", functools.partial(_defer_log, call_later)),
         patched(f"{_VARS}.functions:SkipFunctionVariable.call_function", functools.partial(_defer_warn, call_later)),
         _keeping_side_effects(),
@@ -138,9 +146,15 @@ def without_tracing(function: FunctionType) -> Callable[..., Any] | None:
     return None if run is None else run(function)
 
 
-def free_traces_with(owner: object, function: FunctionType) -> Callable[[], Any]:
-    """Free a function's traces when ``owner`` is freed or the result is called. The garbage collector misses them."""
-    forget = weakref.finalize(owner, find(_RESET_CODE) or (lambda _: None), function.__code__)
+def is_graph_break(error: BaseException) -> bool:
+    """Whether tracing has failed at code that ``torch.compile`` would run eagerly between two graphs."""
+    return isinstance(error, (require("torch._dynamo.exc:Unsupported"), require("torch._dynamo.exc:UserError")))
+
+
+def free_traces_with(owner: object, codes: list[CodeType]) -> Callable[[], Any]:
+    """Free the traces of ``codes`` with ``owner``, or when the result is called. The garbage collector misses them."""
+    reset = find(_RESET_CODE) or (lambda _: None)
+    forget = weakref.finalize(owner, lambda: [reset(code) for code in codes])
     forget.atexit = False
     return forget
 

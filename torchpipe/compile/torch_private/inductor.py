@@ -111,6 +111,11 @@ def is_known_to_sync(graph: GraphModule) -> bool:
     return require("torch._inductor.utils:get_first_incompatible_cudagraph_node")(graph) is not None
 
 
+def is_lowering() -> bool:
+    """Whether calls are being recorded as ATen operators, and not only run on fake tensors for their shapes."""
+    return require("torch.fx.experimental.proxy_tensor:get_proxy_mode")() is not None
+
+
 def is_fake(tensor: Tensor) -> bool:
     """Whether this is one of the compiler's tensors, which have no data."""
     return bool(require("torch._subclasses.fake_tensor:is_fake")(tensor))

@@ -1,0 +1,75 @@
+"""Item counts as further outputs of a traced graph, whose compiled form has no autograd graph to read them from."""
+
+import operator
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from torchpipe.compile.verify import Kernel
+from torchpipe.core.context import Scope
+from torchpipe.core.item_counts import ItemCount, item_count
+from torchpipe.core.reduction_watch import ReductionWatch, is_scalar
+
+_FIELDS = 4
+_UNKNOWN, _MEAN, _OF_LABELS, _SUM = range(4)
+_watch: ContextVar[ReductionWatch | None] = ContextVar("torchpipe_reductions", default=None)
+
+
+def add_counts(module: GraphModule) -> list[int]:
+    """Edit a graph to return the item count of each scalar after all its outputs. Returns the scalars' indices."""
+    graph = module.graph
+    output: Any = graph.find_nodes(op="output")[0]
+    results = output.args[0]
+    scalars = [
+        i for i, node in enumerate(results) if isinstance(node, Node) and is_scalar(node.meta.get("example_value"))
+    ]
+    with graph.inserting_before(output):
+        counts = [graph.call_function(counted_fields, (results[index],)) for index in scalars]
+        fields = [graph.call_function(operator.getitem, (count, field)) for count in counts for field in range(_FIELDS)]
+    output.args = ((*results, *fields),)
+    module.recompile()
+    return scalars
+
+
+def counted_fields(scalar: Tensor) -> tuple[Any, ...]:
+    """The kind of count, its terms, and its two tensors. A graph can return only tensors and whole numbers."""
+    watch = _watch.get()
+    count = item_count(scalar if watch is None else watch.twin_of(scalar))
+    if count is None:
+        return _UNKNOWN, 0, None, None
+    kind = _SUM if count.is_sum else _OF_LABELS if count.are_labels else _MEAN
+    if isinstance(count.terms, (int, torch.SymInt)):
+        return kind, count.terms, count.counted, count.of_all_means
+    return kind, 1, torch.full((), count.total, dtype=torch.float64, device=scalar.device), count.of_all_means
+
+
+def watched(forward: Kernel) -> Kernel:
+    """``forward`` of a graph that runs without autograd."""
+
+    def run(*inputs: Any) -> Any:
+        with ReductionWatch() as watch:
+            token = _watch.set(watch)
+            try:
+                return forward(*inputs)
+            finally:
+                _watch.reset(token)
+
+    return run
+
+
+def note_counts(scope: Scope, scalars: list[int], results: Sequence[Any]) -> Sequence[Any]:
+    """Note the counts among a graph's results, and return the other results."""
+    end = len(results) - _FIELDS * len(scalars)
+    outputs = list(results[:end])
+    for start, index in zip(range(end, len(results), _FIELDS), scalars):
+        kind, terms, counted, of_all_means = results[start : start + _FIELDS]
+        count = ItemCount(terms, counted, kind == _OF_LABELS, kind == _SUM, of_all_means) if kind else None
+        if outputs[index].requires_grad:  # the count is noted on an autograd node, and all outputs may share one
+            with torch.enable_grad():
+                outputs[index] = outputs[index].clone()
+        scope.note_item_count(outputs[index], count)
+    return outputs

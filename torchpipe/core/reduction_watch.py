@@ -1,0 +1,125 @@
+"""Giving an autograd graph to the last few calls of a forward pass that has none, so that its items can be counted."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from torchpipe.utils.nested import detach
+
+# In evaluation these layers have a fast path, which they leave while any TorchFunctionMode is on.
+LAYERS_WITH_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+_ARITHMETIC = {
+    *(prefix + name for prefix in ("", "r", "i") for name in ("add", "sub", "mul", "div", "truediv")),
+    *("true_divide", "neg", "to", "float", "double", "clone", "detach", "squeeze"),
+}
+
+
+def is_scalar(value: Any) -> bool:
+    """Whether ``value`` has the form of a loss."""
+    return isinstance(value, Tensor) and not value.ndim and value.is_floating_point()
+
+
+class ReductionWatch(TorchFunctionMode):
+    """Keeps a twin with an autograd graph for each scalar that a block computes. The scalar itself gets no graph."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._twins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._is_paused = False
+
+    def twin_of(self, scalar: Tensor) -> Tensor:
+        """The scalar's twin, or the scalar itself if it has none."""
+        return self._twins.get(id(scalar), (scalar, scalar))[1]
+
+    def with_node(self, node: Any) -> Tensor | None:
+        """The scalar that an autograd node has made."""
+        return next((twin for _, twin in self._twins.values() if twin.grad_fn is node), None)
+
+    @property
+    def has_twins(self) -> bool:
+        return bool(self._twins)
+
+    def clear(self) -> None:
+        self._twins.clear()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        if _is_reducing(func) and "out" not in kwargs and not _has_graph(args):
+            return self.call(func, *args, **kwargs)
+        result = func(*args, **kwargs)
+        if is_scalar(result) and result.requires_grad:
+            self._twins[id(result)] = result, result
+        elif is_scalar(result) and getattr(func, "__name__", "").strip("_") in _ARITHMETIC and self._has_twin(args):
+            with _recording():
+                self._twins[id(result)] = result, func(*self._with_graph(args), **kwargs)
+        return result
+
+    def _has_twin(self, args: Sequence[Any]) -> bool:
+        return any(id(each) in self._twins for each in args)
+
+    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call a function that is likely to reduce its first tensor, once and with autograd on."""
+        with _recording():
+            twin = function(*self._with_graph(args), **kwargs)
+        result = detach(twin)
+        if is_scalar(result):
+            self._twins[id(result)] = result, twin
+        return result
+
+    def _with_graph(self, args: Sequence[Any]) -> list[Any]:
+        """Each scalar's twin in its place. If there is none, the first floating tensor requires a gradient."""
+        given = [each.clone() if isinstance(each, Tensor) and each.is_inference() else each for each in args]
+        known = [index for index, each in enumerate(args) if id(each) in self._twins]
+        for index in known:
+            given[index] = self.twin_of(args[index]).clone()  # the call may work in place
+        floating = (i for i, each in enumerate(given) if isinstance(each, Tensor) and each.is_floating_point())
+        if not known and (first := next(floating, None)) is not None:
+            given[first] = given[first].detach().requires_grad_()
+        return given
+
+    @contextlib.contextmanager
+    def outside(self, layers: Sequence[nn.Module]) -> Iterator[None]:
+        """Watch a block, but not the forward of these layers."""
+        layers = [layer for layer in layers if "forward" not in vars(layer)]
+        for layer in layers:
+            vars(layer)["forward"] = functools.partial(self._unwatched, layer.forward)
+        try:
+            with self:
+                yield
+        finally:
+            for layer in layers:
+                del vars(layer)["forward"]
+
+    def _unwatched(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._is_paused or torch.compiler.is_compiling():
+            return forward(*args, **kwargs)
+        self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        self._is_paused = True
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._is_paused = False
+            self.__enter__()  # type: ignore[no-untyped-call]
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_reducing(function: Any) -> bool:
+    """Whether a function of torch's is a sum, a mean or a loss."""
+    if getattr(function, "__module__", None) == "torch.nn.functional":
+        return "reduction" in getattr(getattr(function, "__code__", None), "co_varnames", ())
+    return getattr(function, "__name__", None) in ("sum", "nansum", "mean", "nanmean")
+
+
+def _has_graph(args: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in args)
+
+
+def _recording() -> contextlib.AbstractContextManager[Any]:
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else torch.enable_grad()

@@ -1,0 +1,47 @@
+"""Norms and products of many gradients, in few calls into torch."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchpipe.utils.state_dicts import is_sharded
+from torchpipe.utils.torch_private import foreach
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+
+
+def local_values(tensors: list[Any]) -> list[Tensor]:
+    """The dense values that this process holds of each tensor, which may be sparse or sharded."""
+    return [each if type(each) is Tensor and not each.is_sparse else _local_values(each) for each in tensors]
+
+
+def _local_values(tensor: Any) -> Any:
+    return tensor.coalesce().values() if tensor.is_sparse else tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def total_norm(tensors: list[Tensor]) -> Tensor:
+    """The norm of dense tensors, joined. It is that of ``get_total_norm``, but does not overflow in float16."""
+    if any(each.requires_grad or each.dtype is torch.float16 for each in tensors):
+        tensors = [each.detach() for each in tensors]
+        norms = [
+            torch.linalg.vector_norm(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in tensors
+        ]
+    else:
+        norms = foreach("norm", tensors)
+    device = norms[0].device
+    norm: Tensor = torch.linalg.vector_norm(torch.stack([n if n.device == device else n.to(device) for n in norms]))
+    return norm
+
+
+def multiply(gradients: list[Tensor], factor: float | Tensor) -> None:
+    """Multiply in place. A tensor ``factor`` may lie on another device."""
+    are_alike = all(type(each) is Tensor and not each.is_sparse and each.dtype is torch.float32 for each in gradients)
+    if gradients and are_alike and isinstance(factor, Tensor) and all(g.device == factor.device for g in gradients):
+        foreach("mul_", gradients, factor.float())
+        return
+    for gradient in gradients:
+        gradient.mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
