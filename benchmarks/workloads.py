@@ -11,7 +11,13 @@ WORDS = 1000
 
 
 def classify(model, batch):
-    return functional.cross_entropy(model(batch[0]), batch[1])
+    logits = model(batch[0])
+    return functional.cross_entropy(logits, batch[1]), logits, batch[1]
+
+
+def classify_with_own_loss(model, batch):
+    output = model(**batch)
+    return output.loss, output.logits, batch["labels"]
 
 
 def own_loss(model, batch):
@@ -19,20 +25,32 @@ def own_loss(model, batch):
 
 
 class Workload(NamedTuple):
-    """A model, the batches of one pass, and ``loss(model, batch)``."""
+    """A model, the batches of one pass, and ``forward(model, batch)``.
+
+    That gives the loss, or ``(loss, logits, labels)`` if the model classifies. ``precision`` is as a Step's.
+    """
 
     model: nn.Module
     batches: list
-    loss: Callable = classify
+    forward: Callable = classify
     has_images: bool = False
+    precision: str | None = None
+
+    @property
+    def classifies(self):
+        return self.forward in (classify, classify_with_own_loss)
+
+    def loss(self, model, batch):
+        output = self.forward(model, batch)
+        return output[0] if self.classifies else output
 
 
-def _labelled(count, *shape):
+def labelled(count, *shape):
     return [(torch.randn(shape), torch.randint(10, shape[:1])) for _ in range(count)]
 
 
-def _texts(count, *shape):
-    return [torch.randint(WORDS, shape) for _ in range(count)]
+def texts(count, *shape, words=WORDS):
+    return [torch.randint(words, shape) for _ in range(count)]
 
 
 def gpt2():
@@ -40,25 +58,29 @@ def gpt2():
 
     sizes = {"vocab_size": WORDS, "n_positions": 64, "n_embd": 128, "n_layer": 2, "n_head": 4}
     config = GPT2Config(bos_token_id=0, eos_token_id=0, use_cache=False, **sizes)
-    return Workload(GPT2LMHeadModel(config), [{"input_ids": ids, "labels": ids} for ids in _texts(6, 8, 64)], own_loss)
+    return Workload(GPT2LMHeadModel(config), [{"input_ids": ids, "labels": ids} for ids in texts(6, 8, 64)], own_loss)
+
+
+def padded_sentences(count, length, words=WORDS):
+    mask = torch.arange(length) < torch.randint(length // 2, length + 1, (count, 1))
+    ids = torch.randint(words, (count, length))
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": torch.randint(2, (count,))}
 
 
 def bert():
     from transformers import BertConfig, BertForSequenceClassification
 
-    batches = []
-    for length in (torch.randperm(48)[:20] + 17).tolist():
-        mask = torch.arange(length) < torch.randint(length // 2, length + 1, (8, 1))
-        ids = torch.randint(WORDS, (8, length))
-        batches.append({"input_ids": ids, "attention_mask": mask.long(), "labels": torch.randint(2, (8,))})
+    batches = [padded_sentences(8, length) for length in (torch.randperm(48)[:20] + 17).tolist()]
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 4, "num_hidden_layers": 2}
-    return Workload(BertForSequenceClassification(BertConfig(vocab_size=WORDS, **sizes)), batches, own_loss)
+    return Workload(
+        BertForSequenceClassification(BertConfig(vocab_size=WORDS, **sizes)), batches, classify_with_own_loss
+    )
 
 
 def resnet():
     from torchvision.models import resnet18
 
-    return Workload(resnet18(num_classes=10), _labelled(3, 16, 3, 32, 32), has_images=True)
+    return Workload(resnet18(num_classes=10), labelled(3, 16, 3, 32, 32), has_images=True)
 
 
 def mobilenet():
@@ -66,7 +88,7 @@ def mobilenet():
 
     stages = [[1, 16, 1, 1], [6, 24, 2, 2], [6, 32, 2, 2], [6, 64, 1, 2]]
     model = mobilenet_v2(num_classes=10, inverted_residual_setting=stages)
-    return Workload(model, _labelled(3, 16, 3, 64, 64), has_images=True)
+    return Workload(model, labelled(3, 16, 3, 64, 64), has_images=True)
 
 
 class UNet(nn.Module):
@@ -98,37 +120,38 @@ def unet():
 
 
 class Recurrent(nn.Module):
-    def __init__(self, kind):
+    def __init__(self, kind, words=WORDS, width=128, layers=1):
         super().__init__()
-        self.embed, self.head = nn.Embedding(WORDS, 128), nn.Linear(128, WORDS)
-        self.rnn = kind(128, 128, batch_first=True)
+        self.embed, self.head = nn.Embedding(words, width), nn.Linear(width, words)
+        self.rnn = kind(width, width, layers, batch_first=True)
 
     def forward(self, ids):
         return self.head(self.rnn(self.embed(ids))[0]).flatten(0, 1)
 
 
-def _language_model(kind):
-    batches = [(ids[:, :-1].contiguous(), ids[:, 1:].flatten()) for ids in _texts(10, 16, 33)]
-    return Workload(Recurrent(kind), batches)
+def next_words(batches):
+    return [(ids[:, :-1].contiguous(), ids[:, 1:].flatten()) for ids in batches]
 
 
 def lstm():
-    return _language_model(nn.LSTM)
+    return Workload(Recurrent(nn.LSTM), next_words(texts(10, 16, 33)))
 
 
 def gru():
-    return _language_model(nn.GRU)
+    return Workload(Recurrent(nn.GRU), next_words(texts(10, 16, 33)))
 
 
 def mlp():
-    return Workload(nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10)), _labelled(200, 64, 784))
+    return Workload(nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10)), labelled(200, 64, 784))
+
+
+def normed_layer(before, after):
+    return nn.Linear(before, after), nn.BatchNorm1d(after), nn.ReLU(), nn.Dropout(0.1)
 
 
 def tabular():
-    def block(before, after):
-        return nn.Linear(before, after), nn.BatchNorm1d(after), nn.ReLU(), nn.Dropout(0.1)
-
-    return Workload(nn.Sequential(*block(40, 128), *block(128, 128), nn.Linear(128, 10)), _labelled(100, 128, 40))
+    model = nn.Sequential(*normed_layer(40, 128), *normed_layer(128, 128), nn.Linear(128, 10))
+    return Workload(model, labelled(100, 128, 40))
 
 
 class Recommender(nn.Module):
@@ -150,25 +173,26 @@ def recommender():
     return Workload(Recommender(), batches, loss)
 
 
-def physics():
-    def burgers(model, batch):
-        points = batch[0].clone().requires_grad_()
-        u = model(points)
-        (slopes,) = torch.autograd.grad(u.sum(), points, create_graph=True)
-        (curvature,) = torch.autograd.grad(slopes[:, 0].sum(), points, create_graph=True)
-        residual = slopes[:, 1] + u[:, 0] * slopes[:, 0] - 0.01 * curvature[:, 0]
-        return residual.square().mean() + functional.mse_loss(model(batch[1]), batch[2])
+def burgers(model, batch):
+    points = batch[0].clone().requires_grad_()
+    u = model(points)
+    (slopes,) = torch.autograd.grad(u.sum(), points, create_graph=True)
+    (curvature,) = torch.autograd.grad(slopes[:, 0].sum(), points, create_graph=True)
+    residual = slopes[:, 1] + u[:, 0] * slopes[:, 0] - 0.01 * curvature[:, 0]
+    return residual.square().mean() + functional.mse_loss(model(batch[1]), batch[2])
 
+
+def physics():
     hidden = [layer for width in (2, 64, 64) for layer in (nn.Linear(width, 64), nn.Tanh())]
     batches = [(torch.rand(256, 2), torch.rand(64, 2), torch.rand(64, 1)) for _ in range(40)]
     return Workload(nn.Sequential(*hidden, nn.Linear(64, 1)), batches, burgers)
 
 
 class GraphNet(nn.Module):
-    def __init__(self):
+    def __init__(self, width=64, layers=3):
         super().__init__()
-        self.embed, self.head = nn.Linear(16, 64), nn.Linear(64, 10)
-        self.layers = nn.ModuleList(nn.Linear(128, 64) for _ in range(3))
+        self.embed, self.head = nn.Linear(16, width), nn.Linear(width, 10)
+        self.layers = nn.ModuleList(nn.Linear(2 * width, width) for _ in range(layers))
 
     def forward(self, graph):
         x, (senders, receivers) = self.embed(graph[0]), graph[1]
@@ -179,11 +203,13 @@ class GraphNet(nn.Module):
         return self.head(x)
 
 
+def labelled_graph(nodes):
+    edges = torch.randint(nodes, (2, int(torch.randint(3 * nodes, 5 * nodes, ()))))
+    return (torch.randn(nodes, 16), edges), torch.randint(10, (nodes,))
+
+
 def graphs():
-    batches = []
-    for nodes in torch.randint(200, 600, (40,)).tolist():
-        edges = torch.randint(nodes, (2, int(torch.randint(3 * nodes, 5 * nodes, ()))))
-        batches.append(((torch.randn(nodes, 16), edges), torch.randint(10, (nodes,))))
+    batches = [labelled_graph(nodes) for nodes in torch.randint(200, 600, (40,)).tolist()]
     return Workload(GraphNet(), batches)
 
 
@@ -191,7 +217,7 @@ def vit():
     from timm.models import VisionTransformer
 
     model = VisionTransformer(32, 4, num_classes=10, embed_dim=96, depth=2, num_heads=3)
-    return Workload(model, _labelled(5, 16, 3, 32, 32), has_images=True)
+    return Workload(model, labelled(5, 16, 3, 32, 32), has_images=True)
 
 
 def llama():
@@ -199,7 +225,7 @@ def llama():
 
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=WORDS, num_hidden_layers=2, use_cache=False, **sizes))
-    return Workload(model, [{"input_ids": ids, "labels": ids} for ids in _texts(6, 8, 64)], own_loss)
+    return Workload(model, [{"input_ids": ids, "labels": ids} for ids in texts(6, 8, 64)], own_loss)
 
 
 def autoencoder():
@@ -218,7 +244,7 @@ def signals():
         return nn.Conv1d(before, 32, 5, padding=2 * gap, dilation=gap), nn.BatchNorm1d(32), nn.GELU()
 
     head = nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(32, 10)
-    return Workload(nn.Sequential(*block(6, 1), *block(32, 2), *block(32, 4), *head), _labelled(12, 32, 6, 128))
+    return Workload(nn.Sequential(*block(6, 1), *block(32, 2), *block(32, 4), *head), labelled(12, 32, 6, 128))
 
 
 class Translator(nn.Module):
@@ -235,14 +261,14 @@ class Translator(nn.Module):
 
 
 def translator():
-    return Workload(Translator(), [(pair, torch.randint(WORDS, (16 * 24,))) for pair in _texts(5, 2, 16, 24)])
+    return Workload(Translator(), [(pair, torch.randint(WORDS, (16 * 24,))) for pair in texts(5, 2, 16, 24)])
 
 
 def convnext():
     from timm.models import ConvNeXt
 
     model = ConvNeXt(num_classes=10, depths=(1, 1, 2, 1), dims=(24, 48, 96, 192))
-    return Workload(model, _labelled(5, 16, 3, 64, 64), has_images=True)
+    return Workload(model, labelled(5, 16, 3, 64, 64), has_images=True)
 
 
 def two_towers():
@@ -262,7 +288,7 @@ def pointnet():
         return nn.Conv1d(before, after, 1), nn.BatchNorm1d(after), nn.ReLU()
 
     head = nn.AdaptiveMaxPool1d(1), nn.Flatten(), nn.Linear(256, 128), nn.ReLU(), nn.Dropout(0.3), nn.Linear(128, 10)
-    return Workload(nn.Sequential(*block(3, 64), *block(64, 128), *block(128, 256), *head), _labelled(8, 16, 3, 256))
+    return Workload(nn.Sequential(*block(3, 64), *block(64, 128), *block(128, 256), *head), labelled(8, 16, 3, 256))
 
 
 TUNED_ON = {
