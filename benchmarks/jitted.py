@@ -1,10 +1,13 @@
-"""The two MLPs of ``benchmarks.workloads`` as one jitted JAX step, with AdamW inside it."""
+"""The two MLPs of ``benchmarks.workloads``, with the full update of ``benchmarks.loops`` as one jitted JAX step."""
 
 import jax
+import optax
 from jax import numpy as jnp
 from torch import nn
 
-RATE, BETAS, EPS, DECAY = 1e-3, (0.9, 0.999), 1e-8, 0.01  # torch's defaults
+from benchmarks.loops import EMA_DECAY, HORIZON, MAX_NORM, RATE
+
+WEIGHT_DECAY = 0.01  # torch's default
 
 
 def _array(tensor):
@@ -26,36 +29,37 @@ def _loss(parameters, statistics, layers, key, x, labels):
         else:
             x = jax.nn.relu(x)
         following.append(running)
-    return -jnp.take_along_axis(jax.nn.log_softmax(x), labels[:, None], 1).mean(), (following, key)
+    loss = optax.softmax_cross_entropy_with_integer_labels(x, labels).mean()
+    return loss, ((x.argmax(1) == labels).sum(), following, key)
 
 
 def jitted(workload):
-    """What trains for one pass."""
-    layers = list(workload.model)
+    """What trains for one pass, and gives its summary."""
+    layers, rates = list(workload.model), optax.cosine_decay_schedule(RATE, HORIZON)
+    optimizer = optax.chain(optax.clip_by_global_norm(MAX_NORM), optax.adamw(rates, weight_decay=WEIGHT_DECAY))
+    differentiated = jax.value_and_grad(_loss, has_aux=True)
 
-    def step(state, x, labels):
-        parameters, means, squares, statistics, key, count = state
-        gradients, (statistics, key) = jax.grad(_loss, has_aux=True)(parameters, statistics, layers, key, x, labels)
-        means = jax.tree.map(lambda m, g: BETAS[0] * m + (1 - BETAS[0]) * g, means, gradients)
-        squares = jax.tree.map(lambda v, g: BETAS[1] * v + (1 - BETAS[1]) * g * g, squares, gradients)
-        first, second = (1 / (1 - beta**count) for beta in BETAS)
+    def step(state, sums, x, labels):
+        parameters, moments, average, statistics, key = state
+        (loss, (right, statistics, key)), gradients = differentiated(parameters, statistics, layers, key, x, labels)
+        updates, moments = optimizer.update(gradients, moments, parameters)
+        parameters = optax.apply_updates(parameters, updates)
+        average = optax.incremental_update(parameters, average, 1 - EMA_DECAY)
+        return (parameters, moments, average, statistics, key), sums + jnp.stack([loss, right])
 
-        def moved(parameter, mean, square):
-            return parameter * (1 - RATE * DECAY) - RATE * first * mean / (jnp.sqrt(square * second) + EPS)
-
-        return jax.tree.map(moved, parameters, means, squares), means, squares, statistics, key, count + 1
-
-    step = jax.jit(step, donate_argnums=0)
+    step = jax.jit(step, donate_argnums=(0, 1))
     parameters = [[_array(parameter).T for parameter in layer.parameters()] for layer in layers]
-    moments = [jax.tree.map(jnp.zeros_like, parameters) for _ in BETAS]
     statistics = [[_array(buffer) for buffer in layer.buffers() if buffer.ndim] for layer in layers]
-    state = parameters, *moments, statistics, jax.random.key(0), jnp.ones(())
+    state = parameters, optimizer.init(parameters), jax.tree.map(jnp.copy, parameters), statistics, jax.random.key(0)
     batches = jax.tree.map(_array, workload.batches)
+    samples = sum(len(labels) for _, labels in batches)
 
     def one_pass():
         nonlocal state
+        sums = jnp.zeros(2)
         for batch in batches:
-            state = step(state, *batch)
-        jax.block_until_ready(state)
+            state, sums = step(state, sums, *batch)
+        loss, right = sums.tolist()
+        return {"loss": loss / len(batches), "accuracy": right / samples}
 
     return one_pass

@@ -1,168 +1,162 @@
-"""``compile=True`` beside the best hand-tuned loop, on the ordinary models of ``benchmarks.workloads``.
+"""``compile=True`` beside the best hand-tuned loop, on small instances of ordinary models.
 
-Run ``python -m benchmarks.suite``. Batches are in memory, and all use AdamW on one thread. The rival is the fastest of
-the loops with a fused optimizer: with and without ``torch.compile``, and channels-last for images. All take turns in
-one process. Times are processor time, with the C++ compiler's, so that other work on the machine counts for less.
+Run ``python -m benchmarks.suite``. Batches are in memory, and all run the full update of ``benchmarks.loops`` on one
+thread. The rival is the fastest of the loops with a fused optimizer: with and without ``torch.compile``, and
+channels-last for images. All take turns in one process. Times are processor time, with the C++ compiler's, so that
+other work on the machine counts for less. Memory is the peak in tensors, from the start, over the plain loop's.
 """
 
 import argparse
-import itertools
+import copy
+import json
 import math
-import operator
 import os
 import statistics
 import tempfile
-import time
-import warnings
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-import torchpipe as tp
-from benchmarks.workloads import KEPT_ASIDE, TUNED_ON
+from benchmarks import loops, measuring
+from benchmarks.families import KEPT_ASIDE, OPEN_TO_TUNING
+from benchmarks.workloads import ORDINARY
 
-WORKLOADS = TUNED_ON | KEPT_ASIDE
+WORKLOADS = ORDINARY | OPEN_TO_TUNING | KEPT_ASIDE
 BESIDE_JAX = ("MLP", "Tabular")
 OURS, EAGER, COMPILED, JAX = "torchpipe", "eager", "torch.compile", "JAX"
-WARM_UP_PASSES = 2
+HEADER = f"{'':12} ms/step   speed  over the rival over eager  memory  warm-up s  torch.compile  over JAX"
 
 
-def timed(one_pass):
-    def now():
-        times = os.times()
-        return time.process_time() + times.children_user + times.children_system
+class Row(NamedTuple):
+    """``speeds`` has ours over each contender's, and ``warm_ups`` the seconds of those that compile."""
 
-    started = now()
-    one_pass()
-    return now() - started
-
-
-def made(name):
-    torch.manual_seed(0)
-    return WORKLOADS[name]()
-
-
-def torchpipe(workload):
-    optimizer = torch.optim.AdamW(workload.model.parameters())
-    chain = tp.Step(forward=workload.loss) ** tp.ZeroGrad(optimizer) ** tp.Backward() ** tp.Optimize(optimizer)
-    return tp.Epoch(chain, workload.model, workload.batches, compile=True).run
-
-
-def hand_tuned(workload, compile=False, channels_last=False):
-    model, batches, loss, has_images = workload
-    if has_images and channels_last:
-        model.to(memory_format=torch.channels_last)
-        batches = [(images.contiguous(memory_format=torch.channels_last), labels) for images, labels in batches]
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    loss = torch.compile(loss) if compile else loss
-
-    def one_pass():
-        for batch in batches:
-            optimizer.zero_grad()
-            loss(model, batch).backward()
-            optimizer.step()
-
-    return one_pass
-
-
-def tensor_peak(one_pass, model):
-    """The most bytes in tensors during a pass, with the weights and the optimizer's state, and without the data."""
-    held = sum(tensor.nbytes for tensor in (*model.buffers(), *3 * list(model.parameters())))
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        one_pass()
-    events = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
-    return held + max(itertools.accumulate(change for _, change in events))
-
-
-class Result(NamedTuple):
-    """Ours over the rival's speed, ``torch.compile``'s warm-up, the eager loop's memory, and JAX's speed."""
-
-    speed: float
-    warm_up: float | None
+    step: float
+    speeds: dict[str, float]
+    warm_ups: dict[str, float]
     memory: float
-    against_jax: float | None
+    notes: list[str]
+
+    @property
+    def rival(self):
+        return min((who for who in self.speeds if who != JAX), key=self.speeds.get)
+
+    @property
+    def speed(self):
+        return self.speeds[self.rival]
+
+    def __str__(self):
+        return (
+            f"{self.step * 1e3:8.2f}{self.speed:7.2f}x  {self.rival:14}{self.speeds[EAGER]:10.2f}x{self.memory:7.2f}x"
+            f"{self.warm_ups[OURS]:11.1f}{self.warm_ups.get(COMPILED, math.nan):15.1f}"
+            + (f"{self.speeds[JAX]:9.2f}x" if JAX in self.speeds else "")
+            + "".join(f"\n    {note}" for note in self.notes)
+        )
 
 
 def race(name, rounds):
-    """Print one row."""
     torch.compiler.reset()
-    workload = made(name)
-    passes = {
-        OURS: torchpipe(workload),
-        EAGER: hand_tuned(made(name)),
-        COMPILED: hand_tuned(made(name), compile=True, channels_last=True),
-    }
+    torch.manual_seed(0)
+    workload = WORKLOADS[name]()
+    batches = len(workload.batches)
+
+    def fresh():
+        return workload._replace(model=copy.deepcopy(workload.model))
+
+    with measuring.tensor_peak() as plain_peak:
+        loops.plain(fresh())()
+    with measuring.fall_backs() as notes, measuring.tensor_peak() as peak:
+        passes = {OURS: loops.torchpipe(fresh())}
+        first = {OURS: measuring.warm_up(passes[OURS], batches)}
+    passes[EAGER] = loops.by_hand(fresh())
+    passes[COMPILED] = loops.by_hand(loops.channels_last(fresh()), compile=torch.compile)
     if workload.has_images:
-        passes["channels-last"] = hand_tuned(made(name), channels_last=True)
+        passes["channels-last"] = loops.by_hand(loops.channels_last(fresh()))
     if name in BESIDE_JAX:
         from benchmarks.jitted import jitted
 
-        passes[JAX] = jitted(made(name))
-    first = {}
-    for who, one_pass in passes.items():
+        passes[JAX] = jitted(workload)
+    for who in list(passes)[1:]:
         try:
-            first[who] = sum(timed(one_pass) for _ in range(WARM_UP_PASSES))
+            first[who] = [measuring.timed(passes[who]) for _ in range(2)]
         except RuntimeError as error:
             if who != COMPILED:
                 raise
-            print(f"torch.compile fails on {name}: {str(error).splitlines()[0]}")
-    times = {who: [] for who in first}
-    for _ in range(rounds):
-        for who in times:
-            times[who].append(timed(passes[who]))
+            notes.append(f"torch.compile fails: {str(error).strip().splitlines()[0]}")
+            del passes[who]
+    with measuring.fall_backs() as later_notes:
+        times = measuring.in_turns(passes, rounds)
     usual = {who: statistics.median(each) for who, each in times.items()}
-    warm_up = {who: max(first[who] - WARM_UP_PASSES * usual[who], 0.01) for who in first}
-    speeds = {who: statistics.median(map(operator.truediv, each, times[OURS])) for who, each in times.items()}
-    rival = min(speeds.keys() - {OURS, JAX}, key=speeds.get)
-    memory = tensor_peak(passes[OURS], workload.model) / tensor_peak(passes[EAGER], workload.model)
-    print(
-        f"{name:12}{usual[OURS] / len(workload.batches) * 1e3:8.2f}{speeds[rival]:7.2f}x  {rival:14}"
-        f"{speeds[EAGER]:10.2f}x{memory:7.2f}x{warm_up[OURS]:11.1f}{warm_up.get(COMPILED, math.nan):15.1f}"
-        + (f"{speeds[JAX]:9.2f}x" if JAX in speeds else ""),
-        flush=True,
-    )
-    warm_up = warm_up[OURS] / warm_up[COMPILED] if COMPILED in warm_up else None
-    return Result(speeds[rival], warm_up, memory, speeds.get(JAX))
+    warm_ups = {
+        who: max(sum(first[who]) - len(first[who]) * usual[who], 0.01) for who in (OURS, COMPILED) if who in first
+    }
+    speeds = {who: measuring.ratio(each, times[OURS]) for who, each in times.items() if who != OURS}
+    return Row(usual[OURS] / batches, speeds, warm_ups, peak.bytes / plain_peak.bytes, notes + later_notes)
 
 
-def judge(results):
-    speeds = [result.speed for result in results.values()]
-    aside = [result.speed for name, result in results.items() if name in KEPT_ASIDE]
-    against_jax = [result.against_jax for name, result in results.items() if name == "MLP"]
-    for what, values, relation, must, aim in [
-        ("geometric mean", speeds, "at least", 1.25, 1.5),
-        ("of those kept aside", aside, "at least", 1.25, 1.5),
-        ("worst model", [min(speeds)], "at least", 0.95, 1.1),
-        ("MLP against JAX", against_jax, "at least", 0.65, 1.0),
-        ("warm-up", [result.warm_up for result in results.values() if result.warm_up], "at most", 1.0, 0.5),
-        ("most memory", [max(result.memory for result in results.values())], "at most", 1.2, 1.2),
+def judge(rows):
+    def mean(what, values):
+        return [(what, statistics.geometric_mean(values))] if values else []
+
+    def extreme(what, pick, values):
+        return [(f"{what}, {pick(values, key=values.get)}", pick(values.values()))] if values else []
+
+    speeds = {name: row.speed for name, row in rows.items()}
+    aside = [speed for name, speed in speeds.items() if name in KEPT_ASIDE]
+    over_jax = {name: row.speeds[JAX] for name, row in rows.items() if JAX in row.speeds}
+    warm_ups = [row.warm_ups[OURS] / row.warm_ups[COMPILED] for row in rows.values() if COMPILED in row.warm_ups]
+    for found, relation, target in [
+        (mean(f"mean of {len(rows)} models of {len(WORKLOADS)}", list(speeds.values())), "at least", 1.5),
+        (mean(f"mean of {len(aside)} kept aside of {len(KEPT_ASIDE)}", aside), "at least", 1.35),
+        (extreme("worst", min, speeds), "at least", 0.97),
+        (extreme("worst against JAX", min, over_jax), "at least", 0.85),
+        (extreme("most memory", max, {name: row.memory for name, row in rows.items()}), "at most", 1.1),
+        (mean("warm-up over torch.compile's", warm_ups), "at most", 1.0),
     ]:
-        if values:
-            value = statistics.geometric_mean(values)
-            met = value >= must if relation == "at least" else value <= must
-            print(f"{what:22}{value:5.2f}x, {relation} {must}x (aim {aim}x): {'met' if met else 'MISSED'}")
+        for what, value in found:
+            print(measuring.verdict(what, value, relation, target))
 
 
-def main():
+def stored_rows(path):
+    stored = json.loads(path.read_text("utf-8")) if path and path.exists() else {}
+    return {name: Row(**stored[name]) for name in WORKLOADS if name in stored}
+
+
+def store(rows, path):
+    draft = path.with_name(f"{path.name}.part")
+    draft.write_text(json.dumps({name: row._asdict() for name, row in rows.items()}, indent=1), "utf-8")
+    draft.replace(path)
+
+
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
-    parser.add_argument("--rounds", default=9, type=int)
+    parser.add_argument("--models", nargs="*", choices=WORKLOADS, help="by default, all that --rows does not have yet")
+    parser.add_argument("--rows", type=Path, help="a JSON file that keeps each row; all its rows are judged together")
+    parser.add_argument("--rounds", default=5, type=int)
     parser.add_argument("--warm", action="store_true", help="use the compiler's cache, as a script's second run does")
-    options = parser.parse_args()
-    warnings.simplefilter("error", tp.TorchpipeWarning)  # a fall-back must not pass for a compiled run
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    torch.set_num_threads(1)
-    if hasattr(os, "sched_setaffinity"):  # JAX sizes its pool of threads by this, and Inductor its pool of compilers
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    # Until glibc has freed a large block, it hands memory back after each step. Any model here would end that for all
-    # later ones, so the order would matter.
-    torch.empty(31 << 20, dtype=torch.uint8)
+    options = parser.parse_args(arguments)
+    rows = stored_rows(options.rows)
+    names = [name for name in WORKLOADS if name not in rows] if options.models is None else options.models
+
+    def show(name):
+        print(f"{name + ' *' * (name in KEPT_ASIDE):12}{rows[name]}", flush=True)
+
+    print(HEADER)
+    for name in rows:
+        if name not in names:
+            show(name)
     with tempfile.TemporaryDirectory() as empty:
-        if not options.warm:
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty
-        torch.compile(torch.sin)(torch.ones(64))  # no warm-up includes the compiler's own start
-        print(f"{'':12} ms/step   speed  over the rival over eager  memory  warm-up s  torch.compile  over JAX")
-        judge({name: race(name, options.rounds) for name in options.models})
+        if names:
+            measuring.use_one_core()
+            if not options.warm:
+                os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty
+            torch.compile(torch.sin)(torch.ones(64))  # no warm-up includes the compiler's own start
+        for name in names:
+            rows[name] = race(name, options.rounds)
+            show(name)
+            if options.rows:
+                store(rows, options.rows)
+    judge(rows)
 
 
 if __name__ == "__main__":
