@@ -13,6 +13,7 @@ from tests import simulated_device
 from tests.data.helpers import Noisy, take
 from tests.data.test_resume import Counter
 from tests.helpers import learn, plain_net, report, run, samples, sgd
+from torchpipe.data import transfer
 from torchpipe.utils import devices, nested
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -35,7 +36,19 @@ def streamed():
     devices.ASYNC_COPY_DEVICES.add(simulated_device.NAME)
     sim = simulated_device.install()
     sim.runtime.free_bytes = 1 << 30
+    transfer.MIN_PREFETCHED_BYTES = 0
     return sim
+
+
+def small_batches_are_copied_by_the_consumer_until_a_large_one_comes():
+    least, sim = transfer.MIN_PREFETCHED_BYTES, streamed()
+    transfer.MIN_PREFETCHED_BYTES = least
+    batches = [torch.full((size,), number) for number, size in enumerate([64 * 784, 2, 1 << 17, 2])]
+    arrived = list(tp.Feed(batches, device=sim.device))
+    consumer, small = sim.runtime.current_stream(), sim.calls[:4]
+    assert small == [("pin", True), ("copy", True, consumer, True, True)] * 2
+    assert [call[1] for call in sim.calls[4:] if call[0] == "copy"] == [False, False]
+    assert all(torch.equal(there.cpu(), here) for there, here in zip(arrived, batches, strict=True))
 
 
 def other_accelerators_get_plain_copies():
@@ -246,6 +259,7 @@ def test_on_a_simulated_device():
     simulated_device.run(
         other_accelerators_get_plain_copies,
         python_floats_arrive_as_float32_where_there_is_no_float64,
+        small_batches_are_copied_by_the_consumer_until_a_large_one_comes,
         copies_are_ordered_against_the_consumer,
         every_kind_of_batch_arrives,
         a_source_that_fits_lives_on_the_device,

@@ -1,14 +1,16 @@
 """Which device each rank takes, and those that are refused."""
 
+import sys
 import types
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import torchpipe as tp
-from tests.helpers import batches, learn, plain_net, run, sgd, step
-from torchpipe.distributed import launch, placement, rank
+from tests.helpers import batches, learn, plain_net, run, samples, sgd, step
+from torchpipe.distributed import launch, placement, rank, world_size
 from torchpipe.distributed.ranks import gather
 from torchpipe.utils.devices import resolve_device
 
@@ -73,3 +75,45 @@ def on_one_card():
 @pytest.mark.cuda
 def test_two_ranks_on_one_real_card_are_refused():
     assert all("Ranks 0 and 1 both use the GPU cuda:0" in told for told in launch(on_one_card, 2))
+
+
+class OnAGpu(nn.Parameter):
+    """It says so to Python, where DistributedDataParallel looks."""
+
+    device = torch.device("cuda", 0)
+
+
+def test_parameters_on_two_types_of_device_train_as_in_one_process():
+    def trained(kind):
+        net, (scale, unused) = plain_net(), (kind(torch.ones(())) for _ in range(2))
+        net.idle = nn.Identity()
+        net.idle.weight = nn.Parameter(torch.ones(()))
+        parameters = [*net.parameters(), scale, unused]
+        optimizer = torch.optim.SGD(parameters, 0.1, weight_decay=0.1)
+        scaled = tp.Step(lambda logits, labels: nn.functional.cross_entropy(logits * scale, labels))
+        feed = tp.Feed(samples(24), 8 // world_size())  # the last accumulation is short
+        run(tp.Epoch(scaled ** learn(optimizer, accumulate=2), net, feed), epochs=2)
+        return torch.cat([parameter.detach().flatten() for parameter in parameters])
+
+    expected = trained(nn.Parameter)
+    assert expected[-2] != 1 == expected[-1]
+    for result in launch(lambda: gather(trained(OnAGpu)), 2):
+        torch.testing.assert_close(result, expected)
+
+
+def test_a_sharded_module_stays_where_its_offloading_has_put_it(monkeypatch):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+    def place_after_a_pass(net):
+        tp.Epoch(tp.Step(forward=lambda _, batch: batch, device="meta"), net, batches(1)).run()
+        return {parameter.device.type for parameter in net.parameters()}
+
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # starting a group replaces it
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        mesh, policy = init_device_mesh("cpu", (1,)), CPUOffloadPolicy(pin_memory=False)
+        assert place_after_a_pass(fully_shard(plain_net(), mesh=mesh, offload_policy=policy)) == {"cpu"}
+        assert place_after_a_pass(plain_net()) == {"meta"}
+    finally:
+        dist.destroy_process_group()

@@ -1,6 +1,7 @@
-"""Copying batches to a Feed's device. On CUDA they are pinned and prefetched on a side stream."""
+"""Copying batches to a Feed's device. On CUDA they are pinned, and large ones are prefetched on a side stream."""
 
 import contextlib
+import itertools
 from collections.abc import Generator, Iterable
 from typing import Any
 
@@ -14,6 +15,7 @@ from torchpipe.utils import nested
 from torchpipe.utils.devices import ASYNC_COPY_DEVICES, upload
 
 _FRACTION_OF_FREE_MEMORY = 0.25  # the model's activations and optimizer state are still to come
+MIN_PREFETCHED_BYTES = 1 << 20  # a smaller batch is copied in less time than it takes to hand it to a thread
 
 
 class Transfer:
@@ -40,6 +42,14 @@ class Transfer:
         if not self.is_async:
             yield from ((nested.to_device(batch, self.device), size) for batch, size in batches)
             return
+        waiting = iter(batches)
+        for batch, size in waiting:
+            if sum(tensor.nbytes for tensor in nested.tensors(batch) if _is_uploaded(tensor)) < MIN_PREFETCHED_BYTES:
+                yield nested.to_device(self._uploaded(batch)[0], self.device), size
+            else:
+                yield from self._prefetched(itertools.chain([(batch, size)], waiting))
+
+    def _prefetched(self, batches: Iterable[Batch]) -> Generator[Batch, None, None]:
         runtime = torch.get_device_module(self.device)
         if self._stream is None:
             self._stream = runtime.Stream(self.device)
@@ -53,17 +63,24 @@ class Transfer:
                 yield nested.to_device(batch, self.device), size
 
     def _begin_copy(self, item: Batch) -> tuple[Any, int | None, list[Tensor], Any]:
-        runtime, copies = torch.get_device_module(self.device), []
+        runtime = torch.get_device_module(self.device)
+        with runtime.device(self.device), runtime.stream(self._stream):
+            batch, copies = self._uploaded(item[0])
+            return batch, item[1], copies, self._stream.record_event()
+
+    def _uploaded(self, batch: Any) -> tuple[Any, list[Tensor]]:
+        """The batch with its plain CPU tensors on their way to the device, and those copies."""
+        copies = []
 
         @nested.for_moving
-        def send(tensor: Any) -> Any:
-            if not isinstance(tensor, Tensor):
-                return tensor
-            if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.requires_grad:
-                return tensor
-            copies.append(upload(tensor, self.device))
+        def send(leaf: Any) -> Any:
+            if not _is_uploaded(leaf):
+                return leaf
+            copies.append(upload(leaf, self.device))
             return copies[-1]
 
-        with runtime.device(self.device), runtime.stream(self._stream):
-            batch = nested.map_leaves(send, item[0])
-            return batch, item[1], copies, self._stream.record_event()
+        return nested.map_leaves(send, batch), copies
+
+
+def _is_uploaded(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.is_cpu and leaf.layout == torch.strided and not leaf.requires_grad

@@ -59,27 +59,34 @@ class _ParameterHolder(nn.Module):
 
 
 class DDPReducer:
-    """Averages once per update, during the backward pass of its last micro-batch."""
+    """Averages once per update, during the backward pass of its last micro-batch.
+
+    A DDP serves one type of device. Parameters on the CPU beside a model on a GPU have their own, which runs after that
+    backward pass, so that all ranks start their collectives in the same order.
+    """
 
     def __init__(self, parameters: Callable[[], list[Tensor]], plan: Plan, node: int) -> None:
         self.needs_every_backward = has_collectives_in_forward(plan.scope.module)
         self._parameters = parameters
         self._plan = plan
         self._node = node
-        self._ddp: Any = None
+        self._ddps: list[Any] = []
         self._watched: list[int] = []
         self._averaged = False
 
-    def _current(self) -> Any:
+    def _current(self) -> list[Any]:
         # fully_shard reduces its own parameters' gradients.
         parameters = [p for p in self._parameters() if p.requires_grad and not is_sharded(p)]
         if (watched := list(map(id, parameters))) != self._watched:
             sparse = self._sparse_layers(set(watched))
-            self._watched, self._ddp = watched, None
-            if parameters:
-                self._ddp = nn.parallel.DistributedDataParallel(_ParameterHolder(parameters, sparse), init_sync=False)
-                self._settle_buckets(parameters)
-        return self._ddp
+            self._watched, self._ddps = watched, []
+            for kind in sorted({p.device.type for p in parameters}, key=lambda kind: (kind == "cpu", kind)):
+                own = [parameter for parameter in parameters if parameter.device.type == kind]
+                holder = _ParameterHolder(own, [layer for layer in sparse if layer.weight.device.type == kind])
+                group = None if placement.backend_for(own[0].device) else ranks.connect()  # NCCL alone has no CPU
+                self._ddps.append(nn.parallel.DistributedDataParallel(holder, init_sync=False, process_group=group))
+                self._settle_buckets(self._ddps[-1], own)
+        return self._ddps
 
     def _sparse_layers(self, watched: set[int]) -> list[Any]:
         layers: list[Any] = [pair for module in self._plan.modules() for pair in module.named_modules()]
@@ -92,7 +99,7 @@ class DDPReducer:
                 )
         return list(names)
 
-    def _settle_buckets(self, parameters: list[Tensor]) -> None:
+    def _settle_buckets(self, ddp: Any, parameters: list[Tensor]) -> None:
         """DDP lays its buckets out anew after its first backward, which changes how sums round.
 
         A resumed run must round as an uninterrupted one, so that backward is an empty one, from last layer to first.
@@ -100,30 +107,31 @@ class DDPReducer:
         kept = [parameter.grad for parameter in parameters]
         for parameter in parameters:
             parameter.grad = None
-        nothing = torch.zeros((), device=parameters[0].device)
+        nothing = parameters[0].new_zeros((), dtype=torch.float32)
         with torch.enable_grad():
-            self._ddp(sum((p.sum().to(nothing) * 0 for p in self._ddp.module.dense), nothing)).backward()
+            ddp(sum((p.sum().to(nothing) * 0 for p in ddp.module.dense), nothing)).backward()
         for parameter, gradient in zip(parameters, kept):
             parameter.grad = gradient
 
     def watch(self, loss: Tensor, is_last: bool) -> Tensor:
         """The backward pass of the last micro-batch's loss averages the gradients."""
-        if not is_last or (ddp := self._current()) is None:
+        if not is_last or not (ddps := self._current()):
             return loss
         self._averaged = True
-        watched: Tensor = ddp(loss)
+        watched: Tensor = ddps[0](loss)
         return watched
 
     def finish(self) -> None:
         """Average now, if no backward on this rank did, and leave no gradient where no rank had one."""
         averaged, self._averaged = self._averaged, False
-        if (ddp := self._ddp if averaged else self._current()) is None:
-            return
-        holder = ddp.module
-        if not averaged:
-            with torch.enable_grad():
-                ddp(torch.zeros((), device=next(holder.parameters()).device)).backward()
-        # DDP has given unused parameters zero gradients, on which an optimizer would step.
+        for number, ddp in enumerate(self._ddps if averaged else self._current()):
+            if number or not averaged:
+                with torch.enable_grad():
+                    ddp(next(ddp.parameters()).new_zeros((), dtype=torch.float32)).backward()
+            self._drop_unused(ddp.module)
+
+    def _drop_unused(self, holder: _ParameterHolder) -> None:
+        """DDP has given unused parameters zero gradients, on which an optimizer would step."""
         process_group = self._plan.scope.process_group
         if process_group.all_reduce(self._node, bool(holder.unused)) == [process_group.size]:
             # Gathering each rank's list would send the square of the ranks, for every update.
