@@ -18,12 +18,11 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import torchpipe as tp
-from benchmarks import fashion, feeds, training
+from benchmarks import fashion, feeds
 from tests.helpers import code_blocks
 from torchpipe.distributed.multi_process import MultiProcess
 
 KILLED_AT = 23
-GOAL_ON_THE_MLP = 5.0
 
 
 def card(device, small):
@@ -68,12 +67,11 @@ def trained(device, seed=0, killed_at=None, **options):
 
 
 def in_a_folder(device, **options):
-    torch.use_deterministic_algorithms(True)
+    tp.seed(0, deterministic=True)
     return trained(device, run_dir=tp.RunDir("run", resume=True, every=5), **options)
 
 
 def resume(device, small):
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # without it, cuBLAS does not promise to repeat itself
     spawn = multiprocessing.get_context("spawn")
     killed = spawn.Process(target=in_a_folder, args=(device,), kwargs={"killed_at": KILLED_AT})
     killed.start()
@@ -119,28 +117,8 @@ def feeding(device, small):
     print(f"= over DataLoader: {'; '.join(f'{name} {ratio:.1f}x' for name, ratio in ratios.items())}")
 
 
-def speed(device, small):
-    torch.set_num_threads(1)
-    missing = training.missing_peers()
-    peers = [] if small else [name for name in training.PEERS if name not in missing]
-    names = [training.PLAIN, training.GRAPHED, *peers, training.EAGER, training.COMPILED]
-    if missing:
-        print(f"= not installed: {', '.join(missing)}")
-    data = fashion.generated()
-    for model in ["MLP"] if small else training.TARGETS:
-        steps = 4 if small else 200 if device.type == "cuda" else None
-        entrants, _ = training.race(model, names, data, device, rounds=1 if small else 5, steps=steps)
-        plain, compiled = entrants[training.PLAIN], entrants[training.COMPILED]
-        goal = f" (goal {GOAL_ON_THE_MLP:.0f}x)" if model == "MLP" and device.type == "cuda" else ""
-        print(
-            f"= {model}: plain loop {plain.step * 1e3:.2f} ms; eager {entrants[training.EAGER].speed_up(plain):.1f}x; "
-            f"compiled {compiled.speed_up(plain):.1f}x{goal}, "
-            f"and {compiled.speed_up(entrants[training.GRAPHED]):.2f}x reduce-overhead"
-        )
-
-
 def main(arguments=None):
-    parts = {part.__name__: part for part in (card, readme, resume, one_rank, feeding, speed)}
+    parts = {part.__name__: part for part in (card, readme, resume, one_rank, feeding)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("device", type=torch.device)
