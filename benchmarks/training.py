@@ -52,9 +52,8 @@ OVER_TUNED, MOST_MEMORY = 1.1, 1.2
 class Entrant:
     """One contender on one model."""
 
-    def __init__(self, contender, model, train, device, steps=None):
-        make, usual_steps = MODELS[model]
-        self.steps = steps or usual_steps
+    def __init__(self, contender, model, train, device):
+        make, self.steps = MODELS[model]
         torch.manual_seed(0)
         self.model, self.device = make().to(device), device
         x, y = (part[: self.steps * BATCH] for part in train)
@@ -129,9 +128,9 @@ def missing_peers():
     return [name for name in PEERS if importlib.util.find_spec(name.lower()) is None]
 
 
-def race(model, names, data, device, rounds, steps=None):
+def race(model, names, data, device, rounds):
     """Print one table, and return its entrants and their tensor peaks."""
-    entrants = {name: Entrant(name, model, data[0], device, steps) for name in names}
+    entrants = {name: Entrant(name, model, data[0], device) for name in names}
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             entrants[name].times.append(entrants[name].timed())

@@ -36,6 +36,7 @@ def test_an_lstm_trains_as_an_eager_one():
 
 
 @pytest.mark.parametrize("compile, precision", [(False, "bf16"), (True, "bf16"), (True, "fp16")])
+@pytest.mark.filterwarnings("ignore:train.grad_norm is")  # it is infinite where the scaler skips an update
 def test_a_training_batch_makes_no_host_sync(compile, precision, monkeypatch):
     def watch(batch):
         forbid_host_syncs(12 <= tp.context().batch < 23)

@@ -16,7 +16,8 @@ pytestmark = pytest.mark.cuda
 
 
 def a_check_that_starts_cuda_leaves_its_generator_unused():
-    net = noisy_net(seed=3)
+    net = noisy_net()
+    torch.manual_seed(3)
     assert not torch.cuda.is_initialized()
     tp.check(tp.Epoch(step(device="cuda:0") ** learn(sgd(net)), net, batches()))
     drawn = torch.rand(8, device="cuda")
