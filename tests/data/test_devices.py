@@ -49,6 +49,8 @@ def small_batches_are_copied_by_the_consumer_until_a_large_one_comes():
     assert small == [("pin", True), ("copy", True, consumer, True, True)] * 2
     assert [call[1] for call in sim.calls[4:] if call[0] == "copy"] == [False, False]
     assert all(torch.equal(there.cpu(), here) for there, here in zip(arrived, batches, strict=True))
+    ((movable, packed),) = tp.Feed([(Movable(), torch.nn.utils.rnn.pack_sequence([torch.ones(2)]))], device=sim.device)
+    assert movable.device == packed.data.device == sim.device and packed.batch_sizes.is_cpu
 
 
 def other_accelerators_get_plain_copies():

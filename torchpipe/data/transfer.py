@@ -42,10 +42,11 @@ class Transfer:
         if not self.is_async:
             yield from ((nested.to_device(batch, self.device), size) for batch, size in batches)
             return
-        waiting = iter(batches)
+        waiting, move = iter(batches), nested.mover(self.device)
+        send = nested.for_moving(lambda leaf: upload(leaf, self.device) if _is_uploaded(leaf) else move(leaf))
         for batch, size in waiting:
-            if sum(tensor.nbytes for tensor in nested.tensors(batch) if _is_uploaded(tensor)) < MIN_PREFETCHED_BYTES:
-                yield nested.to_device(self._uploaded(batch)[0], self.device), size
+            if sum(leaf.nbytes for leaf in nested.leaves(batch) if _is_uploaded(leaf)) < MIN_PREFETCHED_BYTES:
+                yield nested.map_leaves(send, batch), size
             else:
                 yield from self._prefetched(itertools.chain([(batch, size)], waiting))
 
@@ -63,23 +64,18 @@ class Transfer:
                 yield nested.to_device(batch, self.device), size
 
     def _begin_copy(self, item: Batch) -> tuple[Any, int | None, list[Tensor], Any]:
-        runtime = torch.get_device_module(self.device)
-        with runtime.device(self.device), runtime.stream(self._stream):
-            batch, copies = self._uploaded(item[0])
-            return batch, item[1], copies, self._stream.record_event()
-
-    def _uploaded(self, batch: Any) -> tuple[Any, list[Tensor]]:
-        """The batch with its plain CPU tensors on their way to the device, and those copies."""
-        copies = []
+        runtime, copies = torch.get_device_module(self.device), []
 
         @nested.for_moving
-        def send(leaf: Any) -> Any:
-            if not _is_uploaded(leaf):
-                return leaf
-            copies.append(upload(leaf, self.device))
+        def send(tensor: Any) -> Any:
+            if not _is_uploaded(tensor):
+                return tensor
+            copies.append(upload(tensor, self.device))
             return copies[-1]
 
-        return nested.map_leaves(send, batch), copies
+        with runtime.device(self.device), runtime.stream(self._stream):
+            batch = nested.map_leaves(send, item[0])
+            return batch, item[1], copies, self._stream.record_event()
 
 
 def _is_uploaded(leaf: Any) -> bool:
