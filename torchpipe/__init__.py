@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from torchpipe import accumulators, callbacks, data, distributed, flow, loggers, metrics, pytorch, steps
-from torchpipe.accumulators import Collect, Max, Mean, Min, Std, Sum
-from torchpipe.callbacks import EarlyStop, Log, OnBest, Save, StopAfter, StopOnNan, Unfreeze
+from torchpipe.accumulators import Collect, Max, Mean, Min, Std, Sum, Worst
+from torchpipe.callbacks import EarlyStop, Log, OnBest, Save, StopAfter, StopOnNan, Unfreeze, Watch
 from torchpipe.core.context import Context, context
 from torchpipe.core.node import SKIP
 from torchpipe.core.operation import Operation, Pipeline
@@ -121,6 +121,8 @@ __all__ = [
     "Traits",
     "Unfreeze",
     "UpdateGradScaler",
+    "Watch",
+    "Worst",
     "ZeroGrad",
     "__version__",
     "accumulators",

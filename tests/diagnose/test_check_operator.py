@@ -53,6 +53,7 @@ def in_an_update(net):
         tp.Step(nn.CrossEntropyLoss())
         ** learn(optimizer)[:3]
         ** tp.GradNorm()
+        ** tp.Watch(net, every=1)
         ** tp.ClipGrad(norm=0.1)
         ** tp.Optimize(optimizer, accumulate=2, scaler=scaler)
         ** tp.UpdateGradScaler(scaler)
@@ -89,6 +90,7 @@ def test_every_built_in_operator_is_tried():
     public = {
         kind for name in tp.__all__ if isinstance(kind := getattr(tp, name), type) and issubclass(kind, tp.Operation)
     }
+    public.remove(tp.Worst)  # it needs a dataset's indices; tests/ops/test_worst.py resumes it
     assert public - tried == {tp.Operation, tp.Accumulator, tp.Stateful, tp.Pipeline, tp.Epoch, tp.AtStart, tp.AtEnd}
 
 

@@ -3,6 +3,7 @@
 import collections
 import math
 import numbers
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -19,6 +20,15 @@ Kind = Literal["scalar", "histogram", "text", "image", "figure", "audio"]
 KINDS = (None, *get_args(Kind))
 MAX_WAITING = 2048
 MAX_WAITING_BYTES = 64 << 20
+WATCH = "watch"
+WATCHED_QUANTITIES = ("activation_mean", "activation_std", "grad_norm", "update_ratio")
+_OF_A_LAYER = re.compile(rf"((?:.*?/)?{WATCH}/(?:{'|'.join(WATCHED_QUANTITIES)}))/(.+)", re.DOTALL)
+
+
+def split_layer(name: str) -> tuple[str, str]:
+    """Split a name that Watch logs into what all layers share, and the layer. Any other name has the layer ``""``."""
+    match = _OF_A_LAYER.fullmatch(name) if WATCH in name else None
+    return (name, "") if match is None else (match[1], match[2])
 
 
 class Record(NamedTuple):
@@ -97,6 +107,7 @@ class MetricsBuffer:
             if (
                 kind == "scalar"
                 and not math.isfinite(value)
+                and not split_layer(name)[1]  # a layer may give infinities on purpose, as a mask
                 and (prefix not in self.evaluations or direction_of({}, name))
             ):
                 not_finite.append(record)

@@ -105,6 +105,14 @@ class Apply(Protocol):
     def before(self, optimize: UpdateNode[Any]) -> None: ...
 
 
+class Observer(Protocol):
+    """Measures an update. All processes call it: when the gradients are finished, and after the last Optimize."""
+
+    def before_step(self) -> None: ...
+
+    def after_step(self) -> None: ...
+
+
 def is_update_node(node: Node[Any]) -> TypeGuard[UpdateNode[Any]]:
     return node.role in _UPDATE_ROLES
 
@@ -187,6 +195,7 @@ class Update:
         self.zero_grads: list[UpdateNode[Any]] = []
         self.backwards: list[LossNode[Any]] = []
         self.optimizes: list[UpdateNode[Any]] = []
+        self.observers: list[Observer] = []
         self.accumulation = Accumulation()
         self.scaling = Scaling()
         self.reducer: GradientReducer | None = None
@@ -287,6 +296,8 @@ class Update:
 
     def end_microbatch(self) -> None:
         """The last Optimize has run."""
+        for observer in self.observers:
+            observer.after_step()
         self._is_counted = False
         if self.updates_scaler and self.scaling.is_used:
             self.scaling.update()
@@ -313,6 +324,8 @@ class Update:
         factor = self.accumulation.correction(ignored)
         if (isinstance(factor, Tensor) or factor != 1) and self.backwards and not self.backwards[0].sums_loss:
             scale_gradients(self.parameters(), factor)
+        for observer in self.observers:
+            observer.before_step()
 
     def unscale_gradients(self, after: int) -> list[Tensor]:
         """Finish and unscale the gradients of the optimizers after node ``after``. Returns their parameters."""

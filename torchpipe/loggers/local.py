@@ -9,6 +9,7 @@ from typing import Any, TextIO
 
 from torch import Tensor
 
+from torchpipe.core.metrics_buffer import WATCH, WATCHED_QUANTITIES, split_layer
 from torchpipe.loggers import media
 from torchpipe.loggers.base import Logger, Status
 from torchpipe.storage import manifest
@@ -81,6 +82,7 @@ class TensorBoard(Logger):
         is_folder = isinstance(target, (str, os.PathLike))
         self._folder = os.path.abspath(_local_path("TensorBoard", target)) if is_folder else None
         self._writer: Any = target if self._folder is None else None
+        self._has_layer_charts = False
 
     def open(self, step: int) -> None:
         if self._folder is not None:
@@ -98,6 +100,11 @@ class TensorBoard(Logger):
         self._writer.file_writer.add_summary(hparams(dict(values), {})[1])
 
     def scalar(self, name: str, value: float, step: int, epoch: int) -> None:
+        if not self._has_layer_charts and split_layer(name)[1] and self._folder is not None:
+            # The tab "Custom Scalars" then has one chart of all layers for each quantity.
+            charts = {each: ["Multiline", [f".*{WATCH}/{each}/"]] for each in WATCHED_QUANTITIES}
+            self._writer.add_custom_scalars({WATCH: charts})
+            self._has_layer_charts = True
         self._writer.add_scalar(encodable(name), value, step)
 
     def text(self, name: str, value: str, step: int, epoch: int) -> None:

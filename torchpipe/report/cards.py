@@ -17,11 +17,13 @@ _WIDTHS = 160, 420  # the minimum and maximum width of a picture, in pixels
 
 
 def can_show(record: Record) -> bool:
-    return record.kind in ("image", "figure", "text") or (record.kind == "histogram" and _is_matrix(record.value))
+    return record.kind in ("image", "figure", "text") or (record.kind == "histogram" and _is_table(record.value))
 
 
-def _is_matrix(value: Any) -> bool:
-    return getattr(value, "ndim", 0) == 2 and min(value.shape) > 0
+def _is_table(value: Any) -> bool:
+    """A matrix, or a short row such as Worst gives."""
+    shape = list(getattr(value, "shape", ()))
+    return 0 not in shape and (len(shape) == 2 or (len(shape) == 1 and shape[0] <= MAX_TABLE_SIZE))
 
 
 def card(record: Record) -> str:
@@ -29,7 +31,7 @@ def card(record: Record) -> str:
     if record.kind == "text":
         content = _text(PREPARE["text"](record.value))
     elif record.kind == "histogram" and max(record.value.shape) <= MAX_TABLE_SIZE:
-        content = _matrix(torch.as_tensor(record.value).cpu().double())
+        content = _matrix(torch.atleast_2d(torch.as_tensor(record.value).cpu().double()))
     else:
         content = _picture(PREPARE["figure" if record.kind == "figure" else "image"](record.value))
     title = f'<div style="opacity:.7">{html_text(record.name)}, epoch {record.epoch + 1}</div>'
@@ -56,7 +58,7 @@ def _matrix(values: torch.Tensor) -> str:
 
     rows = [label("") + "".join(map(label, range(values.shape[1])))]
     for index, pair in enumerate(zip(values.tolist(), fractions.tolist())):
-        rows.append(label(index) + "".join(map(cell, *pair)))
+        rows.append(label(index if len(values) > 1 else "") + "".join(map(cell, *pair)))
     body = "".join(f'<tr style="background:none">{row}</tr>' for row in rows)
     return f'<table style="margin:0;color:inherit">{body}</table>'
 

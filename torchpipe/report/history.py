@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from torchpipe.core.directions import Direction, Directions, direction_of
-from torchpipe.core.metrics_buffer import Record
+from torchpipe.core.metrics_buffer import Record, split_layer
 from torchpipe.report.plots import figure_of
 from torchpipe.storage.files import PathLike, atomic, csv_text
 from torchpipe.storage.layout import METRICS_COLUMNS
@@ -124,11 +124,15 @@ class History(Mapping[str, list[float]]):
         return html_table(*self._overview())
 
     def _overview(self) -> tuple[list[str], list[list[str]]]:
-        rows = []
+        groups: dict[str, list[list[float]]] = {}
         for name, values in self.items():
-            numbers = [value for value in values if not math.isnan(value)] or values
-            shown = (values[0], values[-1], min(numbers), max(numbers))
-            rows.append([name, str(len(values)), *(f"{value:.4g}" for value in shown)])
+            shared, layer = split_layer(name)
+            groups.setdefault(f"{shared}/*" if layer else name, []).append(values)
+        rows = []
+        for name, series in groups.items():
+            numbers = [value for values in series for value in values if not math.isnan(value)] or [math.nan]
+            ends = [f"{series[0][index]:.4g}" if len(series) == 1 else "" for index in (0, -1)]
+            rows.append([name, str(max(map(len, series))), *ends, f"{min(numbers):.4g}", f"{max(numbers):.4g}"])
         return ["name", "values", "first", "last", "min", "max"], rows
 
     def plot(self, *names: str, skip: int = 0, log: bool = False) -> Any:
@@ -136,7 +140,7 @@ class History(Mapping[str, list[float]]):
 
         Args:
             names: What to draw: ``"valid/loss"``, or ``"loss"`` for that of every Epoch. By default, all that was
-                logged. ``"train/lr"`` is the learning rate.
+                logged. ``"train/lr"`` is the learning rate, and ``"watch"`` all that a Watch logged.
             skip: How many first epochs to leave out, so that their large values do not flatten the rest.
             log: Use a logarithmic scale for the values.
         """

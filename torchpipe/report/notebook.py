@@ -11,7 +11,7 @@ from datetime import timedelta
 from typing import Any
 
 from torchpipe.core.context import Context, Run
-from torchpipe.core.metrics_buffer import Record
+from torchpipe.core.metrics_buffer import WATCH, Record, split_layer
 from torchpipe.report import cards, plots
 from torchpipe.report.history import History
 from torchpipe.report.progress import Display, numbers_line
@@ -112,7 +112,10 @@ class NotebookDisplay(Display):
     def _draw_curves(self) -> None:
         if not self._can_draw or not self._history:
             return
-        quantities = list(dict.fromkeys(plots.split_name(name)[1] for name in self._history))[:MAX_PANELS]
+        names = [name for name in self._history if not split_layer(name)[1]]
+        quantities = list(dict.fromkeys(plots.split_name(name)[1] for name in names))[:MAX_PANELS]
+        if len(names) < len(self._history):
+            quantities.append(WATCH)
         try:
             self._picture = _picture(plots.figure_of({"": self._history}, quantities))
         except Exception as error:
@@ -157,7 +160,7 @@ class NotebookDisplay(Display):
 
 def _table(history: History) -> str:
     """The last value of each name in each of the latest epochs, and the first learning rate."""
-    series = dict(list(history._series.items())[:MAX_COLUMNS])
+    series = dict([item for item in history._series.items() if not split_layer(item[0])[1]][:MAX_COLUMNS])
     left_out = len(history) - len(series)
     series |= {name: each for name, each in list(history._automatic()._series.items())[:1] if name not in series}
     if not series:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from torchpipe.core.metrics_buffer import split_layer
 from torchpipe.utils.errors import PipelineError, require, whole_number
 from torchpipe.utils.text import printable
 
@@ -16,6 +17,8 @@ INK = "#868686"  # legible on white and on black
 COLOURS = ("#3b82f6", "#ea7c14", "#16a36e", "#d946a0", "#8b5cf6", "#0eaec4", "#dc4444", "#9a9a2a")
 _DASHES = ("-", "--", ":", "-.")
 _MAX_MARKERS = 30
+_MAX_NAMED_LAYERS = 7
+_DEPTH_COLOURS = ("#8b5cf6", "#3b82f6", "#16a36e", "#e0b000", "#dc4444")
 
 
 class Curves(Protocol):
@@ -33,6 +36,7 @@ class Curves(Protocol):
 class _Curve(NamedTuple):
     run: str
     prefix: str
+    layer: str
     epochs: list[int]
     steps: list[int]
     values: list[float]
@@ -54,6 +58,9 @@ def figure_of(histories: Mapping[str, Curves], names: Sequence[str], skip: int =
     runs, prefixes = list(histories), list(dict.fromkeys(curve.prefix for curve in curves))
     for index, (quantity, panel) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, index)
+        if panel[0].layer:
+            _draw_layers(axes, quantity, panel, log)
+            continue
         by_step = any(len(set(curve.epochs)) < len(curve.epochs) for curve in panel)
         own_prefixes = [prefix for prefix in prefixes if any(curve.prefix == prefix for curve in panel)]
         for curve in panel:
@@ -76,6 +83,38 @@ def figure_of(histories: Mapping[str, Curves], names: Sequence[str], skip: int =
     return figure
 
 
+def _draw_layers(axes: Any, quantity: str, panel: list[_Curve], log: bool) -> None:
+    """A curve for each layer, coloured by its depth, and a colour bar that names the layers."""
+    from matplotlib import cm, colors
+
+    layers = list(dict.fromkeys(curve.layer for curve in panel))
+    sources = list(dict.fromkeys((curve.run, curve.prefix) for curve in panel))
+    scale = colors.LinearSegmentedColormap.from_list("depth", _DEPTH_COLOURS, max(len(layers), 2))
+    for curve in panel:
+        axes.plot(
+            curve.steps,
+            curve.values,
+            color=scale(layers.index(curve.layer)),
+            linestyle=_DASHES[sources.index((curve.run, curve.prefix)) % len(_DASHES)],
+            linewidth=1.2 if len(layers) <= _MAX_NAMED_LAYERS else 0.7,
+            marker="." if len(curve.values) == 1 else "",
+        )
+    for index, source in enumerate(sources if len(sources) > 1 else ()):
+        axes.plot([], [], color=INK, linestyle=_DASHES[index % len(_DASHES)], label=printable(" ".join(source).strip()))
+    axes.xaxis.get_major_locator().set_params(integer=True, nbins=4, min_n_ticks=1)
+    if log or (not quantity.endswith("mean") and any(0 < value < math.inf for each in panel for value in each.values)):
+        axes.set_yscale("log", nonpositive="mask")
+    style_axes(axes, quantity, "step")
+    bar = axes.figure.colorbar(cm.ScalarMappable(colors.Normalize(-0.5, scale.N - 0.5), scale), ax=axes, aspect=30)
+    named = sorted({round(tick * (len(layers) - 1) / (_MAX_NAMED_LAYERS - 1)) for tick in range(_MAX_NAMED_LAYERS)})
+    labels = [printable(layers[index]) for index in named]
+    labels = [label if len(label) <= 18 else f"{label[:6]}…{label[-11:]}" for label in labels]
+    bar.set_ticks(named, labels=labels, fontsize=7, color=INK, parse_math=False)
+    bar.ax.tick_params(length=0)
+    bar.ax.invert_yaxis()
+    bar.outline.set_visible(False)
+
+
 def can_draw() -> bool:
     """Whether matplotlib is installed."""
     return importlib.util.find_spec("matplotlib") is not None
@@ -95,24 +134,31 @@ def _panels(histories: Mapping[str, Curves], names: Sequence[str], skip: int) ->
     if names:
         chosen = []
     for wanted in names:
-        found = [name for name in logged if wanted in (name, split_name(name)[1])]
+        found = [name for name in logged if _is_called(name, wanted)]
         if not found:
             raise KeyError(f"No number was logged as {wanted!r}. There are: {', '.join(map(repr, logged)) or 'none'}.")
         chosen += found
     panels: dict[str, list[_Curve]] = {}
     for run, history in histories.items():
         for name in dict.fromkeys(name for name in chosen if name in history or name in _automatic(history)):
-            prefix, quantity = split_name(name)
+            shared, layer = split_layer(name)
+            prefix, quantity = split_name(shared)
             curves = history if name in history else _automatic(history)
             epochs = curves.epochs(name)
             first = sum(epoch < skip for epoch in epochs)
             if first < len(epochs):
-                curve = _Curve(run, prefix, epochs[first:], curves.steps(name)[first:], curves[name][first:])
+                curve = _Curve(run, prefix, layer, epochs[first:], curves.steps(name)[first:], curves[name][first:])
                 panels.setdefault(quantity, []).append(curve)
     if not panels:
         cause = f"skip={skip} leaves out every epoch" if chosen else "no number was logged. Add a tp.Log to the chain"
         raise PipelineError(f"There is nothing to plot: {cause}.")
     return panels
+
+
+def _is_called(name: str, wanted: str) -> bool:
+    """A name may be given without its Epoch's. A layer's may also be cut short, as in ``"watch/grad_norm"``."""
+    forms = name, split_name(name)[1]
+    return wanted in forms or (bool(split_layer(name)[1]) and any(form.startswith(f"{wanted}/") for form in forms))
 
 
 def _automatic(history: Curves) -> Any:

@@ -8,15 +8,16 @@ from typing import Any
 from tqdm import tqdm
 
 from torchpipe.core.context import Context, Run
-from torchpipe.core.metrics_buffer import Record
+from torchpipe.core.metrics_buffer import Record, split_layer
 from torchpipe.utils.text import printable
 
 LINE_SECONDS = 30.0
 
 
 def numbers_line(values: Mapping[str, Any]) -> str:
-    """The numbers among ``values``, as ``name=value`` pairs."""
-    return "  ".join(f"{printable(name)}={value:.4g}" for name, value in values.items() if isinstance(value, float))
+    """The numbers among ``values``, as ``name=value`` pairs. Those of single layers would crowd out the rest."""
+    numbers = {name: value for name, value in values.items() if isinstance(value, float) and not split_layer(name)[1]}
+    return "  ".join(f"{printable(name)}={value:.4g}" for name, value in numbers.items())
 
 
 class Display:

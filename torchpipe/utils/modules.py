@@ -6,8 +6,9 @@
 import contextlib
 import copy
 import itertools
+import sys
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -133,6 +134,15 @@ def plain_name(module: nn.Module, name: str) -> str:
         children = {} if owner is None else own_modules(owner)
         owner = children[part] if part in children else None  # noqa: SIM401 (a scripted module's table has no `get`)
     return ".".join(kept)
+
+
+def layer_paths(module: Any) -> dict[nn.Module, str]:
+    """The plain dotted name of each layer of what an Epoch was given: a module, or a tuple or mapping of them."""
+    paths: dict[nn.Module, str] = {}
+    for key, root in named_roots(module).items():
+        for name, layer in root.named_modules():
+            paths.setdefault(layer, f"{key}.{plain_name(root, name)}".strip("."))
+    return paths
 
 
 def plain_weights(module: nn.Module) -> dict[str, Any]:
@@ -262,3 +272,24 @@ def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
             root.train(training)  # an override of train() may have work to undo, as LoRA layers do
         for part, training in flags:
             part.training = training
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Run compiled modules eagerly. ``set_stance`` imports the compiler, so it is called only if that is in use."""
+    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def hooked(layers: Iterable[nn.Module], enter: Callable[..., None], leave: Callable[..., None]) -> Iterator[None]:
+    """In the block, call ``enter(layer, args, kwargs)`` before each layer, and ``leave(layer, output)`` after it.
+
+    If the layer raises, the output is None. Scripted layers take no hooks, and are left out.
+    """
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            if not isinstance(layer, torch.jit.ScriptModule):
+                stack.enter_context(layer.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
+                stack.enter_context(layer.register_forward_hook(lambda m, _, out: leave(m, out), always_call=True))
+        yield

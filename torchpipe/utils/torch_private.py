@@ -106,3 +106,13 @@ def call_after_backward(callback: Any) -> None:
 def process_group_timeouts(group: Any) -> list[datetime.timedelta]:
     """The timeout of each backend of a process group. Raises AttributeError for a backend without options."""
     return [group._get_backend(device).options._timeout for device in group._device_types]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `module` is what `torch.compile` returns, or has been compiled in place with its method `compile`."""
+    return COMPILED_CHILD in own_modules(module) or module._compiled_call_impl is not None
+
+
+def is_in_function_transform() -> bool:
+    """Whether a transform of `torch.func`, such as `vmap`, is running. Its tensors must not leave it."""
+    return torch._C._are_functorch_transforms_active()
