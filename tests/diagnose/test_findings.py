@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 import torchpipe as tp
 from tests.helpers import learn, mean_loss
@@ -291,6 +292,84 @@ def unreadable_sample(wrong):
     return training(data=tp.Feed(list(zip(*points())), 16, transform=load))
 
 
+@mistake("unregistered", "'scale'", "torch.nn.Parameter")
+def tensor_that_is_no_parameter(wrong):
+    scale = torch.ones(3, requires_grad=True)
+    return training(Net(lambda net, x: net.scale * x, scale=scale if wrong else nn.Parameter(scale)))
+
+
+@mistake("no-leaf", "'scale'", ".to()")
+def parameter_converted_afterwards(wrong):
+    scale = nn.Parameter(torch.ones(3).double()).float() if wrong else nn.Parameter(torch.ones(3))
+    return training(Net(lambda net, x: net.scale * x, scale=scale))
+
+
+@mistake("no-leaf", "'scale'", "in forward")
+def tensor_computed_once_from_a_parameter(wrong):
+    log = nn.Parameter(torch.zeros(3))
+    return training(Net(lambda net, x: net.scale * x, log=log, scale=log.exp() if wrong else log.view(1, 3)))
+
+
+@mistake("built-in-forward", "the model (Net)", "float32[3, 3]", "__init__")
+def layer_built_in_forward(wrong):
+    head = nn.Linear(3, 3)
+    return training(Net(lambda net, x: nn.Linear(3, 3)(x)) if wrong else Net(lambda net, x: net.head(x), head=head))
+
+
+@mistake("no-optimizer", "'head.weight', 'head.bias'")
+def layer_added_at_the_first_call(wrong):
+    def finish(net, x):
+        if not hasattr(net, "head"):
+            net.head = nn.Linear(3, 3)
+        return net.head(x)
+
+    return training(Net(finish) if wrong else Net(finish, head=nn.LazyLinear(3)))
+
+
+@mistake("dropout", "the model (Net)", "training=self.training")
+def functional_dropout(wrong):
+    return training(Net(lambda net, x: F.dropout(x, training=wrong or net.training)))
+
+
+@mistake("dropout", "layer '3' (Apply)", "__init__")
+def dropout_built_in_forward(wrong):
+    return training(mlp(Apply(lambda x: nn.Dropout()(x)) if wrong else nn.Dropout()))
+
+
+@mistake("dropout", "scaled_dot_product_attention")
+def attention_dropout(wrong):
+    def attend(net, x):
+        rows = x[:, :, None]
+        return F.scaled_dot_product_attention(rows, rows, rows, dropout_p=0.5 * (wrong or net.training))[..., 0]
+
+    return training(Net(attend))
+
+
+def over_sequences(layer, before=lambda x: x, after=lambda x: x[:, -1], length=5):
+    net = nn.Sequential(Apply(before), layer, Apply(lambda x: after(x[0] if type(x) is tuple else x)), nn.Linear(4, 3))
+    return training(net, (torch.randn(48, length, 4), points()[1]))
+
+
+@mistake("mixed-samples", "layer '1' (LSTM)", "batch_first=True")
+def recurrent_layer_without_batch_first(wrong):
+    return over_sequences(nn.LSTM(4, 4, batch_first=not wrong))
+
+
+@mistake("mixed-samples", "layer '1.self_attn'", "batch_first=True")
+def transformer_without_batch_first_whose_length_is_the_batch_size(wrong):
+    return over_sequences(nn.TransformerEncoderLayer(4, 2, 8, batch_first=not wrong), length=16)
+
+
+@mistake("mixed-samples", "layer '0' (Apply)", "transpose")
+def reshape_for_transpose(wrong):
+    return over_sequences(nn.GRU(4, 4), lambda x: x.view(5, -1, 4) if wrong else x.transpose(0, 1), lambda x: x[-1])
+
+
+@mistake("mixed-samples", "the model (Net)", "softmax")
+def softmax_over_the_samples(wrong):
+    return training(Net(lambda net, x: x.log_softmax(0 if wrong else 1)))
+
+
 @pytest.mark.parametrize(("build", "kind", "words"), MISTAKES)
 def test_the_mistake_is_found_and_named(build, kind, words):
     report = tp.check(build(True))
@@ -484,6 +563,55 @@ def recipe():
     optimizer = torch.optim.AdamW(net.parameters())
     options = {"metrics": {"accuracy": tp.Accuracy()}, "clip": 1.0, "patience": 2, "epochs": 3}
     return tp.recipe(net, points(), points(), optimizer=optimizer, criterion=nn.CrossEntropyLoss(), **options)
+
+
+@sound
+def time_first_batches():
+    net = nn.Sequential(nn.Embedding(3, 4), nn.LSTM(4, 3), Apply(lambda output: output[0].transpose(1, 2)))
+    return training(net, [tuple(torch.randint(3, (2, 6, 4)))] * 2)
+
+
+@sound
+def bags_with_offsets():
+    def forward(net, batch):
+        return {"loss": F.cross_entropy(net(torch.randint(9, (32,)), torch.arange(0, 32, 2)), batch[1])}
+
+    return training(nn.EmbeddingBag(9, 3), forward=forward)
+
+
+@sound
+def derivatives_by_points_that_the_model_holds():
+    def slope(net, x):
+        return x + torch.autograd.grad(net.body(net.grid).sum(), net.grid, create_graph=True)[0].mean()
+
+    return training(Net(lambda net, x: slope(net, x) if net.training else x, grid=torch.rand(4, 6).requires_grad_()))
+
+
+@sound
+def loose_tensor_in_the_optimizer_and_a_pruned_weight():
+    net = Net(lambda net, x: x * net.scale, scale=torch.ones(3, requires_grad=True))
+    prune.l1_unstructured(net.body[0], "weight", 0.5)
+    return training(net, optimizer=torch.optim.SGD([*net.parameters(), net.scale], 0.1))
+
+
+@sound
+def watched_run():
+    net = mlp()
+    return training(net, None, tp.Watch(net, every=1))
+
+
+@pytest.mark.parametrize(
+    ("last", "words"),
+    [
+        (Apply(lambda x: x + torch.randn_like(x)), "layer '3' (Apply): It draws random numbers in randn_like"),
+        (nn.BatchNorm1d(3, track_running_stats=False), "layer '3' (BatchNorm1d): It has no running statistics"),
+        (Apply(lambda x: x.view(16, 3)), "raised RuntimeError"),
+    ],
+)
+def test_what_may_be_on_purpose_is_only_a_note(last, words):
+    report = tp.check(training(mlp(last)))
+    assert not report.findings
+    assert [words in note for note in report.notes] == [True], report
 
 
 @pytest.mark.parametrize("build", SOUND)

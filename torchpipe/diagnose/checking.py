@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -20,6 +19,7 @@ from torchpipe.core.update import Update, is_update_node
 from torchpipe.diagnose import call_checks, model_checks
 from torchpipe.diagnose.dry_run import DryRun, DryRunData, is_one_shot, last_batch_size
 from torchpipe.diagnose.findings import Diagnosed, Finding, layer_names, listing, name_of, parameter_names, shape_of
+from torchpipe.diagnose.invariants import Invariants
 from torchpipe.diagnose.nonfinite import is_finite
 from torchpipe.diagnose.report import Report
 from torchpipe.diagnose.unsaved import UnsavedValues
@@ -32,7 +32,7 @@ from torchpipe.state.entries import is_pass
 from torchpipe.state.rollback import Rollback
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.errors import PipelineError, TorchpipeWarning, origin_of, whole_number
-from torchpipe.utils.modules import autograd_nodes, parameters_of
+from torchpipe.utils.modules import autograd_nodes, eagerly, layer_paths, parameters_of
 from torchpipe.utils.nested import tensors
 from torchpipe.utils.reprs import short_repr
 
@@ -75,6 +75,7 @@ class _CheckProbe(Probe):
         self.layers: dict[nn.Module, str] = {}
         self.parameters: dict[Tensor, str] = {}
         self.watcher = CallWatcher(self._add, self.layers)
+        self.invariants = Invariants(self.layers)
         self.output_shapes: dict[Node[Any], str] = {}
         self.batches: dict[Scope, str] = {}
         self.latest: Node[Any] | None = None
@@ -94,6 +95,7 @@ class _CheckProbe(Probe):
         epochs = dry_run.epochs
         self._name_parts(epochs)
         self._add_all(model_checks.unregistered(self.layers))
+        self.loose = model_checks.LooseTensors(self.layers)
         if one_shot := [epoch.plan.scope.name for epoch in epochs if is_one_shot(epoch.op.data)]:
             note = (
                 f"No batch was run: the data of {listing(map(repr, one_shot))} is an iterator, which cannot be put "
@@ -101,6 +103,7 @@ class _CheckProbe(Probe):
             )
             return Report(list(self.findings.values()), [], [note], None)
         error = self._run(dry_run)
+        self._name_new_layers(epochs)
         if any(epoch.op.train for epoch in epochs):  # otherwise gradients are only read, as for saliency maps
             self._check_parameters(dry_run.nodes, rollback)
         unsaved = []
@@ -111,6 +114,12 @@ class _CheckProbe(Probe):
             unsaved = list(self.unsaved.findings())
         idle = [epoch.plan.scope.name for epoch in epochs if epoch.plan.scope not in self.batches]
         notes = [f"The Epoch {name!r} ran no batch, and was not checked." for name in idle]
+        has_unregistered = any(kind == "unregistered" for kind, _ in self.findings)  # which eval() does not reach
+        with eagerly():
+            self._add_all(
+                each for each in self.invariants.findings() if not (has_unregistered and each.kind == "dropout")
+            )
+        notes += self.invariants.notes
         if self.resumes:
             self._add_all(unsaved)
         else:  # no mistake in a run that writes no checkpoints
@@ -128,6 +137,12 @@ class _CheckProbe(Probe):
                 for parameter, name in parameter_names({"criterion": criterion}).items():
                     self.parameters.setdefault(parameter, name)
 
+    def _name_new_layers(self, epochs: list[EpochNode]) -> None:
+        """Name the parameters of layers that forward has added to a model, too late for its optimizer."""
+        for module in (epoch.op.module for epoch in epochs):
+            added = set(parameters_of(*(layer for layer in layer_paths(module) if layer not in self.layers)))
+            self.parameters |= {p: name for p, name in parameter_names(module).items() if p in added}
+
     def _run(self, dry_run: DryRun) -> Exception | None:
         roots = [root for epoch in dry_run.epochs for root in named_roots(epoch.op.module).values()]
         try:
@@ -140,7 +155,7 @@ class _CheckProbe(Probe):
                 skip=[*(epoch.op.data for epoch in dry_run.epochs), *dry_run.nodes],
             )
             self.unsaved = UnsavedValues(dry_run.runner.snapshot)
-            with self.watcher.hooked(), _eagerly():
+            with self.watcher.hooked(), eagerly():
                 dry_run.go()
         except Exception as error:
             return error
@@ -166,11 +181,15 @@ class _CheckProbe(Probe):
             if is_step or (is_watched and node.number == 0):
                 self.watcher.begin_batch(data, self.parameters)
             with contextlib.ExitStack() as stack:
+                if is_step:
+                    stack.enter_context(self.invariants.recording(node.scope, list(layer_paths(node.scope.module))))
                 if is_watched:
                     stack.enter_context(self.watcher.over(name_of(node)))
                 elif role is Role.BACKWARD and isinstance(data, Tensor):
                     self._check_loss(data, node)
-                    self.in_graph.update(node.variable for node in autograd_nodes([data]) if hasattr(node, "variable"))
+                    graph = set(autograd_nodes([data]))
+                    self.in_graph.update(each.variable for each in graph if hasattr(each, "variable"))
+                    self.loose.note_graph(graph)
                     for handle in self.watcher.tracer.watch_backward(data):
                         stack.enter_context(handle)
                 result = call(data)
@@ -216,6 +235,8 @@ class _CheckProbe(Probe):
         held = set(parameters_of(*named, *(each for each in others if any(map(changed, parameters_of(each))))))
         left_out = {p for p in self.in_graph | self.with_gradient if p not in held and not changed(p)}
         self._add_all(model_checks.untrained(self.parameters, self.optimizers, self.with_gradient, left_out))
+        trained = held | set(filter(changed, self.in_graph))
+        self._add_all(self.loose.findings(trained, self.watcher.differentiated))
 
     def _batches_of_one(self, epochs: list[EpochNode]) -> Iterator[Finding]:
         for epoch in epochs:
@@ -271,14 +292,8 @@ def _is_explained(error: Exception, kinds: set[str]) -> bool:
     # torch raises RuntimeError for all of these, so only the message tells them apart.
     symptoms = {
         "leak": ("through the graph a second time",),
+        "no-leaf": ("through the graph a second time",),
         "broadcast": ("size", "broadcast"),
         "batch-dimension": ("shape", "size", "input", "imension"),
     }
     return type(error) is Diagnosed or any(word in str(error) for kind in kinds for word in symptoms.get(kind, ()))
-
-
-@contextlib.contextmanager
-def _eagerly() -> Iterator[None]:
-    """Run compiled modules eagerly. ``set_stance`` imports the compiler, so it is called only if that is in use."""
-    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext():
-        yield

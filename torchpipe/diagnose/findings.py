@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchpipe.core.node import SKIP, Node
 from torchpipe.core.outline import label_of
 from torchpipe.utils.devices import named_roots
-from torchpipe.utils.modules import plain_name, unwrap
+from torchpipe.utils.modules import layer_paths, plain_name, unwrap
 
 _MOST_ITEMS = 6
 
@@ -55,24 +55,21 @@ def variable_in(path: str) -> str:
     return re.sub(r"(\[\d+\])+$", "", path).removeprefix(".fn").lstrip(".")
 
 
-def _inside(module: Any) -> Iterable[tuple[str, nn.Module]]:
-    return ((f"{key}." if key else "", root) for key, root in named_roots(module).items())
-
-
 def layer_names(module: Any) -> dict[nn.Module, str]:
     """A name for each layer of what an Epoch was given, such as ``layer 'head.0' (Linear)``."""
     names: dict[nn.Module, str] = {}
-    for prefix, root in _inside(module):
-        for name, layer in root.named_modules():
-            path, kind = (prefix + plain_name(root, name)).rstrip("."), type(unwrap(layer)).__name__
-            names.setdefault(layer, f"layer {path!r} ({kind})" if path else f"the model ({kind})")
+    for layer, path in layer_paths(module).items():
+        kind = type(unwrap(layer)).__name__
+        names[layer] = f"layer {path!r} ({kind})" if path else f"the model ({kind})"
     return names
 
 
 def parameter_names(module: Any) -> dict[Tensor, str]:
     """A name for each parameter of what an Epoch was given."""
     return {
-        p: prefix + plain_name(root, name) for prefix, root in _inside(module) for name, p in root.named_parameters()
+        p: f"{key}.{plain_name(root, name)}".lstrip(".")
+        for key, root in named_roots(module).items()
+        for name, p in root.named_parameters()
     }
 
 

@@ -11,7 +11,7 @@ from torchpipe.state import reach
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.modules import autograd_nodes, parameters_of
 from torchpipe.utils.nested import leaves
-from torchpipe.utils.torch_private import is_dropout, own_buffers, own_parameters
+from torchpipe.utils.torch_private import is_dropout, own_buffers, own_parameters, view_base
 
 
 def unregistered(names: dict[nn.Module, str]) -> Iterator[Finding]:
@@ -47,6 +47,44 @@ def _is_missed(item: Any, known: set[int]) -> bool:
         return any(parameter.requires_grad and id(parameter) not in known for parameter in parameters)
     parts = [part for part in item.modules() if id(part) not in known]  # type: ignore[union-attr]
     return any(is_dropout(part) or own_buffers(part) for part in parts)
+
+
+class LooseTensors:
+    """The tensors that require gradients, and that layers hold before a run as anything but parameters."""
+
+    def __init__(self, names: dict[nn.Module, str]) -> None:
+        self._held = {
+            tensor: (part, attribute)
+            for layer, part in names.items()
+            for attribute, value in (*vars(layer).items(), *own_buffers(layer).items())
+            for tensor in (_contents(value) if type(value) in (list, tuple, dict) else [value])
+            if isinstance(tensor, Tensor) and tensor.requires_grad and not isinstance(tensor, nn.Parameter)
+        }
+        self._in_graph: set[Tensor] = set()
+
+    def note_graph(self, nodes: set[Any]) -> None:
+        """Note the autograd nodes of a loss."""
+        self._in_graph.update(tensor for tensor in self._held if tensor.grad_fn in nodes)
+
+    def findings(self, trained: set[Tensor], inputs: set[Tensor]) -> Iterator[Finding]:
+        """Those that a loss depends on and that never learn. Forward differentiates by ``inputs``, which should not."""
+        for tensor, (part, attribute) in self._held.items():
+            sources = {node.variable for node in autograd_nodes([tensor]) if hasattr(node, "variable")}
+            if tensor.is_leaf and tensor.grad is not None and tensor not in trained and tensor not in inputs:
+                yield Finding(
+                    "unregistered",
+                    part,
+                    f"Its tensor {attribute!r} gets gradients, but is no parameter, so it is never trained.",
+                    "Wrap it in torch.nn.Parameter. If it is a constant, leave requires_grad=True out.",
+                )
+            elif tensor in self._in_graph and view_base(tensor) not in trained and sources.isdisjoint(inputs):
+                yield Finding(
+                    "no-leaf",
+                    part,
+                    f"Its tensor {attribute!r} is the result of an operation, such as .to() or a product, on a "
+                    "trainable tensor. It was computed once, so training never changes it.",
+                    "Do that operation inside torch.nn.Parameter(...), or in forward. If it is a constant, detach it.",
+                )
 
 
 def untrained(

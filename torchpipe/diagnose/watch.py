@@ -28,6 +28,7 @@ class CallWatcher(TorchFunctionMode):
     Attributes:
         failed: The last exception that a call raised, the layer it was in, and the findings that would explain it.
         needs_two_samples: For an Epoch's name, a layer whose statistics have only one value from each sample.
+        differentiated: The tensors by which forward itself takes derivatives, with ``torch.autograd.grad``.
     """
 
     def __init__(self, report: Callable[[Finding], None], names: dict[nn.Module, str]) -> None:
@@ -35,6 +36,7 @@ class CallWatcher(TorchFunctionMode):
         self.tracer = NonFiniteTracer()
         self.failed: tuple[Exception, str, list[Finding]] | None = None
         self.needs_two_samples: dict[str, str] = {}
+        self.differentiated: set[Tensor] = set()
         self._report, self._names = report, names
         self._parts: list[str] = []
         self._batch: list[Tensor] = []
@@ -106,6 +108,8 @@ class CallWatcher(TorchFunctionMode):
             for output, target in (given, given[::-1]):
                 if _views(output, self._outputs) and _views(target, self._batch) and output.ndim != target.ndim:
                     self._report_all(call_checks.broadcast(f"the subtraction in {part}", output, target))
+        elif func is torch.autograd.grad:
+            self.differentiated.update(tensor for tensor in given if tensor.is_leaf)
         elif name in _SOFTMAXES:
             self._last_softmax = part
         elif name == "batch_norm" and kwargs.get("training") and (scope := current.get()) is not None:
