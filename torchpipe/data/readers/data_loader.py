@@ -56,6 +56,7 @@ class DataLoaderSource(StreamSource):
         self.own_batches: list[Any] = []  # this rank's lists of indices, if the loader is sharded
         if self.is_sharded:
             torch_private.replace_indices(self.data, self.own_batches)
+        self.place = 0, 1  # the rank and the world size in this pass
         self.drawn: dict[int, Any] = {}  # the latest lists of indices, by their number in the pass
         self.warm = False  # an uninterrupted run would have had persistent workers before this pass
         self._was_loaded = False
@@ -110,6 +111,7 @@ class DataLoaderSource(StreamSource):
         if not self.is_map_style or type(loader).__iter__ is not DataLoader.__iter__ or hasattr(loader, "state_dict"):
             return torch_private.start(loader)
         steps_ahead = loader.num_workers * (loader.prefetch_factor or 0) + self.settings.prefetch + 2
+        self.place = self.position.sharding.rank, self.position.sharding.world_size
         latest = steps_ahead * self.position.sharding.world_size
         with torch_private.wrapped_sampler(loader, lambda sampler: _RecordingSampler(sampler, self.drawn, latest)):
             return torch_private.start(loader)
@@ -183,11 +185,9 @@ class DataLoaderReader(StreamReader):
         return None if batches is None else bool(position.sharding.own(batches - consumed))
 
     def rows(self) -> Any:
-        consumed, sharding = self.position.offset // self.unit, self.position.sharding
-        before = consumed - sharding.world_size
-        rows = self.source.drawn.get(
-            before // sharding.world_size if self.source.is_sharded else before + sharding.rank
-        )
+        rank, world_size = self.source.place
+        before = self.position.offset // self.unit - world_size
+        rows = self.source.drawn.get(before // world_size if self.source.is_sharded else before + rank)
         if not isinstance(rows, (list, tuple, range, np.ndarray, torch.Tensor)) or getattr(rows, "ndim", 1) != 1:
             return None
         # The keys of a dataset need not be numbers.

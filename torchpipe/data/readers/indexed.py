@@ -49,6 +49,7 @@ class IndexedReader(BatchReader):
         self._samplers = settings.samplers
         self._tensors = cpu_tensors(settings.columns)  # the usual source, `(x, y)`, has a shorter path
         self._order: Rows | None = None
+        self._behind = 0  # how far this rank's last batch begins before the offset
         self._bounds: list[int] = []  # where each batch of a batch sampler begins in the order, and the last one ends
 
     def identity(self) -> dict[str, Any]:
@@ -163,6 +164,7 @@ class IndexedReader(BatchReader):
     def read(self) -> Generator[Batch, None, None]:
         settings, spans = self.settings, self._spans()
         order: Any = self._order
+        self._behind = (self.position.sharding.world_size - self.position.sharding.rank) * self.unit
         gather = None if settings.workers or settings.threads else settings.fetcher.gather
         self.is_on_device = settings.on_device is not None
         if settings.on_device is not None:
@@ -177,8 +179,7 @@ class IndexedReader(BatchReader):
         return settings.executor.map(settings.fetcher, jobs)
 
     def rows(self) -> Rows | None:
-        sharding = self.position.sharding
-        start = self.position.offset - (sharding.world_size - sharding.rank) * self.unit
+        start = self.position.offset - self._behind
         start, end = (
             (start, start + self.unit) if self.settings.batch_sampler is None else self._bounds[start : start + 2]
         )
