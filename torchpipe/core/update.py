@@ -99,6 +99,14 @@ class Apply(Protocol):
     def before(self, optimize: UpdateNode[Any]) -> None: ...
 
 
+class Observer(Protocol):
+    """Measures an update. All processes call it: when the gradients are finished, and after the last Optimize."""
+
+    def before_step(self) -> None: ...
+
+    def after_step(self) -> None: ...
+
+
 def is_update_node(node: Node[Any]) -> TypeGuard[UpdateNode[Any]]:
     return node.role in _UPDATE_ROLES
 
@@ -188,6 +196,7 @@ class Update:
         self.zero_grads: list[UpdateNode[Any]] = []
         self.backwards: list[LossNode[Any]] = []
         self.optimizes: list[UpdateNode[Any]] = []
+        self.observers: list[Observer] = []
         self.accumulation = Accumulation()
         self.scaling = Scaling()
         self.reducer: GradientReducer | None = None
@@ -309,6 +318,8 @@ class Update:
 
     def end_microbatch(self) -> None:
         """The last Optimize has run."""
+        for observer in self.observers:
+            observer.after_step()
         self._is_counted = False
         if self.updates_scaler and self.scaling.is_used:
             self.scaling.update()
@@ -335,8 +346,12 @@ class Update:
         if ignored is not None and self.counted_fraction is not None:
             self.counted_fraction = self.counted_fraction * (items / (items - ignored)).nan_to_num(0, 0, 0)
         factor = self.accumulation.correction(ignored)
-        if not (self.backwards and self.accumulation.has_means):
-            return
+        if self.backwards and self.accumulation.has_means:
+            self._multiply_gradients(factor)
+        for observer in self.observers:
+            observer.before_step()
+
+    def _multiply_gradients(self, factor: float | Tensor) -> None:
         if isinstance(factor, Tensor) and not (is_free_to_read(factor) and factor.item() == 1):
             self.scope.launch(multiply, gradients_of(self.parameters()), inputs=[factor])
         elif not isinstance(factor, Tensor) and factor != 1:

@@ -142,3 +142,13 @@ def flattened(tensors: list[torch.Tensor]) -> torch.Tensor:
     """A new vector with the values of tensors of one dtype, in a single call."""
     joined: torch.Tensor = torch._C._nn.flatten_dense_tensors(tensors)
     return joined.clone() if len(tensors) == 1 else joined
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `module` is what `torch.compile` returns, or has been compiled in place with its method `compile`."""
+    return COMPILED_CHILD in own_modules(module) or module._compiled_call_impl is not None
+
+
+def is_in_function_transform() -> bool:
+    """Whether a transform of `torch.func`, such as `vmap`, is running. Its tensors must not leave it."""
+    return torch._C._are_functorch_transforms_active()
