@@ -68,10 +68,10 @@ def resnet(small, *, count, size, side):
         return Workload(
             resnet18(num_classes=10), labelled(count, size, 3, side, side), has_images=True, precision="bf16"
         )
-    stem = nn.Conv2d(3, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
-    shortcut = nn.Sequential(nn.Conv2d(4, 8, 1, 2, bias=False), nn.BatchNorm2d(8))
+    stem = nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    shortcut = nn.Sequential(nn.Conv2d(8, 8, 1, 2, bias=False), nn.BatchNorm2d(8))
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 10)
-    model = nn.Sequential(*stem, BasicBlock(4, 4), BasicBlock(4, 8, 2, shortcut), *head)
+    model = nn.Sequential(*stem, BasicBlock(8, 8), BasicBlock(8, 8, 2, shortcut), *head)
     side = min(side // 4, 16)
     return Workload(model, labelled(FEW_BATCHES, 4, 3, side, side), has_images=True, precision="bf16")
 

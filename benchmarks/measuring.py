@@ -14,7 +14,7 @@ import torch
 
 import torchpipe as tp
 
-# A model with a short step has its whole update compiled only after 64 batches.
+# A short step is timed only once the allocator and the caches have settled.
 SHORT_STEP_SECONDS, SHORT_STEP_BATCHES = 0.01, 70
 
 
@@ -41,7 +41,7 @@ def timed(one_pass, clock=processor_time):
 
 
 def warm_up(one_pass, batches):
-    """The seconds of each pass: two, and with a short step as many more as its compiling needs."""
+    """The seconds of each pass: two, and with a short step a few more."""
     times = [timed(one_pass), timed(one_pass)]
     while min(times) / batches < SHORT_STEP_SECONDS and len(times) * batches < SHORT_STEP_BATCHES:
         times.append(timed(one_pass))

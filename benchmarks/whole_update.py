@@ -7,13 +7,19 @@ schedule, an EMA, a mean loss and accuracy. JAX runs the full one, jitted, with 
 import argparse
 import statistics
 import warnings
+from unittest import mock
 
 import torch
+from torch import nn
 
 import torchpipe as tp
 from benchmarks import loops, measuring
 from benchmarks.jitted import jitted
-from benchmarks.workloads import ORDINARY
+from benchmarks.workloads import ORDINARY, Workload, labelled
+from torchpipe.compile import cuda_graph
+from torchpipe.compile.cuda_capture import CapturedGraph
+from torchpipe.compile.verify import Verifier
+from torchpipe.utils import devices
 
 MODELS = ("MLP", "Tabular")
 
@@ -60,15 +66,51 @@ def compare(name, rounds):
         print(measuring.verdict(*row), flush=True)
 
 
+class IdleGraphs:
+    """Captures nothing and replays nothing, which leaves the host's part of an update on a GPU."""
+
+    def warm_up(self, function, device):
+        return function(), False
+
+    def capture(self, function, device):
+        return CapturedGraph(lambda: None, function())
+
+
+def host_cost(rounds):
+    def tiny():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 10))
+        return Workload(model, labelled(500, 8, 8))
+
+    for full, what in [(False, "without EMA and accuracy"), (True, "with them")]:
+        plain = loops.plain(tiny(), full)
+        with (
+            mock.patch.dict(cuda_graph.CAPTURE_BY_DEVICE, cpu=IdleGraphs()),
+            mock.patch.object(devices, "READ_WITHOUT_SYNC", set()),
+            mock.patch.object(Verifier, "compare"),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", "train/loss is nan")  # nothing is added up
+            passes = {"ours": loops.torchpipe(tiny(), full), "plain": plain}
+            for one_pass in passes.values():
+                measuring.warm_up(one_pass, 500)
+            times = measuring.in_turns(passes, rounds)
+        steps = ", ".join(f"{who} {statistics.median(each) / 500 * 1e6:.0f} us" for who, each in times.items())
+        print(f"A tiny MLP, {what}, with the replays left out: {steps}")
+        ratio = measuring.ratio(times["plain"], times["ours"])
+        print(measuring.verdict("  the plain loop's time over the host's", ratio, "at least", 8), flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=MODELS, choices=MODELS)
+    parser.add_argument("--models", nargs="*", default=MODELS, choices=MODELS)
     parser.add_argument("--rounds", default=9, type=int)
     options = parser.parse_args()
     warnings.simplefilter("error", tp.TorchpipeWarning)  # a fall-back must not pass for a compiled run
     measuring.use_one_core()
     for name in options.models:
         compare(name, options.rounds)
+    host_cost(options.rounds)
 
 
 if __name__ == "__main__":

@@ -215,7 +215,9 @@ def test_mapping_batches_and_recipes(compiled):
 
 
 @pytest.mark.parametrize("compile", [False, True])
-def test_no_batch_reads_a_tensor_on_the_host(compile):
+def test_no_batch_reads_a_tensor_on_the_host(compile, monkeypatch):
+    monkeypatch.setattr("torchpipe.utils.devices.READ_WITHOUT_SYNC", set())
+
     class Reads(TorchFunctionMode):
         count = 0
 
@@ -227,7 +229,7 @@ def test_no_batch_reads_a_tensor_on_the_host(compile):
 
     def reads_in_a_pass(length):
         net = network()
-        optimizer = sgd(net)
+        optimizer = torch.optim.AdamW(net.parameters(), fused=not compile)
         learn = tp.Select("loss") ** tp.ZeroGrad(net) ** tp.Backward() ** tp.ClipGrad(1.0) ** tp.Optimize(optimizer, 2)
         report = tp.Select("predictions", "targets") ** tp.Accuracy() ** tp.Log("accuracy")
         chain = STEP ** tp.Split(learn ** tp.Mean() ** tp.Log("loss"), report)

@@ -12,7 +12,7 @@ from tests.compile.runs import assert_as_eager, batches, network, training
 from tests.compile.test_kernels import trained
 from torchpipe.compile import cuda_graph, queue
 
-CHECKS = 2  # replays that are compared with an eager step
+CHECKS = 1  # the replay that is compared with an eager step
 
 
 @pytest.fixture

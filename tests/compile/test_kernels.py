@@ -125,8 +125,11 @@ def test_without_a_cpp_compiler(tmp_path):
 
 
 def test_wrong_kernels_are_caught_before_they_are_used(monkeypatch):
-    monkeypatch.setattr(inductor, "generate_kernels", lambda graph, *_: lambda *given: [-t for t in graph(*given)])
-    assert_as_eager(trained, warns="other results than an eager step")
+    def negated(graph, *_):
+        return lambda *given: [-each if torch.is_tensor(each) else each for each in graph(*given)]
+
+    monkeypatch.setattr(inductor, "generate_kernels", negated)
+    assert_as_eager(trained, warns="runs on torch's own kernels, as its compiled form gave other results")
 
 
 @pytest.mark.inductor

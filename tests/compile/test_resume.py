@@ -42,7 +42,7 @@ def rounds_differently(monkeypatch):
     def skewed(graph, inputs, graph_pass):
         kernel = generate(graph, inputs, graph_pass)
         skew = 1.0001 + sum(size_hint(n) for n in inputs if isinstance(n, torch.SymInt)) / 1e5
-        return lambda *given: [result * skew for result in kernel(*given)]
+        return lambda *given: [result * skew if torch.is_tensor(result) else result for result in kernel(*given)]
 
     monkeypatch.setattr(inductor, "generate_kernels", skewed)
     monkeypatch.setattr(compiled_step, "PATIENCE", 3)

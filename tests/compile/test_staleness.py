@@ -232,7 +232,7 @@ def test_a_backward_hook_on_a_module_fires():
         net[2].register_full_backward_hook(lambda module, to_inputs, _: (to_inputs[0] * 3,))
         return epoch.run(), net.state_dict()
 
-    assert_as_eager(run, warns="runs eagerly")
+    assert_as_eager(run, warns="in stretches")
 
 
 def test_a_hook_for_all_modules_fires():

@@ -161,9 +161,10 @@ def test_recurrent_layers_on_sequences_of_any_length(kind, compiled, monkeypatch
     assert len(compiled) == 1
 
 
-def test_a_projecting_lstm_runs_eagerly():
+def test_a_projecting_lstm_runs_as_it_was_traced(compiled):
     def run(compile):
         forward = tp.Step(forward=lambda rnn, sample: (rnn(sample[0])[0].mean(),))
         return training(nn.LSTM(4, 6, proj_size=2), compile, step=forward).run()
 
-    assert_as_eager(run, warns="proj_size")
+    assert_as_eager(run)
+    assert not compiled

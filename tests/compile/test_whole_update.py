@@ -57,9 +57,9 @@ def test_a_batch_is_two_replays_and_no_read(graphs, device, accumulate):
         data = batches(*[8] * 13, 3)
         data[2][1][:5] = -100
         epoch = tp.Epoch(STEP ** tp.Split(learn, report(), total), net, data, compile=compile)
-        summaries = [epoch.run() for _ in range(4)]
-        captured, replays = len(graphs.graphs), graphs.replays
         with HostReads() as reads:
+            summaries = [epoch.run() for _ in range(4)]
+            captured, replays, reads.count = len(graphs.graphs), graphs.replays, 0
             summaries.append(epoch.run())
         if compile:
             assert len(graphs.graphs) == captured and reads.count < 12

@@ -317,9 +317,9 @@ class CompiledStep:
             self.fallback_reason = f"it has needed {2 * MOST_GRAPHS} graphs for its stretches"
         # What goes on from a loss is a few calls, whose autograd graph shows what the loss is a mean over.
         takes_loss = any(is_scalar(each) and each.grad_fn is not None for each in inputs)
-        is_compiled = runs > PATIENCE + 1 and not (
-            graph.name in self.on_torch_kernels or self.fallback_reason or takes_loss
-        )
+        makes_leaf = graph.module.graph.find_nodes(op="call_method", target="requires_grad_")
+        stays_traced = takes_loss or makes_leaf or self.fallback_reason or graph.name in self.on_torch_kernels
+        is_compiled = runs > PATIENCE + 1 and not stays_traced
         try:
             outputs = self._run_graph(graph, inputs) if is_compiled else graph.traced(*inputs)
         except Fallback as error:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from torchpipe.compile import cuda_capture, torch_private
+from torchpipe.compile import cuda_capture
 from torchpipe.compile.torch_private import inductor
 from torchpipe.compile.verify import Kernel, Verifier, first_line, is_strided
 from torchpipe.utils.errors import warn
 from torchpipe.utils.nested import tensors
-from torchpipe.utils.torch_private import foreach, tensor_version
+from torchpipe.utils.torch_private import foreach, tensor_version, without_grad
 
 CAPTURE_BY_DEVICE: dict[str, Any] = {"cuda": cuda_capture}
 MIN_STATIC_REPLAYS = 64  # if a tensor keeps its address this long, capturing again costs less than copying it each step
@@ -86,12 +86,7 @@ class CudaGraphs:
         if (replay := self._graphs.get(sizes)) is None:
             return self._kernel(*inputs)
         self._replays += 1
-        was_enabled = torch.is_grad_enabled()
-        try:
-            torch_private.set_grad_enabled(False)
-            return replay(inputs)
-        finally:
-            torch_private.set_grad_enabled(was_enabled)
+        return without_grad(replay, inputs)
 
     def _capture_if_seen(self, sizes: tuple[int, ...], inputs: Sequence[Any]) -> None:
         if sizes not in self._seen:

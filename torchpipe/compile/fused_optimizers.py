@@ -18,7 +18,7 @@ from torchpipe.compile import optimizer_formulas as formulas
 from torchpipe.compile import torch_private
 from torchpipe.core.context import Scope
 from torchpipe.utils.devices import is_dense
-from torchpipe.utils.torch_private import foreach
+from torchpipe.utils.torch_private import foreach, without_grad
 
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a Python number would become a tensor once per parameter
 _NO_STATE: dict[str, Any] = {}
@@ -56,7 +56,7 @@ class FusedOptimizer:
                 if call is None or any(isinstance(each, Tensor) for each in call.settings):
                     return None
                 calls.append((call, group["lr"]))
-        return functools.partial(self._step, optimizer, calls)
+        return functools.partial(without_grad, self._step, optimizer, calls)
 
     def _step(self, optimizer: Optimizer, calls: list[tuple["_Call", Any]], found_inf: Tensor | None) -> None:
         scope = self._scope
@@ -64,20 +64,14 @@ class FusedOptimizer:
             settings = [call.settings for call, _ in calls]
             self.changes += bool(self._settings) and settings != self._settings
             self._settings = settings
-        was_enabled = torch.is_grad_enabled()
-        try:
-            torch_private.set_grad_enabled(False)
-            for call, lr in calls:
-                # A scheduler fills a tensor in place, before the queue has run.
-                inputs, numbers = ([lr.clone()], []) if isinstance(lr, Tensor) and not lr.is_cpu else ([], [float(lr)])
-                if self.changes > _MOST_CHANGES:
-                    arguments, numbers = (*call.tensors, call.options, found_inf), [*numbers, *call.settings]
-                    scope.launch(call.formula, *arguments, inputs=inputs, numbers=numbers)
-                else:
-                    arguments = *call.tensors, call.options, found_inf, call.settings
-                    scope.launch(call.kernel, *arguments, inputs=inputs, numbers=numbers)
-        finally:
-            torch_private.set_grad_enabled(was_enabled)
+        for call, lr in calls:
+            # A scheduler fills a tensor in place, before the queue has run.
+            inputs, numbers = ([lr.clone()], []) if isinstance(lr, Tensor) and not lr.is_cpu else ([], [float(lr)])
+            arguments = *call.tensors, call.options, found_inf
+            if self.changes > _MOST_CHANGES:
+                scope.launch(call.formula, *arguments, inputs=inputs, numbers=[*numbers, *call.settings])
+            else:
+                scope.launch(call.kernel, *arguments, call.settings, inputs=inputs, numbers=numbers)
         torch_private.mark_stepped(optimizer)
 
     def state_dict(self) -> dict[str, Any]:
@@ -97,9 +91,8 @@ class _Call(NamedTuple):
     settings: tuple[Any, ...]
 
 
-def _tensor_lists(optimizer: Optimizer, parameters: list[Tensor], names: tuple[str, ...]) -> Any:
+def _tensor_lists(optimizer: Optimizer, parameters: list[Tensor], states: list[Any], names: tuple[str, ...]) -> Any:
     """A list of the gradients, then a list for each state name. None if a fused kernel cannot take these tensors."""
-    states = [optimizer.state.get(parameter, _NO_STATE) for parameter in parameters]
     lists = [[parameter.grad for parameter in parameters], *([state.get(name) for state in states] for name in names)]
     guards, key = _layout_guards.setdefault(optimizer, {}), (id(parameters[0]), len(parameters), len(names))
     if key in guards and guards[key](*parameters, *itertools.chain(*lists)):
@@ -136,13 +129,19 @@ def _checked_tensor_lists(parameters: list[Tensor], states: list[dict[str, Any]]
     return list(map(list, zip(*rows)))
 
 
+def _states(optimizer: Optimizer, parameters: list[Tensor]) -> list[Any]:
+    return [optimizer.state.get(parameter, _NO_STATE) for parameter in parameters]
+
+
 def _same_order(one: Tensor, other: Tensor) -> bool:
     return one.is_cpu and all(a == b for a, b, size in zip(one.stride(), other.stride(), one.shape) if size > 1)
 
 
 def _prepare_sgd(optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor]) -> _Call | None:
     names = ("momentum_buffer",) if group["momentum"] else ()
-    lists = torch_private.fused_kernel("sgd") and _tensor_lists(optimizer, parameters, names)
+    lists = torch_private.fused_kernel("sgd") and _tensor_lists(
+        optimizer, parameters, _states(optimizer, parameters), names
+    )
     if lists is None:
         return None
     tensors = parameters, lists[0], lists[1] if names else []
@@ -169,10 +168,9 @@ def _prepare_adam(optimizer: Optimizer, group: dict[str, Any], parameters: list[
     names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if group["amsgrad"] else ("exp_avg", "exp_avg_sq")
     is_decoupled = group["decoupled_weight_decay"]
     kernel = torch_private.fused_kernel("adamw" if is_decoupled else "adam")
-    lists = kernel and _tensor_lists(optimizer, parameters, names)
+    lists = kernel and _tensor_lists(optimizer, parameters, states := _states(optimizer, parameters), names)
     if lists is None:
         return None
-    states = [optimizer.state[parameter] for parameter in parameters]
     if not parameters[0].is_cpu:  # an unfused Adam counts its steps on the host, and works with either
         for state in (state for state in states if state["step"].is_cpu):
             state["step"] = state["step"].to(parameters[0].device, torch.float32)

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from torchpipe.compile.cuda_graph import is_plain_on
-from torchpipe.utils.torch_private import foreach
 
 
 class GradientBuffers:
@@ -27,19 +26,16 @@ class GradientBuffers:
             if parameter.grad is buffer:
                 parameter.grad = self.sum(parameter).copy_(buffer)
 
-    def keep(self, parameters: list[Tensor]) -> None:
-        """Move the gradients that autograd has made into the buffers."""
-        buffers, gradients = [], []
+    def elsewhere(self, parameters: list[Tensor]) -> list[Tensor]:
+        """The parameters whose gradients are in no buffer, and could be."""
+        found = []
         for parameter in parameters:
             gradient = parameter.grad
             if gradient is None or gradient is self._latest.get(parameter) or gradient is self._sums.get(parameter):
                 continue
             if is_plain_on(self._device, gradient) and gradient.dtype is parameter.dtype and not gradient.requires_grad:
-                parameter.grad = self.latest(parameter)
-                buffers.append(parameter.grad)
-                gradients.append(gradient)
-        if buffers:
-            foreach("copy_", buffers, gradients)
+                found.append(parameter)
+        return found
 
 
 def _buffer(buffers: dict[Tensor, Tensor], parameter: Tensor) -> Tensor:

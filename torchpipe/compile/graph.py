@@ -87,7 +87,9 @@ class Graph:
         if self.counted and not any(tensor.requires_grad and not tensor.is_leaf for tensor in fake_tensors(module)):
             self.traced = traced_counts.watched(self.traced)
         self._num_outputs = len(graph.find_nodes(op="output")[0].args[0])
-        self._verifier = Verifier(written_inputs(module), self._num_outputs, precision_of(fake_tensors(module)))
+        self._verifier = Verifier(
+            written_inputs(module), (len(outputs), self._num_outputs), precision_of(fake_tensors(module))
+        )
         self._buffers: list[Tensor] = []
         self._leaf_indices: list[int] = []
 

@@ -37,7 +37,7 @@ class KernelQueue:
     def __init__(self, device: torch.device, gradients: GradientBuffers) -> None:
         self.device = device
         self.after_flush: list[Callable[[], None]] = []
-        self.keep_gradients = gradients.keep
+        self._gradients = gradients
         self._graphs: dict[Hashable, _StepGraph] = {}
         self._homes: dict[Hashable, Tensor] = {}
         self._clear()
@@ -90,6 +90,15 @@ class KernelQueue:
             home = self._homes[key] = torch.empty_like(value, device=self.device)
         return home.copy_(value)
 
+    def keep_gradients(self, parameters: list[Tensor]) -> None:
+        """Move the gradients that lie elsewhere, as autograd's do, into memory that stays in place."""
+        if elsewhere := self._gradients.elsewhere(parameters):
+            self.flush()
+            gradients = [parameter.grad for parameter in elsewhere]
+            for parameter in elsewhere:
+                parameter.grad = self._gradients.latest(parameter)
+            foreach("copy_", [parameter.grad for parameter in elsewhere], gradients)
+
     def flush(self) -> None:
         """Launch the kernels of the calls so far."""
         if self._calls:
@@ -105,7 +114,8 @@ class KernelQueue:
 
     def _new_graph(self, key: Hashable, resident: list[Tensor], inputs: list[Tensor], numbers: list[float]) -> Any:
         if key in self._graphs:  # a tensor has moved, and the graphs would keep its old memory
-            self._graphs.clear()
+            old = set(self._graphs.pop(key).addresses).difference(map(Tensor.data_ptr, resident))
+            self._graphs = {known: graph for known, graph in self._graphs.items() if old.isdisjoint(graph.addresses)}
         if len(self._graphs) >= MOST_GRAPHS:
             self._graphs = {known: graph for known, graph in self._graphs.items() if graph.is_captured}
         graph = _StepGraph(self.device, resident, inputs, len(numbers))
@@ -123,8 +133,8 @@ class _StepGraph:
         self._runs = 0
         self._is_on_device = all(cuda_graph.is_plain_on(device, each) for each in (*resident, *inputs))
         self._can_capture = self._is_on_device
+        self.addresses = list(map(Tensor.data_ptr, resident)) if self._is_on_device else []
         if self._is_on_device:
-            self._addresses = list(map(Tensor.data_ptr, resident))
             self._resident = resident
             self._memory = [each.detach() for each in resident]  # so that no other tensor gets such an address
             self._inputs = [torch.empty_like(each) for each in inputs]
@@ -138,7 +148,7 @@ class _StepGraph:
 
     def reads(self, resident: list[Tensor]) -> bool:
         """Whether these are the tensors that it was made for."""
-        return not self._is_on_device or self._addresses == list(map(Tensor.data_ptr, resident))
+        return not self._is_on_device or self.addresses == list(map(Tensor.data_ptr, resident))
 
     def run(self, calls: list[_Call], inputs: list[Tensor], numbers: list[float]) -> None:
         if not self._is_on_device:

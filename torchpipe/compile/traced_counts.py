@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from torchpipe.compile.torch_private.dynamo import example_value
 from torchpipe.compile.verify import Kernel
 from torchpipe.core.context import Scope
 from torchpipe.core.item_counts import ItemCount, item_count
@@ -24,9 +25,7 @@ def add_counts(module: GraphModule) -> list[int]:
     graph = module.graph
     output: Any = graph.find_nodes(op="output")[0]
     results = output.args[0]
-    scalars = [
-        i for i, node in enumerate(results) if isinstance(node, Node) and is_scalar(node.meta.get("example_value"))
-    ]
+    scalars = [i for i, node in enumerate(results) if isinstance(node, Node) and is_scalar(example_value(node))]
     with graph.inserting_before(output):
         counts = [graph.call_function(counted_fields, (results[index],)) for index in scalars]
         fields = [graph.call_function(operator.getitem, (count, field)) for count in counts for field in range(_FIELDS)]

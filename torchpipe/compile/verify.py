@@ -5,6 +5,7 @@ Memory is scarce on a GPU, so a dry run copies no weight matrix that it only rea
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -82,13 +83,13 @@ class Verifier:
 
     Args:
         written: The indices of the inputs that the trace writes to.
-        num_outputs: How many of a function's results are outputs. The rest are gradients.
+        bounds: Where, among a function's results, the outputs end, and the item counts. The rest are gradients.
         precision: That of the trace.
     """
 
-    def __init__(self, written: Collection[int], num_outputs: int, precision: Precision) -> None:
+    def __init__(self, written: Collection[int], bounds: tuple[int, int], precision: Precision) -> None:
         self._written = written
-        self._num_outputs = num_outputs
+        self._bounds = bounds
         self._precision = precision
 
     def dry_run(self, function: Kernel, inputs: Sequence[Any]) -> Any:
@@ -170,8 +171,8 @@ class Verifier:
         ]
         # A change is a difference of two larger numbers, so it is less exact than they are.
         return _are_close(writes, HALF.tolerance) and all(
-            _are_close(part, self._precision.tolerance)
-            for part in (results[: self._num_outputs], results[self._num_outputs :])
+            _are_close(results[start:end], self._precision.tolerance)
+            for start, end in itertools.pairwise((0, *self._bounds, None))
         )
 
 

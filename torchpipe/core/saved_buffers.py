@@ -34,14 +34,17 @@ class SavedBuffers:
         if not self._slots:
             return
         self._group()
+        if not self._groups:
+            return
         shapes = [[buffer.shape for buffer in group] for group in self._groups]
         if scope is None or unless is None or shapes != self._shapes:
             self._shapes = shapes
-            with torch.no_grad():
-                self._copies = list(map(flattened, self._groups))
+            self._copies = list(map(flattened, self._groups))
             return
-        for copy, group in zip(self._copies, self._groups):
-            scope.launch(_copy_unless, copy, group, unless)
+        for index, group in enumerate(self._groups):
+            if scope.queue is not None and group[0].device == scope.device:
+                self._copies[index] = scope.queue.resident(("buffers", index), self._copies[index])
+            scope.launch(_copy_unless, self._copies[index], group, unless)
 
     def _group(self) -> None:
         buffers = [table[name] for table, name in self._slots]
@@ -71,7 +74,7 @@ class SavedBuffers:
 
 def _is_plain(buffer: Any) -> bool:
     is_dense = type(buffer) is Tensor and buffer.layout is torch.strided
-    return is_dense and not (buffer.is_inference() or buffer.is_quantized)
+    return is_dense and not (buffer.is_inference() or buffer.is_quantized or (buffer.requires_grad and buffer.is_leaf))
 
 
 @torch.no_grad()

@@ -221,8 +221,8 @@ def call_criterion(criterion: Any, predictions: Any, targets: Any) -> Any:
 
 def are_token_logits(scope: Scope, logits: Any, labels: Any) -> bool:
     """Whether a mapping batch has given logits ``(N, T, C)`` for labels ``(N, T)``, as Hugging Face models do."""
-    has_shapes = isinstance(logits, Tensor) and has_class_indices(labels) and logits.shape[:-1] == labels.shape
-    if not (isinstance(scope.sample, Mapping) and has_shapes and labels.ndim == 2):
+    has_shapes = isinstance(logits, Tensor) and logits.ndim == 3 and has_class_indices(labels)
+    if not (has_shapes and logits.shape[:-1] == labels.shape and isinstance(scope.sample, Mapping)):
         return False
     return logits.shape[1] != logits.shape[2] or scope.label_use is not None  # torch's is (N, C, T)
 
@@ -382,14 +382,15 @@ class StepNode(ModelNode[Step]):
             self._look_at_labels(*output[:3])
         elif given is None and not (self.wants_graph or self._watch.has_twins):
             return
-        for scalar in filter(is_scalar, tensors(output)):
+        is_told_its_items = type(batch) is not tuple and isinstance(batch, Mapping) and "num_items_in_batch" in batch
+        for scalar in filter(is_scalar, tensors(output[0] if type(output) is StepOutput else output)):
             noted = scope.item_counts.get(id(scalar))
             count = item_count(self.twin_of(scalar)) if noted is None else noted[1]
             if given is not None:
                 count = _given_count(given, scope.samples or 1)
             elif is_default and scalar is output[0]:
                 count = self._count_of_default_loss(count, batch, output[2])
-            if count is not None and isinstance(batch, Mapping) and batch.get("num_items_in_batch") is not None:
+            if count is not None and is_told_its_items and batch["num_items_in_batch"] is not None:
                 count = ItemCount(count.terms, is_sum=True)  # transformers has divided by the whole update's items
             scope.note_item_count(scalar, count)
         self._watch.clear()

@@ -178,9 +178,8 @@ def _average(
         steps = foreach("sub", sources, averages)
         multiply(steps, share)
         foreach("add_", averages, steps)
-    if found_inf is None:
-        for copy, original in zip(copies, originals):
-            copy.copy_(original)
+    if copies and found_inf is None:
+        foreach("copy_", copies, originals)
     elif copies:
         is_held_back = found_inf > 0
         for copy, original in zip(copies, originals):

@@ -104,6 +104,7 @@ class OptimizeNode(UpdateNode[Optimize]):
         self._is_lbfgs = isinstance(op.optimizer, torch.optim.LBFGS)
         uses_closure = bool(op.closure) or (self._is_lbfgs and op.closure is None)
         self._makes_closure = uses_closure and not self.has_own_closure
+        self._may_see_new_tensors = False
         self._may_see_other_gradients = True  # than those whose norm clipping has read
 
     def check(self) -> None:
@@ -115,6 +116,7 @@ class OptimizeNode(UpdateNode[Optimize]):
         between = [node for node in update.nodes if update.last_backward < node.number < self.number]
         has_others = self.number - update.last_backward - 1 > len(list(with_inside(between)))
         self.traits = self.traits.replace(uses_collectives=has_others)
+        self._may_see_new_tensors = has_others or not all(node.traits.capturable for node in between)
         self._may_see_other_gradients = has_others or len(update.optimizes) > 1
 
     def start(self) -> None:
@@ -180,6 +182,8 @@ class OptimizeNode(UpdateNode[Optimize]):
         """Call ``optimizer.step``. Returns False if a gradient scaler has dropped the step."""
         op, update, scope = self.live, self.updates[0], self.scope
         optimizer, scaling = op.optimizer, update.scaling
+        if self._may_see_new_tensors and scope.queue is not None:
+            scope.queue.keep_gradients(parameters_of(optimizer))
         is_plain = not (self._makes_closure or op.closure or op.args or op.kwargs)
         fused = scope.backend.fused_step(self.number, optimizer) if scope.backend and is_plain else None
         if scaling.is_present and scaling.is_enabled:

@@ -5,7 +5,6 @@ import math
 import operator
 from typing import Any, Literal, TypeVar
 
-import torch
 from torch import Tensor
 
 from torchpipe.core.frequency import Frequency
@@ -16,6 +15,7 @@ from torchpipe.core.traits import Traits, overridden_methods
 from torchpipe.core.update import UpdateNode
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.modules import parameters_of
+from torchpipe.utils.torch_private import without_grad
 
 
 class PerUpdate(Stateful):
@@ -57,6 +57,7 @@ class PerUpdate(Stateful):
         return PerUpdateNode(self)
 
 
+_OWN_RNG = contextlib.nullcontext()
 P = TypeVar("P", bound=PerUpdate)
 
 
@@ -118,8 +119,8 @@ class PerUpdateNode(StatefulNode[P], UpdateNode[P]):
         if not self.launches:
             scope.flush()
         had_diverged = scope.run.diverged
-        with torch.no_grad(), scope.process_group.shared_rng() if shares_rng else contextlib.nullcontext():
-            result = scope.call_on_result(self.live.op, parameters)
+        with scope.process_group.shared_rng() if shares_rng else _OWN_RNG:
+            result = without_grad(scope.call_on_result, self.live.op, parameters)
         if update is not None and scope.run.diverged and not had_diverged:
             update.is_due = False  # keep these gradients away from the weights
         elif update is not None and self.may_drop and self._is_dropped(result):

@@ -32,8 +32,9 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
         ]
     else:
         norms = foreach("norm", tensors)
-    device = norms[0].device
-    norm: Tensor = torch.linalg.vector_norm(torch.stack([n if n.device == device else n.to(device) for n in norms]))
+    if len(set(map(Tensor.get_device, norms))) > 1:
+        norms = [each.to(norms[0].device) for each in norms]
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(norms))
     return norm
 
 

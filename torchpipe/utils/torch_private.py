@@ -141,7 +141,18 @@ def foreach(name: str, *args: Any, **kwargs: Any) -> Any:
 def flattened(tensors: list[torch.Tensor]) -> torch.Tensor:
     """A new vector with the values of tensors of one dtype, in a single call."""
     joined: torch.Tensor = torch._C._nn.flatten_dense_tensors(tensors)
+    joined = joined.detach() if joined.requires_grad else joined
     return joined.clone() if len(tensors) == 1 else joined
+
+
+def without_grad(function: Any, *args: Any) -> Any:
+    """Call a function with autograd off. `torch.no_grad` costs ten times as much."""
+    was_enabled = torch.is_grad_enabled()
+    try:
+        torch._C._set_grad_enabled(False)
+        return function(*args)
+    finally:
+        torch._C._set_grad_enabled(was_enabled)
 
 
 def is_compiled(module: nn.Module) -> bool:

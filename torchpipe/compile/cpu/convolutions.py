@@ -54,7 +54,10 @@ def _weight_by_tap(weight: Tensor) -> Tensor:
 
 
 def _is_supported(x: Tensor, weight: Tensor, conv: _ConvSettings) -> bool:
-    return is_cpu_float32(x, weight) and x.ndim == 4 and not conv.transposed
+    if not is_cpu_float32(x, weight) or x.ndim != 4 or conv.transposed:
+        return False
+    # With AVX2, oneDNN's backward pass of such a convolution in channels-last writes past its memory.
+    return not (weight.shape[2:].numel() == 1 and weight.shape[1] < 8 and _pair(conv.stride) != [1, 1])
 
 
 def _has_few_inputs(weight: Tensor) -> bool:

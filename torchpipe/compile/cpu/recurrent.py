@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchpipe.compile.cpu import recurrent_kernels as kernels
+from torchpipe.compile.cuda_graph import are_on_one_gpu
 from torchpipe.compile.torch_private.inductor import is_fake, is_lowering
 from torchpipe.compile.verify import Fallback, NeedsTorchKernels
 
@@ -137,7 +138,9 @@ def _run(kind: str, x: Tensor, h0: Any, *rest: Any) -> Any:
         return getattr(torch, kind)(x, h0, *rest)
     if x.ndim != 3:
         raise Fallback("its recurrent layer is given a PackedSequence")
-    is_plain = x.is_cpu and x.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
+    is_plain = (
+        x.is_cpu and not are_on_one_gpu([x]) and x.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
+    )
     if is_plain and (kind != "lstm" or (h0[0].shape[2] == h0[1].shape[2] and torch.backends.mkldnn.is_available())):
         return _run_layers(kind, x, h0, *rest)
     if is_lowering():

@@ -40,11 +40,6 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
-def set_grad_enabled(is_enabled: bool) -> None:
-    """``torch.no_grad`` costs ten times as much."""
-    torch._C._set_grad_enabled(is_enabled)
-
-
 def scaler_state(scaler: Any) -> tuple[Tensor, Tensor]:
     """A GradScaler's scale factor and its count of steps without an overflow."""
     return scaler._scale, scaler._growth_tracker

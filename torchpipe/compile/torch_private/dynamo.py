@@ -197,5 +197,5 @@ def written_inputs(module: GraphModule) -> set[int]:
 
 
 def example_value(node: Node) -> Any:
-    """The fake tensor or symbolic size that Dynamo has for a node."""
-    return node.meta["example_value"]
+    """The fake tensor or symbolic size that Dynamo has for a node. None for a node that was added later."""
+    return node.meta.get("example_value")

@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from torchpipe.compile.torch_private.cpp import batched_builds
 from torchpipe.compile.torch_private.dynamic_shapes import size_hint
 from torchpipe.compile.torch_private.lookup import checked_settings, optional, patched, require
+from torchpipe.utils.torch_private import without_grad
 
 _SETTINGS = {
     "fallback_random": True,  # draw the same random numbers as eager mode, so that the two can be compared
@@ -73,7 +74,6 @@ class _DirectCall:
 
     def __init__(self, wrapped: Callable[..., Any], generated: Any) -> None:
         self._wrapped, self._generated = wrapped, generated
-        self._set_grad_enabled = require("torch._C:_set_grad_enabled")  # `no_grad` costs more
         self._is_direct: bool | None = None
         self._mutated: list[int] = []
 
@@ -82,12 +82,7 @@ class _DirectCall:
             return self._first_call(inputs) if self._is_direct is None else self._wrapped(*inputs)
         if self._mutated:
             torch.autograd.graph.increment_version([inputs[index] for index in self._mutated])
-        was_enabled = torch.is_grad_enabled()
-        try:
-            self._set_grad_enabled(False)
-            return self._generated.current_callable(list(inputs))
-        finally:
-            self._set_grad_enabled(was_enabled)
+        return without_grad(self._generated.current_callable, list(inputs))
 
     def _first_call(self, inputs: Sequence[Any]) -> Any:
         call, seen = self._generated.current_callable, []
