@@ -20,7 +20,7 @@ from torchpipe.diagnose import call_checks, model_checks
 from torchpipe.diagnose.dry_run import DryRun, DryRunData, is_one_shot, last_batch_size
 from torchpipe.diagnose.findings import Diagnosed, Finding, layer_names, listing, name_of, parameter_names, shape_of
 from torchpipe.diagnose.invariants import Invariants
-from torchpipe.diagnose.nonfinite import is_finite
+from torchpipe.utils.nonfinite import is_finite
 from torchpipe.diagnose.report import Report
 from torchpipe.diagnose.unsaved import UnsavedValues
 from torchpipe.diagnose.watch import CallWatcher

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchpipe.diagnose.findings import Finding
 from torchpipe.utils.modules import autograd_nodes
 
 _SITE = "torchpipe site"
-_GUARD = "Keep log, sqrt, pow and division away from 0 and negative numbers, and exp from large ones"
+GUARD = "Keep log, sqrt, pow and division away from 0 and negative numbers, and exp from large ones"
 
 
 class Origin(NamedTuple):
@@ -19,6 +19,7 @@ class Origin(NamedTuple):
     part: str
     how: str
     repair: str
+    call: str = ""
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -31,11 +32,15 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 class NonFiniteTracer:
-    """Records the origin of each non-finite tensor, and the layer and call that made each autograd node."""
+    """Records the origin of each non-finite tensor, and the layer and call that made each autograd node.
+
+    Attributes:
+        first_site: The layer and the call whose gradient was the first not to be finite.
+    """
 
     def __init__(self) -> None:
         self._origins: Any = WeakIdKeyDictionary()
-        self._first_site: tuple[str, str] | None = None
+        self.first_site: tuple[str, str] | None = None
 
     def suspect(self, tensor: Tensor, origin: Origin) -> None:
         """Record the origin of a tensor that no watched call has made, if it is not finite."""
@@ -51,8 +56,8 @@ class NonFiniteTracer:
                 sources = [source for source in given if source in self._origins and not is_finite(source)]
                 # Beside a NaN, an infinity is most often a mask.
                 sources.sort(key=lambda source: source.is_sparse or not source.isnan().any())
-                repair = f"{_GUARD}, with clamp or an epsilon. If the values are just large, scale the inputs down."
-                own = Origin(part, f"Its call of {name} is the first to give NaN or infinity", repair)
+                repair = f"{GUARD}, with clamp or an epsilon. If the values are just large, scale the inputs down."
+                own = Origin(part, f"Its call of {name} is the first to give NaN or infinity", repair, _call(name, given, tensor))
                 self._origins[tensor] = self._origins[sources[0]] if sources else own
             nodes: list[Any] = [tensor.grad_fn]
             for node in nodes:
@@ -60,36 +65,39 @@ class NonFiniteTracer:
                     node.metadata[_SITE] = (part, name)
                     nodes += [earlier for earlier, _ in node.next_functions]
 
-    def blame_value(self, loss: Tensor, fallback: str) -> Finding:
-        """The finding for a loss that is not finite."""
-        origin = self._origins.get(loss) or Origin(fallback, "It gives NaN or infinity", f"{_GUARD}.")
-        return Finding("non-finite", origin.part, f"{origin.how}, and so the loss is not finite.", origin.repair)
+    def origin(self, tensor: Tensor) -> Origin | None:
+        found: Origin | None = self._origins.get(tensor)
+        return found
 
     def watch_backward(self, loss: Tensor) -> list[Any]:
         """Hook each autograd node, to find the first that makes a non-finite gradient. Returns the hooks' handles."""
-        self._first_site = None
+        self.first_site = None
 
         def hook(site: tuple[str, str]) -> Any:
             def look(made: Any, given: Any) -> None:
-                if self._first_site is None and _all_finite(given) and not _all_finite(made):
-                    self._first_site = site
+                if self.first_site is None and _all_finite(given) and not _all_finite(made):
+                    self.first_site = site
 
             return look
 
         sites = ((node, node.metadata.get(_SITE, ("the Step", node.name()))) for node in autograd_nodes([loss]))
         return [node.register_hook(hook(site)) for node, site in sites if not hasattr(node, "variable")]
 
-    def blame_gradient(self, parameters: str) -> Finding:
-        """The finding for gradients that are not finite although their loss is."""
-        part, name = self._first_site or ("the backward pass", "loss")
-        return Finding(
-            "non-finite",
-            part,
-            f"The loss is finite, but the gradient through its call of {name} is not, and that reaches {parameters}.",
-            "sqrt, pow, log, norm and std have no finite slope at 0, even in the branch that torch.where drops. "
-            "Clamp the input, or add an epsilon inside, as in (x + 1e-8).sqrt().",
-        )
-
 
 def _all_finite(gradients: Iterable[Tensor | None]) -> bool:
     return all(gradient is None or is_finite(gradient) for gradient in gradients)
+
+
+def first_non_finite(tensor: Tensor) -> tuple[int, ...]:
+    """The index of the first such element of a dense tensor."""
+    return tuple((~tensor.detach().isfinite()).nonzero()[0].tolist())
+
+
+def _call(name: str, given: list[Tensor], made: Tensor) -> str:
+    """Such as ``log(-2) gives nan``."""
+    if made.layout is not torch.strided or made.is_nested:
+        return f"{name} gives NaN or infinity"
+    index = first_non_finite(made)
+    is_elementwise = len(given) == 1 and given[0].shape == made.shape and given[0] is not made
+    argument = f"({given[0][index].item():.6g})" if is_elementwise else ""
+    return f"{name}{argument} gives {made[index].item()}"

@@ -1,0 +1,107 @@
+"""Undoing a training batch that has failed before its optimizer stepped, so that the run can be checkpointed."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torchpipe.core.held_objects import objects_of
+from torchpipe.core.node import Role
+from torchpipe.core.plan import Plan
+from torchpipe.core.saved_buffers import SavedBuffers
+from torchpipe.core.update import Update, is_update_node
+from torchpipe.state.rollback import Rollback
+from torchpipe.utils import rng_state
+from torchpipe.utils.errors import CheckpointError, NonFiniteError
+from torchpipe.utils.rng_state import is_generator
+from torchpipe.utils.state_dicts import has_state
+
+INTERVAL = 32  # batches between two copies of the data's position, and between two searches for changed variables
+
+
+class BatchUndo:
+    """Notes before each batch of one pass what little a forward and a backward pass can change.
+
+    Args:
+        plan: The chain.
+        position: Gives the data's position.
+        mark_variables: Returns the function that puts the user's variables back. With True it looks for new ones.
+
+    Attributes:
+        position: The data's position ``batches_since`` batches before the present one.
+    """
+
+    def __init__(self, plan: Plan, position: Callable[[], Any], mark_variables: Callable[[bool], Any]) -> None:
+        self._plan, self._scope = plan, plan.scope
+        self._read_position, self._mark_variables = position, mark_variables
+        self._buffers = SavedBuffers(plan.modules())
+        self._fetched = self.batches_since = 0
+        first_step = min((node.number for update in plan.updates for node in update.optimizes), default=len(plan.nodes))
+        early = [node for node in plan.nodes[:first_step] if not node.is_reduced and node.role is not Role.ACCUMULATOR]
+        early = [node for node in early if not is_update_node(node) or node.by_position]
+        keeping = [node for node in early if node.traits.keeps_state or has_state(node.op)]
+        self._holders = [node for node in keeping if not hasattr(node.op, "parameters")]
+        self._holders += [each for node in early for each in objects_of(node).values() if is_generator(each)]
+
+    def before_fetch(self, is_first: bool) -> None:
+        """Opening the data draws random numbers, so the position after the first batch is kept too."""
+        self._fetched = 0 if is_first else self._fetched + 1
+        self._is_thorough = self._fetched < 3 or self._fetched % INTERVAL == 0
+        self.batches_since += 1
+        if self._is_thorough:
+            self.position, self.batches_since = copy.deepcopy(self._read_position()), 0
+        self._rewind = rng_state.mark(self._scope.device)
+
+    def before_batch(self) -> None:
+        plan, run = self._plan, self._scope.run
+        self._steps = sum(run.updates.values()), run.skipped
+        self._restore_variables = self._mark_variables(self._is_thorough)
+        self._accumulations = [copy.copy(update.accumulation) for update in plan.updates]
+        self._was_accumulating = plan.is_accumulating
+        if self._was_accumulating:  # otherwise the guard has these buffers
+            self._buffers.save()
+        if self._holders:
+            self._rollback = Rollback(ignore=(CheckpointError,))
+            for holder in self._holders:
+                self._rollback.snapshot_state(holder)
+
+    def undo(self, error: Exception, failed: Any) -> bool:
+        """Go back to before the batch in which the node ``failed`` raised. Returns False if that cannot be done."""
+        plan, scope = self._plan, self._scope
+        is_caught = isinstance(error, NonFiniteError)
+        has_stepped = self._steps != (sum(scope.run.updates.values()), scope.run.skipped)
+        is_before_step = is_caught or failed.role is not Role.OPTIMIZE
+        is_unscaled = any(each.scaling.is_present and failed.number > each.last_backward for each in plan.updates)
+        if plan.guard is None or has_stepped or is_unscaled or not is_before_step:
+            return False
+        if is_caught and (error.is_late or self._was_accumulating):  # type: ignore[attr-defined]
+            return False  # an earlier micro-batch may be the one at fault
+        spoiled = [update for update in plan.updates if update.first.number <= failed.number]
+        if self._was_accumulating and not all(update.journal.is_whole for update in spoiled):
+            return False
+        if spoiled or not self._was_accumulating:
+            plan.guard.restore_buffers()
+        for update, accumulation in zip(plan.updates, self._accumulations):
+            update.accumulation = accumulation
+            self._forget_micro_batch(update, recomputes=update in spoiled)
+        if self._was_accumulating:
+            self._buffers.restore()
+        if self._holders:
+            self._rollback.restore()
+        self._restore_variables()
+        self._rewind()
+        scope.repeats_before = failed.number
+        scope.in_batch = False
+        return True
+
+    def _forget_micro_batch(self, update: Update, recomputes: bool) -> None:
+        """A backward pass that has failed has left part of its gradients among those of the earlier micro-batches."""
+        earlier = update.journal.micro_batches
+        earlier[:] = [each for each in earlier if each.batch != self._scope.batch and each.weighting is not None]
+        if not recomputes:
+            return
+        for parameter in update.parameters():
+            parameter.grad = None
+        for micro_batch in earlier if update.accumulation.is_open else ():
+            self._scope.samples = self._scope.size = micro_batch.samples
+            update.grads(micro_batch)
+        self._scope.flush()
