@@ -37,6 +37,7 @@ SLOW = re.compile(
     r"|report/test_kernel\.py"
     r"|state/test_(changing|edits|exact|other_script)\.py"
     r"|storage/test_(folder|frozen_files|remote|run_record)\.py"
+    r"|sweeps/test_processes\.py"
     r"|utils/test_devices\.py"
     r"|test_(gpu_command|install|together)\.py"
 )
@@ -65,7 +66,7 @@ def pytest_collection_modifyitems(items):
         if not NAMES_A_CUDA_TEST.search(path.read_text()):
             raise pytest.UsageError(f"`pytest -m cuda` would pass over {path}. Write pytest.mark.cuda in that file.")
     # Once torch.compile has run, `launch` may no longer fork, and each process then takes seconds to start.
-    items.sort(key=lambda item: item.path.parent.name != "distributed")
+    items.sort(key=lambda item: item.path.parent.name not in ("distributed", "sweeps"))
 
 
 def pytest_runtest_setup(item):

@@ -22,7 +22,7 @@ PINNED = Path(__file__).with_name("public_api.txt")
 FACADES = {"accumulators", "callbacks", "flow", "metrics", "pytorch", "steps", "testing"}
 TOOLBOXES = {"recipes", "losses", "layers", "models", "export", "detection", "demo"}
 LOWER = "upgrade utils core distributed state storage data optim loggers report ops compile loop diagnose"
-LAYERS = [*({name} for name in LOWER.split()), TOOLBOXES | FACADES]
+LAYERS = [*({name} for name in LOWER.split()), TOOLBOXES | FACADES | {"sweeps"}]
 OF_EVERY_OPERATOR = ("finish", "forward", "find", "replace", "without")
 PUBLIC_MODULES = sorted({"data", "distributed", "loggers", *FACADES, *TOOLBOXES} - {"demo"})
 
@@ -193,7 +193,7 @@ print(*{name if name.startswith("torchpipe.") else name.partition(".")[0] for na
         "numpy",
         "tqdm",
     }
-    assert not new & {f"torchpipe.{name}" for name in (*TOOLBOXES, "testing", "compile")}
+    assert not new & {f"torchpipe.{name}" for name in (*TOOLBOXES, "testing", "compile", "sweeps")}
 
 
 def test_what_outlives_the_package_at_exit_goes_quietly():

@@ -52,12 +52,15 @@ if TYPE_CHECKING:
     from torchpipe.diagnose import check, find_learning_rate, profile
     from torchpipe.models import seed
     from torchpipe.recipes import evaluate, fit, predict, recipe
+    from torchpipe.sweeps import Runs, diff, sweep
 
 _pickles.alias_moved_modules()
 
 _TOOLBOXES = ("detection", "export", "layers", "losses", "models", "recipes", "testing")
 _LOADED_ON_FIRST_USE = {
+    "Runs": "sweeps",
     "check": "diagnose",
+    "diff": "sweeps",
     "evaluate": "recipes",
     "find_learning_rate": "diagnose",
     "fit": "recipes",
@@ -65,6 +68,7 @@ _LOADED_ON_FIRST_USE = {
     "profile": "diagnose",
     "recipe": "recipes",
     "seed": "models",
+    "sweep": "sweeps",
 }
 
 __all__ = [
@@ -106,6 +110,7 @@ __all__ = [
     "PipelineError",
     "Repeat",
     "RunDir",
+    "Runs",
     "Save",
     "Schedule",
     "Select",
@@ -132,6 +137,7 @@ __all__ = [
     "compare",
     "context",
     "data",
+    "diff",
     "distributed",
     "evaluate",
     "find_learning_rate",
@@ -147,6 +153,7 @@ __all__ = [
     "rng",
     "seed",
     "steps",
+    "sweep",
 ]
 
 

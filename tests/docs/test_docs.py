@@ -22,10 +22,10 @@ from torchpipe import demo
 HAVE_TESTS_OF_THEIR_OWN = {"cookbook", "libraries", "extending"}
 PAGES = {page.stem: page for page in [ROOT / "README.rst", *sorted(ROOT.glob("docs/*.rst"))] if code_blocks(page)}
 # The others show times, which differ from run to run.
-PRINT_WHAT_THEY_SHOW = {"tutorial", "notebooks", "recipes", "toolboxes", "export"}
+PRINT_WHAT_THEY_SHOW = {"tutorial", "notebooks", "recipes", "toolboxes", "export", "sweeps"}
 MAIN_NAMES = [
     *("Operation", "Stateful", "Accumulator", "Step", "Select", "Split", "Every", "Optimize", "PerUpdate", "Schedule"),
-    *("EMA", "Metric", "Log", "EarlyStop", "Save", "Epoch", "Loop", "Feed", "RunDir", "History", "fit"),
+    *("EMA", "Metric", "Log", "EarlyStop", "Save", "Epoch", "Loop", "Feed", "RunDir", "History", "fit", "sweep"),
 ]
 
 

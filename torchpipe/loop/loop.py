@@ -14,6 +14,7 @@ from torchpipe.loggers.local import run_folder_loggers
 from torchpipe.loggers.plain import as_logger
 from torchpipe.loop.on_disk import OnDisk
 from torchpipe.loop.runner import Runner
+from torchpipe.loop.settings import RecordedSettings
 from torchpipe.report.history import History
 from torchpipe.report.outputs import GuardedLogger, display_for
 from torchpipe.storage import layout, manifest
@@ -79,7 +80,8 @@ class Loop:
         self._stages = tuple(map(as_operator, stages))
         self._runner = Runner(self._stages)
         self._runner.snapshot.hparams = self.hparams
-        self._disk = OnDisk(self._runner)
+        self._settings = RecordedSettings()
+        self._disk = OnDisk(self._runner, self._settings)
         self.history = self._runner.recorder.history
         self.history.hparams = self.hparams
         self._has_trained = False
@@ -108,6 +110,9 @@ class Loop:
         else:
             raise PipelineError("run takes more= or a total, not both.", "For two further epochs, write run(more=2).")
         self.run_dir = _as_run_dir(self.run_dir)
+        self.history._note_folder(self.run_dir)
+        if not runner.run.step and not runner.run.evaluated:
+            self._settings.note_start()
         runner.outputs.is_interrupted = False
         try:
             with runner.boundary.signals.deferred(), contextlib.ExitStack() as stack:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torchpipe.distributed import ranks
 from torchpipe.loop.checkpointer import prepare_for_disk
 from torchpipe.loop.runner import Runner
+from torchpipe.loop.settings import RecordedSettings
 from torchpipe.ops.save import SaveNode, saves_among
 from torchpipe.storage import frozen, manifest, reading
 from torchpipe.storage.checkpoint_files import LoadedCheckpoint, State
@@ -29,7 +30,8 @@ class _Preloaded(NamedTuple):
 class OnDisk:
     """Opens the run folder of one Loop, and resumes from it. All ranks call each public method."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, recorded: RecordedSettings) -> None:
+        self._recorded = recorded
         self._runner = runner
         self._run_files = runner.run.files
         self._folder: RunFolder | None = None
@@ -126,14 +128,18 @@ class OnDisk:
             for text in (line, *(f"changed: {change}" for change in changes)):
                 folder.logs.note(text)
             modules = self._runner.snapshot.objects.modules()
-            description = manifest.RunDescription(pipeline, modules, hparams, settings.source, settings.start_from)
+            entries = self._recorded.entries(self._runner)
+            description = manifest.RunDescription(
+                pipeline, modules, hparams, settings.source, settings.start_from, entries
+            )
             if is_new:
                 weights = {name: plain_weights(module) for name, module in modules.items()}
                 manifest.describe_new_run(folder.path, description, folder.frozen.select(weights, modules))
             else:
                 manifest.repair(folder.path, description)
+                manifest.update(folder.path, **{key: entries[key] for key in ("limits", "sweep") if key in entries})
             if changes:
-                manifest.add_changes(folder.path, self._runner.run.step, changes, hparams)
+                manifest.add_changes(folder.path, self._runner.run.step, changes, description)
             if is_first and not is_new:
                 for node in self._saves():
                     node.warn_if_missing()

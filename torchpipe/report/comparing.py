@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torchpipe.report.history import History
@@ -15,8 +15,9 @@ from torchpipe.utils.reprs import short_repr
 
 
 def compare(
-    histories: Mapping[str, History | PathLike] | Iterable[PathLike] | PathLike,
+    histories: Mapping[str, History | PathLike] | Sequence[History] | Iterable[PathLike] | PathLike,
     *names: str,
+    over: str | Iterable[str] = (),
     skip: int = 0,
     log: bool = False,
 ) -> Any:
@@ -24,11 +25,17 @@ def compare(
 
     Args:
         histories: Each run's History or folder, by the name that the legend shows; or a list of run folders; or a
-            pattern for local ones, such as ``"runs/*"``.
+            pattern for local ones, such as ``"runs/*"``; or the :class:`Runs` of a sweep.
         names: What to draw, as in :meth:`History.plot`.
+        over: Keys of the sweep. Runs that differ only in these are drawn as their mean, for as long as all of them ran,
+            with a band of one standard deviation.
         skip: How many first epochs to leave out.
         log: Use a logarithmic scale for the values.
     """
+    if hasattr(histories, "_settings"):
+        return figure_of({point.title: group for point, group in histories._settings(over)}, names, skip, log)
+    if over:
+        raise PipelineError("over= is for the runs of a sweep.", "Write tp.compare(tp.Runs.load(folder), over=...).")
     runs: Any = _glob_runs(histories) if _is_path(histories) else histories
     if not isinstance(runs, Mapping) and isinstance(runs, Iterable) and all(map(_is_path, folders := list(runs))):
         runs = _by_name(folders)
@@ -37,7 +44,7 @@ def compare(
             f"compare takes Histories by name, or run folders, not {short_repr(histories)}.",
             'Write tp.compare({"a": first, "b": second}) or tp.compare("runs/*").',
         )
-    loaded = {str(name): History.load(each) if _is_path(each) else each for name, each in runs.items()}
+    loaded = {str(name): [History.load(each) if _is_path(each) else each] for name, each in runs.items()}
     return figure_of(loaded, names, skip, log)
 
 

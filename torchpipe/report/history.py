@@ -2,6 +2,7 @@
 
 import csv
 import math
+import os
 import re
 from array import array
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ from torchpipe.storage.files import PathLike, atomic, csv_text
 from torchpipe.storage.layout import METRICS_COLUMNS
 from torchpipe.storage.log_files import read_metrics
 from torchpipe.storage.manifest import read_latest
+from torchpipe.storage.remote import url_of
 from torchpipe.utils.errors import PipelineError, one_of, require
 from torchpipe.utils.text import html_table, text_table
 
@@ -31,6 +33,7 @@ class History(Mapping[str, list[float]]):
     Attributes:
         stop_reason: Why the run stopped early, or None.
         hparams: The Loop's hyperparameters.
+        run_dir: The path or URL of the run's folder, or None.
 
     Example::
 
@@ -46,6 +49,7 @@ class History(Mapping[str, list[float]]):
         self._directions: dict[str, Direction | None] = {}
         self.stop_reason: str | None = None
         self.hparams: dict[str, Any] = {}
+        self.run_dir: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # Anything can be logged, and not everything can be pickled.
@@ -58,16 +62,23 @@ class History(Mapping[str, list[float]]):
     @classmethod
     def load(cls, run_dir: PathLike) -> Self:
         """The numbers and the ``hparams`` of a run, from its folder or its URL. The run may still be going on."""
+        return cls._load(run_dir, read_latest(run_dir))
+
+    @classmethod
+    def _load(cls, run_dir: PathLike, manifest: Mapping[str, Any]) -> Self:
         history = cls()
         for name, epoch, step, value in read_metrics(run_dir):
             target = history._automatic() if _AUTOMATIC_NAME.fullmatch(name) else history
             target._add(Record(name, value, "scalar", step, epoch))
-        manifest = read_latest(run_dir)
         history.hparams = manifest["hparams"]
+        history._note_folder(run_dir)
         directions = manifest.get("directions")
         history._directions = directions if isinstance(directions, dict) else {}
         history.stop_reason = manifest.get("reason") if manifest.get("status") in ("stopped", "diverged") else None
         return history
+
+    def _note_folder(self, run_dir: PathLike | None) -> None:
+        self.run_dir = None if run_dir is None else url_of(run_dir) or os.path.abspath(os.path.expanduser(run_dir))
 
     def _automatic(self) -> "History":
         """A second History for the values that are logged automatically, which are not among this History's keys."""
@@ -144,7 +155,7 @@ class History(Mapping[str, list[float]]):
             skip: How many first epochs to leave out, so that their large values do not flatten the rest.
             log: Use a logarithmic scale for the values.
         """
-        return figure_of({"": self}, names, skip, log)
+        return figure_of({"": [self]}, names, skip, log)
 
     def epochs(self, name: str) -> list[int]:
         """The epoch, from 0, in which each value of ``name`` was logged."""
@@ -161,14 +172,17 @@ class History(Mapping[str, list[float]]):
         finished epochs, and so show one more.
         """
         points = [point for point in zip(self.epochs(name), self[name]) if not math.isnan(point[1])]
+        choose = min if self._direction(name, mode) == "min" else max
+        if not points:
+            raise ValueError(f"Every value of {name!r} is NaN, so none is best.")
+        return choose(points, key=lambda point: point[1])
+
+    def _direction(self, name: str, mode: str) -> str:
         is_auto = one_of("mode", mode, "auto", "min", "max") == "auto"
         direction = (self._directions.get(name) or direction_of({}, name)) if is_auto else mode
         if direction is None:
             raise PipelineError(f"Is a higher {name!r} better?", 'Write mode="max" or mode="min".')
-        choose = min if direction == "min" else max
-        if not points:
-            raise ValueError(f"Every value of {name!r} is NaN, so none is best.")
-        return choose(points, key=lambda point: point[1])
+        return direction
 
     def _rows(self) -> Iterator[tuple[str, int, int, float]]:
         for name, series in self._series.items():

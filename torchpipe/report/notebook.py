@@ -117,7 +117,7 @@ class NotebookDisplay(Display):
         if len(names) < len(self._history):
             quantities.append(WATCH)
         try:
-            self._picture = _picture(plots.figure_of({"": self._history}, quantities))
+            self._picture = _picture(plots.figure_of({"": [self._history]}, quantities))
         except Exception as error:
             self._can_draw = False
             warn(f"The live curves could not be drawn, and the run continues: {error!r}")
@@ -133,29 +133,32 @@ class NotebookDisplay(Display):
             self._cards[record.name] = record, card
 
     def _publish(self, state: str, seconds_left: float | None) -> None:
-        from IPython.display import display
-
-        clock = _clock(self.run.seconds) + ("" if seconds_left is None else f", about {_clock(seconds_left)} left")
-        title, rest = self.title(self._epoch), printable(f" · {state} · {clock}")
+        times = clock(self.run.seconds) + ("" if seconds_left is None else f", about {clock(seconds_left)} left")
+        title, rest = self.title(self._epoch), printable(f" · {state} · {times}")
         pictures = "".join(card for _, card in self._cards.values())
         lag = "" if self._drawn or not (self._picture or pictures) else f"As of {self._drawn_at}:"
         parts = [
             f"<div><b>{title}</b>{html_text(rest)}</div>",
-            _bar(self._fraction_done()),
+            bar(self._fraction_done()),
             _table(self._history),
             f'<div style="opacity:.7;min-height:1.4em">{lag}</div>',
             self._picture,
             f"<div>{pictures}</div>",
         ]
-        bundle = {
-            "text/html": f"<div>{''.join(parts)}</div>",
-            "text/plain": f"{title}{rest}\n{numbers_line(self.latest)}",
-        }
-        if self._handle is None:
-            self._handle = display(bundle, raw=True, display_id=True)
-        else:
-            self._handle.update(bundle, raw=True)
+        text = f"{title}{rest}\n{numbers_line(self.latest)}"
+        self._handle = publish(self._handle, f"<div>{''.join(parts)}</div>", text)
         self._next_update = time.monotonic() + UPDATE_SECONDS
+
+
+def publish(handle: Any, html: str, text: str) -> Any:
+    """Show a new display, or update the one that ``handle`` stands for. Returns the handle."""
+    from IPython.display import display
+
+    bundle = {"text/html": html, "text/plain": text}
+    if handle is None:
+        return display(bundle, raw=True, display_id=True)
+    handle.update(bundle, raw=True)
+    return handle
 
 
 def _table(history: History) -> str:
@@ -177,11 +180,11 @@ def _cell(series: Mapping[str, Any], epoch: int) -> str:
     return f"{series['values'][position]:.4g}" if position >= 0 and series["epochs"][position] == epoch else ""
 
 
-def _clock(seconds: float) -> str:
+def clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds))).removeprefix("0:")
 
 
-def _bar(fraction: float | None) -> str:
+def bar(fraction: float | None) -> str:
     if fraction is None:
         return ""
     return (

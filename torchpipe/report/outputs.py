@@ -1,7 +1,6 @@
 """Sending a run's logged values to the loggers, the progress display and the text log."""
 
 import contextlib
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from torchpipe.loggers import media
 from torchpipe.loggers.base import Logger, Status
 from torchpipe.report.history import History
 from torchpipe.report.notebook import NotebookDisplay, in_notebook
-from torchpipe.report.progress import BarDisplay, Display, LineDisplay, numbers_line
+from torchpipe.report.progress import BarDisplay, Display, LineDisplay, in_terminal, numbers_line
 from torchpipe.storage.run_files import new_id
 from torchpipe.utils.errors import PipelineError, warn
 from torchpipe.utils.modules import learning_rates
@@ -29,8 +28,7 @@ def display_for(run: Run, history: History) -> Display:
     """The progress display for this process: for a notebook, a terminal or a log file."""
     if in_notebook():
         return NotebookDisplay(run, history)
-    in_terminal = getattr(sys.stderr, "isatty", bool)()
-    return BarDisplay(run) if in_terminal else LineDisplay(run)
+    return BarDisplay(run) if in_terminal() else LineDisplay(run)
 
 
 class GuardedLogger:

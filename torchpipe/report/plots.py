@@ -1,11 +1,14 @@
 """Plotting one or several Histories. Figures are made without pyplot, so none is left open or shown twice."""
 
+import bisect
 import functools
 import importlib.util
 import io
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from torchpipe.core.metrics_buffer import split_layer
 from torchpipe.utils.errors import PipelineError, require, whole_number
@@ -40,6 +43,7 @@ class _Curve(NamedTuple):
     epochs: list[int]
     steps: list[int]
     values: list[float]
+    deviations: list[float] | None = None
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -48,8 +52,8 @@ def split_name(name: str) -> tuple[str, str]:
     return (prefix, quantity) if slash else ("", name)
 
 
-def figure_of(histories: Mapping[str, Curves], names: Sequence[str], skip: int = 0, log: bool = False) -> Any:
-    """A figure with one panel per metric. All Epochs and runs share that panel."""
+def figure_of(histories: Mapping[str, Sequence[Curves]], names: Sequence[str], skip: int = 0, log: bool = False) -> Any:
+    """A figure with one panel per metric. Several Histories under one name are drawn as their mean, with a band."""
     panels = _panels(histories, names, whole_number("skip", skip, least=0))
     columns = 2 if len(panels) == 4 else min(len(panels), COLUMNS)
     rows = math.ceil(len(panels) / columns)
@@ -67,8 +71,12 @@ def figure_of(histories: Mapping[str, Curves], names: Sequence[str], skip: int =
             colour, dash = prefixes.index(curve.prefix), 0
             if len(runs) > 1:
                 colour, dash = runs.index(curve.run), own_prefixes.index(curve.prefix)
+            positions = curve.steps if by_step else [epoch + 1 for epoch in curve.epochs]
+            if curve.deviations is not None:
+                bounds = np.subtract(curve.values, curve.deviations), np.add(curve.values, curve.deviations)
+                axes.fill_between(positions, *bounds, color=COLOURS[colour % len(COLOURS)], alpha=0.2, linewidth=0)
             axes.plot(
-                curve.steps if by_step else [epoch + 1 for epoch in curve.epochs],
+                positions,
                 curve.values,
                 label=printable(f"{curve.run} {curve.prefix}".strip()),
                 color=COLOURS[colour % len(COLOURS)],
@@ -128,9 +136,10 @@ def new_figure(rows: int, columns: int) -> Any:
     return figure
 
 
-def _panels(histories: Mapping[str, Curves], names: Sequence[str], skip: int) -> dict[str, list[_Curve]]:
-    chosen = list(dict.fromkeys(name for history in histories.values() for name in history))
-    logged = list(dict.fromkeys([*chosen, *(name for history in histories.values() for name in _automatic(history))]))
+def _panels(histories: Mapping[str, Sequence[Curves]], names: Sequence[str], skip: int) -> dict[str, list[_Curve]]:
+    everyone = [history for group in histories.values() for history in group]
+    chosen = list(dict.fromkeys(name for history in everyone for name in history))
+    logged = list(dict.fromkeys([*chosen, *(name for history in everyone for name in _automatic(history))]))
     if names:
         chosen = []
     for wanted in names:
@@ -139,15 +148,13 @@ def _panels(histories: Mapping[str, Curves], names: Sequence[str], skip: int) ->
             raise KeyError(f"No number was logged as {wanted!r}. There are: {', '.join(map(repr, logged)) or 'none'}.")
         chosen += found
     panels: dict[str, list[_Curve]] = {}
-    for run, history in histories.items():
-        for name in dict.fromkeys(name for name in chosen if name in history or name in _automatic(history)):
+    for run, group in histories.items():
+        for name in dict.fromkeys(chosen):
             shared, layer = split_layer(name)
             prefix, quantity = split_name(shared)
-            curves = history if name in history else _automatic(history)
-            epochs = curves.epochs(name)
-            first = sum(epoch < skip for epoch in epochs)
-            if first < len(epochs):
-                curve = _Curve(run, prefix, layer, epochs[first:], curves.steps(name)[first:], curves[name][first:])
+            holders = [each if name in each else _automatic(each) for each in group]
+            curves = [_Curve(run, prefix, layer, *_columns(each, name, skip)) for each in holders if name in each]
+            if curves and (curve := curves[0] if len(curves) == 1 else _mean(curves)).epochs:
                 panels.setdefault(quantity, []).append(curve)
     if not panels:
         cause = f"skip={skip} leaves out every epoch" if chosen else "no number was logged. Add a tp.Log to the chain"
@@ -159,6 +166,27 @@ def _is_called(name: str, wanted: str) -> bool:
     """A name may be given without its Epoch's. A layer's may also be cut short, as in ``"watch/grad_norm"``."""
     forms = name, split_name(name)[1]
     return wanted in forms or (bool(split_layer(name)[1]) and any(form.startswith(f"{wanted}/") for form in forms))
+
+
+def _columns(history: Curves, name: str, skip: int) -> tuple[list[int], list[int], list[float]]:
+    epochs = history.epochs(name)
+    first = sum(epoch < skip for epoch in epochs)
+    return epochs[first:], history.steps(name)[first:], history[name][first:]
+
+
+def _mean(curves: list[_Curve]) -> _Curve:
+    """The mean where all runs have a value. Past the end of one, the mean of the others would jump."""
+    # Folds differ in length, so a value is known by its epoch and its place in that epoch, and not by its step.
+    places = [
+        {(epoch, at - bisect.bisect_left(curve.epochs, epoch)): at for at, epoch in enumerate(curve.epochs)}
+        for curve in curves
+    ]
+    shared = sorted(set(places[0]).intersection(*places))
+    steps = np.array([[curve.steps[at[place]] for place in shared] for curve, at in zip(curves, places)])
+    values = np.array([[curve.values[at[place]] for place in shared] for curve, at in zip(curves, places)])
+    with np.errstate(invalid="ignore"):
+        means, deviations = values.mean(0).tolist(), values.std(0, ddof=1).tolist()
+    return _Curve(*curves[0][:3], [epoch for epoch, _ in shared], steps.mean(0).tolist(), means, deviations)
 
 
 def _automatic(history: Curves) -> Any:

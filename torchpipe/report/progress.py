@@ -14,6 +14,10 @@ from torchpipe.utils.text import printable
 LINE_SECONDS = 30.0
 
 
+def in_terminal() -> bool:
+    return bool(getattr(sys.stderr, "isatty", bool)())
+
+
 def numbers_line(values: Mapping[str, Any]) -> str:
     """The numbers among ``values``, as ``name=value`` pairs. Those of single layers would crowd out the rest."""
     numbers = {name: value for name, value in values.items() if isinstance(value, float) and not split_layer(name)[1]}
@@ -91,7 +95,7 @@ class LineDisplay(Display):
         print(printable(line).rstrip(), file=sys.stderr, flush=True)
 
 
-class _Tqdm(tqdm):  # type: ignore[type-arg]
+class Tqdm(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # tqdm's monitor thread would outlive the run
 
 
@@ -108,7 +112,7 @@ class BarDisplay(Display):
         if self._bar is None:
             # The short layout leaves room for values on a line of 80 columns.
             layout = "{desc} {n_fmt}/{total_fmt} |{bar:10}| {elapsed}<{remaining}{postfix}"
-            self._bar = _Tqdm(
+            self._bar = Tqdm(
                 desc=title, total=total, file=sys.stderr, dynamic_ncols=True, bar_format=layout, miniters=0
             )
         self._bar.set_description_str(title, refresh=False)

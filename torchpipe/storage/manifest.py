@@ -9,7 +9,7 @@ import math
 import os
 import platform
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,9 +19,9 @@ from torch.nn.parameter import is_lazy
 
 from torchpipe.distributed import ranks
 from torchpipe.storage import source_code
-from torchpipe.storage.files import PathLike, atomic, csv_text, encodable, set_aside, write_bytes
+from torchpipe.storage.files import PathLike, atomic, csv_text, encodable, names_in, set_aside, write_bytes
 from torchpipe.storage.layout import INITIAL_WEIGHTS, MANIFEST, PARAMETERS, PIPELINE, SOURCE
-from torchpipe.storage.remote import join, read_bytes
+from torchpipe.storage.remote import RemoteFolder, connection_errors, join, read_bytes, url_of
 from torchpipe.upgrade.run_folders import DEFAULT_FILES
 from torchpipe.utils.errors import CheckpointError, warn
 from torchpipe.utils.modules import plain_name, plain_weights, tie
@@ -33,17 +33,21 @@ from torchpipe.utils.version import __version__
 FORMAT = "torchpipe-run"
 VERSION = 3
 DESCRIPTIONS = (MANIFEST, PIPELINE, PARAMETERS)
+LOOP_TEXT = "the Loop"
+# These need no redacting at each write. The settings, which may be thousands, are redacted as they are added.
+_NOT_REDACTED = ("packages", "data", "settings")
 _FALLBACK_NAME = "torchpipe-{}"  # used where a file of the user's has the usual name
 
 
 class RunDescription(NamedTuple):
-    """What the files record about a run."""
+    """What the files record about a run. ``entries`` go into the manifest: see ``loop/settings.py``."""
 
     pipeline: str
     modules: Mapping[str, nn.Module]
     hparams: Mapping[str, Any]
     source: bool | Sequence[Path]
     start_from: PathLike | None
+    entries: Mapping[str, Any]
 
 
 def read(folder: Path) -> dict[str, Any] | None:
@@ -65,6 +69,45 @@ def read_latest(run_dir: PathLike) -> dict[str, Any]:
         return {**manifest, "hparams": dict([manifest, *manifest.get("changes", ())][-1]["hparams"])}
     except (FileNotFoundError, ValueError, RecursionError, LookupError, TypeError, AttributeError):
         return {"hparams": {}}
+
+
+def runs_in(folder: PathLike) -> Iterator[tuple[PathLike, dict[str, Any]]]:
+    """The run folders directly inside a folder or a URL, with their manifests."""
+    if (url := url_of(folder)) is None:
+        names = [name for name in names_in(Path(folder).expanduser()) if Path(folder, name).expanduser().is_dir()]
+    else:
+        names = list(dict.fromkeys(name.partition("/")[0] for name in _files_in(url) if "/" in name))
+    for path in (join(folder, name) for name in names):
+        if (manifest := read_latest(path)).get("format") == FORMAT:
+            yield path, manifest
+
+
+def has_ended(manifest: Mapping[str, Any]) -> bool:
+    """Whether the run has come to an end of its own. The first releases recorded no status."""
+    return manifest.get("status", "" if "settings" in manifest else "finished") in ("finished", "stopped", "diverged")
+
+
+def read_texts(run_dir: PathLike, manifest: Mapping[str, Any]) -> dict[str, str]:
+    """The printed Loop and the copied source files, by name. The main script is "the script", whatever its name."""
+    printed = [name for name in manifest.get("files", DEFAULT_FILES) if name.endswith(PIPELINE)]
+    paths = {LOOP_TEXT: printed[0]} if printed else {}
+    script = os.path.basename(next(iter(manifest.get("command", ())), ""))
+    for folder in (SOURCE, _FALLBACK_NAME.format(SOURCE)):
+        if source_code.MARKER_FILE in (names := _files_in(join(run_dir, folder))):
+            paths |= {"the script" if name == script else name: f"{folder}/{name}" for name in names}
+    texts = {}
+    for name, path in paths.items():
+        with contextlib.suppress(FileNotFoundError):
+            texts[name] = read_bytes(join(run_dir, path)).decode(errors="replace")
+    return texts
+
+
+def _files_in(folder: PathLike) -> list[str]:
+    if (url := url_of(folder)) is not None:
+        with connection_errors(url):
+            return RemoteFolder(url).names()
+    root = Path(folder).expanduser()
+    return sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
 
 
 def check_version(folder: Path) -> None:
@@ -108,22 +151,23 @@ def descriptions(folder: Path) -> list[Path]:
     return [fallback if fallback.exists() else folder / name for name, fallback in zip(DESCRIPTIONS, fallbacks)]
 
 
-def add_changes(folder: Path, step: int, changes: list[str], hparams: Mapping[str, Any]) -> None:
-    """Record how the script differs from the checkpoint that the run resumed from."""
+def add_changes(folder: Path, step: int, changes: list[str], run: RunDescription) -> None:
+    """Record how the script differs from the checkpoint that the run resumed from, and its present settings."""
     manifest = read(folder)
     assert manifest is not None
     git = source_code.git_state()
-    entry = {"step": step, "differences": changes, "command": sys.argv, "git": git, "hparams": dict(hparams)}
+    entry = {"step": step, "differences": changes, "command": sys.argv, "git": git, "hparams": dict(run.hparams)}
     earlier = manifest.get("changes", [])
     # A process that died before its first checkpoint has recorded the same entry.
     if earlier[-1:] != [_as_json(_redacted(entry))]:
-        _write(folder, {**manifest, "changes": [*earlier, entry]})
+        present = {"data": run.entries["data"], "settings": redact_mapping(run.entries["settings"])}
+        _write(folder, {**manifest, **present, "changes": [*earlier, entry]})
 
 
 def update(folder: Path, **entries: Any) -> None:
     """Set entries of the manifest. Disk errors are ignored: the next checkpoint reports them, with the repair."""
     with contextlib.suppress(OSError):
-        if (manifest := read(folder)) is not None:
+        if (manifest := read(folder)) is not None and manifest != manifest | entries:
             _write(folder, {**manifest, **entries})
 
 
@@ -138,25 +182,38 @@ def _write_descriptions(folder: Path, run: RunDescription, paths: Mapping[str, P
         target = folder / (SOURCE if is_ours else _FALLBACK_NAME.format(SOURCE))
         source_code.copy(target, None if isinstance(run.source, bool) else run.source)
     # The manifest goes before the files that it lists, so that the next process knows which files it may replace.
-    manifest = {
+    _write(folder, _new(run.hparams, run.start_from, run.entries, [path.name for path in paths.values()]))
+    if PIPELINE in paths:
+        write_bytes(paths[PIPELINE], encodable(redact(run.pipeline)).encode() + b"\n")
+    if PARAMETERS in paths:
+        write_bytes(paths[PARAMETERS], _parameter_table(run.modules).encode())
+
+
+def _new(
+    hparams: Mapping[str, Any], start_from: PathLike | None, entries: Mapping[str, Any], files: list[str]
+) -> dict[str, Any]:
+    return {
         "format": FORMAT,
         "version": VERSION,
         "command": sys.argv,
         "git": source_code.git_state(),
         "processes": ranks.world_size(),
-        "hparams": dict(run.hparams),
-        "start_from": None if run.start_from is None else str(run.start_from),
+        "threads": torch.get_num_threads(),
+        "hparams": dict(hparams),
+        "start_from": None if start_from is None else str(start_from),
         "changes": [],
-        "files": [path.name for path in paths.values()],
+        "files": files,
         "python": platform.python_version(),
         "platform": platform.platform(),
         "packages": {**_package_versions(), "torchpipe": __version__},
+        **entries,
+        "settings": redact_mapping(entries["settings"]),
     }
-    _write(folder, manifest)
-    if PIPELINE in paths:
-        write_bytes(paths[PIPELINE], encodable(redact(run.pipeline)).encode() + b"\n")
-    if PARAMETERS in paths:
-        write_bytes(paths[PARAMETERS], _parameter_table(run.modules).encode())
+
+
+def as_written(hparams: Mapping[str, Any], start_from: PathLike | None, entries: Mapping[str, Any]) -> dict[str, Any]:
+    """The manifest that a new run in this process would have."""
+    return dict(_as_json(_redacted(_new(hparams, start_from, entries, []))))
 
 
 def _write(folder: Path, manifest: dict[str, Any]) -> None:
@@ -172,14 +229,14 @@ def _redacted(entry: Any) -> Any:
         clean["command"] = redact_command(entry["command"])
     if "changes" in entry:
         clean["changes"] = list(map(_redacted, entry["changes"]))
-    return clean | redact_mapping({key: value for key, value in clean.items() if key != "packages"})
+    return clean | redact_mapping({key: value for key, value in clean.items() if key not in _NOT_REDACTED})
 
 
 def _as_json(value: Any) -> Any:
     """``value`` for strict JSON, which has no infinity, no NaN and no invalid Unicode."""
     if isinstance(value, dict):
         return {encodable(key): _as_json(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, (list, tuple)):
         return [_as_json(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)

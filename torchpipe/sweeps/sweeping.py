@@ -1,0 +1,123 @@
+"""``tp.sweep``: one run for each point of a grid."""
+
+import contextlib
+import inspect
+import traceback
+from typing import Any
+
+from torchpipe.distributed import ranks
+from torchpipe.report.sweep_progress import SweepProgress
+from torchpipe.storage.files import PathLike
+from torchpipe.storage.remote import join, url_of
+from torchpipe.storage.run_folder import RunDir
+from torchpipe.sweeps.grid import Grid, points_of
+from torchpipe.sweeps.member import Build, Member, Result, UnfitBuild
+from torchpipe.sweeps.runs import Runs
+from torchpipe.sweeps.workers import Outcomes, in_workers
+from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.tracebacks import in_place_of_traceback, short_traceback
+
+
+@short_traceback
+def sweep(
+    build: Build, grid: Grid, *, run_dir: RunDir | PathLike | None = None, executor: Any = None, progress: bool = True
+) -> Runs:
+    """Run ``build(**point)`` for each point of a grid. Each member equals its run alone after ``tp.seed``.
+
+    A member that fails does not stop the others. The failures are raised at the end as an ``ExceptionGroup``, whose
+    attribute ``runs`` has the members that finished.
+
+    Args:
+        build: Returns a new Loop. Before each call, ``tp.seed`` gets the point's ``"seed"``, or 0. ``build`` gets that
+            key only if it takes it. An argument named ``run_dir`` gets the member's RunDir, or None.
+        grid: A mapping from keys to lists of values, for all their combinations; or a list of points.
+        run_dir: A folder or URL, in which each member gets a folder that is named by its point. The same call then
+            resumes the sweep, and a larger grid trains only what is new. A :class:`RunDir` passes its options on.
+        executor: A ``concurrent.futures.Executor``, or Dask's or submitit's, whose workers run the members.
+        progress: Whether to show the sweep's progress. The members show none.
+
+    Example::
+
+        def build(lr):
+            net = torch.nn.Linear(6, 3)
+            opt = torch.optim.SGD(net.parameters(), lr)
+            return tp.recipe(net, (x, y), optimizer=opt, criterion=torch.nn.CrossEntropyLoss(), epochs=2)
+
+        runs = tp.sweep(build, {"lr": [0.01, 0.1], "seed": range(2)})
+        assert runs.best("train/loss", over="seed") == {"lr": 0.1}
+    """
+    if not callable(build):
+        raise PipelineError(
+            f"sweep takes a function that returns a new Loop, and then a grid, not {short_repr(build)}."
+        )
+    root = run_dir if run_dir is None or isinstance(run_dir, RunDir) else RunDir(run_dir)
+    if root is not None and root.path.is_file():
+        raise PipelineError(f"run_dir={str(root)!r} is a file. Name a folder.")
+    members = [
+        Member(point, number, root and _subfolder(root, point.folder_name))
+        for number, point in enumerate(points_of(grid))
+    ]
+    signature = inspect.signature(build)
+    for member in members:
+        member.arguments(signature)
+
+    display = SweepProgress(len(members), is_shown=progress and ranks.rank() == 0)
+    outcomes = (
+        _here(build, members, display) if executor is None else in_workers(build, members, executor, display.show)
+    )
+    results: dict[int, Result] = {}
+    failures: dict[int, Exception] = {}
+
+    def finished() -> Runs:
+        return Runs([(members[number], results[number]) for number in sorted(results)], build)
+
+    try:
+        with contextlib.closing(display), contextlib.closing(outcomes):
+            for member, outcome in outcomes:
+                if isinstance(outcome, UnfitBuild):
+                    raise outcome
+                if isinstance(outcome, Exception):
+                    failures[member.number] = outcome
+                else:
+                    results[member.number] = outcome
+                display.end_member(member.point.title, outcome if isinstance(outcome, Exception) else outcome.history)
+        if failures:
+            raise _grouped(failures, members)
+    except BaseException as error:
+        vars(error)["runs"] = finished()
+        if isinstance(error, KeyboardInterrupt):
+            vars(error).pop("__notes__", None)  # the member's note tells of a Loop that the user does not have
+            resumes = " The same call resumes the sweep." if root is not None else ""
+            in_place_of_traceback(error, f"Interrupted after {len(results)} of {len(members)} runs.{resumes}")
+        raise
+    return finished()
+
+
+def _subfolder(root: RunDir, name: str) -> RunDir:
+    options = {key: getattr(root, key) for key in inspect.signature(RunDir).parameters if key != "path"}
+    options["resume"] = True
+    return RunDir(join(url_of(root) or root.path.absolute(), name), **options)
+
+
+def _here(build: Build, members: list[Member], display: SweepProgress) -> Outcomes:
+    for member in members:
+        display.begin_member(member.point.title)
+        try:
+            result = member.run(build, display.logger)
+        except Exception as error:
+            if ranks.world_size() > 1:
+                raise  # the other ranks may be waiting inside this member
+            traceback.clear_frames(error.__traceback__)  # or its model would take the next member's memory
+            yield member, error
+        else:
+            yield member, result
+
+
+def _grouped(failures: dict[int, Exception], members: list[Member]) -> ExceptionGroup[Exception]:
+    numbers = sorted(failures)
+    for number in numbers:
+        failures[number].add_note(f"torchpipe: in the member {members[number].point.title}")
+    resumes = ", and the same call resumes the sweep" if members[0].run_dir is not None else ""
+    message = f"{len(failures)} of {len(members)} runs failed. This error's .runs has the others{resumes}"
+    return ExceptionGroup(message, [failures[number] for number in numbers])
