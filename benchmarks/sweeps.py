@@ -57,26 +57,36 @@ def timed(function, *arguments, clock=time.perf_counter):
     return clock() - started, result
 
 
+def processor_time():
+    """With that of the workers that have ended."""
+    return sum(os.times()[:4])
+
+
 def against_a_for(root, rounds):
     """Wall time, in turns, so it needs two idle cores. The pool's start and end are in its time."""
     build(epochs=1).run()
     ways, numbers = [in_a_for, as_a_sweep, with_two_workers], itertools.count()
     for on_disk in (False, True):
-        times = {way: [] for way in ways}
+        times, work = ({way: [] for way in ways} for _ in range(2))
         for turn in range(rounds):
             curves = []
             for way in ways[:: -1 if turn % 2 else 1]:
+                before = processor_time()
                 seconds, histories = timed(way, root / str(next(numbers)) if on_disk else None)
+                work[way].append(processor_time() - before)
                 times[way].append(seconds)
                 curves.append(list(map(dict, histories)))
             assert curves[0] == curves[1] == curves[2]
-        alone, workers = (
-            statistics.median(ours / theirs for ours, theirs in zip(times[way], times[in_a_for])) for way in ways[1:]
+        alone, workers, alone_work, workers_work = (
+            statistics.median(ours / theirs for ours, theirs in zip(clock[way], clock[in_a_for]))
+            for clock in (times, work)
+            for way in ways[1:]
         )
         print(
             f"16 seeds, {'with' if on_disk else 'without'} run folders: a for takes "
             f"{statistics.median(times[in_a_for]):.2f} s, a sweep {alone:.2f}x (target: at most 1.05), "
-            f"and two workers {workers:.2f}x (target: at most 0.6)"
+            f"and two workers {workers:.2f}x (target: at most 0.6). "
+            f"In processor time, {alone_work:.2f}x and {workers_work:.2f}x"
         )
 
 

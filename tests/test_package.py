@@ -72,7 +72,7 @@ def test_a_batch_and_a_checkpoint_pass_through_few_files(tmp_path):
     batch, checkpoint = paths(tmp_path)
     assert "core/plan.py" in batch and "storage/checkpoint_files.py" in checkpoint
     assert len(batch) <= 12
-    assert len(checkpoint) <= 24
+    assert len(checkpoint) <= 23
 
 
 def test_the_tools_subclass_no_loop():

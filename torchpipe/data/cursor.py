@@ -20,6 +20,12 @@ class Cursor:
     A training Cursor advances the Feed's pass count, as ``for batch in feed`` does.
     An evaluation Cursor leaves no trace in the data, unless it has ``in_loop=False``.
     All ranks must begin each pass together.
+
+    Attributes:
+        batch_size: That of a Feed or a DataLoader.
+        state_dict: Gives the position. It is the reader's own method, and so are the next two.
+        load_state_dict: Goes to a saved position. If the world size has changed, give every rank the state of rank 0.
+        start_over_from: Takes the seed and the pass count from a position in other data.
     """
 
     def __init__(self, data: Any, *, training: bool, in_loop: bool = True) -> None:
@@ -28,6 +34,11 @@ class Cursor:
             self._reader = self._feed._reader(Purpose.TRAINING if training else Purpose.EVALUATION, in_loop=training)
         else:
             self._reader = self._feed._plain_reader()
+        self.state_dict = self._reader.state_dict
+        self.load_state_dict = self._reader.load_state_dict
+        self.start_over_from = self._reader.start_over_from
+        source = self._feed._settings.source
+        self.batch_size = source.batch_size if isinstance(source, DataLoader) else self._feed.batch_size
         self._rank_lengths: list[int | None] = []
         self._description: DataDescription | None = None
 
@@ -70,27 +81,10 @@ class Cursor:
         """Why a pass gave no batch, and the repair."""
         return self._reader.inner.why_empty()
 
-    def batch_size(self) -> int | None:
-        """The batch size of a Feed or a DataLoader."""
-        settings = self._feed._settings
-        return settings.source.batch_size if isinstance(settings.source, DataLoader) else settings.batch_size
-
     def covered(self) -> list[Any]:
         """The objects whose state is saved with the position. Nothing else may restore them."""
         parts = list(data_parts(self._feed))
         return [*parts, *(found for part in parts for found in held_state.find(part=part).values())]
-
-    def state_dict(self) -> dict[str, Any]:
-        """The position, in plain types and tensors. This fetches nothing and needs no live worker."""
-        return self._reader.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go to a saved position. If the world size has changed, give every rank the state of rank 0."""
-        self._reader.load_state_dict(state)
-
-    def start_over_from(self, state: Mapping[str, Any]) -> None:
-        """Take the seed and the pass count from a position in other data, and begin its pass again."""
-        self._reader.start_over_from(state)
 
     def release(self) -> None:
         """Stop the workers and threads that reading started, and keep the position.

@@ -10,7 +10,6 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -33,6 +32,7 @@ _FEW = 32
 _MAX_SORTED_KEYS = 10_000
 _MAX_DEPTH = 8
 _LOADING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "set_epoch")
+_NUMPY_DTYPES = {torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool}
 _SCALARS = (int, float, np.number, np.bool_)
 # The (path, checksum) of columns that runs in this process have changed, as those runs left them.
 # A later run, as from a notebook cell, gets the changed column in a new Feed, and must not take that for an edit.
@@ -176,7 +176,10 @@ def _column_checksum(column: Any) -> str:
 
 def _flatten(value: Any, field: str, budget: int, fields: dict[str, list[Any]]) -> None:
     """Add about ``budget`` of the numbers in ``value`` to ``fields``, as plain values."""
-    if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind not in "OUTV"):
+    if type(value) is tuple and len(value) <= _FEW and field.count("/") <= _MAX_DEPTH:  # the usual batch or sample
+        for number, part in enumerate(value):
+            _flatten(part, f"{field}/{number}", budget, fields)
+    elif isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind not in "OUTV"):
         fields[field].append((tuple(value.shape), _hash_if_bytes(_sampled(value, budget))))
     elif isinstance(value, (str, os.PathLike)):
         fields[field].append(str(os.fspath(value))[:4096])
@@ -223,18 +226,18 @@ def _flatten_rows(rows: Any, field: str, budget: int, fields: dict[str, list[Any
 
 def _sampled(array: Any, budget: int) -> bytes:
     """The bytes of some runs of consecutive elements. Device and memory layout make no difference."""
+    if type(array) is torch.Tensor and array.is_cpu and array.dtype in _NUMPY_DTYPES and array.layout is torch.strided:
+        array = array.numpy(force=True)  # no copy, and NumPy indexes several times as fast
     if isinstance(array, torch.Tensor):
         if array.is_meta or array.layout != torch.strided or array.is_quantized or is_sharded(array):
             return b""
-        array = array if type(array) is torch.Tensor else array.detach().as_subclass(torch.Tensor)
-        if array.is_cpu and (array.itemsize >= 4 or not array.is_floating_point()):
-            array = array.numpy(force=True)  # no copy, and NumPy indexes several times as fast
-    if (size := math.prod(array.shape)) > budget:
-        picked = _rows(size, budget)
-        is_tensor = isinstance(array, torch.Tensor)
-        array = array.take(torch.as_tensor(picked, device=array.device)) if is_tensor else array.flat[picked]
-    if isinstance(array, torch.Tensor):
+        array = array.detach().as_subclass(torch.Tensor)
+        if array.numel() > budget:
+            array = array.take(torch.as_tensor(_rows(array.numel(), budget), device=array.device))
         array = (array.float() if array.is_floating_point() and array.itemsize < 4 else array).numpy(force=True)
+    elif array.size > budget:
+        picked = _rows(array.size, budget)
+        array = array.take(picked) if array.flags.c_contiguous else array.flat[picked]  # `take` would copy the others
     return np.asarray(array, array.dtype.newbyteorder("<")).tobytes()
 
 

@@ -116,7 +116,7 @@ class Loop:
         runner.outputs.is_interrupted = False
         try:
             with runner.boundary.signals.deferred(), contextlib.ExitStack() as stack:
-                folder = stack.enter_context(self._disk.opened(self.run_dir, str(self), self.hparams))
+                folder = stack.enter_context(self._disk.opened(self.run_dir, self.__str__, self.hparams))
                 if more is not None:
                     self._plan(runner.run.epoch + more, None)  # a checkpoint may have said how many are done
                 self._go(stack, folder)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torchpipe.distributed import ranks
@@ -38,7 +38,9 @@ class OnDisk:
         self._preloaded: _Preloaded | None = None
 
     @contextlib.contextmanager
-    def opened(self, run_dir: RunDir | None, pipeline: str, hparams: Mapping[str, Any]) -> Iterator[RunFolder | None]:
+    def opened(
+        self, run_dir: RunDir | None, pipeline: Callable[[], str], hparams: Mapping[str, Any]
+    ) -> Iterator[RunFolder | None]:
         """Lock the run folder during the block, and wait for the uploads at its end. The first call also resumes."""
         folder = self._use(run_dir)
         with contextlib.ExitStack() as stack:
@@ -103,7 +105,9 @@ class OnDisk:
         runner.checkpointer.use(self._folder.checkpoints, run_dir.every)
         return self._folder
 
-    def _open(self, folder: RunFolder, stack: contextlib.ExitStack, pipeline: str, hparams: Mapping[str, Any]) -> None:
+    def _open(
+        self, folder: RunFolder, stack: contextlib.ExitStack, pipeline: Callable[[], str], hparams: Mapping[str, Any]
+    ) -> None:
         """Resume, branch or start from scratch, and write the files that describe the run."""
         settings = folder.settings
         line = "running"
@@ -130,7 +134,7 @@ class OnDisk:
             modules = self._runner.snapshot.objects.modules()
             entries = self._recorded.entries(self._runner)
             description = manifest.RunDescription(
-                pipeline, modules, hparams, settings.source, settings.start_from, entries
+                pipeline(), modules, hparams, settings.source, settings.start_from, entries
             )
             if is_new:
                 weights = {name: plain_weights(module) for name, module in modules.items()}

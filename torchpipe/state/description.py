@@ -200,15 +200,14 @@ def _reader_of_arguments(node: Node[Any]) -> Callable[[], dict[str, Any]]:
     """A function that reads the attributes in which an operator keeps its constructor's arguments."""
     names = argument_names(type(node.op)).union(vars(node.op).get(ARGUMENTS, ()) if node.traits.is_opaque else ())
     names = names.difference(_NOT_OF_OPERATORS, ["n"] if node.traits.counts_inputs else [])
-    cursor = node.cursor if is_pass(node) else None
     # With another world size, another batch size may well be the same run, so the two are not compared.
     size_key = "batch_size" if ranks.world_size() == 1 else f"batch_size on each of {ranks.world_size()} processes"
+    batch_size = {size_key: node.cursor.batch_size} if is_pass(node) else {}
     secrets: dict[str, Any] = {}
 
     def read() -> dict[str, Any]:
         values = plain_among({name: value for name, value in vars(node.live).items() if name in names}) | secrets
-        if cursor is not None:
-            values[size_key] = cursor.batch_size()
+        values |= batch_size
         # A path changes when a run is moved.
         return {name: value for name, value in values.items() if not (isinstance(value, str) and os.sep in value)}
 

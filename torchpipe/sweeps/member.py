@@ -60,7 +60,8 @@ class Member:
         takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
         if "seed" not in signature.parameters and not takes_all:
             arguments.pop("seed", None)
-        if "run_dir" in signature.parameters:
+        asked = signature.parameters.get("run_dir")
+        if asked is not None and (self.run_dir is not None or asked.default is asked.empty):
             arguments.setdefault("run_dir", self.run_dir)
         try:
             signature.bind_partial(**arguments)  # first, since a misspelt key also makes an argument go missing
