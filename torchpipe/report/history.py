@@ -1,5 +1,6 @@
 """History: every number that a run has logged."""
 
+import collections
 import csv
 import math
 import os
@@ -67,9 +68,13 @@ class History(Mapping[str, list[float]]):
     @classmethod
     def _load(cls, run_dir: PathLike, manifest: Mapping[str, Any]) -> Self:
         history = cls()
-        for name, epoch, step, value in read_metrics(run_dir):
+        by_name = collections.defaultdict(list)
+        for row in read_metrics(run_dir):
+            by_name[row[0]].append(row)
+        for name, rows in by_name.items():
             target = history._automatic() if _AUTOMATIC_NAME.fullmatch(name) else history
-            target._add(Record(name, value, "scalar", step, epoch))
+            columns = dict(zip(("names", "epochs", "steps", "values"), zip(*rows)))
+            target._series[name] = {column: array(code, columns[column]) for column, code in _TYPES.items()}
         history.hparams = manifest["hparams"]
         history._note_folder(run_dir)
         directions = manifest.get("directions")
