@@ -7,6 +7,7 @@ from typing import Any, Literal, Self, overload
 import numpy as np
 from torch.utils.data import default_collate
 
+from torchpipe.core.metrics_buffer import split_layer
 from torchpipe.recipes import predict
 from torchpipe.report.history import History
 from torchpipe.storage import manifest
@@ -133,7 +134,9 @@ class Runs(Sequence[History]):
         return list(dict.fromkeys(key for member, _ in self._members for key in member.point.labels))
 
     def _names(self) -> list[str]:
-        return list(dict.fromkeys(name for history in self for name in history))
+        """The logged names, but for those of single layers."""
+        names = dict.fromkeys(name for history in self for name in history)
+        return [name for name in names if not split_layer(name)[1]]
 
     def _check_keys(self, keys: Iterable[str]) -> None:
         if not self._members:
@@ -151,8 +154,9 @@ class Runs(Sequence[History]):
         return list(settings.values())
 
     def _values(self, settings: list[Setting], name: str, by: str, mode: Mode) -> list[list[float]]:
-        if name not in (names := self._names()):
-            raise KeyError(f"No number was logged as {name!r}. There are: {', '.join(map(repr, names)) or 'none'}.")
+        if not any(name in history for history in self):
+            names = ", ".join(map(repr, self._names()))
+            raise KeyError(f"No number was logged as {name!r}. There are: {names or 'none'}.")
         return [[_at_best_epoch(history, name, by, mode) for history in histories] for _, histories in settings]
 
     def __repr__(self) -> str:
