@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torchpipe.distributed import ranks
 from torchpipe.loop.checkpointer import prepare_for_disk
 from torchpipe.loop.runner import Runner
+from torchpipe.loop.settings import RecordedSettings
 from torchpipe.ops.save import SaveNode, saves_among
 from torchpipe.storage import frozen, manifest, reading
 from torchpipe.storage.checkpoint_files import LoadedCheckpoint, State
@@ -29,14 +30,17 @@ class _Preloaded(NamedTuple):
 class OnDisk:
     """Opens the run folder of one Loop, and resumes from it. All ranks call each public method."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, recorded: RecordedSettings) -> None:
+        self._recorded = recorded
         self._runner = runner
         self._run_files = runner.run.files
         self._folder: RunFolder | None = None
         self._preloaded: _Preloaded | None = None
 
     @contextlib.contextmanager
-    def opened(self, run_dir: RunDir | None, pipeline: str, hparams: Mapping[str, Any]) -> Iterator[RunFolder | None]:
+    def opened(
+        self, run_dir: RunDir | None, pipeline: Callable[[], str], hparams: Mapping[str, Any]
+    ) -> Iterator[RunFolder | None]:
         """Lock the run folder during the block, and wait for the uploads at its end. The first call also resumes."""
         folder = self._use(run_dir)
         with contextlib.ExitStack() as stack:
@@ -101,7 +105,9 @@ class OnDisk:
         runner.checkpointer.use(self._folder.checkpoints, run_dir.every)
         return self._folder
 
-    def _open(self, folder: RunFolder, stack: contextlib.ExitStack, pipeline: str, hparams: Mapping[str, Any]) -> None:
+    def _open(
+        self, folder: RunFolder, stack: contextlib.ExitStack, pipeline: Callable[[], str], hparams: Mapping[str, Any]
+    ) -> None:
         """Resume, branch or start from scratch, and write the files that describe the run."""
         settings = folder.settings
         line = "running"
@@ -126,14 +132,18 @@ class OnDisk:
             for text in (line, *(f"changed: {change}" for change in changes)):
                 folder.logs.note(text)
             modules = self._runner.snapshot.objects.modules()
-            description = manifest.RunDescription(pipeline, modules, hparams, settings.source, settings.start_from)
+            entries = self._recorded.entries(self._runner)
+            description = manifest.RunDescription(
+                pipeline(), modules, hparams, settings.source, settings.start_from, entries
+            )
             if is_new:
                 weights = {name: plain_weights(module) for name, module in modules.items()}
                 manifest.describe_new_run(folder.path, description, folder.frozen.select(weights, modules))
             else:
                 manifest.repair(folder.path, description)
+                manifest.update(folder.path, **{key: entries[key] for key in ("limits", "sweep") if key in entries})
             if changes:
-                manifest.add_changes(folder.path, self._runner.run.step, changes, hparams)
+                manifest.add_changes(folder.path, self._runner.run.step, changes, description)
             if is_first and not is_new:
                 for node in self._saves():
                     node.warn_if_missing()
