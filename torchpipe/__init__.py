@@ -28,12 +28,13 @@ from torchpipe.pytorch import (
     Optimize,
     PerUpdate,
     Schedule,
+    SkipSpikes,
     UpdateGradScaler,
     ZeroGrad,
 )
 from torchpipe.report.comparing import compare
 from torchpipe.report.history import History
-from torchpipe.steps import Step
+from torchpipe.steps import Step, WholeBatch
 from torchpipe.storage.reading import load_checkpoint
 from torchpipe.storage.run_folder import RunDir
 from torchpipe.upgrade import pickles as _pickles
@@ -49,7 +50,7 @@ if TYPE_CHECKING:
     from torchpipe import models as models
     from torchpipe import recipes as recipes
     from torchpipe import testing as testing
-    from torchpipe.diagnose import check, find_learning_rate, profile
+    from torchpipe.diagnose import check, explain, find_learning_rate, profile
     from torchpipe.models import seed
     from torchpipe.recipes import evaluate, fit, predict, recipe
     from torchpipe.sweeps import Runs, diff, sweep
@@ -62,6 +63,7 @@ _LOADED_ON_FIRST_USE = {
     "check": "diagnose",
     "diff": "sweeps",
     "evaluate": "recipes",
+    "explain": "diagnose",
     "find_learning_rate": "diagnose",
     "fit": "recipes",
     "predict": "recipes",
@@ -114,6 +116,7 @@ __all__ = [
     "Save",
     "Schedule",
     "Select",
+    "SkipSpikes",
     "Split",
     "Stateful",
     "Std",
@@ -128,6 +131,7 @@ __all__ = [
     "Unfreeze",
     "UpdateGradScaler",
     "Watch",
+    "WholeBatch",
     "Worst",
     "ZeroGrad",
     "__version__",
@@ -140,6 +144,7 @@ __all__ = [
     "diff",
     "distributed",
     "evaluate",
+    "explain",
     "find_learning_rate",
     "fit",
     "flow",

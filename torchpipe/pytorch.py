@@ -6,6 +6,7 @@ from torchpipe.optim.gradients import Backward, Detach, ZeroGrad
 from torchpipe.optim.optimize import Optimize, UpdateGradScaler
 from torchpipe.optim.per_update import PerUpdate
 from torchpipe.optim.schedule import Schedule
+from torchpipe.optim.skip_spikes import SkipSpikes
 
 __all__ = [
     "EMA",
@@ -16,6 +17,7 @@ __all__ = [
     "Optimize",
     "PerUpdate",
     "Schedule",
+    "SkipSpikes",
     "UpdateGradScaler",
     "ZeroGrad",
 ]

@@ -54,6 +54,9 @@ class CompiledBackend:
         step = self._feeding.get(backward)
         return loss if step is None else step.hand_over_gradients(loss)
 
+    def with_graph(self, step: int, loss: Any) -> Any:
+        return self.steps[step].with_graph(loss)
+
     def fused_step(self, optimize: int, optimizer: Optimizer) -> Callable[[Tensor | None], None] | None:
         return self._optimizers[optimize].prepare(optimizer)
 

@@ -24,11 +24,12 @@ from torchpipe.compile.torch_private.dynamo import is_graph_break, traced_code
 from torchpipe.compile.verify import Fallback, first_line
 from torchpipe.compile.watched_methods import WatchedMethods
 from torchpipe.core.context import Scope, traced
+from torchpipe.core.direct_loss import DirectLoss
 from torchpipe.core.node import Node, Role
 from torchpipe.core.plan import Plan
 from torchpipe.core.read_outputs import keys_read, only_keys
 from torchpipe.core.reduction_watch import is_scalar
-from torchpipe.core.update import LossNode, UpdateNode
+from torchpipe.core.update import LossNode
 from torchpipe.ops.flow import pick
 from torchpipe.ops.steps import StepNode
 from torchpipe.utils.errors import PipelineError, warn
@@ -98,7 +99,7 @@ class CompiledStep:
         self.backward: LossNode[Any] | None = None
         self.selects: tuple[Any, ...] | None = None
         self._warned = self._has_side_effects = False
-        self._early_zero_grads: list[UpdateNode[Any]] = []
+        self._direct = DirectLoss(node, plan.nodes)
         self._gradients: JointGradients | None = None
         self._partial_reason: str | None = None
         self._grad_output: Tensor | None = None
@@ -130,21 +131,15 @@ class CompiledStep:
         if self.scope.device.type not in ("cpu", "cuda"):
             return f"compiling works on the CPU and on CUDA, and not on {self.scope.device.type}"
         backwards = [backward for update in plan.updates for backward in update.backwards]
-        fed = [backward for backward in backwards if node in backward.path.steps]
+        fed = self._direct.backwards
         if len(fed) > 1 or any(backward.retains_graph for backward in fed):
             return "several Backwards share its graph. Add the losses up, or give each Backward a Step of its own"
         if any(backward.op.create_graph for backward in fed):
             return "its Backward has create_graph=True, and a compiled graph cannot be differentiated twice"
         self._others_follow = any(other not in fed and other.number > node.number for other in backwards)
         if fed:
-            self.backward = backward = fed[0]
-            between = plan.nodes[node.number + 1 : backward.number]
-            is_direct = backward.condition is node.condition and backward.op.gradient is None
-            if is_direct and not any(map(_may_use_graph, between)):
-                self.selects = backward.path.selections()
-            self._early_zero_grads = [
-                zero for zero in backward.updates[0].zero_grads if zero in between and zero.condition is node.condition
-            ]
+            self.backward = fed[0]
+            self.selects = None if any(map(_may_use_graph, self._direct.between)) else self._direct.selects
         return None
 
     def hand_over_gradients(self, loss: Tensor) -> Tensor | None:
@@ -154,10 +149,9 @@ class CompiledStep:
             return loss
         return None if gradients_at_hand.deposit(self.backward, self._buffers) else gradients_at_hand.attached()
 
-    def take_gradients(self) -> JointGradients | None:
-        """The gradients that came with the latest output, for a caller that adds them up itself."""
+    def with_graph(self, loss: Any) -> Any:
         gradients, self._gradients = self._gradients, None
-        return gradients
+        return loss if gradients is None or gradients.loss is not loss else gradients.attached()
 
     def run(self, data: Any) -> Any:
         self._gradients = None
@@ -285,8 +279,8 @@ class CompiledStep:
             self._has_side_effects = True
             return graph.traced(*inputs)
         grad_output = None if graph.loss is None else self._next_grad_output()
-        for zero in () if grad_output is None or self.scope.in_closure else self._early_zero_grads:
-            zero.act_without_input()  # or two sets of gradients would be held at once
+        if grad_output is not None:
+            self._direct.clear_gradients()
         if graph.compiled is None:
             wanted = None if (own := self._wanted()) is None else set(own)
             lengths = graph.lengths(inputs)
@@ -403,7 +397,7 @@ def _may_use_graph(node: Node[Any]) -> bool:
     if node.is_reduced or node.role is Role.ACCUMULATOR:
         return False
     has_condition = node.traits.conditional and node.traits.returns_branch_output  # an If calls the user's function
-    return node.traits.is_opaque or has_condition or node.role in (Role.STEP, Role.BACKWARD, Role.OPTIMIZE, Role.SCALER)
+    return node.traits.is_opaque or has_condition
 
 
 def _fallback_in(error: BaseException | None) -> BaseException | None:

@@ -15,7 +15,7 @@ from torchpipe.core.context import Scope
 from torchpipe.core.item_counts import ItemCount, item_count
 from torchpipe.core.reduction_watch import ReductionWatch, is_scalar
 
-_FIELDS = 4
+_FIELDS = 3
 _UNKNOWN, _MEAN, _OF_LABELS, _SUM = range(4)
 _watch: ContextVar[ReductionWatch | None] = ContextVar("torchpipe_reductions", default=None)
 
@@ -35,15 +35,15 @@ def add_counts(module: GraphModule) -> list[int]:
 
 
 def counted_fields(scalar: Tensor) -> tuple[Any, ...]:
-    """The kind of count, its terms, and its two tensors. A graph can return only tensors and whole numbers."""
+    """The kind of count, its terms, and its total weight. A graph can return only tensors and whole numbers."""
     watch = _watch.get()
     count = item_count(scalar if watch is None else watch.twin_of(scalar))
     if count is None:
-        return _UNKNOWN, 0, None, None
+        return _UNKNOWN, 0, None
     kind = _SUM if count.is_sum else _OF_LABELS if count.are_labels else _MEAN
     if isinstance(count.terms, (int, torch.SymInt)):
-        return kind, count.terms, count.counted, count.of_all_means
-    return kind, 1, torch.full((), count.total, dtype=torch.float64, device=scalar.device), count.of_all_means
+        return kind, count.terms, count.counted
+    return kind, 1, torch.full((), count.total, dtype=torch.float64, device=scalar.device)
 
 
 def watched(forward: Kernel) -> Kernel:
@@ -65,8 +65,8 @@ def note_counts(scope: Scope, scalars: list[int], results: Sequence[Any]) -> Seq
     end = len(results) - _FIELDS * len(scalars)
     outputs = list(results[:end])
     for start, index in zip(range(end, len(results), _FIELDS), scalars):
-        kind, terms, counted, of_all_means = results[start : start + _FIELDS]
-        count = ItemCount(terms, counted, kind == _OF_LABELS, kind == _SUM, of_all_means) if kind else None
+        kind, terms, counted = results[start : start + _FIELDS]
+        count = ItemCount(terms, counted, kind == _OF_LABELS, kind == _SUM) if kind else None
         if outputs[index].requires_grad:  # the count is noted on an autograd node, and all outputs may share one
             with torch.enable_grad():
                 outputs[index] = outputs[index].clone()

@@ -84,6 +84,11 @@ class Run:
         return self.step if self.trains else self.evaluated
 
     @property
+    def attempts(self) -> int:
+        """The updates so far, with the dropped ones."""
+        return max(self.updates.values(), default=0) + self.skipped
+
+    @property
     def has_all_updates(self) -> bool:
         if self.update_limit is None or max(self.updates.values(), default=0) < self.update_limit:
             return False
@@ -100,7 +105,10 @@ class Run:
         self.settle()
         names = [plan.guard.spoiled_state() for plan in self.plans if plan.guard is not None]
         for name in filter(None, itertools.chain(*gather(names))):
-            raise spoiled_state_error(max(self.updates.values(), default=1) + self.skipped - 1, name)
+            raise NonFiniteError(
+                f"After {self.attempts} updates, {name!r} is not finite, although their gradients were. Nothing was "
+                "written. Lower the learning rate, or scale the inputs down."
+            )
 
     @contextlib.contextmanager
     def own_rng(self) -> Iterator[None]:
@@ -274,6 +282,9 @@ class Scope(Context):
         traced_indices: ``indices`` for a compiled Step, whose tracer cannot follow ``rows``.
         tokens: The number of tokens in the batch, if its loss is a mean over tokens. It may be a tensor on the device.
         counts_loss_items: A loss is weighted by what it is a mean over, and not by the batch's size.
+        in_slices: A Step is running on a slice of its batch.
+        wants_plain_steps: Steps are neither compiled nor sliced.
+        is_output_dropped: Nothing reads what the chain returns for a batch.
         may_drop_updates: The chain has a gradient scaler, or a PerUpdate that may return SKIP.
         update_limit: No optimizer steps more often than this in the present pass.
         in_closure: A closure is running the Step again, so nothing is logged or accumulated.
@@ -304,7 +315,7 @@ class Scope(Context):
         self.traced_indices: torch.Tensor | None = None
         self.tokens: Any = None
         self.counts_loss_items = True
-        self.may_drop_updates = False
+        self.may_drop_updates = self.in_slices = self.wants_plain_steps = self.is_output_dropped = False
         self.update_limit: int | None = None
         self.in_batch = self.in_closure = self.is_padding = self.is_dropped = False
 
@@ -394,15 +405,6 @@ class Traced:
 
 
 traced = Traced()
-
-
-def spoiled_state_error(update: int, name: str) -> NonFiniteError:
-    error = NonFiniteError(update)
-    error.args = (
-        f"After update {update}, {name!r} is not finite, although the gradients were. Nothing was written. "
-        "Lower the learning rate, or scale the inputs down.",
-    )
-    return error
 
 
 def needs_all_ranks(node: RunningNode) -> PipelineError:

@@ -31,6 +31,7 @@ class FiniteGuard:
 
     def __init__(self, scope: Scope, updates: list[Update], modules: Callable[[], list[nn.Module]]) -> None:
         self.is_on = not scope.run.trial
+        self.reads_at_once = False
         self.hold: Tensor | None = None
         self._scope = scope
         self._updates = updates
@@ -82,7 +83,7 @@ class FiniteGuard:
             return None
         if gradients[0].is_meta:
             return None
-        if can_hold_back and scope.device.type not in devices.READ_WITHOUT_SYNC:
+        if can_hold_back and not self.reads_at_once and scope.device.type not in devices.READ_WITHOUT_SYNC:
             return self._check_on_device(update, gradients)
         self.verify()
         norm = total_norm(local_values(gradients)).item()
@@ -129,7 +130,9 @@ class FiniteGuard:
         for update in self._updates:
             update.drop_gradients()
         self.hold = None
-        return NonFiniteError(journal.number, journal.describe(), journal, is_late)
+        error = NonFiniteError(f"Update {journal.number} ({journal.describe()}) has a gradient that is not finite.")
+        error.journal, error.is_late = journal, is_late
+        return error
 
     def spoiled_state(self) -> str | None:
         """The name of a weight or buffer that training has made non-finite, which a finite gradient can do too."""

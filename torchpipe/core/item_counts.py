@@ -24,14 +24,12 @@ class ItemCount(NamedTuple):
         counted: Their total weight, where some are ignored or weighted. It stays on its device.
         are_labels: ``counted`` is a number of labels.
         is_sum: The loss is no mean, but a sum over the batch.
-        of_all_means: If the loss adds several means up, the total weight of each.
     """
 
     terms: float
     counted: Tensor | None = None
     are_labels: bool = False
     is_sum: bool = False
-    of_all_means: Tensor | None = None
 
     @property
     def total(self) -> Any:
@@ -58,16 +56,7 @@ def item_count(loss: Tensor) -> ItemCount | None:
     count = main.count
     if main.is_division and count.counted is not None:  # `clamp(min=1)` gives a batch without items the divisor 1
         count = count._replace(counted=count.counted.where((count.counted > 1) | (loss.detach() != 0), 0))
-    if len(means) == 1:
-        return count
-    totals = [_as_tensor(each.count.total, loss.device) for each in means]
-    return count._replace(of_all_means=torch.stack(totals))
-
-
-def _as_tensor(total: Any, device: torch.device) -> Tensor:
-    if isinstance(total, Tensor):
-        return total.to(device, widest_float(device))
-    return torch.full((), total, dtype=widest_float(device), device=device)
+    return count
 
 
 def count_of_labels(labels: Tensor, ignore_index: int, class_weights: Tensor | None = None) -> ItemCount:

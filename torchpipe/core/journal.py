@@ -42,7 +42,7 @@ class Journal:
     def __init__(self, update: Any, is_whole: bool = True) -> None:
         run = update.scope.run
         self.update = update
-        self.number = max(run.updates.values(), default=0) + run.skipped
+        self.number = run.attempts
         self.epoch = run.epoch
         self.is_whole = is_whole
         self.micro_batches: list[MicroBatch] = []

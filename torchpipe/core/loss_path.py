@@ -15,6 +15,8 @@ class ModelNode(Node[Op]):
         wants_graph: Autograd is on in its forward.
         sums_loss: Its criterion has ``reduction="sum"``.
         counts_items: A node downstream asks for the item count of its loss.
+        slices: The SlicedStep that runs it, under ``micro_batch``.
+        summed_gradients: The SummedGradients that came with its latest output, if that was computed in slices.
     """
 
     role = Role.STEP
@@ -23,6 +25,8 @@ class ModelNode(Node[Op]):
     device: Device | None
     precision: str | None
     wants_graph = sums_loss = counts_items = False
+    slices: Any = None
+    summed_gradients: Any = None
 
     def unseen_item_count(self) -> ItemCount | None:
         """The item count of a loss whose graph shows none. None if the batch's size stands for it."""

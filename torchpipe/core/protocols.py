@@ -52,6 +52,9 @@ class Backend(Protocol):
     def loss_to_differentiate(self, backward: int, loss: Tensor) -> Tensor | None:
         """The tensor to call ``backward`` on, or None if the parameters have their gradients already."""
 
+    def with_graph(self, step: int, loss: Any) -> Any:
+        """A Step's latest loss, with an autograd graph that leads to the parameters."""
+
     def fused_step(self, optimize: int, optimizer: Optimizer) -> Callable[[Tensor | None], None] | None:
         """The function that steps an optimizer unless its ``found_inf`` flag is set, or None if there is none."""
 

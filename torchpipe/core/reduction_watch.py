@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from torchpipe.core.item_counts import reductions
 from torchpipe.utils.nested import detach
 
 # In evaluation these layers have a fast path, which they leave while any TorchFunctionMode is on.
@@ -36,9 +37,14 @@ class ReductionWatch(TorchFunctionMode):
         """The scalar's twin, or the scalar itself if it has none."""
         return self._twins.get(id(scalar), (scalar, scalar))[1]
 
-    def with_node(self, node: Any) -> Tensor | None:
-        """The scalar that an autograd node has made."""
-        return next((twin for _, twin in self._twins.values() if twin.grad_fn is node), None)
+    def first_to_include(self, nodes: list[Any]) -> list[tuple[Tensor, Tensor]]:
+        """For each of these reductions, the first scalar that adds it up, with its twin. Each scalar comes once."""
+        left, found = set(nodes), []
+        for scalar, twin in self._twins.values() if len(left) > 1 else ():
+            if own := left.intersection(each.node for each in reductions(twin.grad_fn)):
+                left -= own
+                found.append((scalar, twin))
+        return [] if left else found
 
     @property
     def has_twins(self) -> bool:

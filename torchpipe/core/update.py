@@ -179,6 +179,7 @@ class Update:
         updates_scaler: The gradient scaler is updated after its last Optimize.
         items: The item count of this batch in this process.
         counted_fraction: The fraction of those items that counts, if that is known only on the device.
+        retries_first_step: An optimizer that runs out of memory at its first step gets a second try.
         is_sum: This batch's loss is a sum.
         journal: The inputs from which the present gradients were computed.
         has_finite_norm: Clipping has read the gradients' norm, and nothing has changed them since.
@@ -205,7 +206,7 @@ class Update:
         self.items: float = 0
         self.counted_fraction: Tensor | None = None
         self.stepped: list[UpdateNode[Any]] = []
-        self.is_sum = self.has_finite_norm = False
+        self.is_sum = self.has_finite_norm = self.retries_first_step = False
         self.found_inf: Tensor | None = None
         self.micro_batch: MicroBatch | None = None
         self._journal: Journal | None = None
@@ -377,10 +378,10 @@ class Update:
         scope = self.scope
         if scope.run.first_dropped is None:
             scope.run.first_dropped = self.journal.number
-        for undo in scope.run.on_drop:
-            undo(self)
         if not self.stepped:
             scope.guard.restore_buffers()
+        for undo in scope.run.on_drop:
+            undo(self)
         for parameter in self.parameters():
             parameter.grad = None
         scope.run.skipped += 1

@@ -12,6 +12,7 @@ from torchpipe.data.feed import Feed
 from torchpipe.data.readers.position import Purpose
 from torchpipe.data.table import length_of
 from torchpipe.distributed import ranks
+from torchpipe.utils.state_dicts import has_state
 
 
 class Cursor:
@@ -96,6 +97,11 @@ class Cursor:
             self._feed._restore_epochs()
         if self._description is not None:
             self._description.end_run()
+
+
+def reads_once(data: Any) -> bool:
+    """Whether a batch that is read from an Epoch's data cannot be read again."""
+    return any(isinstance(part, Iterator) and not has_state(part) for part in data_parts(data))
 
 
 def data_parts(data: Any) -> Iterator[Any]:

@@ -16,11 +16,11 @@ from torchpipe.core.outline import label_of
 from torchpipe.core.plan import Probe
 from torchpipe.core.protocols import Batch, Call, Data
 from torchpipe.core.update import Update, is_update_node
+from torchpipe.data.cursor import reads_once
 from torchpipe.diagnose import call_checks, model_checks
-from torchpipe.diagnose.dry_run import DryRun, DryRunData, is_one_shot, last_batch_size
+from torchpipe.diagnose.dry_run import DryRun, DryRunData, last_batch_size
 from torchpipe.diagnose.findings import Diagnosed, Finding, layer_names, listing, name_of, parameter_names, shape_of
 from torchpipe.diagnose.invariants import Invariants
-from torchpipe.utils.nonfinite import is_finite
 from torchpipe.diagnose.report import Report
 from torchpipe.diagnose.unsaved import UnsavedValues
 from torchpipe.diagnose.watch import CallWatcher
@@ -34,6 +34,7 @@ from torchpipe.utils.devices import named_roots
 from torchpipe.utils.errors import PipelineError, TorchpipeWarning, origin_of, whole_number
 from torchpipe.utils.modules import autograd_nodes, eagerly, layer_paths, parameters_of
 from torchpipe.utils.nested import tensors
+from torchpipe.utils.nonfinite import GUARD, Origin, is_finite
 from torchpipe.utils.reprs import short_repr
 
 
@@ -96,7 +97,7 @@ class _CheckProbe(Probe):
         self._name_parts(epochs)
         self._add_all(model_checks.unregistered(self.layers))
         self.loose = model_checks.LooseTensors(self.layers)
-        if one_shot := [epoch.plan.scope.name for epoch in epochs if is_one_shot(epoch.op.data)]:
+        if one_shot := [epoch.plan.scope.name for epoch in epochs if reads_once(epoch.op.data)]:
             note = (
                 f"No batch was run: the data of {listing(map(repr, one_shot))} is an iterator, which cannot be put "
                 "back. Check an Epoch over a list of a few batches, or give a Feed the generator function itself."
@@ -215,7 +216,11 @@ class _CheckProbe(Probe):
 
     def _check_loss(self, loss: Tensor, node: Node[Any]) -> None:
         if node.scope.size and not is_finite(loss):
-            self._add(self.watcher.tracer.blame_value(loss, name_of(node.source or node)))
+            unseen = Origin(name_of(node.source or node), "It gives NaN or infinity", f"{GUARD}.")
+            origin = self.watcher.tracer.origin(loss) or unseen
+            self._add(
+                Finding("non-finite", origin.part, f"{origin.how}, and so the loss is not finite.", origin.repair)
+            )
 
     def _check_gradients(self, update: Update) -> None:
         if update.scope.size:
@@ -225,7 +230,16 @@ class _CheckProbe(Probe):
         if update.scaling.is_enabled:
             return  # a gradient scaler overflows on purpose, to find its scale
         if broken := [self.parameters.get(p, "a parameter") for p, grad in gradients.items() if not is_finite(grad)]:
-            self._add(self.watcher.tracer.blame_gradient(listing(map(repr, broken))))
+            part, name = self.watcher.tracer.first_site or ("the backward pass", "loss")
+            problem = (
+                f"The loss is finite, but the gradient through its call of {name} is not, and that reaches "
+                f"{listing(map(repr, broken))}."
+            )
+            repair = (
+                "sqrt, pow, log, norm and std have no finite slope at 0, even in the branch that torch.where drops. "
+                "Clamp the input, or add an epsilon inside, as in (x + 1e-8).sqrt()."
+            )
+            self._add(Finding("non-finite", part, problem, repair))
 
     def _check_parameters(self, nodes: list[Node[Any]], rollback: Rollback) -> None:
         changed = rollback.has_changed

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from torchpipe.core.operation import Operation
 from torchpipe.core.plan import Probe
 from torchpipe.core.protocols import Batch
-from torchpipe.data.cursor import Cursor, data_parts
+from torchpipe.data.cursor import Cursor, data_parts, reads_once
 from torchpipe.data.feed import Feed
 from torchpipe.data.table import is_indexed, length_of
 from torchpipe.distributed import ranks
@@ -50,7 +50,7 @@ class DryRun:
             self.runner.go(one_epoch=True)
 
     @contextlib.contextmanager
-    def undone(self) -> Iterator[Rollback]:
+    def undone(self, is_alone: bool = True) -> Iterator[Rollback]:
         """Restore whatever the block changes, and mute the summary writers in the user's code."""
         parts = [part for epoch in self.epochs for part in data_parts(epoch.op.data)]
         functions = [part for part in parts if isinstance(part, (types.FunctionType, types.MethodType))]
@@ -67,7 +67,7 @@ class DryRun:
                 elif not isinstance(found, type) and hasattr(type(found), "add_scalar"):
                     _mute(found, rollback)
             # Each rank runs alone, so that none waits for a rank whose run has failed.
-            with ranks.alone():
+            with ranks.alone() if is_alone else contextlib.nullcontext():
                 yield rollback
 
 
@@ -114,13 +114,8 @@ def _is_stream(part: Any) -> bool:
     return not isinstance(part, (Feed, DataLoader)) and not is_indexed(part) and hasattr(part, "__iter__")
 
 
-def is_one_shot(data: Any) -> bool:
-    """Whether a batch that is read from ``data`` would be lost to the real run."""
-    return any(isinstance(part, Iterator) and not has_state(part) for part in data_parts(data))
-
-
 def check_can_be_reread(epoch: Any) -> None:
-    if is_one_shot(epoch.data):
+    if reads_once(epoch.data):
         raise PipelineError(
             f"The data of {epoch.name!r} is an iterator, and the batches that are read could not be put back.",
             "Give a Feed the generator function itself, or any object whose __iter__ starts afresh.",

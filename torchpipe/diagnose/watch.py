@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from torchpipe.core.context import current
 from torchpipe.diagnose import call_checks
 from torchpipe.diagnose.findings import Diagnosed, Finding, shape_of
-from torchpipe.utils.nonfinite import NonFiniteTracer, Origin
 from torchpipe.utils.nested import tensors
+from torchpipe.utils.nonfinite import NonFiniteTracer, Origin
 from torchpipe.utils.torch_private import own_modules, own_parameters, view_base
 
 _SUBTRACTIONS = ("sub", "subtract", "rsub")

@@ -11,9 +11,11 @@ from torchpipe.core.node import SKIP
 from torchpipe.core.plan import Plan
 from torchpipe.core.protocols import Batch, Data
 from torchpipe.data import readers
+from torchpipe.loop.batch_undo import BatchUndo
 from torchpipe.loop.checkpointer import Checkpointer
 from torchpipe.loop.modes import Mode
 from torchpipe.report.outputs import Outputs
+from torchpipe.utils import rng_state
 from torchpipe.utils.batches import holds_tokens, samples_in
 from torchpipe.utils.errors import PipelineError, note_origin
 from torchpipe.utils.reprs import short_repr
@@ -132,6 +134,8 @@ class Pass:
         limit: The number of batches. Training wraps round the data to get that many.
         size: Gives a batch's item count.
         counts_updates: The pass is cut short once the run has all its updates.
+        undo: Notes what each batch may change, if an error is to lead to a checkpoint.
+        unread: Holds the number of batches that the data gives again before the next one, after such a checkpoint.
     """
 
     def __init__(
@@ -142,7 +146,11 @@ class Pass:
         limit: int | None,
         size: Callable[[Any], Any] | None,
         counts_updates: bool,
+        undo: BatchUndo | None,
+        unread: list[int],
     ) -> None:
+        self.undo = undo
+        self.unread = unread
         self.plan = plan
         self.scope = plan.scope
         self.data = data
@@ -207,6 +215,14 @@ class Pass:
                 self._cut()
                 return
             try:
+                if self.unread[0]:
+                    with rng_state.preserved():
+                        batches = batches or boundary.open(scope, data)
+                        while self.unread[0]:
+                            next(batches, None)
+                            self.unread[0] -= 1
+                if self.undo is not None:
+                    self.undo.before_fetch(is_first=batches is None)
                 batches = batches or boundary.open(scope, data)
                 boundary.signals.phase = fetching
                 batch = next(batches, None)
@@ -217,6 +233,8 @@ class Pass:
                 raise
             if batch is not None:
                 just_wrapped = False
+                if self.undo is not None:
+                    self.undo.before_batch()
                 yield batch
             elif not self.wraps:
                 return

@@ -122,7 +122,9 @@ class _Search:
 
     def _halve(self, micro_batch: MicroBatch, rows: list[int], found: list[tuple[MicroBatch, list[int]]]) -> None:
         before, middle = len(found), len(rows) // 2
-        can_be_cut = all(new is not old for new, old in zip(self._rows(micro_batch, rows[:1]), micro_batch.inputs.values()))
+        can_be_cut = all(
+            new is not old for new, old in zip(self._rows(micro_batch, rows[:1]), micro_batch.inputs.values())
+        )
         for half in (rows[:middle], rows[middle:]) if middle and can_be_cut else ():
             if len(found) < MOST_CULPRITS and self._is_bad(self._size(micro_batch, half)):
                 self._halve(micro_batch, half, found)

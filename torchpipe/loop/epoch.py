@@ -1,7 +1,7 @@
 """Epoch: one pass of a chain over data."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 from torch import nn
 from torch.utils.data import DataLoader
@@ -16,6 +16,7 @@ from torchpipe.data.cursor import Cursor
 from torchpipe.data.feed import Feed
 from torchpipe.loop.epoch_node import EpochNode
 from torchpipe.loop.runner import Runner
+from torchpipe.slicing.sliced_step import checked_micro_batch
 from torchpipe.upgrade import pickles
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.errors import PipelineError, warn, whole_number
@@ -38,7 +39,11 @@ class Epoch(Operation):
             gradient accumulation and in means. Without it, a default Step's loss is weighted by what it is a mean
             over, and any other value by the batch's samples.
         compile: Run forward and backward as one compiled graph, and SGD, Adam and AdamW as fused kernels. What cannot
-            be compiled runs eagerly, with one warning.
+            be compiled runs eagerly, with one warning. On CUDA, the whole update is replayed as two CUDA graphs.
+        micro_batch: Run forward and backward on slices of at most this many samples, to save memory. The update, and
+            what each operator sees, are those of the whole batch. ``"auto"`` halves the slices whenever memory runs out.
+            A model whose result slicing would change is refused.
+        split: ``split(batch, n)`` gives the slices of ``n`` samples, for a batch without a first axis of samples.
 
     Example::
 
@@ -47,6 +52,8 @@ class Epoch(Operation):
     """
 
     traits = Traits(is_opaque=False)
+    micro_batch: int | Literal["auto"] | None = None
+    split: Callable[[Any, int], Sequence[Any]] | None = None
     __draws_freely__ = False  # evaluation advances the global RNG state, as a plain loop does
     __asked_train: bool | None = None
     __is_named = False
@@ -62,6 +69,8 @@ class Epoch(Operation):
         batches: int | None = None,
         size: Callable[[Any], Any] | None = None,
         compile: bool = False,
+        micro_batch: int | Literal["auto"] | None = None,
+        split: Callable[[Any, int], Sequence[Any]] | None = None,
     ) -> None:
         if isinstance(pipeline, nn.Module) and isinstance(module, Operation):
             raise PipelineError("The chain comes first: write tp.Epoch(chain, module, data).")
@@ -77,6 +86,10 @@ class Epoch(Operation):
             raise PipelineError(
                 f"size= is a function of the batch, such as its number of tokens, not {short_repr(size)}."
             )
+        if split is not None and (micro_batch is None or not callable(split)):
+            raise PipelineError("split= is a function split(batch, n), which goes with micro_batch=.")
+        self.micro_batch = checked_micro_batch(micro_batch)
+        self.split = split
         self.pipeline = as_operator(pipeline)
         self.module = module
         self.data = data

@@ -8,10 +8,12 @@ from torchpipe.core.frequency import Frequency
 from torchpipe.core.node import Node, Operator, Role, owners
 from torchpipe.core.plan import Plan, Probe
 from torchpipe.core.protocols import Call, Data
-from torchpipe.data.cursor import Cursor
+from torchpipe.data.cursor import Cursor, reads_once
 from torchpipe.data.feed import Feed
 from torchpipe.loop.batch_loop import Pass, StepBoundary
+from torchpipe.loop.batch_undo import BatchUndo
 from torchpipe.loop.modes import Mode
+from torchpipe.slicing.sliced_step import slice_steps
 from torchpipe.state.entries import PassNode
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.errors import PipelineError
@@ -31,6 +33,8 @@ class EpochSettings(Operator, Protocol):
     batches: int | None
     size: Callable[[Any], Any] | None
     compile: bool
+    micro_batch: Any
+    split: Any
     __draws_freely__: bool
 
     @property
@@ -58,6 +62,9 @@ class EpochNode(PassNode[EpochSettings]):
         self.holds = {f"module/{key}" if key else "module": root for key, root in named_roots(op.module).items()}
         self.not_searched = tuple(vars(op))
         self.length: int | None = None
+        self._undo: BatchUndo | None = None
+        self._failed_at: dict[str, Any] | None = None  # the data's position before a batch that was undone
+        self._unread = [0]  # how many batches lie between the cursor's position and the pass's
         self._weighs_by_size = False  # a pass keeps the weighting that it began with
 
     def check(self) -> None:
@@ -72,14 +79,17 @@ class EpochNode(PassNode[EpochSettings]):
         self.scope.name = name = op.name if self._is_named or self.when is None else _DEFAULT_NAMES[self.when]
         self.plan = Plan(op.pipeline, Scope(self.scope.run, name, op.train, op.module))
         self.body = self.plan.root
+        self.plan.scope.is_output_dropped = True
+        self._sliced = slice_steps(self.plan, op.micro_batch, op.split)
         self.output_directions = self.plan.scope.directions
         self.mode = Mode(self.plan, op.__draws_freely__)
         data = repr(op.data) if isinstance(op.data, Feed) else short_repr(op.data)
         length = "" if op.batches is None else f", {op.batches} batches a pass"
         self.label = f"{type(op).__name__} {name!r}: {short_repr(op.module)} on {data}{length}"
 
-    def connect(self, boundary: StepBoundary, probe: Probe) -> None:
+    def connect(self, boundary: StepBoundary, probe: Probe, mark_variables: Callable[[bool], Any]) -> None:
         """Join a Loop."""
+        self._mark_variables = mark_variables
         self._boundary = boundary
         self._probe = probe
         self.cursor = Cursor(self.op.data, training=self.op.train, in_loop=not self.op.__draws_freely__)
@@ -129,7 +139,23 @@ class EpochNode(PassNode[EpochSettings]):
         limit = self.op.batches if self.data is self.cursor else None
         counts_updates = self.scope.run.update_limit is not None and self.steps_optimizers and self.when is None
         scope.update_limit = scope.run.update_limit if counts_updates else None
-        return Pass(self.plan, self.data, self._boundary, limit, self.op.size, counts_updates).run(self.mode)
+        if (failed_at := self._failed_at) is not None and not reads_once(self.op.data):
+            self.cursor.load_state_dict(failed_at["data"])
+            self._unread[0] = failed_at["unread"]
+        self._failed_at = self._undo = None
+        if scope.run.is_recoverable and self.plan.trains and scope.training:
+            self._undo = BatchUndo(self.plan, self.cursor.state_dict, self._mark_variables)
+        options = limit, self.op.size, counts_updates, self._undo, self._unread
+        return Pass(self.plan, self.data, self._boundary, *options).run(self.mode)
+
+    def undo_batch(self, error: Exception, failed: Any) -> bool:
+        """After an error at the node ``failed``, go back to the step boundary before. False if that cannot be done."""
+        undo = self._undo
+        with self.plan.scope.entered():
+            if undo is None or not self.plan.scope.in_batch or not undo.undo(error, failed):
+                return False
+        self._failed_at = {"data": undo.position, "unread": undo.batches_since}
+        return True
 
     def _check_length(self) -> None:
         """Refuse a pass of another length than planned, if a scheduler was made for the planned number of steps."""
@@ -150,6 +176,7 @@ class EpochNode(PassNode[EpochSettings]):
         self.drop_pass()
 
     def drop_pass(self) -> None:
+        self._failed_at, self._unread[0], self.plan.scope.repeats_before = None, 0, 0
         self.plan.abandon_pass()
         self.mode.rng_states = None
 
@@ -160,7 +187,9 @@ class EpochNode(PassNode[EpochSettings]):
             "weighs_by_size": self._weighs_by_size,
             "summary": storable_part(scope.summary),
             "generators": self.mode.rng_states,
-            "data": self.cursor.state_dict(),
+            **(self._failed_at or {"data": self.cursor.state_dict(), "unread": self._unread[0]}),
+            "repeats before": (scope.repeats_before, len(self.plan.nodes)),
+            "slices": [None if each.automatic is None else each.automatic.state_dict() for each in self._sliced],
             "buffers": scope.process_group.state_dict() if scope.process_group.size > 1 else None,
             "capture": None if scope.backend is None else scope.backend.state_dict(),
         }
@@ -169,6 +198,10 @@ class EpochNode(PassNode[EpochSettings]):
         state = state if of_all_ranks is None else of_all_ranks[0]
         self.cursor.load_state_dict(state["data"])
         self._load_pass(state)
+        # One process has read these batches. Several read that many times as fast.
+        self._unread[0] = state.get("unread", 0) // self.plan.scope.process_group.size
+        failed, nodes = state.get("repeats before", (0, 0))
+        self.plan.scope.repeats_before = failed if nodes == len(self.plan.nodes) else 0
 
     def start_over_from(self, state: dict[str, Any]) -> None:
         self.cursor.start_over_from(state["data"])
@@ -177,6 +210,10 @@ class EpochNode(PassNode[EpochSettings]):
     def _load_pass(self, state: dict[str, Any]) -> None:
         scope = self.plan.scope
         scope.batch = state["batch"]
+        self._failed_at, self._unread[0] = None, 0
+        for sliced, saved in zip(self._sliced, state.get("slices", ())):
+            if sliced.automatic is not None and saved is not None:
+                sliced.automatic.load_state_dict(saved)
         self._weighs_by_size = state["weighs_by_size"]
         scope.summary = dict(state["summary"])
         self.mode.rng_states = state["generators"]

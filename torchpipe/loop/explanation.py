@@ -1,8 +1,8 @@
 """Explanation: why an update was not finite or was dropped, as prose and as a picture."""
 
-import base64
 import dataclasses
 import html
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -10,6 +10,8 @@ import torch
 from torchpipe.core.journal import Journal
 from torchpipe.loggers import media
 from torchpipe.loop.culprits import Culprits, find_culprits
+from torchpipe.report import cards
+from torchpipe.utils.errors import NonFiniteError
 from torchpipe.utils.nested import tensors
 
 Cause = Literal["data", "state", "not repeated"]
@@ -21,8 +23,8 @@ class Explanation:
 
     Attributes:
         update: The number of the update, from 0. Dropped updates count too.
-        samples: The indices, in the data, of the samples at fault: at most eight for each process. None for data without
-            indices, such as a stream.
+        samples: The indices, in the data, of the samples at fault: at most eight for each process. None for data
+            without indices, such as a stream.
         layer: The dotted name of the layer in which the fault arises: ``""`` for the model's own forward, and None for
             the loss. For a spike, the layer with the largest gradient.
         cause: ``"data"`` if those samples are at fault on earlier weights too, ``"state"`` if they are not, or
@@ -43,8 +45,26 @@ class Explanation:
         return f"<p>{html.escape(self.text)}</p>{_picture(self.sample)}"
 
 
-def explanation_of(journal: Journal, is_spike: bool = False, earlier: Culprits | None = None) -> Explanation:
-    """Search the journal's batches in each process. ``earlier`` is what the same search has found on earlier weights."""
+def explain_error(error: NonFiniteError) -> bool:
+    """Give the error its explanation. Returns whether the data is at fault, and the weights are in order."""
+    if (journal := error.journal) is None or journal.update.scope.trial:
+        return False
+    error.journal = None
+    error.explanation = explanation = explanation_of(journal)
+    weights = "they had at the start" if not journal.number else f"after update {journal.number - 1}"
+    repair = {
+        "data": "Mend the data or the model, or add tp.SkipSpikes().",
+        "state": "Lower the learning rate, or add tp.ClipGrad(1.0).",
+        "not repeated": "tp.explain(loop) replays the run up to there.",
+    }[explanation.cause]
+    error.args = (f"{explanation} The weights are those {weights}. {repair}",)
+    return explanation.cause == "data"
+
+
+def explanation_of(
+    journal: Journal, is_spike: bool = False, on_earlier_weights: Callable[[], Culprits | None] = lambda: None
+) -> Explanation:
+    """Search the journal's batches in each process. ``on_earlier_weights`` then repeats that search, if it can."""
     group = journal.update.scope.process_group
     try:
         own, failure = find_culprits(journal), ""
@@ -57,16 +77,20 @@ def explanation_of(journal: Journal, is_spike: bool = False, earlier: Culprits |
     if not searched:
         rows = [each.indices for each in journal.micro_batches]
         indices = None if any(each is None for each in rows) else [int(index) for each in rows for index in each]
-        return Explanation(journal.number, indices, None, "not repeated", f"{head} Its batch could not be searched.{failure}")
+        return Explanation(
+            journal.number, indices, None, "not repeated", f"{head} Its batch could not be searched.{failure}"
+        )
     if not at_fault and not is_spike:
         text = f"{head} It is finite when it is computed again, so suspect the hardware, a kernel or another operator."
         return Explanation(journal.number, [], None, "not repeated", text)
-    first = (at_fault or searched)[0]
-    if earlier is None or own not in at_fault:
-        is_data = first.are_some_fine and bool(first.rows)
+    first, earlier = (at_fault or searched)[0], on_earlier_weights()
+    if own is None or not (own.is_repeated or (is_spike and own.rows)):
+        is_data = False
+    elif earlier is None:
+        is_data = bool(own.rows) and any(each.are_some_fine for each in searched)
     else:
-        is_data = not set(earlier.rows).isdisjoint(first.rows) if is_spike else earlier.is_repeated
-    is_data = any(group.gather(is_data and own is not None and own.rows == first.rows))
+        is_data = not set(earlier.rows).isdisjoint(own.rows) if is_spike else earlier.is_repeated
+    is_data = any(group.gather(is_data))
     indices = None if first.indices is None else sorted({index for each in at_fault for index in each.indices or ()})
     text = f"{head} {_blame(first, indices, is_data)}"
     return Explanation(journal.number, indices, first.layer, "data" if is_data else "state", text, first.sample)
@@ -97,6 +121,7 @@ def _picture(sample: Any) -> str:
     low, high = image[is_finite].aminmax() if is_finite.any() else (0, 1)
     red = torch.tensor([1.0, 0.0, 0.0], device="cpu")[:, None, None]
     pixels = ((image - low) / (high - low + 1e-30)).where(is_finite.all(0), red)
-    encoded = base64.b64encode(media.png(media.PREPARE["image"](pixels))).decode()
-    style = "height: 160px; image-rendering: pixelated"
-    return f'<img alt="The sample. Values that are not finite are red." style="{style}" src="data:image/png;base64,{encoded}">'
+    try:
+        return cards.picture(media.to_image(pixels))
+    except ModuleNotFoundError as error:
+        return f"<p>{html.escape(str(error))}</p>"

@@ -149,6 +149,7 @@ class Loop:
             folder.drop_at_end_logs()
             runner.checkpointer.save(again=True)
         ranks.on_main(lambda: self._open_outputs(stack, folder))
+        runner.keep_start()
         done = runner.run.epoch
         runner.go()
         self._has_trained |= runner.run.epoch > done

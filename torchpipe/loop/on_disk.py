@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchpipe.distributed import ranks
@@ -11,7 +12,9 @@ from torchpipe.loop.runner import Runner
 from torchpipe.loop.settings import RecordedSettings
 from torchpipe.ops.save import SaveNode, saves_among
 from torchpipe.storage import frozen, manifest, reading
-from torchpipe.storage.checkpoint_files import LoadedCheckpoint, State
+from torchpipe.storage.checkpoint_files import LoadedCheckpoint, State, list_checkpoints
+from torchpipe.storage.layout import CHECKPOINTS
+from torchpipe.storage.remote import url_of
 from torchpipe.storage.run_folder import RunDir, RunFolder
 from torchpipe.storage.uploads import UploadRefused
 from torchpipe.utils import rng_state
@@ -83,6 +86,18 @@ class OnDisk:
         self._preloaded = _Preloaded(checkpoint.path.name, changes, rng_state.get_state())
         folder.claimed = False
         folder.may_resume = True
+
+    def stored_states(self, run_dir: RunDir, runner: Runner) -> Iterator[State]:
+        """The intact checkpoints for another Runner of the same stages, the newest first. At a URL, only the newest."""
+        sources: list[Any] = [run_dir]
+        if url_of(run_dir) is None:
+            sources = ranks.on_main(lambda: list_checkpoints(Path(run_dir).expanduser() / CHECKPOINTS))
+        for source in reversed(sources):
+            try:
+                checkpoint = reading.read_on_all_ranks(source, runner.snapshot.objects.tensors())
+            except (CheckpointError, FileNotFoundError):
+                continue
+            yield frozen.restore_from_modules(checkpoint.state, runner.snapshot.objects.modules())
 
     def _use(self, run_dir: RunDir | None) -> RunFolder | None:
         """Point the checkpointer and the Saves at ``run_dir``."""

@@ -18,9 +18,11 @@ from torchpipe.core.plan import Plan
 from torchpipe.core.protocols import Call
 from torchpipe.loop.batch_loop import PassSignals
 from torchpipe.loop.epoch_node import EpochNode
+from torchpipe.loop.explanation import explain_error
 from torchpipe.state.rollback import Rollback
 from torchpipe.utils import rng_state
-from torchpipe.utils.errors import CheckpointError
+from torchpipe.utils.errors import CheckpointError, NonFiniteError
+from torchpipe.utils.memory import is_out_of_memory
 from torchpipe.utils.modules import parameters_of
 from torchpipe.utils.state_dicts import has_state, is_optimizer, storable_part
 
@@ -138,7 +140,7 @@ class Recovery:
     """Handles an exception in the middle of a batch.
 
     An evaluation is rolled back to its start, so that nothing is counted or logged twice.
-    A training pass cannot be, since it has changed the weights.
+    A training pass has changed the weights, so only its latest batch is undone, and only before that has stepped.
 
     Attributes:
         broken: The training pass that was interrupted in the middle of a batch.
@@ -167,9 +169,13 @@ class Recovery:
         rollback = None if epoch.op.train or epoch.plan.trains else self._snapshot(epoch)
         try:
             summary = call(data)
-        except BaseException:
-            if self._signals.is_working and rollback is None:
+        except BaseException as error:
+            if is_out_of_memory(error) and epoch.op.micro_batch != "auto" and epoch.plan.scope.in_batch:
+                error.add_note('torchpipe: Epoch(..., micro_batch="auto") makes the same update in less memory.')
+            if isinstance(error, NonFiniteError) or (self._signals.is_working and rollback is None):
                 self.broken = epoch
+                if isinstance(error, Exception) and _undo_batch(epoch, error):
+                    self.broken = None
             elif self._signals.is_working and rollback is not None:
                 epoch.abandon()
                 self._run.metrics_buffer.repeats = self._logged.copy()
@@ -195,6 +201,19 @@ class Recovery:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.forget()
         self._run.metrics_buffer.repeats.update(state["repeats"])
+
+
+def _undo_batch(epoch: EpochNode, error: Exception) -> bool:
+    """Whether the run is back at a step boundary that is worth a checkpoint."""
+    scope = epoch.plan.scope
+    failed = getattr(scope, "node", None)
+    if isinstance(error, NonFiniteError) and not explain_error(error):
+        return False  # weights that are about to overflow must not replace a good checkpoint
+    try:
+        return not scope.run.diverged and epoch.undo_batch(error, failed)
+    except Exception as failure:
+        error.add_note(f"torchpipe: the batch could not be undone for a checkpoint. {failure}")
+        return False
 
 
 def _changed_by_evaluation(epoch: EpochNode) -> Iterator[Any]:

@@ -32,9 +32,12 @@ from torchpipe.state.snapshot import Snapshot
 from torchpipe.storage.run_files import RunFiles
 from torchpipe.utils import rng_state
 from torchpipe.utils.devices import named_roots
-from torchpipe.utils.errors import PipelineError, WriteFailed, warn
+from torchpipe.utils.errors import CheckpointError, NonFiniteError, PipelineError, WriteFailed, warn
+from torchpipe.utils.modules import parameters_of
 from torchpipe.utils.optimizer_modes import in_eval_mode, is_schedule_free
 from torchpipe.utils.signals import Interrupted
+
+_SMALL_MODEL = 64 << 20  # bytes
 
 
 class Runner:
@@ -42,6 +45,8 @@ class Runner:
 
     Attributes:
         output: What the latest stage returned.
+        explanation: That of the latest NonFiniteError.
+        start_state: The state before the first batch, which ``tp.explain`` needs if updates may be dropped.
     """
 
     def __init__(
@@ -76,8 +81,10 @@ class Runner:
         self.recovery = Recovery(run, self.boundary.signals)
         self.snapshot.extras |= {"journal": self.replay_log, "recovery": self.recovery, "rates": rates}
         for epoch in self.epochs.values():
-            epoch.connect(self.boundary, self.probe)
+            epoch.connect(self.boundary, self.probe, functools.partial(_mark_variables, self.snapshot))
         self.output: Any = SKIP
+        self.explanation: Any = None
+        self.start_state: dict[str, Any] | None = None
         self._is_resumable = resumable
         self._world_size = 0
         self._is_started = False
@@ -209,7 +216,18 @@ class Runner:
                 if self.recovery.broken is None:
                     self._paused_rng = rng_state.get_state()
                     self._checkpoint_after_error(error)
+                if isinstance(error, NonFiniteError):
+                    self.explanation = error.explanation
+                    self.run.diverged = self.run.stopping = True
+                    self.run.stop_reason = self.recorder.history.stop_reason = str(error)
                 raise
+
+    def keep_start(self) -> None:
+        """Set ``start_state``, if the model is small."""
+        may_drop = any(node.may_drop for plan in self.plans for update in plan.updates for node in update.nodes)
+        if may_drop and not self.run.step and sum(p.nbytes for p in parameters_of(*self.run.modules)) <= _SMALL_MODEL:
+            with contextlib.suppress(CheckpointError):  # a run without a folder may hold what cannot be stored
+                self.start_state = self.state_dict()
 
     def _checkpoint_after_error(self, error: Exception) -> None:
         """Save a checkpoint after an exception. Single process only: other ranks may be inside a collective."""
@@ -231,6 +249,7 @@ class Runner:
             for epoch in self.epochs.values():
                 stack.callback(epoch.data.release)
             self.checkpointer.plan_next()
+            run.is_recoverable = run.files.folder is not None and self._world_size == 1
             # An optimizer with modes is in train mode at each step boundary, whatever was done to it in a pause.
             stepped: list[Any] = list(filter(is_schedule_free, run.updates))
             for optimizer in stepped:
@@ -347,6 +366,10 @@ class Runner:
         edits = loader.load(LearningRates(self.snapshot.objects, self.snapshot.nodes), verify)
         self._note_schedulers()
         return edits
+
+
+def _mark_variables(snapshot: Snapshot, searches: bool) -> Callable[[], None]:
+    return snapshot.variables.mark(searches)
 
 
 def _epochs_of(stages: list[Plan]) -> dict[Plan, EpochNode]:

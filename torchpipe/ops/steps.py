@@ -298,16 +298,16 @@ class StepNode(ModelNode[Step]):
         self._probed: Callable[[], Any] = lambda: None  # the module that `_label_use` is of
         self._label_use: LabelUse | None = None
         self._looks_left = 0
-        self._watch = ReductionWatch()
+        self.watch = ReductionWatch()
         self._unknown_counts = UnknownCountWatch()
         self._own_samples: ItemCount | None = None
         self._has_tokens_last = False
 
     def bind(self) -> Call:
         backend = self.scope.backend
-        self._run = self.run_eagerly if backend is None else backend.forward(self.number)
+        self.run_whole = self.run_eagerly if backend is None else backend.forward(self.number)
         self._is_plain = self.autocast is None and backend is None
-        self._gets_slices = any(owner.traits.repeats for owner in owners(self))
+        self.gets_slices = any(owner.traits.repeats for owner in owners(self))
         layers = [layer for root in named_roots(self.scope.module).values() for layer in root.modules()]
         self._unwatched = [layer for layer in layers if isinstance(layer, LAYERS_WITH_FAST_PATH)]
         self._watches_criterion_only = self.traits.returns_step_output and self.criterion is not None
@@ -328,11 +328,16 @@ class StepNode(ModelNode[Step]):
         if not self._is_probed:
             self._probe()
         scope.label_use = self._label_use
+        self.summed_gradients = None
         try:
-            if self._is_plain and self.wants_graph and torch.is_grad_enabled():
+            if scope.wants_plain_steps:
+                output = self.run_eagerly(data)
+            elif self.slices is not None and (joined := self.slices.run(data)):
+                return joined[0]
+            elif self._is_plain and self.wants_graph and torch.is_grad_enabled():
                 output = self.op.forward(scope.module, data)  # the fast path
             else:
-                output = self._run(data)
+                output = self.run_whole(data)
         except ValueError as error:
             if scope.samples == 1 and "more than 1 value per channel" in str(error):
                 error.add_note(
@@ -346,15 +351,19 @@ class StepNode(ModelNode[Step]):
                 f"torch refuses BCELoss under precision={self.precision!r} on a GPU, as 16-bit probabilities saturate.",
                 "Take the last Sigmoid out of the model, and use BCEWithLogitsLoss.",
             ) from error
+        if self.counts_items and (self.gets_slices or self.source is not None):  # its input may not be the whole batch
+            samples = samples_in(data, None if self.gets_slices else scope.samples)
+            self._own_samples = None if samples == scope.samples else ItemCount(samples)
+        self.inspect_output(data, output)
+        return output
+
+    def inspect_output(self, batch: Any, output: Any) -> None:
+        """Learn from an output what its losses are means over, and what its predictions are."""
         if self.counts_items:
-            self.count_items(data, output)
-            if self._gets_slices or self.source is not None:  # its input may not be the whole batch
-                samples = samples_in(data, None if self._gets_slices else scope.samples)
-                self._own_samples = None if samples == scope.samples else ItemCount(samples)
+            self._count_items(batch, output)
         if self.wants_scores and isinstance(output, tuple) and len(output) >= 3:
             self.wants_scores = False
             self.scores = scores_of(self.criterion, *output[:3])
-        return output
 
     def _probe(self) -> None:
         self._is_probed = True
@@ -372,15 +381,15 @@ class StepNode(ModelNode[Step]):
 
     def twin_of(self, scalar: Tensor) -> Tensor:
         """A scalar of the latest output, or if that has no autograd graph a twin that has one."""
-        return scalar if scalar.requires_grad else self._watch.twin_of(scalar)
+        return scalar if scalar.requires_grad else self.watch.twin_of(scalar)
 
-    def count_items(self, batch: Any, output: Any) -> None:
+    def _count_items(self, batch: Any, output: Any) -> None:
         """Note what each scalar of the output is a mean over. A compiled graph has noted that already."""
         scope, is_default = self.scope, self.traits.returns_step_output
         given, scope.num_items = scope.num_items, None
         if is_default and is_scalar(output[0]):
             self._look_at_labels(*output[:3])
-        elif given is None and not (self.wants_graph or self._watch.has_twins):
+        elif given is None and not (self.wants_graph or self.watch.has_twins):
             return
         is_told_its_items = type(batch) is not tuple and isinstance(batch, Mapping) and "num_items_in_batch" in batch
         for scalar in filter(is_scalar, tensors(output[0] if type(output) is StepOutput else output)):
@@ -393,7 +402,7 @@ class StepNode(ModelNode[Step]):
             if count is not None and is_told_its_items and batch["num_items_in_batch"] is not None:
                 count = ItemCount(count.terms, is_sum=True)  # transformers has divided by the whole update's items
             scope.note_item_count(scalar, count)
-        self._watch.clear()
+        self.watch.clear()
 
     def _look_at_labels(self, loss: Tensor, predictions: Any, targets: Any) -> None:
         self._has_tokens_last = self._criterion.is_by_target and are_token_logits(self.scope, predictions, targets)
@@ -454,7 +463,7 @@ class StepNode(ModelNode[Step]):
             return self.run_in_modes(data)
         if not self._watches_criterion_only:
             return self.run_watched(data)
-        self.scope.reductions = self._watch
+        self.scope.reductions = self.watch
         try:
             return self.run_in_modes(data)
         finally:
@@ -462,7 +471,7 @@ class StepNode(ModelNode[Step]):
 
     def run_watched(self, data: Any) -> Any:
         """Run the forward, and keep each scalar that it computes until its items are counted."""
-        with self._watch.outside(self._unwatched) if self._unwatched else self._watch:
+        with self.watch.outside(self._unwatched) if self._unwatched else self.watch:
             return self.run_in_modes(data)
 
     def run_in_modes(self, data: Any) -> Any:

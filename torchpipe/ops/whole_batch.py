@@ -20,8 +20,8 @@ from torchpipe.utils.reprs import short_repr
 class WholeBatch(Operation):
     """Give the loss ``fn(output)``, where ``output`` is the Step's for the whole batch, over all slices and processes.
 
-    It is for a loss that couples the samples, as in-batch negatives do. The Step gives a row for each sample, in a tensor
-    or any nesting of tensors. With ``micro_batch`` the slices run a second time for their gradients (GradCache).
+    It is for a loss that couples the samples, as in-batch negatives do. The Step gives a row for each sample, in a
+    tensor or any nesting of tensors. With ``micro_batch`` the slices run a second time for their gradients (GradCache).
 
     Example::
 
@@ -39,7 +39,9 @@ class WholeBatch(Operation):
 
     def __init__(self, fn: Callable[[Any], Any]) -> None:
         if not callable(fn) or isinstance(fn, (type, Operation)):
-            raise PipelineError(f"WholeBatch needs a function from the Step's output to the loss, not {short_repr(fn)}.")
+            raise PipelineError(
+                f"WholeBatch needs a function from the Step's output to the loss, not {short_repr(fn)}."
+            )
         self.fn = fn
 
     def forward(self, data: Any) -> Any:

@@ -166,7 +166,12 @@ class _BackwardNode(LossNode[Backward]):
     def backpropagate(self, value: Any) -> None:
         update, backend = self.updates[0], self.scope.backend
         is_last = update.is_due and self is update.backwards[-1]
-        if update.items > 0 or (update.reducer is not None and update.reducer.needs_every_backward):
+        summed = None if self._step is None else self._step.summed_gradients
+        if summed is not None and summed.loss is value and self._step is not None:
+            self._step.summed_gradients = None
+            if update.items > 0:
+                summed.deposit()
+        elif update.items > 0 or (update.reducer is not None and update.reducer.needs_every_backward):
             loss = value if backend is None else backend.loss_to_differentiate(self.number, value)
             if loss is not None or value is None:
                 self._backward(self._weighted(loss), is_last)

@@ -1,5 +1,6 @@
 """The optimizer step, and the update of a gradient scaler."""
 
+import contextlib
 import difflib
 import inspect
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from torchpipe.optim.closure import check_closure, make_closure
 from torchpipe.optim.gradients import checked_scaler
 from torchpipe.optim.mistakes import check_gradients, guard_unfinished_gradients
 from torchpipe.utils.errors import PipelineError, whole_number
+from torchpipe.utils.memory import is_out_of_memory, release_after
 from torchpipe.utils.modules import learning_rates, parameters_of
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.state_dicts import is_sharded
@@ -152,7 +154,9 @@ class OptimizeNode(UpdateNode[Optimize]):
             update.finish_gradients()
             if not self._has_stepped:
                 check_gradients(self)
-            weights_moved = self._step_with_layer_decay() if self._has_layer_decay else self._step()
+            step = self._step_with_layer_decay if self._has_layer_decay else self._step
+            is_first = update.retries_first_step and not (self._has_stepped or self.subject.state)
+            weights_moved = self._retried(step) if is_first else step()
             if not self._has_stepped:
                 update.watch_uncleared(self)
                 self._has_stepped = True
@@ -166,6 +170,26 @@ class OptimizeNode(UpdateNode[Optimize]):
         if self is update.optimizes[-1]:
             update.end_microbatch()
         return True
+
+    def _retried(self, step: Callable[[], bool]) -> bool:
+        """The first step makes the optimizer's state. If that runs out of memory, try again one tensor at a time."""
+        parameters = [each for each in parameters_of(self.subject) if each.grad is not None]
+        before = [each.detach().to("cpu", copy=True) for each in parameters]
+        try:
+            return step()
+        except Exception as error:
+            if not is_out_of_memory(error) or self.updates[0].scaling.is_enabled:
+                raise
+            self.subject.state.clear()
+            release_after(error)
+        for parameter, values in zip(parameters, before):
+            parameter.detach().copy_(values)
+        groups = [group for group in self.subject.param_groups if "foreach" in group and not group.get("fused")]
+        with contextlib.ExitStack() as stack:
+            for group in groups:
+                stack.callback(group.update, foreach=group["foreach"])
+                group["foreach"] = False
+            return step()
 
     def _step_with_layer_decay(self) -> bool:
         groups = self.subject.param_groups

@@ -17,12 +17,12 @@ from torchpipe.utils.errors import NonFiniteError, PipelineError
 class SkipSpikes(PerUpdate):
     """Drop an update whose gradient is not finite, or whose norm is far above those of the latest updates.
 
-    It stands between Backward and any ClipGrad. It logs the number of dropped updates as ``skipped``. Reading the norm is
-    one host sync for each update.
+    It stands between Backward and any ClipGrad. It logs the number of dropped updates as ``skipped``. Reading the norm
+    is one host sync for each update.
 
     Args:
-        sigma: How many standard deviations above the mean make a spike, among the norms and among their logarithms. With
-            None, only gradients that are not finite are dropped.
+        sigma: How many standard deviations above the mean make a spike, among the norms and among their logarithms.
+            With None, only gradients that are not finite are dropped.
         window: How many kept updates the norm is compared with. Until there are half as many, no finite one is dropped.
         limit: Raise :class:`NonFiniteError` when so many updates in a row are dropped.
 
@@ -39,7 +39,9 @@ class SkipSpikes(PerUpdate):
         if sigma is not None and not (isinstance(sigma, (int, float)) and sigma > 0):
             raise PipelineError(f"sigma must be a positive number, such as 6.0, or None, not {sigma!r}.")
         if not (isinstance(window, int) and isinstance(limit, int) and window >= 4 and limit >= 1):
-            raise PipelineError(f"window must be a whole number from 4 and limit one from 1, not {window!r} and {limit!r}.")
+            raise PipelineError(
+                f"window must be a whole number from 4 and limit one from 1, not {window!r} and {limit!r}."
+            )
         self.sigma = sigma
         self.window = window
         self.limit = limit

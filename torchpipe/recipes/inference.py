@@ -3,12 +3,13 @@
 import contextlib
 import itertools
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
 from torchpipe.accumulators import Collect
 from torchpipe.core.context import current
+from torchpipe.core.direct import DirectCalls
 from torchpipe.core.operation import Operation
 from torchpipe.data.cursor import Cursor
 from torchpipe.data.order import in_dataset_order
@@ -19,6 +20,7 @@ from torchpipe.ops.steps import Precision
 from torchpipe.recipes import option_checks, parts
 from torchpipe.recipes.parts import AnyStep, Collate, Criteria, Metrics, Size
 from torchpipe.recipes.steps import Supervised
+from torchpipe.slicing.sliced_step import checked_micro_batch, slice_steps
 from torchpipe.utils.devices import Device, named_roots
 from torchpipe.utils.modules import evaluating
 from torchpipe.utils.tracebacks import short_traceback
@@ -39,6 +41,7 @@ def evaluate(
     collate: Collate = None,
     workers: int = 0,
     size: Size = None,
+    micro_batch: int | Literal["auto"] | None = None,
 ) -> dict[str, Any]:
     """Return the loss and the metrics over ``data``, by name. The arguments are those of :func:`recipe`.
 
@@ -49,7 +52,7 @@ def evaluate(
     forward = parts.build_step(step, criterion, device, precision)
     report = parts.logging_branches(forward, option_checks.checked_metrics("metrics", metrics), needs_loss=False)
     batches = _as_batches(data, batch_size, collate=collate, workers=workers)
-    return _run_epoch(forward ** Split(*report), module, batches, size=size, compile=compile)
+    return _run_epoch(forward ** Split(*report), module, batches, size=size, compile=compile, micro_batch=micro_batch)
 
 
 @short_traceback
@@ -65,6 +68,7 @@ def predict(
     collate: Collate = None,
     workers: int = 0,
     pad: float | None = None,
+    micro_batch: int | Literal["auto"] | None = None,
 ) -> Any:
     """Return the module's outputs for ``data``, on the CPU and in the data's order. Targets are ignored.
 
@@ -81,9 +85,11 @@ def predict(
     chain = forward ** parts.select_fields(forward, "predictions")
     if stream:
         cursor = Cursor(batches, training=False, in_loop=False)
-        return _each_in_eval_mode(_stream_outputs(chain ** To("cpu"), module, cursor), module)
+        calls = DirectCalls(chain ** To("cpu"))
+        slice_steps(calls.plan, checked_micro_batch(micro_batch), None)
+        return _each_in_eval_mode(_stream_outputs(calls, module, cursor), module)
     collected: list[Any] = []
-    _run_epoch(chain ** Collect(pad) ** collected.append, module, batches, name="predict")
+    _run_epoch(chain ** Collect(pad) ** collected.append, module, batches, name="predict", micro_batch=micro_batch)
     return collected[0]
 
 
@@ -106,12 +112,12 @@ def _run_epoch(chain: Operation, module: nn.Module, batches: Any, **options: Any
         return epoch.run()
 
 
-def _stream_outputs(chain: Operation, module: nn.Module, cursor: Cursor) -> Generator[Any, None, None]:
+def _stream_outputs(calls: DirectCalls, module: nn.Module, cursor: Cursor) -> Generator[Any, None, None]:
     """Yield each batch's outputs. Batches are sharded round-robin, so gathering one per rank keeps the data's order."""
     try:
         batches = cursor.open()
         while True:
-            local = [chain(module, batch) for batch, _ in itertools.islice(batches, 1)]
+            local = [calls.call(module, batch) for batch, _ in itertools.islice(batches, 1)]
             outputs = [output for of_rank in ranks.gather(local) for output in of_rank]
             if not outputs:
                 return

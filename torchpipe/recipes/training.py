@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 from torch import nn
 from torch.optim import Optimizer
@@ -15,6 +15,7 @@ from torchpipe.loop.loop import Loop
 from torchpipe.ops.callbacks import EarlyStop, Mode
 from torchpipe.ops.save import Save
 from torchpipe.ops.steps import Precision
+from torchpipe.optim.skip_spikes import SkipSpikes
 from torchpipe.pytorch import Backward, ClipGrad, Optimize, Schedule, ZeroGrad
 from torchpipe.recipes import option_checks, parts
 from torchpipe.recipes.after import After, after_stages
@@ -42,6 +43,8 @@ class Options(TypedDict, total=False):
     scheduler: Any
     schedule_on: ScheduleOn | None
     accumulate: int
+    micro_batch: int | Literal["auto"] | None
+    skip_spikes: bool
     clip: float | None
     precision: Precision | None
     device: Device | None
@@ -82,6 +85,8 @@ def recipe(
     scheduler: Any = None,
     schedule_on: ScheduleOn | None = None,
     accumulate: int = 1,
+    micro_batch: int | Literal["auto"] | None = None,
+    skip_spikes: bool = False,
     clip: float | None = None,
     precision: Precision | None = None,
     device: Device | None = "auto",
@@ -124,6 +129,8 @@ def recipe(
         schedule_on: When the scheduler steps: ``"update"``, ``"epoch"`` or ``"metric"``. It is inferred for
             ReduceLROnPlateau (metric), and for OneCycleLR, CyclicLR and a function (update).
         accumulate: The number of batches of gradient accumulation for each optimizer step.
+        micro_batch: As for an Epoch: the most samples in memory at once, or ``"auto"``. The update stays the same.
+        skip_spikes: Drop the updates whose gradients are not finite or far too large, with :class:`SkipSpikes`.
         clip: The maximum gradient norm.
         precision: ``"bf16"`` or ``"fp16"``, for autocast.
         device: Where to train. None leaves the module on its device.
@@ -183,6 +190,8 @@ def recipe(
 
     # Training.
     learn = parts.select_fields(forward, "loss") ** ZeroGrad(optimizer) ** Backward()
+    if skip_spikes:
+        learn **= SkipSpikes()
     if clip is not None:
         learn **= ClipGrad(norm=clip)
     learn **= Optimize(optimizer) if accumulate == 1 else Optimize(optimizer, accumulate=accumulate)
@@ -193,7 +202,7 @@ def recipe(
         # Drop the logits, a language model's largest tensor, so that they are freed before the backward pass.
         chain **= Select(loss="loss", losses="losses")
     chain **= Split(learn, *parts.logging_branches(forward, metrics))
-    options = without_none(size=size, compile=compile or None)
+    options = without_none(size=size, compile=compile or None, micro_batch=micro_batch)
     stages: list[Operation] = [Epoch(chain, module, batches, **without_none(batches=validate_every), **options)]
     if schedule_on == "epoch":
         if intervals is None:

@@ -33,7 +33,7 @@ def card(record: Record) -> str:
     elif record.kind == "histogram" and max(record.value.shape) <= MAX_TABLE_SIZE:
         content = _matrix(torch.atleast_2d(torch.as_tensor(record.value).cpu().double()))
     else:
-        content = _picture(PREPARE["figure" if record.kind == "figure" else "image"](record.value))
+        content = picture(PREPARE["figure" if record.kind == "figure" else "image"](record.value))
     title = f'<div style="opacity:.7">{html_text(record.name)}, epoch {record.epoch + 1}</div>'
     return f'<div style="display:inline-block;vertical-align:top;margin:4px 16px 4px 0">{title}{content}</div>'
 
@@ -63,7 +63,7 @@ def _matrix(values: torch.Tensor) -> str:
     return f'<table style="margin:0;color:inherit">{body}</table>'
 
 
-def _picture(pixels: torch.Tensor) -> str:
+def picture(pixels: torch.Tensor) -> str:
     encoded = io.BytesIO()
     image = require("PIL.Image", "images", "Showing a logged image").fromarray(pixels.permute(1, 2, 0).numpy())
     width = min(max(image.width, _WIDTHS[0]), _WIDTHS[1])

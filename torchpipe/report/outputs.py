@@ -129,7 +129,7 @@ class Outputs:
         run = self._run
         if isinstance(error, KeyboardInterrupt) or (error is None and self.is_interrupted):
             return "interrupted", f"interrupted at step {run.step}"
-        if error is not None:
+        if error is not None and not run.diverged:
             return "failed", f"failed at step {run.step}: {type(error).__name__}"
         if run.stop_reason is None:
             return "finished", None

@@ -24,7 +24,8 @@ def _without_randomness(op: Any, args: Any, kwargs: Any) -> Any:
     given, name = named_arguments(op, args, kwargs), op.overloadpacket.__name__
     rates = given.keys() & (("p",) if "dropout" in name else _DROPOUT_ARGUMENTS)
     if rates or "attention" in name or "rnn" in name:
-        return op(**given | dict.fromkeys(rates, 0.0))
+        values = list((given | dict.fromkeys(rates, 0.0)).items())
+        return op(*(value for _, value in values[: len(args)]), **dict(values[len(args) :]))
     result = op(*args, **kwargs)
     if not isinstance(result, Tensor) or "rrelu" in name:
         return result

@@ -32,7 +32,9 @@ class SummedGradients:
     def collecting(self) -> Iterator[None]:
         """Take the gradients that a block makes out of the parameters."""
         is_overwritten = self._update.scope.queue is not None and not self._update.accumulation.is_open
-        earlier = {each: each.grad.clone() if is_overwritten else each.grad for each in _with_gradient(self._parameters)}
+        earlier = {
+            each: each.grad.clone() if is_overwritten else each.grad for each in _with_gradient(self._parameters)
+        }
         for parameter in earlier:
             parameter.grad = None
         try:
@@ -44,7 +46,7 @@ class SummedGradients:
                 parameter.grad = earlier.get(parameter)
 
     def add(self, loss: Tensor, weight: Any, expected_total: float) -> None:
-        """Backpropagate one slice. ``weight`` is None for a sum. The total is a guess, which keeps fp16 in its range."""
+        """Backpropagate one slice. ``weight`` is None for a sum. The expected total keeps fp16 in its range."""
         if weight is not None:
             self._unit = self._unit or expected_total or 1
             self._total = self._total + weight
@@ -80,7 +82,8 @@ def cached(outputs: list[Any], leaves: list[Tensor], differentiate: Callable[[in
     """The slices' outputs, with an autograd graph of one node that leads to ``leaves``.
 
     Args:
-        outputs: For each slice its output, in which each tensor that had a graph is now a leaf that requires a gradient.
+        outputs: For each slice its output, in which each tensor that had a graph is now a leaf that requires a
+            gradient.
         leaves: The parameters.
         differentiate: Runs one slice again. It gets the gradients of those tensors, and returns those of ``leaves``.
     """
@@ -102,7 +105,9 @@ class _Replayed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
-            raise NotImplementedError("A Step that runs on slices cannot be differentiated twice. Leave micro_batch out.")
+            raise NotImplementedError(
+                "A Step that runs on slices cannot be differentiated twice. Leave micro_batch out."
+            )
         totals: list[Any] = [None] * (len(ctx.needs_input_grad) - 3)
         start = 0
         for number, count in enumerate(ctx.counts):

@@ -55,7 +55,9 @@ class Joiner:
         if isinstance(whole, Terms) and _have_same_terms([whole, *parts]):
             for index, term in enumerate(whole.terms):
                 self.learn(term, [part.terms[index] for part in parts], sizes, tolerance, (*path, "term", index))
-            varying = [rule for rule in (self._rules[*path, "term", i] for i in range(len(whole.terms))) if rule != SAME]
+            varying = [
+                rule for rule in (self._rules[*path, "term", i] for i in range(len(whole.terms))) if rule != SAME
+            ]
             self.has_terms |= len(varying) > 1 or varying == [SUM] or _is_sum(whole.terms, varying)
             if not _is_close(self.join(parts, sizes, lambda *_: None, path), whole.whole.value, tolerance):
                 raise CannotJoin(path)
@@ -145,7 +147,9 @@ def _joined(rule: Rule, parts: Sequence[Any], sizes: Sequence[int]) -> Tensor:
 
 
 def _filled(number: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
-    return number.to(device, dtype) if isinstance(number, Tensor) else torch.full((), number, dtype=dtype, device=device)
+    return (
+        number.to(device, dtype) if isinstance(number, Tensor) else torch.full((), number, dtype=dtype, device=device)
+    )
 
 
 def _candidates(whole: Any, parts: Sequence[Any]) -> Iterator[Rule]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,9 +21,9 @@ from torchpipe.slicing.gradients import SummedGradients, cached
 from torchpipe.slicing.outputs import CannotJoin, Joiner, Scalar, Terms, unwrapped, weight_of
 from torchpipe.slicing.slice_size import AutomaticSize
 from torchpipe.utils import rng_state
-from torchpipe.utils.batch_slices import parts_of, rows_of
+from torchpipe.utils.batch_slices import rows_of
 from torchpipe.utils.batches import samples_in
-from torchpipe.utils.errors import PipelineError, warn
+from torchpipe.utils.errors import PipelineError, warn, whole_number
 from torchpipe.utils.memory import is_out_of_memory, release_after
 from torchpipe.utils.modules import has_collectives_in_forward, layer_paths, parameters_of
 from torchpipe.utils.nested import detach, map_tensors, tensors
@@ -37,6 +37,12 @@ class Slice(NamedTuple):
     batch: Any
     start: int
     samples: int
+
+
+def checked_micro_batch(value: Any) -> int | Literal["auto"] | None:
+    if isinstance(value, str) and value != "auto":
+        raise PipelineError(f'micro_batch must be a number of samples, "auto" or None, not {value!r}.')
+    return value if value in (None, "auto") else whole_number("micro_batch", value)  # type: ignore[no-any-return]
 
 
 def slice_steps(plan: Plan, micro_batch: int | str | None, split: Split | None) -> list["SlicedStep"]:
@@ -58,8 +64,8 @@ def slice_steps(plan: Plan, micro_batch: int | str | None, split: Split | None) 
 class SlicedStep:
     """Gives a Step's output for a whole batch, with the activations of one slice at a time.
 
-    A loss that goes straight to Backward has its gradients summed as the slices run. For any other output the slices run
-    a second time, in the backward pass, with the same random numbers.
+    A loss that goes straight to Backward has its gradients summed as the slices run. For any other output the slices
+    run a second time, in the backward pass, with the same random numbers.
 
     Attributes:
         automatic: The slice size, for ``micro_batch="auto"``.
@@ -230,7 +236,6 @@ class SlicedStep:
             output = self._forward(_copied(each), with_terms)
             outputs.append(map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), output))
             del output  # its graph holds the activations
-        inputs = (view_base(each) for each in tensors([own.batch for own in slices]) if each.requires_grad)
         leaves = [*self._parameters(), *(each for own in slices for each in tensors(own.batch) if each.requires_grad)]
 
         def differentiate(number: int, incoming: list[Any]) -> Sequence[Any]:
@@ -243,7 +248,7 @@ class SlicedStep:
             # Smaller slices would draw other random numbers, so this time the activations wait in main memory.
             self.automatic.failed(sum(each.numel() for each in tensors(slices[number].batch)))
             with torch.autograd.graph.save_on_cpu():
-                return self._replay(slices[number], rewinds[number], incoming, leaves, counts=with_terms)
+                return self._replay(slices[number], rewinds[number], incoming, leaves)
 
         return cached(outputs, leaves, differentiate)
 

@@ -44,7 +44,18 @@ _HPARAMS = "hparams"
 _IN_FUNCTION = "()."
 _LONGEST_LIST = 100
 # These say where or how fast a run goes, or are part of an entry's name.
-_NOT_OF_OPERATORS = ("device", "compile", "name", "accumulate", "args", "kwargs", "data", "module")
+_NOT_OF_OPERATORS = (
+    "device",
+    "compile",
+    "micro_batch",
+    "split",
+    "name",
+    "accumulate",
+    "args",
+    "kwargs",
+    "data",
+    "module",
+)
 # These say where a layer runs, or how it saves memory.
 _NOT_OF_LAYERS = {"training", "device", "rank", "local_rank", "world_size", "inplace", "gradient_checkpointing", TYPE}
 # These follow from the optimizer's learning rates, or count the steps.

@@ -246,6 +246,7 @@ class CheckpointLoader:
         for name in POSITION:
             setattr(run, name, position[name])
         run.earlier_seconds = position["seconds"]
+        run.first_dropped = position.get("first_dropped")
         run.evaluations = self._of_this_rank["evaluations"]
         run.stopping = run.stop_reason is not None
         run.stopped_by = [node for name, node in snapshot.script.nodes.items() if name in position["stopped by"]]

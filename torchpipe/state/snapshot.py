@@ -136,7 +136,8 @@ class Snapshot:
             "format": FORMAT,
             "version": VERSION,
             "torchpipe": __version__,
-            "position": {name: getattr(run, name) for name in (*POSITION, "seconds")},
+            "position": {name: getattr(run, name) for name in (*POSITION, "seconds", "first_dropped")}
+            | {"updates": run.attempts},
             "objects": objects,
             "chain": [(entry.name, entry.log) for entry in self.entries],
             "ranks": ranks.gather(of_this_rank),

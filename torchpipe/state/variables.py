@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,7 @@ class Variables:
         done: set[Any] = {id(part) for layer in all_layers for part in _saved_with_weights(layer)}
         counts: collections.Counter[str] = collections.Counter()
         self._watchers: dict[str, _Watcher] = {}
+        self._changing: list[_Watcher] = []
         for path, value in (*layers, *operators, *found):
             if id(value) not in done:
                 done.add(id(value))
@@ -105,6 +106,20 @@ class Variables:
         """A run has ended. Record what it has changed, before the script can change more."""
         for watcher in self._watchers.values():
             watcher.changes()
+
+    def mark(self, searches: bool) -> Callable[[], None]:
+        """The function that puts back the variables that are known to change. ``searches``: look for more first."""
+        if searches:
+            self.end()
+            self._changing = [each for each in self._watchers.values() if each.originals and each.is_small]
+        marked = [(watcher, watcher.copy_of_changes()) for watcher in self._changing]
+
+        def restore() -> None:
+            for watcher, values in marked:
+                watcher.changes()
+                watcher.load(values)
+
+        return restore
 
     def state_dict(self) -> dict[str, Any]:
         changes = {name: self._changes(watcher) for name, watcher in self._watchers.items()}
@@ -165,6 +180,7 @@ class _Watcher:
         originals: The earlier value of each variable that has changed.
     """
 
+    is_small = True  # it can be copied before each batch
     sees_removals = False  # a deleted attribute, such as a lazy layer's hook, is deleted again after a resume
 
     def __init__(self, owner: Any) -> None:
@@ -198,6 +214,9 @@ class _Watcher:
             if not (before is value or (isinstance(value, ATOMS) and type(value) is type(before) and value == before)):
                 self.originals.setdefault(name, before)
         return {name: now.get(name, _ABSENT) for name in self.originals}
+
+    def copy_of_changes(self) -> dict[Any, Any]:
+        return self.changes()
 
     def load(self, values: Mapping[Any, Any]) -> None:
         """Set these variables, and give all others their original values."""
@@ -270,7 +289,11 @@ class _ArrayValues(_Watcher):
 
     def begin(self) -> None:
         self._version = self._present_version()
-        self._copy = snapshot(self.owner) if math.prod(self.owner.shape) <= _SMALL_ARRAY else _ABSENT
+        self.is_small = math.prod(self.owner.shape) <= _SMALL_ARRAY
+        self._copy = snapshot(self.owner) if self.is_small else _ABSENT
+
+    def copy_of_changes(self) -> dict[Any, Any]:
+        return dict(snapshot(self.changes()))
 
     def _present_version(self) -> Any:
         """A value that differs after a write. NumPy does not count writes, so its bytes are compared, or a sample."""

@@ -37,19 +37,16 @@ class NonFiniteError(FloatingPointError):
     """A gradient held a NaN or an infinity. It has reached no weight, buffer, optimizer state, average or file.
 
     Attributes:
-        update: The number of that update, from 0.
-        explanation: What :func:`torchpipe.explain` gives for it, or None outside an Epoch.
+        explanation: What :func:`torchpipe.explain` gives for that update. None outside an Epoch, and for an error that
+            no single update has caused.
     """
 
-    def __init__(self, update: int, where: str = "", journal: Any = None, is_late: bool = False) -> None:
-        super().__init__(f"Update {update} ({where}) has a gradient that is not finite. No weight was changed by it.")
-        self.update = update
-        self.explanation: Any = None
-        self.journal = journal
-        self.is_late = is_late  # later batches have run, and their steps were held back
+    explanation: Any = None
+    journal: Any = None  # that of the update, until it is explained
+    is_late = False  # later batches have run, and their steps were held back
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.update,), {**vars(self), "journal": None, "args": self.args}
+        return type(self), self.args, {**vars(self), "journal": None}
 
 
 class TorchpipeWarning(UserWarning):

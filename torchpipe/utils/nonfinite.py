@@ -57,7 +57,9 @@ class NonFiniteTracer:
                 # Beside a NaN, an infinity is most often a mask.
                 sources.sort(key=lambda source: source.is_sparse or not source.isnan().any())
                 repair = f"{GUARD}, with clamp or an epsilon. If the values are just large, scale the inputs down."
-                own = Origin(part, f"Its call of {name} is the first to give NaN or infinity", repair, _call(name, given, tensor))
+                own = Origin(
+                    part, f"Its call of {name} is the first to give NaN or infinity", repair, _call(name, given, tensor)
+                )
                 self._origins[tensor] = self._origins[sources[0]] if sources else own
             nodes: list[Any] = [tensor.grad_fn]
             for node in nodes:

@@ -6,6 +6,7 @@ In a scripted module they are not dicts, but they have `items`, `values`, `in` a
 """
 
 import datetime
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -61,6 +62,11 @@ def is_convolution(module: nn.Module) -> bool:
 def is_batch_or_instance_norm(module: nn.Module) -> bool:
     """Whether `module` is a norm layer that can track running statistics."""
     return isinstance(module, nn.modules.batchnorm._NormBase)
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    """Whether `module` normalises by statistics over the samples of a batch, in train mode."""
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
 def is_dropout(module: nn.Module) -> bool:
@@ -131,6 +137,21 @@ def python_number(value: Any) -> Any:
     with torch.utils._python_dispatch._disable_current_modes():  # type: ignore[no-untyped-call]
         narrow = torch.zeros((), dtype=torch.float16 if value.is_floating_point() else torch.int8, device="cpu")
         return value.item() if torch.result_type(value, narrow) is narrow.dtype else None
+
+
+def dispatch_mode(call: Callable[[Any, Any, Any], Any]) -> Any:
+    """A block in which `call(op, args, kwargs)` runs in place of each ATen operator."""
+
+    class Mode(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return call(op, args, kwargs or {})
+
+    return Mode()  # type: ignore[no-untyped-call]
+
+
+def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of an ATen operator, by their names."""
+    return dict(zip((each.name for each in op._schema.arguments), args)) | kwargs
 
 
 def foreach(name: str, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,309 @@
+"""A run that goes wrong keeps its work, and says why."""
+
+import copy
+import json
+import math
+import os
+import pickle
+import random
+import signal
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchpipe as tp
+from tests.helpers import assert_same_weights, learn, noisy_net, plain_net, report, run, samples, sgd, step, update
+
+BAD = 21  # in batch 5 of 4 samples each
+
+
+class Root(nn.Module):
+    def forward(self, x):
+        return (x + 10).sqrt()
+
+
+def spoiled(value=math.nan, count=40):
+    x, y = samples(count)
+    x[BAD, 3] = value
+    return x, y
+
+
+def whole_state(net, optimizer, ema):
+    return copy.deepcopy((net.state_dict(), optimizer.state_dict()["state"], ema.module.state_dict()))
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("verdict", ["on the host", "on the device"])
+def test_a_nan_reaches_no_weight_buffer_moment_average_or_file(tmp_path, monkeypatch, accumulate, verdict):
+    if verdict == "on the device":
+        monkeypatch.setattr("torchpipe.utils.devices.READ_WITHOUT_SYNC", set())
+
+    def build(data):
+        net = noisy_net()
+        optimizer, ema = torch.optim.AdamW(net.parameters(), 0.1, fused=True), tp.EMA(net, 0.5)
+        chain = step() ** learn(optimizer, tp.ClipGrad(1.0), accumulate=accumulate) ** ema
+        return (net, optimizer, ema), tp.Epoch(chain, net, tp.Feed(data, 4))
+
+    good = 5 // accumulate
+    parts, epoch = build(tuple(each[: 4 * good * accumulate] for each in spoiled()))
+    run(epoch)
+    expected = whole_state(*parts)
+    parts, epoch = build(spoiled())
+    with pytest.raises(
+        tp.NonFiniteError, match=rf"Update {good} .*Sample {BAD} .*inputs\[3\] is nan.*layer '0'"
+    ) as raised:
+        run(epoch, run_dir=tp.RunDir(tmp_path / "run", every=3, keep=9, source=False))
+    torch.testing.assert_close(whole_state(*parts), expected, rtol=0, atol=0)
+    found = pickle.loads(pickle.dumps(raised.value)).explanation
+    assert (found.update, found.samples, found.layer, found.cause) == (good, [BAD], "0", "data")
+    assert json.loads((tmp_path / "run/run.json").read_text())["status"] == "diverged"
+    for path in (tmp_path / "run/checkpoints").glob("*.pt"):
+        assert all(each.isfinite().all() for each in tp.load_checkpoint(path, noisy_net()).state_dict().values())
+
+
+@pytest.mark.parametrize(
+    ("value", "words"), [(-12.0, r"sqrt\(-2\) gives nan"), (-10.0, "gradient of sqrt is not finite")]
+)
+def test_the_error_names_the_call_and_the_layer(value, words):
+    net = nn.Sequential(nn.PReLU(init=1.0), nn.Sequential(Root()), plain_net())
+    epoch = tp.Epoch(step() ** learn(sgd(net, 0.0)), net, tp.Feed(spoiled(value), 8, shuffle=True))
+    with pytest.raises(tp.NonFiniteError, match=rf"Sample {BAD} of the data causes it: .*{words}.* in layer '1.0'"):
+        epoch.run()
+
+
+def test_divergence_is_blamed_on_the_weights_and_replaces_no_checkpoint(tmp_path):
+    net, (x, _) = nn.Linear(6, 1), samples(64)
+    epoch = tp.Epoch(tp.Step(nn.MSELoss()) ** learn(sgd(net, 30.0)), net, tp.Feed((x, x[:, :1]), 4))
+    with pytest.raises(tp.NonFiniteError, match="Lower the learning rate") as raised:
+        run(epoch, epochs=9, run_dir=tp.RunDir(tmp_path, source=False))
+    assert raised.value.explanation.cause == "state"
+    assert not list(tmp_path.glob("checkpoints/*.pt"))
+
+
+def test_weights_that_a_finite_gradient_has_spoiled_are_not_written(tmp_path):
+    net = plain_net()
+    net.register_buffer("mask", torch.full((2,), -math.inf))
+    for rate, outcome in [
+        (0.1, warnings.catch_warnings()),
+        (1e45, pytest.raises(tp.NonFiniteError, match="'0.weight'")),
+    ]:
+        epoch = tp.Epoch(step() ** learn(sgd(net, torch.tensor(rate))), net, [samples(4)])
+        with outcome:
+            run(epoch ** tp.Save(net, tmp_path / "last.pt", mode=None))
+        assert torch.load(tmp_path / "last.pt", weights_only=True)["0.weight"].isfinite().all()
+
+
+def test_an_operator_may_mend_the_gradients_first():
+    net = plain_net()
+    mend = tp.PerUpdate(lambda parameters: [each.grad.nan_to_num_(0) for each in parameters])
+    tp.Epoch(step() ** learn(sgd(net), mend), net, tp.Feed(spoiled(), 4)).run()
+    assert net[0].weight.isfinite().all()
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("value", [math.nan, 1e6])
+def test_a_run_that_skips_equals_the_plain_loop_without_those_batches(accumulate, value):
+    x, _ = samples(160)
+    y = x[:, :3].clone()
+    x[130, 0], y[130, 0] = (value, 0) if math.isnan(value) else (0, value)
+    net, twin = (nn.Sequential(*noisy_net()[:3], plain_net()[2]) for _ in range(2))
+    optimizer, ema = sgd(net, 0.01, momentum=0.9), tp.EMA(net, 0.5)
+    chain = learn(optimizer, tp.SkipSpikes(window=16), accumulate=accumulate) ** ema
+    chain **= tp.Schedule(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99))
+    counted = tp.Lambda(lambda _: tp.context().skipped) ** tp.Log("counted")
+    mean = tp.Select("loss") ** tp.Mean() ** tp.Log("loss")
+    summary = tp.Epoch(tp.Step(nn.MSELoss()) ** tp.Split(chain, mean, counted), net, tp.Feed((x, y), 4)).run()
+    optimizer, losses = sgd(twin, 0.01, momentum=0.9), []
+    for rows in (rows for rows in torch.arange(160).split(4 * accumulate) if 130 not in rows):
+        optimizer.zero_grad()
+        for part in rows.split(4):
+            losses.append(F.mse_loss(twin(x[part]), y[part]))
+            (losses[-1] / accumulate).backward()
+        optimizer.step()
+        optimizer.param_groups[0]["lr"] *= 0.99
+    assert_same_weights(net, twin)
+    assert summary == pytest.approx({"skipped": 1, "counted": 1, "loss": torch.stack(losses).mean().item()})
+    assert ema.state_dict()["count"] == 40 // accumulate - 1
+
+
+def test_an_accumulator_in_a_per_update_drops_nothing_and_a_guard_before_it_does():
+    for guard, updates in [(lambda each: each, 4), (lambda each: tp.SKIP if tp.context().step == 1 else each, 3)]:
+        net = plain_net()
+        optimizer = torch.optim.Adam(net.parameters())
+        branch = tp.Lambda(guard) ** (lambda each: each[0].grad.norm()) ** tp.Mean() ** tp.Log("norm")
+        tp.Epoch(step() ** learn(optimizer, tp.PerUpdate(branch)), net, tp.Feed(samples(16), 4)).run()
+        assert optimizer.state[net[0].bias]["step"] == updates
+
+
+def test_skip_spikes_raises_at_its_limit():
+    net, (x, y) = plain_net(), samples(16)
+    with pytest.raises(tp.NonFiniteError, match="3 updates in a row"):
+        tp.Epoch(step() ** learn(sgd(net), tp.SkipSpikes(limit=3)), net, tp.Feed((x * math.nan, y), 4)).run()
+    assert_same_weights(net, plain_net())
+
+
+def spiking(folder=None, **options):
+    x, _ = samples(120)
+    y = x[:, :3].clone()
+    y[77, 1] = 1e5
+    net = noisy_net()
+    chain = tp.Step(nn.MSELoss()) ** learn(sgd(net, 0.01), tp.SkipSpikes(window=8))
+    run_dir = folder and tp.RunDir(folder, resume=True, source=False, **options)
+    return net, tp.Loop(
+        tp.Epoch(chain, net, tp.Feed((x, y), 4, shuffle=True, seed=3)), epochs=2, run_dir=run_dir, progress=False
+    )
+
+
+@pytest.mark.parametrize("where", ["before the run", "after the run", "in a new loop", "from a checkpoint"])
+def test_explain_replays_to_the_first_dropped_update_and_leaves_no_trace(tmp_path, where):
+    options = {"every": 2, "keep": 99} if "checkpoint" in where else {}
+    twin, expected = spiking(None if "the run" in where else tmp_path, **options)
+    expected.run()
+    order = torch.cat([batch[0] for batch in tp.Feed((torch.arange(120),), 4, shuffle=True, seed=3)]).tolist()
+    net, loop = (twin, expected) if "after" in where else spiking(None if "the run" in where else tmp_path, **options)
+    before = copy.deepcopy(net.state_dict()), torch.get_rng_state(), sorted(tmp_path.rglob("*"))
+    found = tp.explain(loop)
+    assert (found.update, found.samples, found.cause) == (order.index(77) // 4, [77], "data")
+    assert "Sample 77" in str(found) and tp.explain(loop, 2).cause == "not repeated"
+    torch.testing.assert_close((net.state_dict(), torch.get_rng_state()), before[:2], rtol=0, atol=0)
+    assert sorted(tmp_path.rglob("*")) == before[2]
+    loop.run()
+    assert_same_weights(net, twin)
+
+
+def test_explain_tells_a_sample_that_was_harmless_on_earlier_weights():
+    net = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(net.weight)
+    data = tp.Feed(torch.tensor([[0.0]] * 9 + [[0.65]] + [[0.0]] * 2), 2)
+    chain = tp.Step(forward=lambda net, x: net.weight.sum() + 1e-9 * (net.weight - x).sqrt().sum()) ** update(sgd(net))
+    found = tp.explain(tp.Loop(tp.Epoch(chain, net, data), epochs=1))
+    assert (found.update, found.samples, found.cause) == (4, [9], "state")
+
+
+def test_an_explanation_draws_the_image_and_escapes_its_text():
+    x = torch.rand(8, 1, 6, 6)
+    x[5, 0, 2, 2] = math.inf
+    net = nn.ModuleDict({"<b>": nn.Conv2d(1, 1, 3)})
+    chain = tp.Step(forward=lambda net, x: net["<b>"](x).square().mean()) ** update(sgd(net))
+    shown = tp.explain(tp.Loop(tp.Epoch(chain, net, tp.Feed(x, 4)), epochs=1))._repr_html_()
+    assert "&lt;b&gt;" in shown and "<b>" not in shown and "data:image/png" in shown
+
+
+def on_two_ranks():
+    net = plain_net()
+    guard = tp.PerUpdate(lambda each: tp.SKIP if (tp.context().rank, tp.context().step) == (1, 0) else each)
+    epoch = tp.Epoch(step() ** learn(sgd(net), guard), net, tp.Feed(spoiled(), 4))
+    with pytest.raises(tp.NonFiniteError) as raised:
+        epoch.run()
+    return raised.value.explanation, net.state_dict()
+
+
+def test_all_ranks_drop_and_raise_alike():
+    found, weights = tp.distributed.launch(on_two_ranks, 2)
+    assert (found.update, found.samples, found.layer, found.cause) == (2, [BAD], "0", "data")
+    net, (x, y) = plain_net(), spoiled()
+    F.cross_entropy(net(x[8:16]), y[8:16]).backward()
+    sgd(net).step()
+    assert_same_weights(weights, net, 1e-6)
+
+
+class Noisy(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + 0.1 * torch.randn(6), y
+
+
+def stream():
+    yield from zip(*samples(160))
+
+
+DATA = {
+    "feed": lambda: tp.Feed(samples(160), 4, shuffle=True),
+    "loader": lambda: DataLoader(Noisy(*samples(160)), 4, shuffle=True),
+    "stream": lambda: tp.Feed(stream, 4),
+}
+
+
+def failing(folder, data, place, at, accumulate):
+    calls = 0
+
+    def check(here):
+        if here == place and tp.context().step == at and os.environ.get("FAILS", "1"):
+            raise torch.OutOfMemoryError("one long batch")
+
+    def forward(net, batch):
+        nonlocal calls
+        calls += 1
+        hidden = net[:2](batch[0] * (1 + random.random() + np.random.rand() + calls % 3))
+        hidden.register_hook(lambda _: check("backward"))
+        logits = net[2:](hidden)
+        check("forward")
+        return {"loss": F.cross_entropy(logits, batch[1]), "predictions": logits, "targets": batch[1]}
+
+    tp.seed(0)
+    net = noisy_net()
+    early = tp.Split(report(), tp.Select("loss") ** tp.Log("each") ** tp.Every(3, tp.Log("third")))
+    chain = tp.Step(forward=forward) ** early ** learn(sgd(net, momentum=0.9), accumulate=accumulate)
+    run_dir = tp.RunDir(folder, resume=True, source=False)
+    return net, tp.Loop(tp.Epoch(chain, net, DATA[data]()), epochs=2, run_dir=run_dir, progress=False)
+
+
+@pytest.mark.parametrize(
+    ("data", "place", "at", "accumulate"),
+    [
+        ("feed", "forward", 37, 1),
+        ("feed", "backward", 38, 4),
+        ("feed", "forward", 42, 4),
+        ("loader", "backward", 40, 1),
+        ("loader", "forward", 47, 2),
+        ("stream", "backward", 11, 3),
+    ],
+)
+def test_an_error_in_a_batch_checkpoints_and_a_relaunch_carries_on_exactly(tmp_path, data, place, at, accumulate):
+    twin, whole = failing(tmp_path / "whole", data, None, None, accumulate)
+    expected = dict(whole.run())
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        failing(tmp_path / "run", data, place, at, accumulate)[1].run()
+    assert f"up to step {at} is in a checkpoint" in "".join(raised.value.__notes__)
+    net, loop = failing(tmp_path / "run", data, None, None, accumulate)
+    assert dict(loop.run()) == expected
+    assert_same_weights(net, twin)
+
+
+def test_the_same_loop_carries_on_exactly_too(tmp_path, monkeypatch):
+    twin, whole = failing(tmp_path / "whole", "loader", None, None, 2)
+    whole.run()
+    with pytest.raises(torch.OutOfMemoryError), monkeypatch.context() as patch:
+        patch.setenv("FAILS", "1")
+        net, loop = failing(tmp_path / "run", "loader", "backward", 9, 2)
+        loop.run()
+    monkeypatch.setenv("FAILS", "")
+    loop.run()
+    assert_same_weights(net, twin)
+
+
+def dying(sample):
+    if os.environ.get("DIES") and sample[0][0] == samples(40)[0][30, 0]:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return sample
+
+
+def test_a_worker_that_dies_leaves_a_checkpoint(tmp_path, monkeypatch):
+    def launch(folder):
+        net = noisy_net()
+        epoch = tp.Epoch(
+            step() ** learn(sgd(net)), net, tp.Feed(samples(40), 4, transform=dying, workers=1, prefetch=1)
+        )
+        run(epoch, run_dir=tp.RunDir(tmp_path / folder, resume=True, source=False))
+        return net
+
+    with monkeypatch.context() as patch, pytest.raises(Exception, match="worker") as raised:
+        patch.setenv("DIES", "1")
+        launch("run")
+    assert "is in a checkpoint" in "".join(raised.value.__notes__)
+    assert_same_weights(launch("run"), launch("whole"))

@@ -1,0 +1,161 @@
+"""tp.explain: replaying a run up to an update that was not finite or was dropped."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torchpipe.core.journal import Journal
+from torchpipe.core.plan import Probe
+from torchpipe.core.update import Update
+from torchpipe.diagnose.dry_run import DryRun, check_can_be_reread
+from torchpipe.loop.culprits import Culprits, find_culprits
+from torchpipe.loop.explanation import Explanation, explanation_of
+from torchpipe.loop.loop import Loop
+from torchpipe.utils.errors import NonFiniteError, PipelineError, whole_number
+from torchpipe.utils.gradients import gradients_of, local_values, total_norm
+from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.tracebacks import short_traceback
+
+State = Mapping[str, Any]
+
+
+@short_traceback
+def explain(loop: Loop, update: int | None = None) -> Explanation:
+    """Say which samples and which layer made an update non-finite, or made a PerUpdate such as SkipSpikes drop it.
+
+    It replays the run from the newest checkpoint before that update, or else from the start, and then puts everything
+    back. In a new process, build the Loop as the run's was, with its ``run_dir``. With several processes, all call
+    this.
+
+    Args:
+        loop: The Loop, which may have run or not.
+        update: The update's number, from 0. By default the first that was dropped or was not finite.
+
+    Example::
+
+        spoiled = x.clone()
+        spoiled[5, 0] = float("nan")
+        loop = tp.Loop(tp.Epoch(step**learn, net, tp.Feed((spoiled, y), 4)), epochs=1)
+        assert tp.explain(loop).samples == [5]
+    """
+    if not isinstance(loop, Loop):
+        raise PipelineError(
+            f"explain takes a Loop, not {short_repr(loop)}.", "In place of tp.fit, tp.recipe gives one."
+        )
+    runner = loop._runner
+    update = None if update is None else whole_number("update", update, least=0)
+    for epoch in runner.epochs.values():
+        check_can_be_reread(epoch.op)
+    replay = _Replay(loop)
+    with replay.undone():
+        if update is None:
+            newest = next(replay.states(), None)
+            recorded = None if newest is None else newest["position"].get("first_dropped")
+            update = runner.run.first_dropped if recorded is None else recorded
+        start = next((each for each in replay.states() if update is None or _updates_in(each) <= update), None)
+        if start is not None:
+            return replay.explain(start, update)
+    if runner.explanation is not None and update in (None, runner.explanation.update):
+        return runner.explanation
+    raise PipelineError(
+        "This Loop has trained, and no checkpoint lies before that update.",
+        "Build the model and the Loop anew, after the same tp.seed, and pass that Loop.",
+    )
+
+
+def _updates_in(state: State) -> int:
+    """How many updates a checkpoint has behind it. For one of an earlier release, its steps are an upper bound."""
+    return int(state["position"].get("updates", state["position"]["step"]))
+
+
+class _Reached(BaseException):
+    """Ends the replay at an update."""
+
+    def __init__(self, journal: Journal, was_dropped: bool, is_spike: bool) -> None:
+        self.journal, self.was_dropped, self.is_spike = journal, was_dropped, is_spike
+
+
+class _Replay:
+    """A dry run on the real data."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._dry_run = DryRun(loop.stages, Probe(), loop.epochs, loop.updates)
+        self._runner = self._dry_run.runner
+        self._start = loop._runner.start_state
+        self._wanted: int | None = None
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        with self._dry_run.undone(is_alone=False), contextlib.ExitStack() as stack:
+            for epoch in self._dry_run.epochs:  # a Feed counts its passes
+                stack.callback(epoch.cursor.load_state_dict, epoch.cursor.state_dict())
+            self._dry_run.prepare()
+            if not self._loop._runner.run.step:
+                self._start = self._runner.state_dict()
+            yield
+
+    def states(self) -> Iterator[State]:
+        """The checkpoints, the newest first, and then the run's start if that is at hand."""
+        if self._loop.run_dir is not None:
+            yield from self._loop._disk.stored_states(self._loop.run_dir, self._runner)
+        if self._start is not None:
+            yield self._start
+
+    def explain(self, start: State, update: int | None) -> Explanation:
+        self._wanted = update
+        self._load(start)
+        run = self._runner.run
+        run.on_drop.append(self._dropped)
+        for plan in self._runner.plans:
+            for each in plan.updates:
+                plan.scope.guard.is_on = plan.scope.guard.reads_at_once = True
+                each.observers.append(_AfterStep(lambda each=each: self._stepped(each)))  # type: ignore[misc]
+        try:
+            self._runner.go()
+        except NonFiniteError as error:
+            if error.journal is None:
+                raise
+            reached = _Reached(error.journal, was_dropped=True, is_spike=False)
+        except _Reached as signal:
+            reached = signal
+        else:
+            what = "No update was dropped or not finite" if update is None else f"Update {update} was not reached"
+            raise PipelineError(f"{what} in a replay to the run's end, after {run.attempts} updates.")
+        if not reached.was_dropped:
+            text = f"Update {update} ({reached.journal.describe()}) is finite in a replay, and is not dropped."
+            return Explanation(reached.journal.number, [], None, "not repeated", text)
+        return explanation_of(reached.journal, reached.is_spike, lambda: self._on_earlier_weights(reached.journal))
+
+    def _load(self, state: State) -> None:
+        self._runner.start_over()
+        self._runner.load_state_dict(state, allow_changes=True)
+        self._dry_run.prepare()
+
+    def _dropped(self, update: Update) -> None:
+        if self._wanted in (None, update.journal.number):
+            gradients = local_values(gradients_of(update.parameters()))
+            is_finite = not gradients or math.isfinite(total_norm(gradients).item())
+            raise _Reached(update.journal, True, is_spike=all(update.scope.process_group.gather(is_finite)))
+
+    def _stepped(self, update: Update) -> None:
+        if update.is_due and self._wanted is not None and update.journal.number >= self._wanted:
+            raise _Reached(update.journal, was_dropped=False, is_spike=False)
+
+    def _on_earlier_weights(self, journal: Journal) -> Culprits | None:
+        earlier = next((each for each in self.states() if _updates_in(each) < journal.number), None)
+        if earlier is None:
+            return None
+        self._load(earlier)
+        return find_culprits(journal)
+
+
+class _AfterStep:
+    """An update's observer."""
+
+    def __init__(self, call: Callable[[], None]) -> None:
+        self.after_step = call
+
+    def before_step(self) -> None:
+        pass
