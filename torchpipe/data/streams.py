@@ -3,7 +3,9 @@
 import abc
 import bisect
 import collections
+import contextlib
 import copy
+import dataclasses
 import inspect
 import itertools
 import math
@@ -16,13 +18,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from torchpipe.data import hugging_face, seeding
+from torchpipe.data import held_state, hugging_face, seeding
 from torchpipe.data.collate import copied, to_tensor
 from torchpipe.data.dataset_tree import with_wrapped
 from torchpipe.data.seeding import StateGroup, derive_key
-from torchpipe.data.table import as_table, is_feed, is_indexed
+from torchpipe.data.table import Table, as_table, is_feed, is_indexed
 from torchpipe.distributed import ranks
-from torchpipe.utils.errors import PipelineError, whole_number
+from torchpipe.utils import rng_state
+from torchpipe.utils.errors import CheckpointError, PipelineError, whole_number
 
 
 def pack(source: Any, length: int) -> IterableDataset[Any]:
@@ -33,10 +36,13 @@ def pack(source: Any, length: int) -> IterableDataset[Any]:
     Args:
         source: Lists, arrays or tensors of tokens; or tuples or mappings of them, such as ``input_ids`` and
             ``labels``, which are cut at the same points. A sequence, a Dataset, a generator function or any iterable.
+            A tensor or array of one dimension is the whole corpus.
         length: The tokens in a row.
     """
     # Here a tuple holds sequences, as a list does, and not columns.
     sequences = list(source) if type(source) is tuple else source
+    if isinstance(source, (Tensor, np.ndarray)) and source.ndim == 1 and source.dtype != object:
+        sequences = [source]
     return Packed(_as_source("pack", sequences), whole_number("length", length))
 
 
@@ -88,7 +94,41 @@ def has_exact_state(source: Any) -> bool:
         return all(is_indexed(part) or has_exact_state(part) for part in source.sources)
     if hugging_face.is_shuffled_stream(source):
         return False  # its state leaves out the samples in its buffer
-    return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+    try:
+        inspect.signature(source.state_dict).bind()  # some ask how many samples were consumed
+    except (AttributeError, TypeError):
+        return False
+    return hasattr(source, "load_state_dict")
+
+
+def state_of(source: Any) -> Any:
+    """The source's state, safe from later reads. Ours is so already, and may refer to a long document."""
+    state = source.state_dict()
+    return state if isinstance(source, DerivedStream) or is_feed(source) else copy.deepcopy(state)
+
+
+def bookmarked(source: Any) -> Callable[[], None]:
+    """Return a function that takes the user's streams and Feeds in ``source`` back to where they are now."""
+    states = [(group, group.get()) for group in (StateGroup([part]) for part in _stateful_parts(source))]
+
+    def go_back() -> None:
+        for group, state in states:
+            with rng_state.preserved(), contextlib.suppress(CheckpointError):  # a one-shot iterator cannot go back
+                group.set(state)
+
+    return go_back
+
+
+def _stateful_parts(source: Any) -> Iterator[Any]:
+    for part in with_wrapped(source):
+        if is_indexed(part):
+            yield from held_state.rewindable(held_state.find(source=part)).members
+        elif has_exact_state(part) and not isinstance(part, DerivedStream):
+            yield part
+        if is_feed(part):  # until it is read, its state leaves out that of its source
+            inner = part._settings.source
+            for member in inner.values() if isinstance(inner, Mapping) else [inner]:
+                yield from _stateful_parts(member)
 
 
 def is_one_shot(source: Any) -> bool:
@@ -104,6 +144,12 @@ def copy_for_reader(source: Any, *, detached: bool) -> Any:
         return source.with_sources([copy_for_reader(part, detached=detached) for part in source.sources])
     if detached and hugging_face.is_stream(source):
         return copy.deepcopy(source)  # a shallow copy shares all its attributes
+    if detached and is_feed(source) and not is_indexed(inner := source._settings.source):
+        if isinstance(inner, Mapping):
+            inner = {name: copy_for_reader(member, detached=True) for name, member in inner.items()}
+        other = copy.copy(source)
+        other._settings = dataclasses.replace(source._settings, source=copy_for_reader(inner, detached=True))
+        return other
     return copy.copy(source) if detached and has_exact_state(source) and not is_indexed(source) else source
 
 
@@ -113,8 +159,11 @@ class _SourceIterator:
     The outer Feed shards the stream across ranks, so a Feed in here is read as if the world size were 1.
     """
 
-    def __init__(self, source: Any, state: Mapping[str, Any] | None) -> None:
+    def __init__(self, source: Any, state: Mapping[str, Any] | None, *, copies: bool = True) -> None:
         self._source = source
+        self._copies = copies
+        self._parts = held_state.find(source=source) if is_indexed(source) else {}
+        held_state.load(self._parts, (state or {}).get("parts", {}))
         self._has_state = not is_indexed(source) and has_exact_state(source)
         self._loaded = None if state is None else state["source"]  # kept until the next item is read
         self.taken: int = 0 if state is None else state["taken"]
@@ -137,7 +186,9 @@ class _SourceIterator:
 
     def _open(self) -> Iterator[Any]:
         source = self._source
-        return (copied(source[row]) for row in range(self.taken, len(source))) if is_indexed(source) else iter(source)
+        if not is_indexed(source):
+            return iter(source)
+        return (copied(source[row]) if self._copies else source[row] for row in range(self.taken, len(source)))
 
     def __iter__(self) -> Self:
         return self
@@ -159,9 +210,9 @@ class _SourceIterator:
 
     def state_dict(self) -> dict[str, Any]:
         if not self._has_state or self._loaded is not None:
-            return {"taken": self.taken, "source": self._loaded}
+            return {"taken": self.taken, "source": self._loaded, "parts": held_state.states(self._parts)}
         with ranks.alone():
-            return {"taken": self.taken, "source": copy.deepcopy(self._source.state_dict())}
+            return {"taken": self.taken, "source": state_of(self._source)}
 
 
 class DerivedStream(IterableDataset[Any], abc.ABC):
@@ -204,39 +255,56 @@ class Packed(DerivedStream):
         self.length = length
 
     def _open(self, state: Any) -> tuple[Iterator[Any], Callable[[], Any]]:
-        length = self.length
-        iterator = _SourceIterator(self.sources[0], state and state["tape"])
-        # The leftover tokens, by field. A bare sequence has the key None, and a tuple's fields have their indices.
-        left: dict[Any, Tensor] = dict(state["left"]) if state else {}
+        source = self.sources[0]
+        iterator = _SourceIterator(source, state and state["tape"], copies=False)
+        # A list gives the same document again, so the state need not hold its unread tokens.
+        rereads = type(source) in (list, Table)
+        # The unread tokens, by field. A bare sequence has the key None, and a tuple's fields have their indices.
+        left: dict[Any, Any] = dict(state["left"]) if state else {}
+        if unread := state and state.get("unread"):
+            left = {key: tokens[-unread:] for key, tokens in _token_fields(source[iterator.taken - 1], {}).items()}
+
+        def cut(count: int) -> dict[Any, Tensor] | None:
+            """Up to ``count`` tokens of one document. None at the end of the source."""
+            nonlocal left
+            while not _length(left):
+                if (sample := next(iterator, None)) is None:
+                    return None
+                left = _token_fields(sample, left)
+                if not rereads:
+                    left = {key: _as_tensor(tokens).clone() for key, tokens in left.items()}
+            piece = {key: _as_tensor(tokens[:count]) for key, tokens in left.items()}
+            left = {key: tokens[count:] for key, tokens in left.items()}
+            return piece
 
         def rows() -> Iterator[Any]:
-            while True:
-                pieces = [dict(left)] if left else []
-                count = sum(map(_length, pieces))
-                while count < length and (sample := next(iterator, None)) is not None:
-                    fields = _token_fields(sample, pieces[0] if pieces else None)
-                    count += _length(fields)
-                    pieces += [fields] * bool(_length(fields))
-                if count < length:
-                    left.clear()
-                    iterator.taken = 0
-                    return
-                joined = pieces[0] if len(pieces) == 1 else {k: torch.cat([p[k] for p in pieces]) for k in pieces[0]}
-                left.update({key: tokens[length:] for key, tokens in joined.items()})
-                row = {key: tokens[:length].clone() for key, tokens in joined.items()}
-                yield row[None] if None in row else tuple(row.values()) if 0 in row else row
+            pieces, count = [], 0
+            while (piece := cut(self.length - count)) is not None:
+                pieces.append(piece)
+                count += _length(piece)
+                if count == self.length:
+                    row = {key: torch.cat([each[key] for each in pieces]) for key in piece}
+                    yield row[None] if None in row else tuple(row.values()) if 0 in row else row
+                    pieces, count = [], 0
+            iterator.taken = 0
 
         return rows(), lambda: {
             "tape": iterator.state_dict(),
-            "left": {key: tokens.clone() for key, tokens in left.items()},
+            "left": {} if rereads or not _length(left) else left,
+            "unread": _length(left) if rereads else 0,
         }
 
 
-def _length(fields: Mapping[Any, Tensor]) -> int:
-    return len(next(iter(fields.values())))
+def _length(fields: Mapping[Any, Any]) -> int:
+    return len(next(iter(fields.values()), ()))
 
 
-def _token_fields(sample: Any, earlier: Mapping[Any, Tensor] | None) -> dict[Any, Tensor]:
+def _as_tensor(tokens: Any) -> Tensor:
+    return tokens if isinstance(tokens, Tensor) else to_tensor(tokens)
+
+
+def _token_fields(sample: Any, earlier: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A document's tensors or arrays. An array may be mapped from a file, and is converted only as it is cut."""
     given: dict[Any, Any] = {None: sample}
     if isinstance(sample, Mapping) and sample:
         given = dict(sample)
@@ -251,8 +319,8 @@ def _token_fields(sample: Any, earlier: Mapping[Any, Tensor] | None) -> dict[Any
                 f"pack needs sequences of tokens, and got {value!r:.40}{where}.",
                 "Tokenize the text first, and leave out the other fields.",
             )
-        fields[key] = tokens if isinstance(tokens, Tensor) else to_tensor(tokens)
-    if len(set(map(len, fields.values()))) > 1 or (earlier is not None and earlier.keys() != fields.keys()):
+        fields[key] = tokens
+    if len(set(map(len, fields.values()))) > 1 or (earlier and earlier.keys() != fields.keys()):
         raise PipelineError(
             f"pack got a sample with the lengths { {key: len(tokens) for key, tokens in fields.items()} }.",
             "Give all samples the same fields, each with one value for each token.",

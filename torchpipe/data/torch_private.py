@@ -8,12 +8,14 @@ import copy
 import functools
 import multiprocessing.util
 import os
+import select
 import signal
 import threading
 import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -25,6 +27,7 @@ from torchpipe.utils.errors import warn
 from torchpipe.utils.signals import unhandled_preemption_signals
 
 _GRACE_SECONDS = 0.5
+_WATCH_SECONDS = 0.1
 _WORKER_ATTRIBUTES = ("_workers", "_index_queues")
 _running: dict[int, weakref.WeakSet[Any]] = {}  # iterators by pid: a forked child inherits this dict
 
@@ -60,12 +63,52 @@ def start(loader: DataLoader[Any], *, reseed: bool = True) -> Iterator[Any]:
         multiprocessing.util.Finalize(None, _stop_all, exitpriority=20)
     if _has_workers(iterator):
         _running[os.getpid()].add(iterator)
+        _report_deaths_in_fetch(iterator)
     elif _is_torchs(iterator):
         warn(
             f"torchpipe cannot find a DataLoader's workers in torch {torch.__version__}, so they may outlive a run or "
             "hold up the exit. Upgrade torchpipe, or load with threads."
         )
     return iterator
+
+
+def _report_deaths_in_fetch(iterator: Any) -> None:
+    """Make a worker's death an error of the fetch that waits for it, and of nothing else.
+
+    torch raises from a signal handler, in whatever the main thread is doing. If that code handles the error, the next
+    fetch waits forever for the rest of a batch that the worker had half sent.
+    """
+    queue = iterator._worker_result_queue
+    if not hasattr(select, "poll") or not getattr(iterator, "_worker_pids_set", False):
+        return
+    _stop_torchs_watch(iterator)
+    owner = weakref.ref(iterator)
+    pipe = select.poll()
+    pipe.register(queue._reader, select.POLLIN)
+
+    def wait(timeout: float = 0) -> bool:
+        deadline = time.monotonic() + timeout
+        while not pipe.poll(1000 * min(timeout, _WATCH_SECONDS)):
+            for worker in getattr(owner(), "_workers", ()):
+                if code := worker.exitcode:
+                    how = f"was ended by a signal: {signal.strsignal(-code)}" if code < 0 else f"exited with {code}"
+                    raise RuntimeError(f"The worker process {worker.pid} {how}. Check the memory and /dev/shm.")
+            if time.monotonic() >= deadline:
+                return False
+        return True
+
+    def read(descriptor: int, size: int) -> bytes:
+        wait(float("inf"))
+        return os.read(descriptor, size)
+
+    queue._poll = wait
+    queue._reader._recv = functools.partial(Connection._recv, weakref.proxy(queue._reader), read=read)  # type: ignore[attr-defined]
+
+
+def _stop_torchs_watch(iterator: Any) -> None:
+    if getattr(iterator, "_worker_pids_set", False):
+        iterator._worker_pids_set = False
+        torch._C._remove_worker_pids(id(iterator))
 
 
 def _is_torchs(iterator: Any) -> bool:
@@ -158,9 +201,7 @@ def stop(iterator: Any) -> None:
     """
     if not _has_workers(iterator):
         return
-    if getattr(iterator, "_worker_pids_set", False):
-        iterator._worker_pids_set = False
-        torch._C._remove_worker_pids(id(iterator))
+    _stop_torchs_watch(iterator)
     is_graceful, iterator._shutdown = _workers_are_alive(iterator), True
     workers, iterator._workers = iterator._workers, []
     if not workers:

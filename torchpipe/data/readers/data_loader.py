@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
 from torchpipe.data import held_state, torch_private
 from torchpipe.data.dataset_tree import with_wrapped
@@ -49,6 +49,7 @@ class DataLoaderSource(StreamSource):
         self.is_map_style = not isinstance(loader.dataset, IterableDataset)
         self.has_state = settings.seek == "auto" and has_exact_state(loader)
         self.replay_is_expected |= self.is_map_style
+        self.has_fixed_order = all(type(each) in (BatchSampler, SequentialSampler) for each in settings.samplers)
         can_shard = self.is_map_style and not hasattr(loader, "state_dict") and length_of(loader) is not None
         self.is_sharded = position.sharding.world_size > 1 and can_shard
         if position.purpose is not Purpose.TRAINING or self.is_sharded:
@@ -74,6 +75,9 @@ class DataLoaderSource(StreamSource):
         return StateGroup.stored_on(*self.epoch_targets()).with_states_of(*self.settings.samplers, *parts.values())
 
     def before_open(self, *, new_pass: bool) -> None:
+        if new_pass and self.has_state and self.position.starts_over:
+            torch_private.stop_persistent_workers(self.data)
+            self.data = torch_private.copy_loader(self.loader)
         loader = self.data
         if loader.persistent_workers:
             self.warm |= new_pass and not self._was_loaded and torch_private.has_persistent_workers(loader)
@@ -91,6 +95,11 @@ class DataLoaderSource(StreamSource):
     def open(self, key: int | None) -> SeededIterator:
         return self._open_shard(key) if self.is_sharded else SeededIterator(self._iterate, key)
 
+    @property
+    def _draws_no_seed(self) -> bool:
+        """Persistent workers draw their seed only once. That would give the first evaluation another order."""
+        return self.warm or (self.position.starts_over and self.data.persistent_workers)
+
     def _substitute_seed(self) -> int:
         """A seed for new workers where an uninterrupted run, which still has its workers, draws none."""
         return derive_key(torch.initial_seed(), self.position.number or 0)
@@ -98,7 +107,7 @@ class DataLoaderSource(StreamSource):
     def _iterate(self) -> Iterator[Any]:
         loader = self.data
         own = loader.generator
-        if self.warm and not torch_private.has_persistent_workers(loader):
+        if self._draws_no_seed and not torch_private.has_persistent_workers(loader):
             loader.generator = torch.Generator().manual_seed(self._substitute_seed())
         try:
             return self._start()
@@ -133,7 +142,7 @@ class DataLoaderSource(StreamSource):
     def _draw_pass(self) -> Iterator[Any]:
         """Draw the workers' seed and then all batches of indices, as the loader would in a single process."""
         loader, seed = self.loader, self._substitute_seed()
-        if not self.warm:
+        if not self._draws_no_seed:
             seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator))
         return iter([seed, *(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)])
 

@@ -202,13 +202,13 @@ class FeedReader:
                     f"The saved position is from different data: its {name} is {theirs!r}, and this data's is {own!r}.",
                     "Use the same data, or start a new run and take only the weights with tp.load_checkpoint.",
                 )
-        if len(saved["generators"]) != (count := inner.order_state().rng_count):
+        has_source_state = saved["reader"].get("source_state") is not None
+        if len(saved["generators"]) != (count := inner.order_state().rng_count) and not has_source_state:
             raise CheckpointError(
                 f"The saved position is from data with {len(saved['generators'])} random generators of its own, and "
                 f"this data has {count}.",
                 "Build the loader or sampler as it was.",
             )
-        has_source_state = saved["reader"].get("source_state") is not None
         if is_resharded and (saved["offset"] or (has_source_state and self.position.training)):
             raise CheckpointError(
                 f"Your own code shards this data, and {saved['processes']} processes saved it part-way. "

@@ -116,10 +116,10 @@ class IndexedReader(BatchReader):
         count = len(settings.source)
         if self._samplers:
             with position.drawing_order(self.order_state(), new_pass=new_pass), seed_scope(GLOBAL_RNGS) as seed:
-                seed(position.key, SOURCE_KEYS)
+                seed(position.order_key, SOURCE_KEYS)
                 self._order = self._sampled(count) if settings.batch_sampler is None else self._batch_sampled(count)
         elif settings.shuffle:
-            generator = torch.Generator().manual_seed(derive_key(position.key, SOURCE_KEYS))
+            generator = torch.Generator().manual_seed(derive_key(position.order_key, SOURCE_KEYS))
             self._order = torch.randperm(count, generator=generator, device="cpu").numpy()
         else:
             self._order = np.arange(count, dtype=np.int64)
@@ -174,7 +174,7 @@ class IndexedReader(BatchReader):
             gather = self._select_rows
         if gather is not None:
             return ((gather(rows := order[start:end]), len(rows)) for start, end in spans)
-        key, epoch = self.position.key, self.position.number or 0
+        key, epoch = self.position.key, self.position.epoch
         jobs = (FetchJob(order[start:end], start, key, epoch) for start, end in spans)
         return settings.executor.map(settings.fetcher, jobs)
 

@@ -19,7 +19,7 @@ class Purpose(enum.Enum):
 
     TRAINING = enum.auto()  # advances the Feed's pass count, and the RNGs that set the order
     PLAIN = enum.auto()  # as TRAINING, for evaluation outside a Loop; leaves a DataLoader's persistent workers alone
-    EVALUATION = enum.auto()  # advances neither
+    EVALUATION = enum.auto()  # advances neither, and reads the samples of its first pass in each
     OUTSIDE = enum.auto()  # iter(feed) while a Loop trains on the Feed; also restores all state of the data
     PEEK = enum.auto()  # as OUTSIDE; also consumes nothing of a one-shot source, and waits for no other rank
 
@@ -83,9 +83,27 @@ class Position:
         return self.purpose in (Purpose.TRAINING, Purpose.PLAIN)
 
     @property
+    def starts_over(self) -> bool:
+        """Whether each pass reads the same samples in the same order."""
+        return self.purpose is Purpose.EVALUATION
+
+    @property
+    def epoch(self) -> int:
+        """The number that chooses the samples of this pass, and their order."""
+        return 0 if self.starts_over else self.number or 0
+
+    @property
+    def order_key(self) -> int:
+        """The key that seeds the shuffle, the sampler or the stream."""
+        return self._key_of(self.epoch)
+
+    @property
     def key(self) -> int:
-        """The key from which all seeds of this pass are derived."""
-        key = derive_key(self.passes.seed or 0, 0, self.number or 0)
+        """The key that seeds the transforms of this pass."""
+        return self._key_of(self.number or 0)
+
+    def _key_of(self, number: int) -> int:
+        key = derive_key(self.passes.seed or 0, 0, number)
         return derive_key(key, RANK_KEYS, ranks.rank()) if self.sharding.presharded and ranks.rank() else key
 
     def leave_pass(self) -> None:
@@ -95,7 +113,7 @@ class Position:
 
     def announce_epoch(self, targets: list[Any], epoch: int | None = None) -> bool:
         """Call ``set_epoch`` on the targets that do not have the pass's number yet. True if there were any."""
-        epoch = (self.number or 0) if epoch is None else epoch
+        epoch = self.epoch if epoch is None or self.starts_over else epoch
         is_new, self.announced_epoch = self.announced_epoch != epoch, epoch
         return call_set_epoch(targets, epoch, force=is_new)
 

@@ -10,9 +10,9 @@ import torch
 from torchpipe.data.collate import copied
 from torchpipe.data.fetcher import FetchJob
 from torchpipe.data.readers.batch_reader import State
-from torchpipe.data.readers.position import Purpose
 from torchpipe.data.readers.stream_sources import SeededIterator, StreamSource
 from torchpipe.data.seeding import GLOBAL_RNGS, SOURCE_KEYS, StateGroup, derive_key
+from torchpipe.data.streams import DerivedStream, state_of
 from torchpipe.utils import rng_state
 from torchpipe.utils.errors import CheckpointError, warn
 
@@ -38,7 +38,9 @@ class ShardedStream:
         """The key that seeds each read. With None, the source draws in turn with the model, as in a plain loop."""
         source = self.source
         is_seeded = source.gives_samples or source.settings.seed is not None or self.shards > 1 or self.reads_ahead
-        return derive_key(self.position.key, SOURCE_KEYS) if is_seeded and not source.seeds_itself else None
+        is_seeded |= self.position.starts_over and not source.has_fixed_order
+        is_seeded |= isinstance(source.data, DerivedStream) and not source.has_state  # a replay repeats a mix's draws
+        return derive_key(self.position.order_key, SOURCE_KEYS) if is_seeded and not source.seeds_itself else None
 
     @property
     def has_ended(self) -> bool:
@@ -243,7 +245,7 @@ class StatefulStream:
         """The bookmark of the next step."""
         if not self.source.has_state or (iterator := self.stream.iterator) is None:
             return None
-        state = copy.deepcopy(self.source.data.state_dict())
+        state = state_of(self.source.data)
         torch_rng = torch.get_rng_state() if iterator.key is None else None
         return {"state": state, "key": iterator.key, "index": iterator.index, "torch_rng": torch_rng}
 
@@ -271,6 +273,8 @@ class StatefulStream:
             self.rewind(self._last_batch if has_read_ahead or self._is_unread else None)
         if self._is_shared:
             self._pending = None
+        if self.position.starts_over:
+            self.forget()
         self._ended = False
         self.stream.close()
 
@@ -283,7 +287,7 @@ class StatefulStream:
             return unconsumed["state"], False
         if self._pending is not None or not (self._can_ask and self.source.has_state):
             return self._pending, self._ended
-        return copy.deepcopy(self.source.data.state_dict()), self.stream.has_ended
+        return state_of(self.source.data), self.stream.has_ended
 
     def state_dict(self, unconsumed: State | None) -> dict[str, Any]:
         state, ended = self._state_at_offset(unconsumed)
@@ -300,14 +304,13 @@ class StatefulStream:
         self._pending = state["source_state"] if self.source.has_state else None
         self._ended, self._last_batch = state["ended"], state["last_batch"]
         self._can_ask = False  # whatever the source says now is not the loaded position
-        if self._pending is not None and between_passes and self.position.purpose is Purpose.EVALUATION:
-            # Load it now, since training may read the same source before the next evaluation does.
-            self._load_pending(between_passes=True)
-            self._pending, self._can_ask = None, True
+        if between_passes and self.position.starts_over:
+            self.forget()
 
     def forget(self) -> None:
         """Drop the saved states of the source."""
         self._pending = self._last_batch = None
+        self._can_ask = False
 
     def share_with(self, live: Self) -> None:
         self._is_shared = live._pending is None

@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
@@ -16,8 +15,7 @@ from torchpipe.data.readers.batch_reader import State
 from torchpipe.data.readers.position import Position, Purpose
 from torchpipe.data.seeding import GLOBAL_RNGS, NO_RNGS, SOURCE_KEYS, StateGroup, seed_scope
 from torchpipe.data.settings import Settings
-from torchpipe.data.streams import DerivedStream, Shuffled, copy_for_reader, has_exact_state, is_one_shot
-from torchpipe.utils import rng_state
+from torchpipe.data.streams import Shuffled, bookmarked, copy_for_reader, has_exact_state, is_one_shot
 
 
 class SeededIterator:
@@ -66,6 +64,7 @@ class StreamSource(abc.ABC):
     is_one_shot = False  # reading uses the data up
     is_sharded = False  # the iterator gives only this rank's batches
     seeds_itself = False
+    has_fixed_order = False  # no random number chooses the samples
     may_reuse_tensors = False  # the data may fill the same tensor again for its next batch
 
     def __init__(self, settings: Settings, position: Position) -> None:
@@ -80,9 +79,8 @@ class StreamSource(abc.ABC):
         return with_wrapped(self.data)
 
     def order_state(self) -> StateGroup:
-        """The RNGs that set the order, except those that the data's own ``state_dict`` covers."""
-        parts = self.epoch_targets()
-        return StateGroup.stored_on(*(part for part in parts if not (self.has_state and has_exact_state(part))))
+        """The RNGs that set the order, unless the data's own ``state_dict`` covers them."""
+        return NO_RNGS if self.has_state else StateGroup.stored_on(*self.epoch_targets())
 
     def before_open(self, *, new_pass: bool) -> None:
         """Called before the data is given its state and its epoch."""
@@ -116,18 +114,22 @@ class IterableSource(StreamSource):
         self.has_state = settings.seek == "auto" and has_exact_state(self.data)
         self.is_one_shot = is_one_shot(self.data)
         self.replay_is_expected |= any(map(is_shuffled_stream, self.epoch_targets()))
-        self._to_restore: list[tuple[Any, Any]] = []
+        self._go_back = bookmarked(None)  # to the start of the pass
 
     def _own_data(self) -> Any:
-        data = copy_for_reader(self.settings.source, detached=self.position.purpose.is_detached)
+        data = copy_for_reader(self.settings.source, detached=not self.position.training)
         return data if self.settings.buffer is None else Shuffled(data, self.settings.buffer)
 
     def before_open(self, *, new_pass: bool) -> None:
-        if self.position.purpose.is_detached:
+        position = self.position
+        if not new_pass:
+            self._go_back()
+        if not position.training:
             self.data = self._own_data()
-            # A shallow copy may share attributes with the user's stream, so `close` restores the state.
-            parts = (part for part in self.epoch_targets() if not isinstance(part, DerivedStream))
-            self._to_restore = [(part, copy.deepcopy(part.state_dict())) for part in parts if has_exact_state(part)]
+        # A shallow copy may share attributes with the user's stream, so `close` goes back. So does a replay, if
+        # some sources of a mix have a state. After a first pass, a loaded state could continue the earlier iteration.
+        goes_back = not position.training or not (self.has_state or position.number)
+        self._go_back = bookmarked(self.data if goes_back and self.settings.seek == "auto" else None)
 
     def open(self, key: int | None) -> SeededIterator:
         return SeededIterator(self._iterate, key, self.settings.transfer.device if self.settings.transfer else None)
@@ -144,10 +146,9 @@ class IterableSource(StreamSource):
         return self.settings.seek == "stateless"
 
     def close(self, iterator: SeededIterator) -> None:
-        with rng_state.preserved() if self._to_restore else contextlib.nullcontext():
-            while self._to_restore:
-                part, state = self._to_restore.pop()
-                part.load_state_dict(state)
+        if not self.position.training:
+            go_back, self._go_back = self._go_back, bookmarked(None)
+            go_back()
 
 
 def _items_of(data: Any) -> Iterator[Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 from torchpipe.data import held_state
@@ -13,7 +13,7 @@ from torchpipe.data.readers.batch_reader import State
 from torchpipe.data.readers.stream_sources import SeededIterator, StreamSource
 from torchpipe.data.seeding import RANK_KEYS, SOURCE_KEYS, StateGroup, derive_key, reseed_each
 from torchpipe.data.settings import Settings
-from torchpipe.data.streams import Shuffled
+from torchpipe.data.streams import Shuffled, bookmarked
 from torchpipe.data.torch_private import WorkerInfoSpy
 from torchpipe.utils.errors import PipelineError
 
@@ -22,6 +22,7 @@ _CHECK_EVERY = 16  # the workers compare this many batches at the start of a pas
 
 class _Request(NamedTuple):
     starts_pass: bool
+    order_key: int
     key: int
     epoch: int
 
@@ -42,14 +43,20 @@ class _WorkerShard:
         self.smallest_batch = self.batch_size if settings.drop_last else 1
         self.fetcher = Fetcher(None, settings.transform, settings.collate, settings.threads)
         self.own_rngs: list[tuple[Any, Any]] | None = None  # the stream's RNGs, each with its initial state
+        self.uses_state = settings.seek == "auto"
+        self.go_back: Callable[[], None] | None = None
 
     def in_worker(self, request: _Request) -> _Reply:
         checksums = {}
         if request.starts_pass:
+            if self.go_back is not None:
+                self.go_back()  # no checkpoint holds a worker's state, so no pass may depend on it
+            elif self.uses_state:
+                self.go_back = bookmarked(self.data)
             if not call_set_epoch(with_wrapped(self.data), request.epoch):
                 self._seed_own_rngs(request.epoch)
             self.spy = WorkerInfoSpy()
-            self.jobs = self._jobs(request.key)
+            self.jobs = self._jobs(request.order_key, request.key)
         spy = self.spy
         with spy.installed():
             for number, job in self.jobs:
@@ -76,12 +83,12 @@ class _WorkerShard:
         """Workers share a key until the dataset splits, so they agree on the order of shards. Then each has its own."""
         return derive_key(key, RANK_KEYS, -1 - self.spy.info.id) if self.spy.splits else key
 
-    def _jobs(self, key: int) -> Iterator[tuple[int, FetchJob]]:
+    def _jobs(self, order_key: int, key: int) -> Iterator[tuple[int, FetchJob]]:
         data = self.data if self.buffer is None else Shuffled(self.data, self.buffer, self._worker_key)
-        iterator = SeededIterator(lambda: iter(data), derive_key(key, SOURCE_KEYS))
+        iterator = SeededIterator(lambda: iter(data), derive_key(order_key, SOURCE_KEYS))
         samples = iterator.take(1)  # a dataset that splits itself has done so by its first sample
         key = self._worker_key(key)
-        iterator.key = derive_key(key, SOURCE_KEYS)
+        iterator.key = derive_key(self._worker_key(order_key), SOURCE_KEYS)
         for number in itertools.count():
             samples += iterator.take(self.batch_size - len(samples))
             if len(samples) < self.smallest_batch:
@@ -100,10 +107,11 @@ class WorkerStreamSource(StreamSource):
         return SeededIterator(self._batches, None)
 
     def _batches(self) -> Generator[Batch, None, None]:
-        workers, key, epoch = self.settings.workers, self.position.key, self.position.number or 0
+        workers, position = self.settings.workers, self.position
+        seeds = position.order_key, position.key, position.epoch
         ended: set[int] = set()
         checksums: dict[int, list[str]] = {}
-        requests = (_Request(number < workers, key, epoch) for number in itertools.count())
+        requests = (_Request(number < workers, *seeds) for number in itertools.count())
         try:
             with contextlib.closing(self.settings.executor.map(_WorkerShard(self.settings), requests)) as replies:
                 for worker, reply in zip(itertools.cycle(range(workers)), replies):
