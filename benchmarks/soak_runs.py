@@ -34,6 +34,24 @@ class Stream(IterableDataset):
         return zip(INPUTS, LABELS)
 
 
+class Restarting(IterableDataset):
+    """Starts afresh unless a state was just loaded, as torchdata's loader does."""
+
+    position = start = 0
+
+    def __iter__(self):
+        self.position, self.start = self.start, 0
+        while self.position < 30:
+            self.position += 1
+            yield INPUTS[self.position - 1], LABELS[self.position - 1]
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.start = state["position"]
+
+
 class Bookmarked(IterableDataset):
     position = 0
 
@@ -60,7 +78,21 @@ DATA = {
     "loader with a worker": lambda: DataLoader(Jittered(), BATCH, shuffle=True, num_workers=1),
     "shuffled stream": lambda: tp.Feed(Stream(), BATCH, shuffle=True, buffer=16),
     "stream with state": lambda: tp.Feed(Bookmarked(), BATCH),
+    "stream in a worker": lambda: tp.Feed(Bookmarked(), BATCH, workers=1),
+    "pack": lambda: tp.Feed(packed(), BATCH, collate=joined, shuffle=True, buffer=5),
+    "mix": lambda: tp.Feed(tp.data.mix([Bookmarked(), Restarting(), Jittered()], [1, 1, 1]), BATCH),
+    "mix of Feeds": lambda: tp.data.mix([DATA["tensors"](), DATA["stream with state"]()], [1, 2]),
+    "streams in a mapping": lambda: {"a": tp.Feed(Restarting(), BATCH), "b": DATA["pack"](), "c": DATA["tensors"]()},
+    "a worker in a mapping": lambda: {"a": tp.Feed(Bookmarked(), 2 * BATCH), "b": DATA["workers"]()},
 }
+
+
+def packed():
+    return tp.data.pack(list(zip(INPUTS.split(9), LABELS.split(9))), 2)
+
+
+def joined(pairs):
+    return tuple(torch.cat(column) for column in zip(*pairs))
 
 
 def add_group(net, optimizer):
@@ -78,11 +110,13 @@ CHANGES = {"none": lambda net, optimizer: None, "added group": add_group, "pruni
 
 class Config(NamedTuple):
     data: str
+    valid: str
     change: str
     accumulate: int
     scaler: bool
     ema: bool
     two_updates: bool
+    is_remote: bool
     ranks: int
     every: int
 
@@ -97,8 +131,8 @@ class Config(NamedTuple):
         learn = tp.ZeroGrad(optimizer) ** tp.Backward(scaler) ** tp.ClipGrad(1.0)
         return tp.Select("loss") ** learn ** tp.Optimize(optimizer, self.accumulate)
 
-    def train(self, folder, epochs, note):
-        """Run the script, which gives ``note`` each training batch, and leave its result in ``folder``."""
+    def build(self, folder, epochs, note):
+        """The script's Loop, which gives ``note`` each batch, and its modules."""
         torch.manual_seed(tp.distributed.rank())
         net = nn.Sequential(nn.Linear(8, 32), *_normalised(), nn.Dropout(0.2), nn.Linear(32, 3))
         net[0].requires_grad_(self.change != "added group")
@@ -137,6 +171,6 @@ class _Step(tp.Step):
         self.name = name
 
     def forward(self, modules, batch):
-        inputs, labels = batch
+        inputs, labels = joined(batch.values()) if isinstance(batch, dict) else batch
         scores = modules[self.name](inputs)
         return tp.steps.StepOutput(nn.functional.cross_entropy(scores, labels), scores, labels)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 import torchpipe as tp
-from tests.data.helpers import Noisy, plain, take
+from tests.data.helpers import Noisy, plain, take, through_disk
 from tests.data.test_ranks import on_ranks
 from tests.data.test_resume import EVERY
 from tests.data.test_streams import SplitsItself, Stateful
@@ -76,6 +76,24 @@ def test_pack_joins_and_cuts(sequences, length):
     fields = [{"ids": each, "labels": [-token for token in each]} for each in sequences]
     assert take(tp.data.pack(fields, length)) == [{"ids": row, "labels": [-token for token in row]} for row in rows]
     assert take(tp.data.pack([(each, each) for each in sequences], length)) == [(row, row) for row in rows]
+
+
+@pytest.mark.parametrize("wrap", [lambda tokens: tokens, lambda tokens: [{"ids": tokens}]])
+def test_pack_neither_reads_nor_saves_the_rest_of_a_corpus(wrap):
+    corpus = np.broadcast_to(np.uint16(7), 10**15)  # any copy of it would fail
+    feed, fresh = (tp.Feed(tp.data.pack(wrap(corpus), 3), 1) for _ in range(2))
+    first = take(feed, 2)
+    fresh.load_state_dict(through_disk(feed.state_dict()))
+    assert take(fresh, 2) == first and "[[7, 7, 7]]" in str(first)
+
+
+def test_pack_copies_a_streamed_document_once():
+    def places():
+        return feed.state_dict()["reader"]["source_state"]["place"]["left"][None]
+
+    feed = tp.Feed(tp.data.pack(tp.data.mix([[torch.arange(99)]], [1]), 3), 2)
+    rests = [places() for _ in itertools.islice(feed, 2)]
+    assert [rest[0] for rest in rests] == [6, 12] and rests[0][6:].data_ptr() == rests[1].data_ptr()
 
 
 def test_a_packed_row_shares_no_memory_with_its_source():

@@ -91,6 +91,23 @@ def test_a_killed_worker_is_an_error_and_reading_can_carry_on(tmp_path, nothing_
     cursor.release()
 
 
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("kind", ["feed", "loader"])
+def test_a_worker_that_dies_with_a_batch_half_sent_is_an_error_of_the_next_fetch(kind, workers):
+    rows, others = [bytes(1 << 20)] * 8, set(psutil.Process().children())  # more than a pipe holds
+    data = tp.Feed(rows, 1, workers=workers) if kind == "feed" else DataLoader(rows, num_workers=workers)
+    cursor = Cursor(data, training=True)
+    next(batches := cursor.open())
+    time.sleep(0.05)
+    for worker in set(psutil.Process().children()) - others:
+        worker.kill()
+    time.sleep(0.05)  # torch would raise here
+    with pytest.raises(RuntimeError, match=r"worker.*exited unexpectedly") as caught:
+        list(batches)
+    assert "Killed" in str(caught.value.__cause__)
+
+
 @pytest.mark.parametrize("options", PARALLEL[1:])
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("ending", ["close", "drop", "release"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -195,6 +196,23 @@ def test_an_exception_on_one_rank_ends_the_job_with_that_error():
         launch(lambda: build(probe=fail)[0].run(), 2)
     with pytest.raises(RuntimeError, match="Rank 1 died with exit code -9"):
         launch(lambda: os.kill(os.getpid(), signal.SIGKILL) if rank() else time.sleep(100), 2)
+
+
+def test_launch_survives_macos_and_sends_no_signal_on_windows(monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    def console_interrupt():
+        os.kill(os.getppid(), signal.SIGINT)
+        time.sleep(0.3)
+        finished.set()
+
+    finished = multiprocessing.get_context("fork").Event()
+    monkeypatch.setattr(os, "killpg", refuse)
+    monkeypatch.setattr("torchpipe.distributed.launching._IS_WINDOWS", True)
+    with pytest.raises(KeyboardInterrupt):
+        tp.distributed.launch(console_interrupt, 1)
+    assert finished.is_set()
 
 
 @pytest.mark.skipif(not hasattr(torch._C, "_ensureCUDADeviceGuardSet"), reason="needs a newer torch")

@@ -6,6 +6,7 @@ import dataclasses
 import io
 import json
 import logging
+import math
 import random
 import sys
 import traceback
@@ -71,6 +72,15 @@ def test_tensorboard_gets_every_kind(tmp_path):
     content = read.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
     values = metadata.parse_session_start_info_plugin_data(content).hparams
     assert {name: getattr(value, value.WhichOneof("kind")) for name, value in values.items()} == FLAT
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("values", [[1e25] * 2, [0, 1, 3e38], [-1e300, 1e300], [1e30, math.nextafter(1e30, 0)]])
+def test_a_histogram_counts_values_of_any_size(values, tmp_path):
+    log = tp.Every(3, (lambda _: torch.tensor(values, dtype=torch.float64)) ** tp.Log("spread"))
+    looped(log, epochs=1, loggers=[tp.loggers.TensorBoard(tmp_path)]).run()
+    spread = events(tmp_path).Histograms("train/spread")[0].histogram_value
+    assert (sum(spread.bucket), spread.min, spread.max) == (len(values), min(values), max(values))
 
 
 def test_a_run_that_carries_on_has_each_point_once(tmp_path):
@@ -303,7 +313,7 @@ def wandb_items(items):
 def test_wandb_gets_every_kind_and_leaves_the_generators_alone(wandb, tmp_path):
     logger = tp.loggers.WandB(project="test", mode="offline")
     before = random.getstate(), np.random.get_state()[1].tolist()
-    loop = looped(media, loggers=[logger], hparams=HPARAMS, run_dir=tmp_path / "run")
+    loop = looped(media, loggers=[logger], hparams=HPARAMS, run_dir=tmp_path / "run [1]")
     loop.run(2)
     history = loop.run(3)
     assert before == (random.getstate(), np.random.get_state()[1].tolist())

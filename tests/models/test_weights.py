@@ -177,3 +177,27 @@ def test_a_missing_safetensors_gives_the_command_and_keeps_the_old_file(tmp_path
         with pytest.raises(ModuleNotFoundError, match="pip install safetensors"):
             act(network(), path)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
+
+
+SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+RENAMED = {
+    "ViTForImageClassification": {"image_size": 4, "patch_size": 2},
+    "MixtralForCausalLM": {"vocab_size": 9, "num_key_value_heads": 2, "num_local_experts": 2},
+}
+
+
+@pytest.mark.parametrize("kind", RENAMED)
+def test_a_file_whose_tensors_save_pretrained_has_renamed_loads(kind, tmp_path):
+    def build(**more):
+        model = getattr(transformers, kind)
+        return model(model.config_class(**SMALL | RENAMED[kind] | more))
+
+    (saved := build()).save_pretrained(tmp_path)
+    path, other, deeper = tmp_path / "model.safetensors", build(), build(num_hidden_layers=2)
+    assert safetensors.torch.load_file(path).keys() != saved.state_dict().keys()
+    before = torch.get_rng_state()
+    models.load_weights(other, path)
+    assert values(other) == values(saved)
+    report = models.load_weights(deeper, path, strict=False)
+    assert report.missing == [key for key in deeper.state_dict() if ".1." in key] and not report.unexpected
+    assert torch.equal(torch.get_rng_state(), before)

@@ -26,6 +26,7 @@ from torchpipe.utils.signals import PREEMPTION_SIGNALS, Signals
 T = TypeVar("T")
 
 _GRACE_SECONDS = 30.0  # the same as torchrun's
+_IS_WINDOWS = os.name == "nt"
 _STOPPING = (signal.SIGTERM, *PREEMPTION_SIGNALS)
 
 
@@ -72,7 +73,7 @@ def launch(fn: Callable[[], T], processes: int) -> T:
 def _kill_group(leader: int) -> None:
     """Kill a rank's OS process group, which includes its DataLoader workers."""
     if hasattr(os, "killpg"):
-        with contextlib.suppress(ProcessLookupError):
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # the latter on macOS, for a group of zombies
             os.killpg(leader, signal.SIGKILL)
 
 
@@ -119,7 +120,8 @@ def _wait_for_ranks(children: dict[Any, Any], signals: Signals) -> Any:
         if signals.caught != forwarded:
             forwarded = signals.caught
             deadline = time.monotonic() + _GRACE_SECONDS if forwarded in _STOPPING else math.inf
-            for child in waiting.values():
+            # On Windows this would terminate them at once, and the console's Ctrl-C has reached them already.
+            for child in () if _IS_WINDOWS else waiting.values():
                 os.kill(child.pid, forwarded)
         ready = wait([*waiting, *(child.sentinel for child in waiting.values())], timeout=0.1)
         failures = []
@@ -164,7 +166,10 @@ def _end_with_parent() -> None:
     parent: Any = multiprocessing.parent_process()
     while os.getppid() == parent.pid and parent.is_alive():
         time.sleep(0.2)
-    os.kill(os.getpid(), signal.SIGTERM)
+    if _IS_WINDOWS:
+        signal.raise_signal(signal.SIGTERM)  # there os.kill would run no handler
+    else:
+        os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(_GRACE_SECONDS)
     _kill_group(os.getpid())
     os._exit(128 + signal.SIGTERM)

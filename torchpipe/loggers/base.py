@@ -28,6 +28,9 @@ class Logger:
     def open(self, step: int) -> None:
         """Called when a run starts or resumes at ``step``. An exception here ends the run before it trains."""
 
+    def _catch_up(self, run_folder: Path) -> None:
+        """Called after ``open`` when a run resumes. The folder's ``metrics.csv`` has all that was logged before."""
+
     def hparams(self, values: Mapping[str, Any]) -> None:
         """Take ``Loop(hparams=...)``, flattened to numbers, booleans and strings, with secrets redacted."""
 

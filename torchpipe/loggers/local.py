@@ -1,12 +1,15 @@
 """The loggers that write to the local disk, and that every run folder has: TensorBoard, CSV and the run's status."""
 
 import csv
+import functools
 import os
 import time
+import types
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from torchpipe.core.metrics_buffer import WATCH, WATCHED_QUANTITIES, split_layer
@@ -15,13 +18,18 @@ from torchpipe.loggers.base import Logger, Status
 from torchpipe.storage import manifest
 from torchpipe.storage.files import PathLike, csv_text, encodable
 from torchpipe.storage.layout import EVENT_FILE_TAG, METRICS, METRICS_COLUMNS
+from torchpipe.storage.log_files import Logs, Unwritten
 from torchpipe.storage.remote import url_of
 from torchpipe.utils.errors import PipelineError, require
 
+_LARGEST_BIN = 1e19  # TensorBoard's usual bins end soon after, and leave out what is larger
 
-def run_folder_loggers(folder: Path, directions: Callable[[], Mapping[str, str]]) -> list[Logger]:
+
+def run_folder_loggers(logs: Logs, directions: Callable[[], Mapping[str, str]]) -> list[Logger]:
     """The loggers of a run folder. ``directions`` gives "min" or "max" for each logged name where that is known."""
-    return [TensorBoard(folder), CSV(folder / METRICS), RunStatus(folder, directions)]
+    events, table = TensorBoard(logs.folder), CSV(logs.folder / METRICS)
+    events._unwritten = table._unwritten = logs.unwritten
+    return [events, table, RunStatus(logs.folder, directions)]
 
 
 class RunStatus(Logger):
@@ -50,14 +58,15 @@ class CSV(Logger):
 
     def __init__(self, path: PathLike) -> None:
         self.path = _local_path("CSV", path)
-        self._file: TextIO | None = None
+        self._unwritten = Unwritten()
         self._rows: Any = None
 
     def open(self, step: int) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = self.path.open("a", newline="", encoding="utf-8")
-        self._rows = csv.writer(self._file)
-        if self._file.tell() == 0:
+        self.path.open("ab").close()
+        self._unwritten.flush()
+        self._rows = csv.writer(types.SimpleNamespace(write=lambda row: self._unwritten.add(self.path, row.encode())))
+        if not self.path.stat().st_size:
             self._rows.writerow(METRICS_COLUMNS)
         elif not _ends_with_newline(self.path):
             self._rows.writerow(())  # or the next row would be joined to the incomplete row of a killed run
@@ -66,13 +75,10 @@ class CSV(Logger):
         self._rows.writerow((csv_text(name), epoch, step, value))
 
     def flush(self) -> None:
-        if self._file is not None:
-            self._file.flush()
+        self._unwritten.flush()
 
     def close(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            file.close()
+        self.flush()
 
 
 class TensorBoard(Logger):
@@ -83,10 +89,11 @@ class TensorBoard(Logger):
         self._folder = os.path.abspath(_local_path("TensorBoard", target)) if is_folder else None
         self._writer: Any = target if self._folder is None else None
         self._has_layer_charts = False
+        self._unwritten = Unwritten()
 
     def open(self, step: int) -> None:
         if self._folder is not None:
-            self._writer = _direct_writer(self._folder, step)
+            self._writer = _direct_writer(self._folder, step, self._unwritten)
 
     def hparams(self, values: Mapping[str, Any]) -> None:
         values = {encodable(name): encodable(it) if isinstance(it, str) else it for name, it in values.items()}
@@ -111,7 +118,9 @@ class TensorBoard(Logger):
         self._writer.add_text(encodable(name), encodable(value), step)
 
     def histogram(self, name: str, value: Tensor, step: int, epoch: int) -> None:
-        self._writer.add_histogram(encodable(name), value.numpy(), step)
+        bins = {"bins": media.bin_edges(value)} if value.abs().max() > _LARGEST_BIN else {}
+        with np.errstate(over="ignore"):  # in the sum of squares
+            self._writer.add_histogram(encodable(name), value.numpy(), step, **bins)
 
     def image(self, name: str, value: Tensor, step: int, epoch: int) -> None:
         require("PIL", "images", "Logging an image to TensorBoard")
@@ -162,7 +171,7 @@ def _ends_with_newline(path: Path) -> bool:
         return file.read() in b"\r\n"
 
 
-def _direct_writer(folder: str, step: int) -> Any:
+def _direct_writer(folder: str, step: int, unwritten: Unwritten) -> Any:
     """A SummaryWriter without tensorboardX's queue, which ``flush`` does not drain. The file name omits the host."""
     from tensorboardX import SummaryWriter
     from tensorboardX.proto.event_pb2 import Event, SessionLog
@@ -171,6 +180,11 @@ def _direct_writer(folder: str, step: int) -> Any:
     os.makedirs(folder, exist_ok=True)
 
     class File(RecordWriter):  # type: ignore[misc]
+        def __init__(self, path: Path) -> None:
+            path.touch()
+            self._writer = types.SimpleNamespace(write=functools.partial(unwritten.add, path))
+            self.flush = self.close = unwritten.flush
+
         def write_event(self, event: Any) -> None:
             self.write(event.SerializeToString())
 
@@ -179,7 +193,7 @@ def _direct_writer(folder: str, step: int) -> Any:
 
     # Files opened in the same second would share a name. TensorBoard reads them in the order of their names.
     now = time.time_ns()
-    file = File(os.path.join(folder, f"events.out.tfevents.{now // 10**9}{EVENT_FILE_TAG}{now}"))
+    file = File(Path(folder, f"events.out.tfevents.{now // 10**9}{EVENT_FILE_TAG}{now}"))
     file.write_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
     # This makes a TensorBoard that is already running drop the points after the step that the run resumes from.
     file.write_event(Event(step=step + 1, wall_time=time.time(), session_log=SessionLog(status=SessionLog.START)))

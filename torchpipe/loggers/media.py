@@ -2,6 +2,7 @@
 
 import io
 import math
+import sys
 import wave
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from torchpipe.utils.text import are_strings
 
 DEFAULT_SAMPLE_RATE = 44_100
 _CHANNELS = (1, 3, 4)
+_BINS = 64
 
 
 def _on_cpu(value: Any) -> Tensor:
@@ -30,6 +32,16 @@ def to_histogram(value: Any) -> Tensor | None:
     flat = _on_cpu(value).flatten().double()
     finite = flat[flat.isfinite()]
     return finite if len(finite) else None
+
+
+def bin_edges(values: Tensor) -> Any:
+    """Even bins over finite values of any size. NumPy's own overflow, or are too narrow for large values."""
+    low, high = float(values.min()), float(values.max())
+    if low == high:
+        margin = max(0.5, math.ulp(low))
+        low, high = max(low - margin, -sys.float_info.max), min(high + margin, sys.float_info.max)
+    inner = 2 * np.linspace(low / 2, high / 2, _BINS + 1)[1:-1]
+    return np.unique([low, *inner, high])
 
 
 def to_image(value: Any) -> Tensor:

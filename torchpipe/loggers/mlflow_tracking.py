@@ -1,5 +1,8 @@
 """The MLflow logger."""
 
+import collections
+import contextlib
+import functools
 import os
 import re
 import tempfile
@@ -12,7 +15,10 @@ from torch import Tensor
 
 from torchpipe.loggers import media
 from torchpipe.loggers.base import Logger, Status
+from torchpipe.loggers.outbox import Outbox
 from torchpipe.storage.files import PathLike, encodable
+from torchpipe.storage.layout import METRICS
+from torchpipe.storage.log_files import read_metrics
 from torchpipe.utils import rng_state
 from torchpipe.utils.errors import PipelineError, require
 from torchpipe.utils.redaction import redact, redact_mapping
@@ -26,7 +32,8 @@ _STATUSES = {
     "diverged": "FAILED",
     "failed": "FAILED",
 }
-_DEFAULT_EXPERIMENT = "0"
+_JITTER = "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER"
+_BATCH = 1000  # MLflow's limit for one request
 _LONGEST_NAME = 250
 _LONGEST_VALUE = 6000
 
@@ -35,10 +42,12 @@ class MLflow(Logger):
     """Log to MLflow. It needs the extra ``mlflow``.
 
     A run is started when the Loop runs, on rank 0 only, and gets its final status when ``run()`` returns. A later
-    ``run()`` continues the same MLflow run, and so does a process that resumes from the run folder.
+    ``run()`` continues the same MLflow run, and so does a process that resumes from the run folder. A thread sends
+    the values, so an outage neither holds training up nor drops them.
 
     Args:
         run: A run from ``mlflow.start_run``, or its id. It is left open. With no arguments, the active run if any.
+            Otherwise the run that ``MLFLOW_RUN_ID`` names, if that is set and ``tracking_uri`` is not given.
         tracking_uri: A server or a store, such as ``"sqlite:///mlflow.db"``. By default, MLflow's own setting.
         experiment: The experiment's name; it is created if necessary. By default, MLflow's own setting.
         run_name: The name of a new run.
@@ -69,11 +78,13 @@ class MLflow(Logger):
         self._run_name = run_name
         self._tags = redact_mapping({key: str(value) for key, value in (tags or {}).items()})
         self._metrics: list[Any] = []
+        self._outbox = Outbox("MLflow")
+        self._followed: str | None = None  # the MLflow run that this logger has kept up to date
 
     def identify(self, run_id: str) -> None:
         self._run_id = run_id
 
-    # MLflow uses `random` for run names and retry delays, so each call to its client preserves the RNG state.
+    # MLflow uses `random` for run names and retry delays.
     @rng_state.preserved()
     def open(self, step: int) -> None:
         self._client = self._mlflow.MlflowClient(self._tracking_uri)
@@ -82,7 +93,15 @@ class MLflow(Logger):
         run = self._own_run() if given is None else self._client.get_run(given)
         self._mlflow_id = run.info.run_id
         self._parameters = run.data.params
+        self._taken = set(run.data.metrics)
+        self._keys: dict[str, str] = {}
         self._status = "FINISHED"
+        if not step:
+            self._followed = self._mlflow_id
+        # The thread must not draw its retry delays from the generator that training uses.
+        self._has_set_jitter = _JITTER not in os.environ
+        os.environ.setdefault(_JITTER, "0")
+        self._outbox.open(functools.partial(self._client.set_tag, self._mlflow_id, ID_TAG, self._run_id))
 
     def _active_run(self) -> str | None:
         is_plain = not self._has_options and self._tracking_uri is None
@@ -90,7 +109,11 @@ class MLflow(Logger):
         return None if active is None else str(active.info.run_id)
 
     def _own_run(self) -> Any:
-        """The MLflow run that is tagged with this run's id, or else a new one."""
+        """The run that ``mlflow run`` has started, or the one that is tagged with this run's id, or else a new one."""
+        if self._tracking_uri is None and (named := os.environ.get("MLFLOW_RUN_ID")):
+            self._client.update_run(named, status="RUNNING", name=self._run_name)
+            self._client.log_batch(named, tags=[self._mlflow.entities.RunTag(*tag) for tag in self._tags.items()])
+            return self._client.get_run(named)
         experiment = self._experiment_id()
         for run in self._client.search_runs([experiment], f"tags.`{ID_TAG}` = '{self._run_id}'", max_results=1):
             self._client.update_run(run.info.run_id, status="RUNNING")
@@ -102,7 +125,7 @@ class MLflow(Logger):
         chosen = os.environ.get("MLFLOW_EXPERIMENT_ID")
         name = self._experiment or (None if chosen else os.environ.get("MLFLOW_EXPERIMENT_NAME"))
         if name is None:
-            return chosen or _DEFAULT_EXPERIMENT
+            return chosen or self._default_experiment()
         if self._client.get_experiment_by_name(name) is None:
             try:
                 self._client.create_experiment(name)
@@ -111,57 +134,104 @@ class MLflow(Logger):
                     raise
         return str(self._client.get_experiment_by_name(name).experiment_id)
 
-    @rng_state.preserved()
+    def _default_experiment(self) -> str:
+        """On Databricks that is the notebook's, and there is none outside a notebook."""
+        found = require(
+            "mlflow.tracking.default_experiment.registry", "mlflow", "tp.loggers.MLflow"
+        ).get_experiment_id()
+        is_databricks = str(self._client.tracking_uri).startswith("databricks")
+        if is_databricks and found in (None, "0"):
+            raise PipelineError("Databricks has no default experiment.", 'Write MLflow(experiment="/Users/you/name").')
+        return str(found) if is_databricks else "0"
+
+    def _send(self, method: str, *arguments: Any, **options: Any) -> None:
+        self._outbox.add(functools.partial(getattr(self._client, method), self._mlflow_id, *arguments, **options))
+
+    def _catch_up(self, run_folder: Path) -> None:
+        """Send the numbers that an earlier process had not sent when it ended."""
+        if self._followed == self._mlflow_id or not (run_folder / METRICS).exists():
+            return
+        self._followed = self._mlflow_id
+        logged = collections.defaultdict(list)
+        for name, _, step, value in read_metrics(run_folder):
+            logged[self._metric_key(name)].append((step, value))
+        for key, points in logged.items():
+            self._outbox.add(functools.partial(self._send_missing, self._mlflow_id, key, points))
+
+    def _send_missing(self, run: str, key: str, points: list[tuple[int, float]]) -> None:
+        known = collections.Counter(metric.step for metric in self._client.get_metric_history(run, key))
+        missing = []
+        for step, value in points:
+            known[step] -= 1
+            if known[step] < 0:
+                missing.append(self._metric(key, value, step))
+        self._client.log_batch(run, metrics=missing)
+
     def hparams(self, values: Mapping[str, Any]) -> None:
         entities, known = self._mlflow.entities, self._parameters
         texts = {_key(name): encodable(str(value))[:_LONGEST_VALUE] for name, value in values.items()}
         new = [entities.Param(key, text) for key, text in texts.items() if key not in known]
         # MLflow refuses a second value for a parameter.
         changed = {_key(f"changed/{key}"): text for key, text in texts.items() if known.get(key, text) != text}
-        self._client.log_batch(self._mlflow_id, params=new, tags=[entities.RunTag(*tag) for tag in changed.items()])
+        self._send("log_batch", params=new, tags=[entities.RunTag(*tag) for tag in changed.items()])
 
     def scalar(self, name: str, value: float, step: int, epoch: int) -> None:
-        self._metrics.append(self._mlflow.entities.Metric(_key(name), value, time.time_ns() // 1_000_000, step))
+        self._metrics.append(self._metric(self._metric_key(name), value, step))
 
-    @rng_state.preserved()
+    def _metric(self, key: str, value: float, step: int) -> Any:
+        return self._mlflow.entities.Metric(key, value, time.time_ns() // 1_000_000, step)
+
+    def _metric_key(self, name: str) -> str:
+        """No key may be the folder of another: a file store, which a server may hide, keeps each as a path."""
+        if name not in self._keys:
+            key = _key(name)
+            for other in () if key in self._taken else sorted(self._taken, key=len):
+                if key.startswith(f"{other}/"):
+                    key = f"{other}.{key.removeprefix(f'{other}/')}"
+            if key not in self._taken and any(other.startswith(f"{key}/") for other in self._taken):
+                key = f"{key[: _LONGEST_NAME - 1]}_"
+            self._keys[name] = key
+            self._taken.add(key)
+        return self._keys[name]
+
     def text(self, name: str, value: str, step: int, epoch: int) -> None:
-        self._client.log_text(self._mlflow_id, encodable(value), f"text/{_key(name)}/step-{step:08d}.txt")
+        self._send("log_text", encodable(value), f"text/{_key(name)}/step-{step:08d}.txt")
 
-    @rng_state.preserved()
     def image(self, name: str, value: Tensor, step: int, epoch: int) -> None:
         require("PIL", "images", "Logging an image to MLflow")
         key = re.sub(r"[^\x00-\x7f]", "_", _key(name))  # the keys of images are ASCII
-        self._client.log_image(self._mlflow_id, value.permute(1, 2, 0).numpy(), key=key, step=step, synchronous=True)
+        self._send("log_image", value.permute(1, 2, 0).numpy(), key=key, step=step, synchronous=True)
 
-    @rng_state.preserved()
     def audio(self, name: str, value: tuple[Tensor, int], step: int, epoch: int) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, f"step-{step:08d}.wav")
-            path.write_bytes(media.wav(*value))
-            self._client.log_artifact(self._mlflow_id, str(path), f"audio/{_key(name)}")
+        def send(run: str = self._mlflow_id) -> None:
+            with tempfile.TemporaryDirectory() as folder:
+                path = Path(folder, f"step-{step:08d}.wav")
+                path.write_bytes(media.wav(*value))
+                self._client.log_artifact(run, str(path), f"audio/{_key(name)}")
 
-    @rng_state.preserved()
+        self._outbox.add(send)
+
     def file(self, path: Path) -> None:
-        self._client.log_artifact(self._mlflow_id, str(path))
+        self._send("log_artifact", str(path))
 
-    @rng_state.preserved()
     def flush(self) -> None:
         metrics, self._metrics = self._metrics, []
-        if metrics:
-            self._client.log_batch(self._mlflow_id, metrics=metrics)
+        for start in range(0, len(metrics), _BATCH):
+            self._send("log_batch", metrics=metrics[start : start + _BATCH])
+        self._outbox.report()
 
-    @rng_state.preserved()
     def ended(self, status: Status, reason: str) -> None:
         self._status = _STATUSES[status]
-        self._client.set_tag(self._mlflow_id, "torchpipe.ending", encodable(reason)[:_LONGEST_VALUE])
+        self._send("set_tag", "torchpipe.ending", encodable(reason)[:_LONGEST_VALUE])
 
-    @rng_state.preserved()
     def close(self) -> None:
-        try:
-            self.flush()
-        finally:
+        with contextlib.ExitStack() as stack:
+            if self._has_set_jitter:
+                stack.callback(os.environ.pop, _JITTER, None)
+            stack.callback(self._outbox.close, is_urgent=self._status == "KILLED")
             if self._owns_run:
-                self._client.set_terminated(self._mlflow_id, self._status)
+                stack.callback(self._send, "set_terminated", self._status)
+            self.flush()
 
 
 def _key(name: str) -> str:

@@ -1,7 +1,9 @@
 """The Weights & Biases logger."""
 
 import html
+import inspect
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -19,7 +21,6 @@ from torchpipe.utils.reprs import short_repr
 
 # wandb drops values whose step is lower than the last, as happens after a resume. So the step is logged as a metric.
 STEP = "global_step"
-_BINS = 64
 # Any code but 0 marks a run as failed. wandb itself gives 255 for Ctrl-C.
 _EXIT_CODES = {"finished": 0, "stopped": 0, "interrupted": 255, "diverged": 1, "failed": 1}
 
@@ -70,7 +71,8 @@ class WandB(Logger):
         self._add(name, self._wandb.Html(f"<pre>{html.escape(value)}</pre>", inject=False), step, epoch)
 
     def histogram(self, name: str, value: Tensor, step: int, epoch: int) -> None:
-        self._add(name, self._wandb.Histogram(np_histogram=np.histogram(value.numpy(), _BINS)), step, epoch)
+        counted = np.histogram(value.numpy(), media.bin_edges(value))
+        self._add(name, self._wandb.Histogram(np_histogram=counted), step, epoch)
 
     def image(self, name: str, value: Tensor, step: int, epoch: int) -> None:
         picture = require("PIL.Image", "images", "Logging an image to W&B").fromarray(value.permute(1, 2, 0).numpy())
@@ -85,7 +87,10 @@ class WandB(Logger):
             self.flush()
 
     def file(self, path: Path) -> None:
-        self._run.save(path, base_path=path.parent, policy="now")
+        if "glob" in inspect.signature(self._run.save).parameters:
+            self._run.save(path, base_path=path.parent, policy="now", glob=False)
+        else:  # earlier versions take each path for a pattern, and upload their own folder at the end
+            shutil.copy(path, self._run.dir)
 
     def _add(self, name: str, value: Any, step: int, epoch: int) -> None:
         """Add a value to the current row. Values of one step share a row, so they can be plotted against each other."""

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import pickle
+import sys
 import zipfile
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -15,7 +16,7 @@ from torchpipe.models.surgery import Pattern, as_patterns, matches_or_is_inside
 from torchpipe.storage import weight_files
 from torchpipe.storage.files import PathLike, is_transient
 from torchpipe.storage.remote import readable, writable
-from torchpipe.utils import nested
+from torchpipe.utils import nested, rng_state
 from torchpipe.utils.checksums import checksum, is_plain
 from torchpipe.utils.errors import CheckpointError, PipelineError
 from torchpipe.utils.modules import load_plain_weights, plain_name, plain_weights, tie
@@ -105,6 +106,8 @@ def load_weights(
     start = prefix.removesuffix(".") + "." if prefix else ""
     stored = _without_wrappers(_read(path), {start + key for key in own})
     found = {key.removeprefix(start): value for key, value in stored.items() if key.startswith(start)}
+    layers = {plain_name(module, name): layer for name, layer in module.named_modules(remove_duplicate=False)}
+    found = _as_transformers_names_them(found, own, layers)
 
     patterns = as_patterns(ignore)
     ignored = [key for key in {**own, **found} if any(matches_or_is_inside(key, pattern) for pattern in patterns)]
@@ -112,7 +115,6 @@ def load_weights(
         own.pop(key, None)
         found.pop(key, None)
     _fill_in_frozen(found, own, path)
-    layers = {plain_name(module, name): layer for name, layer in module.named_modules(remove_duplicate=False)}
     owners = {key: layers.get(key.rpartition(".")[0]) for key in own}
     differing = [key for key in own if key in found and _shapes_differ(found[key], own[key], owners[key])]
     resized = [key for key in differing if resize and found[key].ndim == own[key].ndim]
@@ -179,6 +181,33 @@ class _FrozenChecksum:
     """A placeholder for a frozen parameter of which the file stores only a checksum."""
 
     checksum: str
+
+
+def _as_transformers_names_them(
+    found: dict[str, Any], own: Collection[str], layers: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Undo the renaming and splitting of tensors that ``save_pretrained`` does since transformers 5."""
+    pretrained = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    for name, model in layers.items():
+        if not isinstance(model, pretrained):
+            continue
+        start = f"{name}." if name else ""
+        part = {key.removeprefix(start): value for key, value in found.items() if key.startswith(start)}
+        is_unknown = any(start + key not in own for key in part)
+        if not is_unknown or all(key in found for key in own if key.startswith(start)):
+            continue
+        try:
+            with rng_state.preserved():
+                options = {"dtype": model.dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
+                twin, info = type(model).from_pretrained(None, config=model.config, state_dict=dict(part), **options)
+        except Exception:  # the report will list the names that do not fit
+            continue
+        unfilled = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
+        renamed = {key: value for key, value in twin.state_dict().items() if key not in unfilled}
+        renamed |= {key: part.get(key) for key in info["unexpected_keys"]}
+        found = {key: value for key, value in found.items() if key in own or not key.startswith(start)}
+        found = {start + key: value for key, value in renamed.items()} | found
+    return found
 
 
 def _fill_in_frozen(found: dict[str, Any], own: Mapping[str, Any], path: PathLike) -> None:

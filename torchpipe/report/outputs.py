@@ -118,6 +118,8 @@ class Outputs:
             for logger in loggers:
                 logger.open((run.files.folder and run.files.run_id) or self._fallback_id, run.axis)
                 self._loggers.append(logger)
+                if run.axis and run.files.folder is not None:
+                    logger.call("_catch_up", run.files.folder)
             yield
         except BaseException as error:
             self._close(*self._outcome(error), changing_files)

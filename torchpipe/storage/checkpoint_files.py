@@ -7,7 +7,7 @@ import re
 import struct
 import threading
 import zipfile
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -17,9 +17,9 @@ import torch
 from torchpipe.distributed import ranks
 from torchpipe.state.snapshot import check_format
 from torchpipe.storage import layout, shards
-from torchpipe.storage.files import atomic, crc32, is_transient, names_in, partial_beside, remove, sync
+from torchpipe.storage.files import atomic, crc32, is_transient, names_in, partial_beside, remove
+from torchpipe.storage.log_files import Logs
 from torchpipe.storage.run_files import RunFiles
-from torchpipe.upgrade.run_folders import HOST_NAME
 from torchpipe.utils.errors import CheckpointError, WriteFailed, warn
 
 State = dict[str, Any]
@@ -55,10 +55,10 @@ class CheckpointWriter:
     """Writes numbered checkpoints into a run folder, and prunes old ones. All ranks call each method.
 
     Args:
-        folder: The run folder.
+        logs: The logs of the run folder.
         run_files: The state shared with the run's Saves.
         to_disk: Turns a state into what is written. It is called on rank 0.
-        upload: Queues an upload, and returns the names of the checkpoints that uploads still need.
+        upload: Queues an upload.
 
     Attributes:
         keep: How many checkpoints to keep.
@@ -68,16 +68,16 @@ class CheckpointWriter:
 
     def __init__(
         self,
-        folder: Path,
+        logs: Logs,
         run_files: RunFiles,
         to_disk: Callable[[State], State],
-        upload: Callable[[], Collection[str]] | None,
+        upload: Callable[[], None] | None,
     ) -> None:
-        self.path = folder / layout.CHECKPOINTS
+        self.path = logs.folder / layout.CHECKPOINTS
         self.keep = 1
         self.serial = 0
         self.sizes_before_end: dict[str, int] | None = None
-        self._folder = folder
+        self._logs = logs
         self._run_files = run_files
         self._to_disk = to_disk
         self._upload = upload
@@ -90,7 +90,11 @@ class CheckpointWriter:
         if "shards" in state:
             ranks.on_main(lambda: remove(shards.folder_of(path)))  # a killed run may have left some
             state["shard_files"] = shards.write(path, state.pop("shards"))
-        ranks.on_main(lambda: self._write(state, path))
+        try:
+            ranks.on_main(lambda: self._write(state, path))
+        except WriteFailed:
+            self.serial += ranks.on_main(lambda: os.path.exists(path))  # only the folder's sync has failed
+            raise
         self.serial += 1
         if self._upload is not None:
             ranks.on_main(self._run_files.uploads.report)
@@ -98,7 +102,7 @@ class CheckpointWriter:
     def mark_logs(self) -> None:
         """Record the sizes of the logs before AtEnd adds to them."""
         if ranks.rank() == 0:
-            self.sizes_before_end = self._log_sizes()
+            self.sizes_before_end = self._logs.sizes()
 
     def wait_for_pruning(self) -> None:
         if self._pruning is not None:
@@ -106,26 +110,27 @@ class CheckpointWriter:
 
     def _write(self, state: State, path: Path) -> None:
         try:
-            if (self._folder / layout.METRICS).exists():
-                sync(self._folder / layout.METRICS)
+            self._logs.sync()
             run_id = self._run_files.run_id
-            extras = {"logs": self._log_sizes(), "logs before AtEnd": self.sizes_before_end, "mark": run_id}
+            extras = {"logs": self._logs.sizes(), "logs before AtEnd": self.sizes_before_end, "mark": run_id}
             write(self._to_disk(state) | {key: value for key, value in extras.items() if value is not None}, path)
         except (OSError, RuntimeError) as error:
             raise WriteFailed(
-                f"The checkpoint {path} could not be written, most likely for lack of disk space: {error}. "
-                "Earlier checkpoints are intact. Free some space, then call run() again or restart with resume=True."
+                f"The checkpoint {path} could not be written: {error}. Earlier checkpoints are intact. If disk space "
+                "is short, free some. Then call run() again or restart with resume=True."
             ) from error
-        self._prune(needed=() if self._upload is None else self._upload())
+        try:
+            self._prune()
+        except OSError as error:
+            warn(f"Old checkpoints could not be deleted, which is tried again after the next one: {error.strerror}.")
+        if self._upload is not None:
+            self._upload()
 
-    def _log_sizes(self) -> dict[str, int]:
-        names = filter(layout.METRIC_LOG.fullmatch, names_in(self._folder))
-        return {HOST_NAME.sub("", name): (self._folder / name).stat().st_size for name in names}
-
-    def _prune(self, needed: Collection[str]) -> None:
+    def _prune(self) -> None:
         """Rename old checkpoints now, and delete them in a thread: deleting takes a third as long as writing."""
-        old = [path for path in list_checkpoints(self.path)[: -self.keep] if path.name not in needed]
-        renamed = [path.rename(partial_beside(path)) for path in old]
+        if self._upload is None:  # a mirror keeps it until a checkpoint is uploaded
+            remove(self._logs.folder / layout.RUN_ID)
+        renamed = [path.rename(partial_beside(path)) for path in list_checkpoints(self.path)[: -self.keep]]
         for name in checkpoint_names(names_in(self.path), ".shards"):
             folder = self.path / name
             if not any(folder.with_suffix(suffix).exists() for suffix in (".pt", DAMAGED_SUFFIX)):

@@ -1,6 +1,5 @@
 """What a run folder at a URL adds to a Mirror: a single writer, and rules for checkpoints."""
 
-import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -72,28 +71,26 @@ class RunFolderMirror(Mirror):
         with connection_errors(self._url):
             return self.remote.read(_WRITER) in (self._writer_id.encode(), None)
 
-    def queue_push(self) -> list[str]:
-        """Queue an upload of the folder with its newest checkpoint. Older checkpoints that still wait are skipped.
-
-        Returns the names of the checkpoints that unfinished uploads need, which must not be pruned yet.
-        """
-        newest = [path.name for path in list_checkpoints(self.path / CHECKPOINTS)[-1:]]
-        self._uploads.add(self._url, functools.partial(self.push, *newest), last=True)
-        return [name for job in self._uploads.unfinished(self._url) for name in getattr(job, "args", ())]
+    def queue_push(self) -> None:
+        self._uploads.add(self._url, self.push, last=True)
 
     def note_complete(self) -> None:
         """Record that everything is uploaded."""
         self._write_state(None)
 
-    def push(self, checkpoint: str | None = None) -> None:
-        """Upload the logs, then the checkpoint that records their sizes, and only then delete remote files."""
+    def push(self) -> None:
+        """Upload the logs, then the newest checkpoint, which records their sizes, and only then delete remote files."""
         self._check_writer()
-        self._upload(self.local_names())
-        if checkpoint is not None:
-            self._upload(_checkpoint_parts(checkpoint, self._files_below(self.path / CHECKPOINTS)))
+        removed = [name for name in self._removed_names() if not name.endswith(FROZEN_SUFFIX)]
+        newest = list_checkpoints(self.path / CHECKPOINTS)[-1:]
+        parts = _checkpoint_parts(newest[0].name, self._files_below(self.path / CHECKPOINTS)) if newest else []
+        self._upload(self.local_names, parts)
         self._check_writer()
+        if parts and parts[-1] in self.synced and layout.RUN_ID in self.synced:
+            remove(self.path / layout.RUN_ID)
+            removed.append(layout.RUN_ID)
         if (self.path / _SYNC_STATE).exists():  # otherwise a cache cleaner removed the files, and not the run
-            self._delete(name for name in self._removed_names() if not name.endswith(FROZEN_SUFFIX))
+            self._delete(filter(self._is_missing, removed))
             self._write_state(self._writer_id)
         self._prune_remote()
 

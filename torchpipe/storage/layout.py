@@ -9,6 +9,7 @@ INITIAL_WEIGHTS = "initial_weights.pt"
 SOURCE = "source"  # a folder with a copy of the user's code
 CHECKPOINTS = "checkpoints"
 LOCK = ".lock"
+RUN_ID = ".run-id"  # only until a checkpoint holds the id
 TEXT_LOG = "log.txt"
 METRICS = "metrics.csv"
 METRICS_COLUMNS = ("name", "epoch", "step", "value")

@@ -13,7 +13,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from torchpipe.storage.files import PathLike, atomic, encodable, from_csv_text, names_in
+from torchpipe.storage.files import PathLike, atomic, encodable, from_csv_text, names_in, sync
 from torchpipe.storage.layout import METRIC_LOG, METRICS, METRICS_COLUMNS, TEXT_LOG
 from torchpipe.storage.remote import join, read_bytes
 from torchpipe.upgrade.run_folders import HOST_NAME, without_host_names
@@ -24,25 +24,51 @@ TEXT_LOG_BYTES = 1 << 20
 _MAX_ROW_BYTES = 1 << 16
 
 
+class Unwritten:
+    """Bytes that wait to be appended to files. What a full disk refuses stays here, so no file gets a hole."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[Path, bytearray] = {}
+
+    def add(self, path: Path, content: bytes) -> None:
+        self.waiting.setdefault(path, bytearray()).extend(content)
+
+    def flush(self) -> None:
+        for path, content in list(self.waiting.items()):
+            # A file that was deleted stays so: its last rows alone would replace the uploaded copy.
+            with contextlib.suppress(FileNotFoundError), open(path, "ab", 0, opener=_without_creating) as file:
+                while content:
+                    del content[: file.write(content)]
+            del self.waiting[path]
+
+
+def _without_creating(path: str, flags: int) -> int:
+    return os.open(path, flags & ~os.O_CREAT)
+
+
 class Logs:
     """The logs in one run folder. Only rank 0 uses this class."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
+        self.unwritten = Unwritten()
         self._handler: logging.Handler | None = None
 
     @contextlib.contextmanager
     def text_log_open(self) -> Iterator[None]:
         """Keep ``log.txt`` open during the block."""
         handler = self._handler = logging.handlers.RotatingFileHandler(
-            self._folder / TEXT_LOG, maxBytes=TEXT_LOG_BYTES, backupCount=2, encoding="utf-8"
+            self.folder / TEXT_LOG, maxBytes=TEXT_LOG_BYTES, backupCount=2, encoding="utf-8"
         )
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        # A failing disk is reported by the next checkpoint, with the repair.
+        handler.handleError = lambda record: None  # type: ignore[method-assign]
         try:
             yield
         finally:
             self._handler = None
-            handler.close()
+            with contextlib.suppress(OSError):
+                handler.close()
 
     def note(self, line: str) -> None:
         """Add a line to ``log.txt``, with secrets redacted."""
@@ -50,10 +76,21 @@ class Logs:
             self._handler.handle(logging.makeLogRecord({"msg": encodable(redact(line))}))
 
     def _metric_logs(self) -> list[Path]:
-        return [self._folder / name for name in names_in(self._folder) if METRIC_LOG.fullmatch(name)]
+        return [self.folder / name for name in names_in(self.folder) if METRIC_LOG.fullmatch(name)]
+
+    def sync(self) -> None:
+        self.unwritten.flush()
+        for path in self._metric_logs():
+            sync(path)
+
+    def sizes(self) -> dict[str, int]:
+        """The size of each metric log, once all of it is written."""
+        waiting = self.unwritten.waiting
+        return {HOST_NAME.sub("", p.name): p.stat().st_size + len(waiting.get(p, b"")) for p in self._metric_logs()}
 
     def truncate(self, sizes: Mapping[str, int]) -> None:
         """Truncate the metric logs. A newer file is emptied, not deleted: a running TensorBoard would get stuck."""
+        self.unwritten.flush()
         sizes = without_host_names(sizes)
         for path in self._metric_logs():
             if path.stat().st_size > (size := sizes.get(HOST_NAME.sub("", path.name), 0)):
@@ -61,7 +98,8 @@ class Logs:
 
     def drop_incomplete_row(self) -> None:
         """A full disk or a power cut may cut off the last row of ``metrics.csv``, whose value would then be wrong."""
-        with contextlib.suppress(FileNotFoundError), (self._folder / METRICS).open("r+b") as file:
+        self.unwritten.flush()
+        with contextlib.suppress(FileNotFoundError), (self.folder / METRICS).open("r+b") as file:
             start = file.seek(max(0, file.seek(0, os.SEEK_END) - _MAX_ROW_BYTES))
             tail = file.read()
             if tail and not tail.endswith(b"\n"):
@@ -71,7 +109,7 @@ class Logs:
         """Zip the metric logs and ``more``. They may be those of a finished run whose checkpoints were deleted."""
         if paths := [path for path in (*self._metric_logs(), *more) if path.exists() and path.stat().st_size]:
             with (
-                atomic(self._folder / f"abandoned-{time.time_ns()}.zip") as temporary,
+                atomic(self.folder / f"abandoned-{time.time_ns()}.zip") as temporary,
                 zipfile.ZipFile(temporary, "w", strict_timestamps=False) as archive,
             ):
                 for path in paths:
@@ -91,6 +129,8 @@ def read_metrics(run_dir: PathLike) -> Iterator[tuple[str, int, int, float]]:
         if tuple(header := next(rows, METRICS_COLUMNS)) != METRICS_COLUMNS:
             raise ValueError(f"it begins with {','.join(header)[:80]!r}")
         for name, epoch, step, value in filter(any, rows):
+            if max(abs(int(epoch)), abs(int(step))) >> 63:
+                raise ValueError(f"line {rows.line_num} has an impossible epoch or step")
             yield from_csv_text(name), int(epoch), int(step), float(value)
     except (ValueError, csv.Error) as error:
         raise CheckpointError(

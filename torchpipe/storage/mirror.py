@@ -1,11 +1,14 @@
 """Writing to a URL. Run folders and Save both write to a local mirror, and a thread uploads the changed files."""
 
+import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable
+import shutil
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from torchpipe.storage.files import FileVersion, file_version, is_partial, names_in
+from torchpipe.storage.files import FileVersion, file_version, is_partial, names_in, partial_beside, remove
+from torchpipe.storage.layout import MANIFEST, RUN_ID
 from torchpipe.storage.remote import RemoteFolder, mirror_of
 
 _SET_ASIDE = re.compile(r"^earlier-\d+-")
@@ -50,33 +53,55 @@ class Mirror:
 
     def push(self) -> None:
         """Upload the files that have changed, then delete the remote copies of files that were removed locally."""
-        self._upload(self.local_names())
-        self._delete(self._removed_names())
+        removed = self._removed_names()  # first, so that the files that took their places are uploaded
+        self._upload(self.local_names)
+        self._delete(filter(self._is_missing, removed))
 
     def _download(self, names: Iterable[str]) -> None:
         for name in names:
-            self.remote.get(name, self.path / name)
-            self.synced[name] = file_version(self.path / name)
+            is_in_place = self.remote.get(name, self.path / name)
+            self.synced[name] = file_version(self.path / name) if is_in_place else None
 
-    def _upload(self, names: Iterable[str]) -> None:
-        """Upload the changed files in order. Set-aside files go first: their old names are about to be overwritten."""
-        ordered = sorted(names, key=lambda name: not _SET_ASIDE.match(name.rpartition("/")[2]))
-        versions = {name: file_version(self.path / name) for name in ordered}
-        for name, version in versions.items():
-            if version is None or version == self.synced.get(name):
-                continue
-            try:
-                self.remote.put(self.path / name, name)
-            except FileNotFoundError:
-                if (self.path / name).exists():
-                    raise
-                continue  # the run has removed the file meanwhile
-            self.synced[name] = version
+    def _upload(self, listing: Callable[[], list[str]], last: Sequence[str] = ()) -> None:
+        """Upload the changed files of ``listing`` and then ``last``, as they are now, while the run writes on."""
+        folder = partial_beside(self.path / "upload")
+        versions: dict[str, FileVersion | None] = {}
+        try:
+            self._hold(last, folder, versions)
+            # A Save writes the copy of its file before the newer file, so the next listing has that copy.
+            while new := [name for name in listing() if name not in versions]:
+                self._hold(new, folder, versions)
+            for name in (*sorted(versions.keys() - last, key=_upload_order), *last):
+                if (folder / name).exists():
+                    self.remote.put(folder / name, name)
+                    self.synced[name] = versions[name]
+        finally:
+            remove(folder)
+
+    def _hold(self, names: Iterable[str], folder: Path, versions: dict[str, FileVersion | None]) -> None:
+        """Link the changed files into ``folder``, where nothing replaces or removes them."""
+        for name in names:
+            versions[name] = file_version(self.path / name)
+            if versions[name] != self.synced.get(name):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                with contextlib.suppress(FileNotFoundError):  # the run has removed the file meanwhile
+                    try:
+                        os.link(os.path.realpath(self.path / name), folder / name)
+                    except OSError:
+                        shutil.copyfile(self.path / name, folder / name)
+
+    def _is_missing(self, name: str) -> bool:
+        return not (self.path / name).exists()
 
     def _removed_names(self) -> list[str]:
-        return [name for name in self.synced if self._tracks(name) and not (self.path / name).exists()]
+        return [name for name in self.synced if self._tracks(name) and self._is_missing(name)]
 
     def _delete(self, names: Iterable[str]) -> None:
         for name in names:
             self.remote.delete(name)
             self.synced.pop(name, None)
+
+
+def _upload_order(name: str) -> tuple[bool, bool, str]:
+    """Set-aside files go before their old names are overwritten. Next go those by which a run knows its own files."""
+    return not _SET_ASIDE.match(name.rpartition("/")[2]), name not in (MANIFEST, RUN_ID), name

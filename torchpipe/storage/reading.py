@@ -15,7 +15,7 @@ from torchpipe.storage import checkpoint_files, frozen, shards
 from torchpipe.storage.checkpoint_files import DamagedFile, LoadedCheckpoint, list_checkpoints, read_newest
 from torchpipe.storage.files import PathLike
 from torchpipe.storage.layout import CHECKPOINTS
-from torchpipe.storage.remote import RemoteFolder, connection_errors, url_of
+from torchpipe.storage.remote import RemoteFolder, connection_errors, split_query, url_of
 from torchpipe.utils.errors import CheckpointError, PipelineError
 from torchpipe.utils.modules import keep_state_dtypes, load_plain_weights, parameters_of
 from torchpipe.utils.reprs import short_repr
@@ -64,18 +64,20 @@ def _opened(source: PathLike) -> Iterator[LoadedCheckpoint]:
 def _download(url: str, folder: Path) -> LoadedCheckpoint:
     def download_checkpoint(path: Path) -> None:
         with connection_errors(url):
-            for name in (*remote.names(shards.folder_of(path).name), path.name):
+            # A signature is for one file, and allows no listing.
+            for name in (*(() if query else remote.names(shards.folder_of(path).name)), path.name):
                 remote.get(name, folder / name)
 
     def download_if_present(path: Path) -> None:
         with connection_errors(url), contextlib.suppress(FileNotFoundError):
             remote.get(path.name, path)
 
+    address, query = split_query(url)
     with connection_errors(url):
         is_file = RemoteFolder(url).is_file()
     if is_file:
-        parent, _, name = url.rpartition("/")
-        remote = RemoteFolder(parent)
+        parent, _, name = address.rpartition("/")
+        remote = RemoteFolder(parent + query)
         download_checkpoint(folder / name)
         return frozen.restore_from_files(_read_file(url, folder / name), download_if_present)
     for remote in (RemoteFolder(f"{url}/{CHECKPOINTS}"), RemoteFolder(url)):

@@ -1,23 +1,28 @@
 """Files and folders at a URL, through fsspec."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from torchpipe.storage.files import PathLike, atomic, partial_beside
 from torchpipe.utils.errors import CheckpointError, PipelineError
 from torchpipe.utils.redaction import redact, redacting_errors
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_REPLACED = ".replaced-"  # the prefix of a remote file while a newer one takes its name
 _URL = re.compile(r"(\w+::)*\w[\w+.-]+://")
 _URL_AS_PATH = re.compile(r"(\w\w+):[/\\](.*)")  # pathlib drops the second slash
 _PLAIN_PART = re.compile(r"[\w=,+-][\w.=,+-]{0,100}", re.ASCII)
 # In these stores an upload is atomic already. They have no folders, and could rename a file only by copying it.
-_OBJECT_STORES = frozenset({"s3", "gs", "gcs", "abfs", "az"})
+_NO_RENAME = frozenset({"s3", "gs", "gcs", "abfs", "az", "http"})
 
 
 class MaybeRemote:
@@ -46,7 +51,18 @@ def url_of(path: PathLike) -> str | None:
 def join(folder: PathLike, name: str) -> PathLike:
     """The path or URL of the file ``name`` in ``folder``."""
     url = url_of(folder)
-    return Path(folder, name) if url is None else f"{url}/{name}"
+    return Path(folder, name) if url is None else _below(url, name)
+
+
+def split_query(url: str) -> tuple[str, str]:
+    """A web address without its query, and the query, which may be a signature. Elsewhere "?" is part of a name."""
+    address, mark, query = url.partition("?")
+    return (address, mark + query) if re.match(r"(\w+::)*https?://", url) else (url, "")
+
+
+def _below(url: str, name: str) -> str:
+    address, query = split_query(url)
+    return f"{address.rstrip('/')}/{name}{query}" if name else url
 
 
 def _fsspec() -> Any:
@@ -96,69 +112,97 @@ def connection_errors(url: str) -> Iterator[None]:
         ) from error
 
 
+def _connected(
+    method: Callable[Concatenate["RemoteFolder", Any, P], T],
+) -> Callable[Concatenate["RemoteFolder", P], T]:
+    """Give a method its file system, and a new one for a second try. Some drivers never connect again by themselves."""
+
+    @functools.wraps(method)
+    def call(folder: "RemoteFolder", /, *arguments: P.args, **options: P.kwargs) -> T:
+        with redacting_errors():
+            filesystem = folder.connect()
+            try:
+                return method(folder, filesystem, *arguments, **options)
+            except FileNotFoundError:
+                raise
+            except Exception:
+                filesystem.clear_instance_cache()
+                return method(folder, folder.connect(), *arguments, **options)
+
+    return call
+
+
 class RemoteFolder:
     """The folder at a URL. Files are named by their relative paths, with slashes. The name "" is the URL itself."""
 
+    root = ""
+
     def __init__(self, url: str) -> None:
+        from fsspec.implementations.cached import CachingFileSystem
+
+        # Behind one of fsspec's caches, a file that has changed would still be read as it was.
+        while "::" in url and issubclass(_fsspec().get_filesystem_class(url.partition(":")[0]), CachingFileSystem):
+            url = url.partition("::")[2]
         self.url = url
 
-    def _locate(self, name: str) -> tuple[Any, str]:
+    def connect(self) -> Any:
         # The file system object is not kept: it survives neither a fork nor pickling, and fsspec caches it anyway.
-        filesystem, root = _fsspec().core.url_to_fs(self.url)
+        filesystem, self.root = _fsspec().core.url_to_fs(self.url)
         # Another machine may have written since the driver last looked.
         filesystem.invalidate_cache()
-        return filesystem, f"{root.rstrip('/')}/{name}" if name else root
+        return filesystem
 
-    @redacting_errors()
-    def is_file(self, name: str = "") -> bool:
-        filesystem, path = self._locate(name)
-        try:
-            return bool(filesystem.info(path)["type"] == "file")
-        except FileNotFoundError:
-            return False
+    @_connected
+    def is_file(self, filesystem: Any, name: str = "") -> bool:
+        return _is_file(filesystem, _below(self.root, name))
 
-    @redacting_errors()
-    def names(self, folder: str = "", recursive: bool = True) -> list[str]:
+    @_connected
+    def names(self, filesystem: Any, folder: str = "", recursive: bool = True) -> list[str]:
         """The files in ``folder``. Unlike fsspec's ``find``, this raises for an unreadable folder."""
-        filesystem, path = self._locate(folder)
+        path = _below(self.root, folder)
         try:
             entries = filesystem.ls(path, detail=True)
         except (FileNotFoundError, NotADirectoryError):
             return []
-        found = []
+        found = set()
         for entry in entries:
             full = entry["name"].rstrip("/")
-            last = full.rpartition("/")[2]
+            last = full.rpartition("/")[2].removeprefix(_REPLACED)
             if full == path.rstrip("/") or last in ("", ".", "..") or os.sep in last:
                 continue  # an object store allows keys that are not valid file names
             name = f"{folder}/{last}" if folder else last
             if entry["type"] != "directory":
-                found.append(name)
+                found.add(name)
             elif recursive:
-                found += self.names(name)
+                found.update(self.names(name))
         return sorted(found)
 
-    @redacting_errors()
-    def read(self, name: str) -> bytes | None:
-        filesystem, path = self._locate(name)
-        try:
-            return bytes(filesystem.cat_file(path))
-        except FileNotFoundError:
-            return None
+    @_connected
+    def read(self, filesystem: Any, name: str) -> bytes | None:
+        for path in _places(filesystem, _below(self.root, name)):
+            with contextlib.suppress(FileNotFoundError):
+                return bytes(filesystem.cat_file(path))
+        return None
 
-    @redacting_errors()
-    def get(self, name: str, target: Path) -> None:
-        """Download a file atomically."""
-        filesystem, path = self._locate(name)
+    @_connected
+    def get(self, filesystem: Any, name: str, target: Path) -> bool:
+        """Download a file atomically. Returns False if it lay under another name, and should be uploaded again."""
+        path, *others = _places(filesystem, _below(self.root, name))
         with atomic(target) as temporary:
-            filesystem.get_file(path, os.fspath(temporary))
+            try:
+                filesystem.get_file(path, os.fspath(temporary))
+                return True
+            except FileNotFoundError:
+                if not others or not _is_file(filesystem, others[0]):
+                    raise
+                filesystem.get_file(others[0], os.fspath(temporary))
+                return False
 
-    @redacting_errors()
-    def put(self, source: Path, name: str) -> None:
+    @_connected
+    def put(self, filesystem: Any, source: Path, name: str) -> None:
         """Upload a file atomically."""
-        filesystem, path = self._locate(name)
-        protocols = [filesystem.protocol] if isinstance(filesystem.protocol, str) else filesystem.protocol
-        if not _OBJECT_STORES.isdisjoint(protocols):
+        path, *others = _places(filesystem, _below(self.root, name))
+        if not others:
             filesystem.put_file(os.fspath(source), path)
             return
         folder = path.rpartition("/")[0]
@@ -166,17 +210,52 @@ class RemoteFolder:
         filesystem.makedirs(folder, exist_ok=True)
         try:
             filesystem.put_file(os.fspath(source), temporary)
-            filesystem.mv(temporary, path)
+            _replace(filesystem, temporary, path, others[0])
         except Exception:
             with contextlib.suppress(Exception):  # what broke the upload may break this too
                 filesystem.rm_file(temporary)
             raise
 
-    @redacting_errors()
-    def delete(self, name: str) -> None:
-        filesystem, path = self._locate(name)
-        with contextlib.suppress(FileNotFoundError):
-            filesystem.rm_file(path)
+    @_connected
+    def delete(self, filesystem: Any, name: str) -> None:
+        for path in reversed(_places(filesystem, _below(self.root, name))):
+            _remove(filesystem, path)
+
+
+def _places(filesystem: Any, path: str) -> list[str]:
+    """Where a file may lie: at ``path``, or beside it if a process died in ``_replace``."""
+    protocols = [filesystem.protocol] if isinstance(filesystem.protocol, str) else filesystem.protocol
+    folder, _, name = path.rpartition("/")
+    return [path, f"{folder}/{_REPLACED}{name}"] if _NO_RENAME.isdisjoint(protocols) else [path]
+
+
+def _replace(filesystem: Any, source: str, target: str, aside: str) -> None:
+    """Rename a file over another. For that, SMB's rename raises, and WebHDFS's does nothing and says nothing."""
+    try:
+        filesystem.mv(source, target)
+    except Exception:
+        if not _is_file(filesystem, target):
+            raise
+    if _is_file(filesystem, source):
+        _remove(filesystem, aside)
+        filesystem.mv(target, aside)
+        filesystem.mv(source, target)
+        if _is_file(filesystem, source):
+            raise OSError(f"The store did not rename a file to {target}.")
+    _remove(filesystem, aside)
+
+
+def _is_file(filesystem: Any, path: str) -> bool:
+    """fsspec's ``isfile`` also says False if the store cannot be reached."""
+    try:
+        return bool(filesystem.info(path)["type"] == "file")
+    except FileNotFoundError:
+        return False
+
+
+def _remove(filesystem: Any, path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        filesystem.rm_file(path)
 
 
 @contextlib.contextmanager
@@ -187,7 +266,7 @@ def readable(path: PathLike) -> Iterator[Path]:
         yield Path(path).expanduser()
         return
     with tempfile.TemporaryDirectory() as folder:
-        local = Path(folder, PurePosixPath(url).name)
+        local = Path(folder, "download")
         RemoteFolder(url).get("", local)
         yield local
 
@@ -206,6 +285,6 @@ def writable(path: PathLike) -> Iterator[Path]:
             yield temporary
         return
     with tempfile.TemporaryDirectory() as folder:
-        local = partial_beside(Path(folder, PurePosixPath(url).name))
+        local = partial_beside(Path(folder, PurePosixPath(split_query(url)[0]).name))
         yield local
         RemoteFolder(url).put(local, "")

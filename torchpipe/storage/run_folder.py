@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -16,9 +17,9 @@ from torch import Tensor
 from torchpipe.distributed import ranks
 from torchpipe.storage import checkpoint_files, frozen, manifest, reading
 from torchpipe.storage.checkpoint_files import DAMAGED_SUFFIX, CheckpointWriter, LoadedCheckpoint, State
-from torchpipe.storage.files import PathLike, is_partial, names_in, remove, set_aside
+from torchpipe.storage.files import PathLike, is_partial, names_in, remove, set_aside, write_bytes
 from torchpipe.storage.folder_mirror import RunFolderMirror
-from torchpipe.storage.layout import CHECKPOINTS, MANIFEST, METRICS
+from torchpipe.storage.layout import CHECKPOINTS, MANIFEST, METRICS, RUN_ID
 from torchpipe.storage.lock import locked
 from torchpipe.storage.log_files import Logs
 from torchpipe.storage.remote import MaybeRemote, mirror_of, url_of
@@ -163,7 +164,7 @@ class RunFolder:
         url = url_of(settings)
         self.mirror = None if url is None else RunFolderMirror(url, settings.keep, run_files.uploads)
         upload = None if self.mirror is None else self.mirror.queue_push
-        self.checkpoints = CheckpointWriter(self.path, run_files, functools.partial(to_disk, self.frozen), upload)
+        self.checkpoints = CheckpointWriter(self.logs, run_files, functools.partial(to_disk, self.frozen), upload)
         self.claimed = False
         self.may_resume = settings.resume
         self._run_files = run_files
@@ -276,7 +277,11 @@ class RunFolder:
 
     def _clear(self) -> None:
         """Make room for a run that starts from scratch, without losing any file."""
-        self._run_files.run_id = self._run_files.run_id or new_id()
+        # A launch that died before its first checkpoint has left its id, and perhaps weight files that carry it.
+        path = self.path / RUN_ID
+        earlier = re.fullmatch(rb"[0-9a-f]+", path.read_bytes()) if path.exists() else None
+        self._run_files.run_id = self._run_files.run_id or (earlier[0].decode() if earlier else new_id())
+        write_bytes(path, self._run_files.run_id.encode())
         if manifest.read(self.path) is not None:
             self.logs.archive(self.path / name for name in manifest.DESCRIPTIONS)
             self.logs.truncate({})

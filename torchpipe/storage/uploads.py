@@ -47,10 +47,6 @@ class Uploads:
         else:
             self._worker.add(url, job)
 
-    def unfinished(self, url: str) -> list[Job]:
-        """The running job and the waiting job for ``url``, where there are any."""
-        return [] if self._worker is None else self._worker.unfinished(url)
-
     def report(self) -> None:
         """Warn in the training thread, once for each series of failures. Raise if an upload was refused."""
         for url, error in () if self._worker is None else self._worker.take_new_failures():
@@ -58,9 +54,13 @@ class Uploads:
                 raise error
             warn(f"An upload to {url} failed, and is tried again while training continues: {error!r}")
 
+    def wait(self, seconds: float) -> bool:
+        """Wait for the final tries, but no longer than ``seconds``. Returns whether they are over."""
+        return self._worker is None or self._worker.finish(seconds) is not None
+
     def finish(self) -> None:
         """Wait until everything is uploaded. Raise if an upload still fails."""
-        for url, error in () if self._worker is None else self._worker.finish().items():
+        for url, error in () if self._worker is None else (self._worker.finish() or {}).items():
             if isinstance(error, UploadRefused):
                 raise error
             raise CheckpointError(
@@ -93,22 +93,17 @@ class _UploadWorker:
                 self._thread = threading.Thread(target=self._work, name="torchpipe-upload", daemon=True)
                 self._thread.start()
 
-    def unfinished(self, url: str) -> list[Job]:
-        with self._changed:
-            return [jobs[url] for jobs in (self._running, self._waiting) if url in jobs]
-
     def take_new_failures(self) -> list[tuple[str, Exception]]:
         with self._changed:
             failures, self._new_failures = self._new_failures, []
             return failures
 
-    def finish(self) -> dict[str, Exception]:
-        """Wait for the final tries, and return the error of each URL that still fails."""
+    def finish(self, seconds: float | None = None) -> dict[str, Exception] | None:
+        """Wait for the final tries, and return the error of each URL that still fails. None if the time is up."""
         with self._changed:
             self._is_finishing = True
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._thread is None)
-            return dict(self._failing)
+            return dict(self._failing) if self._changed.wait_for(lambda: self._thread is None, seconds) else None
 
     def cancel(self) -> dict[str, Job]:
         """Start no more jobs, and return the unfinished ones."""

@@ -9,7 +9,7 @@ from torchpipe.data.fetcher import Batch
 from torchpipe.data.readers.batch_reader import BatchReader, State
 from torchpipe.data.readers.stream_seeking import ReplayStream, ShardedStream, StatefulStream
 from torchpipe.data.readers.stream_sources import StreamSource
-from torchpipe.data.seeding import StateGroup
+from torchpipe.data.seeding import GLOBAL_RNGS, StateGroup
 from torchpipe.data.table import length_of
 from torchpipe.utils.errors import CheckpointError
 
@@ -78,6 +78,8 @@ class StreamReader(BatchReader):
         try:
             self.inner.open(new_pass=new_pass)
         except BaseException:
+            if new_pass and not self.source.is_sharded:  # so that the next try draws the same order
+                StateGroup([*GLOBAL_RNGS.members, *self.order_state().members]).set(self.position.start_rng or [])
             self.stream.close()
             raise
 
