@@ -186,8 +186,12 @@ def text_growth():
         ),
         "pack with a buffer": lambda rows: tp.Feed(tp.data.pack(rows, 64), BATCH, shuffle=True, buffer=256),
     }
-    corpora = [sentences(count) for count in (3_000, 30_000)]
-    for name, build in builders.items():
+    texts = [sentences(count) for count in (3_000, 30_000)]
+    documents = [[torch.zeros(count, dtype=torch.long)] for count in (200_000, 2_000_000)]
+    cases = {name: (build, texts) for name, build in builders.items()}
+    cases["pack of one document"] = lambda rows: tp.Feed(tp.data.pack(rows, 128), 8), documents
+    cases["pack of one streamed document"] = lambda rows: tp.Feed(tp.data.pack(iter(rows), 128), 8), documents
+    for name, (build, corpora) in cases.items():
         times, peaks = [[], []], []
         for _ in range(3):
             for rows, found in zip(corpora, times):

@@ -30,6 +30,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import torchpipe as tp
 from benchmarks.soak_runs import Config
 from torchpipe.storage import uploads
+from torchpipe.utils.redaction import remember_global_secrets
 
 FORK = multiprocessing.get_context("fork")
 SIGNALS = "SIGKILL", "SIGTERM", "SIGINT"
@@ -278,6 +279,7 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.optim.SGD([torch.zeros(1, requires_grad=True)])  # does the slow imports once, before the forks
+    remember_global_secrets()  # and the search through all imported modules
     gc.freeze()  # or a collection in a fork would copy all of them
     fsspec.register_implementation("flaky", Flaky)
     uploads.FIRST_WAIT_SECONDS = 0.005

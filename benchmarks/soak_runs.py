@@ -122,9 +122,9 @@ class Config(NamedTuple):
 
     @classmethod
     def drawn(cls, chance):
-        kinds = chance.choice(list(DATA)), chance.choice(list(CHANGES)), chance.randint(1, 3)
-        switches = (chance.random() < 0.5 for _ in range(3))
-        return cls(*kinds, *switches, ranks=chance.choice([1, 1, 2, 3]), every=chance.randint(1, 5))
+        kinds = *chance.choices(list(DATA), k=2), chance.choice(list(CHANGES)), chance.randint(1, 3)
+        switches = (chance.random() < 0.5 for _ in range(4))
+        return cls(*kinds, *switches, ranks=chance.choice([1, 1, 1, 2, 3]), every=chance.randint(1, 5))
 
     def update(self, optimizer):
         scaler = torch.amp.GradScaler("cpu", growth_interval=3) if self.scaler else None
@@ -146,18 +146,18 @@ class Config(NamedTuple):
             branches.append(_Step("other") ** second ** tp.Mean() ** tp.Log("other"))
         chain = note ** tp.Split(*branches)
         judged = ema.module if ema else net
-        measure = _Step("net") ** tp.Select("loss") ** tp.Mean() ** tp.Log("loss")
-        history = tp.Loop(
-            tp.Epoch(chain, {"net": net, "other": other}, DATA[self.data]()),
-            tp.Epoch(measure, {"net": judged}, tp.Feed((INPUTS, LABELS), 10)),
+        measure = note ** _Step("net") ** tp.Select("loss") ** tp.Mean() ** tp.Log("loss")
+        run_dir = tp.RunDir(folder, resume=True, every=self.every, source=False)
+        save = tp.Select("loss") ** tp.Save(judged, run_dir / "best.pt", top=2)
+        loop = tp.Loop(
+            tp.Epoch(chain, {"net": net, "other": other}, DATA[self.data](), batches=12 if "mix" in self.data else None),
+            tp.Epoch(measure, {"net": judged}, DATA[self.valid](), batches=4) ** save,
             lambda _: CHANGES[self.change](net, optimizer),
             epochs=epochs,
-            run_dir=tp.RunDir(folder, resume=True, every=self.every, source=False),
+            run_dir=run_dir,
             progress=False,
-        ).run()
-        if tp.distributed.rank() == 0:
-            weights = [module.state_dict() for module in (net, other, judged)]
-            torch.save((weights, dict(history)), folder / "result.pt")
+        )
+        return loop, (net, other, judged)
 
 
 def _normalised():

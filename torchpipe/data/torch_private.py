@@ -88,7 +88,7 @@ def _report_deaths_in_fetch(iterator: Any) -> None:
 
     def wait(timeout: float = 0) -> bool:
         deadline = time.monotonic() + timeout
-        while not pipe.poll(1000 * min(timeout, _WATCH_SECONDS)):
+        while not pipe.poll(1000 * min(max(timeout, 0), _WATCH_SECONDS)):
             for worker in getattr(owner(), "_workers", ()):
                 if code := worker.exitcode:
                     how = f"was ended by a signal: {signal.strsignal(-code)}" if code < 0 else f"exited with {code}"
