@@ -193,7 +193,7 @@ def set_room(process, room):
 
 def exit_code_of(error):
     """The code for an error that a stop explains. Any other is raised."""
-    if "disk space" in str(error):
+    if "disk space" in f"{error} {getattr(error, '__notes__', '')}":
         assert "worker" not in str(error)
         return DISK_IS_FULL
     if "worker" in str(error):

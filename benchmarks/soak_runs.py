@@ -150,7 +150,9 @@ class Config(NamedTuple):
         run_dir = tp.RunDir(folder, resume=True, every=self.every, source=False)
         save = tp.Select("loss") ** tp.Save(judged, run_dir / "best.pt", top=2)
         loop = tp.Loop(
-            tp.Epoch(chain, {"net": net, "other": other}, DATA[self.data](), batches=12 if "mix" in self.data else None),
+            tp.Epoch(
+                chain, {"net": net, "other": other}, DATA[self.data](), batches=12 if "mix" in self.data else None
+            ),
             tp.Epoch(measure, {"net": judged}, DATA[self.valid](), batches=4) ** save,
             lambda _: CHANGES[self.change](net, optimizer),
             epochs=epochs,

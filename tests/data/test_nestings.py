@@ -7,7 +7,7 @@ import re
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
@@ -124,14 +124,18 @@ STOPS = st.dictionaries(st.integers(0, 11), st.sampled_from(["launch", "launch",
 
 
 @given(PLANS, STOPS)
-@settings(max_examples=60)
+@example(("wrapped", ("feed", ("hub", 6), True, 2)), {3: "launch", 4: "launch"})
+@example(("mix", ("loader", 3), ("loader", 5)), {4: "launch"})
+@settings(max_examples=40)
 def test_training_reads_the_unbroken_runs_batches_after_any_stops(plan, stops):
     limit = 12 if is_endless(plan) else None
     assert run(plan, True, limit, stops) == run(plan, True, limit, {})
 
 
 @given(PLANS, STOPS, st.sampled_from([1, 3, 9]))
-@settings(max_examples=60)
+@example(("wrapped", ("feed", ("pack", ("hub", 3)), False, 0)), {0: "pause"}, 1)
+@example(("feed", ("mix", ("Jitter", 5), ("Ageing", 5)), False, 0), {6: "launch"}, 9)
+@settings(max_examples=40)
 def test_each_evaluation_reads_the_same_batches_after_any_stops(plan, stops, limit):
     passes = run(plan, False, limit, stops)
     assert passes == run(plan, False, limit, {})

@@ -11,7 +11,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -187,7 +187,7 @@ class _SourceIterator:
     def _open(self) -> Iterator[Any]:
         source = self._source
         if not is_indexed(source):
-            return iter(source)
+            return iter(cast(Iterable[Any], source))
         return (copied(source[row]) if self._copies else source[row] for row in range(self.taken, len(source)))
 
     def __iter__(self) -> Self:

@@ -16,9 +16,9 @@ from torchpipe.core.metrics_buffer import WATCH, WATCHED_QUANTITIES, split_layer
 from torchpipe.loggers import media
 from torchpipe.loggers.base import Logger, Status
 from torchpipe.storage import manifest
-from torchpipe.storage.files import PathLike, csv_text, encodable
+from torchpipe.storage.files import PathLike, Unwritten, csv_text, encodable
 from torchpipe.storage.layout import EVENT_FILE_TAG, METRICS, METRICS_COLUMNS
-from torchpipe.storage.log_files import Logs, Unwritten
+from torchpipe.storage.log_files import Logs
 from torchpipe.storage.remote import url_of
 from torchpipe.utils.errors import PipelineError, require
 

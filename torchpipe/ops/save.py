@@ -17,7 +17,7 @@ from torchpipe.storage.files import PathLike
 from torchpipe.storage.kept_weights import KeptWeights
 from torchpipe.storage.remote import mirror_of, url_of
 from torchpipe.storage.run_files import RunFiles
-from torchpipe.utils.errors import CheckpointError, PipelineError, one_of, warn, whole_number
+from torchpipe.utils.errors import PipelineError, one_of, warn, whole_number
 from torchpipe.utils.modules import plain_weights, tie
 from torchpipe.utils.nested import map_tensors
 from torchpipe.utils.state_dicts import is_sharded
@@ -162,10 +162,8 @@ class SaveNode(CallbackNode):
             try:
                 self._files.write(tie(weights, save.module), frozen, before, after)
             except (OSError, RuntimeError) as error:
-                raise CheckpointError(
-                    f"{save.path} could not be written: {error}. Earlier files are intact.",
-                    "If disk space is short, free some. Then call run() again or restart with resume=True.",
-                ) from error
+                error.add_note("torchpipe: earlier files are intact. If disk space is short, free some and run again.")
+                raise
             shared.uploads.report()
 
     def open(self) -> None:

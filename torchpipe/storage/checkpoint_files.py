@@ -17,9 +17,10 @@ import torch
 from torchpipe.distributed import ranks
 from torchpipe.state.snapshot import check_format
 from torchpipe.storage import layout, shards
-from torchpipe.storage.files import atomic, crc32, is_transient, names_in, partial_beside, remove
+from torchpipe.storage.files import atomic, crc32, is_transient, names_in, partial_beside, remove, sync
 from torchpipe.storage.log_files import Logs
 from torchpipe.storage.run_files import RunFiles
+from torchpipe.upgrade.run_folders import HOST_NAME
 from torchpipe.utils.errors import CheckpointError, WriteFailed, warn
 
 State = dict[str, Any]
@@ -102,7 +103,7 @@ class CheckpointWriter:
     def mark_logs(self) -> None:
         """Record the sizes of the logs before AtEnd adds to them."""
         if ranks.rank() == 0:
-            self.sizes_before_end = self._logs.sizes()
+            self.sizes_before_end = self._log_sizes()
 
     def wait_for_pruning(self) -> None:
         if self._pruning is not None:
@@ -110,9 +111,11 @@ class CheckpointWriter:
 
     def _write(self, state: State, path: Path) -> None:
         try:
-            self._logs.sync()
+            self._logs.unwritten.flush()
+            for log in self._metric_logs():
+                sync(log)
             run_id = self._run_files.run_id
-            extras = {"logs": self._logs.sizes(), "logs before AtEnd": self.sizes_before_end, "mark": run_id}
+            extras = {"logs": self._log_sizes(), "logs before AtEnd": self.sizes_before_end, "mark": run_id}
             write(self._to_disk(state) | {key: value for key, value in extras.items() if value is not None}, path)
         except (OSError, RuntimeError) as error:
             raise WriteFailed(
@@ -125,6 +128,14 @@ class CheckpointWriter:
             warn(f"Old checkpoints could not be deleted, which is tried again after the next one: {error.strerror}.")
         if self._upload is not None:
             self._upload()
+
+    def _metric_logs(self) -> list[Path]:
+        return [self._logs.folder / name for name in names_in(self._logs.folder) if layout.METRIC_LOG.fullmatch(name)]
+
+    def _log_sizes(self) -> dict[str, int]:
+        """The size of each log, once all of it is written."""
+        waiting = self._logs.unwritten.waiting
+        return {HOST_NAME.sub("", p.name): p.stat().st_size + len(waiting.get(p, b"")) for p in self._metric_logs()}
 
     def _prune(self) -> None:
         """Rename old checkpoints now, and delete them in a thread: deleting takes a third as long as writing."""

@@ -59,6 +59,28 @@ def write_bytes(path: Path, content: bytes) -> None:
         temporary.write_bytes(content)
 
 
+class Unwritten:
+    """Bytes that wait to be appended to files. What a full disk refuses stays here, so no file gets a hole."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[Path, bytearray] = {}
+
+    def add(self, path: Path, content: bytes) -> None:
+        self.waiting.setdefault(path, bytearray()).extend(content)
+
+    def flush(self) -> None:
+        for path, content in list(self.waiting.items()):
+            # A file that was deleted stays so: its last rows alone would replace the uploaded copy.
+            with contextlib.suppress(FileNotFoundError), open(path, "ab", 0, opener=_without_creating) as file:
+                while content:
+                    del content[: file.write(content)]
+            del self.waiting[path]
+
+
+def _without_creating(path: str, flags: int) -> int:
+    return os.open(path, flags & ~os.O_CREAT)
+
+
 def sync(path: Path) -> None:
     """``fsync`` a file, or the list of names in a folder."""
     is_folder = path.is_dir()

@@ -13,7 +13,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from torchpipe.storage.files import PathLike, atomic, encodable, from_csv_text, names_in, sync
+from torchpipe.storage.files import PathLike, Unwritten, atomic, encodable, from_csv_text, names_in
 from torchpipe.storage.layout import METRIC_LOG, METRICS, METRICS_COLUMNS, TEXT_LOG
 from torchpipe.storage.remote import join, read_bytes
 from torchpipe.upgrade.run_folders import HOST_NAME, without_host_names
@@ -22,28 +22,6 @@ from torchpipe.utils.redaction import redact
 
 TEXT_LOG_BYTES = 1 << 20
 _MAX_ROW_BYTES = 1 << 16
-
-
-class Unwritten:
-    """Bytes that wait to be appended to files. What a full disk refuses stays here, so no file gets a hole."""
-
-    def __init__(self) -> None:
-        self.waiting: dict[Path, bytearray] = {}
-
-    def add(self, path: Path, content: bytes) -> None:
-        self.waiting.setdefault(path, bytearray()).extend(content)
-
-    def flush(self) -> None:
-        for path, content in list(self.waiting.items()):
-            # A file that was deleted stays so: its last rows alone would replace the uploaded copy.
-            with contextlib.suppress(FileNotFoundError), open(path, "ab", 0, opener=_without_creating) as file:
-                while content:
-                    del content[: file.write(content)]
-            del self.waiting[path]
-
-
-def _without_creating(path: str, flags: int) -> int:
-    return os.open(path, flags & ~os.O_CREAT)
 
 
 class Logs:
@@ -77,16 +55,6 @@ class Logs:
 
     def _metric_logs(self) -> list[Path]:
         return [self.folder / name for name in names_in(self.folder) if METRIC_LOG.fullmatch(name)]
-
-    def sync(self) -> None:
-        self.unwritten.flush()
-        for path in self._metric_logs():
-            sync(path)
-
-    def sizes(self) -> dict[str, int]:
-        """The size of each metric log, once all of it is written."""
-        waiting = self.unwritten.waiting
-        return {HOST_NAME.sub("", p.name): p.stat().st_size + len(waiting.get(p, b"")) for p in self._metric_logs()}
 
     def truncate(self, sizes: Mapping[str, int]) -> None:
         """Truncate the metric logs. A newer file is emptied, not deleted: a running TensorBoard would get stuck."""

@@ -285,6 +285,8 @@ class StatefulStream:
         """
         if unconsumed is not None:
             return unconsumed["state"], False
+        if self.position.done and self.stream.iterator is not None:
+            self._pending = None  # the consumer has now reached the end that was read ahead
         if self._pending is not None or not (self._can_ask and self.source.has_state):
             return self._pending, self._ended
         return state_of(self.source.data), self.stream.has_ended
