@@ -178,6 +178,19 @@ def test_evaluating_on_the_stream_that_is_trained_on_leaves_no_trace(source):
     assert trained(True) == trained(False)
 
 
+def test_a_first_evaluation_goes_back_to_its_start_on_data_whose_length_set_epoch_gives():
+    class Sized(Noisy):
+        def set_epoch(self, epoch):
+            self.length = 4 + epoch
+
+    cursor, fresh = (Cursor(tp.Feed(Sized(9), 2, seed=0), training=False) for _ in range(2))
+    start, first = cursor.state_dict(), read(cursor, 1)
+    cursor.advance()
+    cursor.load_state_dict(start)
+    fresh.load_state_dict(cursor.state_dict())
+    assert read(cursor, 1) == read(fresh, 1) == first
+
+
 def test_a_stream_whose_state_dict_takes_arguments_is_replayed():
     class Asks(Stateful):
         def state_dict(self, consumed):

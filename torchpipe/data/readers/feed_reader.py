@@ -196,8 +196,9 @@ class FeedReader:
             with StateGroup([*inner.order_state().members, *self._stateful_parts().values()]).borrowed():
                 self._load_parts(saved)
                 identity = inner.identity()
+        awaits_epoch = not saved["passes"] and any(hasattr(each, "set_epoch") for each in inner.epoch_targets())
         for name, own in identity.items():
-            if (theirs := saved["data"].get(name)) != own and not (is_resharded and name == "length"):
+            if (theirs := saved["data"].get(name)) != own and not (name == "length" and (is_resharded or awaits_epoch)):
                 raise CheckpointError(
                     f"The saved position is from different data: its {name} is {theirs!r}, and this data's is {own!r}.",
                     "Use the same data, or start a new run and take only the weights with tp.load_checkpoint.",
