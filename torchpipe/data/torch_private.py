@@ -6,6 +6,7 @@ No private name is imported. If torch renames one, only the feature that uses it
 import contextlib
 import copy
 import functools
+import multiprocessing.connection
 import multiprocessing.util
 import os
 import select
@@ -101,6 +102,17 @@ def _report_deaths_in_fetch(iterator: Any) -> None:
         wait(float("inf"))
         return os.read(descriptor, size)
 
+    def get(own: Any, *arguments: Any, **options: Any) -> Any:
+        try:
+            return own.__class__.get(own, *arguments, **options)
+        except (OSError, EOFError):
+            # A worker that dies while it hands over shared memory must be seen dead when torch looks for the cause.
+            workers = {worker.sentinel: worker for worker in getattr(owner(), "_workers", ())}
+            for sentinel in multiprocessing.connection.wait(workers, _GRACE_SECONDS):
+                workers[sentinel].join()
+            raise
+
+    queue.get = functools.partial(get, weakref.proxy(queue))
     queue._poll = wait
     queue._reader._recv = functools.partial(Connection._recv, weakref.proxy(queue._reader), read=read)  # type: ignore[attr-defined]
 
