@@ -200,6 +200,16 @@ def test_an_upload_sends_the_best_files_of_one_moment(store):
     assert names(store.path, "best*") == ["best-0002.pt", "best.pt"]
 
 
+def test_a_best_file_that_a_lost_machine_had_yet_to_delete_goes_on_resume(store, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(RemoteFolder, "delete", lambda *_: None)
+        launch(store.url, 3, wait_for_uploads)
+    shutil.copy(store.path / "best-0001.pt", store.path / "best-2024.pt")  # the user's own copy
+    store.use_machine("second")
+    launch(store.url, 3)
+    assert names(store.path, "best*") == ["best-0002.pt", "best-2024.pt", "best.pt"]
+
+
 def test_only_a_run_that_never_had_a_checkpoint_takes_its_best_file_over(tmp_path):
     def die(_):
         raise Died

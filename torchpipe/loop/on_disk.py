@@ -146,7 +146,7 @@ class OnDisk:
                 manifest.add_changes(folder.path, self._runner.run.step, changes, description)
             if is_first and not is_new:
                 for node in self._saves():
-                    node.warn_if_missing()
+                    node.check_files()
 
         ranks.on_main(describe)
 

@@ -170,9 +170,11 @@ class SaveNode(CallbackNode):
         """A Loop is about to run, on rank 0."""
         self._files.open(self.live._written_at)
 
-    def warn_if_missing(self) -> None:
+    def check_files(self) -> None:
         """The run has resumed, on rank 0."""
         save = self.live
+        if save._written_at:
+            self._files.remove_dropped(save._written_at)
         if save.mode is not None and save._written_at and not self._files.holds(save._written_at):
             warn(
                 f"{save._url or save.path} should hold this run's best weights so far, for the value {save._best:.6g}, "

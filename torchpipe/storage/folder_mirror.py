@@ -86,7 +86,7 @@ class RunFolderMirror(Mirror):
         parts = _checkpoint_parts(newest[0].name, self._files_below(self.path / CHECKPOINTS)) if newest else []
         self._upload(self.local_names, parts)
         self._check_writer()
-        if parts and parts[-1] in self.synced and layout.RUN_ID in self.synced:
+        if parts and self.synced.get(parts[-1]) and layout.RUN_ID in self.synced:
             remove(self.path / layout.RUN_ID)
             removed.append(layout.RUN_ID)
         if (self.path / _SYNC_STATE).exists():  # otherwise a cache cleaner removed the files, and not the run

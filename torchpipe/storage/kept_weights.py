@@ -68,6 +68,14 @@ class KeptWeights:
                 remove(path)
         self._queue_push()
 
+    def remove_dropped(self, numbers: Sequence[int]) -> None:
+        """Delete the files that the run had dropped by its checkpoint, but that a lost machine left in the store."""
+        self._prepare(numbers)
+        for path in self._local_files():
+            number = self._own_number(path)
+            if number and number < max(numbers) and number not in numbers and path == self._numbered(number):
+                remove(path)
+
     def _numbered(self, number: int) -> Path:
         return self.path.with_name(f"{self.path.stem}-{number:04d}{self.path.suffix}")
 

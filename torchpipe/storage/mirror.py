@@ -73,6 +73,7 @@ class Mirror:
                 self._hold(new, folder, versions)
             for name in (*sorted(versions.keys() - last, key=_upload_order), *last):
                 if (folder / name).exists():
+                    self.synced.setdefault(name, None)  # a put that fails may still leave a file to delete
                     self.remote.put(folder / name, name)
                     self.synced[name] = versions[name]
         finally:
