@@ -1,4 +1,5 @@
 import gc
+import inspect
 import os
 import re
 import signal
@@ -106,6 +107,17 @@ def test_a_worker_that_dies_with_a_batch_half_sent_is_an_error_of_the_next_fetch
     with pytest.raises(RuntimeError, match=r"worker.*exited unexpectedly") as caught:
         list(batches)
     assert "Killed" in str(caught.value.__cause__)
+
+
+@pytest.mark.timeout(60)
+def test_a_worker_that_dies_with_torchs_lock_held_hangs_nothing():
+    def fatal(_):
+        (event,) = (each.frame.f_locals["done_event"] for each in inspect.stack(0) if each.function == "_worker_loop")
+        event._cond.acquire()  # as it does for a moment before each batch
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with pytest.raises(RuntimeError, match="worker"):
+        take(tp.Feed(range(4), 1, transform=lambda index: fatal(index) if index else index, workers=1))
 
 
 @pytest.mark.parametrize("options", PARALLEL[1:])

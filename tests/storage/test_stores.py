@@ -64,8 +64,8 @@ def on_s3(store, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": s3.endpoint, "key": "testing", "secret": "testing"})
     threading.Thread(target=s3.server.serve_forever, args=(0.01,), daemon=True).start()
     try:
-        s3.request("PUT", "bucket")
-        yield "s3://bucket", None
+        s3.request("PUT", "stores")
+        yield "s3://stores", None
     finally:
         s3.server.shutdown()
 

@@ -73,6 +73,18 @@ def start(loader: DataLoader[Any], *, reseed: bool = True) -> Iterator[Any]:
     return iterator
 
 
+class _DoneEvent(threading.Event):
+    """Sets the workers' event without taking its lock, which a worker may have held when it died."""
+
+    def __init__(self, shared: Any) -> None:
+        super().__init__()
+        self._shared = shared
+
+    def set(self) -> None:
+        super().set()
+        self._shared._flag.release()
+
+
 def _report_deaths_in_fetch(iterator: Any) -> None:
     """Make a worker's death an error of the fetch that waits for it, and of nothing else.
 
@@ -83,6 +95,7 @@ def _report_deaths_in_fetch(iterator: Any) -> None:
     if not hasattr(select, "poll") or not getattr(iterator, "_worker_pids_set", False):
         return
     _stop_torchs_watch(iterator)
+    iterator._workers_done_event = _DoneEvent(iterator._workers_done_event)
     owner = weakref.ref(iterator)
     pipe = select.poll()
     pipe.register(queue._reader, select.POLLIN)
