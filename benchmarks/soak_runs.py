@@ -34,6 +34,24 @@ class Stream(IterableDataset):
         return zip(INPUTS, LABELS)
 
 
+class Restarting(IterableDataset):
+    """Starts afresh unless a state was just loaded, as torchdata's loader does."""
+
+    position = start = 0
+
+    def __iter__(self):
+        self.position, self.start = self.start, 0
+        while self.position < 30:
+            self.position += 1
+            yield INPUTS[self.position - 1], LABELS[self.position - 1]
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.start = state["position"]
+
+
 class Bookmarked(IterableDataset):
     position = 0
 
@@ -60,7 +78,21 @@ DATA = {
     "loader with a worker": lambda: DataLoader(Jittered(), BATCH, shuffle=True, num_workers=1),
     "shuffled stream": lambda: tp.Feed(Stream(), BATCH, shuffle=True, buffer=16),
     "stream with state": lambda: tp.Feed(Bookmarked(), BATCH),
+    "stream in a worker": lambda: tp.Feed(Bookmarked(), BATCH, workers=1),
+    "pack": lambda: tp.Feed(packed(), BATCH, collate=joined, shuffle=True, buffer=5),
+    "mix": lambda: tp.Feed(tp.data.mix([Bookmarked(), Restarting(), Jittered()], [1, 1, 1]), BATCH),
+    "mix of Feeds": lambda: tp.data.mix([DATA["tensors"](), DATA["stream with state"]()], [1, 2]),
+    "streams in a mapping": lambda: {"a": tp.Feed(Restarting(), BATCH), "b": DATA["pack"](), "c": DATA["tensors"]()},
+    "a worker in a mapping": lambda: {"a": tp.Feed(Bookmarked(), 2 * BATCH), "b": DATA["workers"]()},
 }
+
+
+def packed():
+    return tp.data.pack(list(zip(INPUTS.split(9), LABELS.split(9))), 2)
+
+
+def joined(pairs):
+    return tuple(torch.cat(column) for column in zip(*pairs))
 
 
 def add_group(net, optimizer):
@@ -78,27 +110,29 @@ CHANGES = {"none": lambda net, optimizer: None, "added group": add_group, "pruni
 
 class Config(NamedTuple):
     data: str
+    valid: str
     change: str
     accumulate: int
     scaler: bool
     ema: bool
     two_updates: bool
+    is_remote: bool
     ranks: int
     every: int
 
     @classmethod
     def drawn(cls, chance):
-        kinds = chance.choice(list(DATA)), chance.choice(list(CHANGES)), chance.randint(1, 3)
-        switches = (chance.random() < 0.5 for _ in range(3))
-        return cls(*kinds, *switches, ranks=chance.choice([1, 1, 2, 3]), every=chance.randint(1, 5))
+        kinds = *chance.choices(list(DATA), k=2), chance.choice(list(CHANGES)), chance.randint(1, 3)
+        switches = (chance.random() < 0.5 for _ in range(4))
+        return cls(*kinds, *switches, ranks=chance.choice([1, 1, 1, 2, 3]), every=chance.randint(1, 5))
 
     def update(self, optimizer):
         scaler = torch.amp.GradScaler("cpu", growth_interval=3) if self.scaler else None
         learn = tp.ZeroGrad(optimizer) ** tp.Backward(scaler) ** tp.ClipGrad(1.0)
         return tp.Select("loss") ** learn ** tp.Optimize(optimizer, self.accumulate)
 
-    def train(self, folder, epochs, note):
-        """Run the script, which gives ``note`` each training batch, and leave its result in ``folder``."""
+    def build(self, folder, epochs, note):
+        """The script's Loop, which gives ``note`` each batch, and its modules."""
         torch.manual_seed(tp.distributed.rank())
         net = nn.Sequential(nn.Linear(8, 32), *_normalised(), nn.Dropout(0.2), nn.Linear(32, 3))
         net[0].requires_grad_(self.change != "added group")
@@ -112,18 +146,20 @@ class Config(NamedTuple):
             branches.append(_Step("other") ** second ** tp.Mean() ** tp.Log("other"))
         chain = note ** tp.Split(*branches)
         judged = ema.module if ema else net
-        measure = _Step("net") ** tp.Select("loss") ** tp.Mean() ** tp.Log("loss")
-        history = tp.Loop(
-            tp.Epoch(chain, {"net": net, "other": other}, DATA[self.data]()),
-            tp.Epoch(measure, {"net": judged}, tp.Feed((INPUTS, LABELS), 10)),
+        measure = note ** _Step("net") ** tp.Select("loss") ** tp.Mean() ** tp.Log("loss")
+        run_dir = tp.RunDir(folder, resume=True, every=self.every, source=False)
+        save = tp.Select("loss") ** tp.Save(judged, run_dir / "best.pt", top=2)
+        loop = tp.Loop(
+            tp.Epoch(
+                chain, {"net": net, "other": other}, DATA[self.data](), batches=12 if "mix" in self.data else None
+            ),
+            tp.Epoch(measure, {"net": judged}, DATA[self.valid](), batches=4) ** save,
             lambda _: CHANGES[self.change](net, optimizer),
             epochs=epochs,
-            run_dir=tp.RunDir(folder, resume=True, every=self.every, source=False),
+            run_dir=run_dir,
             progress=False,
-        ).run()
-        if tp.distributed.rank() == 0:
-            weights = [module.state_dict() for module in (net, other, judged)]
-            torch.save((weights, dict(history)), folder / "result.pt")
+        )
+        return loop, (net, other, judged)
 
 
 def _normalised():
@@ -137,6 +173,6 @@ class _Step(tp.Step):
         self.name = name
 
     def forward(self, modules, batch):
-        inputs, labels = batch
+        inputs, labels = joined(batch.values()) if isinstance(batch, dict) else batch
         scores = modules[self.name](inputs)
         return tp.steps.StepOutput(nn.functional.cross_entropy(scores, labels), scores, labels)

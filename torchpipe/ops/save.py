@@ -159,16 +159,22 @@ class SaveNode(CallbackNode):
         # Gathering a sharded tensor needs all ranks, although only rank 0 writes.
         weights = map_tensors(_whole_on_cpu, {key: value for key, value in weights.items() if key not in frozen})
         if self._writes() and not context().trial:
-            self._files.write(tie(weights, save.module), frozen, before, after)
+            try:
+                self._files.write(tie(weights, save.module), frozen, before, after)
+            except (OSError, RuntimeError) as error:
+                error.add_note("torchpipe: earlier files are intact. If disk space is short, free some and run again.")
+                raise
             shared.uploads.report()
 
     def open(self) -> None:
         """A Loop is about to run, on rank 0."""
         self._files.open(self.live._written_at)
 
-    def warn_if_missing(self) -> None:
+    def check_files(self) -> None:
         """The run has resumed, on rank 0."""
         save = self.live
+        if save._written_at:
+            self._files.remove_dropped(save._written_at)
         if save.mode is not None and save._written_at and not self._files.holds(save._written_at):
             warn(
                 f"{save._url or save.path} should hold this run's best weights so far, for the value {save._best:.6g}, "
