@@ -26,12 +26,12 @@ NAMES_A_CUDA_TEST = re.compile(r"mark\.cuda\b|def test_\w+\([^)]*\bdevice\b")
 
 # These start processes, generate kernels, train real models or stop runs at many points. `make test-fast` skips them.
 SLOW = re.compile(
-    r"(compile|distributed|docs|export|extending)/.*"
+    r"(compile|distributed|docs|export|extending|slicing)/.*"
     r"|data/test_(cache|cursor|devices|nestings|ranks|resume|workers)\.py"
     r"|detection/test_(chains|notebook)\.py"
     r"|diagnose/test_no_trace\.py"
     r"|loggers/test_(loggers|mlflow|outages)\.py"
-    r"|loop/test_(errors|interactive|signals)\.py"
+    r"|loop/test_(errors|failures|interactive|signals)\.py"
     r"|ops/test_item_counts\.py"
     r"|recipes/test_recipes\.py"
     r"|report/test_kernel\.py"

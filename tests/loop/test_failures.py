@@ -90,7 +90,7 @@ def test_weights_that_a_finite_gradient_has_spoiled_are_not_written(tmp_path):
     net.register_buffer("mask", torch.full((2,), -math.inf))
     for rate, outcome in [
         (0.1, warnings.catch_warnings()),
-        (1e45, pytest.raises(tp.NonFiniteError, match="'0.weight'")),
+        (1e45, pytest.raises(tp.NonFiniteError, match=r"'0.weight'")),
     ]:
         epoch = tp.Epoch(step() ** learn(sgd(net, torch.tensor(rate))), net, [samples(4)])
         with outcome:
@@ -225,7 +225,7 @@ def stream():
 DATA = {
     "feed": lambda: tp.Feed(samples(160), 4, shuffle=True),
     "loader": lambda: DataLoader(Noisy(*samples(160)), 4, shuffle=True),
-    "stream": lambda: tp.Feed(stream, 4),
+    "stream": lambda: tp.Feed(stream, 4, seek="replay"),
 }
 
 

@@ -93,6 +93,10 @@ def _tags(ids):
     return {"labels": (ids % C).where(MASK, -100)}
 
 
+def _spans(ids):
+    return {"start_positions": ids[:, 0] % T, "end_positions": ids[:, 1] % T}
+
+
 def _classes(ids):
     return {"labels": ids[:, 0] % C}
 
@@ -103,10 +107,10 @@ HEADS = {
     "BertForMaskedLM": (_tokens, {}),
     "BertForTokenClassification": (_tags, {}),
     "BertForSequenceClassification": (_classes, {}),
-    "BertForQuestionAnswering": (lambda ids: {"start_positions": ids[:, 0] % T, "end_positions": ids[:, 1] % T}, {}),
+    "BertForQuestionAnswering": (_spans, {"num_labels": 2}),
     "RobertaForSequenceClassification": (lambda ids: {"labels": (ids[:, :C] % 2).double()}, {}),
-    "ElectraForPreTraining": (lambda ids: {"labels": ids % 2}, {}),
-    "T5ForConditionalGeneration": (_tokens, {"num_heads": 1}),
+    "ElectraForMaskedLM": (_tokens, {}),
+    "AlbertForTokenClassification": (_tags, {}),
     "BartForCausalLM": (_tokens, {"decoder_layers": 1, "decoder_attention_heads": 1, "decoder_ffn_dim": 8}),
     "DistilBertForMaskedLM": (_tokens, {"hidden_dim": 8}),
     "MPNetForTokenClassification": (_tags, {}),
@@ -115,6 +119,8 @@ HEADS = {
 IN_FLOAT32 = {
     "LlamaForCausalLM": (_tokens, {}),
     "GPT2LMHeadModel": (_tokens, {}),
+    "ElectraForPreTraining": (lambda ids: {"labels": ids % 2}, {}),
+    "T5ForConditionalGeneration": (_tokens, {"num_heads": 1}),
     "Wav2Vec2ForCTC": (_tokens, AUDIO),
 }
 TWO_HEADS = {"BertForPreTraining": (lambda ids: _tokens(ids) | {"next_sentence_label": ids[:, 0] % 2}, {})}

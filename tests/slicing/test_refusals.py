@@ -98,8 +98,9 @@ def test_batches_are_cut_without_help(layout):
 def test_split_cuts_a_batch_with_time_first_and_its_outputs_are_joined_along_their_axis():
     net, batch, kept = nn.GRU(2, 3), (torch.randn(5, 8, 2), torch.zeros(8)), []
     chain = tp.Step(forward=lambda net, batch: net(batch[0])) ** kept.append
-    with pytest.raises(tp.PipelineError, match="split="):
-        tp.Epoch(chain, net, [batch], micro_batch=3).run()
+    errors = tp.Step(forward=lambda net, batch: net(batch[0])[0][-1, :, 0] - batch[1])
+    with pytest.raises(RuntimeError, match="split="):
+        tp.Epoch(errors, net, [batch], micro_batch=3).run()
     tp.Epoch(chain, net, [batch], micro_batch=3, split=lambda b, n: zip(b[0].split(n, 1), b[1].split(n))).run()
     torch.testing.assert_close(kept[0], net(batch[0]))
 

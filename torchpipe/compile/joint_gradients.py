@@ -40,7 +40,9 @@ class JointGradients:
             for leaf, gradient in zip(self.leaves, self.gradients):
                 leaf.grad = gradient
             return True
-        first, later, totals = [], [], []
+        first: list[Tensor] = []
+        later: list[Tensor] = []
+        totals: list[Tensor] = []
         for leaf, gradient in zip(self.leaves, self.gradients):
             (first if leaf.grad is None else later).append(gradient)
             if leaf.grad is None:

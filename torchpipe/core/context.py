@@ -348,7 +348,7 @@ class Scope(Context):
         """Let the count travel with the loss, and with what is computed from the loss under autograd."""
         self.item_counts[id(loss)] = loss, count
         if loss.grad_fn is not None:
-            loss.grad_fn.metadata[NOTED] = count
+            loss.grad_fn.metadata[NOTED] = count  # type: ignore[index]
 
     def record(self, name: str, value: Any, kind: Kind | None, writer: Listener | None = None) -> None:
         if not (self.in_closure or self.is_padding or (self.repeats_before and self.node.number < self.repeats_before)):

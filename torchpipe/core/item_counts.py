@@ -41,19 +41,19 @@ class Reduction(NamedTuple):
     """One of the sums and means that a loss adds up. ``node`` is the autograd node that gives it."""
 
     node: Any
-    count: ItemCount
+    items: ItemCount
     is_division: bool = False
 
 
 def item_count(loss: Tensor) -> ItemCount | None:
     """The item count of a loss before its backward pass, or None if its graph shows nothing. This is no host sync."""
     found = reductions(loss.grad_fn)
-    means = [each for each in found if not each.count.is_sum]
+    means = [each for each in found if not each.items.is_sum]
     if not means:
-        return found[0].count if found else None
+        return found[0].items if found else None
     # The others are most often penalties, on the weights or on all positions.
-    main = min(means, key=lambda each: (each.count.counted is None, _kind(each.node) == "Mean"))
-    count = main.count
+    main = min(means, key=lambda each: (each.items.counted is None, _kind(each.node) == "Mean"))
+    count = main.items
     if main.is_division and count.counted is not None:  # `clamp(min=1)` gives a batch without items the divisor 1
         count = count._replace(counted=count.counted.where((count.counted > 1) | (loss.detach() != 0), 0))
     return count
@@ -110,7 +110,7 @@ def _of_loss_function(node: Any) -> Reduction:
 
 def _of_sum(node: Any, is_summed: bool) -> list[Reduction]:
     """A sum of means, as in ``errors.mean(0).sum()``, is a mean."""
-    means = [each for each in reductions(_first_input(node), is_summed=True) if not each.count.is_sum]
+    means = [each for each in reductions(_first_input(node), is_summed=True) if not each.items.is_sum]
     shape = saved_by(node, "self_sym_sizes")
     size = math.prod(saved_by(node, "self").shape if shape is None else shape)
     return means or [Reduction(node, ItemCount(size, is_sum=True))]
@@ -134,8 +134,8 @@ def _of_product(node: Any, is_summed: bool) -> list[Reduction]:
     if type(factor) in (int, float) and factor == 0:
         return []  # such as the stand-in for the loss of a batch without targets
     found = reductions(node.next_functions[0 if is_first else 1][0], is_summed)
-    if len(found) == 1 and found[0].count.is_sum and _is_one_over_size(factor, found[0]):
-        return [Reduction(node, ItemCount(found[0].count.terms))]
+    if len(found) == 1 and found[0].items.is_sum and _is_one_over_size(factor, found[0]):
+        return [Reduction(node, ItemCount(found[0].items.terms))]
     return found
 
 
@@ -143,7 +143,7 @@ def _is_one_over_size(factor: Any, total: Reduction) -> bool:
     """Whether a factor makes a mean of a sum. That of ``0.5 * errors.sum()`` does not, even for two errors."""
     if type(factor) is not float:
         return isinstance(factor, torch.SymFloat)
-    sizes = [total.count.terms, *(saved_by(total.node, "self_sym_sizes") or ())[:1]]
+    sizes = [total.items.terms, *(saved_by(total.node, "self_sym_sizes") or ())[:1]]
     return any(type(size) is int and size > 2 and abs(factor) == 1 / size for size in sizes)
 
 
@@ -153,7 +153,7 @@ def _of_division(node: Any, is_summed: bool) -> list[Reduction]:
     number = python_number(divisor)
     if number is None and divisor.ndim:
         return [] if is_summed else found
-    if type(number) in (int, float) and number == len(found) and not any(each.count.is_sum for each in found):
+    if type(number) in (int, float) and number == len(found) and not any(each.items.is_sum for each in found):
         return []  # the mean of some means: of heads, or of samples
     if is_summed and not found:
         found = [Reduction(node, ItemCount(1, is_sum=True))]
@@ -162,15 +162,15 @@ def _of_division(node: Any, is_summed: bool) -> list[Reduction]:
     weight = divisor.detach().abs().to(widest_float(divisor.device))
     if found:
         _give_no_gradient_if_empty(node, weight)
-    totals = [weight if each.count.is_sum else weight * each.count.total for each in found]
-    return [Reduction(node, ItemCount(each.count.terms, total), True) for each, total in zip(found, totals)]
+    totals = [weight if each.items.is_sum else weight * each.items.total for each in found]
+    return [Reduction(node, ItemCount(each.items.terms, total), True) for each, total in zip(found, totals)]
 
 
 def _divided_by_number(node: Any, reduction: Reduction, number: Any) -> Reduction:
-    if reduction.count.is_sum:
+    if reduction.items.is_sum:
         return Reduction(node, ItemCount(abs(number)), True)
-    if reduction.is_division and reduction.count.counted is None:  # as in `errors.sum() / 2 / len(errors)`
-        return Reduction(node, ItemCount(reduction.count.terms * abs(number)), True)
+    if reduction.is_division and reduction.items.counted is None:  # as in `errors.sum() / 2 / len(errors)`
+        return Reduction(node, ItemCount(reduction.items.terms * abs(number)), True)
     return reduction
 
 

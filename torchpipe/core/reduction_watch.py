@@ -60,12 +60,22 @@ class ReductionWatch(TorchFunctionMode):
         if _is_reducing(func) and "out" not in kwargs and not _has_graph(args):
             return self.call(func, *args, **kwargs)
         result = func(*args, **kwargs)
-        if is_scalar(result) and result.requires_grad:
-            self._twins[id(result)] = result, result
-        elif is_scalar(result) and getattr(func, "__name__", "").strip("_") in _ARITHMETIC and self._has_twin(args):
+        if isinstance(result, Tensor) and result.ndim < 2 and result.is_floating_point():
+            self._follow(func, args, kwargs, result)
+        return result
+
+    def _follow(self, func: Any, args: Any, kwargs: Any, result: Tensor) -> None:
+        """Give a twin to a scalar, and to a vector that is stacked or divided on its way to a reduction."""
+        name = getattr(func, "__name__", "").strip("_")
+        if result.requires_grad:
+            if not result.ndim:
+                self._twins[id(result)] = result, result
+        elif name == "stack" and args:
+            with _recording():
+                self._twins[id(result)] = result, func([self._with_graph([each])[0] for each in args[0]])
+        elif name in ("div", "truediv") if result.ndim else name in _ARITHMETIC and self._has_twin(args):
             with _recording():
                 self._twins[id(result)] = result, func(*self._with_graph(args), **kwargs)
-        return result
 
     def _has_twin(self, args: Sequence[Any]) -> bool:
         return any(id(each) in self._twins for each in args)
@@ -84,7 +94,8 @@ class ReductionWatch(TorchFunctionMode):
         given = [each.clone() if isinstance(each, Tensor) and each.is_inference() else each for each in args]
         known = [index for index, each in enumerate(args) if id(each) in self._twins]
         for index in known:
-            given[index] = self.twin_of(args[index]).clone()  # the call may work in place
+            twin = self.twin_of(args[index])
+            given[index] = twin if twin.ndim else twin.clone()  # arithmetic on a scalar may work in place
         floating = (i for i, each in enumerate(given) if isinstance(each, Tensor) and each.is_floating_point())
         if not known and (first := next(floating, None)) is not None:
             given[first] = given[first].detach().requires_grad_()

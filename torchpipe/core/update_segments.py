@@ -25,7 +25,7 @@ class GradsSegment:
     def record_inputs(self) -> None:
         """Keep each batch's inputs in the update's journal. Call it before the plan is bound."""
         for node in {backward.path.nodes[0] for backward in self._update.backwards if backward.path.nodes}:
-            node.wrappers.append(lambda call, node=node: functools.partial(self._record, node, call))  # type: ignore[misc]
+            node.wrappers.append(lambda call, node=node: functools.partial(self._record, node, call))
 
     def _record(self, node: Node[Any], call: Call, data: Any) -> Any:
         update = self._update

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchpipe.core.held_objects import objects_of
+from torchpipe.core.journal import MicroBatch
 from torchpipe.core.node import Role
 from torchpipe.core.plan import Plan
 from torchpipe.core.saved_buffers import SavedBuffers
@@ -35,6 +36,7 @@ class BatchUndo:
         self._read_position, self._mark_variables = position, mark_variables
         self._buffers = SavedBuffers(plan.modules())
         self._fetched = self.batches_since = 0
+        self._variable_marks: dict[int, Callable[[], None]] = {}  # of each batch of this accumulation
         first_step = min((node.number for update in plan.updates for node in update.optimizes), default=len(plan.nodes))
         early = [node for node in plan.nodes[:first_step] if not node.is_reduced and node.role is not Role.ACCUMULATOR]
         early = [node for node in early if not is_update_node(node) or node.by_position]
@@ -54,11 +56,13 @@ class BatchUndo:
     def before_batch(self) -> None:
         plan, run = self._plan, self._scope.run
         self._steps = sum(run.updates.values()), run.skipped
-        self._restore_variables = self._mark_variables(self._is_thorough)
         self._accumulations = [copy.copy(update.accumulation) for update in plan.updates]
         self._was_accumulating = plan.is_accumulating
         if self._was_accumulating:  # otherwise the guard has these buffers
             self._buffers.save()
+        else:
+            self._variable_marks.clear()
+        self._restore_variables = self._variable_marks[self._scope.batch] = self._mark_variables(self._is_thorough)
         if self._holders:
             self._rollback = Rollback(ignore=(CheckpointError,))
             for holder in self._holders:
@@ -102,6 +106,18 @@ class BatchUndo:
         for parameter in update.parameters():
             parameter.grad = None
         for micro_batch in earlier if update.accumulation.is_open else ():
-            self._scope.samples = self._scope.size = micro_batch.samples
-            update.grads(micro_batch)
+            self._recompute(update, micro_batch)
         self._scope.flush()
+
+    def _recompute(self, update: Update, micro_batch: MicroBatch) -> None:
+        """Add an earlier micro-batch's gradients, with the context and the variables that it had."""
+        scope, run = self._scope, self._scope.run
+        batch, step = scope.batch, run.step
+        scope.batch, run.step = micro_batch.batch, step - batch + micro_batch.batch
+        scope.samples = scope.size = micro_batch.samples
+        scope.rows = lambda: micro_batch.indices
+        try:
+            self._variable_marks[micro_batch.batch]()
+            update.grads(micro_batch)
+        finally:
+            scope.batch, run.step = batch, step

@@ -41,7 +41,7 @@ class Epoch(Operation):
         compile: Run forward and backward as one compiled graph, and SGD, Adam and AdamW as fused kernels. What cannot
             be compiled runs eagerly, with one warning. On CUDA, the whole update is replayed as two CUDA graphs.
         micro_batch: Run forward and backward on slices of at most this many samples, to save memory. The update, and
-            what each operator sees, are those of the whole batch. ``"auto"`` halves the slices whenever memory runs out.
+            what each operator sees, are those of the whole batch. ``"auto"`` halves the slices when memory runs out.
             A model whose result slicing would change is refused.
         split: ``split(batch, n)`` gives the slices of ``n`` samples, for a batch without a first axis of samples.
 

@@ -317,7 +317,7 @@ class Mean(_Statistic):
 
     def _add(self, key: Any, value: Tensor, size: float) -> None:
         node, weight = self.__node__, size
-        count = node and (node.counts.get(key) if type(node.counts) is dict else node.counts)
+        count: Any = node and (node.counts.get(key) if type(node.counts) is dict else node.counts)
         if node is not None and (node.gets_sums or (count is not None and count.is_sum and node.gets_models_loss)):
             value = value / size
         if value.ndim:

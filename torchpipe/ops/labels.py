@@ -48,7 +48,7 @@ def label_use(loss: Tensor, logits: Any, labels: Tensor) -> LabelUse | None:
     if loss.is_meta:
         return None
     for reduction in reductions(loss.grad_fn):
-        if reduction.count.are_labels:
+        if reduction.items.are_labels:
             targets, ignored = (saved_by(reduction.node, name) for name in ("target", "ignore_index"))
             used, own = targets[targets != ignored], labels.to(targets)
             plain = torch.equal(used, own[own != ignored])

@@ -265,7 +265,7 @@ class Eval(_FixedGradient):
 def _given_count(count: Any, samples: int) -> ItemCount:
     if isinstance(count, Tensor) and count.numel() == 1:
         return ItemCount(samples, count.detach().reshape(()).to(widest_float(count.device)))
-    if not isinstance(count, numbers.Real) or not count >= 0:
+    if not isinstance(count, numbers.Real) or not float(count) >= 0:
         raise PipelineError(f"set_num_items takes one number that is not negative, and got {short_repr(count)}.")
     return ItemCount(float(count))
 

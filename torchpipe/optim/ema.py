@@ -114,7 +114,9 @@ class EMA(PerUpdate):
         update = node.updates[0] if node is not None and node.launches and node.updates else None
         decay = self.decay(shared["count"]) if callable(self.decay) else self.decay
         pairs, buffers = self._pairs(node)
-        averages, sources, copies, originals = [], [], [], []
+        averages: list[Tensor] = []
+        sources: list[Tensor] = []
+        copies, originals = [], []
         for index, (average, source) in enumerate(pairs):
             if average.dtype in (torch.float16, torch.bfloat16):
                 exact = shared["wide"][index] = shared["wide"].get(index, average).to(average.device, torch.float32)
@@ -180,7 +182,7 @@ def _average(
         foreach("add_", averages, steps)
     if copies and found_inf is None:
         foreach("copy_", copies, originals)
-    elif copies:
+    elif copies and found_inf is not None:
         is_held_back = found_inf > 0
         for copy, original in zip(copies, originals):
             torch.where(is_held_back.to(copy.device), copy, original.to(copy.dtype), out=copy)

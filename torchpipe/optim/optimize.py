@@ -228,11 +228,11 @@ class OptimizeNode(UpdateNode[Optimize]):
         if update.found_inf is None:
             optimizer.step(*arguments, **op.kwargs)
             return True
-        optimizer.found_inf = update.found_inf
+        vars(optimizer)["found_inf"] = update.found_inf
         try:
             optimizer.step()
         finally:
-            del optimizer.found_inf
+            del vars(optimizer)["found_inf"]
         return True
 
 

@@ -198,7 +198,7 @@ def _total_count(counts: Sequence[ItemCount | None]) -> ItemCount | None:
     known = [count for count in counts if count is not None]
     if len(known) < len(counts):
         return None
-    counted = None if all(count.counted is None for count in known) else sum(count.total for count in known)
+    counted: Any = None if all(count.counted is None for count in known) else sum(count.total for count in known)
     return known[0]._replace(terms=sum(count.terms for count in known), counted=counted)
 
 

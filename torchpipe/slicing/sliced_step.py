@@ -42,7 +42,7 @@ class Slice(NamedTuple):
 def checked_micro_batch(value: Any) -> int | Literal["auto"] | None:
     if isinstance(value, str) and value != "auto":
         raise PipelineError(f'micro_batch must be a number of samples, "auto" or None, not {value!r}.')
-    return value if value in (None, "auto") else whole_number("micro_batch", value)  # type: ignore[no-any-return]
+    return value if value in (None, "auto") else whole_number("micro_batch", value)
 
 
 def slice_steps(plan: Plan, micro_batch: int | str | None, split: Split | None) -> list["SlicedStep"]:
@@ -145,9 +145,12 @@ class SlicedStep:
         few = min(samples, MOST_COMPARED if self.automatic else max(2, min(self.size, MOST_COMPARED)))
         while True:
             try:
-                return self._compare_on(self._cut(batch, samples, few)[0])
+                slices = [self._cut(batch, samples, few - 1)[0], self._cut(batch, samples, 1)[few - 1]]
+                return self._compare_on(self._cut(batch, samples, few)[0], slices)
             except Exception as error:
                 if not is_out_of_memory(error):
+                    if few < samples and not isinstance(error, PipelineError):
+                        error.add_note(f"torchpipe: this ran on {few} samples. If they are cut wrongly, pass split=.")
                     raise
                 release_after(error)
             if few == 2:  # nothing can be compared yet, so all that joins goes by its shape
@@ -156,9 +159,8 @@ class SlicedStep:
                 return None
             few = 2
 
-    def _compare_on(self, whole: Slice) -> None:
+    def _compare_on(self, whole: Slice, slices: list[Slice]) -> None:
         step = self._step
-        slices = self._cut(whole.batch, whole.samples, max(1, whole.samples - 1 if whole.samples > 2 else 1))
 
         def outputs(of: list[Slice], seed: int) -> list[Any]:
             with comparison.dry_run(step):
@@ -252,8 +254,14 @@ class SlicedStep:
 
         return cached(outputs, leaves, differentiate)
 
-    def _replay(self, own: Slice, rewind: Callable[[], None], incoming: list[Any], leaves: list[Tensor]) -> Any:
+    def _replay(
+        self, own: Slice, rewind: Callable[[], None], incoming: list[Any], leaves: list[Tensor]
+    ) -> Sequence[Any]:
         scope = self._scope
+        # The gradients stop at the inputs. What has made those gets them through the joined output's graph.
+        inputs = {id(each): each.detach().requires_grad_() for each in tensors(own.batch) if each.requires_grad}
+        own = own._replace(batch=map_tensors(lambda each: inputs.get(id(each), each), own.batch))
+        leaves = [inputs.get(id(each), each) for each in leaves]
         node, tokens = scope.node, scope.tokens
         back, buffers = rng_state.mark(scope.device), SavedBuffers(self._plan.modules())
         buffers.save()

@@ -134,7 +134,7 @@ def python_number(value: Any) -> Any:
         return value._wrapped_number
     if type(value) is not torch.Tensor or value.ndim or not value.is_cpu or value.itemsize != 8:
         return None
-    with torch.utils._python_dispatch._disable_current_modes():  # type: ignore[no-untyped-call]
+    with torch.utils._python_dispatch._disable_current_modes():
         narrow = torch.zeros((), dtype=torch.float16 if value.is_floating_point() else torch.int8, device="cpu")
         return value.item() if torch.result_type(value, narrow) is narrow.dtype else None
 

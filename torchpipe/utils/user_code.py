@@ -26,10 +26,15 @@ def is_users_module(name: str) -> bool:
     file = getattr(sys.modules.get(name), "__file__", None) or ""
     if name == "__main__" or not file:
         return True
-    folders = [sysconfig.get_path(kind) for kind in ("stdlib", "platstdlib", "purelib", "platlib")]
-    if file.startswith(tuple(folder + os.sep for folder in (*folders, site.getusersitepackages()))):
+    if file.startswith(_library_folders()):
         return False
     return {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    folders = [sysconfig.get_path(kind) for kind in ("stdlib", "platstdlib", "purelib", "platlib")]
+    return tuple(folder + os.sep for folder in (*folders, site.getusersitepackages()))
 
 
 def _module_of(definition: object) -> str:
