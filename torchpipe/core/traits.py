@@ -22,7 +22,7 @@ class Traits:
         keeps_values: It returns the same numbers, though perhaps detached or on another device.
         keeps_direction: If a lower or a higher input is better, so is such an output. ``mode="auto"`` relies on that.
         returns_step_output: It is a Step whose output begins with ``(loss, predictions, targets)``, and whose loss is
-            that of its criterion, or else of its model. The loss is then weighted by what it is a mean over.
+            that of its criterion, or else of its model.
         cuts_graph: No gradient flows back through it.
         reduces: It returns one result for many batches, and all processes get the same result.
         needs_history: It is pointless on a single value, as early stopping is.

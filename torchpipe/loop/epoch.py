@@ -36,10 +36,11 @@ class Epoch(Operation):
         batches: The length of a pass. Training continues where it left off and wraps round the data; evaluation
             starts over, and ends early if the data does.
         size: A function of the batch that gives its item count, such as its number of tokens. It weights the batch in
-            gradient accumulation and in means. Without it, a default Step's loss is weighted by what it is a mean
+            gradient accumulation and in means. Without it, a Step's loss is weighted by what it is a mean
             over, and any other value by the batch's samples.
-        compile: Run forward and backward as one compiled graph, and SGD, Adam and AdamW as fused kernels. What cannot
-            be compiled runs eagerly, with one warning. On CUDA, the whole update is replayed as two CUDA graphs.
+        compile: Run forward and backward as one compiled graph, and SGD, Adam and AdamW as fused kernels. A Step that
+            is not one graph is compiled in stretches, or runs eagerly, with one warning. On CUDA, the whole update is
+            replayed as two CUDA graphs.
         micro_batch: Run forward and backward on slices of at most this many samples, to save memory. The update, and
             what each operator sees, are those of the whole batch. ``"auto"`` halves the slices when memory runs out.
             A model whose result slicing would change is refused.

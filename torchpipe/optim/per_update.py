@@ -22,8 +22,8 @@ class PerUpdate(Stateful):
     """Give ``op`` a list of parameters once per update, under ``no_grad``, and pass the input on.
 
     Between Backward and Optimize, ``op`` gets the parameters of the optimizers that are about to step, with finished
-    and unscaled gradients. After Optimize it gets the parameters that were just stepped, unless a scaler dropped the
-    step. Both hold for a short last accumulation too. An ``Every`` inside counts updates, and all processes draw the
+    and unscaled gradients. After Optimize it gets the parameters that were just stepped, unless the step was
+    dropped. Both hold for a short last accumulation too. An ``Every`` inside counts updates, and all processes draw the
     same random numbers there.
 
     If ``op`` returns ``tp.SKIP`` before Optimize, all processes drop the update. There is no step, scheduler step or
