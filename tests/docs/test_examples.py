@@ -127,3 +127,19 @@ def test_images_are_learnt_and_exported(tmp_path):
         "blue",
         "blue",
     ]
+
+
+def test_embeddings_learn_to_find_the_code_of_a_description(tmp_path):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh", *"stuvwxyz"]
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 1, "num_hidden_layers": 1}
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(tmp_path)
+    transformers.BertTokenizer({word: at for at, word in enumerate(words)}).save_pretrained(tmp_path)
+    names = dict(zip("abcdefgh", "stuvwxyz"))
+    functions = [f'def f():\n "{a} {b}"\n return {names[a]}, {names[b]}\n' for a in names for b in names]
+    (tmp_path / "code.py").write_text("".join(functions))
+    script = example("embeddings")
+    pairs = script["pairs_in"](tmp_path)
+    assert pairs[1] == ("a b", "def f():\n    return (s, t)")
+    before, after = script["main"](pairs, tmp_path, tmp_path / "tuned", size=48, updates=20, lr=0.01)
+    assert before < 0.5 < after
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "tuned").tokenize("a s") == ["a", "s"]
