@@ -109,7 +109,7 @@ def compare_slices(name, workload, rounds):
 
 
 def compare_whole_batch(rounds, pairs=128):
-    """Sentences have 8 to 16 tokens, and each batch is padded to the longest."""
+    """Sentences have 8 to 16 tokens, padded to 16. The two draw dropout in another order, so their losses differ."""
     from sentence_transformers import SentenceTransformer, util
     from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
 
@@ -136,7 +136,7 @@ def compare_whole_batch(rounds, pairs=128):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["MLP", "GPT-2", "WholeBatch"])
-    parser.add_argument("--rounds", type=int, default=15, help="WholeBatch gets a third of them")
+    parser.add_argument("--rounds", type=int, default=25, help="WholeBatch gets an eighth of them")
     args = parser.parse_args()
     measuring.use_one_core()
     torch.manual_seed(0)
@@ -144,7 +144,7 @@ def main():
         if args.only in (None, name):
             compare_slices(name, make(), args.rounds)
     if args.only in (None, "WholeBatch"):
-        compare_whole_batch(max(2, args.rounds // 3))
+        compare_whole_batch(max(3, args.rounds // 8))
 
 
 if __name__ == "__main__":

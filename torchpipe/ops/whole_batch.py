@@ -86,7 +86,7 @@ def _with_gradient_times(factor: int, tensor: Tensor) -> Tensor:
     if not tensor.requires_grad:
         return tensor
     copy = tensor.clone()
-    copy.register_hook(lambda gradient: gradient * factor)  # type: ignore[no-untyped-call]
+    copy.register_hook(lambda gradient: gradient * factor)
     return copy
 
 

@@ -56,7 +56,7 @@ class SummedGradients:
             elif not share:
                 return
             loss = loss * share
-        self._update.scaling.scale(loss).backward()  # type: ignore[no-untyped-call]
+        self._update.scaling.scale(loss).backward()
 
     def deposit(self) -> None:
         """Add them to the parameters' gradients, weighted as Backward weights a loss."""
