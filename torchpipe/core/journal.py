@@ -1,5 +1,6 @@
 """What one update's gradients were computed from, so that they can be computed again."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -28,6 +29,10 @@ class MicroBatch:
         self.rng = rng_state.mark(scope.device, torch_only=not scope.run.is_recoverable)
         self.inputs: dict[Node[Any], Any] = {}
         self.weighting: tuple[float, Tensor | None, bool] | None = None
+
+    def indices_of(self, rows: Iterable[int]) -> list[int]:
+        """Where these rows are in the data. It is empty for data without indices."""
+        return [] if self.indices is None else [int(self.indices[row]) for row in rows]
 
 
 class Journal:

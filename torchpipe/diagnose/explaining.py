@@ -56,8 +56,9 @@ def explain(loop: Loop, update: int | None = None) -> Explanation:
         start = next((each for each in replay.states() if update is None or _updates_in(each) <= update), None)
         if start is not None:
             return replay.explain(start, update)
-    if runner.explanation is not None and update in (None, runner.explanation.update):
-        return runner.explanation
+    latest: Explanation | None = runner.explanation
+    if latest is not None and update in (None, latest.update):
+        return latest
     raise PipelineError(
         "This Loop has trained, and no checkpoint lies before that update.",
         "Build the model and the Loop anew, after the same tp.seed, and pass that Loop.",
@@ -126,7 +127,7 @@ class _Replay:
         if not reached.was_dropped:
             text = f"Update {update} ({reached.journal.describe()}) is finite in a replay, and is not dropped."
             return Explanation(reached.journal.number, [], None, "not repeated", text)
-        return explanation_of(reached.journal, reached.is_spike, lambda: self._on_earlier_weights(reached.journal))
+        return explanation_of(reached.journal, reached.is_spike, lambda: self._on_earlier_weights(reached))
 
     def _load(self, state: State) -> None:
         self._runner.start_over()
@@ -143,12 +144,12 @@ class _Replay:
         if update.is_due and self._wanted is not None and update.journal.number >= self._wanted:
             raise _Reached(update.journal, was_dropped=False, is_spike=False)
 
-    def _on_earlier_weights(self, journal: Journal) -> Culprits | None:
-        earlier = next((each for each in self.states() if _updates_in(each) < journal.number), None)
+    def _on_earlier_weights(self, reached: _Reached) -> Culprits | None:
+        earlier = next((each for each in self.states() if _updates_in(each) < reached.journal.number), None)
         if earlier is None:
             return None
         self._load(earlier)
-        return find_culprits(journal)
+        return find_culprits(reached.journal, reached.is_spike)
 
 
 class _AfterStep:

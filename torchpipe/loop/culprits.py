@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from torchpipe.utils.nonfinite import NonFiniteTracer, first_non_finite, is_fini
 from torchpipe.utils.torch_private import own_parameters
 
 MOST_CULPRITS = 8
+GAP = 3  # without the samples that make a spike, the gradient is at least so many times smaller
 _OUTSIDE = "(outside the model)"
 _NOT_COMPUTED = ("empty", "empty_like", "new_empty", "empty_strided", "get", "set")
 
@@ -36,6 +38,7 @@ class Culprits(NamedTuple):
         are_some_fine: The gradient of other samples is in order.
         detail: What happens to the first of them, as a clause.
         sample: That one as a batch, on the CPU.
+        norm: That of the largest gradient of a micro-batch.
     """
 
     is_repeated: bool = False
@@ -45,16 +48,17 @@ class Culprits(NamedTuple):
     layer: str | None = None
     detail: str = ""
     sample: Any = None
+    norm: float = 0.0
 
 
-def find_culprits(journal: Journal) -> Culprits | None:
+def find_culprits(journal: Journal, is_spike: bool) -> Culprits | None:
     """Halve the micro-batches of an update, on the present weights. None if they cannot run again in one process."""
     scope = journal.update.scope
     if has_collectives_in_forward(scope.module) or not any(each.inputs for each in journal.micro_batches):
         return None
     search = _Search(journal)
     with search.without_a_trace():
-        return search.run()
+        return search.run(is_spike)
 
 
 class _Search:
@@ -64,7 +68,6 @@ class _Search:
         self._micro_batches = [each for each in journal.micro_batches if each.inputs and each.samples]
         self._parameters = [each for each in self._update.parameters() if each.requires_grad]
         self._buffers = SavedBuffers(self._scope.run.modules)
-        self._threshold = math.inf
         self._are_some_fine = False
 
     @contextlib.contextmanager
@@ -83,30 +86,34 @@ class _Search:
             with scope.entered(), torch.enable_grad():
                 yield
 
-    def run(self) -> Culprits:
+    def run(self, is_spike: bool) -> Culprits:
         groups = [(each, rows) for each in self._micro_batches for rows in self._slices(each)]
-        sizes = [self._size(*group) for group in groups]
-        if all(map(math.isfinite, sizes)):  # a spike, or a NaN that does not come again
-            self._threshold = 0.4 * max(sizes, default=0)
+        norms = [self._norm(*group) for group in groups]
+        threshold = max(norms, default=0) / GAP if is_spike else math.inf
+        bad = [(group, norm) for group, norm in zip(groups, norms) if not norm < threshold]
+        if not bad:
+            return Culprits()
+        self._are_some_fine = len(bad) < len(groups)
         found: list[tuple[MicroBatch, list[int]]] = []
-        for (micro_batch, rows), size in zip(groups, sizes):
-            if self._is_bad(size):
+        for (micro_batch, rows), norm in bad:
+            if is_spike:
+                found += [(micro_batch, each) for each in self._outliers(micro_batch, rows, norm)]
+            elif len(found) < MOST_CULPRITS:
                 self._halve(micro_batch, rows, found)
-        if not found:
-            return Culprits(is_repeated=math.isinf(self._threshold) and bool(groups))
-        singles = [(micro_batch, rows[0]) for micro_batch, rows in found if len(rows) == 1]
+        singles = [(micro_batch, rows[0]) for micro_batch, rows in found if len(rows) == 1][:MOST_CULPRITS]
         has_indices = all(micro_batch.indices is not None for micro_batch in self._micro_batches)
         micro_batch, rows = min(found, key=lambda each: len(each[1]))
         sample = map_tensors(lambda each: each.detach().cpu(), next(iter(self._inputs(micro_batch, rows).values())))
-        layer, detail = self._trace(micro_batch, rows)
+        layer, detail = self._trace(*groups[norms.index(max(norms))]) if is_spike else self._trace(micro_batch, rows)
         return Culprits(
-            is_repeated=math.isinf(self._threshold),
+            is_repeated=not is_spike,
             rows=tuple((micro_batch.batch, row) for micro_batch, row in singles),
-            indices=[int(micro_batch.indices[row]) for micro_batch, row in singles] if has_indices else None,
+            indices=[index for each, row in singles for index in each.indices_of([row])] if has_indices else None,
             are_some_fine=self._are_some_fine or not all(map(is_finite, tensors(sample))),
             layer=layer,
             detail=", and ".join([*_non_finite_values(sample if len(rows) == 1 else None), detail]),
             sample=sample if len(rows) == 1 else None,
+            norm=max(norms),
         )
 
     def _slices(self, micro_batch: MicroBatch) -> list[list[int]]:
@@ -115,21 +122,50 @@ class _Search:
         size = min((step.slices.size for step in steps if step.slices is not None), default=micro_batch.samples)
         return [list(range(micro_batch.samples))[start : start + size] for start in range(0, micro_batch.samples, size)]
 
-    def _is_bad(self, size: float) -> bool:
-        is_bad = not size < self._threshold
-        self._are_some_fine |= not is_bad
-        return is_bad
+    def _halves(self, micro_batch: MicroBatch, rows: list[int]) -> list[list[int]]:
+        """There are none of one sample, or of a batch that has no row for each sample."""
+        middle = len(rows) // 2
+        can_be_cut = all(map(operator.is_not, self._rows(micro_batch, rows[:1]), micro_batch.inputs.values()))
+        return [rows[:middle], rows[middle:]] if middle and can_be_cut else []
 
     def _halve(self, micro_batch: MicroBatch, rows: list[int], found: list[tuple[MicroBatch, list[int]]]) -> None:
-        before, middle = len(found), len(rows) // 2
-        can_be_cut = all(
-            new is not old for new, old in zip(self._rows(micro_batch, rows[:1]), micro_batch.inputs.values())
-        )
-        for half in (rows[:middle], rows[middle:]) if middle and can_be_cut else ():
-            if len(found) < MOST_CULPRITS and self._is_bad(self._size(micro_batch, half)):
+        """Add the smallest groups of these rows whose gradient is not finite."""
+        before = len(found)
+        for half in self._halves(micro_batch, rows):
+            if len(found) >= MOST_CULPRITS:
+                break
+            if math.isfinite(self._norm(micro_batch, half)):
+                self._are_some_fine = True
+            else:
                 self._halve(micro_batch, half, found)
         if len(found) == before:
             found.append((micro_batch, rows))
+
+    def _outliers(self, micro_batch: MicroBatch, rows: list[int], norm: float) -> list[list[int]]:
+        """Take out the worst sample, again and again, and blame those up to the norm's steepest fall. Or else all."""
+        taken: list[int] = []
+        blamed, steepest, now = [rows], float(GAP), norm
+        for _ in range(min(MOST_CULPRITS, len(rows) // 2) if self._halves(micro_batch, rows) else 0):
+            row, rest = self._worst(micro_batch, [each for each in rows if each not in taken])
+            taken.append(row)
+            if now > steepest * rest:
+                blamed, steepest = [[each] for each in taken], now / max(rest, 1e-30)
+                self._are_some_fine = True
+            elif now < norm / GAP:
+                break
+            now = rest
+        return blamed
+
+    def _worst(self, micro_batch: MicroBatch, rows: list[int]) -> tuple[int, float]:
+        """The row without which the gradient is smallest, and that gradient's norm.
+
+        It leaves each half out in turn. A few samples on their own would tell nothing: BatchNorm distorts them.
+        """
+        suspects, norm = rows, math.inf
+        while halves := self._halves(micro_batch, suspects):
+            others = ([row for row in rows if row not in half] for half in map(set, halves))
+            norm, suspects = min(zip((self._norm(micro_batch, each) for each in others), halves))
+        return suspects[0], norm
 
     def _rows(self, micro_batch: MicroBatch, rows: list[int]) -> list[Any]:
         return [rows_of(data, rows, micro_batch.samples) for data in micro_batch.inputs.values()]
@@ -156,12 +192,11 @@ class _Search:
         torch.autograd.backward([loss.sum() for loss in losses if loss.requires_grad])
         self._buffers.restore()
 
-    def _size(self, micro_batch: MicroBatch, rows: list[int]) -> float:
-        """The norm of these samples' share of the gradient."""
+    def _norm(self, micro_batch: MicroBatch, rows: list[int]) -> float:
+        """The norm of these samples' gradient."""
         self._differentiate(self._losses(micro_batch, rows))
         gradients = local_values(gradients_of(self._parameters))
-        # The norm of the whole gradient would overflow where that of a mean over more samples would not.
-        return total_norm(gradients).item() * len(rows) if gradients else 0.0
+        return total_norm(gradients).item() if gradients else 0.0
 
     def _trace(self, micro_batch: MicroBatch, rows: list[int]) -> tuple[str | None, str]:
         """The layer at fault, and what happens there."""

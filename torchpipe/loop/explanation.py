@@ -9,7 +9,7 @@ import torch
 
 from torchpipe.core.journal import Journal
 from torchpipe.loggers import media
-from torchpipe.loop.culprits import Culprits, find_culprits
+from torchpipe.loop.culprits import GAP, Culprits, find_culprits
 from torchpipe.report import cards
 from torchpipe.utils.errors import NonFiniteError
 from torchpipe.utils.nested import tensors
@@ -67,16 +67,23 @@ def explanation_of(
     """Search the journal's batches in each process. ``on_earlier_weights`` then repeats that search, if it can."""
     group = journal.update.scope.process_group
     try:
-        own, failure = find_culprits(journal), ""
+        own, failure = find_culprits(journal, is_spike), ""
     except Exception as error:
         own, failure = None, f" Running its samples again raised {type(error).__name__}: {error}"
     searched = [each for each in group.gather(own) if each is not None]
-    at_fault = [each for each in searched if each.is_repeated or (is_spike and each.rows)]
+    if is_spike:
+        searched.sort(key=lambda each: -each.norm)
+
+    def is_at_fault(each: Culprits) -> bool:
+        return bool(each.rows) and each.norm >= searched[0].norm / GAP if is_spike else each.is_repeated
+
+    at_fault = list(filter(is_at_fault, searched))
     head = f"Update {journal.number} ({journal.describe()}) has a gradient that is "
     head += "far larger than usual." if is_spike else "not finite."
     if not searched:
-        rows = [each.indices for each in journal.micro_batches]
-        indices = None if any(each is None for each in rows) else [int(index) for each in rows for index in each]
+        indices: list[int] | None = None
+        if all(each.indices is not None for each in journal.micro_batches):
+            indices = [index for each in journal.micro_batches for index in each.indices_of(range(each.samples))]
         return Explanation(
             journal.number, indices, None, "not repeated", f"{head} Its batch could not be searched.{failure}"
         )
@@ -84,7 +91,7 @@ def explanation_of(
         text = f"{head} It is finite when it is computed again, so suspect the hardware, a kernel or another operator."
         return Explanation(journal.number, [], None, "not repeated", text)
     first, earlier = (at_fault or searched)[0], on_earlier_weights()
-    if own is None or not (own.is_repeated or (is_spike and own.rows)):
+    if own is None or not is_at_fault(own):
         is_data = False
     elif earlier is None:
         is_data = bool(own.rows) and any(each.are_some_fine for each in searched)
