@@ -136,7 +136,7 @@ class Trial:
         self.net, shape, first = MODELS[model](0.0 if compile or processes > 1 else 0.1)
         count = UPDATES * BATCH * processes
         self.clean = torch.randn(count, *shape), torch.rand(count, 2) + 1, torch.randn(count, 3)
-        self.batches = [rows for (rows,) in self.feed((torch.arange(count),))]
+        self.batches = list(self.feed(lambda rows: rows))
         by_rank, rng = of_all_ranks([rows.tolist() for rows in self.batches]), random.Random(seed)
         spikes = rng.sample(range(WINDOW, UPDATES), 2)
         others = rng.sample([each for each in range(UPDATES) if each not in spikes], len(FAULTS) - 2)
@@ -147,8 +147,9 @@ class Trial:
             self.faults.append(Fault(update, sample, part, column, value, first if layer == "first" else layer))
         self.faults.sort()
 
-    def feed(self, data):
-        return tp.Feed(data, BATCH, shuffle=True, seed=self.seed)
+    def feed(self, read):
+        """It holds only the samples' numbers, so a relaunch carries on after a sample is mended, as with files."""
+        return tp.Feed(torch.arange(len(self.clean[0])), BATCH, shuffle=True, seed=self.seed, batch_transform=read)
 
     def spoiled(self, faults):
         data = copy.deepcopy(self.clean)
@@ -166,7 +167,7 @@ class Trial:
         learn = tp.Pipeline(tp.ZeroGrad(optimizer), tp.Backward(), *on_gradients, tp.Optimize(optimizer))
         chain = tp.Step(forward=loss_of) ** learn ** tp.EMA(net, 0.9)
         run_dir = tp.RunDir(self.folder / name, resume=True, every=6, keep=99, source=False)
-        epoch = tp.Epoch(chain, net, self.feed(data), compile=self.compile)
+        epoch = tp.Epoch(chain, net, self.feed(lambda rows: [part[rows] for part in data]), compile=self.compile)
         return net, tp.Loop(epoch, epochs=1, run_dir=run_dir, progress=False)
 
     def judge(self, fault, found, layer):
@@ -176,19 +177,16 @@ class Trial:
             print(f"  wrong: {fault}, in {layer!r}: {found}")
 
     def stop_and_mend(self):
-        """After each error, mend that sample and carry on."""
+        """After each error, mend that sample and relaunch."""
         faults = [fault for fault in self.faults if fault.layer != "largest"]
-        data = self.spoiled(faults)
-        _, loop = self.loop("stops", data)
-        for fault in faults:
+        for mended, fault in enumerate(faults):
+            _, loop = self.loop("stops", self.spoiled(faults[mended:]))
             try:
                 loop.run()
             except tp.NonFiniteError as error:
                 self.judge(fault, error.explanation, fault.layer)
             else:
                 raise AssertionError(f"{fault} has raised nothing.")
-            data[fault.part][fault.sample] = self.clean[fault.part][fault.sample]
-        loop.run()
 
     def skip(self):
         data = self.spoiled(self.faults)
@@ -320,7 +318,10 @@ def healthy(options):
         texts = {Path(folder, "prose.txt"): "docs/*.rst", Path(folder, "code.txt"): "torchpipe/*/*.py"}
         for path, pattern in texts.items():
             path.write_bytes(b"".join(each.read_bytes() for each in sorted(ROOT.glob(pattern))))
-        with counting_drops("pretrain_gpt.py"), mock.patch.object(tp, "fit", functools.partial(tp.fit, skip_spikes=True)):
+        with (
+            counting_drops("pretrain_gpt.py"),
+            mock.patch.object(tp, "fit", functools.partial(tp.fit, skip_spikes=True)),
+        ):
             pretrain_gpt.main([*map(str, texts), "--out", f"{folder}/gpt", *options.gpt.split()])
 
 
