@@ -29,7 +29,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.suite $(ARGS)
 
 bench-all: bench
-	for name in whole_update training rewrites overhead feeds checkpoints relaunch soak processes sweeps detection lora; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in whole_update training rewrites overhead feeds checkpoints relaunch soak faults processes sweeps detection lora; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

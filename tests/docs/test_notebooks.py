@@ -24,6 +24,10 @@ NOTEBOOKS = {
         # Most drawings lie nearest to the real digits of the kind that was asked for.
         "(y[torch.cdist(nets['generator'](noise, wanted), x).argmin(1)] == wanted).float().mean() > 0.6",
     ),
+    "hunting_a_nan": (
+        ["Sample 1234 of the data", "log1p(-1) gives -inf in layer 'compress'", "data:image/png"],
+        "history.last('train/skipped') == 2 and labels[1234] == 2 and mended['train/accuracy'][-1] > 0.9",
+    ),
     "checking": (
         ["4 findings", "No findings", "[dtype]", "[label-range]", "[non-finite]", "The bottleneck is"],
         "[finding.part for finding in tp.check(epoch_of(net, feed)).findings] == [\"layer '3' (Root)\"]",
