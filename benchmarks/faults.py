@@ -13,8 +13,10 @@ import io
 import itertools
 import math
 import random
+import runpy
 import statistics
 import tempfile
+import time
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -253,33 +255,53 @@ def soak(options):
         print(measuring.verdict(what, 100 * total[part] / total[whole], "at least", target, "%"))
 
 
-@contextlib.contextmanager
-def no_guard():
-    """No check of the gradients, no copy of the buffers, and no record of the batch."""
-    idle = dict.fromkeys(["check", "begin_batch", "end_batch"], lambda *_: None)
-    with (
-        mock.patch.multiple(FiniteGuard, **idle),
-        mock.patch.object(GradsSegment, "_record", lambda self, node, call, data: call(data)),
-    ):
-        yield
+class Switch:
+    """Turns the guard on and off between batches, in the order on, off, off, on, and times each batch.
+
+    Off means no check of the gradients, no copy of the buffers, and no record of the batch.
+    """
+
+    def __init__(self):
+        self.is_on, self.marks = True, []
+
+    def next_batch(self, data):
+        self.is_on = len(self.marks) % 4 in (0, 3)
+        self.marks.append(time.process_time())
+        return data
+
+    def either(self, owner, name, off=lambda *_: None):
+        on = getattr(owner, name)
+        return mock.patch.object(owner, name, lambda *args, **options: (on if self.is_on else off)(*args, **options))
+
+    @contextlib.contextmanager
+    def installed(self):
+        record = self.either(GradsSegment, "_record", lambda self, node, call, data: call(data))
+        with record, self.either(FiniteGuard, "check"), self.either(FiniteGuard, "begin_batch"):
+            yield
+
+    def pairs(self):
+        """The seconds of neighbouring batches, with the guard and without."""
+        times = [later - earlier for earlier, later in itertools.pairwise(self.marks)]
+        return [*zip(times[0::4], times[1::4]), *zip(times[3::4], times[2::4])]
 
 
 def cost(options):
-    (x, y), _ = fashion.generated((100 * contenders.BATCH, 1))
-    cases = [("MLP", contenders.mlp, 100, 5), ("CNN", contenders.cnn, 10, 1)]
-    for (name, make, batches, target), compile in itertools.product(cases, options.compile):
-        count = batches * contenders.BATCH
-        _, one_pass = contenders.torchpipe(make(), x[:count], y[:count], compile)
-        measuring.warm_up(one_pass, batches)
-        times = {no_guard: [], contextlib.nullcontext: []}
-        for turn in range(options.rounds):
-            for setting in list(times)[:: 1 if turn % 2 else -1]:
-                with setting():
-                    times[setting].append(measuring.timed(one_pass))
-        off, on = times.values()
-        percents = [100 * (guarded / bare - 1) for guarded, bare in zip(on, off)]
+    data, _ = fashion.generated((100 * contenders.BATCH, 1))
+    cases = [("MLP", contenders.mlp, 40, 5), ("CNN", contenders.cnn, 6, 1)]
+    cases = [case for case in cases if case[0] in options.timed]
+    for (name, make, passes, target), compile in itertools.product(cases, options.compile):
+        net, switch = make(), Switch()
+        optimizer = torch.optim.Adam(net.parameters(), 1e-4)
+        learn = tp.Select("loss") ** tp.ZeroGrad(optimizer) ** tp.Backward() ** tp.Optimize(optimizer)
+        chain = tp.Step(functional.cross_entropy) ** learn ** tp.Lambda(switch.next_batch)
+        epoch = tp.Epoch(chain, net, tp.Feed(data, contenders.BATCH, shuffle=True), compile=compile)
+        with switch.installed():
+            tp.Loop(epoch, epochs=1 + passes, progress=False).run()
+        del switch.marks[:100]  # the warm-up
+        percents = [100 * (on / off - 1) for on, off in switch.pairs()]
         low, median, high = statistics.quantiles(percents)
-        what = f"{name}, {'compiled' if compile else 'eager'}, {1e3 * statistics.median(off) / batches:.2f} ms a step"
+        step = statistics.median(off for _, off in switch.pairs())
+        what = f"{name}, {'compiled' if compile else 'eager'}, {1e3 * step:.2f} ms a step"
         error = 0.93 * (high - low) / len(percents) ** 0.5  # the standard error of a median
         print(measuring.verdict(what, median, "at most", target, "%"), f"(standard error {error:.2f})", flush=True)
 
@@ -301,9 +323,7 @@ def counting_drops(name):
 
 def healthy(options):
     """The demo and the example run as they are, but for SkipSpikes with its defaults."""
-    from examples import pretrain_gpt
-
-    backward = tp.Backward
+    pretrain, backward = runpy.run_path(str(ROOT / "examples/pretrain_gpt.py"))["main"], tp.Backward
     with tempfile.TemporaryDirectory() as folder:
         with mock.patch.object(tp, "Backward", lambda: backward() ** tp.SkipSpikes()):
             for name, data, seeds in [
@@ -322,7 +342,7 @@ def healthy(options):
             counting_drops("pretrain_gpt.py"),
             mock.patch.object(tp, "fit", functools.partial(tp.fit, skip_spikes=True)),
         ):
-            pretrain_gpt.main([*map(str, texts), "--out", f"{folder}/gpt", *options.gpt.split()])
+            pretrain([*map(str, texts), "--out", f"{folder}/gpt", *options.gpt.split()])
 
 
 def main():
@@ -333,7 +353,7 @@ def main():
     parser.add_argument("--compile", nargs="+", default=[False, True], type=lambda word: bool(int(word)), help="0, 1")
     parser.add_argument("--processes", nargs="+", default=[1, 2], type=int)
     parser.add_argument("--seed", default=0, type=int)
-    parser.add_argument("--rounds", default=80, type=int, help="of cost")
+    parser.add_argument("--timed", nargs="+", default=["MLP", "CNN"], choices=["MLP", "CNN"], help="for cost")
     parser.add_argument("--gpt", default="--width 64 --layers 2 --context 64", help="options for pretrain_gpt.py")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):

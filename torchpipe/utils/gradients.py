@@ -1,5 +1,6 @@
 """Norms and products of many gradients, in few calls into torch."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,15 +24,26 @@ def _local_values(tensor: Any) -> Any:
     return tensor.coalesce().values() if tensor.is_sparse else tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def total_norm(tensors: list[Tensor]) -> Tensor:
-    """The norm of dense tensors, joined. It is that of ``get_total_norm``, but does not overflow in float16."""
+def _norms(tensors: list[Tensor]) -> list[Tensor]:
     if any(each.requires_grad or each.dtype is torch.float16 for each in tensors):
         tensors = [each.detach() for each in tensors]
-        norms = [
+        return [
             torch.linalg.vector_norm(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in tensors
         ]
-    else:
-        norms = foreach("norm", tensors)
+    norms: list[Tensor] = foreach("norm", tensors)
+    return norms
+
+
+def read_norm(tensors: list[Tensor]) -> float:
+    """``total_norm`` as a number, up to rounding. On the CPU, it is faster to read each tensor's norm."""
+    if all(each.is_cpu for each in tensors):
+        return math.hypot(*map(Tensor.item, _norms(tensors)))
+    return total_norm(tensors).item()
+
+
+def total_norm(tensors: list[Tensor]) -> Tensor:
+    """The norm of dense tensors, joined. It is that of ``get_total_norm``, but does not overflow in float16."""
+    norms = _norms(tensors)
     if len(set(map(Tensor.get_device, norms))) > 1:
         norms = [each.to(norms[0].device) for each in norms]
     norm: Tensor = torch.linalg.vector_norm(torch.stack(norms))
