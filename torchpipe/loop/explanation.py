@@ -57,6 +57,8 @@ def explain_error(error: NonFiniteError) -> bool:
         "state": "Lower the learning rate, or add tp.ClipGrad(1.0).",
         "not repeated": "tp.explain(loop) replays the run up to there.",
     }[explanation.cause]
+    if explanation.cause != "not repeated" and journal.update.scope.run.is_recoverable:
+        repair += " To resume after such a change, pass RunDir(..., allow_changes=True)."
     error.args = (f"{explanation} The weights are those {weights}. {repair}",)
     return explanation.cause == "data"
 

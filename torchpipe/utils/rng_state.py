@@ -1,6 +1,7 @@
 """Getting and setting RNG state: of one generator, and of the global generators of Python, NumPy, torch and CUDA."""
 
 import contextlib
+import ctypes
 import functools
 import random
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+_MT19937_BYTES = 4 * (624 + 1)  # its words, and the position among them
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -70,7 +72,7 @@ def get_state() -> dict[str, Any]:
 def set_state(state: dict[str, Any]) -> None:
     """Set what ``get_state`` returned. The state of a device that this machine lacks is skipped."""
     random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
+    _set_numpy_state(state["numpy"])
     torch.set_rng_state(state["torch"])
     for generator, saved in zip(cuda_generators(), state.get("cuda", ())):
         generator.set_state(saved)
@@ -89,8 +91,28 @@ def mark(device: torch.device, torch_only: bool = False) -> Callable[[], None]:
     if device.type == "mps":
         states.append((torch.mps.set_rng_state, torch.mps.get_rng_state()))
     if not torch_only:
-        states += [(random.setstate, random.getstate()), (np.random.set_state, np.random.get_state(legacy=False))]
+        states += [(random.setstate, random.getstate()), (_set_numpy_state, _numpy_state())]
     return functools.partial(_set_each, states)
+
+
+def _numpy_state() -> Any:
+    """NumPy's global state. ``get_state`` takes 80 µs, and most batches draw nothing, so its answer is kept."""
+    bits = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+    if type(bits) is np.random.MT19937:
+        state = _numpy_state_for(ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES))
+        if not state["has_gauss"]:  # a spare normal number lies outside those bytes
+            return state
+    return np.random.get_state(legacy=False)
+
+
+@functools.lru_cache(maxsize=1)
+def _numpy_state_for(_raw_state: bytes) -> Any:
+    return np.random.get_state(legacy=False)
+
+
+def _set_numpy_state(state: Any) -> None:
+    _numpy_state_for.cache_clear()
+    np.random.set_state(state)
 
 
 def _set_each(states: list[tuple[Any, Any]]) -> None:
