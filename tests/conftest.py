@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import signal
@@ -67,6 +68,12 @@ def pytest_collection_modifyitems(items):
             raise pytest.UsageError(f"`pytest -m cuda` would pass over {path}. Write pytest.mark.cuda in that file.")
     # Once torch.compile has run, `launch` may no longer fork, and each process then takes seconds to start.
     items.sort(key=lambda item: item.path.parent.name not in ("distributed", "sweeps"))
+
+
+def pytest_collection_finish():
+    """The imported libraries are a million objects, which each full garbage collection would walk."""
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 20)
 
 
 def pytest_runtest_setup(item):

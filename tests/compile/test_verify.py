@@ -28,7 +28,7 @@ def gradients_of(net, labels, layout, precision, scale=1):
 def test_resnet_18_in_another_memory_layout_is_accepted_and_a_wrong_gradient_is_not(precision, wrong_scale):
     net, images, labels = torchvision.models.resnet18(num_classes=10), torch.randn(8, 3, 32, 32), torch.arange(8)
     inputs, before = [images, *net.parameters()], [each.clone() for each in net.parameters()]
-    verifier = verify.Verifier((), 1, precision)
+    verifier = verify.Verifier((), (1, 1), precision)
     eager = gradients_of(net, labels, torch.contiguous_format, precision)
     verifier.compare("it", gradients_of(net, labels, torch.channels_last, precision), eager, inputs)
     with pytest.raises(verify.Fallback):

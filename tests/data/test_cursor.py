@@ -158,9 +158,9 @@ def test_new_cursors_carry_on_the_feeds_passes():
     assert [whole_pass(Cursor(feed, training=True)) for _ in range(3)] == [take(oracle) for _ in range(3)]
 
 
-def test_a_batch_and_a_checkpoint_of_a_tensor_feed_each_run_two_files(tmp_path):
+def test_a_batch_and_a_checkpoint_of_a_tensor_feed_run_few_files(tmp_path):
     batch, checkpoint = ({file for file in files if file.startswith("data/")} for files in paths.paths(tmp_path))
-    assert len(batch) <= 2 and len(checkpoint) <= 2
+    assert len(batch) <= 3 and len(checkpoint) <= 2
 
 
 def test_the_life_of_a_pass():

@@ -52,6 +52,7 @@ def in_an_update(net):
     return (
         tp.Step(nn.CrossEntropyLoss())
         ** learn(optimizer)[:3]
+        ** tp.SkipSpikes(window=4)
         ** tp.GradNorm()
         ** tp.Watch(net, every=1)
         ** tp.ClipGrad(norm=0.1)
@@ -90,6 +91,7 @@ def test_every_built_in_operator_is_tried():
     public = {
         kind for name in tp.__all__ if isinstance(kind := getattr(tp, name), type) and issubclass(kind, tp.Operation)
     }
+    public.remove(tp.WholeBatch)  # it needs a Step and no accumulation, and has no state
     public.remove(tp.Worst)  # it needs a dataset's indices; tests/ops/test_worst.py resumes it
     assert public - tried == {tp.Operation, tp.Accumulator, tp.Stateful, tp.Pipeline, tp.Epoch, tp.AtStart, tp.AtEnd}
 

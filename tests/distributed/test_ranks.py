@@ -250,8 +250,8 @@ def test_a_distributed_sampler_is_told_the_epoch_and_only_rank_zero_prints(capfd
                 file.write(str(rank()))
         spy = Spy(torch.Tensor.tolist)
         data = DataLoader(range(12), 6, sampler=DistributedSampler(range(12)))
-        train = tp.Epoch(step() ** learn(sgd(net := plain_net())), net, feed())
-        tp.Loop(train, tp.Epoch(spy, net, data), epochs=2, run_dir=tp.RunDir.new(tmp_path / "runs")).run()
+        train = tp.Epoch(spy, plain_net(), data, train=True)
+        tp.Loop(train, epochs=2, run_dir=tp.RunDir.new(tmp_path / "runs")).run()
         return spy.seen
 
     first, second = on_all(ids)

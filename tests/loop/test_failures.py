@@ -287,6 +287,30 @@ def test_the_same_loop_carries_on_exactly_too(tmp_path, monkeypatch):
     assert_same_weights(net, twin)
 
 
+@pytest.mark.parametrize("by", ["a closure", "forward"])
+def test_a_batch_that_has_changed_the_weights_is_not_checkpointed(tmp_path, by):
+    net, climbs = plain_net(), []
+
+    class Climbing(torch.optim.SGD):
+        def step(self, closure):
+            net[0].bias.data += 1
+            climbs.append(tp.context().step)
+            closure()
+
+    def forward(net, batch):
+        if by == "forward" and tp.context().step == 2:
+            net[0].bias.detach().add_(1)
+        if tp.context().step == 2 and (by == "forward" or 2 in climbs):
+            raise torch.OutOfMemoryError
+        return F.cross_entropy(net(batch[0]), batch[1])
+
+    optimizer = sgd(net) if by == "forward" else Climbing(net.parameters())
+    chain = tp.Step(forward=forward) ** update(optimizer, closure=by != "forward")
+    with pytest.raises(torch.OutOfMemoryError):
+        run(tp.Epoch(chain, net, tp.Feed(samples(16), 4)), run_dir=tp.RunDir(tmp_path, source=False))
+    assert not list(tmp_path.glob("checkpoints/*.pt"))
+
+
 def dying(sample):
     if os.environ.get("DIES") and sample[0][0] == samples(40)[0][30, 0]:
         os.kill(os.getpid(), signal.SIGKILL)

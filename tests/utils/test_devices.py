@@ -61,7 +61,8 @@ def simulated():
             )
         )
         reads.append(sim.host_reads)
-    assert 0 < reads[0] <= reads[1] < 40  # logged values are also read twice a second
+    # Each update of an optimizer that is not fused has its gradients checked. Logged values are read twice a second.
+    assert reads[0] > 10 and reads[0] + 100 <= reads[1] < 110 + 40
     check_resume(sim.device, plain_net)
     check_mean_of_a_number_and_then_tensors(sim.device)
     check_a_learning_rate_that_is_a_tensor_stays_on_its_device(sim.device)

@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch import Tensor, fx
+from torch.fx import GraphModule
 
 from torchpipe.compile.torch_private.dynamo import example_value
 from torchpipe.compile.verify import Kernel
@@ -25,7 +25,7 @@ def add_counts(module: GraphModule) -> list[int]:
     graph = module.graph
     output: Any = graph.find_nodes(op="output")[0]
     results = output.args[0]
-    scalars = [i for i, node in enumerate(results) if isinstance(node, Node) and is_scalar(example_value(node))]
+    scalars = [i for i, node in enumerate(results) if isinstance(node, fx.Node) and is_scalar(example_value(node))]
     with graph.inserting_before(output):
         counts = [graph.call_function(counted_fields, (results[index],)) for index in scalars]
         fields = [graph.call_function(operator.getitem, (count, field)) for count in counts for field in range(_FIELDS)]

@@ -186,6 +186,7 @@ class Update:
         found_inf: The flag on the device that has held this batch's step back, if it is set.
         is_due: The optimizers step in this batch.
         stepped: The Optimize nodes that have stepped in this batch.
+        steps_begun: How often an optimizer's own ``step`` was called. It may fail halfway, as in a closure.
     """
 
     grads: Grads
@@ -203,6 +204,7 @@ class Update:
         self.reducer: GradientReducer | None = None
         self.is_only_update = self.updates_scaler = True
         self.sets_the_count = self.is_due = self.steps_on_empty_batch = False
+        self.steps_begun = 0
         self.items: float = 0
         self.counted_fraction: Tensor | None = None
         self.stepped: list[UpdateNode[Any]] = []

@@ -4,6 +4,8 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from torch.nn.parameter import is_lazy
+
 from torchpipe.core.held_objects import objects_of
 from torchpipe.core.journal import MicroBatch
 from torchpipe.core.node import Role
@@ -13,8 +15,10 @@ from torchpipe.core.update import Update, is_update_node
 from torchpipe.state.rollback import Rollback
 from torchpipe.utils import rng_state
 from torchpipe.utils.errors import CheckpointError, NonFiniteError
+from torchpipe.utils.modules import parameters_of
 from torchpipe.utils.rng_state import is_generator
 from torchpipe.utils.state_dicts import has_state
+from torchpipe.utils.torch_private import tensor_version
 
 INTERVAL = 32  # batches between two copies of the data's position, and between two searches for changed variables
 
@@ -54,8 +58,10 @@ class BatchUndo:
         self._rewind = rng_state.mark(self._scope.device)
 
     def before_batch(self) -> None:
-        plan, run = self._plan, self._scope.run
-        self._steps = sum(run.updates.values()), run.skipped
+        plan = self._plan
+        if self._is_thorough:
+            self._weights = [each for each in parameters_of(*self._scope.run.modules) if not is_lazy(each)]
+        self._steps = self._signs_of_steps()
         self._accumulations = [copy.copy(update.accumulation) for update in plan.updates]
         self._was_accumulating = plan.is_accumulating
         if self._was_accumulating:  # otherwise the guard has these buffers
@@ -68,11 +74,16 @@ class BatchUndo:
             for holder in self._holders:
                 self._rollback.snapshot_state(holder)
 
+    def _signs_of_steps(self) -> tuple[int, ...]:
+        """Numbers that change with the weights. Their versions show a step that the user's own code makes."""
+        run, begun = self._scope.run, sum(update.steps_begun for update in self._plan.updates)
+        return sum(run.updates.values()), run.skipped, begun, sum(map(tensor_version, self._weights))
+
     def undo(self, error: Exception, failed: Any) -> bool:
         """Go back to before the batch in which the node ``failed`` raised. Returns False if that cannot be done."""
         plan, scope = self._plan, self._scope
         is_caught = isinstance(error, NonFiniteError)
-        has_stepped = self._steps != (sum(scope.run.updates.values()), scope.run.skipped)
+        has_stepped = self._steps != self._signs_of_steps()
         is_before_step = is_caught or failed.role is not Role.OPTIMIZE
         is_unscaled = any(each.scaling.is_present and failed.number > each.last_backward for each in plan.updates)
         if plan.guard is None or has_stepped or is_unscaled or not is_before_step:

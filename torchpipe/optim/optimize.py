@@ -225,6 +225,7 @@ class OptimizeNode(UpdateNode[Optimize]):
         scope.flush()
         closure = make_closure(self, reuses_first=self._is_lbfgs) if self._makes_closure else op.closure
         arguments: tuple[Any, ...] = (closure, *op.args) if closure else op.args
+        update.steps_begun += 1
         if update.found_inf is None:
             optimizer.step(*arguments, **op.kwargs)
             return True
