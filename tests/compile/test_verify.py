@@ -31,7 +31,7 @@ def test_resnet_18_in_another_memory_layout_is_accepted_and_a_wrong_gradient_is_
     verifier = verify.Verifier((), (1, 1), precision)
     eager = gradients_of(net, labels, torch.contiguous_format, precision)
     verifier.compare("it", gradients_of(net, labels, torch.channels_last, precision), eager, inputs)
-    with pytest.raises(verify.Fallback):
+    with pytest.raises(verify.Mismatch):
         verifier.compare("it", gradients_of(net, labels, torch.channels_last, precision, wrong_scale), eager, inputs)
     assert all(map(torch.equal, net.parameters(), before))
 

@@ -97,7 +97,7 @@ def mark(device: torch.device, torch_only: bool = False) -> Callable[[], None]:
 
 def _numpy_state() -> Any:
     """NumPy's global state. ``get_state`` takes 80 µs, and most batches draw nothing, so its answer is kept."""
-    bits = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is np.random.MT19937:
         state = _numpy_state_for(ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES))
         if not state["has_gauss"]:  # a spare normal number lies outside those bytes
