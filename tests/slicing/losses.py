@@ -45,6 +45,7 @@ OWN = {
     "label smoothing": lambda net, x, y: entropy(net(x), y, label_smoothing=0.1),
     "masked sum over its count": lambda net, x, y: each_entropy(net(x), y).sum() / (y >= 0).sum(),
     "sum over a Python count": lambda net, x, y: each_entropy(net(x), y).sum() / 2 / int((y >= 0).sum()),
+    "sum of shares": lambda net, x, y: (each_entropy(net(x), y) / (y >= 0).sum()).sum(),
     "masked mean": lambda net, x, y: net(x)[y >= 0].square().mean(),
     "mean of means": lambda net, x, y: (each_entropy(net(x), y).sum(1) / (y >= 0).sum(1)).mean(),
     "sum of means": lambda net, x, y: net(x).square().mean(0).sum(),

@@ -172,3 +172,16 @@ def test_the_second_pass_draws_the_random_numbers_of_the_first():
     del got["loss"]
     assert_same_weights(got, net, 1e-12)
     assert after == torch.rand(1)
+
+
+def test_counting_without_autograd_changes_no_value():
+    def forward(net, x):
+        errors = net(x)[:, 0] / 2
+        errors /= 3
+        errors[0] = 5
+        parts = torch.stack([errors.sum().clamp_(max=1), errors.mean()])
+        return parts.mul_(2).sum().abs_().mean()
+
+    net, x, seen = plain_net(), samples(4)[0], Spy()
+    tp.Epoch(tp.Step(forward=forward) ** tp.Split(seen, MEAN), net, [x]).run()
+    assert seen.seen == [forward(net, x)]

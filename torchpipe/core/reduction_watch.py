@@ -60,20 +60,20 @@ class ReductionWatch(TorchFunctionMode):
         if _is_reducing(func) and "out" not in kwargs and not _has_graph(args):
             return self.call(func, *args, **kwargs)
         result = func(*args, **kwargs)
-        if isinstance(result, Tensor) and result.ndim < 2 and result.is_floating_point():
+        if isinstance(result, Tensor) and result.is_floating_point() and "out" not in kwargs:
             self._follow(func, args, kwargs, result)
         return result
 
     def _follow(self, func: Any, args: Any, kwargs: Any, result: Tensor) -> None:
-        """Give a twin to a scalar, and to a vector that is stacked or divided on its way to a reduction."""
+        """Give a twin to a scalar, and to a tensor that is stacked or divided on its way to a reduction."""
         name = getattr(func, "__name__", "").strip("_")
         if result.requires_grad:
             if not result.ndim:
                 self._twins[id(result)] = result, result
-        elif name == "stack" and args:
+        elif name == "stack" and args and result.ndim == 1:
             with _recording():
                 self._twins[id(result)] = result, func([self._with_graph([each])[0] for each in args[0]])
-        elif name in ("div", "truediv") if result.ndim else name in _ARITHMETIC and self._has_twin(args):
+        elif _is_division(name, args, result) if result.ndim else name in _ARITHMETIC and self._has_twin(args):
             with _recording():
                 self._twins[id(result)] = result, func(*self._with_graph(args), **kwargs)
 
@@ -83,7 +83,11 @@ class ReductionWatch(TorchFunctionMode):
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a function that is likely to reduce its first tensor, once and with autograd on."""
         with _recording():
-            twin = function(*self._with_graph(args), **kwargs)
+            given = self._with_graph(args)
+            for each, own in zip(given, args):
+                if id(own) in self._twins:
+                    each.data.copy_(own)  # it may have been changed in place since
+            twin = function(*given, **kwargs)
         result = detach(twin)
         if is_scalar(result):
             self._twins[id(result)] = result, twin
@@ -132,6 +136,13 @@ def _is_reducing(function: Any) -> bool:
     if getattr(function, "__module__", None) == "torch.nn.functional":
         return "reduction" in getattr(getattr(function, "__code__", None), "co_varnames", ())
     return getattr(function, "__name__", None) in ("sum", "nansum", "mean", "nanmean")
+
+
+def _is_division(name: str, args: Sequence[Any], result: Tensor) -> bool:
+    """Whether a call may divide errors by their count. A large tensor over a Python number is part of the model."""
+    if name not in ("div", "truediv") or len(args) != 2 or result is args[0]:
+        return False
+    return result.ndim == 1 or (isinstance(args[1], Tensor) and not args[1].ndim)
 
 
 def _has_graph(args: Sequence[Any]) -> bool:
