@@ -66,8 +66,17 @@ def pytest_collection_modifyitems(items):
     for path in {item.path for item in items if item.get_closest_marker("cuda")}:
         if not NAMES_A_CUDA_TEST.search(path.read_text()):
             raise pytest.UsageError(f"`pytest -m cuda` would pass over {path}. Write pytest.mark.cuda in that file.")
-    # Once torch.compile has run, `launch` may no longer fork, and each process then takes seconds to start.
-    items.sort(key=lambda item: item.path.parent.name not in ("distributed", "sweeps"))
+    items.sort(key=turn_of)
+
+
+def turn_of(item):
+    """Once torch.compile has run, `launch` may no longer fork, and each process then takes seconds to start.
+
+    The long tests of the whole package come early too, or one core would idle at the end.
+    """
+    folder = item.path.parent.name
+    has_ranks = "ranks" in item.nodeid and folder != "compile"
+    return [folder == "distributed", has_ranks, folder == "sweeps", folder == "tests", True].index(True)
 
 
 def pytest_collection_finish():
