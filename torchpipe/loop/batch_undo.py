@@ -68,7 +68,7 @@ class BatchUndo:
             self._buffers.save()
         else:
             self._variable_marks.clear()
-        self._restore_variables = self._variable_marks[self._scope.batch] = self._mark_variables(self._is_thorough)
+        self._variable_marks[self._scope.batch] = self._mark_variables(self._is_thorough)
         if self._holders:
             self._rollback = Rollback(ignore=(CheckpointError,))
             for holder in self._holders:
@@ -102,7 +102,7 @@ class BatchUndo:
             self._buffers.restore()
         if self._holders:
             self._rollback.restore()
-        self._restore_variables()
+        self._variable_marks[scope.batch]()
         self._rewind()
         scope.repeats_before = failed.number
         scope.in_batch = False
