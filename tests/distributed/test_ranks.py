@@ -203,11 +203,14 @@ def test_launch_survives_macos_and_sends_no_signal_on_windows(monkeypatch):
         raise PermissionError
 
     def console_interrupt():
+        waiting.wait(60)
         os.kill(os.getppid(), signal.SIGINT)
         time.sleep(0.3)
         finished.set()
 
-    finished = multiprocessing.get_context("fork").Event()
+    waiting, finished = (multiprocessing.get_context("fork").Event() for _ in range(2))
+    wait = tp.distributed.launching._wait_for_ranks
+    monkeypatch.setattr("torchpipe.distributed.launching._wait_for_ranks", lambda *args: waiting.set() or wait(*args))
     monkeypatch.setattr(os, "killpg", refuse)
     monkeypatch.setattr("torchpipe.distributed.launching._IS_WINDOWS", True)
     with pytest.raises(KeyboardInterrupt):
