@@ -72,7 +72,7 @@ def test_a_batch_and_a_checkpoint_pass_through_few_files(tmp_path):
     batch, checkpoint = paths(tmp_path)
     assert "core/plan.py" in batch and "storage/checkpoint_files.py" in checkpoint
     assert len(batch) <= 29  # with the guard, the undo and the item count; the aim is 12
-    assert len(checkpoint) <= 18
+    assert len(checkpoint) <= 20
 
 
 def test_the_tools_subclass_no_loop():

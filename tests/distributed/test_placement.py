@@ -77,15 +77,9 @@ def test_two_ranks_on_one_real_card_are_refused():
     assert all("Ranks 0 and 1 both use the GPU cuda:0" in told for told in launch(on_one_card, 2))
 
 
-class OnAGpu(nn.Parameter):
-    """It says so to Python, where DistributedDataParallel looks."""
-
-    device = torch.device("cuda", 0)
-
-
-def test_parameters_on_two_types_of_device_train_as_in_one_process():
-    def trained(kind):
-        net, (scale, unused) = plain_net(), (kind(torch.ones(())) for _ in range(2))
+def test_parameters_of_two_dtypes_train_as_in_one_process_and_unused_ones_stay():
+    def trained():
+        net, (scale, unused) = plain_net(), (nn.Parameter(torch.ones((), dtype=torch.float64)) for _ in range(2))
         net.idle = nn.Identity()
         net.idle.weight = nn.Parameter(torch.ones(()))
         parameters = [*net.parameters(), scale, unused]
@@ -93,11 +87,11 @@ def test_parameters_on_two_types_of_device_train_as_in_one_process():
         scaled = tp.Step(lambda logits, labels: nn.functional.cross_entropy(logits * scale, labels))
         feed = tp.Feed(samples(24), 8 // world_size())  # the last accumulation is short
         run(tp.Epoch(scaled ** learn(optimizer, accumulate=2), net, feed), epochs=2)
-        return torch.cat([parameter.detach().flatten() for parameter in parameters])
+        return torch.cat([parameter.detach().flatten().float() for parameter in parameters])
 
-    expected = trained(nn.Parameter)
-    assert expected[-2] != 1 == expected[-1]
-    for result in launch(lambda: gather(trained(OnAGpu)), 2):
+    expected = trained()
+    assert expected[-2] != 1 == expected[-1] == expected[-3]
+    for result in launch(lambda: gather(trained()), 2):
         torch.testing.assert_close(result, expected)
 
 

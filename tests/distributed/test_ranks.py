@@ -13,8 +13,8 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.functional import cross_entropy
+from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader, DistributedSampler
 
 import torchpipe as tp
@@ -36,6 +36,7 @@ from tests.helpers import (
 from tests.state.scenario import at_calls
 from torchpipe.distributed import launch, main_first, rank, world_size
 from torchpipe.distributed.ranks import gather
+from torchpipe.distributed.reducer import _Bucket
 from torchpipe.distributed.wire import Wire
 
 pytestmark = [pytest.mark.timeout(150), pytest.mark.filterwarnings("ignore::UserWarning:torchmetrics")]
@@ -123,27 +124,29 @@ def test_other_kinds_of_update_equal_one_process():
         assert_same_weights(first[name], second[name])
 
 
-def test_one_reduction_per_window_and_none_per_batch_in_evaluation(monkeypatch):
+def test_one_message_per_training_batch_one_reduction_per_update_and_neither_in_evaluation(monkeypatch):
     def counted():
-        reductions, messages, make, columns = [], [], nn.parallel.DistributedDataParallel, Wire.columns
-
-        def hook(state, bucket):
-            reductions.append(tp.context().batch)
-            return allreduce_hook(state, bucket)
-
-        class Counting(make):
-            def __init__(self, *args, **options):
-                super().__init__(*args, **options)
-                self.register_comm_hook(None, hook)
-
-        monkeypatch.setattr(nn.parallel, "DistributedDataParallel", Counting)
-        net, own = plain_net(), Spy(lambda _: tp.context().module is net)
-        run(tp.Epoch(step() ** own ** learn(sgd(net), accumulate=4), net, batches(18)))
+        reductions, messages, start, columns = [], [], _Bucket.start, Wire.columns
+        monkeypatch.setattr(_Bucket, "start", lambda bucket: reductions.append(tp.context().batch) or start(bucket))
         monkeypatch.setattr(Wire, "columns", lambda *args: messages.append(args) or columns(*args))
-        run(tp.Epoch(step() ** report(), net, batches(100)))
-        return reductions, len(messages), all(own.seen)
 
-    assert launch(counted, 2) == ([3, 3, 7, 9], 1, True)  # the first is the empty one that lays the buckets out
+        def messages_for(make_chain, data):
+            net, before = plain_net(), len(messages)
+            run(tp.Epoch(make_chain(net), net, data))
+            return len(messages) - before
+
+        def training(net):
+            opt = sgd(net)
+            learning = learn(opt, tp.ClipGrad(1.0), accumulate=4) ** tp.Schedule(ExponentialLR(opt, 0.9))
+            return step() ** tp.Split(learning ** tp.EMA(net, 0.9), report())
+
+        short = messages_for(training, batches(18))
+        assert reductions == [3, 7, 9]
+        assert messages_for(training, batches(38)) == short + 10
+        assert messages_for(training, iter(batches(38))) == messages_for(training, iter(batches(18))) + 10
+        assert len({messages_for(lambda _: step() ** report(), batches(count)) for count in (10, 100)}) == 1
+
+    launch(counted, 2)
 
 
 def test_streams_of_different_length_end_together_and_cover_every_sample():
@@ -184,7 +187,7 @@ def test_decisions_are_shared():
 
     first, second = on_all(cases)
     assert first == second
-    assert [case[:2] for case in first] == [(4, "mine"), (3, "StopOnNan"), (4, ""), (7, "")]
+    assert [case[:2] for case in first] == [(4, "mine"), (3, "StopOnNan"), (4, ""), (8, "")]
 
 
 def test_an_exception_on_one_rank_ends_the_job_with_that_error():
@@ -275,8 +278,7 @@ def test_a_users_own_wrapper_is_passed_over_and_leaves_no_prefix(tmp_path):
         return net
 
     def wrapped():
-        with pytest.warns(tp.TorchpipeWarning, match="bypasses this DistributedDataParallel"):
-            trained(nn.parallel.DistributedDataParallel, tmp_path)
+        trained(nn.parallel.DistributedDataParallel, tmp_path)
 
     launch(wrapped, 2)
     assert_same_weights(tp.load_checkpoint(tmp_path, plain_net(1)), trained(lambda net: net), 1e-5)

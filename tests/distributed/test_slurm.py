@@ -21,7 +21,6 @@ ADDRESS = {"MASTER_ADDR": "127.0.0.1"}
 
 @pytest.fixture
 def environment(monkeypatch):
-    launcher._warn_once.cache_clear()
     return lambda variables: [monkeypatch.setenv(name, value) for name, value in variables.items()]
 
 
@@ -56,11 +55,10 @@ def test_tasks_that_have_an_address_train_as_one(environment):
 
 
 @pytest.mark.parametrize("variables", [TASK, {"SLURM_PROCID": "3", "SLURM_NTASKS": "8"}])
-def test_tasks_without_one_are_told_once_that_they_work_alone(environment, variables):
+def test_tasks_without_one_are_refused(environment, variables):
     environment(variables)
-    with pytest.warns(tp.TorchpipeWarning, match="8 tasks, and each works alone.*MASTER_ADDR.*WORLD_SIZE=1") as caught:
-        trained(), trained()
-    assert len(caught) == 1
+    with pytest.raises(tp.PipelineError, match=r"8 tasks, and each would work alone.*MASTER_ADDR.*WORLD_SIZE=1"):
+        trained()
 
 
 @pytest.mark.parametrize(
@@ -83,7 +81,12 @@ def test_a_task_that_is_meant_to_be_alone_neither_waits_nor_warns(environment, v
 def test_a_task_takes_its_own_card_and_torchrun_inside_it_decides(environment, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    environment(TASK | ADDRESS)
+    environment(TASK | ADDRESS | {"WORLD_SIZE": "1"})  # a sweep
+    assert (rank(), world_size(), resolve_device("auto").index) == (0, 1, 1)
+    monkeypatch.delenv("WORLD_SIZE")
     assert (rank(), world_size(), resolve_device("auto").index) == (3, 8, 1)
     environment({"RANK": "14", "WORLD_SIZE": "32", "LOCAL_RANK": "2"})
     assert (rank(), world_size(), resolve_device("auto").index) == (14, 32, 2)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)  # as after the script's own set_device
+    assert resolve_device("auto").index == 3

@@ -24,11 +24,22 @@ def test_the_run_resumes_with_every_kind_of_state(release, processes, tmp_path):
     torch.testing.assert_close(files_of(folder), files_of(tmp_path / "unbroken"), rtol=1e-4, atol=1e-4)
 
 
+def assert_mapping_goes_on(stored):
+    """Those releases left out the last batch of the short member, so only the long one has today's order."""
+    feed = feeds.FEEDS["mapping"]()
+    whole_pass = [batch["long"] for batch in feeds.read(feed)]
+    feed.load_state_dict(stored["state"])
+    rest = feeds.read(iter(feed))
+    assert rest and [batch["long"] for batch in stored["before"][-feeds.TAKEN :] + rest] == whole_pass
+
+
 def test_each_ranks_positions_resume(release):
     def on_each():
         positions = feeds.stored_positions(release, f"positions-rank-{tp.distributed.rank()}")
         for kind in feeds.ON_TWO_RANKS:
-            if kind in feeds.FIXED or positions["draws"] == feeds.draws():
+            if kind == "mapping":
+                assert_mapping_goes_on(positions[kind])
+            elif kind in feeds.FIXED or positions["draws"] == feeds.draws():
                 feeds.assert_resumes(kind, positions)
 
     tp.distributed.launch(on_each, 2)

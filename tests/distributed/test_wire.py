@@ -89,10 +89,10 @@ def test_an_update_sends_each_rank_the_same_bytes_however_many_there_are():
             run(Epoch(step() ** learn(sgd(net)) ** count, net, batches(12)))
         return [after - before for before, after in zip(*counts[1:3])]
 
-    messages = 4  # about stops, sizes, labels and unused parameters
+    messages = 2  # the second, because `count` might stop the run
     for processes in (2, 4):
         others = processes - 1
-        assert on_all(sent, processes) == [[others * messages * 144, 0]] + [[messages * 48, 0]] * others
+        assert on_all(sent, processes) == [[others * messages * 240, 0]] + [[messages * 80, 0]] * others
 
 
 def start_own_group(folder, backend, seconds):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from torchpipe.compile import cpu, stretches, torch_private, traced_counts
+from torchpipe.compile import cpu, sharded_step, stretches, torch_private, traced_counts
 from torchpipe.compile.assignments import assign
 from torchpipe.compile.dynamic_axes import BatchShapes
 from torchpipe.compile.gradient_buffers import GradientBuffers
@@ -127,7 +127,8 @@ class CompiledStep:
         """Find the Backward that this Step feeds, and the path to it. Returns any reason to fall back to eager."""
         node, plan = self.node, self.plan
         if has_collectives_in_forward(self.scope.module):
-            return "its module talks to other processes in forward"
+            self.run = sharded_step.compiled(node)  # type: ignore[method-assign,assignment]
+            return None
         if self.scope.device.type not in ("cpu", "cuda"):
             return f"compiling works on the CPU and on CUDA, and not on {self.scope.device.type}"
         backwards = [backward for update in plan.updates for backward in update.backwards]

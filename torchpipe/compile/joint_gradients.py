@@ -27,7 +27,7 @@ class JointGradients:
         self.loss, self.grad_output, self.leaves, self.gradients = loss, grad_output, leaves, gradients
 
     def deposit(self, backward: LossNode[Any], buffers: GradientBuffers | None) -> bool:
-        """Add the gradients to each ``grad``. Returns False if a hook or DDP has to see them pass through autograd."""
+        """Add the gradients to each ``grad``. Returns False if they have to pass through autograd, as for a hook."""
         if backward.scope.process_group.size > 1:
             return False
         for leaf in self.leaves:

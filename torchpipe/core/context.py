@@ -42,6 +42,7 @@ class Run:
         is_recoverable: An error inside a batch leads to a checkpoint, so each batch has to be undoable.
         on_drop: Each is called with an update that a PerUpdate is dropping.
         first_dropped: The number of the first update that a PerUpdate has dropped.
+        mesh: With several processes, the Mesh that says which of them get different batches.
         files: The ``RunFiles`` that the run folder and each Save share, once there is one of them.
     """
 
@@ -55,6 +56,7 @@ class Run:
         self.schedules: dict[int, list[Any]] = {}
         self.metrics_buffer = MetricsBuffer(warns=not trial)
         self.files: Any = None
+        self.mesh: Any = None
         self.epoch_limit: int | None = None
         self.update_limit: int | None = None
         self.epoch = self.stage = self.step = self.evaluated = self.evaluations = self.skipped = 0

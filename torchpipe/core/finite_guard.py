@@ -14,7 +14,6 @@ from torchpipe.core.update import Update
 from torchpipe.utils import devices
 from torchpipe.utils.errors import NonFiniteError
 from torchpipe.utils.gradients import gradients_of, local_values, read_norm, total_norm
-from torchpipe.utils.state_dicts import is_sharded
 
 MOST_KEPT_BYTES = 64 << 20  # of the batches whose verdict the host has not read
 
@@ -86,10 +85,7 @@ class FiniteGuard:
         if can_hold_back and not self.reads_at_once and scope.device.type not in devices.READ_WITHOUT_SYNC:
             return self._check_on_device(update, gradients)
         self.verify()
-        norm = read_norm(local_values(gradients))
-        if scope.process_group.size > 1 and any(map(is_sharded, gradients)):
-            (norm,) = scope.process_group.all_reduce(update.last_backward, norm) or [norm]  # each has other shards
-        if not math.isfinite(norm):
+        if not math.isfinite(read_norm(gradients)):
             raise self._failure(update.journal)
         return None
 

@@ -110,6 +110,7 @@ class Node(Generic[Op]):
     branch_names: tuple[str, ...] = ()  # the operator's attributes that hold its branches
     body: Branch | None = None  # the chain that an Epoch runs
     runs_copy = False
+    may_stop = False  # it may end the run
     reads_input = True  # False if it only hands its input to its branches and on
 
     # The position, which `attach` sets.

@@ -146,7 +146,7 @@ class Plan:
         """Run in this process group from now on."""
         self.scope.process_group = process_group
         for update in self.updates:
-            update.reducer = process_group.reducer(update.parameters, update.last_backward)
+            update.reducer = process_group.reducer(update.parameters)
 
     def move(self) -> None:
         """Choose the device, and move the module and the criteria to it."""
@@ -191,11 +191,16 @@ class Plan:
             self.guard.forget_buffers()
         for node in self.nodes:
             node.call = node.bind() if self.scope.backend is None else self.scope.backend.wrap(node, node.bind())
+            if is_step(node):
+                node.call = self.scope.process_group.wrap_step(node, node.call)
             for wrap in node.wrappers:
                 node.call = wrap(node.call)
 
     def run_batch(self, batch: Any, samples: int, size: float | None = None) -> Any:
-        """Move one batch to the device and run the chain on it. ``size`` is its item count, if not its samples."""
+        """Move one batch to the device and run the chain on it. ``size`` is its item count, if not its samples.
+
+        A process that is out of data may give SKIP, and then only takes part in the other processes' updates.
+        """
         scope = self.scope
         scope.samples = samples
         scope.size = samples if size is None else size
@@ -205,11 +210,12 @@ class Plan:
         scope.sample = batch = self._move_batch(batch)
         guard = self.guard
         try:
-            if guard is None:
-                result = self.root.run(batch)
-            else:
+            if guard is not None:
                 guard.begin_batch()
-                result = self.root.run(batch)
+            result = SKIP if batch is SKIP else self.root.run(batch)
+            if scope.process_group.size > 1:
+                scope.process_group.end_batch()
+            if guard is not None:
                 guard.end_batch()
         finally:
             scope.is_dropped = False

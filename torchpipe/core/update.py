@@ -1,5 +1,6 @@
 """An update: the nodes that serve one optimizer step, and the gradient accumulation that they share."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeGuard
 
@@ -16,10 +17,11 @@ from torchpipe.core.node import Branch, CopiedNode, Node, Op, Role
 from torchpipe.core.process_group import GradientReducer
 from torchpipe.core.scaling import Scaling
 from torchpipe.core.traits import overridden_methods
-from torchpipe.utils.devices import is_free_to_read, named_roots, widest_float
+from torchpipe.utils.devices import READ_WITHOUT_SYNC, is_free_to_read, named_roots, widest_float
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.gradients import gradients_of, multiply
 from torchpipe.utils.modules import overlap, parameters_of
+from torchpipe.utils.sharding import sharded_like
 from torchpipe.utils.state_dicts import is_sharded
 from torchpipe.utils.torch_private import tensor_version
 
@@ -40,6 +42,7 @@ class UpdateNode(CopiedNode[Op]):
     by_position = False  # it has no subject, and serves the optimizers next to it
     is_read_only = False  # it changes nothing, so it may stand in an If or Every branch of its own
     may_drop = False  # it may drop its update
+    needs_loss = False  # it cannot act in a process that has skipped the batch
     has_own_closure = False  # an Optimize whose closure makes the gradients, so that it needs no Backward
 
     def __init__(self, op: Op, **traits: Any) -> None:
@@ -213,6 +216,8 @@ class Update:
         self.micro_batch: MicroBatch | None = None
         self._journal: Journal | None = None
         self._is_counted = self._is_finished = False
+        self._has_met = False  # all processes have been at the last Backward in this batch
+        self._ignored_by_all: float | None = None  # the sum of `accumulation.ignored`, if the host knows it
         self._uncleared: list[tuple[UpdateNode[Any], Tensor, Tensor, int]] = []
 
     def add_node(self, node: UpdateNode[Any]) -> None:
@@ -276,7 +281,7 @@ class Update:
             items = items or 1
         sums: Sequence[float] | None = items, counted is not None, not is_sum
         if scope.process_group.size > 1:
-            sums = scope.process_group.all_reduce(node, items, counted is not None, not is_sum)
+            sums = self._all_reduce_counts(node, items, counted, is_sum)
         if sums is None:
             return False
         if not self._is_counted:
@@ -297,6 +302,38 @@ class Update:
                 self.forget_journal()
             self.is_due = self.accumulation.add(sums[0], ignored, is_mean=bool(sums[2]))
         return True
+
+    def _all_reduce_counts(self, node: int, items: float, counted: Tensor | None, is_sum: bool) -> list[float] | None:
+        """On the CPU, the ignored items so far go in the same message. None if some process has diverged."""
+        is_on_host, ignored = self.scope.device.type in READ_WITHOUT_SYNC, 0.0
+        if is_on_host and counted is not None and items:
+            ignored += items - counted.item()
+        if is_on_host and self.accumulation.is_open and self.accumulation.ignored is not None:
+            ignored += self.accumulation.ignored.item()
+        items = math.nan if self.scope.run.diverged else items
+        sums = self.scope.process_group.all_reduce(node, items, counted is not None, not is_sum, ignored)
+        if sums is None or math.isnan(sums[0]):
+            return None
+        if is_on_host and (self.is_due or not self._is_counted) and node == self.first.number:
+            self._ignored_by_all = sums[3]
+        self._has_met = node == self.last_backward
+        return sums
+
+    def join_without_loss(self, backward: LossNode[Any]) -> None:
+        """Take part in the update of the other processes, which have reached a Backward that this one has skipped."""
+        scope = self.scope
+        running, size, is_padding = scope.node, scope.size, scope.is_padding
+        scope.size, scope.is_padding = 0, True
+        try:
+            for zero_grad in () if self._is_counted else self.zero_grads:
+                if zero_grad.number < backward.number:
+                    zero_grad.act_without_input()
+            if self.add_microbatch(backward.number, ItemCount(0, is_sum=True)) and backward is self.backwards[-1]:
+                if self.is_due:
+                    self.finish_gradients(again=True)
+                self.apply()
+        finally:
+            scope.node, scope.size, scope.is_padding = running, size, is_padding
 
     @property
     def has_reached_limit(self) -> bool:
@@ -329,7 +366,7 @@ class Update:
 
     def divisor(self) -> float:
         """What this batch's loss is divided by. It also undoes the averaging of gradients over the processes."""
-        processes = self.scope.process_group.size
+        processes = self.scope.process_group.data_size
         if self.is_sum:
             return 1 / processes
         return self.accumulation.divisor / (self.items * processes)
@@ -340,12 +377,17 @@ class Update:
             return
         self._is_finished = True
         if self.reducer is not None:
+            if self.scope.in_batch and not self._has_met and self.scope.node.number > self.last_backward:
+                self._all_reduce_counts(self.last_backward, 0, None, is_sum=True)
+            self.scope.flush()
             self.reducer.finish()
         if self.scope.queue is not None:
             self.scope.queue.keep_gradients(self.parameters())
         items, ignored = self.accumulation.items, self.accumulation.ignored
-        if ignored is not None:
-            ignored = self.scope.process_group.all_reduce_tensor(self.last_backward, ignored)
+        if ignored is not None and self._ignored_by_all is not None:
+            ignored = ignored.new_tensor(self._ignored_by_all) if self._ignored_by_all else None
+        elif ignored is not None:
+            ignored = self.scope.process_group.all_reduce_tensor(ignored)
         if ignored is not None and self.counted_fraction is not None:
             self.counted_fraction = self.counted_fraction * (items / (items - ignored)).nan_to_num(0, 0, 0)
         factor = self.accumulation.correction(ignored)
@@ -391,8 +433,8 @@ class Update:
         self.is_due = False
 
     def end_batch(self) -> None:
-        self._is_counted = self._is_finished = self.is_due = self.has_finite_norm = False
-        self.micro_batch = self.found_inf = None
+        self._is_counted = self._is_finished = self._has_met = self.is_due = self.has_finite_norm = False
+        self.micro_batch = self.found_inf = self._ignored_by_all = None
         self.stepped.clear()
         if self.scaling.is_used:  # the operator that updates the scaler did not run for this batch
             self.scaling.update()
@@ -423,13 +465,14 @@ class Update:
         accumulation, scaler = self.accumulation, self.scaling.scaler
         ignored = accumulation.ignored if accumulation.is_open else None
         keeps_gradients = accumulation.is_open or not self.zero_grads
-        gradients = [parameter.grad for parameter in self.parameters()] if keeps_gradients else None
-        if gradients is not None and accumulation.is_open and not any(map(is_sharded, gradients)):
+        if accumulation.is_open and self.reducer is not None:
             # The gradients are averaged before the next step anyway, so this changes only how their sum rounds.
-            means = self.scope.process_group.mean_on_main([ignored, *gradients])
-            if means is None:
+            group = self.scope.process_group
+            self.reducer.finish()
+            ignored = None if ignored is None else group.all_reduce_tensor(ignored) / group.data_size
+            if group.data_rank and not any(map(is_sharded, self.parameters())):
                 return None
-            ignored, *gradients = means
+        gradients = [parameter.grad for parameter in self.parameters()] if keeps_gradients else None
         return {
             "seen": accumulation.seen,
             "unit": accumulation.unit,  # the item count of the first micro-batch
@@ -443,7 +486,7 @@ class Update:
     def load_state_dict(self, state: dict[str, Any], of_all_ranks: Sequence[Any] | None = None) -> None:
         """``of_all_ranks`` has what each process saved, if the world size has changed since."""
         if of_all_ranks is not None:
-            state = _merged(of_all_ranks, self.scope.rank)
+            state = _merged(of_all_ranks, self.scope.process_group.data_rank)
         self.accumulation.set(state["seen"], state["unit"], state["weight"])
         self.accumulation.ignored = state["shortfall"]
         self.accumulation.has_means = state.get("has means", not any(each.sums_loss for each in self.backwards))
@@ -457,7 +500,7 @@ class Update:
             else:
                 # In the parameter's memory layout.
                 dtype = getattr(parameter, "grad_dtype", parameter.dtype) or gradient.dtype
-                parameter.grad = torch.empty_like(parameter, dtype=dtype).copy_(gradient)
+                parameter.grad = torch.empty_like(parameter, dtype=dtype).copy_(sharded_like(gradient, parameter))
         if self.scaling.is_owned and self.scaling.scaler is not None and state["scaler"]:
             self.scaling.scaler.load_state_dict(state["scaler"])
 

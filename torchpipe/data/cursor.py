@@ -1,5 +1,6 @@
 """Cursor: the interface through which an Epoch reads its data."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,9 +10,12 @@ from torchpipe.data import held_state
 from torchpipe.data.dataset_tree import with_wrapped
 from torchpipe.data.digest import DataDescription
 from torchpipe.data.feed import Feed
+from torchpipe.data.order import without_padding
+from torchpipe.data.rank_comparison import RankComparison
 from torchpipe.data.readers.position import Purpose
 from torchpipe.data.table import length_of
 from torchpipe.distributed import ranks
+from torchpipe.distributed.mesh import Mesh
 from torchpipe.utils.state_dicts import has_state
 
 
@@ -30,6 +34,7 @@ class Cursor:
     """
 
     def __init__(self, data: Any, *, training: bool, in_loop: bool = True) -> None:
+        data = data if training or ranks.world_size() == 1 else without_padding(data)
         self._feed = data if isinstance(data, Feed) else Feed(data)
         if training or in_loop:
             self._reader = self._feed._reader(Purpose.TRAINING if training else Purpose.EVALUATION, in_loop=training)
@@ -42,6 +47,17 @@ class Cursor:
         self.batch_size = source.batch_size if isinstance(source, DataLoader) else self._feed.batch_size
         self._rank_lengths: list[int | None] = []
         self._description: DataDescription | None = None
+        self._mesh: Mesh | None = None
+        self._comparison: RankComparison | None = None
+
+    def join(self, mesh: Mesh | None) -> None:
+        """Shard the data by this mesh's data-parallel ranks. With a new mesh, the next pass compares their data."""
+        if mesh is not self._mesh:
+            self._mesh = mesh
+            self._comparison = None if mesh is None else RankComparison(self._feed, self._reader, mesh)
+        for part in () if mesh is None else data_parts(self._feed):
+            if isinstance(part, Feed):
+                part._settings.mesh = mesh
 
     def describe(self) -> DataDescription:
         """The checksums of the data, as it was at the first call. Make that call before the first batch."""
@@ -50,13 +66,20 @@ class Cursor:
         return self._description
 
     def planned(self) -> int | None:
-        """The batches in one pass, on the rank that has the most. With ``sharded=True``, all ranks must call this."""
+        """The batches in one pass, on the rank that has the most. All ranks must call this."""
         own = length_of(self._reader)
-        if not self._feed._settings.sharded or ranks.world_size() == 1:
+        if not self._reader.position.sharding.presharded or ranks.world_size() == 1:
             return own
         self._rank_lengths = self._rank_lengths or ranks.gather(own)
         known = [length for length in self._rank_lengths if length is not None]
         return max(known) if len(known) == len(self._rank_lengths) else None
+
+    def is_uneven(self) -> bool:
+        """Whether it is known, after ``planned``, that the ranks have different numbers of batches."""
+        sharding = self._reader.position.sharding
+        if sharding.presharded:
+            return len(set(self._rank_lengths) - {None}) > 1
+        return bool(sharding.kept(self._reader.inner.total() or 0) % sharding.world_size)
 
     def open(self) -> Iterator[tuple[Any, int | None]]:
         """The rest of the pass in progress, or else the next pass, as ``(batch, sample count or None)``.
@@ -64,7 +87,15 @@ class Cursor:
         A batch is consumed once it is yielded. A pass that has given its last batch is in progress until ``advance``.
         After any exception from ``next``, even a signal handler's, the position is the one before that batch.
         """
-        return self._reader.rest()
+        batches = self._reader.rest()
+        return batches if self._comparison is None else self._compared(batches, self._comparison)
+
+    def _compared(self, batches: Iterator[Any], comparison: RankComparison) -> Iterator[Any]:
+        first = list(itertools.islice(batches, 1))
+        comparison.check()
+        self._comparison = None
+        yield from first
+        yield from batches
 
     def has_next(self) -> bool | None:
         """Whether this rank has another batch in the pass, or None if only fetching can tell."""

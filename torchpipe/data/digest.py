@@ -23,7 +23,6 @@ from torchpipe.data import hugging_face
 from torchpipe.data.feed import Feed
 from torchpipe.data.introspection import attribute_use, attributes_of
 from torchpipe.data.table import Table, cpu_tensors, is_array, is_indexed, is_sparse_matrix, length_of
-from torchpipe.distributed import ranks
 from torchpipe.utils.state_dicts import has_state, is_sharded
 
 _MAX_NUMBERS = 1 << 15  # about this many are read from one column
@@ -76,7 +75,7 @@ def describe(data: Any, columns: Iterable[tuple[str, Any]] | None = None) -> dic
     checksums = {}
     for path, column in _columns(data, "", {}) if columns is None else columns:
         with contextlib.suppress(Exception):  # an unreadable column is not compared, and must not stop a run
-            checksums[path.lstrip(".")] = _column_checksum(column)
+            checksums[path.lstrip(".")] = column_checksum(column)
     return checksums
 
 
@@ -123,7 +122,7 @@ def _parts_of_loader(loader: Any, path: str) -> list[tuple[str, Any]]:
     source = owner.source if isinstance(loader, Feed) else loader.dataset
     if isinstance(loader, Feed):
         if owner.sharded and not isinstance(source, Feed):  # comparable only with the same shard
-            path = f"{path}.rank {ranks.rank()} of {ranks.world_size()}"
+            path = "{}.rank {} of {}".format(path, *owner.place)
         if isinstance(source, Mapping):
             return [(f"{path}.{key}", member) for key, member in source.items()]
         source = source if owner.columns is None else owner.columns
@@ -162,7 +161,7 @@ def _rows(length: int, most: int) -> Any:
     return np.concatenate([np.arange(run.start, run.stop) for run in _runs(length, most)])
 
 
-def _column_checksum(column: Any) -> str:
+def column_checksum(column: Any) -> str:
     fields: dict[str, list[Any]] = collections.defaultdict(list)
     _flatten(column, "", _MAX_NUMBERS, fields)
     digest = hashlib.blake2b(digest_size=6)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 
 from torchpipe.data.dataset_tree import call_set_epoch
 from torchpipe.data.fetcher import Batch
@@ -63,7 +63,8 @@ class Feed:
         prefetch: Batches that each worker or thread, and the copy to a GPU, may be ahead.
         preload: Transform every sample once and keep the results in memory.
         cache: A folder in which to keep the transformed samples on disk.
-        sharded: The source already holds only this rank's shard of the data.
+        sharded: The source already holds only this rank's shard of the data. That is seen unasked of a sampler with
+            ``rank`` and ``num_replicas``, and of a stream from ``split_dataset_by_node``.
         batch_sampler: Gives the list of indices for each batch, in place of ``batch_size``, ``shuffle``, ``sampler``
             and ``drop_last``.
         buffer: How many samples of a stream are held to shuffle it.
@@ -152,7 +153,7 @@ class Feed:
         variant = Feed.__new__(Feed)
         variant.__setstate__(dataclasses.replace(self._settings, **changes))
         variant._settings.original, variant._settings.peekable = self._settings, self._settings.peekable
-        variant._loop_readers = self._loop_readers
+        variant._settings.mesh, variant._loop_readers = self._settings.mesh, self._loop_readers
         if self._latest_variant is not None:  # while a Loop trains on the Feed, other readers count their own passes
             variant._current = variant._reader_after(self._latest_variant._own_reader(), Purpose.OUTSIDE)
         self._latest_variant = variant
@@ -304,7 +305,8 @@ class Feed:
         passes = Passes() if purpose is Purpose.EVALUATION else settings.passes
         batch_sampler = data.batch_sampler if isinstance(data, DataLoader) else settings.batch_sampler
         sharding = Sharding(
-            presharded=settings.sharded or any(isinstance(each, DistributedSampler) for each in settings.samplers),
+            settings,
+            presharded=settings.is_presharded,
             drop_last=settings.drop_last or bool(getattr(batch_sampler, "drop_last", False)),
             communicates=purpose is not Purpose.PEEK,
         )

@@ -27,6 +27,11 @@ def is_stream(value: Any) -> bool:
     return _is_a(value, "IterableDataset")
 
 
+def is_split_by_node(value: Any) -> bool:
+    """Whether ``value`` is a stream that ``split_dataset_by_node`` has split among several ranks."""
+    return is_stream(value) and getattr(getattr(value, "_distributed", None), "world_size", 1) > 1
+
+
 def is_shuffled_stream(value: Any) -> bool:
     """Whether ``value`` is an IterableDataset with a shuffle buffer in any of its steps."""
     if not is_stream(value):

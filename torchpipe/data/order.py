@@ -1,4 +1,4 @@
-"""Turning off shuffling and ``drop_last``, so that ``predict`` gives one row per sample in the dataset's order."""
+"""Copies of data that give each sample once: without padding for evaluation, and in order for ``predict``."""
 
 import copy
 import itertools
@@ -14,11 +14,34 @@ from torchpipe.data.feed import Feed
 from torchpipe.data.lengths import ByLength
 from torchpipe.data.readers.indexed import MAX_VISITS
 from torchpipe.data.seeding import GLOBAL_RNGS, seed_scope
+from torchpipe.data.settings import splits_by_rank
 from torchpipe.data.table import is_indexed, length_of
 from torchpipe.distributed import ranks
 from torchpipe.utils.errors import PipelineError
 
 _FEW = 20  # this few indices may come in the same order twice by chance
+
+
+def without_padding(batches: Any) -> Any:
+    """``batches``, or a copy whose DistributedSampler repeats no sample to give all ranks the same number."""
+    if isinstance(batches, Mapping):
+        members = {name: without_padding(member) for name, member in batches.items()}
+        return batches if all(members[name] is batches[name] for name in members) else members
+    if isinstance(batches, (Feed, data.DataLoader, data.BatchSampler)):
+        owner = batches._settings if isinstance(batches, Feed) else batches
+        parts = {name: getattr(owner, name, None) for name in ("source", "sampler", "batch_sampler")}
+        changes = {name: new for name, part in parts.items() if (new := without_padding(part)) is not part}
+    elif getattr(type(batches), "__iter__", None) is data.DistributedSampler.__iter__:
+        count = len(batches.dataset)
+        own = len(range(batches.rank, count, batches.num_replicas))
+        changes = {"total_size": count, "num_samples": own} if batches.total_size > count else {}
+    else:
+        return batches
+    if not changes or isinstance(batches, Feed):
+        return batches._variant(**changes) if changes else batches
+    copied = torch_private.copy_loader(batches) if isinstance(batches, data.DataLoader) else copy.copy(batches)
+    vars(copied).update(changes)
+    return copied
 
 
 def in_dataset_order(batches: Any) -> Any:
@@ -54,7 +77,7 @@ def _feed(feed: Feed) -> Feed:
         changes |= {name: _sampler(getattr(settings, name), source, name) for name in ("sampler", "batch_sampler")}
     elif settings.workers > 1:
         changes["workers"] = 1  # several workers would interleave their shards
-    if any(isinstance(sampler, data.DistributedSampler) for sampler in settings.samplers) and ranks.world_size() > 1:
+    if any(map(splits_by_rank, settings.samplers)) and ranks.world_size() > 1:
         changes["sharded"] = False
     if settings.buffer is not None and settings.peekable is not None:
         raise PipelineError("This one-shot stream has begun to shuffle.", "Make a new Feed, without shuffle=.")
@@ -89,12 +112,11 @@ def _sampler(sampler: Any, dataset: Any, argument: str) -> Any:
         inner = _sampler(sampler.sampler, dataset, "sampler")
         is_same = inner is sampler.sampler and not sampler.drop_last
         return sampler if is_same else data.BatchSampler(inner, sampler.batch_size, drop_last=False)
+    if splits_by_rank(sampler) and ranks.world_size() > 1:
+        return _of_all_ranks(sampler)
     if kind is data.DistributedSampler.__iter__:
-        if sampler.num_replicas == 1 and not sampler.shuffle:
-            return sampler
-        # Batches are sharded across ranks anyway. With another num_replicas, the user chose this subset.
-        matches_world = sampler.num_replicas == ranks.world_size()
-        return range(len(dataset)) if matches_world else range(sampler.rank, len(dataset), sampler.num_replicas)
+        is_in_order = sampler.num_replicas == 1 and not sampler.shuffle
+        return sampler if is_in_order else range(sampler.rank, len(dataset), sampler.num_replicas)
     if kind is data.RandomSampler.__iter__:
         return range(len(sampler.data_source))
     if kind is data.WeightedRandomSampler.__iter__:
@@ -102,6 +124,16 @@ def _sampler(sampler: Any, dataset: Any, argument: str) -> Any:
     if kind is data.SubsetRandomSampler.__iter__:
         return np.asarray(sampler.indices).tolist()
     return sampler.in_order() if isinstance(sampler, ByLength) else _probed_sampler(sampler, dataset, argument)
+
+
+def _of_all_ranks(sampler: Any) -> Any:
+    """The indices that the ranks' samplers give between them, each once. Their batches are then sharded anew."""
+    if isinstance(sampler, data.DistributedSampler):
+        return range(len(sampler.dataset))  # type: ignore[arg-type]
+    drawn = [item for own in ranks.gather([np.asarray(item).tolist() for item in sampler]) for item in own]
+    if not any(isinstance(item, list) for item in drawn):
+        return sorted(set(drawn))
+    return data.BatchSampler(sorted(set(itertools.chain(*drawn))), min(map(len, drawn)), drop_last=False)
 
 
 def _probed_sampler(sampler: Any, dataset: Any, argument: str) -> Any:

@@ -20,11 +20,13 @@ from torchpipe.data.data_checksum import DataChecksum
 from torchpipe.data.dataset_tree import with_wrapped
 from torchpipe.data.executors import FetchExecutor, ThreadExecutor
 from torchpipe.data.fetcher import Batch, Fetcher, FetchJob
+from torchpipe.data.hugging_face import is_split_by_node
 from torchpipe.data.peekable import Peekable
 from torchpipe.data.table import Table, as_table, is_indexed
 from torchpipe.data.transfer import Transfer
 from torchpipe.data.workers import WorkerExecutor
 from torchpipe.distributed import ranks
+from torchpipe.distributed.mesh import Mesh
 
 _SAMPLES_PER_JOB = 32  # while preloading or caching
 
@@ -72,6 +74,7 @@ class Settings:
             self.executor = WorkerExecutor(self.workers, self.prefetch)
         elif self.threads:
             self.executor = ThreadExecutor(self.threads, self.prefetch)
+        self.mesh: Mesh | None = None  # that of the latest Loop which has read the Feed in several processes
         self.original: Settings | None = None  # the settings whose stored samples these share
         self.peekable: Peekable | None = None
         self.on_device: Table | None = None  # the whole source, on the Feed's device
@@ -89,6 +92,21 @@ class Settings:
         owner = self.source if isinstance(self.source, DataLoader) else self
         found = [owner.batch_sampler, getattr(owner.batch_sampler, "sampler", None), owner.sampler]
         return [sampler for sampler in found if sampler is not None]
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """This process's data-parallel rank, and the number of those."""
+        size = ranks.world_size()
+        if size == 1:
+            return 0, 1
+        return (ranks.rank(), size) if self.mesh is None else (self.mesh.rank, self.mesh.size)
+
+    @property
+    def is_presharded(self) -> bool:
+        """Whether the source is seen to hold only this rank's shard."""
+        source = self.source.dataset if isinstance(self.source, DataLoader) else self.source
+        is_split = any(map(splits_by_rank, self.samplers)) or any(map(is_split_by_node, with_wrapped(source)))
+        return self.sharded or is_split
 
     def draw_seed(self) -> int:
         return seeding.draw_seed() if self.seed is None else self.seed
@@ -203,6 +221,12 @@ class Settings:
                     paths |= samples.pop()
                 yield from samples
                 bar.update(len(samples))
+
+
+def splits_by_rank(sampler: Any) -> bool:
+    """Whether it is like a DistributedSampler. With one replica of several processes, that gives each all the data."""
+    replicas = getattr(sampler, "num_replicas", None)
+    return hasattr(sampler, "rank") and isinstance(replicas, int) and (replicas > 1 or ranks.world_size() == 1)
 
 
 class _FileRecordingFetcher(Fetcher):

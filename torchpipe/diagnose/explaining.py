@@ -13,7 +13,7 @@ from torchpipe.loop.culprits import Culprits, find_culprits
 from torchpipe.loop.explanation import Explanation, explanation_of
 from torchpipe.loop.loop import Loop
 from torchpipe.utils.errors import NonFiniteError, PipelineError, whole_number
-from torchpipe.utils.gradients import gradients_of, local_values, total_norm
+from torchpipe.utils.gradients import gradients_of, read_norm
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.tracebacks import short_traceback
 
@@ -83,6 +83,7 @@ class _Replay:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._dry_run = DryRun(loop.stages, Probe(), loop.epochs, loop.updates)
+        self._dry_run.runner.data_parallel = loop._runner.data_parallel
         self._runner = self._dry_run.runner
         self._start = loop._runner.start_state
         self._wanted: int | None = None
@@ -136,9 +137,7 @@ class _Replay:
 
     def _dropped(self, update: Update) -> None:
         if self._wanted in (None, update.journal.number):
-            gradients = local_values(gradients_of(update.parameters()))
-            is_finite = not gradients or math.isfinite(total_norm(gradients).item())
-            raise _Reached(update.journal, True, is_spike=all(update.scope.process_group.gather(is_finite)))
+            raise _Reached(update.journal, True, is_spike=math.isfinite(read_norm(gradients_of(update.parameters()))))
 
     def _stepped(self, update: Update) -> None:
         if update.is_due and self._wanted is not None and update.journal.number >= self._wanted:

@@ -40,6 +40,8 @@ def check_devices(devices: Iterable[torch.device]) -> None:
                     'torch.cuda.set_device(int(os.environ["LOCAL_RANK"])). Start no more processes on a machine '
                     "than it has GPUs.",
                 )
+    if len(on_gpus := [device for device in own if device.type == "cuda"]) == 1 and gpus:
+        torch.cuda.set_device(on_gpus[0])  # NCCL's barrier runs there, and a user's own group may have left it at 0
 
 
 def _gpu_id(device: torch.device) -> tuple[str, str]:

@@ -1,94 +1,108 @@
-"""Averaging one update's gradients over the ranks, through DistributedDataParallel."""
+"""Averaging one update's gradients over the data-parallel ranks, in buckets."""
 
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchpipe.core.plan import Plan
-from torchpipe.distributed import placement, ranks
+from torchpipe.distributed import placement
+from torchpipe.distributed.mesh import Mesh
+from torchpipe.utils.devices import is_dense
 from torchpipe.utils.errors import PipelineError
-from torchpipe.utils.modules import has_collectives_in_forward
+from torchpipe.utils.sharding import local_shard
 from torchpipe.utils.state_dicts import is_sharded
-from torchpipe.utils.torch_private import call_after_backward, own_parameters
+from torchpipe.utils.torch_private import backward_pass_id, foreach
+
+BUCKET_BYTES = 25 << 20  # as in DistributedDataParallel
 
 
-class _ReachAllParameters(torch.autograd.Function):
-    """Passes the loss on, and leads backward to every parameter with no gradient, so that DDP waits for none.
+class _Bucket:
+    """One all-reduce: the gradients of some parameters, followed by a flag for each that says whether it has one."""
 
-    DDP's own ``find_unused_parameters`` would cost a second all-reduce for each update.
+    def __init__(self, parameters: list[Tensor], dtype: torch.dtype, mesh: Mesh) -> None:
+        self.parameters = parameters
+        shards = [local_shard(each) for each in parameters]
+        sizes = [each.numel() for each in shards]
+        self._buffer = torch.empty(sum(sizes) + len(sizes), dtype=dtype, device=shards[0].device)
+        *parts, self._flags = self._buffer.split([*sizes, len(sizes)])
+        self._views = [
+            part.as_strided(shard.shape, shard.stride()) if is_dense(shard) else part.view(shard.shape)
+            for part, shard in zip(parts, shards)
+        ]
+        self._size, self._group = mesh.size, mesh.group(mesh.members, self._buffer.device)
+        self.waits_for = len(parameters)
+
+    @torch.no_grad()
+    def start(self) -> None:
+        self._flags.fill_(1)
+        gradients = []
+        for index, (parameter, view) in enumerate(zip(self.parameters, self._views)):
+            if (gradient := parameter.grad) is None:
+                self._flags[index].zero_()
+                gradient = view.zero_()
+            elif gradient.is_sparse:
+                gradient = parameter.grad = gradient.to_dense()
+            gradients.append(local_shard(gradient))
+        foreach("copy_", self._views, gradients)
+        self._work: Any = dist.all_reduce(self._buffer.div_(self._size), group=self._group, async_op=True)
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        """A parameter that no rank has used keeps ``grad=None``. Only a rank that lacks a gradient reads the flags."""
+        self._work.wait()
+        if any(each.grad is None for each in self.parameters):
+            for parameter, is_used in zip(self.parameters, self._flags.tolist()):
+                if is_used and parameter.grad is None:
+                    parameter.grad = torch.empty_like(parameter, dtype=self._buffer.dtype)
+        pairs = [(local_shard(p.grad), view) for p, view in zip(self.parameters, self._views) if p.grad is not None]
+        if pairs:
+            foreach("copy_", *zip(*pairs))
+
+
+class BucketReducer:
+    """Averages once per update. All ranks start the same buckets in the same order, each as soon as it can.
+
+    A bucket starts during the update's last backward pass once earlier updates have shown that to be safe. It is not
+    if the Step has collectives of its own, or if backward calls ``backward``, as GradCache and reentrant
+    checkpointing do. Otherwise, and on a rank that has no loss, the buckets start when the gradients are needed.
     """
 
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, at_end: Callable[[], None], *parameters: Tensor) -> Tensor:
-        ctx.at_end, ctx.count = at_end, len(parameters)
-        return loss.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        # This is the first node to run, so its callback comes before the one in which DDP fills in all gradients.
-        call_after_backward(ctx.at_end)
-        return gradients[0], None, *[None] * ctx.count
-
-
-class _ParameterHolder(nn.Module):
-    """What DistributedDataParallel wraps: the parameters of one update, and a forward that passes the loss on.
-
-    So the user's module stays unwrapped, any of its methods may be called, and a GAN's updates have their own buckets.
-    """
-
-    def __init__(self, parameters: list[Tensor], sparse_layers: list[Any]) -> None:
-        super().__init__()
-        self.sparse_layers = nn.ModuleList(sparse_layers)  # DDP expects a sparse gradient by the layer's type
-        self.sparse = [layer.weight for layer in sparse_layers]
-        self.dense = [parameter for parameter in parameters if not any(parameter is each for each in self.sparse)]
-        for index, parameter in enumerate(self.dense):
-            own_parameters(self)[f"parameter{index}"] = parameter
-        self.unused: list[int] = []
-
-    def forward(self, loss: Tensor) -> Any:
-        for weight in self.sparse:  # DDP insists on a gradient for each, if only an empty one
-            no_rows = torch.zeros(0, dtype=torch.long, device=weight.device)
-            loss = loss + nn.functional.embedding(no_rows, weight, sparse=True).sum().to(loss.device)
-        return _ReachAllParameters.apply(loss, self._note_unused, *self.dense)
-
-    def _note_unused(self) -> None:
-        self.unused = [index for index, parameter in enumerate(self.dense) if parameter.grad is None]
-
-
-class DDPReducer:
-    """Averages once per update, during the backward pass of its last micro-batch.
-
-    A DDP serves one type of device. Parameters on the CPU beside a model on a GPU have their own, which runs after that
-    backward pass, so that all ranks start their collectives in the same order.
-    """
-
-    def __init__(self, parameters: Callable[[], list[Tensor]], plan: Plan, node: int) -> None:
-        self.needs_every_backward = has_collectives_in_forward(plan.scope.module)
+    def __init__(self, parameters: Callable[[], list[Tensor]], plan: Plan, mesh: Mesh) -> None:
         self._parameters = parameters
         self._plan = plan
-        self._node = node
-        self._ddps: list[Any] = []
+        self._mesh = mesh
         self._watched: list[int] = []
-        self._averaged = False
+        self._buckets: list[_Bucket] = []
+        self._sparse: list[Tensor] = []
+        self._sharded: list[Any] = []
+        self._hooks: list[Any] = []
+        self._started = 0
+        self._passes: set[int] | None = None  # the backward passes that have given gradients, inside the last Backward
+        self._is_single_pass: bool | None = None
+        weakref.finalize(self, _remove, self._hooks)
 
-    def _current(self) -> list[Any]:
-        # fully_shard reduces its own parameters' gradients.
-        parameters = [p for p in self._parameters() if p.requires_grad and not is_sharded(p)]
-        if (watched := list(map(id, parameters))) != self._watched:
-            sparse = self._sparse_layers(set(watched))
-            self._watched, self._ddps = watched, []
-            for kind in sorted({p.device.type for p in parameters}, key=lambda kind: (kind == "cpu", kind)):
-                own = [parameter for parameter in parameters if parameter.device.type == kind]
-                holder = _ParameterHolder(own, [layer for layer in sparse if layer.weight.device.type == kind])
-                group = None if placement.backend_for(own[0].device) else ranks.connect()  # NCCL alone has no CPU
-                self._ddps.append(nn.parallel.DistributedDataParallel(holder, init_sync=False, process_group=group))
-                self._settle_buckets(self._ddps[-1], own)
-        return self._ddps
+    def _update_buckets(self) -> None:
+        parameters = [each for each in self._parameters() if each.requires_grad]
+        if (watched := list(map(id, parameters))) == self._watched:
+            return
+        mesh, self._watched = self._mesh, watched
+        self._sharded = list(filter(is_sharded, parameters))
+        # fully_shard averages its own parameters' gradients.
+        parameters = [each for each in parameters if mesh.size > 1 and not mesh.spans(each, mesh.members)]
+        self._sparse = self._sparse_weights(set(map(id, parameters)))
+        dense = [each for each in reversed(parameters) if not any(each is weight for weight in self._sparse)]
+        self._buckets = [_Bucket(members, dtype, mesh) for dtype, members in _in_buckets(dense)]
+        _remove(self._hooks)
+        for bucket in self._buckets if len(self._buckets) > 1 else ():
+            hook = functools.partial(BucketReducer._note_gradient, weakref.proxy(self), bucket)
+            self._hooks += [each.register_post_accumulate_grad_hook(hook) for each in bucket.parameters]
 
-    def _sparse_layers(self, watched: set[int]) -> list[Any]:
+    def _sparse_weights(self, watched: set[int]) -> list[Tensor]:
         layers: list[Any] = [pair for module in self._plan.modules() for pair in module.named_modules()]
         names = {m: name for name, m in layers if getattr(m, "sparse", False) is True and id(m.weight) in watched}
         for layer, name in names.items():
@@ -97,47 +111,73 @@ class DDPReducer:
                     f"The layer {name or type(layer).__name__!r} has sparse gradients, which NCCL cannot average.",
                     'Give it sparse=False, or start the group with torch.distributed.init_process_group("gloo").',
                 )
-        return list(names)
+        return list(dict.fromkeys(layer.weight for layer in names))
 
-    def _settle_buckets(self, ddp: Any, parameters: list[Tensor]) -> None:
-        """DDP lays its buckets out anew after its first backward, which changes how sums round.
+    def before_last_backward(self) -> None:
+        self._update_buckets()
+        self._passes, self._started = set(), 0
+        for bucket in self._buckets:
+            bucket.waits_for = len(bucket.parameters)
 
-        A resumed run must round as an uninterrupted one, so that backward is an empty one, from last layer to first.
-        """
-        kept = [parameter.grad for parameter in parameters]
-        for parameter in parameters:
-            parameter.grad = None
-        nothing = parameters[0].new_zeros((), dtype=torch.float32)
-        with torch.enable_grad():
-            ddp(sum((p.sum().to(nothing) * 0 for p in ddp.module.dense), nothing)).backward()
-        for parameter, gradient in zip(parameters, kept):
-            parameter.grad = gradient
+    def _note_gradient(self, bucket: _Bucket, _: Tensor) -> None:
+        if self._passes is None:
+            return
+        self._passes.add(backward_pass_id())
+        if bucket in self._buckets[: self._started]:
+            raise PipelineError(
+                "A nested call of backward has added to gradients that were being averaged already.",
+                "Nest it from the first update on, or give activation checkpointing use_reentrant=False.",
+            )
+        bucket.waits_for -= 1
+        if self._is_single_pass and len(self._passes) == 1 and not self._plan.scope.process_group.step_communicates:
+            self._start(lambda each: not each.waits_for)
 
-    def watch(self, loss: Tensor, is_last: bool) -> Tensor:
-        """The backward pass of the last micro-batch's loss averages the gradients."""
-        if not is_last or not (ddps := self._current()):
-            return loss
-        self._averaged = True
-        watched: Tensor = ddps[0](loss)
-        return watched
+    def _start(self, is_ready: Callable[[_Bucket], bool]) -> None:
+        while self._started < len(self._buckets) and is_ready(self._buckets[self._started]):
+            self._buckets[self._started].start()
+            self._started += 1
 
     def finish(self) -> None:
-        """Average now, if no backward on this rank did, and leave no gradient where no rank had one."""
-        averaged, self._averaged = self._averaged, False
-        for number, ddp in enumerate(self._ddps if averaged else self._current()):
-            if number or not averaged:
-                with torch.enable_grad():
-                    ddp(next(ddp.parameters()).new_zeros((), dtype=torch.float32)).backward()
-            self._drop_unused(ddp.module)
+        passes, self._passes = self._passes, None
+        if passes is None:
+            self._update_buckets()
+        elif passes:
+            self._is_single_pass = len(passes) == 1 and self._is_single_pass is not False
+        for parameter in self._sharded:  # a norm layer under sequence parallelism has partial sums
+            if parameter.grad is not None and parameter.grad.placements != parameter.placements:
+                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+        self._start(lambda _: True)
+        self._started = 0
+        for bucket in self._buckets:
+            bucket.finish()
+        for weight in self._sparse:
+            self._average_sparse(weight)
 
-    def _drop_unused(self, holder: _ParameterHolder) -> None:
-        """DDP has given unused parameters zero gradients, on which an optimizer would step."""
-        process_group = self._plan.scope.process_group
-        if process_group.all_reduce(self._node, bool(holder.unused)) == [process_group.size]:
-            # Gathering each rank's list would send the square of the ranks, for every update.
-            used = torch.ones(len(holder.dense), dtype=torch.uint8, device="cpu")
-            used[holder.unused] = 0
-            dist.all_reduce(used, dist.ReduceOp.MAX, group=ranks.connect())
-            for parameter, is_used in zip(holder.dense, used.tolist()):
-                if not is_used:
-                    parameter.grad = None
+    def _average_sparse(self, weight: Tensor) -> None:
+        mesh, own = self._mesh, weight.grad
+        if own is None:
+            no_rows = torch.zeros(1, 0, dtype=torch.long, device=weight.device)
+            own = torch.sparse_coo_tensor(no_rows, weight.detach()[:0], weight.shape, check_invariants=False)
+        total = (own if own.is_sparse else own.to_sparse(1)) / mesh.size
+        dist.all_reduce(total, group=mesh.group(mesh.members, weight.device))
+        weight.grad = total if len(total.coalesce().values()) else None
+
+
+def _in_buckets(parameters: list[Tensor]) -> list[tuple[torch.dtype, list[Tensor]]]:
+    """The parameters in lists of one device and one dtype, in the order in which those are complete."""
+    buckets: list[tuple[torch.dtype, list[Tensor]]] = []
+    filling: dict[Any, tuple[int, list[Tensor]]] = {}
+    for parameter in parameters:
+        dtype = getattr(parameter, "grad_dtype", parameter.dtype) or parameter.dtype
+        size, members = filling.pop((parameter.device, dtype), (0, []))
+        members.append(parameter)
+        if (size := size + parameter.nbytes) < BUCKET_BYTES:
+            filling[parameter.device, dtype] = size, members
+        else:
+            buckets.append((dtype, members))
+    return buckets + [(dtype, members) for (_, dtype), (_, members) in filling.items()]
+
+
+def _remove(hooks: list[Any]) -> None:
+    while hooks:
+        hooks.pop().remove()

@@ -1,6 +1,6 @@
 """A fast all-reduce of a few numbers, which gives their sum, minimum and maximum over the ranks.
 
-The ranks exchange item counts and flags a few times per batch. A gloo all-reduce takes about a millisecond however
+The ranks exchange item counts and flags in each batch. A gloo all-reduce takes about a millisecond however
 small it is, as long as a small model's whole step. Plain sockets to rank 0 take a fiftieth of that.
 """
 
@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from torchpipe.distributed import ranks, sockets
 
-ROW_LENGTH = 6
+ROW_LENGTH = 10
 _ROW = struct.Struct(f"<{ROW_LENGTH}d")
 _REPLY = struct.Struct(f"<{3 * ROW_LENGTH}d")
 

@@ -59,26 +59,30 @@ class StepBoundary:
         self.signals = PassSignals()
         self._deadline = math.inf
 
-    def reached(self, plan: Plan, data: Data) -> bool:
+    def reached(self, plan: Plan) -> bool:
         """Do what is due before the next batch is fetched. Returns whether the pass has to stop."""
         scope, checkpointer = plan.scope, self.checkpointer
         run = scope.run
         self.signals.phase = "resting"
-        now = time.monotonic()
-        signal, timer_is_due = self.signals.caught, now >= checkpointer.next_time
-        if scope.process_group.size > 1:
-            signal, timer_is_due = scope.process_group.sync_step(data, signal, timer_is_due)
-        if now >= self.outputs.next_refresh:
+        if time.monotonic() >= self.outputs.next_refresh:
             self.outputs.refresh()
             if plan.guard is not None and plan.guard.has_failed():
                 run.stopping = True  # all processes then end the pass, and raise
-        if run.diverged:
+        if scope.process_group.size > 1:
+            signal, timer_is_due, is_stopping = scope.process_group.sync_step()
+        else:
+            (signal, timer_is_due), is_stopping = self.alarms(), run.stopping
+        if is_stopping and run.diverged:
             return True
         if signal and (not _gradients_differ(plan) or self._is_overdue(scope)):
             self.interrupt(signal, scope)
         if (timer_is_due or run.step >= checkpointer.next_step) and scope.training and not _gradients_differ(plan):
             checkpointer.save()
-        return run.stopping and not plan.is_accumulating
+        return is_stopping and not plan.is_accumulating
+
+    def alarms(self) -> tuple[int, bool]:
+        """The signal that this process has caught, and whether its clock says that a checkpoint is due."""
+        return self.signals.caught, time.monotonic() >= self.checkpointer.next_time
 
     def _is_overdue(self, scope: Scope) -> bool:
         self._deadline = min(self._deadline, time.monotonic() + ACCUMULATION_SECONDS)
@@ -95,7 +99,7 @@ class StepBoundary:
             self.signals.phase = "resting"
             if not (signal := self.signals.caught):
                 raise
-        if signal := max(scope.process_group.gather(signal)):
+        if signal := scope.process_group.largest(signal):
             self.interrupt(signal)
         return scope.process_group.batches(batches)
 
@@ -121,7 +125,7 @@ class StepBoundary:
 
 def _gradients_differ(plan: Plan) -> bool:
     """Inside an accumulation each process has its own gradients, and an exact checkpoint would have to hold all."""
-    return plan.scope.process_group.size > 1 and plan.is_accumulating
+    return plan.scope.process_group.data_size > 1 and plan.is_accumulating
 
 
 class Pass:
@@ -172,6 +176,7 @@ class Pass:
         tokens: Any = 0
         started = time.monotonic()
         with mode.entered():
+            scope.process_group.begin_pass(self.data, self.boundary.alarms)
             for batch, count in self._batches():
                 count = samples_in(batch, count)
                 samples += count
@@ -194,7 +199,7 @@ class Pass:
             summary = plan.end_pass()
             if not (self.wraps or self.is_cut):
                 self.data.advance()  # only now, so that an error in ending the pass does not repeat its batches
-        scope.process_group.share_summary(summary)
+            scope.process_group.end_pass(summary, self.is_cut)
         if self.is_cut:  # if the run is continued, the pass resumes here
             scope.batch = finished
             scope.summary = dict(summary)
@@ -208,7 +213,7 @@ class Pass:
         batches = None
         just_wrapped = False
         while limit is None or scope.batch < limit:
-            if boundary.reached(self.plan, data):
+            if boundary.reached(self.plan):
                 return
             has_all_updates = self.counts_updates and scope.run.has_all_updates
             if has_all_updates and (self.wraps or not scope.process_group.is_out_of_data(data)):

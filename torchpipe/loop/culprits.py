@@ -54,7 +54,9 @@ class Culprits(NamedTuple):
 def find_culprits(journal: Journal, is_spike: bool) -> Culprits | None:
     """Halve the micro-batches of an update, on the present weights. None if they cannot run again in one process."""
     scope = journal.update.scope
-    if has_collectives_in_forward(scope.module) or not any(each.inputs for each in journal.micro_batches):
+    if scope.process_group.step_communicates or has_collectives_in_forward(scope.module):
+        return None
+    if not any(each.inputs for each in journal.micro_batches):
         return None
     search = _Search(journal)
     with search.without_a_trace():

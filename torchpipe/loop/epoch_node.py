@@ -99,6 +99,7 @@ class EpochNode(PassNode[EpochSettings]):
         """Put the module on its device, and choose the backend."""
         scope = self.plan.scope
         self.plan.move()
+        self.cursor.join(scope.run.mesh)
         self.scope.module = scope.module
         self.scope.device = scope.device
         if self.op.compile and not self._probe.wants_eager and scope.backend is None:
@@ -145,6 +146,9 @@ class EpochNode(PassNode[EpochSettings]):
         self._failed_at = self._undo = None
         if scope.run.is_recoverable and self.plan.trains and scope.training:
             self._undo = BatchUndo(self.plan, self.cursor.state_dict, self._mark_variables)
+        if scope.process_group.size > 1:
+            reaches_the_end = limit is None and scope.update_limit is None
+            scope.process_group.will_pad = reaches_the_end and self.cursor.is_uneven()
         options = limit, self.op.size, counts_updates, self._undo, self._unread
         return Pass(self.plan, self.data, self._boundary, *options).run(self.mode)
 
@@ -190,7 +194,7 @@ class EpochNode(PassNode[EpochSettings]):
             **(self._failed_at or {"data": self.cursor.state_dict(), "unread": self._unread[0]}),
             "repeats before": (scope.repeats_before, len(self.plan.nodes)),
             "slices": [None if each.automatic is None else each.automatic.state_dict() for each in self._sliced],
-            "buffers": scope.process_group.state_dict() if scope.process_group.size > 1 else None,
+            **scope.process_group.state_dict(),
             "capture": None if scope.backend is None else scope.backend.state_dict(),
         }
 
@@ -199,7 +203,7 @@ class EpochNode(PassNode[EpochSettings]):
         self.cursor.load_state_dict(state["data"])
         self._load_pass(state)
         # One process has read these batches. Several read that many times as fast.
-        self._unread[0] = state.get("unread", 0) // self.plan.scope.process_group.size
+        self._unread[0] = state.get("unread", 0) // self.plan.scope.process_group.data_size
         failed, nodes = state.get("repeats before", (0, 0))
         self.plan.scope.repeats_before = failed if nodes == len(self.plan.nodes) else 0
 
@@ -217,7 +221,7 @@ class EpochNode(PassNode[EpochSettings]):
         self._weighs_by_size = state["weighs_by_size"]
         scope.summary = dict(state["summary"])
         self.mode.rng_states = state["generators"]
-        scope.process_group.load_state_dict(state["buffers"])
+        scope.process_group.load_state_dict(state)
         if state["capture"] is not None and scope.backend is not None:
             scope.backend.load_state_dict(state["capture"])
 

@@ -42,6 +42,8 @@ class Loop:
         hparams: Hyperparameters, for the loggers and the run folder: a mapping, a dataclass, a pydantic model or an
             ``argparse.Namespace``.
         progress: Whether to show progress.
+        data_parallel: The ``DeviceMesh`` whose ranks get different batches. The other ranks share a batch and its
+            random numbers. None works it out from how the parameters are sharded.
 
     Attributes:
         history: Every number logged so far.
@@ -63,7 +65,10 @@ class Loop:
         loggers: Iterable[Any] = (),
         hparams: Any = None,
         progress: bool = True,
+        data_parallel: Any = None,
     ) -> None:
+        if data_parallel is not None and not hasattr(data_parallel, "get_group"):
+            raise PipelineError(f'data_parallel= takes a DeviceMesh, such as mesh["dp"], not {data_parallel!r}.')
         if any(isinstance(stage, (int, list, tuple)) for stage in stages):
             raise PipelineError("Loop takes its stages one by one, and the rest by name: Loop(*stages, epochs=10).")
         self.epochs = _limit("epochs", epochs)
@@ -74,11 +79,12 @@ class Loop:
         self._loggers = [
             GuardedLogger(as_logger(each)) for each in (loggers if isinstance(loggers, Iterable) else [loggers])
         ]
-        self._build(stages)
+        self._build(stages, data_parallel)
 
-    def _build(self, stages: Iterable[Operand]) -> None:
+    def _build(self, stages: Iterable[Operand], data_parallel: Any) -> None:
         self._stages = tuple(map(as_operator, stages))
         self._runner = Runner(self._stages)
+        self._runner.data_parallel = data_parallel
         self._runner.snapshot.hparams = self.hparams
         self._settings = RecordedSettings()
         self._disk = OnDisk(self._runner, self._settings)
@@ -211,7 +217,7 @@ class Loop:
         stages = [as_operator(editor.replace(stage, as_operator(new))) for stage in self.stages]
         editor.require_match(self)
         twin = copy.copy(self)
-        twin._build(stage for stage in stages if stage.__parts__())
+        twin._build((stage for stage in stages if stage.__parts__()), self._runner.data_parallel)
         return twin
 
     def without(self, target: Operand) -> Self:

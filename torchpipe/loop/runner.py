@@ -7,15 +7,19 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from torch import nn
+
 from torchpipe.core import lint
 from torchpipe.core.context import Run, Scope
 from torchpipe.core.frequency import Frequency
 from torchpipe.core.held_objects import modules_of
 from torchpipe.core.node import SKIP, Node, Operator, Role
 from torchpipe.core.plan import Plan, Probe
+from torchpipe.core.process_group import ProcessGroup
 from torchpipe.data.classes import check_class_numbers
-from torchpipe.distributed import ranks
-from torchpipe.distributed.multi_process import process_group_for
+from torchpipe.distributed import ranks, replicas
+from torchpipe.distributed.mesh import mesh_for
+from torchpipe.distributed.multi_process import MultiProcess
 from torchpipe.distributed.placement import check_devices
 from torchpipe.loop.batch_loop import StepBoundary
 from torchpipe.loop.checkpointer import Checkpointer
@@ -27,10 +31,11 @@ from torchpipe.loop.unused_objects import UnusedObjects
 from torchpipe.optim.learning_rates import LearningRates
 from torchpipe.report.history import Recorder
 from torchpipe.report.outputs import Outputs
+from torchpipe.state import search
 from torchpipe.state.loading import CheckpointLoader
 from torchpipe.state.snapshot import Snapshot
 from torchpipe.storage.run_files import RunFiles
-from torchpipe.utils import rng_state
+from torchpipe.utils import launcher, rng_state
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.errors import CheckpointError, NonFiniteError, PipelineError, WriteFailed, warn
 from torchpipe.utils.modules import parameters_of
@@ -44,6 +49,7 @@ class Runner:
     """The engine behind a Loop, ``epoch.run()`` and dry runs.
 
     Attributes:
+        data_parallel: The DeviceMesh that the Loop was given.
         output: What the latest stage returned.
         explanation: That of the latest NonFiniteError.
         start_state: The state before the first batch, which ``tp.explain`` needs if updates may be dropped.
@@ -82,6 +88,7 @@ class Runner:
         self.snapshot.extras |= {"journal": self.replay_log, "recovery": self.recovery, "rates": rates}
         for epoch in self.epochs.values():
             epoch.connect(self.boundary, self.probe, functools.partial(_mark_variables, self.snapshot))
+        self.data_parallel: Any = None
         self.output: Any = SKIP
         self.explanation: Any = None
         self.start_state: dict[str, Any] | None = None
@@ -104,8 +111,8 @@ class Runner:
     def ready(self) -> None:
         """Choose the process groups and backends, move the modules, and give each node its state."""
         has_new_world_size = self._world_size != ranks.world_size()
-        for plan in self.plans if has_new_world_size else ():
-            plan.join(process_group_for(plan))
+        if has_new_world_size:
+            self._join_processes()
         for epoch in self.epochs.values():
             epoch.move()
         for stage in (stage for stage in self.stages if stage not in self.epochs):
@@ -119,6 +126,19 @@ class Runner:
         if has_new_world_size:
             self._broadcast_weights()
         self._note_schedulers()
+
+    def _join_processes(self) -> None:
+        mesh = None
+        if ranks.world_size() > 1:
+            held = [each for plan in self.plans for each in plan.modules()]
+            reached = [each for *_, each in search.walk(self.snapshot.nodes, search.roots_of, search.parts_with_state)]
+            replicas.check_no_pipeline(reached)
+            mesh = mesh_for([*held, *(each for each in reached if isinstance(each, nn.Module))], self.data_parallel)
+        elif not ranks.is_connected():
+            launcher.check_tasks_are_joined()
+        self.run.mesh = mesh
+        for plan in self.plans:
+            plan.join(ProcessGroup() if mesh is None else MultiProcess(plan, mesh))
 
     def _start(self) -> None:
         self._find_objects()
@@ -143,7 +163,9 @@ class Runner:
         self.snapshot.objects.find(self.snapshot.nodes)
 
     def _broadcast_weights(self) -> None:
-        self.stages[0].scope.process_group.broadcast(self.snapshot.objects.tensors(self.run.modules))
+        if self.run.mesh is not None:
+            objects = self.snapshot.objects
+            replicas.broadcast_weights(self.run.mesh, objects.tensors(self.run.modules), objects.found_tensors())
 
     def _note_schedulers(self) -> None:
         self.snapshot.schedules = LearningRates(self.snapshot.objects, self.snapshot.nodes).scheduler_classes()

@@ -25,6 +25,7 @@ from torchpipe.utils.devices import is_free_to_read, widest_float
 from torchpipe.utils.errors import PipelineError, whole_number
 from torchpipe.utils.nested import detach, map_tensors, snapshot
 from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.sharding import on_cpu, whole
 from torchpipe.utils.state_dicts import has_state
 
 
@@ -137,17 +138,19 @@ class AccumulatorNode(Node[A]):
     @property
     def _is_sharded(self) -> bool:
         """Whether each process gets different inputs here."""
-        return self.scope.process_group.size > 1 and not self.is_reduced
+        return self.scope.process_group.data_size > 1 and not self.is_reduced
 
     def _add(self, data: Any) -> Any:
         scope = current.get() or self.scope
-        if scope.in_closure or (self.traits.uses_collectives and not barrier(self)):
+        if scope.in_closure:
             return SKIP
         if self._droppable and not self._droppable[0].accumulation.is_open:
             self._before_update = None
         elif self._droppable and self._before_update is None:
             scope.flush()
             self._before_update = snapshot(self.state_dict())
+        if scope.process_group.step_communicates:
+            data = map_tensors(whole, detach(data))
         if not (scope.is_padding or scope.is_dropped or self.number < scope.repeats_before):
             data = (data.detach() if data.requires_grad else data) if type(data) is Tensor else detach(data)
             if scope.queue is None:
@@ -155,7 +158,7 @@ class AccumulatorNode(Node[A]):
             else:
                 self._add_through_queue(scope, data)
             self.is_filled = True
-        if self.every is None:
+        if self.every is None or (self.traits.uses_collectives and not barrier(self)):
             return SKIP
         self.count += 1
         return self.end_pass() if self.count >= self.every else SKIP
@@ -173,11 +176,11 @@ class AccumulatorNode(Node[A]):
     def end_pass(self) -> Any:
         self.scope.flush()
         self._before_update = None
-        whole = self.own if self.is_filled else None
+        total = self.own if self.is_filled else None
         if self._is_sharded:
-            own = map_tensors(lambda tensor: tensor.cpu(), self.state_dict())
-            whole = self._merged(self.scope.process_group.gather(own))
-        result = SKIP if whole is None else whole.calculate()
+            own = map_tensors(on_cpu, self.state_dict())
+            total = self._merged(self.scope.process_group.gather(own))
+        result = SKIP if total is None else total.calculate()
         self.is_filled = False
         self.count = 0
         self.own.reset()
@@ -195,9 +198,9 @@ class AccumulatorNode(Node[A]):
         self.count = state["count"]
         self._before_update = state.get("before update") if of_all_ranks is None else None
         if of_all_ranks is not None and not self.is_reduced:
-            whole = self._merged(of_all_ranks) if self.scope.rank == 0 else None
-            self.own = self._blank() if whole is None else whole
-            self.is_filled = whole is not None
+            total = self._merged(of_all_ranks) if self.scope.process_group.data_rank == 0 else None
+            self.own = self._blank() if total is None else total
+            self.is_filled = total is not None
 
     def _blank(self) -> A:
         copy = shallow_copy(self.op)

@@ -243,6 +243,7 @@ class StopAfter(Operation):
 
     def __make_node__(self) -> Node[Any]:
         node = Node(self)
+        node.may_stop = True
         node.free_arguments = ("seconds",)
         return node
 
@@ -268,6 +269,11 @@ def _is_finite(value: Any) -> bool:
     if isinstance(value, Tensor):
         return bool(value.isfinite().all())
     return not hasattr(value, "__float__") or bool(torch.as_tensor(value, dtype=torch.float64).isfinite().all())
+
+    def __make_node__(self) -> Node[Any]:
+        node = Node(self)
+        node.may_stop = True
+        return node
 
 
 class Unfreeze(Stateful):

@@ -20,6 +20,7 @@ from torchpipe.storage.run_files import RunFiles
 from torchpipe.utils.errors import PipelineError, one_of, warn, whole_number
 from torchpipe.utils.modules import plain_weights, tie
 from torchpipe.utils.nested import map_tensors
+from torchpipe.utils.sharding import on_cpu
 from torchpipe.utils.state_dicts import is_sharded
 
 
@@ -157,7 +158,7 @@ class SaveNode(CallbackNode):
         saves_frozen = save.save_frozen and (shared.saves_frozen or not shared.in_folder(save.path))
         frozen = {} if saves_frozen else shared.frozen.unchanged(save.module, weights)
         # Gathering a sharded tensor needs all ranks, although only rank 0 writes.
-        weights = map_tensors(_whole_on_cpu, {key: value for key, value in weights.items() if key not in frozen})
+        weights = map_tensors(on_cpu, {key: value for key, value in weights.items() if key not in frozen})
         if self._writes() and not context().trial:
             try:
                 self._files.write(tie(weights, save.module), frozen, before, after)
@@ -194,7 +195,3 @@ def _mirrored_file(url: str) -> Path:
     if "://" not in folder:
         raise PipelineError(f"{url} is a folder, and the weights need a file name.", f"Write {url + '/best.pt'!r}.")
     return mirror_of(folder) / name
-
-
-def _whole_on_cpu(tensor: Any) -> Any:
-    return (tensor.full_tensor() if is_sharded(tensor) else tensor).cpu()

@@ -20,10 +20,11 @@ from torchpipe.state.rollback import Rollback
 from torchpipe.utils import rng_state
 from torchpipe.utils.devices import widest_float
 from torchpipe.utils.errors import PipelineError, whole_number
+from torchpipe.utils.gradients import whole_norm
 from torchpipe.utils.modules import eagerly, has_collectives_in_forward, hooked, layer_paths, overlap, parameters_of
 from torchpipe.utils.nested import map_tensors, tensors
 from torchpipe.utils.reprs import short_repr
-from torchpipe.utils.state_dicts import is_sharded
+from torchpipe.utils.sharding import whole
 from torchpipe.utils.torch_private import is_compiled, is_in_function_transform
 
 
@@ -172,7 +173,7 @@ class _UpdateObserver:
         output = next((each for each in tensors(outputs) if each.is_floating_point()), None)
         if output is None or output.is_nested or output.layout is not torch.strided or not output.numel():
             return
-        values = _whole(output.detach()).to(torch.promote_types(output.dtype, torch.float32))
+        values = whole(output.detach()).to(torch.promote_types(output.dtype, torch.float32))
         variance, mean = torch.stack(torch.var_mean(values, correction=0)).to(widest_float(values.device))
         moments = torch.stack([torch.ones_like(mean), mean, variance + mean**2]) * values.numel()
         self.moments[name] = moments + self.moments[name].to(moments) if name in self.moments else moments
@@ -243,12 +244,4 @@ def _own_parameters(layer: Any) -> list[Tensor]:
 
 
 def _norm(parts: list[Tensor]) -> Tensor:
-    dense = (part.coalesce().values() if part.is_sparse else part for part in parts)
-    return _whole(
-        torch.nn.utils.get_total_norm([each.to(torch.promote_types(each.dtype, torch.float32)) for each in dense])
-    )
-
-
-def _whole(tensor: Any) -> Tensor:
-    whole: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
-    return whole
+    return whole_norm([each.to(torch.promote_types(each.dtype, torch.float32)) for each in parts])

@@ -13,8 +13,9 @@ from torchpipe.core.protocols import Call
 from torchpipe.core.traits import Traits
 from torchpipe.utils.batch_slices import parts_of
 from torchpipe.utils.errors import PipelineError
-from torchpipe.utils.nested import map_tensors, rebuild
+from torchpipe.utils.nested import detach, map_tensors, rebuild
 from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.sharding import on_cpu
 
 
 class WholeBatch(Operation):
@@ -51,12 +52,13 @@ class WholeBatch(Operation):
         if scope.process_group.size > 1:
             if not barrier(node):
                 return SKIP
-            on_cpu = map_tensors(lambda tensor: tensor.detach().cpu(), data)
-            of_ranks = dict(enumerate(scope.process_group.gather((scope.samples, on_cpu))))
+            of_ranks = dict(enumerate(scope.process_group.gather((scope.samples, map_tensors(on_cpu, detach(data))))))
             with_data = {rank: pair for rank, pair in of_ranks.items() if pair[0]}  # the others run padding
             sizes = [size for size, _ in with_data.values()]
             own = map_tensors(lambda tensor: _with_gradient_times(len(sizes), tensor), data)
-            data = _joined(data, [own if rank == scope.rank else rows for rank, (_, rows) in with_data.items()])
+            data = _joined(
+                data, [own if rank == scope.process_group.data_rank else rows for rank, (_, rows) in with_data.items()]
+            )
         loss = self.fn(data)
         if isinstance(loss, Tensor):  # each process has the same loss, so all get the same weight
             scope.note_item_count(loss, ItemCount(sum(sizes) / len(sizes)))

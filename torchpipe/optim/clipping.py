@@ -13,7 +13,8 @@ from torchpipe.core.traits import Traits
 from torchpipe.optim.per_update import PerUpdate, PerUpdateNode
 from torchpipe.utils.devices import is_free_to_read
 from torchpipe.utils.errors import PipelineError
-from torchpipe.utils.gradients import gradients_of, total_norm
+from torchpipe.utils.gradients import gradients_of, multiply, total_norm, whole_norm
+from torchpipe.utils.sharding import local_shard
 from torchpipe.utils.state_dicts import is_sharded
 from torchpipe.utils.torch_private import foreach
 
@@ -33,10 +34,19 @@ class ClipGrad(PerUpdate):
     def op(self, parameters: list[Tensor]) -> None:
         """Clip the gradients of ``parameters``."""
         parameters = [parameter for parameter in parameters if parameter.grad is not None]
+        if any(map(is_sharded, parameters)):
+            return self._clip_shards(gradients_of(parameters))
         if self.value is not None and parameters:
             torch.nn.utils.clip_grad_value_(parameters, self.value)
         if self.norm is not None and parameters and not self._clips_on_host(gradients_of(parameters), self.norm):
             torch.nn.utils.clip_grad_norm_(parameters, self.norm)
+
+    def _clip_shards(self, gradients: list[Tensor]) -> None:
+        """torch's functions refuse a mix of plain tensors and DTensors, and DTensors on different meshes."""
+        for shard in () if self.value is None else map(local_shard, gradients):
+            shard.clamp_(-self.value, self.value)  # type: ignore[operator]
+        if self.norm is not None:
+            multiply(gradients, (self.norm / (whole_norm(gradients) + 1e-6)).clamp(max=1.0))
 
     def _clips_on_host(self, gradients: list[Tensor], limit: float) -> bool:
         """On the CPU the norm can be read for nothing. That gives torch's bits, and most often spares the product."""
@@ -77,12 +87,10 @@ class GradNorm(PerUpdate):
 
     def op(self, parameters: list[Tensor]) -> None:
         """Log the norm of the gradients of ``parameters``."""
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        norm: Any = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
         scope = running_scope()
         if scope is not None and scope.may_drop_updates:  # an infinite norm is then no cause for a warning
             scope.run.metrics_buffer.warned.add(f"{scope.name}/{self.name}")
-        context().log(self.name, norm.full_tensor() if is_sharded(norm) else norm)
+        context().log(self.name, whole_norm(gradients_of(parameters)))
 
     def __make_node__(self) -> Node[Any]:
         node = PerUpdateNode(self, Role.PRE_STEP)

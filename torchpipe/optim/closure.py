@@ -73,5 +73,5 @@ def _total(optimize: UpdateNode[Any], losses: list[Tensor]) -> Tensor:
     fraction = 1.0 if update.counted_fraction is None else float(update.counted_fraction)
     if update.items and fraction:
         for value in values:
-            own += float(value) * fraction / update.divisor() / process_group.size
+            own += float(value) * fraction / update.divisor() / process_group.data_size
     return torch.tensor(process_group.all_reduce(optimize.number, own), dtype=values[0].dtype).squeeze()

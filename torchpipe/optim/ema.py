@@ -22,6 +22,8 @@ from torchpipe.utils.modules import (
     unwrap,
 )
 from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.sharding import copy_of_sharded, local_shard, reshard, sharded_like
+from torchpipe.utils.state_dicts import is_sharded
 from torchpipe.utils.torch_private import foreach
 
 _Pairs = list[tuple[Tensor, Tensor]]
@@ -69,7 +71,7 @@ class EMA(PerUpdate):
             raise PipelineError("EMA cannot copy a lazy module yet.", "Run one batch through it first.")
         self.decay = decay
         self._subject = unwrap(module)
-        self.module = deep_copy(self._subject)
+        self.module = copy_of_sharded(self._subject, deep_copy)
         self.module.eval()  # an override of train() may return nothing
         self.module.requires_grad_(False)
         # This belongs to the average, which all nodes share. `wide` has float32 averages of 16-bit parameters, in
@@ -119,14 +121,20 @@ class EMA(PerUpdate):
         copies, originals = [], []
         for index, (average, source) in enumerate(pairs):
             if average.dtype in (torch.float16, torch.bfloat16):
-                exact = shared["wide"][index] = shared["wide"].get(index, average).to(average.device, torch.float32)
+                exact = sharded_like(shared["wide"].get(index, average), average)
+                exact = shared["wide"][index] = exact.to(average.device, torch.float32)
                 copies.append(average)
                 originals.append(exact)
                 average = exact
             is_averaged = average.is_floating_point() or average.is_complex()
             (averages if is_averaged else copies).append(average)
             (sources if is_averaged else originals).append(source)
-        lists = averages, sources, copies + [own for own, _ in buffers], originals + [theirs for _, theirs in buffers]
+        copies += [own for own, _ in buffers]
+        originals += [theirs for _, theirs in buffers]
+        if any(map(is_sharded, averages)):
+            for each in (averages, sources, copies, originals):
+                each[:] = map(local_shard, each)
+        lists = averages, sources, copies, originals
         if update is None:
             _average(*lists, None, 1 - decay)
             self._count_step()
@@ -142,6 +150,7 @@ class EMA(PerUpdate):
         members, pairs, buffers = getattr(node, "found", (None, [], []))
         is_stale = members is None or members.have_changed() or any(a.shape != b.shape for a, b in buffers)
         if is_stale or any(average.device != source.device for average, source in pairs[:1]):
+            reshard([self.module, self._subject])
             self._follow_device()
             pairs, buffers = self._find_pairs()
             if node is not None:
@@ -190,4 +199,5 @@ def _average(
 
 def _first_values(module: nn.Module) -> list[Any]:
     """A few values of each parameter: enough to see that the weights have changed."""
-    return [parameter.detach().flatten()[:4].tolist() for parameter in module.parameters() if not parameter.is_meta]
+    reshard([module])
+    return [local_shard(each).detach().flatten()[:4].tolist() for each in module.parameters() if not each.is_meta]

@@ -171,7 +171,7 @@ class _BackwardNode(LossNode[Backward]):
             self._step.summed_gradients = None
             if update.items > 0:
                 summed.deposit()
-        elif update.items > 0 or (update.reducer is not None and update.reducer.needs_every_backward):
+        elif update.items > 0 or self.scope.is_padding or self.scope.process_group.step_communicates:
             loss = value if backend is None else backend.loss_to_differentiate(self.number, value)
             if loss is not None or value is None:
                 self._backward(self._weighted(loss), is_last)
@@ -203,10 +203,10 @@ class _BackwardNode(LossNode[Backward]):
             names = (function.name() for function in autograd_nodes([loss]))
             self._has_reentrant_checkpoint = "CheckpointFunctionBackward" in names
         try:
-            if any(map(is_sharded, own)):  # the graph holds the copies that fully_shard has gathered
-                self._call_backward(loss, is_last, inputs=None)
-            elif self._has_reentrant_checkpoint:  # reentrant activation checkpointing refuses `inputs`
-                with _gradients_preserved(set(parameters_of(*self.scope.run.modules)).difference(own)):
+            # Reentrant activation checkpointing refuses `inputs`, and fully_shard's graph holds gathered copies.
+            if self._has_reentrant_checkpoint or any(map(is_sharded, own)):
+                run = self.scope.run
+                with _gradients_preserved(set(parameters_of(*run.modules, *run.optimizers)).difference(own)):
                     self._call_backward(loss, is_last, inputs=None)
             else:
                 self._call_backward(loss, is_last, inputs=own)
@@ -218,8 +218,8 @@ class _BackwardNode(LossNode[Backward]):
     def _call_backward(self, loss: Tensor, is_last: bool, inputs: list[Tensor] | None) -> None:
         op, reducer = self.live, self.updates[0].reducer
         self.scope.flush()
-        if reducer is not None:
-            loss = reducer.watch(loss, is_last)
+        if reducer is not None and is_last:
+            reducer.before_last_backward()
         loss.backward(op.gradient, self.retains_graph or op.create_graph, op.create_graph, inputs)
 
     def end_pass(self) -> Any:

@@ -105,7 +105,7 @@ class OptimizeNode(UpdateNode[Optimize]):
         self.has_own_closure = self._has_stepped = callable(op.closure)
         self._is_lbfgs = isinstance(op.optimizer, torch.optim.LBFGS)
         uses_closure = bool(op.closure) or (self._is_lbfgs and op.closure is None)
-        self._makes_closure = uses_closure and not self.has_own_closure
+        self._makes_closure = self.needs_loss = uses_closure and not self.has_own_closure
         self._may_see_new_tensors = False
         self._may_see_other_gradients = True  # than those whose norm clipping has read
 

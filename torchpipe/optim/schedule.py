@@ -208,7 +208,8 @@ class ScheduleNode(UpdateNode[Schedule]):
         return None if self.planned is None else self.planned + self.progress.surplus
 
     def check(self) -> None:
-        self.traits = self.traits.replace(uses_collectives=self.op.use_data and not self.is_reduced)
+        self.needs_loss = self.op.use_data and not self.is_reduced
+        self.traits = self.traits.replace(uses_collectives=self.needs_loss)
         self._check_gets_a_value(self.scheduler)
 
     def _check_gets_a_value(self, scheduler: Any) -> None:

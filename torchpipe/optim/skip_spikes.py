@@ -83,11 +83,12 @@ class SkipSpikes(PerUpdate):
 
 
 def _norm(gradients: list[Tensor]) -> float:
-    """Sharded gradients and plain ones cannot be stacked, so each kind has its own norm first."""
+    """Gradients on different meshes, or on none, cannot be stacked. So those of each mesh have their own norm first."""
     dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
     total = 0.0
-    for kind in dict.fromkeys(map(type, dense)):
-        own = [each.float() if each.dtype is torch.float16 else each for each in dense if type(each) is kind]
+    meshes = [getattr(each, "device_mesh", None) for each in dense]
+    for mesh in dict.fromkeys(meshes):
+        own = [each.float() if each.dtype is torch.float16 else each for each, its in zip(dense, meshes) if its == mesh]
         norm: Any = torch.nn.utils.get_total_norm(own)
         total = math.hypot(total, float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm))
     return total

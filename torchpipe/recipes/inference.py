@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Generator, Iterator
 from typing import Any, Literal
 
+import torch
 from torch import nn
 
 from torchpipe.accumulators import Collect
@@ -14,6 +15,7 @@ from torchpipe.core.operation import Operation
 from torchpipe.data.cursor import Cursor
 from torchpipe.data.order import in_dataset_order
 from torchpipe.distributed import ranks
+from torchpipe.distributed.mesh import mesh_for
 from torchpipe.flow import Split, To
 from torchpipe.loop.epoch import Epoch
 from torchpipe.ops.steps import Precision
@@ -22,7 +24,9 @@ from torchpipe.recipes.parts import AnyStep, Collate, Criteria, Metrics, Size
 from torchpipe.recipes.steps import Supervised
 from torchpipe.slicing.sliced_step import checked_micro_batch, slice_steps
 from torchpipe.utils.devices import Device, named_roots
-from torchpipe.utils.modules import evaluating
+from torchpipe.utils.modules import evaluating, has_collectives_in_forward
+from torchpipe.utils.nested import map_tensors, to_device
+from torchpipe.utils.sharding import on_cpu, reshard
 from torchpipe.utils.tracebacks import short_traceback
 
 
@@ -114,16 +118,29 @@ def _run_epoch(chain: Operation, module: nn.Module, batches: Any, **options: Any
 
 def _stream_outputs(calls: DirectCalls, module: nn.Module, cursor: Cursor) -> Generator[Any, None, None]:
     """Yield each batch's outputs. Batches are sharded round-robin, so gathering one per rank keeps the data's order."""
+    mesh = mesh_for(list(named_roots(module).values())) if ranks.world_size() > 1 else None
+    cursor.join(mesh)
+    needs_all_ranks = mesh is not None and has_collectives_in_forward(module)
     try:
         batches = cursor.open()
         while True:
-            local = [calls.call(module, batch) for batch, _ in itertools.islice(batches, 1)]
-            outputs = [output for of_rank in ranks.gather(local) for output in of_rank]
+            own = [batch for batch, _ in itertools.islice(batches, 1)]
+            padding = _padding(own) if needs_all_ranks else []
+            local = [calls.call(module, batch) for batch in own or padding][: len(own)]
+            of_ranks = ranks.gather(map_tensors(on_cpu, local) if needs_all_ranks else local)
+            outputs = [output for rank in (mesh.leaders if mesh else [0]) for output in of_ranks[rank]]
             if not outputs:
                 return
             yield from outputs
     finally:
         cursor.release()
+        reshard(named_roots(module).values() if needs_all_ranks else ())
+
+
+def _padding(own: list[Any]) -> list[Any]:
+    """Another rank's batch, in a list, if only some ranks have one."""
+    counts = ranks.gather(len(own))
+    return ranks.share(to_device(own, torch.device("cpu")), counts.index(1)) if 0 < sum(counts) < len(counts) else []
 
 
 def _each_in_eval_mode(outputs: Generator[Any, None, None], module: nn.Module) -> Iterator[Any]:

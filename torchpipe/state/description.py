@@ -24,7 +24,6 @@ from torch.jit import ScriptModule
 from torchpipe.core.held_objects import objects_of
 from torchpipe.core.loss_path import is_step
 from torchpipe.core.node import Node
-from torchpipe.distributed import ranks
 from torchpipe.state import reach
 from torchpipe.state.edits import Edits
 from torchpipe.state.entries import full_name, is_pass, log_served_by, numbered
@@ -212,7 +211,8 @@ def _reader_of_arguments(node: Node[Any]) -> Callable[[], dict[str, Any]]:
     names = argument_names(type(node.op)).union(vars(node.op).get(ARGUMENTS, ()) if node.traits.is_opaque else ())
     names = names.difference(_NOT_OF_OPERATORS, ["n"] if node.traits.counts_inputs else [])
     # With another world size, another batch size may well be the same run, so the two are not compared.
-    size_key = "batch_size" if ranks.world_size() == 1 else f"batch_size on each of {ranks.world_size()} processes"
+    processes = node.scope.process_group.data_size
+    size_key = "batch_size" if processes == 1 else f"batch_size on each of {processes} processes"
     batch_size = {size_key: node.cursor.batch_size} if is_pass(node) else {}
     secrets: dict[str, Any] = {}
 
@@ -238,7 +238,8 @@ def _of_module(module: Any) -> dict[str, Any]:
 
 def _of_layer(layer: nn.Module, with_mode: bool) -> Iterator[tuple[str, Any]]:
     # Sharding and parametrizations give a layer a subclass of its class.
-    kind = next(base for base in type(layer).__mro__ if "forward" in vars(base))
+    bases = (base for base in type(layer).__mro__ if not hasattr(base, "set_requires_gradient_sync"))
+    kind = next(base for base in bases if "forward" in vars(base))
     yield TYPE, getattr(layer, "original_name", None) if isinstance(layer, ScriptModule) else kind.__name__
     arguments = argument_names(kind)
     public = {name: value for name, value in vars(layer).items() if name[0] != "_" and name not in _NOT_OF_LAYERS}

@@ -54,7 +54,8 @@ class CheckpointLoader:
         self._objects = objects = snapshot.objects
         self._state = state = upgraded(state, _facts_for_upgrade(snapshot))
         self._script = state["script"]
-        self._of_this_rank = state["ranks"][ranks.rank() % len(state["ranks"])]
+        self._rank = snapshot.process_group.data_rank % len(state["ranks"])
+        self._of_this_rank = state["ranks"][self._rank]
         self._edits = edits = Edits(allow_changes)
         self._copy = copy
         self._parameters: list[Any] = []  # those that an operator's state refers to by number
@@ -149,12 +150,12 @@ class CheckpointLoader:
         """``states`` has what each rank saved for the entry."""
         if states[0] is None:
             return
-        if not entry.per_rank or len(states) == ranks.world_size():
-            own = states[ranks.rank() if entry.per_rank else 0]
+        if not entry.per_rank or len(states) == self._snapshot.process_group.data_size:
+            own = states[self._rank if entry.per_rank else 0]
             entry.holder.load_state_dict(self._decode(own, entry.scope.device))
         else:
             of_all_ranks = [self._decode(state, entry.scope.device) for state in states]
-            entry.holder.load_state_dict(of_all_ranks[ranks.rank() % len(states)], of_all_ranks)
+            entry.holder.load_state_dict(of_all_ranks[self._rank], of_all_ranks)
 
     def _load_epoch(self, entry: Entry, epoch: PassNode[Any], states: list[Any]) -> bool:
         """Returns False if the data has changed, so that the pass in progress has to start over."""
@@ -176,7 +177,7 @@ class CheckpointLoader:
             return True
         starts_over = False
         if edits.are_allowed:
-            epoch.start_over_from(self._decode(states[ranks.rank() % len(states)], entry.scope.device))
+            epoch.start_over_from(self._decode(states[self._rank], entry.scope.device))
             starts_over = scope.batch > 0
         detail = difference.removesuffix(".").replace("The saved position is from different data: its", "the saved", 1)
         edits.conflict(f"{scope.name} has other data{', and starts its pass over' * starts_over} ({detail})")

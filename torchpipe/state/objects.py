@@ -17,6 +17,7 @@ from torchpipe.state.tracked_modules import ParameterNames, TrackedModule
 from torchpipe.state.tracked_optimizers import TrackedOptimizer, TrackedScheduler
 from torchpipe.utils.errors import CheckpointError
 from torchpipe.utils.modules import parameters_of, unwrap
+from torchpipe.utils.nested import tensors
 from torchpipe.utils.state_dicts import is_optimizer, is_scheduler, is_sharded, objects_in
 
 T = TypeVar("T", bound=Tracked)
@@ -131,6 +132,11 @@ class Objects:
         loose = [each for each in parameters_of(*self._held(TrackedOptimizer)) if each not in in_modules]
         sharded = filter(is_sharded, self.parameters())
         return list(dict.fromkeys(value for value in (*stored, *loose, *sharded) if isinstance(value, Tensor)))
+
+    def found_tensors(self) -> dict[str, list[Tensor]]:
+        """The weights and buffers of each module that no operator holds directly."""
+        found = {each.name: each.value for each in self.of_kind(TrackedModule) if each.is_found}
+        return {name: tensors(module.state_dict(keep_vars=True)) for name, module in found.items()}
 
     def describe(self) -> dict[str, dict[str, Any]]:
         """The settings of the optimizers and schedulers."""

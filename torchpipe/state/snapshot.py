@@ -11,7 +11,7 @@ from torch import Tensor
 from torchpipe.core.context import Run
 from torchpipe.core.node import Node, Operator, branch_operators, operators_in
 from torchpipe.core.plan import Plan
-from torchpipe.distributed import ranks
+from torchpipe.core.process_group import ProcessGroup
 from torchpipe.state.description import Script
 from torchpipe.state.entries import entries_of, is_pass, nodes_of, stage_names
 from torchpipe.state.objects import Objects
@@ -82,6 +82,10 @@ class Snapshot:
         self.extras: dict[str, HasState] = {"history": recorder}
         self._is_collecting = False
 
+    @property
+    def process_group(self) -> ProcessGroup:
+        return self.nodes[0].scope.process_group
+
     def note_script(self) -> None:
         """Record how the script has built the run. Call this before anything is loaded or trained."""
         self.script = Script(self.nodes, self.objects.modules(), self.hparams)
@@ -120,14 +124,14 @@ class Snapshot:
             self._is_collecting = False
 
     def _collect(self, encoder: "_Encoder") -> dict[str, Any]:
-        run, tracked = self.run, self.objects.named
+        run, tracked, group = self.run, self.objects.named, self.process_group
         names, parameters = self.objects.parameter_names(), self.objects.parameters()
         operators = self._operator_states(encoder, {parameter: number for number, parameter in enumerate(parameters)})
         objects = {name: _object_state(each, encoder) for name, each in tracked.items()}
         of_this_rank = {
             "generators": rng_state.get_state(),
             "operators": operators,
-            "objects": {name: objects[name] for name in tracked if ranks.rank() and tracked[name].per_rank},
+            "objects": {name: objects[name] for name in tracked if group.data_rank and tracked[name].per_rank},
             "variables": encoder.encode(self.variables.state_dict(), "a variable"),
             "evaluations": run.evaluations,
             "stopped by": [name for name, node in self.script.nodes.items() if node in run.stopped_by],
@@ -140,7 +144,7 @@ class Snapshot:
             | {"updates": run.attempts},
             "objects": objects,
             "chain": [(entry.name, entry.log) for entry in self.entries],
-            "ranks": ranks.gather(of_this_rank),
+            "ranks": group.gather(of_this_rank),
             "round": encoder.encode(storable_part(run.metrics_buffer.epoch_values), "the epoch's summaries"),
             "directions": self.recorder.known_directions(),
             "script": {
@@ -162,7 +166,7 @@ class Snapshot:
             shards_before = len(encoder.shards)
             parameters = numbers if entry.may_hold_parameters else None
             state = encoder.encode(entry.holder.state_dict(), f"{entry.name} (#{index})", numbered=parameters)
-            is_needed = ranks.rank() == 0 or entry.per_rank or len(encoder.shards) > shards_before
+            is_needed = self.process_group.data_rank == 0 or entry.per_rank or len(encoder.shards) > shards_before
             states.append(state if is_needed else None)
         return states
 

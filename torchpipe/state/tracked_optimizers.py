@@ -30,6 +30,7 @@ from torchpipe.utils.errors import CheckpointError, warn
 from torchpipe.utils.modules import keep_state_dtypes, parameters_of
 from torchpipe.utils.nested import MAX_DEPTH, rebuild
 from torchpipe.utils.rng_state import is_generator, set_state_of, state_of
+from torchpipe.utils.sharding import shard_state_like_parameters, sharded_like
 from torchpipe.utils.state_dicts import encode, has_state, is_optimizer, is_scheduler
 
 # A run often sets these itself, but an edit of the script's values still counts.
@@ -156,10 +157,11 @@ class TrackedOptimizer(Tracked):
         state = self.groups.state()
         load_storable_state(self.value, state)
         keep_state_dtypes(self.value, state, self.with_new_dtype)
+        shard_state_like_parameters(self.value)
         parameters = self.groups.saved_parameters()
         for position, values in zip(saved["loose at"], saved["loose"]):
             if (parameter := parameters[position]) is not None:
-                parameter.detach().copy_(values)
+                parameter.detach().copy_(sharded_like(values, parameter))
 
     def apply_edits(self) -> None:
         """After loading, set the script's values where they were edited. ``LearningRates`` sets the learning rate."""

@@ -19,6 +19,7 @@ from torchpipe.storage.remote import RemoteFolder, connection_errors, split_quer
 from torchpipe.utils.errors import CheckpointError, PipelineError
 from torchpipe.utils.modules import keep_state_dtypes, load_plain_weights, parameters_of
 from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.sharding import shard_state_like_parameters, sharded_like
 from torchpipe.utils.state_dicts import decode
 
 M = TypeVar("M", bound=nn.Module)
@@ -36,7 +37,8 @@ def broadcast(read: Callable[[], LoadedCheckpoint | None], parameters: list[Tens
         return None
     sharded = {}
     if "shard_files" in checkpoint.state:
-        sharded = shards.read(checkpoint.path, checkpoint.state, parameters)
+        with shards.on_every_machine(checkpoint.path) as path:
+            sharded = shards.read(path, checkpoint.state, parameters)
         ranks.gather(None)  # a barrier: a download must stay until all ranks have read it
     return checkpoint._replace(state={**checkpoint.state, "shards": sharded})
 
@@ -183,9 +185,10 @@ def _describe_optimizer(kind: str, shapes: list[list[Any]]) -> str:
 def _load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any], module: nn.Module) -> None:
     optimizer.load_state_dict(saved["state"])
     keep_state_dtypes(optimizer, saved["state"])
+    shard_state_like_parameters(optimizer)
     in_module = set(module.parameters())
     outside = [parameter for parameter in parameters_of(optimizer) if parameter not in in_module]
     # Parameters that were in no module, such as a learned temperature, are stored with their optimizer.
     if [parameter.shape for parameter in outside] == [value.shape for value in saved["loose"]]:
         for parameter, value in zip(outside, saved["loose"]):
-            parameter.detach().copy_(value)
+            parameter.detach().copy_(sharded_like(value, parameter))

@@ -1,11 +1,14 @@
-"""Saving and loading the DTensors of ``fully_shard``. The shards are in a folder beside their checkpoint."""
+"""Saving and loading DTensors. The shards are in a folder beside their checkpoint."""
 
+import contextlib
 import pickle
+import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,6 +45,24 @@ def write(checkpoint: Path, tensors: dict[str, Tensor]) -> dict[str, int]:
     own = ranks.share(names_in(folder))[ranks.rank() :: ranks.world_size()]
     per_rank = ranks.gather({name: _checksum(folder / name) for name in own})
     return {name: checksum for checksums in per_rank for name, checksum in checksums.items()}
+
+
+@contextlib.contextmanager
+def on_every_machine(checkpoint: Path) -> Iterator[Path]:
+    """A path beside which this rank finds the shards. Rank 0 sends them if only its disk has them."""
+    folder = folder_of(checkpoint)
+    is_visible = folder.is_dir()
+    if all(ranks.gather(is_visible)):
+        yield checkpoint
+        return
+    with tempfile.TemporaryDirectory() as temporary:
+        copy = Path(temporary, checkpoint.name)
+        folder_of(copy).mkdir()
+        for name in ranks.share(names_in(folder)):
+            own = None if ranks.rank() else torch.from_numpy(np.fromfile(folder / name, np.uint8))
+            if (content := ranks.share_tensors(own)) is not None and not is_visible:
+                content.numpy().tofile(folder_of(copy) / name)
+        yield checkpoint if is_visible else copy
 
 
 def first_damaged(checkpoint: Path, state: dict[str, Any]) -> Path | None:

@@ -36,8 +36,9 @@ def resolve_device(device: Device) -> torch.device:
     count = torch.cuda.device_count()
     if chosen.index is None:
         local_rank = launcher.local_rank()
-        # A job scheduler may make only one GPU visible to each process.
-        return torch.device("cuda", torch.cuda.current_device() if local_rank is None else local_rank % count)
+        if local_rank is None or (torch.cuda.is_initialized() and torch.cuda.current_device()):
+            return torch.device("cuda", torch.cuda.current_device())  # which `set_device` may have chosen
+        return torch.device("cuda", local_rank % count)  # a job scheduler may show each process only one GPU
     if chosen.index >= count:
         raise PipelineError(f'device={device!r} is not among the {count} GPUs here. Write device="auto".')
     return chosen

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchpipe.utils.sharding import local_shard
 from torchpipe.utils.state_dicts import is_sharded
 from torchpipe.utils.torch_private import foreach
 
@@ -35,10 +36,29 @@ def _norms(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def read_norm(tensors: list[Tensor]) -> float:
-    """``total_norm`` as a number, up to rounding. On the CPU, it is faster to read each tensor's norm."""
-    if all(each.is_cpu for each in tensors):
+    """``whole_norm`` as a number, up to rounding. On the CPU, it is faster to read each tensor's norm."""
+    if all(type(each) is Tensor and each.is_cpu and not each.is_sparse for each in tensors):
         return math.hypot(*map(Tensor.item, _norms(tensors)))
-    return total_norm(tensors).item()
+    return whole_norm(tensors).item()
+
+
+def whole_norm(tensors: list[Any]) -> Tensor:
+    """The norm of any mix of dense, sparse and sharded tensors, joined. All ranks that hold shards must call this."""
+    by_groups: dict[tuple[Any, ...], list[Tensor]] = {}
+    for tensor in tensors:
+        placements = enumerate(tensor.placements if is_sharded(tensor) else ())
+        groups = [tensor.device_mesh.get_group(axis) for axis, each in placements if not each.is_replicate()]
+        by_groups.setdefault((tensor.device_mesh.device_type if groups else None, *groups), []).append(tensor)
+    norms = []
+    for (device, *groups), members in by_groups.items():
+        norm = total_norm(local_values(members))
+        if groups:
+            square = norm.to(device, torch.promote_types(norm.dtype, torch.float32)).square()
+            for group in groups:
+                torch.distributed.all_reduce(square, group=group)
+            norm = square.sqrt()
+        norms.append(norm)
+    return norms[0] if len(norms) == 1 else total_norm(norms or [torch.zeros(())])
 
 
 def total_norm(tensors: list[Tensor]) -> Tensor:
@@ -56,5 +76,5 @@ def multiply(gradients: list[Tensor], factor: float | Tensor) -> None:
     if gradients and are_alike and isinstance(factor, Tensor) and all(g.device == factor.device for g in gradients):
         foreach("mul_", gradients, factor.float())
         return
-    for gradient in gradients:
+    for gradient in map(local_shard, gradients):
         gradient.mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)

@@ -1,14 +1,13 @@
 """This process's rank and world size, from the environment variables that torchrun or Slurm's srun sets."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import distributed as dist
 
-from torchpipe.utils.errors import warn
+from torchpipe.utils.errors import PipelineError
 
 _LOWEST_PORT = 20_000
 _PORTS = 10_000  # the range ends below Linux's ephemeral ports
@@ -40,7 +39,8 @@ def launch() -> Launch | None:
 def local_rank() -> int | None:
     """This process's rank on its machine, or None if no launcher has set one."""
     started = launch()
-    number = os.environ.get("SLURM_LOCALID" if started and started.by_srun else "LOCAL_RANK")
+    by_srun = started.by_srun if started else "LOCAL_RANK" not in os.environ
+    number = os.environ.get("SLURM_LOCALID" if by_srun else "LOCAL_RANK")
     return None if number is None else int(number)
 
 
@@ -64,19 +64,14 @@ def rendezvous_url() -> str:
     return f"tcp://{f'[{host}]' if ':' in host else host}:{_LOWEST_PORT + step % _PORTS}"
 
 
-def warn_of_unjoined_tasks() -> None:
-    """Warn if srun has started several tasks without MASTER_ADDR. They may be a sweep, so they are not joined."""
+def check_tasks_are_joined() -> None:
+    """Raise if srun has started several tasks, and nothing says whether they are one run or a sweep."""
     if launch() is None and (tasks := _srun_tasks()) > 1:
-        _warn_once(tasks)
-
-
-@functools.cache
-def _warn_once(tasks: int) -> None:
-    warn(
-        f"srun has started {tasks} tasks, and each works alone. To join them in one run, put "
-        '`export MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)` before srun. '
-        "If they are meant to work apart, put `export WORLD_SIZE=1` there."
-    )
+        raise PipelineError(
+            f"srun has started {tasks} tasks, and each would work alone.",
+            'To join them in one run, put `export MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | '
+            "head -n 1)` before srun. If they are meant to work apart, put `export WORLD_SIZE=1` there.",
+        )
 
 
 def is_connected() -> bool:

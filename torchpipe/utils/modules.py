@@ -5,9 +5,11 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import operator
 import sys
+import types
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -19,7 +21,8 @@ from torch.nn.utils import prune
 
 from torchpipe.utils import torch_private
 from torchpipe.utils.devices import named_roots
-from torchpipe.utils.nested import map_tensors, tensors
+from torchpipe.utils.nested import MAX_DEPTH, map_tensors, tensors
+from torchpipe.utils.sharding import sharded_like
 from torchpipe.utils.state_dicts import is_sharded
 from torchpipe.utils.torch_private import COMPILED_CHILD, own_buffers, own_modules, own_parameters
 
@@ -90,11 +93,34 @@ def deep_copy(module: nn.Module, copies: dict[int, Any] | None = None) -> nn.Mod
         for value in vars(layer).values():
             if isinstance(value, Tensor) and not value.is_leaf:
                 copies.setdefault(id(value), value.detach().clone())
+    for parameter in (each for each in module.parameters() if is_sharded(each) and id(each) not in copies):
+        copies[id(parameter)] = nn.Parameter(parameter.detach().clone(), parameter.requires_grad)  # it may be a view
     copied = copy.deepcopy(module, copies)
     for layer in copied.modules():
+        if isinstance(forward := vars(layer).get("forward"), types.FunctionType):
+            vars(layer)["forward"] = _on_copies(forward, copies)
         if isinstance(layer, nn.RNNBase):
             layer.flatten_parameters()  # cuDNN wants the weights in one block, and each was copied on its own
     return copied
+
+
+def _on_copies(value: Any, copies: dict[int, Any], depth: int = 0) -> Any:
+    """``deepcopy`` shares functions, so a ``forward`` that was wrapped on one layer would still run the original."""
+    if isinstance(value, (nn.Module, nn.Parameter)):
+        return copies.get(id(value), value)
+    if isinstance(value, types.MethodType):
+        return types.MethodType(value.__func__, _on_copies(value.__self__, copies))
+    if not isinstance(value, types.FunctionType) or not value.__closure__ or depth > MAX_DEPTH:
+        return value
+    cells = list(value.__closure__)
+    for index, cell in enumerate(cells):
+        with contextlib.suppress(ValueError):  # the cell is still empty
+            own = cell.cell_contents
+            if own is not value and (twin := _on_copies(own, copies, depth + 1)) is not own:
+                cells[index] = types.CellType(twin)
+    function = types.FunctionType(value.__code__, value.__globals__, None, value.__defaults__, tuple(cells))
+    function.__kwdefaults__ = value.__kwdefaults__
+    return functools.update_wrapper(function, value)
 
 
 def overlap(first: Any, second: Any) -> bool:
@@ -115,9 +141,14 @@ def autograd_nodes(tensors: Iterable[Tensor]) -> Iterator[Any]:
 
 
 def has_collectives_in_forward(module: Any) -> bool:
-    """Whether ``forward`` runs collectives (SyncBatchNorm, FSDP), so that all ranks must call it equally often."""
-    parts = (part for root in named_roots(module).values() for part in root.modules())
-    return any(isinstance(part, nn.SyncBatchNorm) or hasattr(part, "set_requires_gradient_sync") for part in parts)
+    """Whether a module is sharded or has SyncBatchNorm, so that all ranks must call it equally often."""
+    return any(
+        isinstance(part, nn.SyncBatchNorm)
+        or hasattr(part, "set_requires_gradient_sync")
+        or any(map(is_sharded, own_parameters(part).values()))
+        for root in named_roots(module).values()
+        for part in root.modules()
+    )
 
 
 def _wrapped_child(module: nn.Module) -> str | None:
@@ -186,6 +217,7 @@ def load_plain_weights(module: nn.Module, weights: Mapping[str, Any], strict: bo
     own = module.state_dict()
     keys = {plain_name(module, key): key for key in own}
     renamed = OrderedDict((keys.get(key, key), value) for key, value in weights.items())
+    renamed.update({key: sharded_like(value, own[key]) for key, value in renamed.items() if key in own})
     # Without the layers' version numbers, torch would convert the weights as if they had an old layout.
     torch_private.copy_state_dict_metadata(own, renamed)
     result = module.load_state_dict(renamed, strict=strict)

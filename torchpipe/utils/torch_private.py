@@ -5,9 +5,10 @@ The tables of a module are returned as they are, not copied: writing to a table 
 In a scripted module they are not dicts, but they have `items`, `values`, `in` and indexing.
 """
 
+import contextlib
 import datetime
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -104,11 +105,6 @@ def sequential_milestones(scheduler: Any) -> list[int]:
     return list(scheduler._milestones)
 
 
-def call_after_backward(callback: Any) -> None:
-    """Call `callback` when the backward pass that is now running has finished."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
 def process_group_timeouts(group: Any) -> list[datetime.timedelta]:
     """The timeout of each backend of a process group. Raises AttributeError for a backend without options."""
     return [group._get_backend(device).options._timeout for device in group._device_types]
@@ -184,3 +180,53 @@ def is_compiled(module: nn.Module) -> bool:
 def is_in_function_transform() -> bool:
     """Whether a transform of `torch.func`, such as `vmap`, is running. Its tensors must not leave it."""
     return torch._C._are_functorch_transforms_active()
+
+
+def backward_pass_id() -> int:
+    """A number that differs for each call of `backward`, nested ones too. It is that of the call which is running."""
+    return int(torch._C._current_graph_task_id())
+
+
+def count_collectives() -> int:
+    """How many collectives this process has started, in all groups whose backend counts them, as gloo and NCCL do."""
+    count = 0
+    for group in torch.distributed.distributed_c10d._world.pg_map:
+        for device in group._device_types:
+            with contextlib.suppress(RuntimeError, AttributeError):
+                count += group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return count
+
+
+class FullyShardCall(NamedTuple):
+    """What one call of `fully_shard` was given. Each of its parameters comes with the mesh that it is sharded over."""
+
+    modules: tuple[nn.Module, ...]
+    parameters: list[tuple[Any, Any]]
+    policies: dict[str, Any]
+
+
+def fully_shard_call(module: Any) -> FullyShardCall:
+    """The call that has sharded `module`."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [each for each in [state._fsdp_param_group] if each]
+    parameters = [(each.sharded_param, each.mesh_info.mesh) for group in groups for each in group.fsdp_params]
+    policies = {"mp_policy": state._mp_policy} | {"offload_policy": group.offload_policy for group in groups}  # noqa: B035
+    return FullyShardCall(state._modules, parameters, policies)
+
+
+@contextlib.contextmanager
+def without_fully_shard(module: nn.Module) -> Iterator[None]:
+    """In the block, `module` lacks the class, the hooks and the attributes that `fully_shard` has given it."""
+    kind, attributes = type(module), dict(vars(module))
+    for name, value in attributes.items():
+        if name.startswith("__composable_api_state_key"):
+            del vars(module)[name]
+        elif name in ("_forward_pre_hooks", "_forward_hooks"):
+            kept = [pair for pair in value.items() if "distributed.fsdp" not in getattr(pair[1], "__module__", "")]
+            vars(module)[name] = type(value)(kept)
+    module.__class__ = kind.__bases__[-1]
+    try:
+        yield
+    finally:
+        module.__class__ = kind
+        vars(module).update(attributes)

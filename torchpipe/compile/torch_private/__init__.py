@@ -35,6 +35,11 @@ def global_hook_reason() -> str | None:
     return None
 
 
+def compile_with_inductor(graph: Any, inputs: Sequence[Any]) -> Any:
+    """The default backend of ``torch.compile``."""
+    return require("torch._inductor.compile_fx:compile_fx")(graph, list(inputs))
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     """Whether the tensor has a hook that autograd must call with its gradient."""
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

@@ -130,6 +130,7 @@ class DataLoaderSource(StreamSource):
         with position.drawing_order(StateGroup([*GLOBAL_RNGS.members, *order.members]), new_pass=self._is_new_pass):
             seed, *batches = SeededIterator(self._draw_pass, key).items
             after = order.get()
+        sharding.note(batches)
         if position.world_size_changed and position.training:
             order.set(after[: order.rng_count])  # a single process had not yet made the sampler's last draws
         # After a change of the world size, the steps begin where the earlier ranks stopped.

@@ -11,7 +11,6 @@ from torchpipe.data.collate import copied
 from torchpipe.data.fetcher import Batch
 from torchpipe.data.readers.batch_reader import BatchReader, State
 from torchpipe.data.seeding import BATCH_KEYS, GLOBAL_RNGS, NO_RNGS, StateGroup, derive_key, seed_scope
-from torchpipe.distributed import ranks
 from torchpipe.upgrade.data_positions import upgrade_position
 from torchpipe.utils.errors import CheckpointError
 
@@ -170,7 +169,7 @@ class FeedReader:
         return {
             "format": FORMAT,
             "data": self.inner.identity(),
-            "processes": ranks.world_size(),
+            "processes": self.settings.place[1],
             "seed": position.passes.seed,
             "passes": position.passes.count,
             "pass": position.number,
@@ -185,8 +184,8 @@ class FeedReader:
 
     def check(self, saved: State) -> None:
         """Raise a CheckpointError unless ``saved``, a position in the current format, can be loaded."""
-        inner = self.inner
-        is_resharded = self.position.sharding.presharded and saved["processes"] != ranks.world_size()
+        inner, processes = self.inner, self.settings.place[1]
+        is_resharded = self.position.sharding.presharded and saved["processes"] != processes
         # The data's length may depend on its epoch, or on its state.
         if saved["passes"] and saved["data"]["kind"] == inner.identity()["kind"]:
             epoch = saved["passes"] - 1 if saved["pass"] is None else saved["pass"]
@@ -213,7 +212,7 @@ class FeedReader:
         if is_resharded and (saved["offset"] or (has_source_state and self.position.training)):
             raise CheckpointError(
                 f"Your own code shards this data, and {saved['processes']} processes saved it part-way. "
-                f"What they consumed cannot be resharded across {ranks.world_size()}.",
+                f"What they consumed cannot be resharded across {processes}.",
                 f"Resume with {saved['processes']}.",
             )
         inner.check(saved)
@@ -230,7 +229,7 @@ class FeedReader:
         position.done = saved["done"]
         position.start_rng = saved["start"]
         position.has_begun = saved["passes"] > 0
-        position.world_size_changed = position.number is not None and saved["processes"] != ranks.world_size()
+        position.world_size_changed = position.number is not None and saved["processes"] != self.settings.place[1]
         if not position.purpose.is_detached:
             self._load_parts(saved)
 

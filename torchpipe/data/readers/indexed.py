@@ -1,7 +1,6 @@
 """Reading data that has indices. A resume jumps to its position, and loads nothing that comes before."""
 
-import itertools
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,7 +35,7 @@ class ListReader(BatchReader):
         batches, first = self.settings.source, self.position.offset
         return ((batches[first + number], None) for number in self._own())
 
-    def _own(self) -> range:
+    def _own(self) -> Sequence[int]:
         return self.position.sharding.own(self.total() - self.position.offset)
 
 
@@ -92,7 +91,7 @@ class IndexedReader(BatchReader):
         left = max(0, end - offset)
         return left // self.unit if self.position.sharding.drop_last else -(-left // self.unit)
 
-    def _own(self) -> range:
+    def _own(self) -> Sequence[int]:
         return self.position.sharding.own(self._batches_from(self.position.offset) or 0)
 
     def needs_seed(self) -> bool:
@@ -123,6 +122,7 @@ class IndexedReader(BatchReader):
             self._order = torch.randperm(count, generator=generator, device="cpu").numpy()
         else:
             self._order = np.arange(count, dtype=np.int64)
+        position.sharding.note(self._order)
 
     def _sampled(self, count: int) -> Rows:
         drawn = _as_list(self.settings.sampler)
@@ -157,9 +157,8 @@ class IndexedReader(BatchReader):
         """Where each of this rank's remaining batches begins and ends in the order."""
         offset, size, own = self.position.offset, self.unit, self._own()
         if self.settings.batch_sampler is not None:
-            return itertools.islice(itertools.pairwise(self._bounds), offset + own.start, offset + own.stop, own.step)
-        starts = range(offset + own.start * size, offset + own.stop * size, own.step * size)
-        return zip(starts, itertools.count(starts.start + size, starts.step))
+            return ((self._bounds[offset + number], self._bounds[offset + number + 1]) for number in own)
+        return ((offset + number * size, offset + (number + 1) * size) for number in own)
 
     def read(self) -> Generator[Batch, None, None]:
         settings, spans = self.settings, self._spans()

@@ -3,12 +3,12 @@
 import contextlib
 import dataclasses
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from torchpipe.data.dataset_tree import call_set_epoch
 from torchpipe.data.seeding import RANK_KEYS, StateGroup, derive_key
-from torchpipe.data.settings import Passes
+from torchpipe.data.settings import Passes, Settings
 from torchpipe.distributed import ranks
 
 T = TypeVar("T")
@@ -33,30 +33,42 @@ class Purpose(enum.Enum):
 class Sharding:
     """Shards batches across ranks: rank r of N takes the batches r, r + N and so on."""
 
+    settings: Settings
     presharded: bool  # the source holds only this rank's shard
     drop_last: bool
     communicates: bool  # the reader may wait for other ranks
-    full_steps_only: bool = False  # drop a last step in which some rank would have no batch
+    fills_last_step: bool = False  # a rank that has no batch in the last step repeats another rank's
+    observer: Callable[[Any], None] | None = None  # gets what all ranks must have read alike, until they compare it
 
     @property
     def world_size(self) -> int:
-        return 1 if self.presharded else ranks.world_size()
+        return 1 if self.presharded else self.settings.place[1]
 
     @property
     def rank(self) -> int:
-        return 0 if self.presharded else ranks.rank()
+        return 0 if self.presharded else self.settings.place[0]
 
     def kept(self, batches: int) -> int:
         """How many of the remaining ``batches`` go to some rank, and are not dropped."""
-        return batches - batches % self.world_size if self.drop_last or self.full_steps_only else batches
+        return batches - batches % self.world_size if self.drop_last else batches
 
-    def own(self, batches: int) -> range:
+    def own(self, batches: int) -> Sequence[int]:
         """Which of the remaining ``batches`` go to this rank."""
-        return range(self.rank, self.kept(max(0, batches)), self.world_size)
+        kept, rank, size = self.kept(max(0, batches)), self.rank, self.world_size
+        own, left = range(rank, kept, size), kept % size
+        return [*own, kept - left + rank % left] if self.fills_last_step and 0 < left <= rank else own
 
     def broadcast(self, value: T) -> T:
-        """Return rank 0's ``value``."""
-        return ranks.share(value) if self.communicates and self.world_size > 1 else value
+        """Return the ``value`` of the first rank that reads the same source."""
+        if not self.communicates or not self.presharded:
+            return ranks.share(value) if self.communicates else value
+        mesh = self.settings.mesh if ranks.world_size() > 1 else None
+        return value if mesh is None or len(mesh.peers) == 1 else ranks.gather(value)[mesh.peers[0]]
+
+    def note(self, read: Any) -> None:
+        """Show the observer an order of indices, or the first items of a stream."""
+        if self.observer is not None:
+            self.observer(read)
 
 
 @dataclasses.dataclass
@@ -104,7 +116,8 @@ class Position:
 
     def _key_of(self, number: int) -> int:
         key = derive_key(self.passes.seed or 0, 0, number)
-        return derive_key(key, RANK_KEYS, ranks.rank()) if self.sharding.presharded and ranks.rank() else key
+        rank = self.sharding.settings.place[0] if self.sharding.presharded else 0
+        return derive_key(key, RANK_KEYS, rank) if rank else key
 
     def leave_pass(self) -> None:
         self.number = self.start_rng = None

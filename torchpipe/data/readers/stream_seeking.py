@@ -63,19 +63,20 @@ class ShardedStream:
         assert iterator is not None
         start = iterator.index
         skipped = size * sharding.rank if shards > 1 else 0
-        own = iterator.take(skipped + size)[skipped:]
+        items = iterator.take(skipped + size)
         if not iterator.index and self.source.has_state:
             # A source whose loaded state is from the end of a pass first gives the empty rest of that pass.
             iterator = self.open()
-            own = iterator.take(skipped + size)[skipped:]
+            items = iterator.take(skipped + size)
+        if not self.source.is_sharded:
+            sharding.note(items[:size])
+        own = items[skipped:] or (items[:size] if sharding.fills_last_step else [])
         if self.source.may_reuse_tensors and (shards > 1 or self.reads_ahead):
             own = [copied(batch) for batch in own]
         if shards > 1:
             iterator.take(size * shards - skipped - size)
         count = iterator.index - start
-        if (sharding.drop_last and count < size * shards) or (
-            sharding.full_steps_only and count <= size * (shards - 1)
-        ):
+        if sharding.drop_last and count < size * shards:
             return []
         return [FetchJob(own, start + skipped, self.position.key, -1)] if own and self.source.gives_samples else own
 

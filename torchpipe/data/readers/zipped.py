@@ -60,7 +60,7 @@ class ZipReader(BatchReader):
     def open(self, *, new_pass: bool) -> None:
         longest = self._longest()
         for name, member in self.members.items():
-            member.position.sharding.full_steps_only = name not in longest  # so all ranks restart it at the same step
+            member.position.sharding.fills_last_step = name not in longest  # so all ranks restart it at the same step
             if new_pass:
                 member.open()
 
