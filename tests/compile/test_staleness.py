@@ -213,7 +213,7 @@ def printing(loss):
 
 
 @pytest.mark.parametrize("finish", [branching, mixing, printing])
-def test_what_cannot_be_compiled_runs_eagerly_with_one_warning(finish, capsys):
+def test_a_break_in_the_trace_gives_the_eager_result_and_one_warning_that_names_its_line(finish, capsys):
     def run(compile):
         np.random.seed(0)
         net = network()
