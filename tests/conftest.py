@@ -1,13 +1,16 @@
 import gc
+import inspect
 import os
 import re
 import signal
+import sys
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from tests.stored import RELEASES
+from torchpipe.storage import source_code
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -75,7 +78,9 @@ def turn_of(item):
     The long tests of the whole package come early too, or one core would idle at the end.
     """
     folder = item.path.parent.name
-    has_ranks = "ranks" in item.nodeid and folder != "compile"
+    names = set(inspect.unwrap(item.function).__code__.co_names)
+    launches = {"distributed", "launch"} <= names or "on_all" in names
+    has_ranks = (launches or "ranks" in item.nodeid) and folder != "compile"
     return [folder == "distributed", has_ranks, folder == "sweeps", folder == "tests", True].index(True)
 
 
@@ -94,6 +99,31 @@ def pytest_runtest_setup(item):
 def release(request):
     """The folder of the files that one release wrote."""
     return request.param
+
+
+@pytest.fixture(scope="session")
+def _collected_modules():
+    return set(sys.modules)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _a_project_of_one_test_file(request, _collected_modules):
+    """A run copies the imported files that git tracks, and would search the whole suite for secrets each time.
+
+    Of the modules that were there before the first test, it sees only the script, the test's file and the helpers.
+    """
+    hidden = _collected_modules - {"__main__", request.module.__name__, "tests.helpers"}
+    find = source_code._imported_files
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(source_code, "_imported_files", lambda names: find([n for n in names if n not in hidden]))
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """What earlier files have imported or cached need not be walked by each full garbage collection."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ import sys
 import textwrap
 import types
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
@@ -79,6 +80,15 @@ def run(*stages, epochs=1, **options):
 def assert_same_weights(first, second, tolerance=0.0):
     first, second = (each.state_dict() if isinstance(each, nn.Module) else each for each in (first, second))
     torch.testing.assert_close(dict(first), dict(second), rtol=tolerance, atol=tolerance)
+
+
+def as_traced(graph, inputs, graph_pass):
+    """Stands in for the generation of kernels, which takes seconds."""
+    return graph if any(getattr(each, "requires_grad", False) for each in inputs) else torch.no_grad()(graph.forward)
+
+
+def without_generated_kernels():
+    return mock.patch("torchpipe.compile.torch_private.inductor.generate_kernels", as_traced)
 
 
 def free_port():

@@ -1,5 +1,6 @@
 """Features drawn at random and used together, against the plain loop and the unbroken run."""
 
+import contextlib
 import copy
 import itertools
 import signal
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torchpipe as tp
-from tests.helpers import assert_same_weights, learn, noisy_net, report, samples
+from tests.helpers import assert_same_weights, learn, noisy_net, report, samples, without_generated_kernels
 from tests.state.scenario import at_calls
 
 EPOCHS, COUNT, BATCH = 2, 29, 6
@@ -95,6 +96,11 @@ def build(probe, folder, accumulate, precision, clip, ema, workers, windows, com
 @given(features, st.integers(1, 14))
 @example(everything, 3)
 def test_any_features_with_any_stop_point(options, stop):
+    with contextlib.nullcontext() if options == everything else without_generated_kernels():
+        assert_as_by_hand_and_resumes(options, stop)
+
+
+def assert_as_by_hand_and_resumes(options, stop):
     unbroken, expected = build(lambda _: None, None, **options)
     unbroken.run()
     # Half precision rounds a loss that is weighted in another order differently.

@@ -1,7 +1,7 @@
 import pytest
-import torch
 
 from tests.compile import stand_in
+from tests.helpers import as_traced
 from torchpipe.compile import compiled_step, cuda_capture, cuda_graph
 from torchpipe.compile.torch_private import inductor
 
@@ -19,9 +19,7 @@ def compiled(request, monkeypatch):
         graphs.append(graph)
         if request.node.get_closest_marker("inductor") or request.node.get_closest_marker("cuda"):
             return generate(graph, inputs, graph_pass)
-        return (
-            graph if any(getattr(each, "requires_grad", False) for each in inputs) else torch.no_grad()(graph.forward)
-        )
+        return as_traced(graph, inputs, graph_pass)
 
     monkeypatch.setattr(inductor, "generate_kernels", noting)
     monkeypatch.setattr(compiled_step, "PATIENCE", 0)

@@ -214,7 +214,7 @@ def assert_resumes_from_everywhere(build, world, *, training=True, passes=2, lim
             whole, places = [], []
             for seen, left, taken in moves(cursor, passes, limit):
                 whole.append(seen)
-                places.append((through_disk([cursor.state_dict(), rng_state.get_state()]), left, taken))
+                places.append(([through_disk(cursor.state_dict()), rng_state.get_state()], left, taken))
                 sent.setdefault((left, taken), len(mailbox))
         for number, (state, left, taken) in enumerate(places):
             # Rank 1 hears what rank 0 shared from the same place on.

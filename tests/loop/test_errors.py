@@ -71,11 +71,17 @@ def rows(folder):
         return sorted(row for row in csv.reader(file) if not row[0].endswith("per_second"))
 
 
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    launch = Launch(folder := tmp_path_factory.mktemp("unbroken"))
+    launch.loop.run()
+    launch.rows = rows(folder)
+    return launch
+
+
 @pytest.mark.parametrize("how", ["the same Loop", "a new launch"])
 @pytest.mark.parametrize("site", SITES)
-def test_a_run_carries_on_from_its_error(site, how, tmp_path):
-    unbroken = Launch(tmp_path / "unbroken")
-    unbroken.loop.run()
+def test_a_run_carries_on_from_its_error(site, how, unbroken, tmp_path):
     first = second = Launch(tmp_path / "broken", site, SITES[site])
     with pytest.raises(OSError, match=site) as caught:
         first.loop.run()
@@ -86,7 +92,7 @@ def test_a_run_carries_on_from_its_error(site, how, tmp_path):
     assert dict(second.loop.run()) == dict(unbroken.loop.history)
     assert sum(len(launch.trained) for launch in {first, second}) == 18
     assert_same_weights(second.net, unbroken.net)
-    assert rows(tmp_path / "broken") == rows(tmp_path / "unbroken")
+    assert rows(tmp_path / "broken") == unbroken.rows
 
 
 def test_an_error_before_any_training_leaves_no_checkpoint_to_stand_in_the_way(tmp_path):

@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torchpipe as tp
-from tests.helpers import Spy, assert_same_weights, batches, learn, noisy_net, plain_net, report, run, sgd, step
+from tests.helpers import ROOT, Spy, assert_same_weights, batches, learn, noisy_net, plain_net, report, run, sgd, step
 from tests.state.scenario import at_calls
 from torchpipe.storage import checkpoint_files, source_code
 from torchpipe.utils.state_dicts import decode, encode
@@ -305,10 +305,11 @@ def test_the_folder_records_how_to_repeat_the_run(finished):
 
 def test_the_text_log_and_the_source_copy_are_capped(tmp_path, monkeypatch):
     monkeypatch.setattr("torchpipe.storage.log_files.TEXT_LOG_BYTES", 200)
-    monkeypatch.setattr(source_code, "MAX_TOTAL_BYTES", 5000)
+    cap = Path(__file__).stat().st_size + (ROOT / "tests/helpers.py").stat().st_size // 2  # for either, but not both
+    monkeypatch.setattr(source_code, "MAX_TOTAL_BYTES", cap)
     loop_in(tmp_path, epochs=12).run()
     assert [path.stat().st_size <= 200 for path in tmp_path.glob("log.txt*")] == [True] * 3
-    assert 0 < sum(path.stat().st_size for path in tmp_path.glob("source/**/*.py")) <= 5000
+    assert 0 < sum(path.stat().st_size for path in tmp_path.glob("source/**/*.py")) <= cap
     run(tp.Epoch(step(), plain_net(), batches()), run_dir=tp.RunDir(tmp_path / "bare", source=False))
     assert not (tmp_path / "bare" / "source").exists()
 
