@@ -17,10 +17,7 @@ It cannot show races, overlap or the reuse of memory.
 
 import contextlib
 import itertools
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -28,17 +25,19 @@ from torch.utils import backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map
 
+from tests.processes import run_script
+from torchpipe.report import outputs
+
 NAME = "sim"
 aten = torch.ops.aten
 
 
-def run(*scenarios, timeout=200):
+def run(*scenarios):
     """Call top-level functions of one test module in a new process, and fail with its output if they fail."""
     if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
         pytest.skip("this torch has no Python backends")
     calls = "; ".join(f"module.{scenario.__name__}()" for scenario in scenarios)
-    command = [sys.executable, "-c", f"import {scenarios[0].__module__} as module; {calls}"]
-    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=timeout)
+    result = run_script("-c", f"import {scenarios[0].__module__} as module; {calls}")
     assert result.returncode == 0, result.stdout + result.stderr
 
 
@@ -229,6 +228,7 @@ def install():
         torch.Tensor.pin_memory = _pin
         torch.Tensor.is_pinned = lambda tensor: getattr(tensor, "pinned", False)
         runtime.default_stream = Stream()
+        outputs.REFRESH_SECONDS = 3600  # the display reads values by the clock, so a slow run would count more reads
     simulation = Simulation()
     simulation.reset()
     return simulation

@@ -1,12 +1,10 @@
 """``python -m benchmarks.gpu``, on the CPU and without the packages that a bare GPU machine lacks."""
 
-import contextlib
 import os
 import re
-import time
+import subprocess
 import zipfile
 
-import psutil
 import pytest
 import torch
 import torch._inductor
@@ -14,6 +12,7 @@ import torch._inductor
 from benchmarks import gpu, gpu_goals, gpu_parts, gpu_speed, loops
 from benchmarks.gpu import Outcome, Part
 from benchmarks.gpu_models import MODELS
+from tests.processes import has_ended, until
 
 ABSENT = """
 accelerate cloudpickle datasets ignite IPython lightning matplotlib mlflow moto nbclient nbformat onnx onnxruntime
@@ -92,23 +91,28 @@ def test_each_rival_does_the_whole_update_that_torchpipe_does(rival):
     torch.testing.assert_close(passes(rival), passes(lambda workload: loops.torchpipe(workload, compile=False)))
 
 
-def test_it_goes_on_after_a_failure_or_a_hang_and_leaves_no_process(tmp_path, capsys):
+def test_it_goes_on_after_a_failure_or_a_hang_and_leaves_no_process(tmp_path, capsys, monkeypatch):
+    class Impatient(subprocess.Popen):
+        def wait(self, timeout=None):
+            """The time of the part that hangs is over as soon as it has started its worker."""
+            if timeout == 120 and hang in self.args:
+                until(lambda: gpu.log_of("hangs", tmp_path).read_text().endswith("\n"))
+                timeout = 0
+            return super().wait(timeout)
+
+    monkeypatch.setattr(subprocess, "Popen", Impatient)
     hang = "import subprocess, time; print('=', subprocess.Popen(['sleep', '600']).pid); time.sleep(600)"
     chosen = {
         "fails": Part(["-c", "raise ValueError('the cause')"]),
         "hangs": Part(["-c", hang]),
         "passes": Part(["-c", "print('noise'); print('= a figure')"]),
     }
-    assert not gpu.tabulate(gpu.run_all(chosen, 3, tmp_path, os.environ))
+    assert not gpu.tabulate(gpu.run_all(chosen, 120, tmp_path, os.environ))
     fails, hangs, passes = capsys.readouterr().out.splitlines()
     assert re.fullmatch(r"fails +FAILED .* s  ValueError: the cause", fails)
     assert re.fullmatch(r"passes +ok .* s  a figure", passes)
     worker = int(re.fullmatch(r"hangs +TIMED OUT .* s  (\d+)", hangs)[1])
-    with contextlib.suppress(psutil.NoSuchProcess):
-        deadline = time.monotonic() + 30
-        while psutil.Process(worker).status() != psutil.STATUS_ZOMBIE:
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
+    until(lambda: has_ended(worker))
 
 
 def test_without_a_card_nothing_passes_for_a_run_on_one(monkeypatch, capsys):

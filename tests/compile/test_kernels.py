@@ -1,10 +1,6 @@
 """Generated kernels, the check on them, and the fallbacks when one of them fails."""
 
 import itertools
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +10,7 @@ from torch.nn import functional
 import torchpipe as tp
 from tests.compile.runs import assert_as_eager, batches, network, sgd, training
 from tests.helpers import update
+from tests.processes import run_script
 from torchpipe.compile.torch_private import inductor
 from torchpipe.utils.torch_private import tensor_version
 
@@ -119,9 +116,14 @@ def trained(compile):
 
 
 def test_without_a_cpp_compiler(tmp_path):
-    script = "from tests.compile.test_kernels import *; assert_as_eager(trained, warns='C++ compiler')"
-    environment = {**os.environ, "CXX": str(tmp_path / "missing"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], env=environment, check=True)
+    script = """
+import os, torch._inductor.config
+from tests.compile.test_kernels import *
+torch._inductor.config.cpp.cxx = (os.environ["CXX"],)  # torch has read the variable already
+assert_as_eager(trained, warns="C++ compiler")
+"""
+    done = run_script("-c", script, CXX=tmp_path / "missing", TORCHINDUCTOR_CACHE_DIR=tmp_path)
+    assert done.returncode == 0, done.stderr
 
 
 def test_wrong_kernels_are_caught_before_they_are_used(monkeypatch):

@@ -2,8 +2,6 @@
 
 import pkgutil
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +12,7 @@ import torchpipe as tp
 from tests.compile.runs import assert_as_eager, network, one_warning, training
 from tests.compile.test_optimizers import KINDS, fused_steps
 from tests.compile.test_side_effects import hooking, meddled
+from tests.processes import run_script
 from torchpipe.compile import torch_private
 from torchpipe.compile.torch_private import dynamo, lookup
 
@@ -124,8 +123,14 @@ def test_without_a_table_of_step_hooks_the_optimizer_steps_itself(hide):
 
 
 def test_no_private_name_is_looked_up_on_import():
-    script = "import pkgutil, torch._dynamo; pkgutil.resolve_name = lambda _: 1 / 0; import torchpipe.compile"
-    subprocess.run([sys.executable, "-c", script], cwd=FOLDER.parents[1], check=True)
+    script = """
+import pkgutil, torch._dynamo, tests.processes
+tests.processes.forget_torchpipe()
+pkgutil.resolve_name = lambda _: 1 / 0
+import torchpipe.compile
+"""
+    done = run_script("-c", script)
+    assert done.returncode == 0, done.stderr
 
 
 def test_private_torch_api_is_used_only_in_torch_private():

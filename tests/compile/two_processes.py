@@ -1,4 +1,4 @@
-"""What test_processes.py runs under torchrun. Each rank saves its result in the folder that it is given."""
+"""What test_processes.py runs on two ranks. Each rank saves its result in the folder that it is given."""
 
 import sys
 import warnings

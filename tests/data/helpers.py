@@ -4,6 +4,8 @@ import itertools
 import os
 import random
 import threading
+from multiprocessing.process import BaseProcess
+from unittest import mock
 
 import numpy as np
 import torch
@@ -67,6 +69,21 @@ def resources():
 
     me = psutil.Process()
     return len(me.children(recursive=True)), threading.active_count(), len(os.listdir("/dev/fd"))
+
+
+@contextlib.contextmanager
+def time_limits():
+    """Lists the seconds that the block is ready to wait for each process or thread."""
+    limits = []
+
+    def noting(join):
+        return lambda self, timeout=None: (limits.append(timeout or 0), join(self, timeout))[1]
+
+    with (
+        mock.patch.object(BaseProcess, "join", noting(BaseProcess.join)),
+        mock.patch.object(threading.Thread, "join", noting(threading.Thread.join)),
+    ):
+        yield limits
 
 
 @contextlib.contextmanager

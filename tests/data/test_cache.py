@@ -6,7 +6,6 @@ import io
 import os
 import socket
 import sqlite3
-import subprocess
 import sys
 import zlib
 from pathlib import Path
@@ -20,6 +19,7 @@ from hypothesis.extra import numpy as arrays
 
 import torchpipe as tp
 from tests.data.helpers import Noisy, plain, resources, take
+from tests.processes import run_script
 from torchpipe.data import cache, opened_files, store
 from torchpipe.data.cache_key import stable_hash
 
@@ -155,7 +155,7 @@ def scaled(sample, names=frozenset("abcdef"), step=functools.partial(abs)):  # n
 
 def test_the_fingerprint_is_the_same_in_another_process():
     code = "from tests.data.test_cache import *; print(stable_hash([Noisy(3), scaled, Frozen(np.arange(3))]))"
-    other = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    other = run_script("-c", code)
     assert other.stdout.strip() == stable_hash([Noisy(3), scaled, Frozen(np.arange(3))]), other.stderr
 
 

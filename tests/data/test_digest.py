@@ -1,10 +1,7 @@
 """What a Cursor says of its data, for a resume to compare."""
 
-import os
 import random
 import shutil
-import subprocess
-import sys
 import time
 
 import numpy as np
@@ -14,6 +11,7 @@ from torch.utils import data
 
 import torchpipe as tp
 from tests.data.helpers import whole_pass
+from tests.processes import run_script
 from torchpipe.data.cursor import Cursor
 from torchpipe.utils import rng_state
 
@@ -169,9 +167,7 @@ def test_a_stream_is_not_read():
 def test_it_is_the_same_in_another_process():
     rows = "[{key: (key, object(), {'x', 'y'}, 0.5) for key in {'a', 'b', 'c'}}] * 3"
     script = f"from torchpipe.data.digest import describe; print(describe({rows}))"
-    environment = {**os.environ, "PYTHONHASHSEED": "5"}
-    printed = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True).stdout
-    assert printed.strip() == str(described(eval(rows)))
+    assert run_script("-c", script).stdout.strip() == str(described(eval(rows)))
 
 
 def test_ten_million_rows_are_not_read(tmp_path):

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 import torchpipe as tp
 from tests.data.helpers import Noisy, as_rank, read, take, through_disk, whole_pass
 from tests.data.test_streams import Shuffled, Stateful
-from tests.helpers import torchrun
+from tests.processes import run_on_two_ranks
 from torchpipe.data.cursor import Cursor
 from torchpipe.distributed import ranks
 
@@ -188,8 +188,7 @@ result["longest"] = Cursor(tp.Feed([0] * (3 + rank), sharded=True), training=Tru
 
 
 def test_real_processes_share_the_seed_and_build_the_cache_once(tmp_path):
-    (script := tmp_path / "script.py").write_text(SCRIPT)
-    torchrun(script, tmp_path)
+    run_on_two_ranks("-c", SCRIPT, tmp_path)
     results = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     for kind in ("feed", "loader"):
         assert sorted(index for result in results for batch in result[kind] for index in batch) == list(range(9))

@@ -1,7 +1,6 @@
 """The generators and the state that a dataset keeps, of which each worker has a copy."""
 
 import random
-import time
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 import torchpipe as tp
 from tests.data.helpers import take, through_disk
+from tests.processes import until
 
 SHARED = np.random.RandomState(0)
 
@@ -97,9 +97,11 @@ def test_state_that_workers_only_read_resumes():
         assert take(fresh) == [[7, 7]]
 
 
-def test_a_loader_that_allows_any_order_is_read_in_order():
+def test_a_loader_that_allows_any_order_is_read_in_order(tmp_path):
     def collate(rows):
-        time.sleep(0.2 * (rows == [0]))
+        (tmp_path / str(rows[0])).touch()
+        if rows == [0]:
+            until((tmp_path / "3").exists)  # the other worker has finished batch 1
         return rows[0]
 
     loader = DataLoader(range(4), num_workers=2, in_order=False, collate_fn=collate)

@@ -3,8 +3,6 @@ import inspect
 import os
 import re
 import signal
-import subprocess
-import sys
 import threading
 import time
 import weakref
@@ -16,7 +14,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import torchpipe as tp
-from tests.data.helpers import Noisy, read, resources, take
+from tests.data.helpers import Noisy, read, resources, take, time_limits
+from tests.processes import Script, has_ended, run_script, until
 from torchpipe.data import torch_private
 from torchpipe.data.cursor import Cursor
 
@@ -30,13 +29,6 @@ def nothing_left():
     before = resources()
     yield lambda: all(now <= then for now, then in zip(resources(), before))
     gc.enable()
-
-
-def run_script(text, *options, **keywords):
-    command = [sys.executable, *options, text]
-    return subprocess.run(
-        command, capture_output=True, text=True, timeout=120, cwd=Path(__file__).parents[2], **keywords
-    )
 
 
 @pytest.mark.parametrize("options", PARALLEL)
@@ -80,13 +72,16 @@ def test_a_killed_worker_is_an_error_and_reading_can_carry_on(tmp_path, nothing_
     def fatal(index):
         if index == 6 and not (tmp_path / "once").exists():
             (tmp_path / "once").touch()
-            time.sleep(0.2)
+            until((tmp_path / "second batch").exists)  # this worker's earlier batch has arrived
             os.kill(os.getpid(), signal.SIGKILL)
         return index
 
     cursor, seen = Cursor(tp.Feed(range(12), 2, transform=fatal, workers=2), training=True), []
     with pytest.raises(RuntimeError, match="worker"):
-        seen.extend(batch.tolist() for batch, _ in cursor.open())
+        for batch, _ in cursor.open():
+            seen.append(batch.tolist())
+            if len(seen) == 2:
+                (tmp_path / "second batch").touch()
     assert nothing_left()
     assert seen + read(cursor) == torch.arange(12).view(6, 2).tolist()
     cursor.release()
@@ -99,11 +94,13 @@ def test_a_worker_that_dies_with_a_batch_half_sent_is_an_error_of_the_next_fetch
     rows, others = [bytes(1 << 20)] * 8, set(psutil.Process().children())  # more than a pipe holds
     data = tp.Feed(rows, 1, workers=workers) if kind == "feed" else DataLoader(rows, num_workers=workers)
     cursor = Cursor(data, training=True)
+    earlier = set(torch_private._running.get(os.getpid(), ()))
     next(batches := cursor.open())
-    time.sleep(0.05)
-    for worker in set(psutil.Process().children()) - others:
+    (iterator,) = set(torch_private._running[os.getpid()]) - earlier
+    until(iterator._worker_result_queue._reader.poll)
+    for worker in (killed := set(psutil.Process().children()) - others):
         worker.kill()
-    time.sleep(0.05)  # torch would raise here
+    until(lambda: all(has_ended(worker.pid) for worker in killed))  # torch would raise here
     with pytest.raises(RuntimeError, match=r"worker.*exited unexpectedly") as caught:
         list(batches)
     assert "Killed" in str(caught.value.__cause__)
@@ -149,11 +146,12 @@ def test_workers_are_kept_between_passes_and_come_back_after_close():
         assert len(rest := take(batches)) == 3 and rest[0] not in first
 
 
+@pytest.mark.timeout(60)
 @pytest.mark.parametrize("kind", ["feed", "loader"])
 def test_release_is_quick_with_busy_or_dead_workers(kind, nothing_left):
     class Slow(Noisy):
         def __getitem__(self, index):
-            time.sleep(60 if index else 0)
+            time.sleep(600 if index else 0)
             return index
 
     others = psutil.Process().children()
@@ -164,15 +162,15 @@ def test_release_is_quick_with_busy_or_dead_workers(kind, nothing_left):
         handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's would raise here, in the test
         for worker in set(psutil.Process().children()) - set(others) if kill else ():
             worker.kill()
-        began = time.monotonic()
-        cursor.release()
+        with time_limits() as limits:
+            cursor.release()
         signal.signal(signal.SIGCHLD, handler)
-        assert time.monotonic() - began < 4 and nothing_left()
+        assert limits and sum(limits) < 4 and nothing_left()
         assert cursor.state_dict()["offset"] == 1
 
 
 SIGNALLED = """
-import os, signal, time, torch, torchpipe as tp
+import os, signal, torch, torchpipe as tp
 from torchpipe.data.cursor import Cursor
 
 signal.signal(signal.SIGTERM, lambda *_: None)
@@ -183,13 +181,12 @@ for cursor in cursors:
     next(cursor.open()), next(cursor.open())
 os.killpg(0, signal.SIGTERM)
 os.killpg(0, signal.SIGINT)
-time.sleep(0.3)
 print([len(list(cursor.open())) for cursor in cursors])
 """
 
 
 def test_signals_to_the_group_are_left_to_the_main_process_and_exit_does_not_hang():
-    result = run_script(SIGNALLED, "-c", start_new_session=True)
+    result = run_script("-c", SIGNALLED)
     assert (result.returncode, result.stdout.strip()) == (0, "[8, 8]"), result.stderr
 
 
@@ -211,7 +208,7 @@ print([batch.tolist() for batch in tp.Feed([1, 4, 9], 2, transform=math.sqrt, ca
 
 
 def test_spawned_workers_run_importable_code_and_explain_the_rest(tmp_path):
-    result = run_script(str(tmp_path), "-c", SPAWNED)
+    result = run_script("-c", SPAWNED, tmp_path)
     lambda_, cell, batches = result.stdout.splitlines()
     assert "<lambda>" in lambda_ and "from_a_cell" in cell and "threads=" in cell
     assert batches == "[[1.0, 2.0], [3.0]]", result.stderr
@@ -274,7 +271,7 @@ KILLED = """
 import multiprocessing, os, signal, sys, time, psutil, torchpipe as tp
 
 multiprocessing.set_start_method(sys.argv[1])
-batches = iter(tp.Feed([0, 0, 100, 100], 1, transform=time.sleep, workers=2))
+batches = iter(tp.Feed([0, 0, 600, 600], 1, transform=time.sleep, workers=2))
 next(batches), next(batches)
 print(*(child.pid for child in psutil.Process().children(recursive=True)), flush=True)
 os.kill(os.getpid(), signal.SIGKILL)
@@ -283,36 +280,41 @@ os.kill(os.getpid(), signal.SIGKILL)
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_busy_workers_end_with_a_killed_main_process(method):
-    command = [sys.executable, "-c", KILLED, method]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) as main:
-        pids = list(map(int, main.stdout.readline().split()))
-        try:
-            main.communicate(timeout=20)  # the pipe ends once no worker holds it
-        except subprocess.TimeoutExpired:
-            for pid in filter(psutil.pid_exists, pids):
-                os.kill(pid, signal.SIGKILL)
-            raise
+    with Script("-c", KILLED, method) as main:
+        assert main.wait() == -signal.SIGKILL
+        pids = list(map(int, main.output().split()))
+        until(lambda: all(map(has_ended, pids)), 60)
     assert len(pids) >= 2
 
 
 HUNG = """
-import json, signal, sys, time, torch, torchpipe as tp
+import os, signal, sys, time, torch, torchpipe as tp
+from tests.data.helpers import time_limits
 from torchpipe.data.cursor import Cursor
 
 class Interrupt(BaseException):
     pass
 
-def interrupt(*_):
-    raise Interrupt
+MAIN, places = os.getpid(), []
+
+def interrupt(number, frame):
+    places.append((frame.f_code, frame.f_lasti))
+    if places[-3:] == places[-1:] * 3:  # it stands still, so it waits
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        places.clear()
+        raise Interrupt
 
 def hang(index):
-    time.sleep(600 if index == 2 else 0)
+    if index == 2:
+        os.kill(MAIN, signal.SIGUSR2)
+        time.sleep(600)
     return index
 
 def stream():
     yield from map(hang, range(8))
 
 signal.signal(signal.SIGALRM, interrupt)
+signal.signal(signal.SIGUSR2, lambda *_: signal.setitimer(signal.ITIMER_REAL, 0.03, 0.03))
 for data in (
     tp.Feed(range(8), 1, transform=hang, threads=2),
     tp.Feed(range(8), 1, transform=hang, workers=1),
@@ -322,25 +324,26 @@ for data in (
 ):
     cursor, taken = Cursor(data, training=True), 0
     try:
-        signal.setitimer(signal.ITIMER_REAL, 0.7)
         for _ in cursor.open():
             taken += 1
     except Interrupt:
-        began = time.monotonic()
-        cursor.release()
-        print(cursor.state_dict()["offset"] == taken, time.monotonic() - began < 5)
+        with time_limits() as limits:
+            cursor.release()
+        print(cursor.state_dict()["offset"] == taken, sum(limits) < 5)
 """
 
 
 def test_a_signal_handler_can_interrupt_the_wait_for_a_hung_worker_or_thread(tmp_path):
-    result = run_script(str(tmp_path), "-c", HUNG)
+    result = run_script("-c", HUNG, tmp_path)
     assert (result.returncode, result.stdout.split()) == (0, ["True"] * 10), result.stderr
     assert not list(tmp_path.iterdir())
 
 
 RENAMED = """
 from torch.utils.data import DataLoader, dataloader
+from tests.processes import forget_torchpipe
 
+forget_torchpipe()
 names = ["_SingleProcessDataLoaderIter", "_MultiProcessingDataLoaderIter"]
 single, multi = (vars(dataloader).pop(name) for name in names)
 DataLoader._get_iterator = lambda self: (multi if self.num_workers else single)(self)
@@ -356,8 +359,8 @@ for workers in (0, 1):
 """
 
 
-def test_the_package_imports_and_resumes_if_torch_renames_its_loader_iterators(tmp_path):
-    result = run_script(str(tmp_path), "-c", RENAMED)
+def test_the_package_imports_and_resumes_if_torch_renames_its_loader_iterators():
+    result = run_script("-c", RENAMED)
     assert result.stdout.splitlines() == ["[[2, 3]]"] * 2, result.stderr
 
 

@@ -14,7 +14,8 @@ from torch.testing import assert_close
 import torchpipe as tp
 from tests.detection import tied
 from tests.detection.scenes import entry, random_targets, total
-from tests.helpers import torchrun, update
+from tests.helpers import update
+from tests.processes import run_on_two_ranks
 from torchpipe import detection
 
 DEFAULTS = detection.DefaultBoxes(32, [4], [0.3, 0.6], [[2]])
@@ -118,7 +119,7 @@ def test_an_evaluation_that_is_interrupted_resumes_with_the_same_result(tmp_path
 
 
 def test_two_processes_give_one_processs_result(tmp_path):
-    torchrun("-m", tied.__name__, tmp_path)
+    run_on_two_ranks("-m", tied.__name__, tmp_path)
     for rank in range(2):
         assert_close(torch.load(tmp_path / f"{rank}.pt", weights_only=True), tied.epoch().run(), rtol=0, atol=0)
 

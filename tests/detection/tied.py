@@ -1,4 +1,4 @@
-"""An evaluation whose scores all tie, so that its result depends on the data's order. Also a script for torchrun."""
+"""An evaluation whose scores all tie, so that its result depends on the data's order. Also a script for two ranks."""
 
 import sys
 

@@ -1,8 +1,6 @@
 """Operators from another package keep the guarantees of the built-in ones."""
 
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +11,7 @@ from tests.compile.conftest import compiled  # noqa: F401  (it spares generating
 from tests.extending import scenario
 from tests.extending.scenario import CASES, Run, by_hand
 from tests.helpers import assert_same_weights, batches, learn, noisy_net, plain_net, sgd, step
+from tests.processes import run_script
 
 each_case = pytest.mark.parametrize("case", CASES)
 
@@ -22,8 +21,7 @@ def left_behind(site, tmp_path_factory):
     """The folders of the killed runs, and the results of two ranks."""
     folder = tmp_path_factory.mktemp("runs")
     paths = os.pathsep.join(map(str, [site, Path(__file__).parents[2]]))
-    command = [sys.executable, "-m", scenario.__name__, folder]
-    done = subprocess.run(command, env={**os.environ, "PYTHONPATH": paths}, capture_output=True, text=True)
+    done = run_script("-m", scenario.__name__, folder, PYTHONPATH=paths)
     assert done.returncode == 0, done.stderr
     assert "TorchpipeWarning" not in done.stderr
     return folder

@@ -5,8 +5,6 @@ import math
 import os
 import random
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +12,7 @@ import torch
 
 import torchpipe as tp
 from tests.loggers.test_loggers import FLAT, HPARAMS, IMAGE, assert_is_the_sound, decoded, media
+from tests.processes import run_script
 from tests.runs import at_step, looped, run_until
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # it is read on import, and holds for child processes too
@@ -85,13 +84,13 @@ def test_it_hears_how_the_run_ended(client, experiment, ending, status, reason):
 
 def test_a_process_that_resumes_after_sigkill_carries_the_same_run_on(client, experiment, tmp_path):
     script = f"""
-import signal, torchpipe as tp
+import os, signal, torchpipe as tp
 from tests.runs import at_step, looped
+os.chdir({os.getcwd()!r})  # where the store puts files
 kill = at_step(6, lambda: signal.raise_signal(signal.SIGKILL))
 looped(kill, loggers=[tp.loggers.MLflow(experiment={experiment!r})], run_dir={str(tmp_path)!r}, hparams={HPARAMS}).run()
 """
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
-    killed = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    killed = run_script("-c", script)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     assert [run.info.status for run in runs(client, experiment)] == ["RUNNING"]
     assert json.loads((tmp_path / "run.json").read_text())["status"] == "running"

@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import os
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -16,8 +15,10 @@ from torch.utils.data import DataLoader
 
 import torchpipe as tp
 from tests.helpers import assert_same_weights, learn, noisy_net, report, samples, sgd, step
+from tests.processes import Script, has_ended, until
+from torchpipe.utils import signals
 
-ROOT = Path(__file__).parents[2]
+HANGING = ["plain", "workers", "threads", "loader"]
 
 
 class Rows:
@@ -54,12 +55,20 @@ def stages(folder, kind):
 def train(folder, kind, seed=0):
     net = noisy_net(seed)
     training, held_out = stages(folder, kind)
-    epochs = tp.Epoch(step() ** learn(sgd(net)), net, training), tp.Epoch(step() ** report(), net, held_out)
+    chain = step() ** learn(sgd(net)) ** (lambda _: (folder / f"step-{tp.context().step + 1}").touch())
+    epochs = tp.Epoch(chain, net, training), tp.Epoch(step() ** report(), net, held_out)
     tp.Loop(*epochs, epochs=1, run_dir=tp.RunDir(folder / "run", resume=True, source=False), progress=False).run()
     return net
 
 
-def main(folder, kind, processes):
+def main(folder, kind, processes, patience):
+    def noting(self, name, value):
+        object.__setattr__(self, name, value)
+        if name == "caught" and value:
+            Path(folder, "caught").touch()
+
+    signals.Signals.__setattr__ = noting
+    signals.PATIENCE_SECONDS = float(patience)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         if processes == "1":
@@ -70,67 +79,36 @@ def main(folder, kind, processes):
         sys.exit(130)
 
 
-@pytest.fixture(scope="module")
-def starter():
-    """One interpreter that has imported torch, and forks a script for each line that it reads."""
-    server = subprocess.Popen([sys.executable, "-m", __name__], cwd=ROOT, stdin=-1, stdout=-1, text=True)
-    with server:
-        yield server
-        server.kill()
-
-
-def serve():
-    sgd(noisy_net())
-    for line in sys.stdin:
-        if not (pid := os.fork()):
-            os.setsid()
-            return main(*line.split())
-        print(pid, flush=True)
-        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
-
-
-def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def signalled(starter, folder, kind, *numbers, processes=1):
-    """The exit code, once no process is left."""
-    print(folder, kind, processes, file=starter.stdin, flush=True)
-    script = psutil.Process(int(starter.stdout.readline()))
-    family = [script]
-    try:
-        until((folder / "reached").exists)
-        time.sleep(1)  # for the batches that were loaded ahead
-        family += script.children(recursive=True)
-        for number in numbers:
-            os.killpg(script.pid, number)
-            time.sleep(0.3)
-        until(lambda: all(map(has_ended, family)), 25)  # torchrun would wait 30
-    finally:
-        for process in family:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        code = int(starter.stdout.readline())
-    return code
+def signalled(folder, kind, *numbers, processes=1, patience=signals.PATIENCE_SECONDS):
+    """The exit code, once no process is left. After ``patience`` seconds, a signal ends the wait for data."""
+    with Script("-m", __name__, folder, kind, processes, patience) as script:
+        family = [process := psutil.Process(script.pid)]
+        try:
+            until((folder / "reached").exists)
+            if kind in HANGING:
+                until((folder / "step-5").exists)  # a worker reaches the sample while earlier batches are trained
+            family += process.children(recursive=True)
+            for index, number in enumerate(numbers):
+                if index:
+                    until((folder / "caught").exists)  # two signals that are pending together count as one
+                until(lambda: process.status() == psutil.STATUS_SLEEPING)
+                os.killpg(script.pid, number)
+            until(lambda: all(has_ended(each.pid) for each in family), 25)  # torchrun would wait 30
+        finally:
+            for each in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    each.kill()
+    return script.returncode
 
 
 def steps(folder):
     return [torch.load(path)["position"]["step"] for path in sorted(folder.glob("run/checkpoints/*.pt"))]
 
 
-@pytest.mark.parametrize("kind", ["plain", "workers", "threads", "loader"])
-def test_sigterm_checkpoints_while_the_data_hangs(starter, kind, tmp_path):
-    assert signalled(starter, tmp_path, kind, signal.SIGTERM) == 143 and steps(tmp_path) == [5]
+@pytest.mark.parametrize("kind", HANGING)
+def test_sigterm_checkpoints_while_the_data_hangs(kind, tmp_path):
+    patience = signals.PATIENCE_SECONDS if kind == "plain" else 0.1
+    assert signalled(tmp_path, kind, signal.SIGTERM, patience=patience) == 143 and steps(tmp_path) == [5]
     (tmp_path / "free").touch()
     resumed = train(tmp_path, kind, seed=1)
     (tmp_path / "run").rename(tmp_path / "resumed")
@@ -138,25 +116,26 @@ def test_sigterm_checkpoints_while_the_data_hangs(starter, kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["workers", "threads"])
-def test_a_second_ctrl_c_aborts_while_the_data_hangs(starter, kind, tmp_path):
-    assert signalled(starter, tmp_path, kind, signal.SIGINT, signal.SIGINT) == 130 and not steps(tmp_path)
+def test_a_second_ctrl_c_aborts_while_the_data_hangs(kind, tmp_path):
+    assert signalled(tmp_path, kind, signal.SIGINT, signal.SIGINT, patience=600) == 130 and not steps(tmp_path)
 
 
 @pytest.mark.parametrize("kind, processes", [("cache", 1), ("cache", 2), ("evaluation", 2)])
-def test_sigterm_keeps_the_training_while_validation_takes_long(starter, kind, processes, tmp_path):
-    assert signalled(starter, tmp_path, kind, signal.SIGTERM, processes=processes) == 143
+def test_sigterm_keeps_the_training_while_validation_takes_long(kind, processes, tmp_path):
+    patience = 0.1 if kind == "cache" else signals.PATIENCE_SECONDS
+    assert signalled(tmp_path, kind, signal.SIGTERM, processes=processes, patience=patience) == 143
     assert steps(tmp_path) == [10 // processes] and not list(tmp_path.glob("cache/*"))
 
 
 @pytest.mark.parametrize("number, code", [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
-def test_launch_leaves_no_rank_behind_and_they_checkpoint(starter, number, code, tmp_path):
-    assert signalled(starter, tmp_path, "endless", number, processes=2) == code and len(steps(tmp_path)) == 1
+def test_launch_leaves_no_rank_behind_and_they_checkpoint(number, code, tmp_path):
+    assert signalled(tmp_path, "endless", number, processes=2) == code and len(steps(tmp_path)) == 1
 
 
 @pytest.mark.parametrize("processes", [1, 2])
-def test_sigusr1_checkpoints_as_sigterm_does(starter, processes, tmp_path):
-    kind = "endless" if processes > 1 else "loader"
-    assert signalled(starter, tmp_path, kind, signal.SIGUSR1, processes=processes) == 128 + signal.SIGUSR1
+def test_sigusr1_checkpoints_as_sigterm_does(processes, tmp_path):
+    kind, patience = ("endless", signals.PATIENCE_SECONDS) if processes > 1 else ("loader", 0.1)
+    assert signalled(tmp_path, kind, signal.SIGUSR1, processes=processes, patience=patience) == 128 + signal.SIGUSR1
     assert len(steps(tmp_path)) == 1
 
 
@@ -181,4 +160,4 @@ def test_sigusr1_is_left_to_the_users_handler(in_c, tmp_path):
 
 
 if __name__ == "__main__":
-    serve()
+    main(*sys.argv[1:])

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision.models import InceptionOutputs
 
 import torchpipe as tp
-from tests.helpers import torchrun
+from tests.processes import run_on_two_ranks
 
 
 def network():
@@ -300,7 +300,7 @@ def test_predict_joins_several_outputs_in_the_order_of_the_dataset():
 
 
 def test_two_processes_predict_and_fit_as_one_does(tmp_path):
-    torchrun("-m", "tests.recipes.two_processes", tmp_path)
+    run_on_two_ranks("-m", "tests.recipes.two_processes", tmp_path)
 
     from tests.recipes.two_processes import results
 

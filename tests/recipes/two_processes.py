@@ -1,4 +1,4 @@
-"""Run alone by test_recipes.py, and under torchrun."""
+"""Run alone by test_recipes.py, and on two ranks."""
 
 import os
 import sys

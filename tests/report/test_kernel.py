@@ -44,7 +44,7 @@ class Kernel:
         return messages
 
     def value(self, expression):
-        *_, result = self.run(f"print(repr({expression}))")
+        *_, result = self.run(f"print(end=repr({expression}))")  # one write, which no flush can split
         assert result["msg_type"] == "stream", result["content"]
         return ast.literal_eval(result["content"]["text"])
 

@@ -1,12 +1,12 @@
 """History.plot and tp.compare."""
 
 import io
-import subprocess
 import sys
 
 import pytest
 
 import torchpipe as tp
+from tests.processes import run_script
 from tests.runs import looped
 
 pytest.importorskip("matplotlib")
@@ -102,4 +102,4 @@ def test_optional_packages_load_only_when_used():
     script = (
         "import sys, torchpipe as tp; tp.check, tp.testing; print({'matplotlib', 'IPython', 'wandb'} & {*sys.modules})"
     )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+    assert run_script("-c", script).stdout.strip() == "set()"

@@ -5,8 +5,6 @@ import functools
 import json
 import os
 import signal
-import subprocess
-import sys
 import tempfile
 import threading
 from datetime import timedelta
@@ -23,10 +21,10 @@ from torch.utils.data import DataLoader
 
 import torchpipe as tp
 from tests.helpers import Spy, assert_same_weights, batches, learn, loader, noisy_net, run, sgd, step
+from tests.processes import run_script
 from tests.state.scenario import Augmented, at_calls, build
 
 pytestmark = pytest.mark.filterwarnings("ignore:The first value of EarlyStop")
-ROOT = Path(__file__).parents[2]
 
 
 def ctrl_c():
@@ -61,7 +59,7 @@ def unbroken(**options):
 
 
 def assert_as_unbroken(weights, history, stop_reason, folder=None, **options):
-    expected = unbroken(**options)
+    expected = unbroken(**dict(sorted(options.items())))  # the cache tells one order from another
     assert_same_weights(weights, expected[0])
     assert (dict(history), stop_reason) == expected[1:3]
     assert folder is None or charts(folder) == expected[3]
@@ -109,8 +107,7 @@ def test_the_same_loop_or_its_state_dict_carries_on_after_ctrl_c(options, stops,
 
 
 def launch(folder, **options):
-    command = [sys.executable, "-m", "tests.state.scenario", str(folder), json.dumps(options)]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, start_new_session=True, timeout=120)
+    return run_script("-m", "tests.state.scenario", folder, json.dumps(options))
 
 
 @pytest.mark.parametrize("data", ["loader", "feed"])

@@ -162,10 +162,13 @@ def test_a_forked_worker_does_not_keep_a_killed_runs_lock(tmp_path):
     reader, writer = os.pipe()
 
     def fork_and_die(_):
+        has_started, start = os.pipe()
         if os.fork() == 0:
+            os.write(start, b".")  # the handlers of a fork have run
             os.close(writer)
             os.read(reader, 1)  # until the test is over
             os._exit(0)
+        os.read(has_started, 1)
         os.kill(os.getpid(), signal.SIGKILL)
 
     if (launch := os.fork()) == 0:

@@ -5,7 +5,6 @@ import os
 import pickle
 import shutil
 import signal
-import subprocess
 import sys
 import threading
 import urllib.request
@@ -18,6 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 import torchpipe as tp
 from tests.helpers import assert_same_weights, batches, noisy_net, plain_net
+from tests.processes import Script
 from tests.state import scenario
 from tests.storage.on_disk import Died, contents, dies_in, loop_at, names, scores, wait_for_uploads
 from torchpipe.storage import uploads
@@ -324,7 +324,7 @@ class S3:
         return self._moto(request, start_response)
 
     def run(self, machine):
-        environment = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "FSSPEC_"))}
+        environment = {name: None for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))}
         environment |= {
             "AWS_ENDPOINT_URL": self.endpoint,
             "FSSPEC_S3": json.dumps({"endpoint_url": self.endpoint}),
@@ -338,12 +338,10 @@ class S3:
             "NO_PROXY": "127.0.0.1",
             "XDG_CACHE_HOME": str(machine),
         }
-        command = [sys.executable, "-m", __name__]
-        with subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2]) as self.launch:
-            try:
-                return self.launch.wait(200)
-            finally:
-                self.launch.kill()
+        with Script("-m", __name__, **environment) as self.launch:
+            self.launch.wait()
+        print(self.launch.stderr)
+        return self.launch.returncode
 
     def request(self, method, path):
         request = urllib.request.Request(f"{self.endpoint}/{path}", method=method)
@@ -375,6 +373,8 @@ def test_a_run_killed_during_an_upload_to_s3_resumes_bit_for_bit_from_an_empty_d
 
 
 if __name__ == "__main__":
+    fsspec.config.conf.clear()  # it may have read its variables before this script was forked
+    fsspec.config.set_conf_env(fsspec.config.conf)
     run_dir = tp.RunDir("s3://bucket/run", resume=True, every=2, source=False)
     # This run is faster than any upload, which would pass over most of its checkpoints.
     loop, modules = scenario.build(lambda _: tp.context().step < 7 and wait_for_uploads(), run_dir=run_dir)
