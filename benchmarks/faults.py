@@ -29,6 +29,7 @@ from torch.nn import functional
 import torchpipe as tp
 from benchmarks import contenders, fashion, measuring
 from torchpipe import demo
+from torchpipe.compile.compiled_step import CompiledStep
 from torchpipe.core.finite_guard import FiniteGuard
 from torchpipe.core.update_segments import GradsSegment
 from torchpipe.utils.nested import tensors
@@ -258,7 +259,7 @@ def soak(options):
 class Switch:
     """Turns the guard on and off between batches, in the order on, off, off, on, and times each batch.
 
-    Off means no check of the gradients, no copy of the buffers, and no record of the batch.
+    Off means no check of the gradients, no copy of the buffers, no record of the batch, and a graph without their norm.
     """
 
     def __init__(self):
@@ -269,6 +270,10 @@ class Switch:
         self.marks.append(time.process_time())
         return data
 
+    def criterion(self, predictions, targets):
+        """It reads ``is_on``, so that a compiled Step has a graph for each value."""
+        return functional.cross_entropy(predictions, targets) if self.is_on in (True, False) else None
+
     def either(self, owner, name, off=lambda *_: None):
         on = getattr(owner, name)
         return mock.patch.object(owner, name, lambda *args, **options: (on if self.is_on else off)(*args, **options))
@@ -276,7 +281,8 @@ class Switch:
     @contextlib.contextmanager
     def installed(self):
         record = self.either(GradsSegment, "_record", lambda self, node, call, data: call(data))
-        with record, self.either(FiniteGuard, "check"), self.either(FiniteGuard, "begin_batch"):
+        norm = self.either(CompiledStep, "_steps_at_once", lambda _: False)
+        with record, norm, self.either(FiniteGuard, "check"), self.either(FiniteGuard, "begin_batch"):
             yield
 
     def pairs(self):
@@ -293,11 +299,11 @@ def cost(options):
         net, switch = make(), Switch()
         optimizer = torch.optim.Adam(net.parameters(), 1e-4)
         learn = tp.Select("loss") ** tp.ZeroGrad(optimizer) ** tp.Backward() ** tp.Optimize(optimizer)
-        chain = tp.Step(functional.cross_entropy) ** learn ** tp.Lambda(switch.next_batch)
+        chain = tp.Step(switch.criterion) ** learn ** tp.Lambda(switch.next_batch)
         epoch = tp.Epoch(chain, net, tp.Feed(data, contenders.BATCH, shuffle=True), compile=compile)
         with switch.installed():
-            tp.Loop(epoch, epochs=1 + passes, progress=False).run()
-        del switch.marks[:100]  # the warm-up
+            tp.Loop(epoch, epochs=2 + passes, progress=False).run()
+        del switch.marks[:200]  # the warm-up, after which both graphs are compiled
         percents = [100 * (on / off - 1) for on, off in switch.pairs()]
         low, median, high = statistics.quantiles(percents)
         step = statistics.median(off for _, off in switch.pairs())

@@ -231,6 +231,7 @@ class CompiledStep:
 
     def _trace(self, arguments: tuple[Any, ...], batch: list[Tensor]) -> Any:
         self.scope.run.settle()  # the Step may read a count or a learning rate
+        self.scope.traced_indices = self.scope.indices
         is_whole = self.break_reason is None
         if self._tracer is None:
             # Made on first use, where a Python that torch.compile does not support leads to an eager run.
@@ -261,8 +262,17 @@ class CompiledStep:
     def _add_graph(self, module: GraphModule, inputs: Sequence[Any]) -> Graph:
         self._traced_code += traced_code()
         self._entries += traced_code()[:1] if self.break_reason else []
-        self._graphs.append(Graph(module, inputs, self.node.counts_items))
+        self._graphs.append(Graph(module, inputs, self.node.counts_items, self._steps_at_once()))
         return self._graphs[-1]
+
+    def _steps_at_once(self) -> bool:
+        """Whether an optimizer on the CPU gets the graph's gradients as they are. The guard then needs their norm."""
+        if self.backward is None or self._buffers is not None or self.scope.device.type != "cpu":
+            return False
+        update = self.backward.updates[0]
+        is_next = [node.number for node in update.optimizes] == [self.backward.number + 1]
+        is_whole = update.accumulation.length == len(update.backwards) == self.scope.process_group.size == 1
+        return is_next and is_whole and not update.scaling.is_present
 
     def _note_guards(self, guards: Sequence[Any]) -> list[bool]:
         """Name the newest graph by the values that it depends on: a name that is the same in every process."""
@@ -272,6 +282,7 @@ class CompiledStep:
                 if guard.guard_type in _VALUE_GUARDS and isinstance(guard.value, (int, float, str)):
                     graph.guarded_values[guard.name] = repr(guard.value)
             graph.set_name(with_code=self.break_reason is not None)
+        self.scope.traces_indices |= any("traced_indices" in guard.name for guard in guards)
         self._methods.add(_classes_in(guards), self._traced_code)
         return [True] * len(guards)
 

@@ -52,12 +52,15 @@ class Graph:
         assigned: The indices of the inputs whose ``data`` is assigned to. Their new values are the last outputs.
         compiled: The compiled form, or None before ``compile``.
         is_checked: Whether the compiled form has been compared with eager mode.
+        gives_norm: The compiled form returns the gradients' squared norm, between the outputs and the gradients.
         counted: The indices of the outputs whose item counts follow all outputs.
         on_torch_kernels: Why it runs as it was traced, without generated kernels. A resumed run keeps to that.
         warning: What to tell the user, if a stage has failed.
     """
 
-    def __init__(self, module: GraphModule, inputs: Sequence[Any], counts_items: bool = False) -> None:
+    def __init__(
+        self, module: GraphModule, inputs: Sequence[Any], counts_items: bool = False, gives_norm: bool = False
+    ) -> None:
         self.module, self.name, graph = module, "", module.graph
         self.compiled: Any = None
         self.loss: int | None = None
@@ -87,9 +90,10 @@ class Graph:
         if self.counted and not any(tensor.requires_grad and not tensor.is_leaf for tensor in fake_tensors(module)):
             self.traced = traced_counts.watched(self.traced)
         self._num_outputs = len(graph.find_nodes(op="output")[0].args[0])
-        self._verifier = Verifier(
-            written_inputs(module), (len(outputs), self._num_outputs), precision_of(fake_tensors(module))
-        )
+        self.gives_norm = gives_norm and self.loss is not None
+        self._first_gradient = self._num_outputs + self.gives_norm
+        bounds = len(outputs), self._num_outputs, self._first_gradient
+        self._verifier = Verifier(written_inputs(module), bounds, precision_of(fake_tensors(module)))
         self._buffers: list[Tensor] = []
         self._leaf_indices: list[int] = []
 
@@ -228,10 +232,12 @@ class Graph:
             results = self.compiled(*inputs, grad_output)
             return results, JointGradients(results[self.loss], grad_output, leaves, self._buffers)
         results = self.compiled(*inputs, grad_output)
-        gradients = list(results[self._num_outputs :])
+        gradients = list(results[self._first_gradient :])
         for index in self._gradients_to_copy:
             gradients[index] = torch.empty_like(leaves[index]).copy_(gradients[index])
-        return results[: self._num_outputs], JointGradients(results[self.loss], grad_output, leaves, gradients)
+        joint = JointGradients(results[self.loss], grad_output, leaves, gradients)
+        joint.squared_norm = results[self._num_outputs] if self.gives_norm else None
+        return results[: self._num_outputs], joint
 
     def _dependencies(self, *args: Any) -> list[list[int]]:
         """For each output, the indices of the inputs that its backward pass would give a gradient."""
@@ -253,7 +259,7 @@ class Graph:
 
     def _forward_and_backward(self, loss_index: int) -> Kernel:
         """The joint function: from the inputs and ``grad_output`` to the outputs and the gradients."""
-        traced, leaf_indices = self.traced, self._leaf_indices
+        traced, leaf_indices, gives_norm = self.traced, self._leaf_indices, self.gives_norm
 
         def joint(*args: Any) -> list[Any]:
             *inputs, grad_output = detached(args)
@@ -266,7 +272,8 @@ class Graph:
                 gradients = torch.autograd.grad(loss, leaves, grad_output.to(loss).expand_as(loss))
             if not all(map(is_strided, gradients)):
                 raise Fallback("it has sparse gradients")
-            return [*detached(outputs), *map(_in_layout_of_leaf, gradients, leaves)]
+            norm = [functools.reduce(torch.add, map(_sum_of_squares, gradients))] if gives_norm else []
+            return [*detached(outputs), *norm, *map(_in_layout_of_leaf, gradients, leaves)]
 
         return joint
 
@@ -275,7 +282,7 @@ class Graph:
         others = [*inputs, *results[: self._num_outputs], *self.module.buffers()]
         in_use = {value.untyped_storage().data_ptr() for value in others if is_strided(value)}
         to_copy = []
-        for index, (gradient, leaf) in enumerate(zip(results[self._num_outputs :], self._leaf_indices)):
+        for index, (gradient, leaf) in enumerate(zip(results[self._first_gradient :], self._leaf_indices)):
             address = gradient.untyped_storage().data_ptr()
             if address in in_use or gradient.stride() != inputs[leaf].stride():
                 to_copy.append(index)
@@ -285,6 +292,11 @@ class Graph:
 
 def _addresses_and_layouts(values: Sequence[Any]) -> list[Any]:
     return [(value.data_ptr(), value.shape, value.stride()) for value in values if is_strided(value)]
+
+
+def _sum_of_squares(gradient: Tensor) -> Tensor:
+    values = gradient.abs() if gradient.is_complex() else gradient
+    return values.to(torch.promote_types(values.dtype, torch.float32)).square().sum()
 
 
 def _in_layout_of_leaf(gradient: Tensor, leaf: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Gradients that a joint graph has computed along with the loss, and how they reach the parameters."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from torchpipe.compile import torch_private
 from torchpipe.compile.gradient_buffers import GradientBuffers
 from torchpipe.core.update import LossNode
-from torchpipe.utils.gradients import multiply
+from torchpipe.utils.gradients import gradients_of, multiply
 from torchpipe.utils.torch_private import foreach
 
 
@@ -21,10 +22,11 @@ def equal_batch_divisor(backward: LossNode[Any]) -> int:
 class JointGradients:
     """The gradients of ``loss * grad_output`` for ``leaves``, each in its own memory and in its leaf's layout."""
 
-    __slots__ = ("grad_output", "gradients", "leaves", "loss")
+    __slots__ = ("grad_output", "gradients", "leaves", "loss", "squared_norm")
 
     def __init__(self, loss: Tensor, grad_output: Tensor, leaves: list[Tensor], gradients: Sequence[Tensor]) -> None:
         self.loss, self.grad_output, self.leaves, self.gradients = loss, grad_output, leaves, gradients
+        self.squared_norm: Tensor | None = None
 
     def deposit(self, backward: LossNode[Any], buffers: GradientBuffers | None) -> bool:
         """Add the gradients to each ``grad``. Returns False if they have to pass through autograd, as for a hook."""
@@ -39,6 +41,8 @@ class JointGradients:
         if update.accumulation.length == 1 and all(leaf.grad is None for leaf in self.leaves) and factor == 1:
             for leaf, gradient in zip(self.leaves, self.gradients):
                 leaf.grad = gradient
+            if self.squared_norm is not None and len(gradients_of(update.parameters())) == len(self.leaves):
+                update.has_finite_norm = math.isfinite(self.squared_norm.item())
             return True
         first: list[Tensor] = []
         later: list[Tensor] = []

@@ -83,11 +83,11 @@ class Verifier:
 
     Args:
         written: The indices of the inputs that the trace writes to.
-        bounds: Where, among a function's results, the outputs end, and the item counts. The rest are gradients.
+        bounds: Where, among a function's results, the outputs end, the item counts, and the norm. Gradients follow.
         precision: That of the trace.
     """
 
-    def __init__(self, written: Collection[int], bounds: tuple[int, int], precision: Precision) -> None:
+    def __init__(self, written: Collection[int], bounds: tuple[int, ...], precision: Precision) -> None:
         self._written = written
         self._bounds = bounds
         self._precision = precision

@@ -282,6 +282,7 @@ class Scope(Context):
         samples: The number of samples in the batch.
         rows: Gives the latest batch's indices without copying them, as an array or a list, or None.
         traced_indices: ``indices`` for a compiled Step, whose tracer cannot follow ``rows``.
+        traces_indices: Some trace has read those.
         tokens: The number of tokens in the batch, if its loss is a mean over tokens. It may be a tensor on the device.
         counts_loss_items: A loss is weighted by what it is a mean over, and not by the batch's size.
         in_slices: A Step is running on a slice of its batch.
@@ -317,6 +318,7 @@ class Scope(Context):
         self.traced_indices: torch.Tensor | None = None
         self.tokens: Any = None
         self.counts_loss_items = True
+        self.traces_indices = False
         self.may_drop_updates = self.in_slices = self.wants_plain_steps = self.is_output_dropped = False
         self.update_limit: int | None = None
         self.in_batch = self.in_closure = self.is_padding = self.is_dropped = False

@@ -66,7 +66,7 @@ class FiniteGuard:
         if self._buffers is None:
             self._buffers = SavedBuffers(self._modules())
             self._buffers.save()
-        elif not any(update.accumulation.is_open for update in self._updates):
+        elif self._buffers.slots and not any(update.accumulation.is_open for update in self._updates):
             self._buffers.save(self._scope, self.hold)
 
     def restore_buffers(self, only_non_finite: bool = False) -> None:
@@ -84,7 +84,8 @@ class FiniteGuard:
             return None
         if can_hold_back and not self.reads_at_once and scope.device.type not in devices.READ_WITHOUT_SYNC:
             return self._check_on_device(update, gradients)
-        self.verify()
+        if self._unread:
+            self.verify()
         if not math.isfinite(read_norm(gradients)):
             raise self._failure(update.journal)
         return None

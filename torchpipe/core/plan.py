@@ -205,7 +205,7 @@ class Plan:
         scope.samples = samples
         scope.size = samples if size is None else size
         scope.in_batch = True
-        if scope.backend is not None:
+        if scope.traces_indices:
             scope.traced_indices = scope.indices
         scope.sample = batch = self._move_batch(batch)
         guard = self.guard

@@ -19,20 +19,18 @@ class SavedBuffers:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         layers = dict.fromkeys(layer for module in modules for layer in module.modules())
-        self._slots = [(table, name) for table in map(own_buffers, layers) for name, _ in table.items()]
+        self.slots = [(table, name) for table in map(own_buffers, layers) for name, _ in table.items()]
         self._buffers: list[Any] = []
         self._unchanged: dict[tuple[int, str], tuple[Tensor, int]] = {}
         self._groups: list[list[Tensor]] = []
         self._shapes: list[list[torch.Size]] = []
         self._copies: list[Tensor] = []
-        for table, name in self._slots:
+        for table, name in self.slots:
             if _is_plain(buffer := table[name]) and buffer.numel() > LARGEST_ALWAYS_COPIED:
                 self._unchanged[id(table), name] = buffer, tensor_version(buffer)
 
     def save(self, scope: Scope | None = None, unless: Tensor | None = None) -> None:
         """Copy the buffers. Where the flag ``unless`` is 1 the earlier copy stays, without a host sync."""
-        if not self._slots:
-            return
         self._group()
         if not self._groups:
             return
@@ -47,7 +45,7 @@ class SavedBuffers:
             scope.launch(_copy_unless, self._copies[index], group, unless)
 
     def _group(self) -> None:
-        buffers = [table[name] for table, name in self._slots]
+        buffers = [table[name] for table, name in self.slots]
         written = [key for key, (large, version) in self._unchanged.items() if tensor_version(large) != version]
         if not written and len(buffers) == len(self._buffers) and all(map(operator.is_, buffers, self._buffers)):
             return
@@ -61,7 +59,7 @@ class SavedBuffers:
 
     def restore(self, only_non_finite: bool = False) -> None:
         """Put the buffers back as they were at the latest ``save``."""
-        for (table, name), buffer in zip(self._slots, () if only_non_finite else self._buffers):
+        for (table, name), buffer in zip(self.slots, () if only_non_finite else self._buffers):
             table[name] = buffer
         for copy, group, shapes in zip(self._copies, self._groups, self._shapes):
             for buffer, shape, flat in zip(group, shapes, copy.split([shape.numel() for shape in shapes])):

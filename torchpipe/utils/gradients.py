@@ -37,9 +37,10 @@ def _norms(tensors: list[Tensor]) -> list[Tensor]:
 
 def read_norm(tensors: list[Tensor]) -> float:
     """``whole_norm`` as a number, up to rounding. On the CPU, it is faster to read each tensor's norm."""
-    if all(type(each) is Tensor and each.is_cpu and not each.is_sparse for each in tensors):
-        return math.hypot(*map(Tensor.item, _norms(tensors)))
-    return whole_norm(tensors).item()
+    for each in tensors:
+        if type(each) is not Tensor or not each.is_cpu or each.is_sparse or each.dtype is torch.float16:
+            return whole_norm(tensors).item()
+    return math.hypot(*map(Tensor.item, foreach("norm", tensors))) if tensors else 0.0
 
 
 def whole_norm(tensors: list[Any]) -> Tensor:

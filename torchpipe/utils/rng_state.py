@@ -84,11 +84,12 @@ def set_state(state: dict[str, Any]) -> None:
 
 def mark(device: torch.device, torch_only: bool = False) -> Callable[[], None]:
     """A function that puts the global generators back. It costs a few microseconds, and cannot be stored."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index].graphsafe_get_state())
-    states: list[tuple[Any, Any]] = [(each.set_state, each.get_state()) for each in generators]
-    if device.type == "mps":
+    on_cpu, kind = torch.default_generator, device.type
+    states: list[tuple[Any, Any]] = [(on_cpu.set_state, on_cpu.get_state())]
+    if kind == "cuda":
+        on_gpu = torch.cuda.default_generators[device.index].graphsafe_get_state()
+        states.append((on_gpu.set_state, on_gpu.get_state()))
+    elif kind == "mps":
         states.append((torch.mps.set_rng_state, torch.mps.get_rng_state()))
     if not torch_only:
         states += [(random.setstate, random.getstate()), (_set_numpy_state, _numpy_state())]
