@@ -3,7 +3,7 @@
     pip install transformers peft datasets
     python examples/finetune_lora.py stories.jsonl --out runs/stories
 
-Each line of the file is one text. Stop the run at any moment, and the same command carries on exactly. The best adapter
+Each line of the file is one text. Stop the run at any moment, and the same command resumes exactly. The best adapter
 is in the folder "adapter" of --out, and peft.AutoPeftModelForCausalLM.from_pretrained loads it.
 """
 
@@ -89,7 +89,7 @@ def with_lora(name, rank):
     config = peft.LoraConfig(
         task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=is_transposed
     )
-    return peft.get_peft_model(base, config).train()  # from_pretrained leaves the model in eval mode
+    return peft.get_peft_model(base, config)
 
 
 def parse(argv):

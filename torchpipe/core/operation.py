@@ -15,7 +15,7 @@ from torchpipe.utils.diagram import diagram, text_tree
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.nested import leaves, map_containers
 from torchpipe.utils.redaction import notice
-from torchpipe.utils.reprs import HasCallRepr, call_repr, short_repr
+from torchpipe.utils.reprs import HasCallRepr, call_repr, note_call, short_repr
 
 T = TypeVar("T")
 Operand = Callable[..., Any]
@@ -33,7 +33,7 @@ class _OperationType(abc.ABCMeta):
                 notice(vars(op))  # an attribute names a secret that was given by position
                 vars(op)[pickles.WRITTEN] = call_repr(cls.__name__, *args, **kwargs)
                 _note_arguments(op, [*args, *kwargs.values()])
-            return op
+            return note_call(op, *args, **kwargs)
 
         @property
         def __signature__(cls):

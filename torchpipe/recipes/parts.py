@@ -17,7 +17,7 @@ from torchpipe.ops.steps import Precision, Step
 from torchpipe.recipes.steps import Scored, SelfScoring, Supervised
 from torchpipe.utils.devices import Device
 from torchpipe.utils.errors import PipelineError
-from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.reprs import note_call, short_repr
 
 Criteria = Callable[..., Any] | Mapping[str, Callable[..., Any]] | None
 Metrics = Mapping[str, Callable[..., Any]] | None
@@ -40,7 +40,9 @@ def as_batches(data: Any, batch_size: int | None, shuffle: bool = False, **feed_
     if not wants_batching or all(isinstance(part, (Feed, DataLoader)) for part in parts):
         return data
     batch_size = _DEFAULT_BATCH_SIZE if batch_size is None else batch_size
-    return Feed(data, batch_size, shuffle=shuffle and not is_stream, **feed_options)
+    if shuffle and not is_stream:
+        feed_options["shuffle"] = True
+    return note_call(Feed(data, batch_size, **feed_options), data, batch_size, **feed_options)
 
 
 def build_steps(
@@ -68,7 +70,7 @@ def build_step(
             "Several criteria need names, in a mapping.", 'Write criterion={"l1": nn.L1Loss(), "l2": nn.MSELoss()}.'
         )
     if isinstance(criterion, Mapping):
-        criterion = Weighted(criterion)
+        criterion = note_call(Weighted(criterion), criterion)
     if isinstance(step, type) and issubclass(step, Step):
         return step(criterion, **without_none(device=device, precision=precision))
     if isinstance(step, Step):
@@ -119,7 +121,7 @@ class _SelectFromTuple(Select):
         return super().forward(data)
 
     def __repr__(self) -> str:
-        """Print as ``tp.Select``, so that a printed recipe can be pasted into a script."""
+        """Print as the public class."""
         return super().__repr__().replace(type(self).__name__, "Select")
 
 

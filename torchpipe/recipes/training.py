@@ -21,6 +21,7 @@ from torchpipe.recipes import option_checks, parts
 from torchpipe.recipes.after import After, after_stages
 from torchpipe.recipes.option_checks import ScheduleOn
 from torchpipe.recipes.parts import AnyStep, Collate, Criteria, Metrics, Size, without_none
+from torchpipe.recipes.source import Recipe, with_source
 from torchpipe.recipes.steps import Supervised
 from torchpipe.report.history import History
 from torchpipe.storage.files import PathLike
@@ -68,6 +69,7 @@ class Options(TypedDict, total=False):
 
 
 @short_traceback
+@with_source
 def recipe(
     module: nn.Module,
     train: Any,
@@ -108,7 +110,7 @@ def recipe(
     size: Size = None,
     drop_last: bool = False,
 ) -> Loop:
-    """Build the Loop that :func:`fit` runs. Print it to see its operators.
+    """Build the Loop that :func:`fit` runs. Its ``repr`` is code that builds it, to paste and edit.
 
     Args:
         module: The model.
@@ -249,7 +251,7 @@ def recipe(
         callbacks.append(EarlyStop(patience, **direction, delta=delta))
     if callbacks:
         stages[-1] = Pipeline(stages[-1], Select(monitor), *callbacks)
-    return Loop(
+    return Recipe(
         *stages,
         *last_stages,
         epochs=epochs,

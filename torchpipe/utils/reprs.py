@@ -1,11 +1,34 @@
 """Short reprs for messages and for printing chains, without secrets."""
 
+import contextlib
 import os
 import reprlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 from torchpipe.utils.redaction import redact, redact_value
+
+T = TypeVar("T")
+Calls = dict[int, tuple[Any, tuple[Any, ...], dict[str, Any]]]  # by id: an object and its constructor's arguments
+_calls: ContextVar[Calls | None] = ContextVar("calls", default=None)
+
+
+@contextlib.contextmanager
+def recorded_calls() -> Iterator[Calls]:
+    """Collect the constructor calls that :func:`note_call` is given meanwhile."""
+    calls: Calls = {}
+    token = _calls.set(calls)
+    try:
+        yield calls
+    finally:
+        _calls.reset(token)
+
+
+def note_call(made: T, /, *args: Any, **kwargs: Any) -> T:
+    if (calls := _calls.get()) is not None:
+        calls[id(made)] = made, args, kwargs
+    return made
 
 
 class HasCallRepr:
