@@ -2,6 +2,10 @@
 
 pip install transformers onnx onnxruntime onnxscript
 python examples/finetune_text.py reviews.csv --text review --label stars
+
+The table has a header row, which a title may precede, and commas, semicolons, tabs or bars between its cells. It is
+read as UTF-8 unless --encoding names another. In a TSV file whose quotes do not fit a spreadsheet's rules, they are
+part of the text.
 """
 
 import argparse

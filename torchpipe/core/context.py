@@ -183,7 +183,11 @@ class Context:
 
     @property
     def indices(self) -> torch.Tensor | None:
-        """The present batch's indices in its dataset, on the CPU. None outside a batch, and for data without any."""
+        """The present batch's indices in its dataset, on the CPU. None outside a batch, and for data without any.
+
+        They are int64, in the order in which ``collate`` got the samples. A stream, ready batches, a mapping of Feeds
+        and a loader with an ``__iter__`` of its own have none.
+        """
         scope = self._scope
         if traced.scope is not None:
             return scope.traced_indices
@@ -192,7 +196,11 @@ class Context:
 
     @property
     def planned(self) -> int | None:
-        """How many values this operator will get here in the whole run, or None if that is not known."""
+        """How many values this operator will get here in the whole run, or None if that is not known.
+
+        It assumes that no update is dropped. A dropped one counts towards ``epochs=`` but not towards ``updates=``, so
+        with a gradient scaler or SkipSpikes only ``updates=`` takes a ramp to its end.
+        """
         return self._scope.node.frequency.total
 
     @property
@@ -252,6 +260,8 @@ class Context:
 
         ``checkpoint=False`` says that the run has diverged. It then ends with this batch, accumulated gradients are
         dropped, and no further checkpoint is written.
+
+        Otherwise the stage still finishes, so its accumulators give their results. The later stages do not run.
         """
         run = self._scope.run
         if self._scope.in_closure:

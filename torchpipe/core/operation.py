@@ -65,6 +65,10 @@ class Operation(HasCallRepr, metaclass=_OperationType):
     if not, the modules, optimizers and random generators among its attributes are. For state that belongs to one
     position in a chain, subclass :class:`Stateful`. To declare more about it, set :class:`Traits`.
 
+    A chain can be called as ``chain(module, batch)``, or as ``chain(value)`` if it has no Step. That returns the last
+    operator's output, or ``tp.SKIP`` if an accumulator took the value. The state then lives on the chain, there is no
+    run to stop, and ``Log(writer, name)`` waits for the device in each call.
+
     Example::
 
         class Scale(tp.Operation):
@@ -106,7 +110,10 @@ class Operation(HasCallRepr, metaclass=_OperationType):
         return list(Editor(target, Pipeline).find(self))
 
     def replace(self, target: Operand, new: Operand) -> Self:
-        """A new value, with blank state, that has ``new`` wherever this has ``target``. ``new`` may hold the target."""
+        """A new value, with blank state, that has ``new`` wherever this has ``target``. ``new`` may hold the target.
+
+        ``target`` may also be a part of a chain, or a function in it. No match is a :class:`PipelineError`.
+        """
         editor = Editor(target, Pipeline)
         edited = editor.replace(self, as_operator(new))
         editor.require_match(self)
@@ -143,7 +150,11 @@ class Operation(HasCallRepr, metaclass=_OperationType):
 
 
 class Pipeline(Operation):
-    """What ``a ** b`` returns: a flat, immutable sequence of operators, which is itself an operator."""
+    """What ``a ** b`` returns: a flat, immutable sequence of operators, which is itself an operator.
+
+    Every bracketing runs and saves alike. ``repr`` gives the chain as it was written, and ``print`` draws a tree.
+    Chains of built-in operators can be pickled and deep-copied, and the copy starts blank.
+    """
 
     def __init__(self, *operators: Operand) -> None:
         self._operators = tuple(part for op in operators for part in as_operator(op).__parts__())

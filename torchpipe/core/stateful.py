@@ -35,6 +35,9 @@ class Stateful(Operation):
     printed, ended and checkpointed with the chain, and run when you call them. Such a call may return ``tp.SKIP``.
     After an interruption inside a branch ``forward`` starts again, so change state after the call.
 
+    Wrap a plain function in :class:`Lambda` to make it a branch. State may be tensors, arrays, numbers, strings and
+    containers of them; for anything else, write ``state_dict`` and ``load_state_dict``. It lasts from pass to pass.
+
     Example::
 
         class Doubling(tp.Stateful):  # runs its branch on the 1st, 2nd, 4th, 8th... value
@@ -62,6 +65,8 @@ class Stateful(Operation):
         """``run()`` has come to its planned end or to a stop. That may happen again, so change only memory.
 
         Return a function that undoes the change if the run is continued, or None.
+
+        Checkpoints hold the run as it was before the change. To write a file, use :class:`AtEnd`, which comes later.
         """
         return None
 

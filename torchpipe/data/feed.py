@@ -72,6 +72,96 @@ class Feed:
             batches depend only on the random generators.
         cache_key: Names the version of a source whose changes ``cache`` cannot detect, such as a database.
 
+    **Sources.**
+
+    - Columns are gathered once for each batch. Arrays may be read-only, memory-mapped, reversed or big-endian. A SciPy
+      sparse matrix gives dense batches, and an iterator beside other columns is read into a list.
+    - A Dataset is read with ``__getitems__`` if it has one. A Hugging Face Dataset is read by columns, except after
+      ``set_transform``, and in NumPy format with single numbers other than int64 or float32.
+    - A stream takes no sampler, ``preload`` or ``cache``. Ready batches take ``seed``, ``device``, ``batch_transform``
+      and ``sharded``.
+    - Unlike a DataLoader's, the default ``collate`` keeps a tuple a tuple, makes a list of numbers one row, and puts
+      other objects in a list. ``batch_transform`` may work in place: it never reaches the source or the cache.
+    - A dataset or sampler with ``set_epoch`` is told the pass's number, in workers too, and may grow then.
+
+    **Passes.** Once a Loop trains on a Feed, your own ``iter(feed)`` does not move that Loop, although it still uses up
+    a one-shot source. ``predict``, ``evaluate`` and ``Epoch.run`` each take a new pass. An evaluation in a Loop always
+    gets the same seed and ``set_epoch(0)``, and rewinds a stream that has a state; only random transforms and a
+    Dataset's own draws are new. A one-shot iterator cannot be rewound, nor can a source that keeps its position without
+    a ``state_dict`` or inside a DataLoader.
+
+    **Randomness.**
+
+    - Seeding is slow, so it is left out for ``__getitems__``, and for a dataset whose first 32 samples draw nothing. A
+      batch that draws after all is loaded again with seeds. A draw inside ``torch.random.fork_rng`` is not detected:
+      draw its seed first.
+    - If the first batch advances a ``state_dict``, or a generator other than :func:`rng`, ``threads`` is turned off
+      with a warning. A draw that begins in a later batch is not detected.
+    - Without workers, a generator that the data holds continues from its own seed, and is saved. Workers seed each
+      generator that the data reaches through attributes, closures and globals. That is per sample for a Feed's Dataset,
+      ``transform`` or ``collate``, and per worker for a DataLoader's, unless ``worker_init_fn`` seeds it. For a stream
+      without ``set_epoch`` it is per pass after the first, and alike in all workers; so a stream that splits itself
+      should draw its noise from :func:`rng`.
+    - Ready batches draw from the global generators in turn with the model. They are seeded instead if the Feed has a
+      ``seed``, prefetches for a GPU or shards them. So is a ``mix`` without a state, and in a Loop's evaluation any
+      source but a DataLoader that reads in order.
+
+    **Workers.**
+
+    - An exception keeps its type, and gains a note with the sample's index. A killed worker, also a DataLoader's, is a
+      RuntimeError when a batch is next waited for. Workers leave signals to the main process, and end with it.
+    - :meth:`close`, the end of a ``with`` block or a run, an error and dropping the Feed all stop workers and threads.
+      A thread that hangs is left behind. A DataLoader's persistent workers outlast a run that ends between passes.
+    - The order of a stream that splits itself depends on ``workers``. Any other stream must give all workers the same
+      samples, or the error asks for ``workers=1``. One with a ``state_dict`` starts each pass from its first state. A
+      DataLoader with ``in_order=False`` is read in order.
+    - Before each pass, workers restart and columns are copied to the GPU again if anything but ``set_epoch`` has
+      changed the source, ``transform`` or ``collate``. That misses edits to a memory-mapped array, through
+      ``tensor.data`` or ``tensor.numpy()``, and inside an object written in C. Call :meth:`close` after those.
+
+    **Caches.**
+
+    - ``preload`` and ``cache`` do their work at the first pass, in the workers or threads. With both, the file is read
+      into memory. Between passes they redo it only if the source's length or a Subset's indices change.
+    - A cache holds tensors, arrays, numbers, strings, bytes, paths and None, of any shapes, in tuples, lists, dicts,
+      named tuples and dataclasses. It has no pickle, is written atomically, and is rebuilt if damaged.
+    - It is rebuilt after a change in: the source's items and attributes; your own Dataset's and transform's code, with
+      the functions, closures, defaults, globals and package versions that it names; ``cache_key``; or the size or time
+      of a file that the source names or Python opens while loading. Without a key or known files, all files under the
+      source's folders count. A new version of torchpipe rebuilds nothing.
+    - It misses a file that C code finds elsewhere, a file rewritten with the same size and time, an environment
+      variable, a generator's seed, and a package edited without a new version. A source that cannot be pickled, or that
+      connects to a server, is refused without ``cache_key``.
+    - To see what is read, a build wraps ``open``, ``os.listdir``, ``os.scandir`` and ``socket.connect`` while it runs.
+    - Feeds can share a folder. A new transform of the same name replaces its file, and a killed build's remains are
+      removed. Files of sources that are no longer used stay until you delete them.
+
+    **Resuming.**
+
+    - The position counts the batches consumed, not those fetched. With indices it is exact even under other ``workers``
+      or ``batch_size``. One from data of another kind, length or order is a :class:`CheckpointError`.
+    - It holds the ``state_dict`` and the generators of the dataset, the sampler and the three functions, also behind
+      the attributes ``dataset``, ``datasets``, ``transform``, ``transforms`` and ``target_transform``. State that
+      loading changes is an error with ``workers``.
+    - A sampler resumes exactly if its order comes from ``set_epoch``, the global generators, a generator that it holds,
+      or its ``state_dict``.
+    - The shuffle ``buffer`` is not saved: a stream with a state is read again from the buffer's oldest sample, and any
+      other from the start of the pass. A shuffled Hugging Face stream is read again too, since its state leaves out its
+      buffer.
+    - A resume compares checksums of tensors, arrays, lists, DataFrames, Hugging Face rows, indices and file names. It
+      reads about 32,768 numbers of each column and 128 samples of a list, and floats count to the last bit. It does not
+      compare transforms, single numbers or strings, files' contents or shared folder, devices, memory layout, or what
+      loading, ``set_epoch``, ``load_state_dict`` or the run changes.
+
+    **Several processes.** ``len(feed)`` is the longest rank's count, or with ``sharded=True`` this rank's. All ranks
+    must begin a pass together; to look at data on one rank, use :meth:`peek` or ``sharded=True``. Rank 0 builds a cache
+    while the others wait. Data that you sharded cannot resume in mid-pass on another number of processes.
+
+    **Devices.** Every tensor and every object with a ``to`` method is moved, except a PackedSequence's ``batch_sizes``
+    and the lengths from ``pad_collate``. On Apple's MPS, Python's and NumPy's floats become float32. On CUDA, columns
+    that take at most a quarter of the free memory are moved once and gathered there. Other batches are pinned and
+    copied without a host sync, in a background thread once one has 1 MiB. Other accelerators get plain copies.
+
     Example::
 
         for inputs, targets in tp.Feed((x, y), 16, shuffle=True):
@@ -226,6 +316,8 @@ class Feed:
 
         That is the next batch of an open ``iter(feed)`` or of the Loop that trains on this Feed, or else the first
         batch of the next pass. It waits for no other process.
+
+        With ``seed=None``, a later pass begins with that batch only if nothing draws from torch's generator meanwhile.
         """
         is_in_pass = self._resuming or self._is_iterating()
         in_loop = None if is_in_pass else self._loop_reader()

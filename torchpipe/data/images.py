@@ -46,6 +46,13 @@ class Images(Dataset[Any]):
         size: Resize to this square or ``(height, width)``: images bilinearly, and masks to the nearest pixel.
         dtype: ``torch.uint8``, or ``torch.float32`` for values from 0 to 1 that keep all bits of 16-bit images.
         skip_unreadable: Leave out the files that Pillow cannot open, with their targets. Otherwise they are an error.
+
+    Greyscale, palette and CMYK become RGB, alpha is dropped, 16 bits are scaled to 8, and EXIF rotation is applied. As
+    float32, a floating image keeps its values. A 16-bit or floating image that would keep at most 32 grey levels as
+    uint8 is an error. For 16-bit colour that holds with either ``dtype``, since Pillow reads it as 8 bits.
+
+    Every format that Pillow or a registered plugin reads counts; HEIC or a camera's raw file is otherwise unreadable. A
+    truncated file, or one over Pillow's pixel limit, is an OSError that names it.
     """
 
     dtype = torch.uint8
@@ -155,6 +162,9 @@ class ImageFolder(Images):
         classes: The names. A class's number is its index in this list.
         paths: The files, sorted within each class.
         targets: Their class numbers.
+
+    A Loop refuses two datasets that give one class different numbers, if they share at least half of the shorter list
+    of ``classes``. Where that is meant, set one dataset's ``classes`` to None.
     """
 
     def __init__(

@@ -38,6 +38,9 @@ def pack(source: Any, length: int) -> IterableDataset[Any]:
             ``labels``, which are cut at the same points. A sequence, a Dataset, a generator function or any iterable.
             A tensor or array of one dimension is the whole corpus.
         length: The tokens in a row.
+
+    It adds no attention mask. A whole corpus, or a sequence in a list, is read only as it is cut, so it may be
+    memory-mapped. Of any other source, a checkpoint holds the document that is being cut.
     """
     # Here a tuple holds sequences, as a list does, and not columns.
     sequences = list(source) if type(source) is tuple else source
@@ -54,6 +57,10 @@ def mix(sources: Sequence[Any], weights: Sequence[float]) -> IterableDataset[Any
     Args:
         sources: Anything that a Feed can batch. Feeds and DataLoaders make the result a stream of ready batches.
         weights: One for each source. They need not add up to 1.
+
+    A source with ``set_epoch`` is given its number of restarts. ``mix`` and :func:`pack` have a state if each source
+    has indices or a state. One case does not resume exactly: your own ``for`` loop leaves a mix and starts it again,
+    and a source restarts with each ``iter()`` but continues after ``load_state_dict``, as torchdata's loader does.
     """
     if not isinstance(sources, (list, tuple)) or not sources:
         raise PipelineError("mix needs a list of sources.", "Write mix([books, code], [3, 1]).")

@@ -48,6 +48,13 @@ def collate(samples: Sequence[Any]) -> tuple[Tensor | list[Tensor], list[dict[st
 
     Images are stacked if they have the same shape, and stay a list otherwise. Targets become one mapping per image.
     Their ``boxes``, ``labels`` and ``iscrowd`` become tensors and are checked. Other keys pass through.
+
+    Crowds, marked by ``iscrowd``, and boxes without area are not learned. An image may have no objects. An inverted or
+    non-finite box is a ValueError that names the image, by its ``image_id`` if it has one.
+
+    Checking here saves the loss one host sync for each batch. In return, on a GPU, later changes to the boxes go
+    unchecked, and too high a label fails with PyTorch's own error. Decoding and mAP always sync, so keep them out of
+    the training chain.
     """
     images, given = [], []
     for index, sample in enumerate(samples):

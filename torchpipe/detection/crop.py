@@ -26,6 +26,9 @@ class SSDCrop:
     Args:
         size: The side, or ``(height, width)``, to resize the result to.
         **options: Passed to ``RandomIoUCrop``, such as ``min_scale``.
+
+    It suits YOLO too. Use it with a Feed's ``workers``, not ``threads``. For flips and colours, add torchvision's
+    ``transforms.v2``, which need the boxes as ``tv_tensors.BoundingBoxes``.
     """
 
     def __init__(self, size: Size | None = None, **options: Any) -> None:

@@ -29,6 +29,13 @@ class MeanAveragePrecision(Accumulator):
         per_class: True adds each class's value as ``ap/<label>``. Pass class names, as a list indexed by label or
             as a mapping, to get ``ap/<name>`` instead.
         max_detections: How many detections count per image and class.
+
+    The values equal pycocotools' first three to rounding, for any batch size and number of processes. There are none by
+    object size, and no recall. Finding a crowd is neither rewarded nor punished. Matching is always COCO's: VOC's own
+    tool counts pixels inclusively, and has a rule for ``difficult`` objects. It keeps 22 bytes for each detection.
+
+    Any detector that gives ``boxes``, ``scores`` and ``labels`` works. For torchvision's, use ``tp.Step(forward=lambda
+    model, batch: (model(batch[0]), batch[1]))``.
     """
 
     higher_is_better = True

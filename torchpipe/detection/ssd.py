@@ -210,8 +210,11 @@ class SSDLoss(nn.Module):
         iou_threshold: The minimum IoU at which a default box is matched to an object.
         negative_ratio: Hard negative mining: the number of background boxes that count per matched box of an image.
         per_image: By default the batch's loss is divided by its number of matched boxes, as in the paper and in
-            torchvision. True normalizes each image by its own matches, and averages over images. Only then do gradient
-            accumulation and data parallelism give exactly the update of one large batch.
+            torchvision. True normalizes each image by its own matches, and averages over images.
+
+    Gradient accumulation and several processes weight each batch by what its loss is divided by. An image without
+    objects adds nothing. Unlike in torchvision, an image with too few background boxes counts each once, and an object
+    that overlaps no default box claims none.
     """
 
     def __init__(
@@ -250,6 +253,8 @@ class SSDDecode(Decode):
         score_threshold: The probability that a detection must exceed.
         nms_threshold: The IoU above which the lower-scoring of two boxes of one class is dropped.
         max_detections: The maximum number of detections per image.
+
+    torchvision gives NMS at most 400 candidates for each class. Here there is no such limit.
     """
 
     _first_label = 1

@@ -78,7 +78,11 @@ class YoloAnchors:
         return self._assign(objects, sizes, fraction("iou_threshold", iou_threshold))
 
     def decode(self, outputs: Sequence[Tensor]) -> Tensor:
-        """Convert ``outputs`` to boxes ``(images, boxes, 4)`` in pixels, ordered by group, anchor, row and column."""
+        """Convert ``outputs`` to boxes ``(images, boxes, 4)`` in pixels, ordered by group, anchor, row and column.
+
+        With ``s`` the sigmoid of an output, the centre is ``(2 * s - 0.5 + cell) * stride``, and a side is ``(2 * s) **
+        2 * anchor``. So weights that were trained with Darknet's exponential formulas do not fit.
+        """
         boxes = []
         for output, group, stride in zip(self._unpack(outputs), self.groups, self.strides):
             cells, shapes = _grid(*output.shape[2:4], output.device), _constant(group, output.device)

@@ -47,6 +47,23 @@ def check(run: Operation | Loop, *, batches: int = 2) -> Report:
     Args:
         run: An Epoch, a chain that starts with one, or a Loop.
         batches: How many batches each Epoch gets.
+
+    It runs one epoch, eagerly, and enters each ``Every`` at once. Where two Epochs each train a part of the models,
+    check their Loop. With several processes each works alone on all the data, so one rank may call it, unless you
+    wrapped the module in DDP or FSDP.
+
+    It also calls each model again in eval mode. Two calls must agree, and each half of the batch must give its rows of
+    the whole. The Step's own code is not tested, so it may add noise or mix samples.
+
+    - A model that samples, keeps state between calls, cannot take half a batch, or has a batch norm without running
+      statistics gets a note instead. One that couples samples on purpose is reported like any other.
+    - Sharded models, graphs and packed sequences are not halved. In ready batches, the samples may lie along either of
+      the first two axes.
+
+    A later run is bit-equal on the CPU to one without the check, which keeps its copies in main memory. It cannot
+    restore another library's object that has no ``state_dict``, or an in-place change to a tensor or array above 256
+    MiB that no module or optimizer holds. From an iterator without a ``state_dict`` it takes no batch and says so, and
+    :func:`profile` refuses one. An iterator that your own code hides does lose its batches.
     """
     batches = whole_number("batches", batches)
     if not isinstance(run, (Loop, Operation)):

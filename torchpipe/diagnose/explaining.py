@@ -32,6 +32,16 @@ def explain(loop: Loop, update: int | None = None) -> Explanation:
         loop: The Loop, which may have run or not.
         update: The update's number, from 0. By default the first that was dropped or was not finite.
 
+    The result prints as prose, and in a notebook also shows a sample that is an image. It has:
+
+    - ``update``: its number, from 0. Dropped updates count too.
+    - ``samples``: the indices at fault, at most eight for each process. None for data without indices.
+    - ``layer``: its dotted name, ``""`` for the model's own forward, or None for the loss. For a spike, the layer with
+      the largest gradient.
+    - ``cause``: ``"data"`` if those samples fail on earlier weights too, or, without earlier weights, if other samples
+      pass. Otherwise ``"state"``. ``"not repeated"`` if the gradient is finite when it is computed again, or its batch
+      could not be searched.
+
     Example::
 
         spoiled = x.clone()

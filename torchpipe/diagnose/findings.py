@@ -25,6 +25,27 @@ class Finding:
         part: The layer, parameter or operator at fault.
         problem: What is wrong with it.
         repair: What to do.
+
+    The kinds are:
+
+    - ``unregistered``: trainable layers or parameters in a plain container, or a layer's tensor that gets gradients but
+      is no parameter and in no optimizer.
+    - ``no-leaf``: a tensor computed once from a trainable one, as by ``Parameter(...).to(dtype)``.
+    - ``built-in-forward``: a layer or parameter that each call builds anew.
+    - ``dropout``: dropout that stays on in eval mode.
+    - ``mixed-samples``: a sample's output depends on the rest of its batch.
+    - ``no-gradient``, ``no-optimizer``: trainable parameters that get no gradient, or that nothing steps.
+    - ``foreign-optimizer``: an optimizer built for another model, or before a layer was replaced.
+    - ``foreign-model``: a Save, EarlyStop, EMA, Schedule or evaluation tied to nothing that is trained.
+    - ``dtype``, ``device``: float64 values for a float32 model, or tensors on different devices.
+    - ``batch-dimension``: a first layer that gets no batch or channel dimension.
+    - ``batch-of-one``: a last batch of one sample, on which a batch norm cannot train.
+    - ``softmax``: softmax before CrossEntropyLoss or NLLLoss, or sigmoid before BCEWithLogitsLoss.
+    - ``label-range``, ``broadcast``: labels that the output has no class for, or targets that broadcast in the loss.
+    - ``non-finite``: a NaN or infinite loss or gradient, with the call, data or weights that it came from.
+    - ``leak``: something keeps earlier batches' autograd graphs.
+    - ``unsaved``: the run changes a value that no checkpoint would hold. Without a run folder it is a note.
+    - ``error``: any other exception, with the layer and the shapes that it got.
     """
 
     kind: str

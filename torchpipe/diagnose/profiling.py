@@ -87,6 +87,11 @@ def profile(epoch: Epoch, *, batches: int = 30, warmup: int = 3, trace: PathLike
         batches: How many batches are timed. It is rounded up to a multiple of ``accumulate``, as is ``warmup``.
         warmup: How many batches run before the clock starts.
         trace: A ``.json`` file for a ``torch.profiler`` trace of a few more batches, with each operator named in it.
+
+    Short data is read again. Loggers and Save write nothing, so their time is left out. With ``compile=True``,
+    compiling falls in the warm-up, and the Step's time includes most of backward. ``peak_ram`` leaves out workers, and
+    is exact only if this run sets the process's record. On a GPU it resets torch's peak-memory statistics, and waits
+    after each operator, so a real run can be faster.
     """
     batches, warmup = whole_number("batches", batches), whole_number("warmup", warmup, least=0)
     if not isinstance(epoch, Epoch):

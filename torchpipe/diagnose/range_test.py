@@ -75,6 +75,9 @@ def find_learning_rate(epoch: Epoch, *, start: float = 1e-6, end: float = 10.0, 
         start: The first learning rate.
         end: The last learning rate.
         updates: How many learning rates are tried. Short data is read again.
+
+    The result has ``rates``, ``losses``, ``plot()`` and ``suggestion``: a tenth of the learning rate with the lowest
+    smoothed loss, or None if the loss never fell.
     """
     if not isinstance(epoch, Epoch):
         raise PipelineError(

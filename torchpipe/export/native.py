@@ -57,6 +57,8 @@ def torchscript(
     ``method`` is ``"trace"``, which records one run, or ``"script"``, which compiles the source with its branches and
     loops. ``"trace"`` refuses a model that branches on its data. ``"auto"`` scripts such a model and traces any other.
     The file is checked at several sizes of the ``dynamic`` dimensions. The other arguments are as in :func:`onnx`.
+
+    PyTorch has deprecated TorchScript.
     """
     one_of("method", method, "auto", "trace", "script")
     with exporting():

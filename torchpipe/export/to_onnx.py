@@ -54,6 +54,24 @@ def onnx(
 
     Raises:
         ExportError: The model cannot be exported as requested, or the file gives different outputs.
+
+    All exporters work on a copy, on the CPU and in eval mode, without DataParallel, DDP or ``torch.compile``, and with
+    pruning masks applied. Under ``torchrun``, call them on one rank. A mapping's ``labels`` are no input. The check
+    uses the sample, half its values, and other sizes of each dynamic dimension at which the module itself works.
+    Integer outputs must be equal. After a failure, an older file at ``path`` stays.
+
+    From opset 18, torch's exporter built on ``torch.export`` is used, which needs ``torch.cond`` for a branch on the
+    data. Below 18, and for a quantized model, its older tracing one is used. Where one fails, try the other. A trace is
+    refused if Python reads a tensor that depends on the inputs: in an ``if``, with ``item()``, or as the length of a
+    masked selection. Branches on sizes and weights are traced. So are an ``assert`` and an ``if`` that only raises,
+    warns or prints, but the file does not hold those checks.
+
+    A Hugging Face decoder exports its logits without its cache. For :func:`program` and :func:`torchscript`, set
+    ``model.config.use_cache = False`` first.
+
+    Before ``convert``, a quantized model has the scales that training left, its fused batch norms are always folded,
+    and its weights are floats in front of ``QuantizeLinear``. The check turns onnxruntime's graph optimisations off;
+    its integer kernels may round an output differently, by a step or two of its scale.
     """
     for package in ("onnx", "onnxscript", "onnxruntime"):
         require(package, "onnx", "Exporting to ONNX")

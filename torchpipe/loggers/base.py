@@ -20,6 +20,14 @@ class Logger:
     """The base class of loggers. Override the methods for the kinds of value that yours can show; others are dropped.
 
     Only rank 0's loggers are called. ``step`` is the number of training batches finished when the value was logged.
+
+    Each ``run()`` calls ``identify``, ``open``, ``hparams`` and ``file``, then the methods for values, and last
+    ``ended`` and ``close``. ``flush`` comes every 5 seconds and before each checkpoint. ``file`` gets a run folder's
+    ``run.json``, ``pipeline.txt`` and ``parameters.csv``, and ``run.json`` again at the end. An exception after
+    ``open`` warns once for each method.
+
+    Nested hyperparameters are named ``outer/inner``. The records of a plain ``logging.Logger`` have the level INFO, and
+    carry ``metric``, ``value``, ``step`` and ``epoch``.
     """
 
     def identify(self, run_id: str) -> None:
@@ -56,7 +64,12 @@ class Logger:
         """Write out what is buffered."""
 
     def ended(self, status: Status, reason: str) -> None:
-        """Called before ``close``. ``status`` is finished, stopped, interrupted, diverged or failed, as a string."""
+        """Called before ``close``. ``status`` is finished, stopped, interrupted, diverged or failed, as a string.
+
+        "stopped" means by an operator, and "interrupted" by a signal. "diverged" follows a NonFiniteError, StopOnNan or
+        ``stop(reason, checkpoint=False)``, and "failed" any other exception. ``run.json`` has the same ``status``, or
+        "running", which also remains after SIGKILL.
+        """
 
     def close(self) -> None:
         """Called when ``run()`` returns. If ``run()`` is called again, so is ``open``."""

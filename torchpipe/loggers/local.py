@@ -54,7 +54,10 @@ class RunStatus(Logger):
 
 
 class CSV(Logger):
-    """Append each scalar to a file, as a row ``name,epoch,step,value``."""
+    """Append each scalar to a file, as a row ``name,epoch,step,value``.
+
+    Values keep all their digits. A name that a spreadsheet would take for a formula gets a ``'`` in front.
+    """
 
     def __init__(self, path: PathLike) -> None:
         self.path = _local_path("CSV", path)
@@ -82,7 +85,10 @@ class CSV(Logger):
 
 
 class TensorBoard(Logger):
-    """Write TensorBoard events to a folder, or to a tensorboardX or torch SummaryWriter, which is left open."""
+    """Write TensorBoard events to a folder, or to a tensorboardX or torch SummaryWriter, which is left open.
+
+    tensorboardX turns characters other than letters, digits and ``_-./`` in a name into ``_``.
+    """
 
     def __init__(self, target: PathLike | Any) -> None:
         is_folder = isinstance(target, (str, os.PathLike))

@@ -52,6 +52,21 @@ class MLflow(Logger):
         experiment: The experiment's name; it is created if necessary. By default, MLflow's own setting.
         run_name: The name of a new run.
         tags: The tags of a new run.
+
+    The server must answer when ``run()`` starts. At its end, ``run()`` waits until nothing has got through for 150
+    seconds, or for 5 after a signal, and warns if something is left. The next ``run()`` sends that, and a process that
+    resumes sends the numbers in ``metrics.csv`` that MLflow lacks.
+
+    - The status is FINISHED also after an early stop, KILLED after a signal, and FAILED after divergence or an error.
+      The tag ``torchpipe.ending`` has the reason, and ``torchpipe.id`` finds the run again.
+    - The run of ``MLFLOW_RUN_ID`` is ended too. On Databricks outside a notebook, give ``experiment``.
+    - MLflow cannot change a parameter, so a new value after a resume is the tag ``changed/<name>``.
+    - Texts are the files ``text/<name>/step-<step>.txt``, and sounds lie under ``audio/`` likewise.
+    - Characters other than letters, digits, spaces and ``_-./`` in a name become ``_``. A file store cannot hold a name
+      that is the folder of another. So in any store, ``loss/part`` after ``loss`` becomes ``loss.part``, and ``loss``
+      after ``loss/part`` becomes ``loss_``.
+    - While the logger is open, ``MLFLOW_HTTP_REQUEST_BACKOFF_JITTER`` is 0 unless you have set it. MLflow would
+      otherwise draw its retry delays from Python's global generator, and so change the run.
     """
 
     def __init__(

@@ -32,6 +32,10 @@ class WandB(Logger):
         run: A run from ``wandb.init``, which is left open. Without one, a run is started when the Loop runs, on rank 0
             only, and finished when ``run()`` returns, as failed after an error; a later ``run()`` resumes it.
         options: For ``wandb.init``, such as ``project="digits"`` or ``mode="offline"``.
+
+    Charts use the column ``global_step``. The exit code is 0 also after an early stop, 255 after a signal, and 1 after
+    divergence or an error. A run that is started here gets the command line without its secrets, and the host's name
+    only through ``WANDB_HOST`` or ``settings=``.
     """
 
     def __init__(self, run: Any = None, **options: Any) -> None:

@@ -46,6 +46,72 @@ class Epoch(Operation):
             A model whose result slicing would change is refused.
         split: ``split(batch, n)`` gives the slices of ``n`` samples, for a batch without a first axis of samples.
 
+    An empty pass is an error. In training, ``batches`` must be a multiple of ``accumulate``.
+
+    **Train and eval modes.** Training calls ``train()`` on each module that it optimizes, so an override always runs.
+    In a module that is in train mode already, frozen parts and single dropout or norm layers keep the mode that you
+    gave them. Evaluation also covers the modules that its operators hold, and no two evaluations draw the same random
+    numbers. An optimizer with ``train()`` and ``eval()``, such as a schedule-free one, is in eval mode for each stage
+    that does not train, so Save and EarlyStop keep its averaged weights. A run ends with it in train mode, unless
+    ``restore=`` has put evaluated weights back.
+
+    **Item counts.** ``size`` comes first, then ``context().set_num_items``, then the loss's autograd graph, then the
+    samples.
+
+    - ``size`` sees the batch before it moves, so it is a host sync only if the Feed has put the batch on a GPU.
+    - The graph shows the elements of a mean, the targets that count in a cross-entropy, with ``ignore_index`` and class
+      weights, or the ``count`` of ``errors.sum() / count``. If it shows nothing, and batches differ in their ignored
+      labels, one warning asks for ``size``. Losses that are sums add.
+    - The samples are a Feed's count, unless the targets show that ``collate`` dropped some. For other data they are the
+      batch's ``num_graphs``, or the length of its targets, its list or its first tensor. A mapping of Feeds goes by the
+      first one.
+    - A batch without items counts for nothing, even if its loss is NaN, and makes no step. It still steps under Opacus,
+      whose accounting needs that. If all labels are ignored but are counted on the GPU, it steps with zero gradients,
+      to avoid a sync.
+
+    **Compiling.**
+
+    - The fused step needs float32 or float64. The optimizer's own ``step`` runs with a closure, step hooks or on the
+      CPU a scaler, and while a parameter has no state. Schedule, Log and your operators stay outside the graphs. With
+      several processes, communication does not overlap with backward.
+    - An axis becomes dynamic once it has had three sizes. The first graph that is needed twice is compiled, and any
+      other after 64 runs. RNN, GRU and LSTM are compiled on the CPU in float32 without ``proj_size``, and otherwise run
+      on torch's kernels.
+    - Before its first use, a graph's outputs, gradients and in-place writes are compared with an eager step's. They may
+      be off by 0.1% of their norm in float32, 2% on CUDA and 10% in 16 bits, plus twice what a rounding-sized change of
+      the parameters does. Otherwise the graph runs on torch's kernels, as when random draws are reordered. On the CPU,
+      dropout draws as in eager mode, and an index out of range raises IndexError or RuntimeError.
+    - A change in what the Step reads traces it again: attributes, methods, globals, closures, ``context()``, hooks,
+      modes, ``requires_grad`` or shapes. Its side effects happen once for each batch. Calls to ``logging`` and
+      ``warnings`` come after the graph, and name torchpipe's line.
+    - If forward and backward are compiled separately, they lack the faster CPU operators. The outputs then have an
+      autograd graph of one node: it cannot be differentiated twice, and a hook on ``predictions`` does not get the
+      gradient from ``loss``. Such a Step is eager if its outputs depend on different parameters.
+    - A ``torch.Generator`` of your own also breaks the trace. The code between breaks is compiled after some 64 runs,
+      and is eager if it is differentiated twice. If that first happens later, it is an error, and the next ``run()`` is
+      eager. ``torch.autograd.grad`` for a detached input is no break, unless backward is compiled separately.
+    - These run eagerly too: a recurrent layer under a gradient penalty, ``backward()`` in forward, hooks for all
+      modules, ``parameter.data = ...``, reshaping an input in place, outputs that go to several Backwards, an autograd
+      graph that is left for a later Step, and devices other than the CPU and CUDA.
+    - A resumed run keeps its fallback, unless the checkpoint was written with ``compile=False``.
+
+    **CUDA graphs.**
+
+    - The batch is copied in, and the outputs that the chain reads are copied out, so you may keep them. Other tensors
+      are read in place. If one's address changes, the graph is captured again; if that happens within 64 steps, the
+      tensor is copied in from then on. Convolutions run channels-last, while your tensors keep their layout.
+    - Schedulers run on the host, and changing settings are copied to the device. Your own operator splits the second
+      graph, unless its :class:`Traits` say ``capturable``. That graph is replayed after an eager Step too.
+    - With fp16 and one optimizer, the scaler drops a step inside the graph. The host learns that one batch late, and
+      only then steps the scheduler. An operator outside the graph waits for it.
+    - All graphs share one memory pool, of about the largest one's activations. The kernels run without a graph beyond
+      128 shapes, if the Step uses a CPU tensor or syncs, and with one warning if a capture fails or differs from eager
+      mode.
+
+    **Slices.** Tuples, mappings, dataclasses and lists of samples are cut without ``split``. The slices run twice, with
+    the same random numbers, if your own operator makes the loss, or if the loss adds means over different items. That
+    last kind runs eagerly.
+
     Example::
 
         train = tp.Epoch(step ** learn ** tp.Mean() ** tp.Log("loss"), net, feed)

@@ -47,6 +47,18 @@ class Loop:
         history: Every number logged so far.
         run_dir: The :class:`RunDir`, or None.
 
+    ``updates`` is exact under Repeat and Split too. If it ends the run in mid-epoch and you raise it, training resumes
+    inside that epoch. The later stages then run again, but ``Every`` counts the epoch once. An accumulator among the
+    stages gives its result when the run ends.
+
+    A Save, EarlyStop, EMA, Unfreeze, Schedule or evaluation is refused if nothing trains its model or optimizer, as
+    after a skipped notebook cell. Exempt are frozen models, those that your operators can reach, and a baseline that is
+    evaluated beside the trained model, in AtStart or in AtEnd.
+
+    Progress comes from rank 0, and counts epochs from 1. A log file gets a line for each epoch, and one every 30
+    seconds. A notebook shows the last eight epochs of the first eight names, six curves, and four images, matrices or
+    texts. Drawing takes at most 4% of a long run, so the curves may lag.
+
     Example::
 
         loop = tp.Loop(train, valid, epochs=3)
@@ -99,6 +111,24 @@ class Loop:
 
         Ctrl-C finishes the batch, checkpoints, and raises KeyboardInterrupt. A second Ctrl-C aborts at once.
         SIGTERM does the same and exits with 143. SIGUSR1 counts as SIGTERM, unless you handle it.
+
+        A signal waits three seconds for a batch or a cache, and then checkpoints without it. Earlier handlers are
+        called after the checkpoint. Outside the main thread, signals are left alone. Continuing first undoes
+        ``EarlyStop(restore=...)``.
+
+        After an error, a note says up to which step the work is saved. A failed evaluation starts over, or from where
+        it was last resumed. A stage continues at its failed operator, and those before it give their earlier outputs
+        unless their code was edited. No checkpoint follows:
+
+        - an error before any training, or with several processes;
+        - an error in Optimize, or after the batch has changed weights, as in a GAN's second Step. With a gradient
+          scaler, any error after Backward;
+        - an error in backward, if the accumulation's earlier inputs exceed 256 MiB or it began before a resume;
+        - StopOnNan, SkipSpikes at its ``limit``, or a non-finite gradient whose cause is not the data;
+        - a non-finite gradient that several batches have accumulated, or that is found late on a GPU.
+
+        Without a run folder a failed batch is not undone. Calling ``run()`` again then warns that the result may differ
+        from an uninterrupted run's.
         """
         runner = self._runner
         more = _limit("more", more)
@@ -206,7 +236,10 @@ class Loop:
         return [found for stage in self.stages for found in Operation.find(stage, target)]
 
     def replace(self, target: Operand, new: Operand) -> Self:
-        """A new Loop, with blank state and the same settings, that has ``new`` wherever this has ``target``."""
+        """A new Loop, with blank state and the same settings, that has ``new`` wherever this has ``target``.
+
+        It shares the models, the optimizers and the ``run_dir``. Assign it another ``run_dir`` before it runs.
+        """
         editor = Editor(target, Pipeline)
         stages = [as_operator(editor.replace(stage, as_operator(new))) for stage in self.stages]
         editor.require_match(self)

@@ -100,6 +100,9 @@ def find_layers(module: nn.Module, *patterns: Pattern, kind: Kind | None = None)
             every name matches.
         kind: A class, a tuple of classes, or ``"convolution"``, ``"linear"``, ``"prunable"`` (both kinds),
             ``"quantizable"`` (the layers that torch's quantization-aware training covers) or ``"leaf"``.
+
+    In a glob, ``*`` crosses dots. A regular expression may match anywhere in the name. :func:`replace`, :func:`freeze`
+    and :func:`unfreeze` raise on a pattern that matches nothing.
     """
     return _deduplicate(_matching_layers(module, patterns, kind))
 

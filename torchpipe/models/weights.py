@@ -101,6 +101,13 @@ def load_weights(
 
     Raises:
         CheckpointError: The file cannot be read or does not fit. The module is unchanged.
+
+    A real child named ``module`` keeps its name, and a tied weight need be in the file only once. Tensors that
+    transformers' ``save_pretrained`` has renamed or split are converted back. A file in which nothing matches is
+    refused even with ``strict=False``.
+
+    Before torch 2.10, a crafted file can bypass ``weights_only=True``. Take safetensors from sources that you do not
+    trust.
     """
     own = {plain_name(module, key): value for key, value in module.state_dict(keep_vars=True).items()}
     start = prefix.removesuffix(".") + "." if prefix else ""

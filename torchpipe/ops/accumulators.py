@@ -35,6 +35,9 @@ class Accumulator(Operation):
     copy, so ``reset`` must assign fresh state; checkpoints save what it assigns. Define ``merge`` to run on several
     processes. Set ``higher_is_better`` to tell ``mode="auto"`` which way the result improves.
 
+    It gets detached values, and gives nothing for a pass without any. It is an error if nothing gets its result, or if
+    it keeps an EarlyStop waiting until the run is over.
+
     Example::
 
         class Count(tp.Accumulator):
@@ -297,6 +300,8 @@ class Mean(_Statistic):
     or model sums, the result is the loss per sample.
 
     ``Mean(every=n)`` emits the mean of each n batches instead, and of those left over when the pass ends.
+
+    It also takes one number for each sample. Like Sum, Min, Max and Std, it works in float64 on the device.
     """
 
     __node__: "_MeanNode | None" = None

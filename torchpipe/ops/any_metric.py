@@ -36,6 +36,8 @@ class Metric(Accumulator):
             filled with 0. Without it, ragged batches are an error, unless the targets are padded already with the
             label that the Step's loss ignores.
 
+    Predictions ``(N, 1)`` and targets ``(N,)`` that broadcast in your metric or criterion are an error.
+
     Example::
 
         errors = tp.Metric(lambda logits, targets: (logits.argmax(1) != targets).sum())

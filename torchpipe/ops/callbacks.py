@@ -226,7 +226,10 @@ def _load(module: nn.Module, others: list[Tensor], weights: dict[str, Any], valu
 
 
 class StopAfter(Operation):
-    """Stop at the first value that arrives after the run has gone on for ``seconds``, counting across restarts."""
+    """Stop at the first value that arrives after the run has gone on for ``seconds``, counting across restarts.
+
+    For a job's time limit, rely on SIGTERM instead.
+    """
 
     traits = _STOP_TRAITS
 
@@ -274,6 +277,8 @@ class Unfreeze(Stateful):
     """Let ``n`` values pass, and at the next one make all of a module's parameters trainable.
 
     The optimizer must already hold them; it skips them while they are frozen.
+
+    A batch norm that ``tp.models.freeze`` has frozen keeps its statistics until ``tp.models.unfreeze``.
     """
 
     traits = CALLBACK_TRAITS

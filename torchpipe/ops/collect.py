@@ -21,6 +21,11 @@ class Collect(Accumulator):
 
     Args:
         pad: The value with which to fill batches up to one shape. Without it, ragged batches are an error.
+
+    Metric and ``predict`` join by the same rule. A list holds samples if it has an entry for each, and fields if each
+    of its tensors has a row for each. A tensor is joined along its first dimension, or along the second if only that
+    follows the number of samples, as in an RNN's state. If both readings fit every batch, it is an error: return a
+    tuple, or choose another batch size.
     """
 
     __node__: Node[Any] | None = None

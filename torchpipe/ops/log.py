@@ -23,6 +23,21 @@ class Log(Operation):
     Args:
         kind: ``"image"``, ``"figure"``, ``"audio"``, ``"histogram"``, ``"text"`` or ``"scalar"``, to say otherwise.
 
+    An image is ``(H, W)``, ``(C, H, W)`` or ``(H, W, C)``, as uint8 or as floats from 0 to 1; other floats are
+    stretched to fit. It needs the extra ``images``. Audio is samples from -1 to 1 at 44,100 Hz, or ``(samples, rate)``,
+    and its channels are mixed. A histogram leaves out NaN and infinity. Any other value, such as a tuple of numbers,
+    reaches only the summary. A non-finite number is logged as it is, and warns once in training or as a loss.
+
+    Values wait on their device. They are read twice a second, when a pass ends, and when there are 2,048 or 64 MiB of
+    them. In a Loop that does not train, the step counts the batches evaluated.
+
+    These go to the loggers unasked, and not to the History or the summaries:
+
+    - ``train/lr``, or ``lr/0`` and so on for several groups, when a pass starts and every 100 steps;
+    - ``samples_per_second`` when a pass ends, and ``train/skipped_updates`` once an update has been dropped;
+    - ``tokens_per_second``, without padding, if a default Step counts labels ``(samples, positions)``, or if ``size=``
+      gives more than the samples of a batch with such integers.
+
     Example::
 
         chain = step ** tp.Select("loss") ** tp.Log("each batch") ** tp.Mean() ** tp.Log("each pass")

@@ -23,7 +23,10 @@ class _Once(Operation):
 
 
 class AtStart(_Once):
-    """A stage that runs once, before the first epoch. An Epoch in it that has no name is called ``start``."""
+    """A stage that runs once, before the first epoch. An Epoch in it that has no name is called ``start``.
+
+    A checkpoint follows it, so a resume does not repeat it. The same holds for :class:`AtEnd`.
+    """
 
     def __make_node__(self) -> Node[Any]:
         return _OnceNode(self, Role.AT_START)
@@ -71,7 +74,11 @@ class _OnceNode(CopiedNode[_Once]):
 
 
 class Repeat(Operation):
-    """Run a stage ``n`` times in each epoch, each time on the same input, and give its last output."""
+    """Run a stage ``n`` times in each epoch, each time on the same input, and give its last output.
+
+    It may also stand in an Epoch's chain. A run resumes between two repetitions of a stage, and scheduler factories
+    count all repetitions.
+    """
 
     __node__: "_RepeatNode"
     traits = Traits(is_opaque=False)

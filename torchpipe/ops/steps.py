@@ -63,6 +63,11 @@ class Step(Operation):
         forward: A function ``forward(module, sample)`` to use in place of the default.
         precision: ``"bf16"`` or ``"fp16"`` autocast, around forward only. fp16 brings a scaler unless one is given.
 
+    Autograd is switched off with ``no_grad``, never ``inference_mode``. ``labels`` are left out of the call if forward
+    takes none. The criterion moves to ``device`` too, but a module that an operator holds does not. A batch may nest
+    tuples, lists, mappings, dataclasses and objects with a ``to`` method, and keeps its types. Each branch of a Split
+    may have its own Step. A Step is never copied, so all positions share your subclass's attributes.
+
     Example::
 
         step = tp.Step(torch.nn.CrossEntropyLoss())

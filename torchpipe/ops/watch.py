@@ -33,6 +33,16 @@ class Watch(Operation):
     The names are ``watch/<quantity>/<layer>``, for the quantities ``activation_mean``, ``activation_std``,
     ``grad_norm`` and ``update_ratio``. It may stand anywhere in a chain that trains, and passes its input on.
 
+    A layer is a module with parameters of its own, or without children. Its activations are its first floating output,
+    over all calls of the update in all processes. ``grad_norm`` is unscaled and before clipping. ``update_ratio`` is
+    the norm of the step over that of the parameters, or 1 if they were zero. TensorBoard shows all layers together
+    under *Custom Scalars*, and progress bars leave them out.
+
+    A resumed run may add or drop it. If an update is dropped, the next one is watched. A watched update copies the
+    trained weights and has hooks, but in one process no host sync. A compiled model runs forward once more, eagerly,
+    which copies it to main memory. Layers in TorchScript, under ``torch.vmap`` or in a function that you compiled have
+    no activations logged.
+
     Example::
 
         learn = tp.Select("loss") ** tp.ZeroGrad(opt) ** tp.Backward() ** tp.Optimize(opt)

@@ -23,6 +23,8 @@ class WholeBatch(Operation):
     It is for a loss that couples the samples, as in-batch negatives do. The Step gives a row for each sample, in a
     tensor or any nesting of tensors. With ``micro_batch`` the slices run a second time for their gradients (GradCache).
 
+    It refuses ``accumulate``.
+
     Example::
 
         def info_nce(pair):

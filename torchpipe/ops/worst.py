@@ -21,6 +21,9 @@ class Worst(Accumulator):
     The indices are those of ``context().indices``. NaN is the largest of all. A sample that is drawn several times
     counts once, with its largest value.
 
+    It covers all processes, and refuses data without indices. ``collate`` and ``batch_transform`` must keep the samples
+    in their order.
+
     Example::
 
         losses = tp.Step(torch.nn.CrossEntropyLoss(reduction="none")) ** tp.Select("loss")

@@ -24,6 +24,8 @@ class OnMain(Operation):
     """Run ``op`` on rank 0 only, and not under ``tp.check`` or ``tp.profile``, and pass the input on.
 
     It is for files and uploads. The other processes wait, and a failure is raised on all of them.
+
+    It refuses operators that need all processes.
     """
 
     __node__: "_OnMainNode"

@@ -51,6 +51,8 @@ class EMA(PerUpdate):
     Attributes:
         module: The averaged copy, in eval mode. It follows the trained module's device, and copies its buffers.
 
+    16-bit weights are averaged in float32.
+
     Example::
 
         ema = tp.EMA(net, 0.99)

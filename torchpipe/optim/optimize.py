@@ -36,6 +36,16 @@ class Optimize(Operation):
         scaler: A ``torch.amp.GradScaler`` for the whole update.
         args: Passed to ``optimizer.step``, as are ``kwargs``.
 
+    It raises at its first step if the optimizer got no gradient, or was made before a layer was replaced.
+
+    - A ZeroGrad joins the updates whose parameters it clears, and Schedule and EMA the update whose optimizer they
+      follow. An accumulator ends an update. An update's operators must share one If or Every branch.
+    - ``accumulate`` and ``scaler`` on any of them hold for all, and two different values are an error. So is a function
+      that uses partial or scaled gradients between Backward and Optimize: wrap it in :class:`PerUpdate`.
+    - Only the update's own operators run for the step on leftover micro-batches.
+    - A closure cannot go with a scaler, ``accumulate``, a PerUpdate before Optimize, or a :class:`Stateful` between the
+      Step and Backward. LBFGS's first call reuses the loss at hand.
+
     Example::
 
         learn = tp.Select("loss") ** tp.ZeroGrad(opt) ** tp.Backward() ** tp.Optimize(opt, accumulate=4)

@@ -32,6 +32,9 @@ class PerUpdate(Stateful):
     A subclass may write ``op(self, parameters)`` as a method instead, and has the state of any :class:`Stateful`.
     It may set ``works_on`` to ``"gradients"`` or ``"weights"``, and is then refused on the other side of Optimize.
 
+    Before Optimize, the gradients are averaged over the processes, but not yet checked for NaNs. Of the built-in
+    operators of an update, only GradNorm may stand inside it.
+
     Example::
 
         def clamp(parameters):

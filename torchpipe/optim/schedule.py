@@ -77,6 +77,12 @@ class Schedule(Operation):
             set before the first step. It is the first group's learning rate; other groups keep their initial ratios.
         optimizer: The optimizer for ``rate``.
 
+    timm's schedulers are told the number of the step. A group's ``lr_scale``, from timm's layer decay, scales its
+    learning rate.
+
+    A factory's total must be known and must not change, so passes of changing length need ``Loop(updates=...)``. In a
+    new Loop it starts from the optimizer's initial learning rate, unless you have set another since.
+
     Example::
 
         cosine = tp.Schedule(lambda total: torch.optim.lr_scheduler.CosineAnnealingLR(opt, total))

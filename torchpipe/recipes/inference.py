@@ -78,6 +78,15 @@ def predict(
 
     ``stream=True`` returns an iterator over each batch's outputs, which keeps one batch in memory at a time.
     Every rank must take the same number of batches from the iterator.
+
+    It reads a copy of a Feed or DataLoader:
+
+    - All samples in order, despite ``shuffle``, ``drop_last``, ``by_length``, or torch's random, weighted or
+      distributed samplers.
+    - A SubsetRandomSampler's indices as they are listed, a fixed sampler's in its order, and sorted those of any other
+      that shuffles. A stream is read in one worker.
+    - It refuses any other sampler that picks new samples in each pass, a shuffled Hugging Face stream, and a mapping of
+      Feeds of different lengths.
     """
     option_checks.check_model(module, step)
     forward = parts.build_step(step, None, device, precision)

@@ -21,7 +21,6 @@ from torchpipe.recipes import option_checks, parts
 from torchpipe.recipes.after import After, after_stages
 from torchpipe.recipes.option_checks import ScheduleOn
 from torchpipe.recipes.parts import AnyStep, Collate, Criteria, Metrics, Size, without_none
-from torchpipe.recipes.source import Recipe, with_source
 from torchpipe.recipes.steps import Supervised
 from torchpipe.report.history import History
 from torchpipe.storage.files import PathLike
@@ -69,7 +68,6 @@ class Options(TypedDict, total=False):
 
 
 @short_traceback
-@with_source
 def recipe(
     module: nn.Module,
     train: Any,
@@ -110,7 +108,7 @@ def recipe(
     size: Size = None,
     drop_last: bool = False,
 ) -> Loop:
-    """Build the Loop that :func:`fit` runs. Its ``repr`` is code that builds it, to paste and edit.
+    """Build the Loop that :func:`fit` runs. Print it to see its operators; ``tp.recipes.as_code`` writes its code.
 
     Args:
         module: The model.
@@ -157,6 +155,14 @@ def recipe(
         workers: The number of worker processes that load samples.
         size: As for an Epoch: a function that returns a batch's item count, such as its number of tokens.
         drop_last: Drop an incomplete last batch in training.
+
+    ``collate``, ``workers`` and ``drop_last`` are errors if the data is batched already. On CUDA, batches that are made
+    here are pinned and copied ahead, unless ``size`` reads them; for your own DataLoader, write ``tp.Feed(loader,
+    device="cuda")``. ``validate_every`` must be a multiple of ``accumulate``, and training still ends after ``epochs``,
+    rounded up to a whole optimizer step. ``criterion`` goes to whichever of ``step`` and ``valid_step`` is a class.
+
+    ``after`` takes any stage, such as another Epoch or ``tp.AtEnd(test)``, and each sees what the earlier ones logged.
+    If one stops the run, the rest are skipped, but the best weights have been kept.
     """
     option_checks.check_model(module, step, valid_step)
     if not hasattr(optimizer, "param_groups"):
@@ -251,7 +257,7 @@ def recipe(
         callbacks.append(EarlyStop(patience, **direction, delta=delta))
     if callbacks:
         stages[-1] = Pipeline(stages[-1], Select(monitor), *callbacks)
-    return Recipe(
+    return Loop(
         *stages,
         *last_stages,
         epochs=epochs,

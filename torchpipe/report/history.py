@@ -159,6 +159,10 @@ class History(Mapping[str, list[float]]):
                 logged. ``"train/lr"`` is the learning rate, and ``"watch"`` all that a Watch logged.
             skip: How many first epochs to leave out, so that their large values do not flatten the rest.
             log: Use a logarithmic scale for the values.
+
+        The horizontal axis counts finished epochs, or steps if a curve has several values in an epoch. The figure is
+        made without pyplot. Its grey text on a clear ground suits light and dark themes, unless your style sets the
+        colour.
         """
         return figure_of({"": [self]}, names, skip, log)
 

@@ -51,9 +51,65 @@ class RunDir(MaybeRemote):
         save_frozen: Whether the folder stores parameters that are frozen and unchanged. Large ones are stored once,
             beside the checkpoints. With False, only checksums are stored, and the script must build the same values.
 
+    The folder is read at the first ``run()`` only.
+
+    **State.** Objects are found through attributes, containers of up to 1,000 items, closures, partials and the globals
+    that your functions name. A ``state_dict`` may hold tensors, NumPy values, numbers, strings, paths and the usual
+    containers. A list that only collects values is no state, nor is an open file. A module that the run itself creates
+    and keeps is refused. Tied weights are stored once.
+
+    **A run that changes itself** resumes exactly after pruning with ``torch.nn.utils.prune``, adding or resizing
+    buffers, growing its data in ``set_epoch``, or adding parameters that the script has built to an optimizer. So do
+    wrapper optimizers, nested schedulers, and metrics that make their state lazily. Replacing a layer by one of another
+    shape is refused.
+
+    **With allow_changes**, ``log.txt`` and ``run.json`` record the edits, and the next resume is an ordinary one.
+
+    - A scheduler factory is called again with a new total. A scheduler that watches a value keeps its count and its
+      cuts. Parameters keep their moments in any group, but an optimizer of another class starts afresh.
+    - A new ``accumulate`` drops the gradients accumulated so far. With a new batch size, a stream that stood inside a
+      batch starts its pass over.
+    - Operators with state and stages are matched by class and order, and an ambiguous match is refused. A run that an
+      edited operator had stopped continues.
+
+    ``start_from`` takes everything but the reason to stop and Save's records. The branch may train on other data of the
+    same size, but other validation data needs ``allow_changes``.
+
+    **Frozen parameters** are stored apart if they come to 10 MB and a tenth of all parameters. Buffers, sharded tensors
+    and parameters that have changed never are, so each checkpoint reads the frozen values to compare them. No run
+    deletes that file. If it is lost, put a copy back, or resume with ``save_frozen=False``. With that option, seed
+    whatever is both random and frozen. Save's files are whole unless it has the option too.
+
+    **Damage.** Old checkpoints are dropped only once the new one is synced, and failing to drop one only warns. After a
+    full disk, ``run()`` can be called again. A damaged checkpoint is renamed to ``*.damaged``; if none is intact, or
+    reading fails, that is an error and nothing is deleted. A damaged ``run.json``, a half-written row and copies of
+    checkpoints do not block a resume, and a missing best file is reported. The folder's lock ends with its process. A
+    mount without locks or syncing works with a warning.
+
+    **Files.** Checkpoints are named ``<serial>-step-<step>.pt``. ``initial_weights.pt`` has a state dict for each
+    module, without sharded tensors and those stored apart. ``log.txt`` is rotated at 1 MiB, in at most three files.
+    ``source/`` takes 1 MiB for a file and 10 MiB in all, and no hidden files. ``abandoned-*.zip`` has the logs of a
+    start that left no checkpoint, and ``.run-id`` the run's id until a checkpoint holds it. If a file of yours has one
+    of these names, yours is renamed to ``earlier-1-<name>``, or the run's gets the prefix ``torchpipe-``. In
+    ``run.json``, ``seed`` is ``torch.initial_seed()`` when the Loop was built, ``random_state`` a checksum of torch's
+    generator, and ``git`` the script's ``commit`` and whether it is ``dirty``. The host's name is not recorded.
+
+    **Secrets** are also kept out of loggers, errors, warnings and reprs. Names such as ``password``, ``api_key``,
+    ``--hf-token`` and all under ``credentials`` count, but not ``tokenizer``, ``max_tokens`` or ``label_key``. So do a
+    URL's password, signature or token, what follows ``Bearer``, PEM private keys, and the prefixes ``hf_``, ``ghp_``,
+    ``sk-``, ``xoxb-`` and ``glpat-``. Such a value, also from an environment or global variable, is then hidden
+    anywhere if it has 8 characters, or 16 if all are letters. Your objects' state is stored as it is, and a pickled
+    RunDir or Save holds its whole URL.
+
+    **At a URL** there is no lock: a run stops with an error once it sees another writer. The mirror follows
+    ``XDG_CACHE_HOME``, and ``run()`` waits for the last upload. A checkpoint goes up after its logs, and counts only
+    once it is whole. Where a rename does not replace its target, as on SMB and WebHDFS, the older file is briefly named
+    ``.replaced-<name>``, and a resume can read it. ``simplecache::``, ``filecache::`` and ``blockcache::`` are ignored,
+    since they would hide changes. Weights and single checkpoints also load from a signed ``https://`` URL.
+
     Example::
 
-        tp.Loop(train, epochs=3, run_dir=tp.RunDir("runs/first", resume=True, every=100)).run()
+        tp.Loop(train, epochs=3, run_dir=tp.RunDir("runs/example", resume=True, every=100)).run()
     """
 
     def __init__(

@@ -91,6 +91,9 @@ def diff(a: Loop | History | PathLike, b: Loop | History | PathLike) -> Diff:
 
     Each is a run folder, its URL, a History that has one, or a Loop, which need not have run. The result prints as a
     report, and is false if they do not differ. It has ``settings``, ``code`` and ``step``.
+
+    ``settings`` has each pair of values, ``code`` a unified diff for each file, and ``step`` the first step at which a
+    logged value parts. Only folders have source files.
     """
     return Diff(_record_of(a), _record_of(b))
 

@@ -84,6 +84,8 @@ class Runs(Sequence[History]):
                 all, at the best ``"valid/loss"`` if there is one.
             over: The keys to average over.
             mode: Whether the first name is best at its lowest or highest, as for :meth:`History.best`.
+
+        A run without a number makes its setting's mean NaN.
         """
         pandas = require("pandas", "pandas", "Runs.table")
         names = names or tuple(sorted(self._names(), key=lambda name: name != "valid/loss"))
@@ -113,6 +115,8 @@ class Runs(Sequence[History]):
         """:func:`predict` with each member that matches ``point``, stacked along a new first axis.
 
         Each model is built again, and gets the weights that its run ended with.
+
+        Without ``run_dir``, all members' weights stay in main memory for this. After :meth:`load` it is not available.
         """
         if self._build is None:
             raise PipelineError(

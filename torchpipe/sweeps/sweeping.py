@@ -37,6 +37,18 @@ def sweep(
         executor: A ``concurrent.futures.Executor``, or Dask's or submitit's, whose workers run the members.
         progress: Whether to show the sweep's progress. The members show none.
 
+    An empty grid, a key that ``build`` does not take, and two points that would share a folder, such as ``1`` and
+    ``"1"``, are refused at once. In names, a class or function stands as its name, and a large object as its class and
+    a checksum. Each point joins its Loop's ``hparams``. A KeyboardInterrupt has ``runs`` too.
+
+    Finished members are built and compared with their checkpoints, so an edited ``build`` never gets old results.
+    Members share caches and compiled kernels, and may share a Feed, whose position is put back. A model that an earlier
+    member trained is refused. Under ``torchrun``, all ranks run each member, and a failure ends the sweep.
+
+    If a worker dies, Dask resumes its member elsewhere. Under submitit that member fails, and in a process pool all
+    unfinished ones do: call again, with a new pool. Members in one process take turns, since threads share the random
+    generators. A forked worker uses one torch thread. After ``torch.compile``, a pool needs the ``spawn`` context.
+
     Example::
 
         def build(lr):

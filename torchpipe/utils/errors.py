@@ -39,6 +39,10 @@ class NonFiniteError(FloatingPointError):
     Attributes:
         explanation: What :func:`torchpipe.explain` gives for that update. None outside an Epoch, and for an error that
             no single update has caused.
+
+    The check comes just before the optimizer's step, so a PerUpdate may mend the gradients first. The Loop stays
+    stopped, and a new process resumes from the checkpoint. It is also raised in place of writing weights or buffers
+    that training has made non-finite.
     """
 
     explanation: Any = None
