@@ -3,8 +3,12 @@
     python examples/pretrain_gpt.py books.txt code.txt --weights 3 1
     torchrun --nproc-per-node 4 examples/pretrain_gpt.py books.txt code.txt --weights 3 1
 
-Its tokens are the bytes of UTF-8, so it needs no tokenizer. Stop the run at any moment, and the same command carries on
+Its tokens are the bytes of UTF-8, so it needs no tokenizer. Stop the run at any moment, and the same command resumes
 exactly. The best weights are in best.pt in --out.
+
+The files are held in memory, and the weights are shares of the tokens. The mix has no end, so the run is planned in
+updates. The last twentieth of each file is held out. Under torchrun the processes share the one stream: two with
+--batch-size 8 give the losses of one with 16, to rounding.
 """
 
 import argparse

@@ -25,6 +25,8 @@ def parse():
         parser.error(str(error))
     if not isinstance(settings, dict) or settings.keys() != SETTINGS.keys():
         parser.error(f"{path} must have exactly these keys: {', '.join(SETTINGS)}")
+    if empty := [name for name, value in settings.items() if value is None]:
+        parser.error(f"{path} gives no value for {', '.join(empty)}")
     # argparse converts defaults that are strings. YAML itself would leave 1e-3 a string.
     parser.set_defaults(**{name: str(value) for name, value in settings.items()})
     return parser.parse_args()

@@ -1,8 +1,8 @@
 """PPO. It needs `pip install gymnasium`.
 
-Each epoch plays, and then learns four times from what it saw. The Feed reads the buffer as it is when each pass
+Each epoch plays, and then learns four times from what it saw. The Feed reads the buffer as it is when each Epoch
 starts. The buffer is in every checkpoint, and each epoch resets the environments from torch's generator, so with a
-`run_dir` the run resumes exactly, even in the middle of a pass.
+`run_dir` the run resumes exactly, even in the middle of an Epoch.
 """
 
 import gymnasium

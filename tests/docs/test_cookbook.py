@@ -1,11 +1,8 @@
-"""Runs the recipes straight from docs/cookbook.rst, against hand-written loops and against interrupted runs."""
+"""The scripts in examples/cookbook that need only scikit-learn, against hand-written loops and against interrupted runs."""
 
 import copy
 import functools
 import itertools
-import signal
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -13,31 +10,20 @@ import torch.nn.functional as F
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import torchpipe as tp
-from tests.helpers import ROOT, assert_same_weights, code_blocks, executed
+from tests.helpers import ROOT, assert_same_weights, executed
 
 pytest.importorskip("sklearn")
 
-START, *BLOCKS = code_blocks(ROOT / "docs" / "cookbook.rst")
-NAMES = ["language", "wgan", "dcgan", "vae", "sam", "unfreezing", "swa", "teacher", "bptt", "folds"]
-RECIPES = dict(zip(NAMES, BLOCKS, strict=True))
-
-
-@pytest.fixture(autouse=True)
-def _own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def execute(source):
-    return executed(START + source)
+RECIPES = {path.stem: path.read_text("utf-8") for path in ROOT.glob("examples/cookbook/*.py")}
 
 
 def cook(name):
-    return execute(RECIPES[name])
+    return executed(RECIPES[name])
 
 
 def ingredients(name, before="history = "):
     """The recipe's objects, and the random generators, as they are just before it trains."""
-    return execute(RECIPES[name][: RECIPES[name].index(before)])
+    return executed(RECIPES[name][: RECIPES[name].index(before)])
 
 
 def descend(optimizer, loss):
@@ -47,10 +33,10 @@ def descend(optimizer, loss):
 
 
 def test_language_model_has_the_gradients_of_joined_batches():
-    cooked = cook("language")
+    cooked = cook("endless_stream")
     assert cooked.history["train/perplexity"][-1] < 1.2
 
-    hand = ingredients("language")
+    hand = ingredients("endless_stream")
     batches = iter(tp.Feed(hand.Sentences(), 8, collate=hand.pad))
     cosine = torch.optim.lr_scheduler.CosineAnnealingLR(hand.opt, 50)
     for _ in range(50):
@@ -64,34 +50,27 @@ def test_language_model_has_the_gradients_of_joined_batches():
     assert_same_weights(cooked.net, hand.net, tolerance=1e-5)
 
 
-def test_language_model_survives_sigkill(tmp_path, monkeypatch):
-    kill = """
-import itertools, os, signal
-from torch.optim.optimizer import register_optimizer_step_post_hook
-steps = itertools.count(1)
-register_optimizer_step_post_hook(lambda *_: next(steps) == 23 and os.kill(os.getpid(), signal.SIGKILL))
-"""
-    killed = subprocess.run([sys.executable, "-c", START + kill + RECIPES["language"]], capture_output=True, text=True)
-    assert killed.returncode == -signal.SIGKILL, killed.stderr
+def test_language_model_survives_sigkill(python, tmp_path, monkeypatch):
+    python.code(RECIPES["endless_stream"], killed_at=23)
     steps = []
     with register_optimizer_step_post_hook(lambda *_: steps.append(None)):
-        resumed = cook("language")
+        resumed = cook("endless_stream")
     assert len(steps) == 50 - 22
 
     (tmp_path / "unbroken").mkdir()
     monkeypatch.chdir(tmp_path / "unbroken")
-    unbroken = cook("language")
+    unbroken = cook("endless_stream")
     assert_same_weights(resumed.net, unbroken.net)
     assert resumed.history["train/perplexity"] == unbroken.history["train/perplexity"]
 
 
 def test_wgan_gp():
-    cooked = cook("wgan")
+    cooked = cook("wgan_gp")
     fake = cooked.nets["generator"](torch.randn(2000, 4))
     assert torch.dist(fake.mean(0), cooked.points.mean(0)) < 0.7
     assert fake.std(0).min() > 0.2
 
-    hand = ingredients("wgan")
+    hand = ingredients("wgan_gp")
     feed = tp.Feed(hand.points, 64, shuffle=True)
     for turn, real in enumerate((real for _ in range(15) for real in feed), 1):
         descend(hand.opts["critic"], hand.critic_loss(hand.nets, real))
@@ -178,10 +157,10 @@ def test_stochastic_weight_averaging():
 
 
 def test_mean_teacher():
-    cooked = cook("teacher")
+    cooked = cook("mean_teacher")
     assert cooked.history["valid/accuracy"][-1] > 0.7
 
-    hand = ingredients("teacher")
+    hand = ingredients("mean_teacher")
     teacher, feed = hand.ema.module, tp.Feed(hand.feeds)
     for batch in (batch for _ in range(8) for batch in feed):
         descend(hand.opt, hand.loss(hand.student, batch))
@@ -193,10 +172,10 @@ def test_mean_teacher():
 
 
 def test_truncated_bptt():
-    cooked = cook("bptt")
+    cooked = cook("truncated_bptt")
     assert cooked.history["train/loss"][-1] < 0.05  # without the carried state, 2 of 20 targets are unknown: 0.1
 
-    hand = ingredients("bptt")
+    hand = ingredients("truncated_bptt")
     for _ in range(6):
         hidden = None
         for inputs, targets in hand.chunks:
@@ -235,14 +214,14 @@ class Crash(Exception):
 @pytest.mark.parametrize(
     ("name", "trained"),
     [
-        ("wgan", lambda recipe: torch.nn.ModuleDict(recipe.nets)),
+        ("wgan_gp", lambda recipe: torch.nn.ModuleDict(recipe.nets)),
         ("dcgan", lambda recipe: recipe.nets),
         ("unfreezing", lambda recipe: recipe.net),
         ("swa", lambda recipe: recipe.averaged),
         ("vae", lambda recipe: recipe.vae),
         ("sam", lambda recipe: recipe.net),
-        ("teacher", lambda recipe: recipe.ema.module),
-        ("bptt", lambda recipe: recipe.net),
+        ("mean_teacher", lambda recipe: recipe.ema.module),
+        ("truncated_bptt", lambda recipe: recipe.net),
         ("folds", lambda recipe: recipe.net),
     ],
 )
@@ -262,8 +241,8 @@ def test_a_recipe_resumes_from_the_middle_of_a_pass(name, trained):
         total = len(steps)
         crash_at = total + total // 2 + 9
         with pytest.raises(Crash):
-            execute(resumable)
-        resumed = execute(resumable)
+            executed(resumable)
+        resumed = executed(resumable)
     assert len(steps) - crash_at < total * 0.6, "it started afresh"
     assert_same_weights(trained(resumed), trained(unbroken))
     assert dict(resumed.history) == dict(unbroken.history)

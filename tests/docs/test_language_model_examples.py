@@ -4,9 +4,6 @@ import itertools
 import json
 import math
 import runpy
-import signal
-import subprocess
-import sys
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
@@ -110,19 +107,10 @@ def test_logits_that_nothing_needs_are_freed_before_backward_and_the_loss_is_sti
     assert alive == [False, False] and history["train/loss"] == pytest.approx([expected])
 
 
-def test_after_sigkill_the_adapter_is_the_unbroken_runs_byte_for_byte(tiny, tmp_path):
+def test_after_sigkill_the_adapter_is_the_unbroken_runs_byte_for_byte(tiny, tmp_path, python):
     options = "--updates 12 --validate-every 4 --accumulate 2 --tokens 64 --lr 0.01"
     arguments = words(tiny / "texts.jsonl", "--model", tiny, options, "--out")
-    script = f"""
-import itertools, runpy, signal
-from torch.optim.optimizer import register_optimizer_step_post_hook
-updates = itertools.count(1)
-register_optimizer_step_post_hook(lambda *_: next(updates) == 7 and signal.raise_signal(signal.SIGKILL))
-runpy.run_path({str(LORA)!r}, run_name="__main__")
-"""
-    command = [sys.executable, "-c", script, *arguments, tmp_path / "killed"]
-    killed = subprocess.run(command, capture_output=True, text=True)
-    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    python.code(LORA.read_text("utf-8"), *arguments, tmp_path / "killed", killed_at=7)
     early, updates = (tmp_path / "killed" / WEIGHTS).read_bytes(), []
     with register_optimizer_step_post_hook(lambda *_: updates.append(None)):
         resumed = finetune_lora.main([*arguments, str(tmp_path / "killed")])

@@ -1,4 +1,4 @@
-"""Runs the recipes straight from docs/libraries.rst, with the real libraries, against what they give without us."""
+"""The scripts in examples/cookbook that use other libraries, against what they give without us."""
 
 import gc
 import io
@@ -6,11 +6,7 @@ import itertools
 import json
 import re
 import shlex
-import subprocess
-import sys
-import textwrap
 import weakref
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -22,33 +18,15 @@ from sklearn.metrics import jaccard_score
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import torchpipe as tp
-from tests.docs.test_cookbook import descend
-from tests.helpers import assert_same_weights, code_blocks, executed
+from tests.docs.test_cookbook import RECIPES, descend, ingredients
+from tests.helpers import ROOT, assert_same_weights, executed
 from tests.loggers.test_loggers import events
-
-PAGE = Path(__file__).parents[2] / "docs" / "libraries.rst"
-START, *BLOCKS = code_blocks(PAGE)
-RECIPES = dict(zip(["optuna", "hydra", "seq2seq", "mixup", "segmentation", "diffusion", "ppo"], BLOCKS, strict=True))
-
-
-@pytest.fixture(autouse=True)
-def _own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def execute(source):
-    return executed(START + source)
-
-
-def ingredients(name, before="history = "):
-    """The recipe's objects, and the random generators, as they are just before it trains."""
-    return execute(RECIPES[name][: RECIPES[name].index(before)])
 
 
 def test_optuna_prunes_trials_in_the_middle_of_fit():
     steps = []
     with register_optimizer_step_post_hook(lambda *_: steps.append(None)):
-        study = execute(RECIPES["optuna"]).study
+        study = executed(RECIPES["optuna_pruning"]).study
     epochs = {state: [] for state in ("COMPLETE", "PRUNED")}
     for trial in study.trials:
         epochs[trial.state.name].append(len(trial.intermediate_values))
@@ -57,7 +35,9 @@ def test_optuna_prunes_trials_in_the_middle_of_fit():
 
 
 def test_two_hundred_trials_keep_memory_flat():
-    source = RECIPES["optuna"].replace("TPESampler", "RandomSampler").replace("x[:1500], y[:1500]", "x[:64], y[:64]")
+    source = (
+        RECIPES["optuna_pruning"].replace("TPESampler", "RandomSampler").replace("x[:1500], y[:1500]", "x[:64], y[:64]")
+    )
     names = {"alive": weakref.WeakSet()}
     # With 4 MB in each model, keeping one in ten would show.
     heavy = """
@@ -67,7 +47,7 @@ def mlp(*sizes):
     net.register_buffer("ballast", torch.ones(1_000_000))
     return net
 """
-    exec(START + heavy + source, names)
+    exec(source.replace("def objective", heavy + "def objective"), names)
 
     def held():
         gc.collect()
@@ -81,13 +61,10 @@ def mlp(*sizes):
     assert not names["alive"] and later_objects <= objects and later_memory - memory < 60e6
 
 
-def test_hydra_sweeps_into_run_folders(tmp_path):
-    (config,) = re.findall(r"code-block:: yaml\n((?:\n| +.*\n)+)", PAGE.read_text())
-    (command,) = re.findall(r"\$ python (.*)", PAGE.read_text())
-    Path("config.yaml").write_text(textwrap.dedent(config))
-    Path("train.py").write_text(RECIPES["hydra"] + "    main()  # the same command again\n")
-    done = subprocess.run([sys.executable, *shlex.split(command)], capture_output=True, text=True)
-    assert done.returncode == 0 and "TorchpipeWarning" not in done.stderr, done.stderr
+def test_hydra_sweeps_into_run_folders(python, tmp_path):
+    (command,) = re.findall(r"python hydra_sweep.py (.*)", RECIPES["hydra_sweep"])
+    for _ in range(2):
+        python.file(ROOT / "examples/cookbook/hydra_sweep.py", *shlex.split(command))
     for job, width in enumerate([16, 64]):
         folder = tmp_path / "runs" / "sweep" / str(job)
         optimizer = {"optimizer/_target_": "torch.optim.AdamW", "optimizer/lr": 0.02}
@@ -98,7 +75,7 @@ def test_hydra_sweeps_into_run_folders(tmp_path):
 
 
 def test_the_generate_metric_is_sacrebleus_on_the_whole_set():
-    cooked = execute(RECIPES["seq2seq"])
+    cooked = executed(RECIPES["seq2seq"])
     batch = cooked.collate(cooked.pairs[1000:])
     _, outputs, references = cooked.generate(cooked.model.eval(), batch)
     assert references == [text[::-1] for text in cooked.decode(batch["input_ids"])]
@@ -107,7 +84,7 @@ def test_the_generate_metric_is_sacrebleus_on_the_whole_set():
 
 
 def test_mixup_equals_timms_own_way():
-    cooked = execute(RECIPES["mixup"])
+    cooked = executed(RECIPES["mixup"])
     logits = cooked.net(cooked.x[1500:])
     assert cooked.history["valid/loss"][-1] == pytest.approx(F.cross_entropy(logits, cooked.y[1500:]).item())
     assert cooked.history["valid/accuracy"][-1] > 0.85
@@ -123,7 +100,7 @@ def test_mixup_equals_timms_own_way():
 
 
 def test_segmentation_is_measured_over_the_pixels_that_count():
-    cooked = execute(RECIPES["segmentation"])
+    cooked = executed(RECIPES["segmentation"])
     epoch, best = cooked.history.best("valid/iou", "max")
     logits, masks = cooked.net(cooked.noisy[1500:]), cooked.masks[1500:]
     guesses, truth = logits.argmax(1)[masks != 255], masks[masks != 255]
@@ -138,7 +115,7 @@ def test_segmentation_is_measured_over_the_pixels_that_count():
 def test_diffusion_samples_from_the_average_that_diffusers_would_keep():
     from diffusers.training_utils import EMAModel
 
-    cooked = execute(RECIPES["diffusion"])
+    cooked = executed(RECIPES["diffusion"])
     assert cooked.history["train/loss"][-1] < 0.5 * cooked.history["train/loss"][0]
 
     hand = ingredients("diffusion")
@@ -172,8 +149,8 @@ def test_ppo_learns_and_resumes_in_the_middle_of_a_pass_as_a_plain_loop_runs():
     steps = itertools.count(1)
     with register_optimizer_step_post_hook(lambda *_: next(steps) == 72 and 1 / 0):
         with pytest.raises(ZeroDivisionError):
-            execute(resumable)
-        resumed = execute(resumable)
+            executed(resumable)
+        resumed = executed(resumable)
     assert next(steps) - 1 == 128 + 2
     assert resumed.history["falls"] == falls
     assert_same_weights(resumed.agent, hand.agent)
