@@ -18,12 +18,15 @@ register_optimizer_step_post_hook(lambda *_: next(_steps) == {} and signal.raise
 
 
 class Python:
-    """Runs code in fresh processes, in the present working folder. Any warning of torchpipe's is a failure."""
+    """Runs code in fresh processes, in the present working folder, and returns what it prints.
+
+    A warning of torchpipe's is a failure, unless it has the text ``warning``.
+    """
 
     def __init__(self, folder):
         self.folder, self.server = folder, None
 
-    def file(self, path, *arguments, status=0):
+    def file(self, path, *arguments, status=0, warning=None):
         if self.server is None:
             command = [sys.executable, Path(__file__).with_name("forking.py")]
             environment = {**os.environ, "PYTHONPATH": str(ROOT)}
@@ -37,14 +40,16 @@ class Python:
             self.close()
             raise
         output, errors = ((self.folder / name).read_text("utf-8") for name in "12")
-        assert answer == status and "TorchpipeWarning" not in errors, errors
-        return output + errors if status else output
+        assert answer == status, errors
+        warned = [line for line in errors.splitlines() if "TorchpipeWarning" in line]
+        assert [line for line in warned if warning is None or warning not in line] == []
+        return output
 
-    def code(self, source, *arguments, killed_at=None):
+    def code(self, source, *arguments, killed_at=None, warning=None):
         """Run ``source``. With ``killed_at``, it gets SIGKILL after that many optimizer steps."""
         script = self.folder / "script.py"
         script.write_text(source if killed_at is None else KILL.format(killed_at) + source, "utf-8")
-        return self.file(script, *arguments, status=0 if killed_at is None else -signal.SIGKILL)
+        return self.file(script, *arguments, status=0 if killed_at is None else -signal.SIGKILL, warning=warning)
 
     def close(self):
         if self.server is not None:

@@ -1,8 +1,9 @@
-"""The scripts in examples/cookbook that need only scikit-learn, against hand-written loops and against interrupted runs."""
+"""The scripts in examples/cookbook that need only scikit-learn, against plain loops and interrupted runs."""
 
 import copy
 import functools
 import itertools
+import re
 
 import pytest
 import torch
@@ -235,9 +236,11 @@ def test_a_recipe_resumes_from_the_middle_of_a_pass(name, trained):
 
     crash_at = None
     folder = "f'run{fold}'" if name == "folds" else "'run'"
-    resumable = RECIPES[name].replace(" epochs=", f" run_dir=tp.RunDir({folder}, resume=True, every=13), epochs=")
+    epochs = {"swa": 6, "unfreezing": 6}.get(name, 3)  # those two change their ways in the fifth
+    script = re.sub(r" epochs=\d+", f" epochs={epochs}", RECIPES[name])
+    resumable = script.replace(" epochs=", f" run_dir=tp.RunDir({folder}, resume=True, every=13), epochs=")
     with register_optimizer_step_post_hook(count):
-        unbroken = cook(name)
+        unbroken = executed(script)
         total = len(steps)
         crash_at = total + total // 2 + 9
         with pytest.raises(Crash):

@@ -16,7 +16,7 @@ import transformers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import torchpipe as tp
-from tests.helpers import assert_same_weights, sgd, torchrun
+from tests.helpers import assert_same_weights, sgd
 from tests.loggers.test_loggers import events
 
 LORA, GPT = (Path(__file__).parents[2] / "examples" / name for name in ("finetune_lora.py", "pretrain_gpt.py"))
@@ -24,6 +24,11 @@ finetune_lora, pretrain_gpt = (SimpleNamespace(**runpy.run_path(str(path))) for 
 DISTILGPT2 = "distilbert/distilgpt2"
 TEXTS = [f"Zorb number {n} is {'very ' * (n % 5)}blue." for n in range(30)]
 WEIGHTS = "adapter/adapter_model.safetensors"
+TORCHRUN = """
+import os, torch.distributed.run
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+torch.distributed.run.main()
+"""
 
 
 def words(*arguments):
@@ -182,7 +187,7 @@ def test_the_gpt_sees_no_later_token(training):
         torch.testing.assert_close(model(ids)[:, :, :5], model(ids[:, :5]))
 
 
-def test_the_gpt_learns_resumes_and_is_the_same_under_torchrun(corpus, tmp_path):
+def test_the_gpt_learns_resumes_and_is_the_same_under_torchrun(corpus, tmp_path, python):
     def trained(name):
         return tp.load_checkpoint(tmp_path / name, pretrain_gpt.GPT(8, 32, 1))
 
@@ -197,8 +202,9 @@ def test_the_gpt_learns_resumes_and_is_the_same_under_torchrun(corpus, tmp_path)
     assert next(updates) - 1 == 15 + 20
     assert_same_weights(trained("parts"), trained("whole"))
 
-    output, errors = torchrun(*words(GPT, *corpus, "--batch-size 8 --out", tmp_path / "two"))
-    assert "TorchpipeWarning" not in errors
+    options = "--nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+    options += " --start-method=fork --run-path"  # so that the ranks need not import torch again
+    output = python.code(TORCHRUN, *words(options, GPT, *corpus, "--batch-size 8 --out", tmp_path / "two"))
     assert len(output.splitlines()) == 3  # one sample at each validation
     losses = [event.value for event in events(tmp_path / "two").Scalars("valid/loss")]
     assert losses == pytest.approx(history["valid/loss"], rel=1e-3)

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 
 import pytest
+from jupyter_client import AsyncKernelManager
+from jupyter_core.utils import run_sync
 
 nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
 pytest.importorskip("sklearn")
@@ -43,11 +45,25 @@ def assert_shows(notebook, name):
     return text
 
 
+@pytest.fixture(scope="module")
+def kernel():
+    """One kernel for all notebooks, since the imports take longer than most of them."""
+    manager = AsyncKernelManager()
+    yield manager
+    if manager.has_kernel:
+        run_sync(manager.shutdown_kernel)(now=True)
+
+
 @pytest.mark.parametrize("name", NOTEBOOKS)
-def test_it_runs(name):
+def test_it_runs(name, kernel):
     notebook = nbformat.read(FOLDER / f"{name}.ipynb", 4)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell("%reset -f"))
     notebook.cells.append(nbformat.v4.new_code_cell(f"assert {NOTEBOOKS[name][1]}"))
-    nbclient.NotebookClient(notebook, timeout=200, resources={"metadata": {"path": FOLDER}}).execute()
+    client = nbclient.NotebookClient(notebook, kernel, timeout=200, resources={"metadata": {"path": FOLDER}})
+    try:
+        client.execute()
+    finally:
+        client.kc.stop_channels()
     assert_shows(notebook, name)
 
 

@@ -5,11 +5,17 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, code_blocks
+from tests.helpers import ROOT, assert_same_weights, code_blocks, executed
 
 README = ROOT / "README.rst"
 MANUAL = [README, *sorted(ROOT.glob("docs/*.rst"))]
 SCRIPTS = {page.stem: "".join(code_blocks(page)) for page in MANUAL if code_blocks(page)}
+WARNINGS = {"checkpoints": "lr=0.01 (was 0.1)"}  # the page says that allow_changes warns
+TWICE = """
+import runpy, sys
+for _ in range(2):
+    runpy.run_path(sys.argv[1], run_name="__main__")
+"""
 
 
 def squeezed(text):
@@ -24,11 +30,11 @@ def test_the_manual_has_at_most_18_pages_18000_words_and_six_terms():
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_a_page_runs_twice_prints_what_it_shows_and_writes_no_file_of_another(name, python):
+def test_a_page_runs_twice_prints_what_it_shows_and_writes_no_file_of_another(name, python, tmp_path_factory):
     (page,) = (page for page in MANUAL if page.stem == name)
-    for _ in range(2):
-        printed = squeezed(python.code(SCRIPTS[name]))
-        assert [shown for shown in code_blocks(page, "text") if squeezed(shown) not in printed] == []
+    (script := tmp_path_factory.mktemp("page") / "page.py").write_text(SCRIPTS[name], "utf-8")
+    printed = squeezed(python.code(TWICE, script, warning=WARNINGS.get(name)))
+    assert [shown for shown in code_blocks(page, "text") if printed.count(squeezed(shown)) < 2] == []
 
     # So the pages run in any order.
     written = {str(path) for pattern in ("*", "runs/*") for path in Path().glob(pattern)} - {"runs"}
@@ -45,11 +51,12 @@ def test_no_example_escapes_the_tests():
 
 def test_the_tutorials_script_is_killed_and_ends_as_an_uninterrupted_one(python):
     (script,) = (block for block in code_blocks(ROOT / "docs/tutorial.rst") if "RunDir" in block)
-    script = script.replace("epochs=10", "epochs=2")
-    python.code(script, killed_at=750)
-    resumed = python.code(script)
+    script = script.replace("epochs=10", "epochs=1")
+    python.code(script, killed_at=450)
+    resumed, whole = executed(script), executed(script.replace("runs/rings", "runs/whole"))
     assert "resumed from" in Path("runs/rings/log.txt").read_text()
-    assert resumed == python.code(script.replace("runs/rings", "runs/whole")) and resumed.count("0.9") >= 2
+    assert_same_weights(resumed.net, whole.net)
+    assert dict(resumed.history) == dict(whole.history) and whole.history.last("valid/accuracy") > 0.9
 
 
 def test_the_readme_lists_every_page_and_no_link_is_dead():

@@ -1,6 +1,7 @@
 """One test for each row of the README's table."""
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchpipe as tp
-from tests.helpers import ROOT, assert_same_weights, code_blocks, learn, plain_net, samples, sgd, step
+from tests.helpers import ROOT, assert_same_weights, code_blocks, executed, learn, plain_net, samples, sgd, step
 
 README = ROOT / "README.rst"
 
@@ -27,9 +28,10 @@ def test_each_row_has_a_test():
 
 
 def test_the_example_ends_with_the_same_weights_after_a_kill(python):
-    script = "".join(code_blocks(README)) + "print([parameter.tolist() for parameter in net.parameters()])"
-    python.code(script, killed_at=5 * 63 + 100)  # in the Loop's fourth epoch
-    assert python.code(script) == python.code(script.replace("runs/first", "runs/whole"))
+    script = "".join(code_blocks(README)).replace("epochs=20", "epochs=3")
+    python.code(script, killed_at=5 * 63 + 40)  # in the Loop's second epoch
+    assert_same_weights(executed(script).net, executed(script.replace("runs/first", "runs/whole")).net)
+    assert "resumed from" in Path("runs/first/log.txt").read_text()
 
 
 def test_exact_resume(python):
