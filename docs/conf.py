@@ -7,5 +7,6 @@ exclude_patterns = ["_build"]
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 napoleon_use_ivar = True
-html_theme_options = {"page_width": "1100px"}
+# Wide enough for 120 columns of code.
+html_theme_options = {"page_width": "1340px", "body_max_width": "none", "code_font_size": "0.8em"}
 html_show_copyright = False

@@ -41,7 +41,7 @@ class Feed:
     """Turn data into batches. Each ``iter(feed)`` is the next pass over the data, that is, the next epoch.
 
     For a source with indices, the batches depend only on the seed, the pass and the position: never on ``workers``,
-    ``prefetch`` or a resume.
+    ``prefetch`` or a resume. The exception is a generator that the dataset holds: see *Randomness* below.
 
     Args:
         source: Samples: tensors or arrays (one, or a tuple or mapping of columns), a sequence such as a list of
