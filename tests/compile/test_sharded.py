@@ -1,8 +1,5 @@
 """``compile=True`` on a sharded model. A module for two processes: ``-m tests.compile.test_sharded``."""
 
-import subprocess
-import sys
-
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -11,6 +8,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import torchpipe as tp
 from tests.helpers import assert_same_weights, learn, plain_net, run, samples, sgd, step
+from tests.processes import run_script
 from torchpipe.utils.sharding import whole
 
 
@@ -38,7 +36,7 @@ def on_each_rank():
 
 def test_a_sharded_model_is_compiled_and_equals_the_plain_loop(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    result = subprocess.run([sys.executable, "-m", __name__], capture_output=True, text=True)
+    result = run_script("-m", __name__)
     assert result.returncode == 0, result.stderr[-3000:]
 
 

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import socket
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -10,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 import torchpipe as tp
-from tests.helpers import assert_same_weights, learn, plain_net, run, samples, sgd, step
+from tests.helpers import ROOT, assert_same_weights, code_blocks, learn, plain_net, run, samples, sgd, step
+from tests.processes import run_script
 from torchpipe.distributed import launch, rank, world_size
 from torchpipe.utils import launcher
 from torchpipe.utils.devices import resolve_device
@@ -76,6 +79,26 @@ def test_a_task_that_is_meant_to_be_alone_neither_waits_nor_warns(environment, v
         assert (rank(), world_size()) == (0, 1)
         with warnings.catch_warnings(action="error", category=tp.TorchpipeWarning):
             trained()
+
+
+PREEMPTED = """
+import signal, sys, torch, torchpipe as tp
+warn = lambda _: tp.context().step == 1 and signal.raise_signal(signal.SIGUSR1)
+train = tp.Epoch(tp.Lambda(warn), torch.nn.Identity(), [torch.ones(1)] * 4, train=True)
+tp.Loop(train, epochs=1, run_dir=tp.RunDir(sys.argv[1], resume=True, source=False), progress=False).run()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the exit code depends on the signal's number")
+def test_the_manuals_job_script_requeues_after_the_signal_and_not_after_the_end_or_an_error(tmp_path):
+    def job(exit_code):
+        commands = f'srun() {{ return {exit_code}; }}; scontrol() {{ echo "$@"; }}; SLURM_JOB_ID=7\n'
+        script = code_blocks(ROOT / "docs/distributed.rst", "bash")[0]
+        result = subprocess.run(["bash", "-c", commands + script], capture_output=True, text=True)
+        return result.stdout.strip(), result.returncode
+
+    exit_codes = [run_script("-c", PREEMPTED, str(tmp_path)).returncode for _ in range(2)]
+    assert list(map(job, [*exit_codes, 1])) == [("requeue 7", 0), ("", 0), ("", 1)]
 
 
 def test_a_task_takes_its_own_card_and_torchrun_inside_it_decides(environment, monkeypatch):

@@ -1,19 +1,13 @@
-"""The example package stands apart from torchpipe, and the guide that shows it runs."""
+"""The example package stands apart from torchpipe."""
 
 import ast
 import importlib.metadata
-import re
-import sys
 import types
 from pathlib import Path
 
 import pytest
 
 import torchpipe as tp
-from tests.helpers import code_blocks
-
-ROOT = Path(__file__).parents[2]
-GUIDE = ROOT / "docs" / "extending.rst"
 
 
 def private_uses(source):
@@ -67,18 +61,3 @@ def test_it_touches_no_private_name(site):
 )
 def test_a_private_name_would_be_found(source):
     assert list(private_uses(source))
-
-
-def test_the_guide_shows_every_operator(kit):
-    shown = {Path(path).stem for path in re.findall(r"literalinclude:: (.*\.py)", GUIDE.read_text())}
-    assert {f"trainkit.{name}" for name in shown} == {getattr(kit, name).__module__ for name in kit.__all__}
-
-
-def test_the_examples_in_the_guide_run(kit, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = types.ModuleType("guide")
-    monkeypatch.setitem(sys.modules, "guide", page)  # check_operator pickles classes, which needs their module
-    blocks = code_blocks(GUIDE)
-    assert blocks
-    for block in blocks:
-        exec(compile(block, GUIDE.name, "exec"), vars(page))

@@ -116,7 +116,7 @@ class Loop:
         ``more=n`` runs n more epochs, whatever was planned.
 
         Ctrl-C finishes the batch, checkpoints, and raises KeyboardInterrupt. A second Ctrl-C aborts at once.
-        SIGTERM does the same and exits with 143. SIGUSR1 counts as SIGTERM, unless you handle it.
+        SIGTERM does the same and exits with 143. So does SIGUSR1 unless you handle it, with 138 on Linux.
 
         A signal waits three seconds for a batch or a cache, and then checkpoints without it. Earlier handlers are
         called after the checkpoint. Outside the main thread, signals are left alone. Continuing first undoes

@@ -37,10 +37,12 @@ def _norms(tensors: list[Tensor]) -> list[Tensor]:
 
 def read_norm(tensors: list[Tensor]) -> float:
     """``whole_norm`` as a number, up to rounding. On the CPU, it is faster to read each tensor's norm."""
+    norms = []
     for each in tensors:
         if type(each) is not Tensor or not each.is_cpu or each.is_sparse or each.dtype is torch.float16:
             return whole_norm(tensors).item()
-    return math.hypot(*map(Tensor.item, foreach("norm", tensors))) if tensors else 0.0
+        norms.append(torch.linalg.vector_norm(each).item())
+    return math.hypot(*norms)
 
 
 def whole_norm(tensors: list[Any]) -> Tensor:
