@@ -15,6 +15,10 @@ from torchpipe.core.protocols import Batch, Call, Data
 T = TypeVar("T")
 
 
+class RankFailed(Exception):
+    """Another process has reported an error, and waits for this one."""
+
+
 class GradientReducer(Protocol):
     """Averages one update's gradients over the data-parallel ranks."""
 
@@ -113,6 +117,10 @@ class ProcessGroup:
 
     def end_pass(self, summary: dict[str, Any], is_cut: bool) -> None:
         """Give all ranks the same numbers to decide by."""
+
+    def report_failure(self) -> bool:
+        """After an error in a pass: have the other processes raise RankFailed. False if they cannot be reached."""
+        return False
 
     def end_stage(self, signal: int) -> int:
         """Share any stop, and return the signal that all ranks act on."""

@@ -11,11 +11,14 @@ from typing import Any, NamedTuple
 
 from torchpipe.core.node import Node, Role, owners, upstream
 from torchpipe.core.plan import Plan
+from torchpipe.core.process_group import RankFailed
 from torchpipe.core.update import LossNode
 from torchpipe.distributed.wire import Column, wire
 from torchpipe.utils.errors import PipelineError
 
 BETWEEN_BATCHES = math.inf
+_FAILED = -math.inf
+FAILURE_SECONDS = 60.0  # how long a rank with an error waits for the others
 
 
 class Status(NamedTuple):
@@ -37,6 +40,7 @@ class Lockstep:
     Attributes:
         status: That of the latest message between two batches, or of the last in a batch.
         has_status: That message has been sent, and the step boundary has not used it yet.
+        has_met: A message has been sent in this batch, so the other ranks may be in a collective or a later batch.
         final: The Backward after which no code of the user's and no collective runs. Its message is the batch's last.
     """
 
@@ -46,7 +50,7 @@ class Lockstep:
         self._plan, self._scope, self._own_status = plan, plan.scope, own_status
         self._wire = wire()
         self._backwards = {each.number: each for update in plan.updates for each in update.backwards}
-        self.has_status = False
+        self.has_status = self.has_met = False
         self.final = None
         if self._backwards:
             last = self._backwards[max(self._backwards)]
@@ -58,6 +62,8 @@ class Lockstep:
         positions, *columns = self._wire.columns(
             (position, *(self._own_status() if with_status else _NO_STATUS), *values)
         )
+        if positions.least == _FAILED:
+            raise RankFailed
         if with_status and positions.least == positions.most:
             self.status, self.has_status = Status(*columns[: len(_NO_STATUS)]), True
         return positions, columns[len(_NO_STATUS) :]
@@ -73,6 +79,9 @@ class Lockstep:
         """If not, the others send their message again, and this rank must run a batch."""
         return self._send(BETWEEN_BATCHES, (), with_status=False)[0].least == BETWEEN_BATCHES
 
+    def report_failure(self) -> bool:
+        return not self.has_met and self._wire.offer([_FAILED], FAILURE_SECONDS)
+
     def end_batch(self) -> None:
         """Get the Status, unless the batch's last message had it."""
         while not self.has_status:
@@ -81,7 +90,7 @@ class Lockstep:
     def at(self, node: int, values: tuple[float, ...]) -> list[Column] | None:
         """Each of ``values`` over the ranks, if all are at this node; None if some rank has gone past it."""
         # The batch counts too, for ranks that work through an evaluation pass alone.
-        end = len(self._plan.nodes)
+        end, self.has_met = len(self._plan.nodes), True
         start = self._scope.batch * (end + 1)
         is_last = self._scope.in_batch and node in (self.final, end) and not self.has_status
         while True:

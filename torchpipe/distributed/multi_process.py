@@ -139,7 +139,7 @@ class MultiProcess(ProcessGroup):
 
     def sync_step(self) -> tuple[int, bool, bool]:
         lockstep = self._lockstep
-        self._scope.is_padding = False
+        self._scope.is_padding = lockstep.has_met = False
         if not self.in_lockstep and not lockstep.has_status:
             signal = self._alarms()[0] if self._is_reading else 0
             if signal:
@@ -249,6 +249,10 @@ class MultiProcess(ProcessGroup):
         numbers = ranks.share({name: value for name, value in summary.items() if isinstance(value, float)})
         summary.update(numbers)
         scope.run.metrics_buffer.epoch_values.update({f"{scope.name}/{name}": value for name, value in numbers.items()})
+
+    def report_failure(self) -> bool:
+        are_at_messages = self._is_reading and self._has_observed and not self.step_communicates
+        return are_at_messages and self._lockstep.report_failure()
 
     def end_stage(self, signal: int) -> int:
         self._agree_on_stop()

@@ -135,7 +135,7 @@ def on_main(fn: Callable[[], T]) -> T:
             outcome = fn(), None
         except Exception as error:
             outcome = None, error
-    shared = share(outcome if outcome[1] is None else (None, _picklable(outcome[1])))
+    shared = share(outcome if outcome[1] is None else (None, picklable(outcome[1])))
     result, failure = outcome if rank() == 0 else shared
     if failure is not None:
         raise failure
@@ -193,13 +193,13 @@ class _TensorUnpickler(pickle.Unpickler):
         return torch.empty(0, dtype=dtype, device="cpu").set_(self._buffers[number].untyped_storage(), *layout)
 
 
-def _picklable(error: Exception) -> Exception:
+def picklable(error: Exception) -> Exception:
     """A picklable version of ``error``. If pickling failed during the broadcast, the other ranks would hang."""
     try:
         pickle.dumps(error)
         return copy.copy(error)  # this rebuilds it from its arguments, as unpickling does
     except Exception:
-        return RuntimeError(f"Rank 0 failed: {error!r}")
+        return RuntimeError(f"Rank {rank()} failed: {error!r}")
 
 
 @contextlib.contextmanager

@@ -50,6 +50,18 @@ class Wire:
         reply = self._by_socket(row) if self._peers else self._by_group(row)
         return [Column(*reply[start : start + 3]) for start in range(0, 3 * len(values), 3)]
 
+    def offer(self, values: Sequence[float], seconds: float) -> bool:
+        """Send a row to ranks that may be waiting elsewhere. If they do not answer in time, the Wire is spoiled."""
+        try:
+            for peer in self._peers.values():
+                peer.settimeout(seconds)
+            return bool(self._peers and self.columns(values))
+        except OSError:
+            return False
+        finally:
+            for peer in self._peers.values():
+                peer.settimeout(self._timeout.total_seconds())
+
     def _by_socket(self, row: list[float]) -> Sequence[float]:
         if self._rank != 0:
             self._send(0, _ROW.pack(*row))

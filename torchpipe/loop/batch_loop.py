@@ -101,7 +101,7 @@ class StepBoundary:
                 raise
         if signal := scope.process_group.largest(signal):
             self.interrupt(signal)
-        return scope.process_group.batches(batches)
+        return batches
 
     def data_failed(self, scope: Scope) -> None:
         """Loading has raised. If a signal has come, that may have killed a loader's worker, and is the real cause."""
@@ -222,13 +222,15 @@ class Pass:
             try:
                 if self.unread[0]:
                     with rng_state.preserved():
-                        batches = batches or boundary.open(scope, data)
+                        own = boundary.open(scope, data)
                         while self.unread[0]:
-                            next(batches, None)
+                            next(own, None)
                             self.unread[0] -= 1
+                    batches = scope.process_group.batches(own)
+                    continue  # the ranks have to tell each other again which of them have data
                 if self.undo is not None:
                     self.undo.before_fetch(is_first=batches is None)
-                batches = batches or boundary.open(scope, data)
+                batches = batches or scope.process_group.batches(boundary.open(scope, data))
                 boundary.signals.phase = fetching
                 batch = next(batches, None)
                 boundary.signals.phase = "working"
@@ -241,14 +243,16 @@ class Pass:
                 if self.undo is not None:
                     self.undo.before_batch()
                 yield batch
-            elif not self.wraps:
+                continue
+            if self.undo is not None:
+                self.undo.after_last_batch()
+            if not self.wraps:
                 return
-            else:
-                data.advance()
-                if just_wrapped:
-                    raise self._no_batch()
-                batches = None
-                just_wrapped = True
+            data.advance()
+            if just_wrapped:
+                raise self._no_batch()
+            batches = None
+            just_wrapped = True
 
     def _cut(self) -> None:
         self.is_cut = True

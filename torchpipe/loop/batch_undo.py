@@ -40,6 +40,7 @@ class BatchUndo:
         self._read_position, self._mark_variables = position, mark_variables
         self._buffers = SavedBuffers(plan.modules())
         self._fetched = self.batches_since = 0
+        self._is_fetching = False
         self._variable_marks: dict[int, Callable[[], None]] = {}  # of each batch of this accumulation
         first_step = min((node.number for update in plan.updates for node in update.optimizes), default=len(plan.nodes))
         early = [node for node in plan.nodes[:first_step] if not node.is_reduced and node.role is not Role.ACCUMULATOR]
@@ -55,10 +56,19 @@ class BatchUndo:
         self.batches_since += 1
         if self._is_thorough:
             self.position, self.batches_since = copy.deepcopy(self._read_position()), 0
-        self._rewind = rng_state.mark(self._scope.device)
+        self._rewind, self._is_fetching = rng_state.mark(self._scope.device), True
+
+    def undo_fetch(self) -> bool:
+        """Go back to before a batch that has not begun. Returns False if none is being fetched."""
+        if self._is_fetching:
+            self._rewind()
+        return self._is_fetching
+
+    def after_last_batch(self) -> None:
+        self._is_fetching = False
 
     def before_batch(self) -> None:
-        plan = self._plan
+        plan, self._is_fetching = self._plan, False
         if self._is_thorough:
             self._weights = [each for each in parameters_of(*self._scope.run.modules) if not is_lazy(each)]
         self._steps = self._signs_of_steps()

@@ -156,7 +156,7 @@ class EpochNode(PassNode[EpochSettings]):
         """After an error at the node ``failed``, go back to the step boundary before. False if that cannot be done."""
         undo = self._undo
         with self.plan.scope.entered():
-            if undo is None or not self.plan.scope.in_batch or not undo.undo(error, failed):
+            if undo is None or not (undo.undo(error, failed) if self.plan.scope.in_batch else undo.undo_fetch()):
                 return False
         self._failed_at = {"data": undo.position, "unread": undo.batches_since}
         return True
@@ -184,6 +184,11 @@ class EpochNode(PassNode[EpochSettings]):
         self.plan.abandon_pass()
         self.mode.rng_states = None
 
+    @property
+    def _round_size(self) -> int:
+        """The samples in one batch of each rank, or without a batch size the batches."""
+        return (self.cursor.batch_size or 1) * self.plan.scope.process_group.data_size
+
     def state_dict(self) -> dict[str, Any]:
         scope = self.plan.scope
         return {
@@ -192,6 +197,7 @@ class EpochNode(PassNode[EpochSettings]):
             "summary": storable_part(scope.summary),
             "generators": self.mode.rng_states,
             **(self._failed_at or {"data": self.cursor.state_dict(), "unread": self._unread[0]}),
+            "round size": self._round_size,
             "repeats before": (scope.repeats_before, len(self.plan.nodes)),
             "slices": [None if each.automatic is None else each.automatic.state_dict() for each in self._sliced],
             **scope.process_group.state_dict(),
@@ -202,8 +208,7 @@ class EpochNode(PassNode[EpochSettings]):
         state = state if of_all_ranks is None else of_all_ranks[0]
         self.cursor.load_state_dict(state["data"])
         self._load_pass(state)
-        # One process has read these batches. Several read that many times as fast.
-        self._unread[0] = state.get("unread", 0) // self.plan.scope.process_group.data_size
+        self._unread[0] = state.get("unread", 0) * state.get("round size", self._round_size) // self._round_size
         failed, nodes = state.get("repeats before", (0, 0))
         self.plan.scope.repeats_before = failed if nodes == len(self.plan.nodes) else 0
 

@@ -126,7 +126,9 @@ class Loop:
         it was last resumed. A stage continues at its failed operator, and those before it give their earlier outputs
         unless their code was edited. No checkpoint follows:
 
-        - an error before any training, or with several processes;
+        - an error before any training;
+        - with several processes, an error in a stage's other operators, in the first batch, from Backward on, or with
+          a Step that runs collectives, as a sharded model does;
         - an error in Optimize, or after the batch has changed weights, as in a GAN's second Step. With a gradient
           scaler, any error after Backward;
         - an error in backward, if the accumulation's earlier inputs exceed 256 MiB or it began before a resume;

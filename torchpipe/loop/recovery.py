@@ -15,7 +15,9 @@ from torchpipe.core.metrics_buffer import Record
 from torchpipe.core.node import SKIP, Node, Role
 from torchpipe.core.outline import label_of
 from torchpipe.core.plan import Plan
+from torchpipe.core.process_group import RankFailed
 from torchpipe.core.protocols import Call
+from torchpipe.distributed import ranks
 from torchpipe.loop.batch_loop import PassSignals
 from torchpipe.loop.epoch_node import EpochNode
 from torchpipe.loop.explanation import explain_error
@@ -144,6 +146,7 @@ class Recovery:
 
     Attributes:
         broken: The training pass that was interrupted in the middle of a batch.
+        is_shared: All processes raise the latest error, and are back at the same step boundary.
     """
 
     def __init__(self, run: Run, signals: PassSignals) -> None:
@@ -154,6 +157,7 @@ class Recovery:
 
     def forget(self) -> None:
         self.broken: EpochNode | None = None
+        self.is_shared = False
         self._logged: collections.Counter[str] = collections.Counter()
         self._run.metrics_buffer.repeats.clear()
 
@@ -165,24 +169,46 @@ class Recovery:
         return functools.partial(self._run_pass, epoch, call)
 
     def _run_pass(self, epoch: EpochNode, call: Call, data: Any) -> Any:
-        self._signals.phase = "resting"
+        self._signals.phase, self.is_shared = "resting", False
         rollback = None if epoch.op.train or epoch.plan.trains else self._snapshot(epoch)
         try:
             summary = call(data)
         except BaseException as error:
             if is_out_of_memory(error) and epoch.op.micro_batch != "auto" and epoch.plan.scope.in_batch:
                 error.add_note('torchpipe: Epoch(..., micro_batch="auto") makes the same update in less memory.')
-            if isinstance(error, NonFiniteError) or (self._signals.is_working and rollback is None):
+            is_shared = self._reaches_all_ranks(epoch, error)
+            is_working = self._signals.is_working or is_shared
+            if isinstance(error, NonFiniteError) or (is_working and rollback is None):
                 self.broken = epoch
                 if isinstance(error, Exception) and _undo_batch(epoch, error):
                     self.broken = None
-            elif self._signals.is_working and rollback is not None:
+            elif is_working and rollback is not None:
                 epoch.abandon()
                 self._run.metrics_buffer.repeats = self._logged.copy()
                 rollback.restore()
+            if is_shared and isinstance(error, Exception):
+                self._agree_on(epoch, error)
             raise
         self.forget()
         return summary
+
+    def _reaches_all_ranks(self, epoch: EpochNode, error: BaseException) -> bool:
+        group = epoch.plan.scope.process_group
+        if group.size == 1 or not self._run.is_recoverable or not isinstance(error, Exception):
+            return False
+        return isinstance(error, (RankFailed, NonFiniteError)) or group.report_failure()
+
+    def _agree_on(self, epoch: EpochNode, error: Exception) -> None:
+        """A rank that had no error of its own raises that of the first rank which had one."""
+        own = None if isinstance(error, RankFailed) else ranks.picklable(error)
+        errors, steps = zip(*ranks.gather((own, self._run.step if self.broken is None else None)))
+        self.is_shared = None not in steps and len(set(steps)) == 1
+        if not self.is_shared:
+            self.broken = epoch
+        if own is None:
+            rank, theirs = next(pair for pair in enumerate(errors) if pair[1] is not None)
+            theirs.add_note(f"torchpipe: raised on rank {rank}")
+            raise theirs from None
 
     def _snapshot(self, epoch: EpochNode) -> Rollback:
         run = self._run

@@ -252,10 +252,12 @@ class Runner:
                 self.start_state = self.state_dict()
 
     def _checkpoint_after_error(self, error: Exception) -> None:
-        """Save a checkpoint after an exception. Single process only: other ranks may be inside a collective."""
+        """Save a checkpoint after an exception, unless other ranks may know nothing of it."""
+        if self._world_size > 1 and not self.recovery.is_shared:
+            return
         has_work = self.run.step if self.run.trains else self.run.evaluated
         can_replay = self.replay_log.stage is not None and self.replay_log.is_storable
-        if not has_work or not can_replay or self._world_size > 1 or isinstance(error, WriteFailed):
+        if not all(ranks.gather(bool(has_work) and can_replay and not isinstance(error, WriteFailed))):
             return
         try:
             if self.checkpointer.save(again=True):
@@ -271,7 +273,7 @@ class Runner:
             for epoch in self.epochs.values():
                 stack.callback(epoch.data.release)
             self.checkpointer.plan_next()
-            run.is_recoverable = run.files.folder is not None and self._world_size == 1
+            run.is_recoverable = run.files.folder is not None
             # An optimizer with modes is in train mode at each step boundary, whatever was done to it in a pause.
             stepped: list[Any] = list(filter(is_schedule_free, run.updates))
             for optimizer in stepped:
