@@ -162,6 +162,13 @@ def sigmoid_before_logit_loss(wrong):
     return training(net, (x, (y > 0).float()), criterion=nn.BCEWithLogitsLoss() if wrong else nn.BCELoss())
 
 
+@mistake("label-range", "from -1 to 1", "from 0 to 1")
+def signs_for_a_logit_loss(wrong):
+    net, x, y = regression()
+    targets = y.sign() if wrong else (y > 0).float()
+    return training(nn.Sequential(net, nn.Flatten(0)), (x, targets), criterion=nn.BCEWithLogitsLoss())
+
+
 @mistake("label-range", "from 1 to 3", "3 classes", "4 outputs")
 def labels_from_one(wrong):
     x, y = points()

@@ -331,3 +331,20 @@ def test_a_worker_that_dies_leaves_a_checkpoint(tmp_path, monkeypatch):
         launch("run")
     assert "is in a checkpoint" in "".join(raised.value.__notes__)
     assert_same_weights(launch("run"), launch("whole"))
+
+
+def test_no_optimizer_of_an_update_steps_if_a_later_ones_gradient_is_not_finite():
+    net, scale = plain_net(), torch.nn.Parameter(torch.zeros(()))
+    first, second = sgd(net), torch.optim.SGD([scale], 0.1)
+    forward = tp.Step(forward=lambda net, batch: net(batch[0]).mean() + scale.sqrt())
+    chain = (
+        forward
+        ** tp.ZeroGrad(first)
+        ** tp.ZeroGrad(second)
+        ** tp.Backward()
+        ** tp.Optimize(first)
+        ** tp.Optimize(second)
+    )
+    with pytest.raises(tp.NonFiniteError):
+        tp.Epoch(chain, net, tp.Feed(samples(), 8)).run()
+    assert_same_weights(net, plain_net())

@@ -249,3 +249,39 @@ def test_a_loss_that_cannot_be_seen_into_warns_once_where_it_matters():
     assert len(warned) == 1
     exact = tp.Epoch(own**MEAN, net, epoch.data, size=lambda batch: (batch[1] != -100).sum()).run()
     assert exact == pytest.approx(tp.Epoch(step() ** MEAN, net, epoch.data).run())
+
+
+def test_half_a_sum_is_a_sum():
+    def loss(net, batch):
+        return net(batch[0]).square().sum() / 2
+
+    net, expected = plain_net(), plain_net()
+    tp.Epoch(tp.Step(forward=loss) ** learn(sgd(net), accumulate=3)[1:], net, tp.Feed(samples(11), 4)).run()
+    loss(expected, samples(11)).backward()
+    sgd(expected).step()
+    assert_same_weights(net, expected, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "criterion",
+    [
+        tp.losses.Distillation(nn.Linear(6, 3), nn.CrossEntropyLoss()),
+        {"plain": nn.CrossEntropyLoss(), "smooth": nn.CrossEntropyLoss(label_smoothing=0.1)},
+        lambda logits, labels: {"once": F.cross_entropy(logits, labels), "twice": F.cross_entropy(2 * logits, labels)},
+    ],
+    ids=["Distillation", "a mapping of criteria", "a mapping of losses"],
+)
+def test_the_total_of_named_losses_counts_by_its_labels_in_evaluation(criterion):
+    inputs, labels = samples(11)
+    labels[:5] = -100
+    whole, parts = (tp.evaluate(plain_net(), (inputs, labels), criterion=criterion, batch_size=n) for n in (11, 4))
+    assert parts == pytest.approx(whole)
+
+
+def test_a_penalty_on_the_weights_is_not_counted_in_evaluation():
+    def loss(net, batch):
+        return net[0].weight.abs().mean() + net(batch[0]).abs().mean()
+
+    net = plain_net()
+    mean = tp.Epoch(tp.Step(forward=loss) ** MEAN[1:], net, tp.Feed(samples(11), 4)).run()["loss"]
+    assert mean == pytest.approx(loss(net, samples(11)).item())

@@ -230,3 +230,16 @@ def test_mistakes_name_the_repair(options, message):
 def test_an_early_stop_with_nothing_to_do_is_refused():
     with pytest.raises(tp.PipelineError, match="patience must be"):
         tp.EarlyStop(None)
+
+
+def test_nested_columns_are_samples_and_the_best_weights_are_no_damaged_checkpoint(tmp_path):
+    class TwoInputs(torch.nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs[0]) + inputs[1]
+
+    inputs, labels = samples(40)
+    net, data = TwoInputs(6, 3), ((inputs, inputs[:, :1]), labels)
+    options = {"criterion": torch.nn.CrossEntropyLoss(), "epochs": 1, "patience": 1, "progress": False}
+    assert tp.fit(net, data, data, optimizer=sgd(net), run_dir=tmp_path, **options).steps("train/loss") == [2]
+    with pytest.raises(tp.CheckpointError, match=r"tp\.models\.load_weights"):
+        tp.load_checkpoint(tmp_path / "best.pt", net)

@@ -52,6 +52,12 @@ OWN = {
     "batchmean": lambda net, x, y: F.kl_div(net(x).log_softmax(-1)[..., :3], x.softmax(-1), reduction="batchmean"),
     "a sum": lambda net, x, y: 0.5 * net(x).square().sum(),
     "penalty first": lambda net, x, y: penalty(net) + entropy(net(x), y),
+    "half a penalty": lambda net, x, y: net(x).square().mean() + 0.1 * net[0].weight.square().sum() / 2,
+    "a mean of weights first": lambda net, x, y: 0.1 * net[0].weight.abs().mean() + net(x).abs().mean(),
+    "mean of column means": lambda net, x, y: net(x).square().mean(0).mean(),
+    "sum times a reciprocal": lambda net, x, y: each_entropy(net(x), y).sum() * (1 / (y >= 0).sum().double()),
+    "two heads": lambda net, x, y: (entropy(net(x), y) + entropy(2 * net(x), y)) / 2,
+    "a loop over samples": lambda net, x, y: sum(net(row[own >= 0]).square().mean() for row, own in zip(x, y)) / len(x),
     "set_num_items": told,
 }
 # Only slices are exact for these, since they can run twice.

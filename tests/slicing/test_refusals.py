@@ -116,3 +116,21 @@ def test_bad_arguments():
             tp.Epoch(step(), net, [samples(8)], **options)
     with pytest.raises(tp.PipelineError, match=r"accumulate.*micro_batch"):
         tp.Epoch(step() ** tp.WholeBatch(info_nce) ** update(sgd(net), accumulate=2), net, [samples(8)]).run()
+
+
+def test_a_coupled_loss_is_refused_in_16_bits_too_and_a_plain_one_is_not():
+    def dice(logits, masks):
+        scores = logits.float().sigmoid()
+        return 1 - (2 * (scores * masks).sum() + 1) / (scores.sum() + masks.sum() + 1)
+
+    def train(criterion, dtype=torch.float32):
+        torch.manual_seed(0)
+        net, data = (
+            nn.Linear(4, 256),
+            (torch.randn(8, 4).to(dtype), (torch.rand(8, 256) < 0.5 + torch.rand(8, 1) / 4).float()),
+        )
+        return tp.evaluate(net, data, criterion=criterion, precision="bf16", micro_batch=4)["loss"]
+
+    with pytest.raises(tp.PipelineError, match="would change the result"):
+        train(dice)
+    assert train(nn.BCEWithLogitsLoss()) == pytest.approx(train(nn.BCEWithLogitsLoss(), torch.bfloat16))

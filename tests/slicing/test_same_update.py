@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import torchpipe as tp
-from tests.helpers import Spy, assert_same_weights, learn, plain_net, report, samples, sgd, step, update
+from tests.helpers import Spy, assert_same_weights, learn, plain_net, report, run, samples, sgd, step, update
 from tests.slicing import losses
 from torchpipe.utils.batch_slices import rows_of
 
@@ -185,3 +185,19 @@ def test_counting_without_autograd_changes_no_value():
     net, x, seen = plain_net(), samples(4)[0], Spy()
     tp.Epoch(tp.Step(forward=forward) ** tp.Split(seen, MEAN), net, [x]).run()
     assert seen.seen == [forward(net, x)]
+
+
+def test_what_a_step_logs_comes_once_for_the_whole_batch():
+    def forward(net, batch):
+        logits = net(batch[0])
+        tp.context().log("entropy", loss := F.cross_entropy(logits, batch[1]))
+        tp.context().log("mean", logits.mean().item())
+        return (loss,)
+
+    def logged(**options):
+        net, (inputs, labels) = plain_net(), samples(14)
+        labels[:3] = -100
+        chain = tp.Step(forward=forward) ** tp.Select(0) ** update(sgd(net))
+        return dict(run(tp.Epoch(chain, net, tp.Feed((inputs, labels), 7), **options)))
+
+    torch.testing.assert_close(logged(micro_batch=2), logged(), rtol=1e-5, atol=1e-6)

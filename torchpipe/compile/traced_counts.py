@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from torchpipe.compile.torch_private.dynamo import example_value
 from torchpipe.compile.verify import Kernel
-from torchpipe.core.context import Scope
+from torchpipe.core.context import Scope, current
 from torchpipe.core.item_counts import ItemCount, item_count
 from torchpipe.core.reduction_watch import ReductionWatch, is_scalar
 
@@ -37,7 +37,7 @@ def add_counts(module: GraphModule) -> list[int]:
 def counted_fields(scalar: Tensor) -> tuple[Any, ...]:
     """The kind of count, its terms, and its total weight. A graph can return only tensors and whole numbers."""
     watch = _watch.get()
-    count = item_count(scalar if watch is None else watch.twin_of(scalar))
+    count = item_count(scalar if watch is None else watch.twin_of(scalar), getattr(current.get(), "samples", 0))
     if count is None:
         return _UNKNOWN, 0, None
     kind = _SUM if count.is_sum else _OF_LABELS if count.are_labels else _MEAN

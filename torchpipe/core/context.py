@@ -14,7 +14,7 @@ import torch
 
 from torchpipe.core.directions import Direction
 from torchpipe.core.frequency import Frequency
-from torchpipe.core.item_counts import NOTED, ItemCount
+from torchpipe.core.item_counts import NOTED, ItemCount, item_count
 from torchpipe.core.metrics_buffer import Kind, Listener, MetricsBuffer, Record, one_number
 from torchpipe.core.process_group import ProcessGroup
 from torchpipe.core.protocols import Backend, Call, Queue
@@ -296,6 +296,7 @@ class Scope(Context):
         tokens: The number of tokens in the batch, if its loss is a mean over tokens. It may be a tensor on the device.
         counts_loss_items: A loss is weighted by what it is a mean over, and not by the batch's size.
         in_slices: A Step is running on a slice of its batch.
+        slice_logs: By name and kind, each value that a slice has logged, with its item count and its samples.
         wants_plain_steps: Steps are neither compiled nor sliced.
         is_output_dropped: Nothing reads what the chain returns for a batch.
         may_drop_updates: The chain has a gradient scaler, or a PerUpdate that may return SKIP.
@@ -329,6 +330,7 @@ class Scope(Context):
         self.tokens: Any = None
         self.counts_loss_items = True
         self.traces_indices = False
+        self.slice_logs: dict[tuple[str, Kind | None], list[tuple[Any, ItemCount | None, int]]] = {}
         self.may_drop_updates = self.in_slices = self.wants_plain_steps = self.is_output_dropped = False
         self.update_limit: int | None = None
         self.in_batch = self.in_closure = self.is_padding = self.is_dropped = False
@@ -365,7 +367,12 @@ class Scope(Context):
             loss.grad_fn.metadata[NOTED] = count  # type: ignore[index]
 
     def record(self, name: str, value: Any, kind: Kind | None, writer: Listener | None = None) -> None:
-        if not (self.in_closure or self.is_padding or (self.repeats_before and self.node.number < self.repeats_before)):
+        if self.in_slices and not self.in_closure:
+            count = item_count(value, self.samples) if isinstance(value, torch.Tensor) and not value.ndim else None
+            self.slice_logs.setdefault((name, kind), []).append((snapshot(value), count, self.samples))
+        elif not (
+            self.in_closure or self.is_padding or (self.repeats_before and self.node.number < self.repeats_before)
+        ):
             run = self.run
             record = Record(name, value, kind, run.axis, run.epoch)
             run.metrics_buffer.add(record, self.name, self.summary, None if run.trial else writer)

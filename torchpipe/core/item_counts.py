@@ -13,6 +13,7 @@ from torchpipe.utils.torch_private import python_number, saved_by
 NOTED = "torchpipe item count"  # the key, in an autograd node's `metadata`, of a count that is known already
 _NONE, _MEAN, _SUM = range(3)  # torch's numbers for `reduction`
 _LINEAR = {"Add", "Sub", "Rsub", "Neg", "Stack", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Alias"}
+_OF_PENALTIES = _LINEAR | {"Pow", "Abs", "Sqrt", "Sum", "Mean", "Norm", "LinalgVectorNorm", "Mul", "Div", "Cat"}
 _OVER_ROWS = {"MultiMarginLoss", "MultilabelMarginLoss"}
 
 
@@ -38,25 +39,61 @@ class ItemCount(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """One of the sums and means that a loss adds up. ``node`` is the autograd node that gives it."""
+    """One of the sums and means that a loss adds up.
+
+    Attributes:
+        node: The autograd node that gives it.
+        is_half: It is a sum over 2, and nothing has that size.
+        factor: The tensor by which a sum is multiplied.
+        one_of: It is one of so many means that are averaged: of heads, or of samples.
+    """
 
     node: Any
     items: ItemCount
     is_division: bool = False
+    is_half: bool = False
+    factor: Tensor | None = None
+    one_of: int = 0
 
 
-def item_count(loss: Tensor) -> ItemCount | None:
+def item_count(loss: Tensor, samples: int) -> ItemCount | None:
     """The item count of a loss before its backward pass, or None if its graph shows nothing. This is no host sync."""
     found = reductions(loss.grad_fn)
-    means = [each for each in found if not each.items.is_sum]
+    if len(found) > 1:
+        found = [each for each in found if not _is_penalty(each.node)] or found
+        are_two_heads = len({each.items.terms for each in found if type(each.items.terms) is int}) == 1 and samples == 2
+        found = [each for each in found if not each.one_of or each.one_of != samples or are_two_heads]
+    elif found and (factor := found[0].factor) is not None:  # as in `errors.sum() * (1 / mask.sum())`
+        return ItemCount(
+            found[0].items.terms, (1 / factor.detach().abs().to(widest_float(factor.device))).nan_to_num(0, 0)
+        )
+    means = [each for each in found if not (each.items.is_sum or each.is_half)]
     if not means:
-        return found[0].items if found else None
-    # The others are most often penalties, on the weights or on all positions.
+        return found[0].items._replace(is_sum=True) if found else None
+    # The others are most often penalties on all positions.
     main = min(means, key=lambda each: (each.items.counted is None, _kind(each.node) == "Mean"))
     count = main.items
     if main.is_division and count.counted is not None:  # `clamp(min=1)` gives a batch without items the divisor 1
-        count = count._replace(counted=count.counted.where((count.counted > 1) | (loss.detach() != 0), 0))
+        count = count._replace(counted=count.counted.where((count.counted > 1) | (loss.detach().abs() > 0), 0))
     return count
+
+
+def _is_penalty(node: Any) -> bool:
+    """Whether an autograd node gives a function of the weights alone."""
+    waiting = [node]
+    while waiting:
+        if hasattr(node := waiting.pop(), "variable"):
+            continue
+        if _kind(node) not in _OF_PENALTIES:
+            return False
+        inputs = [earlier for earlier, _ in node.next_functions]
+        is_with_data = _kind(node) in ("Sub", "Cat") or getattr(
+            saved_by(node, "other" if inputs[0] else "self"), "ndim", 0
+        )
+        if None in inputs and is_with_data:
+            return False
+        waiting += filter(None, inputs)
+    return True
 
 
 def count_of_labels(labels: Tensor, ignore_index: int, class_weights: Tensor | None = None) -> ItemCount:
@@ -125,17 +162,23 @@ def _of_mean(node: Any, is_summed: bool) -> list[Reduction]:
     axes = [axis % len(shape) for axis in axes] if axes else range(len(shape))
     if is_summed and 0 not in axes:
         return []
-    return [Reduction(node, ItemCount(math.prod(shape[axis] for axis in axes)))]
+    before = _first_input(node)
+    inner = _of_mean(before, True) if before is not None and _kind(before) == "Mean" else []  # `errors.mean(0).mean()`
+    return [
+        Reduction(node, ItemCount(math.prod([*(shape[axis] for axis in axes), *(each.items.terms for each in inner)])))
+    ]
 
 
 def _of_product(node: Any, is_summed: bool) -> list[Reduction]:
     is_first = _first_input(node) is not None
-    factor = python_number(saved_by(node, "other" if is_first else "self"))
+    factor = python_number(saved := saved_by(node, "other" if is_first else "self"))
     if type(factor) in (int, float) and factor == 0:
         return []  # such as the stand-in for the loss of a batch without targets
     found = reductions(node.next_functions[0 if is_first else 1][0], is_summed)
     if len(found) == 1 and found[0].items.is_sum and _is_one_over_size(factor, found[0]):
         return [Reduction(node, ItemCount(found[0].items.terms))]
+    if len(found) == 1 and found[0].items.is_sum and factor is None and not saved.ndim:
+        return [found[0]._replace(factor=saved)]
     return found
 
 
@@ -154,7 +197,7 @@ def _of_division(node: Any, is_summed: bool) -> list[Reduction]:
     if number is None and divisor.ndim:
         return [] if is_summed else found
     if type(number) in (int, float) and number == len(found) and not any(each.items.is_sum for each in found):
-        return []  # the mean of some means: of heads, or of samples
+        return [each._replace(one_of=number) for each in found] if number > 1 else []
     if is_summed and not found:
         found = [Reduction(node, ItemCount(1, is_sum=True))]
     if number is not None:
@@ -168,7 +211,9 @@ def _of_division(node: Any, is_summed: bool) -> list[Reduction]:
 
 def _divided_by_number(node: Any, reduction: Reduction, number: Any) -> Reduction:
     if reduction.items.is_sum:
-        return Reduction(node, ItemCount(abs(number)), True)
+        sizes = [reduction.items.terms, *(saved_by(reduction.node, "self_sym_sizes") or ())[:1]]
+        is_two = [type(each) in (int, float) and each == 2 for each in (number, *sizes)]
+        return Reduction(node, ItemCount(abs(number)), True, is_half=is_two[0] and not any(is_two[1:]))
     if reduction.is_division and reduction.items.counted is None:  # as in `errors.sum() / 2 / len(errors)`
         return Reduction(node, ItemCount(reduction.items.terms * abs(number)), True)
     return reduction

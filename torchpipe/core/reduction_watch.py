@@ -11,9 +11,11 @@ from torch.overrides import TorchFunctionMode
 
 from torchpipe.core.item_counts import reductions
 from torchpipe.utils.nested import detach
+from torchpipe.utils.torch_private import saved_by
 
 # In evaluation these layers have a fast path, which they leave while any TorchFunctionMode is on.
 LAYERS_WITH_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+_OF_WEIGHTS = "_torchpipe_of_weights"  # the attribute of a tensor that is computed from a parameter alone
 _ARITHMETIC = {
     *(prefix + name for prefix in ("", "r", "i") for name in ("add", "sub", "mul", "div", "truediv")),
     *("true_divide", "neg", "to", "float", "double", "clone", "detach", "squeeze"),
@@ -67,6 +69,8 @@ class ReductionWatch(TorchFunctionMode):
     def _follow(self, func: Any, args: Any, kwargs: Any, result: Tensor) -> None:
         """Give a twin to a scalar, and to a tensor that is stacked or divided on its way to a reduction."""
         name = getattr(func, "__name__", "").strip("_")
+        if name in ("square", "pow", "abs") and _is_of_weights(args[0] if args else None):
+            vars(result)[_OF_WEIGHTS] = True
         if result.requires_grad:
             if not result.ndim:
                 self._twins[id(result)] = result, result
@@ -89,7 +93,7 @@ class ReductionWatch(TorchFunctionMode):
                     each.data.copy_(own)  # it may have been changed in place since
             twin = function(*given, **kwargs)
         result = detach(twin)
-        if is_scalar(result):
+        if is_scalar(result) or _is_mean_of_rows(twin):
             self._twins[id(result)] = result, twin
         return result
 
@@ -102,7 +106,8 @@ class ReductionWatch(TorchFunctionMode):
             given[index] = twin if twin.ndim else twin.clone()  # arithmetic on a scalar may work in place
         floating = (i for i, each in enumerate(given) if isinstance(each, Tensor) and each.is_floating_point())
         if not known and (first := next(floating, None)) is not None:
-            given[first] = given[first].detach().requires_grad_()
+            leaf = given[first].detach().requires_grad_()
+            given[first] = leaf if _is_of_weights(args[first]) else leaf.expand_as(leaf)  # a bare leaf is a weight
         return given
 
     @contextlib.contextmanager
@@ -143,6 +148,15 @@ def _is_division(name: str, args: Sequence[Any], result: Tensor) -> bool:
     if name not in ("div", "truediv") or len(args) != 2 or result is args[0]:
         return False
     return result.ndim == 1 or (isinstance(args[1], Tensor) and not args[1].ndim)
+
+
+def _is_mean_of_rows(twin: Any) -> bool:
+    node = getattr(twin, "grad_fn", None)
+    return node is not None and node.name().startswith("Mean") and 0 in (saved_by(node, "dim") or ())
+
+
+def _is_of_weights(value: Any) -> bool:
+    return type(value) is nn.Parameter or (type(value) is Tensor and _OF_WEIGHTS in vars(value))
 
 
 def _has_graph(args: Sequence[Any]) -> bool:

@@ -26,7 +26,7 @@ def by_length(
         batch_size: The most samples in a batch.
         tokens: The most tokens in a batch, padding included.
 
-    The lengths in a batch lie within about 5% of each other. A sample that is longer than ``tokens`` is an error.
+    The samples are sorted by length, where lengths within 5% count as equal. One longer than ``tokens`` is an error.
     """
     if batch_size is None and tokens is None:
         raise PipelineError("by_length needs a limit for its batches.", "Give batch_size=, tokens= or both.")

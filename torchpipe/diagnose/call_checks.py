@@ -27,6 +27,9 @@ def in_loss(
     if name == "binary_cross_entropy_with_logits" and _ends_in_sigmoid(output):
         problem = "Its sigmoid goes into BCEWithLogitsLoss, which applies a sigmoid again, so the model barely learns."
         yield Finding("softmax", last_softmax, problem, "Remove the sigmoid, and give the loss the raw logits.")
+    if name == "binary_cross_entropy_with_logits" and not target.is_meta and ((target < 0) | (target > 1)).any():
+        problem = f"They run from {target.min():g} to {target.max():g}, so the loss has no minimum."
+        yield Finding("label-range", f"the targets of {name}", problem, "Give targets from 0 to 1.")
     if name not in _CLASSIFYING or not output.ndim or not output.numel() or output.is_meta or target.is_meta:
         return
     classes = output.shape[output.ndim > 1]

@@ -45,6 +45,8 @@ def decay_groups(
     patterns = as_patterns(exclude)
     no_decay = set(find_parameters(module, *patterns).values()) if patterns else set()
     no_decay.update(parameter for parameter in module.parameters() if parameter.ndim < 2)
+    norms = (layer for layer in module.modules() if isinstance(layer, (nn.LayerNorm, nn.RMSNorm)))
+    no_decay.update(parameter for layer in norms for parameter in layer.parameters(recurse=False))
     return [
         {"params": [p for p in module.parameters() if p not in no_decay], "weight_decay": weight_decay},
         {"params": [p for p in module.parameters() if p in no_decay], "weight_decay": 0.0},

@@ -299,8 +299,8 @@ class _Statistic(Accumulator):
 class Mean(_Statistic):
     """The mean of a scalar, or of each scalar in a mapping, with each batch weighted by its size.
 
-    A Step's loss is weighted by what it is a mean over, such as the targets that count. If a default Step's criterion
-    or model sums, the result is the loss per sample.
+    A Step's loss is weighted by what it is a mean over, such as the targets that count. If a default Step's model
+    sums, or its criterion has ``reduction="sum"``, the result is the loss per sample.
 
     ``Mean(every=n)`` emits the mean of each n batches instead, and of those left over when the pass ends.
 

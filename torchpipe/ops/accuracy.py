@@ -104,6 +104,7 @@ class Accuracy(Accumulator):
         self.right: Any = 0
         self.total: Any = 0
         self.strays: Any = 0
+        self.below_one: Any = 0  # how many binary targets are negative, and how many are 0
         self.gain_at_half: Any = 0  # how many more binary predictions are right if they are probabilities
         self.class_dim: int | None = None
         # Counting takes a dozen calls into torch, so small batches on the CPU are counted together.
@@ -144,7 +145,7 @@ class Accuracy(Accumulator):
         ignore_index, shift = (IGNORED, False) if self.__node__ is None else self.__node__.labels()
         ignore_index = ignore_index if self.ignore_index is None else self.ignore_index
         if self.shift or (shift and self.shift is None and targets.ndim == 2):
-            logits, targets = _shifted(logits, targets)
+            logits, targets = shifted(logits, targets)
         counted = is_counted(targets, IGNORED)
         if ignore_index != IGNORED:
             counted &= is_counted(targets, ignore_index)
@@ -170,6 +171,9 @@ class Accuracy(Accumulator):
         if logits.ndim > 2:
             self.along_last = self.along_last + self._evidence(logits, targets, -1)
         is_stray = targets > 1
+        self.below_one = self.below_one + torch.stack(
+            [((targets < 0) & counted).sum(), ((targets == 0) & counted).sum()]
+        )
         if self.threshold is None:
             changes = (logits > 0) & (logits <= 0.5) & counted
             self.gain_at_half = self.gain_at_half + (changes * torch.where(targets > 0.5, -1, 1)).sum()
@@ -211,7 +215,7 @@ class Accuracy(Accumulator):
     def merge(self, other: Any) -> None:
         self._count_waiting()
         other._count_waiting()
-        for name in ("right", "total", "strays", "gain_at_half", "evidence", "along_last"):
+        for name in ("right", "total", "strays", "below_one", "gain_at_half", "evidence", "along_last"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
 
     def calculate(self) -> float:
@@ -220,7 +224,8 @@ class Accuracy(Accumulator):
         for rows, right, improper, _ in readings:
             if rows and not improper:
                 return float(right / rows)
-        if strays := int(self.strays):
+        negatives, zeros = self.below_one.tolist() if isinstance(self.below_one, Tensor) else (0, 0)
+        if strays := int(self.strays) + (negatives if zeros else 0):  # -1 and 1 alone are two classes
             raise PipelineError(
                 f"{strays} of Accuracy's {int(self.total)} targets are no class of the logits.",
                 "If they mark what has no label, write Accuracy(ignore_index=...). If not, check their numbering.",
@@ -246,7 +251,7 @@ class Accuracy(Accumulator):
         return MetricOfStepNode(self)
 
 
-def _shifted(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def shifted(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Each position's logits, ``(N, T, C)`` or ``(N, C, T)``, and the next position's target."""
     length = targets.shape[-1]
     if logits.ndim > targets.ndim and logits.shape[-2] != length == logits.shape[-1]:

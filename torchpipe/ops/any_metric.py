@@ -13,7 +13,7 @@ from torchpipe.core.node import Node, assigned_since
 from torchpipe.core.operation import is_torchmetric
 from torchpipe.core.traits import Traits
 from torchpipe.ops.accumulators import Accumulator
-from torchpipe.ops.accuracy import MetricOfStepNode, predictions_and_targets
+from torchpipe.ops.accuracy import MetricOfStepNode, predictions_and_targets, shifted
 from torchpipe.ops.collect import Collect, CollectingNode
 from torchpipe.ops.criteria import call_without_broadcast
 from torchpipe.state.packed_list import Blocks
@@ -35,6 +35,9 @@ class Metric(Accumulator):
         pad: For a function, the value that fills ragged targets and predicted labels up to one shape; scores are
             filled with 0. Without it, ragged batches are an error, unless the targets are padded already with the
             label that the Step's loss ignores.
+
+    With a causal language model, torchmetrics' own metrics, such as Perplexity, get each position with the next label.
+    A function or a metric of yours gets the labels as they are.
 
     Predictions ``(N, 1)`` and targets ``(N,)`` that broadcast in your metric or criterion are an error.
 
@@ -58,7 +61,8 @@ class Metric(Accumulator):
 
     @property
     def __reads_scores__(self) -> bool:
-        return is_torchmetric(self.metric) and _classifies(self.metric)
+        members = self.metric.values() if isinstance(self.metric, torch.nn.ModuleDict) else [self.metric]
+        return is_torchmetric(self.metric) and any(map(_classifies, members))
 
     def reset(self) -> None:
         metric, node = self.metric, self.__node__
@@ -177,6 +181,7 @@ class _TorchMetric(Accumulator):
         self.device: torch.device | None = None
         self._took_for_probabilities = False
         self._classifiers = [name for name, clone in self.clones.items() if _classifies(clone)]
+        self._unaltered = [name for name, clone in self.clones.items() if _is_unaltered(clone)]
 
     def _parts(self) -> list[Any]:
         return [part for clone in self.clones.values() for part in clone.modules() if hasattr(part, "metric_state")]
@@ -193,9 +198,13 @@ class _TorchMetric(Accumulator):
             if isinstance(data, Tensor)
             else predictions_and_targets("Metric", data)
         )
-        probabilities = self._with_probabilities(*arguments) if self._classifiers else arguments
+        is_causal = self.node is not None and self.node.labels()[1] and getattr(arguments[-1], "ndim", 0) == 2
+        aligned = tuple(each.contiguous() for each in shifted(*arguments)) if is_causal else arguments
+        probabilities = self._with_probabilities(*aligned) if self._classifiers else aligned
         for name, clone in self.clones.items():
-            clone.update(*(probabilities if name in self._classifiers else arguments))
+            clone.update(
+                *(probabilities if name in self._classifiers else aligned if name in self._unaltered else arguments)
+            )
 
     def _with_probabilities(self, *arguments: Any) -> tuple[Any, ...]:
         """torchmetrics decides for each batch anew whether it holds logits, and is wrong where all lie in 0 to 1."""
@@ -215,7 +224,8 @@ class _TorchMetric(Accumulator):
             self._took_for_probabilities = True
         if node.scores() != "logits":
             return arguments
-        return scores.softmax(1) if scores.ndim > targets.ndim else scores.sigmoid(), targets
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))  # 16 bits would make ties
+        return scores.softmax(1) if scores.ndim > targets.ndim and scores.shape[1] > 1 else scores.sigmoid(), targets
 
     def merge(self, other: Any) -> None:
         self.others += [[dict(part.metric_state) for part in other._parts()], *other.others]
@@ -267,7 +277,14 @@ class _TorchMetric(Accumulator):
 def _classifies(metric: Any) -> bool:
     """Whether a metric is one of torchmetrics' own for classification, or wraps one."""
     modules = (type(part).update.__module__ for part in metric.modules() if hasattr(type(part), "update"))
-    return any(name.startswith("torchmetrics.classification.") for name in modules)
+    return _is_unaltered(metric) and any(name.startswith("torchmetrics.classification.") for name in modules)
+
+
+def _is_unaltered(metric: Any) -> bool:
+    """Whether no code of the user's gets the metric's inputs first, as in a subclass or a LambdaInputTransformer."""
+    parts = [part for part in metric.modules() if hasattr(part, "metric_state")]
+    is_torchmetrics = all(type(part).update.__module__.startswith("torchmetrics.") for part in parts)
+    return is_torchmetrics and not any(hasattr(part, "transform_pred") for part in parts)
 
 
 def _packed(metric: Any) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -155,11 +155,11 @@ def default_forward(module: Any, sample: Any, criterion: Any, compute: Any) -> t
     if targets is None and not getattr(type(criterion), "__needs_no_targets__", False):
         return None, predictions, None
     if getattr(type(criterion), "__takes_all_heads__", False):
-        return _watched(criterion, compute, output, targets), tensors(output)[0], targets
-    return _watched(criterion, call_criterion, compute, predictions, targets), predictions, targets
+        return watched(criterion, compute, output, targets), tensors(output)[0], targets
+    return watched(criterion, call_criterion, compute, predictions, targets), predictions, targets
 
 
-def _watched(criterion: Any, function: Callable[..., Any], *args: Any) -> Any:
+def watched(criterion: Any, function: Callable[..., Any], *args: Any) -> Any:
     """Compute a criterion's loss. If there is no autograd graph and its items are counted, watch the calls."""
     scope = None if torch.compiler.is_compiling() else running_scope()
     if scope is None or (watch := scope.reductions) is None:
@@ -399,7 +399,7 @@ class StepNode(ModelNode[Step]):
         is_told_its_items = type(batch) is not tuple and isinstance(batch, Mapping) and "num_items_in_batch" in batch
         for scalar in filter(is_scalar, tensors(output[0] if type(output) is StepOutput else output)):
             noted = scope.item_counts.get(id(scalar))
-            count = item_count(self.twin_of(scalar)) if noted is None else noted[1]
+            count = item_count(self.twin_of(scalar), scope.samples) if noted is None else noted[1]
             if given is not None:
                 count = _given_count(given, scope.samples or 1)
             elif is_default and scalar is output[0]:

@@ -13,7 +13,7 @@ from torchpipe.core.protocols import Call
 from torchpipe.core.traits import Traits
 from torchpipe.utils.batch_slices import parts_of
 from torchpipe.utils.errors import PipelineError
-from torchpipe.utils.nested import detach, map_tensors, rebuild
+from torchpipe.utils.nested import detach, map_tensors, rebuild, tensors
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.sharding import on_cpu
 
@@ -62,6 +62,8 @@ class WholeBatch(Operation):
                 data, [own if rank == scope.process_group.data_rank else rows for rank, (_, rows) in with_data.items()]
             )
         loss = self.fn(data)
+        if scope.is_padding:  # its rows are left out, but the other ranks may wait for its backward pass
+            loss = loss + sum(each.sum() * 0 for each in tensors(own) if each.requires_grad)
         if isinstance(loss, Tensor):  # each process has the same loss, so all get the same weight
             scope.note_item_count(loss, ItemCount(sum(sizes) / len(sizes)))
         return loss

@@ -155,7 +155,7 @@ class _BackwardNode(LossNode[Backward]):
         if id(value) in scope.item_counts:
             count = scope.item_counts[id(value)][1]
         elif self._is_weighted or (self._step is not None and self._step.counts_items):  # then for a Mean
-            count = item_count(value)
+            count = item_count(value, scope.samples)
             scope.item_counts[id(value)] = value, count
         if not self._is_weighted:
             return None

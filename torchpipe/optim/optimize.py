@@ -228,7 +228,8 @@ class OptimizeNode(UpdateNode[Optimize]):
         else:
             update.has_finite_norm &= not self._may_see_other_gradients
             can_hold_back = fused is not None or (is_plain and _takes_found_inf(optimizer))
-            update.found_inf = scope.guard.check(update, parameters_of(optimizer), can_hold_back)
+            ahead = update.optimizers(after=self.number - 1) if len(update.optimizes) > 1 else [optimizer]
+            update.found_inf = scope.guard.check(update, parameters_of(*ahead), can_hold_back)
         if fused is not None:
             fused(update.found_inf)
             return True

@@ -35,7 +35,8 @@ def as_batches(data: Any, batch_size: int | None, shuffle: bool = False, **feed_
     feed_options = {name: value for name, value in feed_options.items() if value}
     parts = list(data.values()) if isinstance(data, Mapping) else list(data) if type(data) is tuple else [data]
     is_stream = isinstance(data, IterableDataset)
-    has_samples = (isinstance(data, Dataset) and not is_stream) or all(hasattr(part, "shape") for part in parts)
+    are_columns = any(hasattr(part, "shape") for part in parts) and all(map(_holds_columns, parts))
+    has_samples = (isinstance(data, Dataset) and not is_stream) or are_columns
     wants_batching = has_samples or batch_size is not None or "collate" in feed_options
     if not wants_batching or all(isinstance(part, (Feed, DataLoader)) for part in parts):
         return data
@@ -43,6 +44,11 @@ def as_batches(data: Any, batch_size: int | None, shuffle: bool = False, **feed_
     if shuffle and not is_stream:
         feed_options["shuffle"] = True
     return note_call(Feed(data, batch_size, **feed_options), data, batch_size, **feed_options)
+
+
+def _holds_columns(part: Any) -> bool:
+    inner = part.values() if isinstance(part, Mapping) else part if type(part) is tuple else None
+    return hasattr(part, "shape") if inner is None else all(map(_holds_columns, inner))
 
 
 def build_steps(

@@ -1,11 +1,11 @@
 """The Steps that fit, evaluate and predict can use."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torchpipe.losses import Distillation, Weighted
 from torchpipe.losses.combined import sum_terms
-from torchpipe.ops.steps import Step, default_forward
+from torchpipe.ops.steps import Step, default_forward, watched
 from torchpipe.utils.batches import why_no_targets
 from torchpipe.utils.errors import PipelineError
 
@@ -44,7 +44,9 @@ class Supervised(Step):
         if loss is None and targets is None and criterion is not None:
             raise _no_targets_error(sample)
         if has_parts:
-            return Scored(criterion.total(loss), predictions, targets, loss, {})
+            return Scored(watched(criterion, criterion.total, loss), predictions, targets, loss, {})
+        if isinstance(loss, Mapping):
+            return cast(Scored, watched(None, _scored, loss, predictions, targets))
         return _scored(loss, predictions, targets)
 
 

@@ -12,6 +12,7 @@ from torchpipe.state.rollback import Rollback
 from torchpipe.utils import rng_state
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.modules import eagerly, layer_paths, parameters_of
+from torchpipe.utils.nested import tensors
 from torchpipe.utils.torch_private import dispatch_mode, is_batch_norm, named_arguments
 
 _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
@@ -35,20 +36,31 @@ def _without_randomness(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def dry_run(step: StepNode) -> Iterator[None]:
-    """Within a block the Step draws no random numbers of torch's, and whatever it changes is put back."""
+def dry_run(step: StepNode, dtypes: set[torch.dtype], with_autocast: bool) -> Iterator[None]:
+    """Within a block the Step draws no random numbers of torch's, and whatever it changes is put back.
+
+    ``dtypes`` gets those of all that it computes.
+    """
+
+    def call(op: Any, args: Any, kwargs: Any) -> Any:
+        result = _without_randomness(op, args, kwargs)
+        dtypes.update(each.dtype for each in tensors(result) if each.is_floating_point())
+        return result
+
     scope = step.scope
     weights = [each for each in parameters_of(*scope.run.modules) if not nn.parameter.is_lazy(each)]
     with rng_state.preserved(), Rollback(ignore=(Exception,)) as rollback:
         rollback.snapshot_reachable([step.op, scope.module], skip=[*weights, *scope.run.optimizers])
-        with scope.closure(), eagerly(), dispatch_mode(_without_randomness):
+        rollback.callback(setattr, step, "autocast", step.autocast)
+        step.autocast = step.autocast if with_autocast else None
+        with scope.closure(), eagerly(), dispatch_mode(call):
             yield
 
 
-def tolerance_of(step: StepNode) -> float:
+def tolerance_of(step: StepNode, computed: set[torch.dtype]) -> float:
     """How far rounding may move a value, relative to its size. On a GPU, float32 may be multiplied with ten bits."""
     dtypes = {each.dtype for each in parameters_of(*step.scope.run.modules) if each.is_floating_point()}
-    if step.precision is not None or any(dtype.itemsize < 4 for dtype in dtypes):
+    if any(dtype.itemsize < 4 for dtype in computed):
         return 5e-2
     return 1e-6 if dtypes == {torch.float64} else 1e-4 if step.scope.device.type == "cpu" else 1e-2
 

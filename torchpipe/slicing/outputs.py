@@ -128,6 +128,14 @@ def weight_of(rule: Rule, scalar: Any, size: int) -> Any:
     return size if items is None else items.total
 
 
+def joined_log(values: Sequence[Any], counts: Sequence[ItemCount | None], sizes: Sequence[int]) -> Any:
+    """What the slices have logged under one name, as one value. Of other things than numbers, the first serves."""
+    numbers: list[Any] = list(map(_tensor_in, values))
+    if len(values) == 1 or any(each is None or each.ndim for each in numbers):
+        return values[0]
+    return _joined(BY_COUNT, list(map(Scalar, numbers, counts)), sizes)
+
+
 def _joined(rule: Rule, parts: Sequence[Any], sizes: Sequence[int]) -> Tensor:
     values: list[Any] = list(map(_tensor_in, parts))
     if len(values) == 1:

@@ -18,7 +18,7 @@ from torchpipe.ops.flow import pick
 from torchpipe.ops.steps import StepNode, steps_among
 from torchpipe.slicing import comparison
 from torchpipe.slicing.gradients import SummedGradients, cached
-from torchpipe.slicing.outputs import CannotJoin, Joiner, Scalar, Terms, unwrapped, weight_of
+from torchpipe.slicing.outputs import CannotJoin, Joiner, Scalar, Terms, joined_log, unwrapped, weight_of
 from torchpipe.slicing.slice_size import AutomaticSize
 from torchpipe.utils import rng_state
 from torchpipe.utils.batch_slices import rows_of
@@ -159,16 +159,22 @@ class SlicedStep:
                 return None
             few = 2
 
-    def _compare_on(self, whole: Slice, slices: list[Slice]) -> None:
-        step = self._step
+    def _compare_on(self, whole: Slice, slices: list[Slice], with_autocast: bool = False) -> None:
+        """Rounding in 16 bits would hide a coupling, so ``precision=`` is left out unless the Step fails without it."""
+        step, dtypes = self._step, set[torch.dtype]()
 
         def outputs(of: list[Slice], seed: int) -> list[Any]:
-            with comparison.dry_run(step):
+            with comparison.dry_run(step, dtypes, with_autocast):
                 rng_state.branch(seed)
                 return [detach(self._forward(_copied(each), with_terms=True)) for each in of]
 
-        (expected,), (again,) = outputs([whole], 0), outputs([whole], 1)
-        joiner, tolerance = Joiner(), comparison.tolerance_of(step)
+        try:
+            (expected,), (again,) = outputs([whole], 0), outputs([whole], 1)
+        except Exception as error:
+            if with_autocast or step.autocast is None or is_out_of_memory(error):
+                raise
+            return self._compare_on(whole, slices, with_autocast=True)
+        joiner, tolerance = Joiner(), comparison.tolerance_of(step, dtypes)
         try:
             Joiner().learn(expected, [again], [whole.samples], tolerance)
         except CannotJoin:  # it draws with NumPy or Python
@@ -192,6 +198,7 @@ class SlicedStep:
         keys, tokens = self._direct.selects, scope.tokens
         has_graph = any(each.requires_grad for each in tensors(slices[0].batch))
         summed = None
+        scope.slice_logs.clear()
         if not step.wants_graph:
             outputs = [self._forward(each, joiner.has_terms) for each in slices]
         elif keys is None or joiner.has_terms or has_graph:
@@ -208,6 +215,8 @@ class SlicedStep:
         if summed is not None and keys is not None:
             summed.loss = functools.reduce(pick, keys, output)
         step.summed_gradients = summed
+        for (name, kind), parts in scope.slice_logs.items():
+            scope.record(name, joined_log(*zip(*parts)), kind)
         if scope.tokens is not tokens:  # each slice has set it
             scope.tokens = scope.item_counts[id(output[0])][1].counted  # type: ignore[union-attr]
         return output
@@ -326,7 +335,9 @@ def _terms_of(step: StepNode, scalar: Tensor) -> tuple[Scalar, ...]:
     if len(pairs) < 2:
         return ()
     factors = torch.autograd.grad(twin, [each for _, each in pairs], retain_graph=True)
-    return tuple(Scalar(value * factor, item_count(each)) for (value, each), factor in zip(pairs, factors))
+    return tuple(
+        Scalar(value * factor, item_count(each, step.scope.samples)) for (value, each), factor in zip(pairs, factors)
+    )
 
 
 def _with_rest(whole: Scalar, terms: tuple[Scalar, ...]) -> Terms:

@@ -248,6 +248,7 @@ def _verify(file: BinaryIO) -> None:
     trailer = file.read()
     file.seek(0)
     has_no_comment = trailer[-22:-18] == b"PK\x05\x06" and trailer.endswith(b"\0\0")
+    has_no_comment |= b" value " in trailer  # a weight file of Save's, which `check_format` then refuses by name
     if not (_passes_zip_test(file) if has_no_comment else trailer == _trailer(crc32(file, end))):
         raise DamagedFile("its checksum does not match")
 
