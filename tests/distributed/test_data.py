@@ -133,3 +133,50 @@ def test_equal_generators_part_for_a_pass_and_rank_zero_keeps_its_numbers():
     assert (first, after) == job(0) and after == also_after
     assert len({number for each in (first, second, third) for drawn in each for number in drawn}) == 3 * 4 * 3
     assert on_all(lambda: job(rank())) == [job(0), job(1)]
+
+
+class Numbers:
+    def __init__(self, first=0, step=1, name=None):
+        self.numbers, self.first, self.step, self.name = list(range(32)), first, step, name
+
+    def __len__(self):
+        return 32 // self.step
+
+    def __getitem__(self, index):
+        assert self.name != "closed"
+        return self.numbers[self.first + index * self.step]
+
+
+def test_a_dataset_that_splits_itself_is_refused_and_one_that_only_knows_its_rank_is_not():
+    def job():
+        for make in (DataLoader, tp.Feed):
+            assert all("sharded=True" in each for each in refusal(lambda make=make: seen(make(Numbers(rank(), 2), 4))))
+            assert seen(make(Numbers(name=f"rank {rank()}"), 4)) == list(range(32))
+
+    launch(job, 2)
+
+
+def test_a_dataset_that_shuffles_in_set_epoch_does_so_alike_on_all_ranks():
+    class Reshuffled(Numbers):
+        def set_epoch(self, epoch):
+            random.shuffle(self.numbers)
+
+    def job():
+        tp.seed(0)
+        data = Reshuffled()
+        for batches in (tp.Feed(data, 4), DataLoader(data, 4), DataLoader(data, 4, sampler=DistributedSampler(data))):
+            before = list(data.numbers)
+            assert seen(batches) == list(range(32))
+            assert data.numbers != before
+
+    launch(job, 2)
+
+
+def test_inside_on_main_a_process_works_alone_and_still_knows_the_world_size():
+    def job():
+        found = []
+        predict = tp.OnMain(lambda _: found.append((tp.predict(nn.Identity(), NUMBERS), tp.distributed.world_size())))
+        run(tp.Epoch(Spy(), nn.Identity(), tp.Feed(NUMBERS, 4)), predict)
+        return [(predictions.tolist(), size) for predictions, size in found]
+
+    assert on_all(job) == [[(list(range(32)), 2)], []]

@@ -159,3 +159,18 @@ def test_a_frozen_model_in_a_closure_is_rank_zeros():
         assert_same_weights(net, plain_net())
 
     launch(job, 2)
+
+
+def test_a_wrapper_that_the_step_names_itself_sends_nothing():
+    def job():
+        model = nn.Sequential(plain_net(), nn.BatchNorm1d(3).eval())
+        model = DistributedDataParallel(model) if world_size() > 1 else model
+
+        def forward(_, batch):
+            return tp.SKIP if len(batch[0]) < 4 else classify(model, batch)
+
+        result = trained(model, tp.Feed(samples(17), 8 // world_size()), forward)
+        assert getattr(model, "require_backward_grad_sync", True)
+        return result
+
+    assert_same_weights(launch(job, 2), job(), 1e-6)

@@ -266,3 +266,30 @@ def test_a_rank_that_cannot_see_the_shards_gets_them_from_rank_zero(tmp_path):
         return weights_of(loaded), weights_of(saved)
 
     assert_same_weights(*launch(job, 2))
+
+
+def test_fit_counts_its_intervals_by_the_mesh_and_scales_a_mix_of_plain_and_sharded_gradients():
+    def job():
+        net = split_net(init_device_mesh("cpu", (2,))) if tp.distributed.world_size() > 1 else plain_net()
+        net.append(nn.LayerNorm(3))
+        options = {"epochs": 2, "batch_size": 8, "validate_every": 2, "precision": "fp16", "progress": False}
+        history = tp.fit(net, samples(32), optimizer=sgd(net), criterion=nn.CrossEntropyLoss(), **options)
+        return weights_of(net), len(history["train/loss"])
+
+    (weights, intervals), (expected, _) = launch(job, 2), job()
+    assert intervals == 4
+    assert_same_weights(weights, expected, 5e-3)
+
+
+def test_a_skip_before_a_sharded_forward_is_refused_unless_all_ranks_skip(monkeypatch):
+    def job(skipping):
+        net = fully_shard(plain_net(), mesh=init_device_mesh("cpu", (2,)))
+        chain = tp.Lambda(lambda batch: tp.SKIP if rank() in skipping and not tp.context().batch else batch)
+        return len(
+            run(tp.Epoch(chain ** step() ** learn(sgd(net)) ** tp.Log("loss"), net, helpers.batches(4)))["train/loss"]
+        )
+
+    assert launch(lambda: job((0, 1)), 2) == 1
+    monkeypatch.setattr("torchpipe.distributed.lockstep.FAILURE_SECONDS", 0.2)
+    with pytest.raises(tp.PipelineError, match=r"Only some ranks skip Step.*wait in its collectives"):
+        launch(lambda: job((1,)), 2)

@@ -213,3 +213,43 @@ class Stream:
 
     def load_state_dict(self, state):
         self.taken = state["taken"]
+
+
+def test_a_loss_over_all_gathered_rows_counts_each_row_once():
+    def clip(net, batch):
+        left, right = gather(net(batch[0])), gather(net(batch[0].flip(1)))
+        return cross_entropy(left @ right.T, torch.arange(len(left)))
+
+    def job():
+        net = plain_net()
+        chain = tp.Step(forward=clip) ** update(sgd(net), accumulate=2) ** tp.Mean() ** tp.Log("loss")
+        return net, run(tp.Epoch(chain, net, tp.Feed(samples(28), 8 // world_size())))["train/loss"][0]
+
+    (net, loss), (expected, expected_loss) = launch(job, 2), job()
+    assert_same_weights(net, expected, 1e-6)
+    assert loss == pytest.approx(expected_loss)
+
+
+def test_a_rank_that_skips_keeps_count_for_what_follows_the_update():
+    def job(condition=None):
+        net = plain_net()
+        ema = tp.EMA(net, 0.5)
+        step = tp.Step(forward=lambda net, batch: tp.SKIP if batch[0].equal(data[1][0]) else classify(net, batch))
+        later = tp.Every(2, ema) if condition is None else tp.If(condition, tp.Every(2, ema))
+        run(tp.Epoch(step ** update(sgd(net)) ** later, net, data if world_size() > 1 else joined))
+        return ema.module
+
+    data = batches(6)
+    joined = [data[0], *(tuple(map(torch.cat, zip(*data[at : at + 2]))) for at in (2, 4))]
+    for average in on_all(job):
+        assert_same_weights(average, job(), 1e-6)
+    with pytest.raises(tp.PipelineError, match=r"If.* would not act on all ranks"):
+        launch(lambda: job(lambda loss: loss > 0), 2)
+
+
+def test_a_lazy_layer_is_refused_with_its_repair():
+    def job():
+        net = nn.LazyLinear(3)
+        return refusal(lambda: run(tp.Epoch(tp.Step(forward=classify) ** update(sgd(net)), net, batches(2))))
+
+    assert all("Run one batch" in told for told in launch(job, 2))

@@ -253,4 +253,4 @@ def test_a_deterministic_seed_does_not_fill_new_tensors(monkeypatch):
 
 def test_a_norm_over_several_dimensions_gets_no_decay():
     net = nn.Sequential(nn.Conv2d(3, 4, 1), nn.LayerNorm([4, 8, 8]))
-    assert [each.shape for each in decay_groups(net, 0.1)[0]["params"]] == [net[0].weight.shape]
+    assert [each.shape for each in models.decay_groups(net, 0.1)[0]["params"]] == [net[0].weight.shape]

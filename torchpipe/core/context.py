@@ -285,6 +285,7 @@ class Scope(Context):
         guard: The FiniteGuard of a plan that has updates.
         item_counts: What each loss of this batch is a mean over, by the loss's ``id``.
         num_items: What the running Step has given to ``set_num_items``.
+        gathered_rows: How many rows ``tp.distributed.gather`` has last given, and how many were this rank's.
         label_use: The LabelUse that the module's own loss has shown.
         reductions: The ReductionWatch for a default Step's criterion, while there is no autograd graph.
         repeats_before: This batch runs again after an error. Nodes with lower numbers have logged and accumulated it.
@@ -320,6 +321,7 @@ class Scope(Context):
         self.guard: Any = None
         self.item_counts: dict[int, tuple[Any, ItemCount | None]] = {}
         self.num_items: Any = None
+        self.gathered_rows: tuple[int, int] | None = None
         self.label_use: Any = None
         self.reductions: Any = None
         self.summary: dict[str, Any] = {}

@@ -93,8 +93,9 @@ class ProcessGroup:
         """The reducer for the gradients of ``parameters``."""
         return None
 
-    def begin_pass(self, data: Data, alarms: Callable[[], tuple[int, bool]]) -> None:
-        """A pass begins or resumes. ``alarms`` gives this process's signal, and whether its timer is due."""
+    def in_pass(self, data: Data, alarms: Callable[[], tuple[int, bool]]) -> contextlib.AbstractContextManager[None]:
+        """The block in which a pass runs. ``alarms`` gives this process's signal, and whether its timer is due."""
+        return contextlib.nullcontext()
 
     def sync_step(self) -> tuple[int, bool, bool]:
         """Between two batches of several processes: the signal, the timer and the stop that all of them act on."""

@@ -9,6 +9,8 @@ from torch.optim import Optimizer
 
 from torchpipe.utils.gradients import gradients_of
 from torchpipe.utils.modules import parameters_of
+from torchpipe.utils.sharding import mixing_with_plain_tensors
+from torchpipe.utils.state_dicts import is_sharded
 
 
 class Scaling:
@@ -49,7 +51,8 @@ class Scaling:
     def unscale(self, optimizer: Optimizer) -> None:
         if self.scaler is not None and optimizer not in self._unscaled and gradients_of(parameters_of(optimizer)):
             self._unscaled.append(optimizer)
-            self.scaler.unscale_(optimizer)
+            with mixing_with_plain_tensors(parameters_of(optimizer)):
+                self.scaler.unscale_(optimizer)
             self.is_used = True
 
     def flag_for(self, optimizer: Optimizer) -> Tensor | None:
@@ -62,6 +65,8 @@ class Scaling:
         if not gradients_of(parameters_of(optimizer)):  # which a scaler refuses
             optimizer.step(*args, **kwargs)
             return True
+        if any(map(is_sharded, parameters_of(optimizer))):
+            self.unscale(optimizer)
         self.is_used = True
         overflows = []
         was_blank = not optimizer.state

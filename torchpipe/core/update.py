@@ -319,8 +319,11 @@ class Update:
         self._has_met = node == self.last_backward
         return sums
 
-    def join_without_loss(self, backward: LossNode[Any]) -> None:
-        """Take part in the update of the other processes, which have reached a Backward that this one has skipped."""
+    def join_without_loss(self, backward: LossNode[Any], missed: list[Node[Any]]) -> None:
+        """Take part in the update of the other processes, which have reached a Backward that this one has skipped.
+
+        The nodes in ``missed``, such as an Every around an EMA, then run without an input.
+        """
         scope = self.scope
         running, size, is_padding = scope.node, scope.size, scope.is_padding
         scope.size, scope.is_padding = 0, True
@@ -332,6 +335,9 @@ class Update:
                 if self.is_due:
                     self.finish_gradients(again=True)
                 self.apply()
+                for node in missed:
+                    scope.node = node
+                    node.call(None)
         finally:
             scope.node, scope.size, scope.is_padding = running, size, is_padding
 

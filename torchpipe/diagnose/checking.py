@@ -49,8 +49,8 @@ def check(run: Operation | Loop, *, batches: int = 2) -> Report:
         batches: How many batches each Epoch gets.
 
     It runs one epoch, eagerly, and enters each ``Every`` at once. Where two Epochs each train a part of the models,
-    check their Loop. With several processes each works alone on all the data, so one rank may call it, unless you
-    wrapped the module in DDP or FSDP.
+    check their Loop. With several processes each works alone on all the data, so one rank may call it, unless the
+    module is sharded or wrapped in DDP.
 
     It also calls each model again in eval mode. Two calls must agree, and each half of the batch must give its rows of
     the whole. The Step's own code is not tested, so it may add noise or mix samples.

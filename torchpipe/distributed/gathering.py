@@ -43,6 +43,7 @@ def _gather(tensor: Tensor) -> Any:
         of_ranks = _checked(scope.process_group.gather((tensor.shape, scope.is_padding)))
         sizes = [size for size, _ in of_ranks]
         rows = _GatherRows.apply(tensor, sizes, group) if len(sizes) > 1 else tensor
+    scope.gathered_rows = sum(size for size, is_padding in of_ranks if not is_padding), len(tensor)
     # A rank that runs padding sees all rows, so that its own are where its code expects them. Its loss has no weight.
     if scope.is_padding or not any(is_padding for _, is_padding in of_ranks):
         return rows

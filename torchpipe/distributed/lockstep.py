@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torchpipe.core.node import Node, Role, owners, upstream
+from torchpipe.core.node import Node, Role, owners, upstream, with_inside
 from torchpipe.core.plan import Plan
 from torchpipe.core.process_group import RankFailed
 from torchpipe.core.update import LossNode
@@ -80,7 +80,21 @@ class Lockstep:
         return self._send(BETWEEN_BATCHES, (), with_status=False)[0].least == BETWEEN_BATCHES
 
     def report_failure(self) -> bool:
-        return not self.has_met and self._wire.offer([_FAILED], FAILURE_SECONDS)
+        if self.has_met or not self._wire.has_sockets:
+            return False
+        try:
+            with self._wire.waiting_at_most(FAILURE_SECONDS):
+                return bool(self._wire.columns([_FAILED]))
+        except OSError:
+            return False
+
+    def end_skipped_batch(self) -> None:
+        """This rank has skipped a Step that talks to the others. They come only if they have skipped it too."""
+        try:
+            with self._wire.waiting_at_most(FAILURE_SECONDS):
+                self.end_batch()
+        except TimeoutError:
+            raise self._skipped(self._plan.steps[0], "the other ranks wait in its collectives") from None
 
     def end_batch(self) -> None:
         """Get the Status, unless the batch's last message had it."""
@@ -111,9 +125,12 @@ class Lockstep:
         update = backward.updates[0]
         reasons = ["the Step talks to the other ranks"] if self._scope.process_group.step_communicates else []
         reasons += [f"{node} needs its loss" for node in update.nodes if node.needs_loss]
+        later = backward.segment.nodes[backward.index + 1 :]
+        missed = [node for node in later if any(map(acts_on_each_rank, with_inside([node])))]
+        reasons += [f"{node} would not act on all ranks" for node in with_inside(missed) if not _takes_any_input(node)]
         if reasons and not self._scope.run.diverged:
             raise self._skipped(backward, reasons[0])
-        update.join_without_loss(backward)
+        update.join_without_loss(backward, missed)
 
     def _check_loses_no_update(self, number: int) -> None:
         for node in self._plan.nodes[number : number + 1]:
@@ -125,6 +142,17 @@ class Lockstep:
             f"Only some ranks skip {node} in batch {self._scope.batch}, and {reason}.",
             "Decide alike on all ranks, by tp.context().mean_over_ranks(value), or filter the data beforehand.",
         )
+
+
+def acts_on_each_rank(node: Node[Any]) -> bool:
+    """Whether a node outside any update changes what the ranks must keep alike, with no message before."""
+    if node.is_reduced or node.role is Role.ACCUMULATOR or getattr(node, "updates", None):
+        return False
+    return node.traits.needs_all_ranks and not node.traits.uses_collectives
+
+
+def _takes_any_input(node: Node[Any]) -> bool:
+    return node.traits.passes_input and node.logs is None and not _may_decide(node)
 
 
 def _may_decide(node: Node[Any]) -> bool:

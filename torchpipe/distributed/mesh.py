@@ -33,11 +33,13 @@ class Mesh:
         peers: This rank's row: the ranks that share its batch and its random numbers.
         leaders: The first rank of each row.
         has_shards: Some parameter is a DTensor.
+        key: A seed that all ranks share. It is set when a pass begins.
     """
 
     def __init__(self, grid: Grid, has_shards: bool = False) -> None:
         own = ranks.rank()
         self.has_shards = has_shards
+        self.key: int | None = None
         self.peers = next(row for row in grid if own in row)
         self.rank, self.size = grid.index(self.peers), len(grid)
         self.members = tuple(row[self.peers.index(own)] for row in grid)

@@ -4,7 +4,7 @@ import contextlib
 import enum
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +16,7 @@ from torchpipe.core.plan import Plan
 from torchpipe.core.process_group import GradientReducer, ProcessGroup, Totals
 from torchpipe.core.protocols import Batch, Call, Data
 from torchpipe.distributed import ranks, replicas
-from torchpipe.distributed.lockstep import Lockstep
+from torchpipe.distributed.lockstep import Lockstep, acts_on_each_rank
 from torchpipe.distributed.mesh import Mesh
 from torchpipe.distributed.random_numbers import RandomNumbers
 from torchpipe.distributed.reducer import BucketReducer
@@ -47,14 +47,18 @@ class MultiProcess(ProcessGroup):
     _data: Data
     _alarms: Callable[[], tuple[int, bool]]
 
-    def __init__(self, plan: Plan, mesh: Mesh) -> None:
+    def __init__(self, plan: Plan, mesh: Mesh, modules: Iterable[nn.Module]) -> None:
+        """``modules`` are all that the run can reach."""
         self.size, self.data_size, self.data_rank = ranks.world_size(), mesh.size, mesh.rank
         self._plan, self._mesh = plan, mesh
         self._scope = scope = plan.scope
         self._lockstep = Lockstep(plan, self._own_status)
         self._random_numbers = RandomNumbers(mesh)
+        self._wrappers = []
         if plan.trains or not scope.training:  # a Step that calls backward itself relies on its wrapper
             scope.module = _unwrapped(scope.module)
+            layers = {layer for module in modules for layer in module.modules()}
+            self._wrappers = [layer for layer in layers if isinstance(layer, nn.parallel.DistributedDataParallel)]
         self._is_sharded = has_collectives_in_forward([*plan.modules()]) or mesh.has_shards
         self._communication = _Communication.KNOWN if self._is_sharded else _Communication.NONE
         self._shares_values = scope.training or any(node.traits.uses_collectives for node in plan.nodes)
@@ -63,7 +67,7 @@ class MultiProcess(ProcessGroup):
         self._known_collectives = 0
         self._loaded_buffers: list[Tensor] | None = None
         self._checks_weights_after: int | None = -1
-        self._warned = self._is_reading = self._has_observed = False
+        self._warned = self._is_reading = self._has_observed = self._has_output = False
         # Whether a rank that is out of data loses nothing by running no node, and only joining the update.
         self._may_idle = self._lockstep.final is not None and not any(map(_needs_every_batch, plan.nodes))
 
@@ -72,12 +76,13 @@ class MultiProcess(ProcessGroup):
         return self._communication > _Communication.NONE
 
     def wrap_step(self, step: Node[Any], call: Call) -> Call:
-        return call if self._is_sharded else functools.partial(self._observe, step is self._plan.steps[-1], call)
+        return functools.partial(self._observe, step is self._plan.steps[-1], call)
 
     def _observe(self, is_last: bool, call: Call, data: Any) -> Any:
-        before = count_collectives() - self._known_collectives
+        before = self._is_sharded or count_collectives() - self._known_collectives
         output = call(data)
-        if count_collectives() - self._known_collectives != before:
+        self._has_output |= output is not SKIP
+        if not self._is_sharded and count_collectives() - self._known_collectives != before:
             self._communication = _Communication.OWN
         is_unwanted = self._scope.is_padding and is_last and not (self._shares_values or self.step_communicates)
         return SKIP if is_unwanted else output
@@ -121,7 +126,8 @@ class MultiProcess(ProcessGroup):
     def reducer(self, parameters: Callable[[], list[Tensor]]) -> GradientReducer:
         return BucketReducer(parameters, self._plan, self._mesh)
 
-    def begin_pass(self, data: Data, alarms: Callable[[], tuple[int, bool]]) -> None:
+    @contextlib.contextmanager
+    def in_pass(self, data: Data, alarms: Callable[[], tuple[int, bool]]) -> Iterator[None]:
         self._data, self._alarms = data, alarms
         self._lockstep.has_status = self._is_reading = False
         self._random_numbers.begin_pass(self._scope.device)
@@ -131,6 +137,12 @@ class MultiProcess(ProcessGroup):
             for buffer, loaded in zip(self._buffers(), self._loaded_buffers):
                 buffer.detach().copy_(loaded)
             self._loaded_buffers = None
+        with contextlib.ExitStack() as stack:
+            for wrapper in self._wrappers:  # which a Step may call by its own name
+                stack.enter_context(wrapper.no_sync())
+                stack.callback(setattr, wrapper, "require_forward_param_sync", True)
+                wrapper.require_forward_param_sync = False
+            yield
 
     def _own_status(self) -> tuple[float, ...]:
         signal, timer_is_due = self._alarms()
@@ -206,8 +218,9 @@ class MultiProcess(ProcessGroup):
         if not self.in_lockstep:
             return
         lockstep, scope = self._lockstep, self._scope
-        lockstep.end_batch()
-        self._has_observed = True
+        has_skipped = scope.training and self.step_communicates and self._plan.steps and not self._has_output
+        (lockstep.end_skipped_batch if has_skipped else lockstep.end_batch)()
+        self._has_observed, self._has_output = True, False
         self._communication = _Communication(int(lockstep.status.communication.most))
         self.in_lockstep = self._shares_values or self.step_communicates
         if self.will_pad:
@@ -279,7 +292,8 @@ def _needs_every_batch(node: Node[Any]) -> bool:
     if node.is_reduced or node.role in (Role.STEP, Role.BACKWARD):
         return False
     is_users = node.traits.is_opaque and node.role is not Role.ACCUMULATOR
-    return is_users or node.traits.counts_inputs or node.traits.uses_collectives or getattr(node, "needs_loss", False)
+    keeps_in_step = node.traits.counts_inputs or node.traits.uses_collectives or acts_on_each_rank(node)
+    return is_users or keeps_in_step or getattr(node, "needs_loss", False)
 
 
 def _offer(has_batch: bool | None) -> float:

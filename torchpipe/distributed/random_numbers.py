@@ -37,6 +37,7 @@ class RandomNumbers:
             _set(generators, box[0])
         own = {name: _digest(state) for name, state in _get(generators, generators).items()}
         of_ranks = ranks.gather((own, list(self.parted)))
+        mesh.key = of_ranks[0][0]["torch"] % 2**62
         self.parted = dict.fromkeys(name for _, parted in of_ranks for name in parted)
         for name, generator in generators.items():
             digests = [of_ranks[rank][0].get(name) for rank in mesh.members]

@@ -36,7 +36,7 @@ def rank() -> int:
 
 
 def world_size() -> int:
-    """The number of processes that run this script. It is correct even before the process group is initialized."""
+    """The number of processes that work together, which is 1 inside ``alone``."""
     return launcher.world_size() if _may_be_distributed() else 1
 
 

@@ -43,6 +43,10 @@ def broadcast_weights(mesh: Mesh, tensors: list[Tensor], found: Mapping[str, lis
         raise _pipeline_parallelism(f"The models of ranks 0 and {other} differ in their tensors' shapes or dtypes.")
     shared = [name for name, layout in named[0].items() if all(each.get(name) == layout for each in named)]
     tensors = list(dict.fromkeys([*tensors, *(each for name in shared for each in found[name])]))
+    if any(map(nn.parameter.is_lazy, tensors)):
+        raise PipelineError(
+            "A lazy layer would draw other first weights on each rank.", "Run one batch through the model first."
+        )
     if not mesh.has_shards and _first_parted(mesh, mesh.peers, tensors) is not None:
         raise PipelineError(
             "Ranks that share a batch hold different weights, none of which is a DTensor. A checkpoint would keep only "
@@ -79,7 +83,7 @@ def check_alike(mesh: Mesh, named: Mapping[Tensor, str], when: str) -> None:
             raise PipelineError(
                 f"{when}, the ranks hold different values of {named[tensors[parted]]!r}.",
                 "Train through tp.Backward and tp.Optimize, which average the gradients. Change weights in other ways "
-                "only inside a tp.PerUpdate, and alike on all ranks.",
+                "only inside a tp.PerUpdate, and alike on all ranks. That goes for an Embedding's max_norm too.",
             )
 
 

@@ -4,10 +4,11 @@ The ranks exchange item counts and flags in each batch. A gloo all-reduce takes 
 small it is, as long as a small model's whole step. Plain sockets to rank 0 take a fiftieth of that.
 """
 
+import contextlib
 import functools
 import struct
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,14 +51,17 @@ class Wire:
         reply = self._by_socket(row) if self._peers else self._by_group(row)
         return [Column(*reply[start : start + 3]) for start in range(0, 3 * len(values), 3)]
 
-    def offer(self, values: Sequence[float], seconds: float) -> bool:
-        """Send a row to ranks that may be waiting elsewhere. If they do not answer in time, the Wire is spoiled."""
+    @property
+    def has_sockets(self) -> bool:
+        return bool(self._peers)
+
+    @contextlib.contextmanager
+    def waiting_at_most(self, seconds: float) -> Iterator[None]:
+        """For messages to ranks that may be waiting elsewhere. After a TimeoutError the Wire is spoiled."""
         try:
             for peer in self._peers.values():
                 peer.settimeout(seconds)
-            return bool(self._peers and self.columns(values))
-        except OSError:
-            return False
+            yield
         finally:
             for peer in self._peers.values():
                 peer.settimeout(self._timeout.total_seconds())

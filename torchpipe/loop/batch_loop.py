@@ -175,8 +175,7 @@ class Pass:
         samples = 0
         tokens: Any = 0
         started = time.monotonic()
-        with mode.entered():
-            scope.process_group.begin_pass(self.data, self.boundary.alarms)
+        with mode.entered(), scope.process_group.in_pass(self.data, self.boundary.alarms):
             for batch, count in self._batches():
                 count = samples_in(batch, count)
                 samples += count

@@ -128,17 +128,17 @@ class Runner:
         self._note_schedulers()
 
     def _join_processes(self) -> None:
-        mesh = None
+        mesh, modules = None, [each for plan in self.plans for each in plan.modules()]
         if ranks.world_size() > 1:
-            held = [each for plan in self.plans for each in plan.modules()]
             reached = [each for *_, each in search.walk(self.snapshot.nodes, search.roots_of, search.parts_with_state)]
             replicas.check_no_pipeline(reached)
-            mesh = mesh_for([*held, *(each for each in reached if isinstance(each, nn.Module))], self.data_parallel)
+            modules += [each for each in reached if isinstance(each, nn.Module)]
+            mesh = mesh_for(modules, self.data_parallel)
         elif not ranks.is_connected():
             launcher.check_tasks_are_joined()
         self.run.mesh = mesh
         for plan in self.plans:
-            plan.join(ProcessGroup() if mesh is None else MultiProcess(plan, mesh))
+            plan.join(ProcessGroup() if mesh is None else MultiProcess(plan, mesh, modules))
 
     def _start(self) -> None:
         self._find_objects()

@@ -402,6 +402,8 @@ class StepNode(ModelNode[Step]):
             count = item_count(self.twin_of(scalar), scope.samples) if noted is None else noted[1]
             if given is not None:
                 count = _given_count(given, scope.samples or 1)
+            elif count is not None and scope.gathered_rows and count.terms == scope.gathered_rows[0]:
+                count = ItemCount(scope.gathered_rows[1], is_sum=count.is_sum)  # each rank has this loss over all rows
             elif is_default and scalar is output[0]:
                 count = self._count_of_default_loss(count, batch, output[2])
             if count is not None and is_told_its_items and batch["num_items_in_batch"] is not None:

@@ -13,6 +13,7 @@ from torchpipe.core.node import SKIP, CopiedNode, Node, Role, barrier, inside
 from torchpipe.core.operation import Operand, Operation, as_operator
 from torchpipe.core.traits import Traits
 from torchpipe.core.update import is_update_node
+from torchpipe.utils import launcher
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.modules import evaluating
 from torchpipe.utils.optimizer_modes import in_eval_mode
@@ -25,7 +26,8 @@ class OnMain(Operation):
 
     It is for files and uploads. The other processes wait, and a failure is raised on all of them.
 
-    It refuses operators that need all processes.
+    A ``tp.predict``, a Loop or a Feed inside it works alone, on all the data, unless the model is sharded. It refuses
+    operators that need all processes.
     """
 
     __node__: "_OnMainNode"
@@ -66,7 +68,8 @@ class _OnMainNode(CopiedNode[OnMain]):
 
     def on_main(self, action: Callable[[], Any]) -> None:
         def without_result() -> None:  # the result would be sent to the other ranks, and may not pickle
-            action()
+            with launcher.alone(is_seen=False):
+                action()
 
         if not self.scope.run.trial:
             self.scope.process_group.on_main(without_result)

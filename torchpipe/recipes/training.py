@@ -9,6 +9,8 @@ from torch.optim import Optimizer
 
 from torchpipe.core.operation import Operation, Pipeline
 from torchpipe.data.cursor import Cursor
+from torchpipe.distributed import ranks
+from torchpipe.distributed.mesh import mesh_for
 from torchpipe.flow import Every, Select, Split
 from torchpipe.loop.epoch import Epoch
 from torchpipe.loop.loop import Loop
@@ -25,7 +27,7 @@ from torchpipe.recipes.steps import Supervised
 from torchpipe.report.history import History
 from torchpipe.storage.files import PathLike
 from torchpipe.storage.run_folder import RunDir
-from torchpipe.utils.devices import ASYNC_COPY_DEVICES, Device, device_of
+from torchpipe.utils.devices import ASYNC_COPY_DEVICES, Device, device_of, named_roots
 from torchpipe.utils.errors import PipelineError, one_of, whole_number
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.tracebacks import short_traceback
@@ -194,7 +196,7 @@ def recipe(
     option_checks.check_batching_options(batches is not train, drop_last=drop_last)
     has_samples = batches is not train or valid_batches is not valid
     option_checks.check_batching_options(has_samples, collate=collate, workers=workers)
-    epochs, updates, intervals = _loop_length(batches, epochs, updates, validate_every, accumulate)
+    epochs, updates, intervals = _loop_length(module, batches, epochs, updates, validate_every, accumulate)
 
     # Training.
     learn = parts.select_fields(forward, "loss") ** ZeroGrad(optimizer) ** Backward()
@@ -291,7 +293,12 @@ def fit(
 
 
 def _loop_length(
-    batches: Any, epochs: int | None, updates: int | None, validate_every: int | None, accumulate: int
+    module: nn.Module,
+    batches: Any,
+    epochs: int | None,
+    updates: int | None,
+    validate_every: int | None,
+    accumulate: int,
 ) -> tuple[int | None, int | None, int | None]:
     """Return the Loop's ``epochs`` and ``updates``, and the number of validation intervals in one epoch of the data.
 
@@ -306,7 +313,9 @@ def _loop_length(
     every, accumulate = whole_number("validate_every", validate_every), whole_number("accumulate", accumulate)
     if every % accumulate:
         raise PipelineError(f"validate_every={every} must be a multiple of accumulate={accumulate}.")
-    per_epoch = Cursor(batches, training=True).planned()
+    cursor = Cursor(batches, training=True)
+    cursor.join(mesh_for(list(named_roots(module).values())) if ranks.world_size() > 1 else None)
+    per_epoch = cursor.planned()
     if per_epoch is None:
         return epochs, updates, 1
     intervals = None if per_epoch % every else per_epoch // every

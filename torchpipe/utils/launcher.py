@@ -12,7 +12,7 @@ from torchpipe.utils.errors import PipelineError
 _LOWEST_PORT = 20_000
 _PORTS = 10_000  # the range ends below Linux's ephemeral ports
 
-_alone = False
+_alone = _hides_size = False
 
 
 class Launch(NamedTuple):
@@ -80,8 +80,6 @@ def is_connected() -> bool:
 
 
 def _rank_and_size() -> tuple[int, int]:
-    if _alone:
-        return 0, 1
     if is_connected():
         return dist.get_rank(), dist.get_world_size()
     started = launch()
@@ -90,20 +88,28 @@ def _rank_and_size() -> tuple[int, int]:
 
 def rank() -> int:
     """The rank from the process group, or else from the environment."""
-    return _rank_and_size()[0]
+    return 0 if _alone else _rank_and_size()[0]
 
 
 def world_size() -> int:
     """The world size from the process group, or else from the environment."""
-    return _rank_and_size()[1]
+    return 1 if _alone else _rank_and_size()[1]
+
+
+def size_for_users() -> int:
+    """The number of processes that run this script. It is correct even before the process group is initialized."""
+    return 1 if _hides_size else _rank_and_size()[1]
 
 
 @contextlib.contextmanager
-def alone() -> Iterator[None]:
-    """Report rank 0 and a world size of 1 during the block, so that no collective runs."""
-    global _alone
-    before, _alone = _alone, True
+def alone(is_seen: bool = True) -> Iterator[None]:
+    """Report rank 0 and a world size of 1 during the block, so that no collective runs.
+
+    With ``is_seen=False`` the user's code still gets the true world size.
+    """
+    global _alone, _hides_size
+    before, _alone, _hides_size = (_alone, _hides_size), True, is_seen or _hides_size
     try:
         yield
     finally:
-        _alone = before
+        _alone, _hides_size = before

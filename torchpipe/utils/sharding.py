@@ -26,6 +26,15 @@ def on_cpu(tensor: Any) -> Any:
     return whole(tensor).to("cpu", copy=type(tensor) is not Tensor)
 
 
+def mixing_with_plain_tensors(tensors: Iterable[Tensor]) -> contextlib.AbstractContextManager[None]:
+    """A block in which one kernel may take these tensors together, although only some are DTensors."""
+    if not any(map(is_sharded, tensors)):
+        return contextlib.nullcontext()
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    return implicit_replication()
+
+
 def sharded_like(value: Any, target: Any) -> Any:
     """``value`` on the mesh of ``target`` and with its placements, or whole if that is a plain tensor.
 

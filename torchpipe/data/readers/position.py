@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from torchpipe.data.dataset_tree import call_set_epoch
-from torchpipe.data.seeding import RANK_KEYS, StateGroup, derive_key
+from torchpipe.data.seeding import GLOBAL_RNGS, RANK_KEYS, StateGroup, derive_key, seed_scope
 from torchpipe.data.settings import Passes, Settings
 from torchpipe.distributed import ranks
 
@@ -128,7 +128,12 @@ class Position:
         """Call ``set_epoch`` on the targets that do not have the pass's number yet. True if there were any."""
         epoch = self.epoch if epoch is None or self.starts_over else epoch
         is_new, self.announced_epoch = self.announced_epoch != epoch, epoch
-        return call_set_epoch(targets, epoch, force=is_new)
+        mesh = self.sharding.settings.mesh
+        if mesh is None or mesh.key is None or ranks.world_size() == 1:
+            return call_set_epoch(targets, epoch, force=is_new)
+        with seed_scope(GLOBAL_RNGS) as seed:  # a dataset may shuffle itself there, and each rank has its own numbers
+            seed(mesh.key, epoch)
+            return call_set_epoch(targets, epoch, force=is_new)
 
     @contextlib.contextmanager
     def drawing_order(self, generators: StateGroup, *, new_pass: bool) -> Iterator[None]:
