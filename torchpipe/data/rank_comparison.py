@@ -1,19 +1,26 @@
 """Checking, once, that the ranks between which data is sharded have the same data."""
 
 import functools
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torchpipe.data import digest
+from torch.utils.data import DataLoader
+
+from torchpipe.data import digest, held_state
+from torchpipe.data.dataset_tree import with_wrapped
 from torchpipe.data.feed import Feed
+from torchpipe.data.introspection import attributes_of
 from torchpipe.data.readers.feed_reader import FeedReader
 from torchpipe.data.readers.zipped import ZipReader
-from torchpipe.data.table import length_of
+from torchpipe.data.seeding import GLOBAL_RNGS, StateGroup, seed_scope
+from torchpipe.data.table import is_indexed, length_of
 from torchpipe.distributed import ranks
 from torchpipe.distributed.mesh import Mesh
 from torchpipe.utils.errors import PipelineError
 
 _FIRST_READ = "order or first batch"
+_LOADED = 4  # samples
 
 
 class RankComparison:
@@ -37,6 +44,7 @@ class RankComparison:
                 continue
             # A sampler's attributes may differ by rank. What it draws from rank 0's random numbers may not.
             own = {path: each for path, each in digest.describe(feed).items() if "sampler" not in path}
+            own |= _loaded_samples(feed._settings.source)
             of_ranks = ranks.gather((self._mesh.peers[0], {"length": length_of(reader), **own, **seen}))
             for rank, (leader, theirs) in enumerate(of_ranks):
                 first = leader if sharding.presharded else 0
@@ -53,6 +61,19 @@ def _sources(feed: Feed, reader: FeedReader, name: str) -> Iterator[tuple[str, F
             yield from _sources(source[key], member, f" under {key!r}")
     else:
         yield name, feed, reader, {}
+
+
+def _loaded_samples(source: Any) -> dict[str, str]:
+    """A checksum of a few samples, if some number or path in the dataset differs between the ranks."""
+    dataset = source.dataset if isinstance(source, DataLoader) else source
+    values = (value for part in with_wrapped(dataset) for value in attributes_of(part).values())
+    settings = [repr(value) for value in values if isinstance(value, (int, str, os.PathLike))]
+    if all(each == settings for each in ranks.gather(settings)) or not is_indexed(dataset) or not len(dataset):
+        return {}
+    with StateGroup(held_state.find(source=dataset).values()).borrowed(), seed_scope(GLOBAL_RNGS) as seed:
+        seed(0, 0)
+        samples = [dataset[number * len(dataset) // _LOADED] for number in range(_LOADED)]
+    return {"samples": digest.column_checksum(tuple(samples))}
 
 
 def _note(seen: dict[str, str], read: Any) -> None:
