@@ -331,3 +331,31 @@ def test_a_worker_that_dies_leaves_a_checkpoint(tmp_path, monkeypatch):
         launch("run")
     assert "is in a checkpoint" in "".join(raised.value.__notes__)
     assert_same_weights(launch("run"), launch("whole"))
+
+
+@pytest.mark.parametrize("is_relaunched", [True, False])
+def test_a_batch_that_fails_again_and_again_logs_each_value_once(tmp_path, is_relaunched):
+    def build(folder):
+        def criterion(logits, labels):
+            for place, name in enumerate(["mean", "mean", "late"]):
+                tp.context().log(name, logits.mean() + place)
+                if os.environ.get("FAILS") == f"{tp.context().step} {place}":
+                    raise OSError
+            return F.cross_entropy(logits, labels)
+
+        net = plain_net()
+        epoch = tp.Epoch(tp.Step(criterion) ** learn(sgd(net)), net, tp.Feed(samples(8), 4))
+        return tp.Loop(epoch, epochs=2, run_dir=tp.RunDir(tmp_path / folder, resume=True, source=False), progress=False)
+
+    def logged(folder):
+        lines = (tmp_path / folder / "metrics.csv").read_text().splitlines()
+        return sorted(line for line in lines if "per_second" not in line)
+
+    loop = build("broken")
+    for fault in "1 2", "2 1", "2 0", "2 2":
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError):
+            patch.setenv("FAILS", fault)
+            loop.run()
+        loop = build("broken") if is_relaunched else loop
+    assert dict(loop.run()) == dict(build("whole").run())
+    assert logged("broken") == logged("whole") and any("train/lr" in line for line in logged("whole"))

@@ -287,7 +287,7 @@ class Scope(Context):
         num_items: What the running Step has given to ``set_num_items``.
         label_use: The LabelUse that the module's own loss has shown.
         reductions: The ReductionWatch for a default Step's criterion, while there is no autograd graph.
-        repeats_before: This batch runs again after an error. Nodes with lower numbers have logged and accumulated it.
+        repeats_before: This batch runs again after an error. Nodes with lower numbers have accumulated it.
         is_dropped: A PerUpdate has dropped this batch's update, so nothing is accumulated.
         samples: The number of samples in the batch.
         rows: Gives the latest batch's indices without copying them, as an array or a list, or None.
@@ -365,7 +365,7 @@ class Scope(Context):
             loss.grad_fn.metadata[NOTED] = count  # type: ignore[index]
 
     def record(self, name: str, value: Any, kind: Kind | None, writer: Listener | None = None) -> None:
-        if not (self.in_closure or self.is_padding or (self.repeats_before and self.node.number < self.repeats_before)):
+        if not (self.in_closure or self.is_padding):
             run = self.run
             record = Record(name, value, kind, run.axis, run.epoch)
             run.metrics_buffer.add(record, self.name, self.summary, None if run.trial else writer)

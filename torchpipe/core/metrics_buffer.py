@@ -50,7 +50,8 @@ class MetricsBuffer:
     Attributes:
         epoch_values: The last value of each full name in this epoch.
         writers_wait: A buffered value has a SummaryWriter of its own.
-        repeats: For each full name, how many of the next values the listeners have had already.
+        repeats: How many of the next values the listeners have had already: by full name for an evaluation, and by
+            ``(full name, step, epoch)`` for a training batch that was undone. Its own entry has the name None.
         warned: The full names whose non-finite values give no warning, or no further one.
         evaluations: The names of the Epochs that evaluate. There only a NaN loss gives a warning, and no NaN metric.
     """
@@ -59,7 +60,7 @@ class MetricsBuffer:
         self.listeners: list[Listener] = []
         self.epoch_values: dict[str, Any] = {}
         self.writers_wait = False
-        self.repeats: collections.Counter[str] = collections.Counter()
+        self.repeats: collections.Counter[Any] = collections.Counter()
         self.evaluations: set[str] = set()
         self._waiting: list[tuple[Record, str, dict[str, Any], Listener | None]] = []
         self._waiting_bytes = 0
@@ -98,8 +99,11 @@ class MetricsBuffer:
                 value = next(numbers)
             record = Record(f"{prefix}/{name}" if prefix else name, value, kind, step, epoch)
             summary[name] = self.epoch_values[record.name] = value
-            if self.repeats and self.repeats[record.name]:
-                self.repeats[record.name] -= 1
+            if (
+                self.repeats
+                and self.repeats[key := record.name if record.name in self.repeats else (record.name, step, epoch)]
+            ):
+                self.repeats[key] -= 1
                 continue
             for listener in self.listeners:
                 listener(record)

@@ -1,7 +1,7 @@
 """Checksums of the data's columns, with which a resume detects that the data is not what the run began with.
 
 Rows are sampled, so the cost does not grow with the data.
-No sample is loaded: a dataset counts by the attributes that its loading code reads and does not change.
+No sample is loaded: a dataset counts by the attributes and variables that its loading code reads and does not change.
 """
 
 import collections
@@ -23,7 +23,10 @@ from torchpipe.data import hugging_face
 from torchpipe.data.feed import Feed
 from torchpipe.data.introspection import attribute_use, attributes_of
 from torchpipe.data.table import Table, cpu_tensors, is_array, is_indexed, is_sparse_matrix, length_of
+from torchpipe.distributed import ranks
+from torchpipe.state import reach
 from torchpipe.utils.state_dicts import has_state, is_sharded
+from torchpipe.utils.user_code import is_built_in, is_users
 
 _MAX_NUMBERS = 1 << 15  # about this many are read from one column
 _RUNS = 64  # in this many runs of consecutive rows, since a memory-mapped file is read by pages
@@ -126,20 +129,28 @@ def _parts_of_loader(loader: Any, path: str) -> list[tuple[str, Any]]:
         if isinstance(source, Mapping):
             return [(f"{path}.{key}", member) for key, member in source.items()]
         source = source if owner.columns is None else owner.columns
-    return [(f"{path}.", source), (f"{path}.sampler", owner.sampler), (f"{path}.batch_sampler", owner.batch_sampler)]
+    batch_sampler = owner.batch_sampler if owner.batch_size is None else None  # not one that a DataLoader has made
+    return [(f"{path}.", source), (f"{path}.sampler", owner.sampler), (f"{path}.batch_sampler", batch_sampler)]
 
 
 def _attributes(owner: Any) -> Iterator[tuple[str, Any]]:
-    """The attributes of a dataset or sampler that loading reads, and that neither loading nor a resume changes."""
+    """What loading reads in a dataset or sampler and in its variables, if neither loading nor a resume changes it."""
     use = attribute_use(type(owner), _LOADING_METHODS)
     restored = attribute_use(type(owner), ("state_dict", "load_state_dict")).read if has_state(owner) else set()
     if not restored.isdisjoint(("__dict__", "vars", "getattr", "setattr")):
         return
     count = (length_of(owner) if is_indexed(owner) else None) or sys.maxsize
-    for name, value in attributes_of(owner).items():
-        if name not in use.read or name in use.changed or name in restored:
-            continue
-        if not isinstance(value, (dict, collections.UserDict)):
+    kept = use.read - use.changed - restored
+    values = {name: value for name, value in attributes_of(owner).items() if name in kept}
+    for function in filter(is_users, use.functions):
+        values |= {f"{function.__name__}().{name}": value for name, value in reach.variables(function).items()}
+    # A number counts if it says how the data is cut. Others may be a transform's settings, or say how to read files.
+    sizes = attribute_use(type(owner), ["__len__"]).read
+    for name, value in values.items():
+        if isinstance(value, _SCALARS):
+            if name in sizes or (type(value) is int and is_built_in(type(owner))):
+                yield name + f" on {ranks.world_size()} processes" * (ranks.world_size() > 1), [value]
+        elif not isinstance(value, (dict, collections.UserDict)):
             yield name, value
         elif len(value) <= min(count - 1, 8 * _FEW):  # columns, perhaps among settings
             yield name, {key: part for key, part in value.items() if is_indexed(part) and len(part) >= count}

@@ -87,27 +87,29 @@ class AttributeUse(NamedTuple):
 
     read: set[str]
     changed: set[str]
+    functions: list[types.FunctionType]  # the methods that hold this code
 
 
 def attribute_use(kind: type, methods: Iterable[str]) -> AttributeUse:
     """Read the bytecode of these methods of a class, and of the methods and properties that they call."""
-    use = AttributeUse(set(methods), set())
-    names = list(use.read)
+    use = AttributeUse(set(methods), set(), [])
+    names = sorted(use.read)
     for name in names:
         for base in kind.__mro__:
             member = vars(base).get(name)
             function = member.fget if isinstance(member, property) else member
             if callable(function) and isinstance(function := inspect.unwrap(function), types.FunctionType):
-                read, changed = _use_in(function.__code__)
+                read, changed, _ = _use_in(function.__code__)
+                use.functions.append(function)
                 use.read.update(read)
                 use.changed.update(changed)
-        names += use.read.difference(names)
+        names += sorted(use.read.difference(names))
     return use
 
 
 @functools.lru_cache(256)
 def _use_in(code: types.CodeType) -> AttributeUse:
-    use = AttributeUse(set(code.co_names), set())
+    use = AttributeUse(set(code.co_names), set(), [])
     steps = [(step, span) for step in dis.get_instructions(code) if (span := _span(step))]
     loads = [(step.argval, span) for step, span in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")]
     for (step, (start, end)), (following, _) in itertools.pairwise(steps):

@@ -129,7 +129,7 @@ def bookmarked(source: Any) -> Callable[[], None]:
 def _stateful_parts(source: Any) -> Iterator[Any]:
     for part in with_wrapped(source):
         if is_indexed(part):
-            yield from held_state.rewindable(held_state.find(source=part)).members
+            yield from held_state.rewindable(held_state.LoadingState(source=part).parts()).members
         elif has_exact_state(part) and not isinstance(part, DerivedStream):
             yield part
         if is_feed(part):  # until it is read, its state leaves out that of its source
@@ -169,7 +169,7 @@ class _SourceIterator:
     def __init__(self, source: Any, state: Mapping[str, Any] | None, *, copies: bool = True) -> None:
         self._source = source
         self._copies = copies
-        self._parts = held_state.find(source=source) if is_indexed(source) else {}
+        self._parts = held_state.LoadingState(source=source).parts() if is_indexed(source) else {}
         held_state.load(self._parts, (state or {}).get("parts", {}))
         self._has_state = not is_indexed(source) and has_exact_state(source)
         self._loaded = None if state is None else state["source"]  # kept until the next item is read

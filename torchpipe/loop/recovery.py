@@ -158,11 +158,16 @@ class Recovery:
     def forget(self) -> None:
         self.broken: EpochNode | None = None
         self.is_shared = False
-        self._logged: collections.Counter[str] = collections.Counter()
+        self._logged: collections.Counter[Any] = collections.Counter()
+        self._latest: list[tuple[str | None, int, int]] = []  # what was logged at the latest step
+        self._undone: collections.Counter[Any] = collections.Counter()
         self._run.metrics_buffer.repeats.clear()
 
     def _count(self, record: Record) -> None:
         self._logged[record.name] += 1
+        if self._latest and self._latest[0][1] != record.step:
+            self._latest.clear()
+        self._latest.append((record.name, record.step, record.epoch))
 
     def wrap(self, epoch: EpochNode, call: Call) -> Call:
         """Wrap the call of an Epoch's node."""
@@ -179,9 +184,10 @@ class Recovery:
             is_shared = self._reaches_all_ranks(epoch, error)
             is_working = self._signals.is_working or is_shared
             if isinstance(error, NonFiniteError) or (is_working and rollback is None):
-                self.broken = epoch
+                self.broken, was_in_batch = epoch, epoch.plan.scope.in_batch
                 if isinstance(error, Exception) and _undo_batch(epoch, error):
                     self.broken = None
+                    self._repeat_batch(was_in_batch)
             elif is_working and rollback is not None:
                 epoch.abandon()
                 self._run.metrics_buffer.repeats = self._logged.copy()
@@ -191,6 +197,14 @@ class Recovery:
             raise
         self.forget()
         return summary
+
+    def _repeat_batch(self, has_begun: bool) -> None:
+        """Leave out of the batch's next attempt what any earlier attempt has logged."""
+        run = self._run
+        run.metrics_buffer.flush()
+        self._undone.update(self._latest + [(None, run.axis, run.epoch)] * has_begun)
+        self._latest.clear()
+        run.metrics_buffer.repeats = self._undone.copy()
 
     def _reaches_all_ranks(self, epoch: EpochNode, error: BaseException) -> bool:
         group = epoch.plan.scope.process_group
@@ -227,6 +241,7 @@ class Recovery:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.forget()
         self._run.metrics_buffer.repeats.update(state["repeats"])
+        self._undone.update(state["repeats"])
 
 
 def _undo_batch(epoch: EpochNode, error: Exception) -> bool:

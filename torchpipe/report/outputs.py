@@ -188,6 +188,8 @@ class Outputs:
             logger.call(method, *args)
 
     def log_learning_rates(self, plan: Plan) -> None:
+        if self._run.metrics_buffer.repeats[None, self._run.axis, self._run.epoch]:
+            return  # this batch has been undone, and runs again
         optimizers = dict.fromkeys(optimizer for update in plan.updates for optimizer in update.optimizers())
         rates = [rate for optimizer in optimizers for rate in learning_rates(optimizer)]
         for index, rate in enumerate(rates):

@@ -9,6 +9,7 @@ An edit is a difference between two descriptions.
 
 import collections
 import contextlib
+import dis
 import functools
 import inspect
 import os
@@ -18,6 +19,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import nn
 from torch.jit import ScriptModule
 
@@ -42,6 +44,7 @@ CHANGING = "(changed by the run)"  # replaces a value that has turned out to be 
 _HPARAMS = "hparams"
 _IN_FUNCTION = "()."
 _LONGEST_LIST = 100
+_LARGEST_SETTING = 1 << 20  # elements; a larger tensor outside a buffer is taken to be data
 # These say where or how fast a run goes, or are part of an entry's name.
 _NOT_OF_OPERATORS = (
     "device",
@@ -130,6 +133,7 @@ class Script:
         self.nodes: dict[str, Node[Any]] = {}
         self._modules: dict[str, Any] = dict(modules)  # and the criteria, which may be functions
         self._counts: collections.Counter[str] = collections.Counter()
+        criteria = {}
         for node in nodes:
             if node.logs is None and not node.traits.selects:
                 log = log_served_by(node)
@@ -138,11 +142,11 @@ class Script:
                 roots = {full_name(node, role): unwrap(root) for role, root in objects_of(node).items()}
                 self._modules |= {name: root for name, root in roots.items() if root not in modules.values()}
             if is_step(node):
-                self._modules[self._unique(full_name(node, "criterion"))] = node.criterion
+                criteria[self._unique(full_name(node, "criterion"))] = node.criterion
         self._parts = {name: BuiltSettings(_reader_of_arguments(node)) for name, node in self.nodes.items()}
-        self._parts |= {
-            name: BuiltSettings(functools.partial(_of_module, each)) for name, each in self._modules.items()
-        }
+        for read, parts in (_of_module, self._modules), (_of_criterion, criteria):
+            self._parts |= {name: BuiltSettings(functools.partial(read, each)) for name, each in parts.items()}
+        self._modules |= criteria
 
     def _unique(self, name: str) -> str:
         self._counts[name] += 1
@@ -227,11 +231,62 @@ def _reader_of_arguments(node: Node[Any]) -> Callable[[], dict[str, Any]]:
     return read
 
 
+def _of_criterion(criterion: Any) -> dict[str, Any]:
+    """A criterion's arguments, and the attributes and variables that its code reads for more than logging."""
+    function = criterion.func if isinstance(criterion, functools.partial) else criterion
+    owner = getattr(function, "__self__", function)
+    method = function.forward if isinstance(function, nn.Module) else function if inspect.isroutine(function) else None
+    method = method or getattr(function, "__call__", None)  # noqa: B004
+    given = {"args": criterion.args} if criterion is not function else {}
+    with contextlib.suppress(TypeError, ValueError):  # it has no signature
+        given |= {name: each.default for name, each in inspect.signature(criterion).parameters.items()}
+    own = dict(getattr(owner, "__dict__", {}))
+    if owner is function and not inspect.isroutine(function):
+        given |= {name: own[name] for name in argument_names(type(owner)) & own.keys()}
+    values, only_logs = {}, frozenset[str]()
+    if is_users(method) and hasattr(method, "__code__"):
+        code, only_logs = method.__code__, _only_for_logging(method.__code__)
+        values = reach.variables(method) | {name: own[name] for name in reach.names_in(code, "LOAD_ATTR") & own.keys()}
+    # Another string is more often the name of a device or of the run.
+    values = {name: value for name, value in values.items() if not isinstance(value, str)}
+    values |= {name: value for name, value in given.items() if not (isinstance(value, str) and os.sep in value)}
+    found = plain_among({name: _tensor_as_text(value) for name, value in values.items() if name not in _NOT_OF_LAYERS})
+    found = redact_mapping(found) | (
+        _of_module(function) if isinstance(function, nn.Module) else {TYPE: _name_of(function)}
+    )
+    return {name: value for name, value in found.items() if name not in only_logs}
+
+
+@functools.lru_cache(maxsize=256)
+def _only_for_logging(code: types.CodeType) -> frozenset[str]:
+    """The names that occur only in an ``if`` which gives the rest of the code nothing, as one that logs."""
+    steps = list(dis.get_instructions(code))
+    needed = steps
+    for jump in (step for step in steps if step.opname.startswith("POP_JUMP")):
+        body = [step for step in steps if jump.offset < step.offset < jump.argval]
+        lines = set(map(reach.line_of, [jump, *body]))
+        rest = [step.argval for step in steps if reach.line_of(step) not in lines and "LOAD_FAST" in step.opname]
+        stores = [step for step in body if step.opname.startswith(("STORE", "RETURN", "JUMP_FORWARD"))]
+        changes = any(re.fullmatch(r"append|extend|update|\w*[^_]_", str(step.argval)) for step in body)
+        is_local = all(step.opname == "STORE_FAST" and step.argval not in rest for step in stores)
+        if body and body[-1].opname == "POP_TOP" and is_local and not changes:
+            needed = [step for step in needed if reach.line_of(step) not in lines]
+    everything, kept = ({step.argval for step in each if type(step.argval) is str} for each in (steps, needed))
+    return frozenset(everything - kept)
+
+
+def _tensor_as_text(value: Any) -> Any:
+    """A checksum in place of a tensor or an array that is no parameter. Other values stay as they are."""
+    if type(value) is np.ndarray and value.dtype.kind in "bif" and value.size <= _LARGEST_SETTING:
+        value = torch.from_numpy(value.astype(float))
+    is_setting = is_plain(value) and not value.requires_grad and value.numel() <= _LARGEST_SETTING
+    return f"a tensor with the checksum {checksum(value)[:8]}" if is_setting else value
+
+
 def _of_module(module: Any) -> dict[str, Any]:
-    """The classes and settings of a module's layers, which its weights do not show. A criterion may be a function."""
+    """The classes and settings of a module's layers, which its weights do not show."""
     if not isinstance(module, nn.Module):
-        values = {key.removeprefix(_IN_FUNCTION): value for key, value in _of_function("", module)}
-        return {TYPE: _name_of(module), **{key: value for key, value in values.items() if key != "numbers"}}
+        return {TYPE: _name_of(module)}
     layers = layers_of(module).items()
     return {prefix + key: value for prefix, layer in layers for key, value in _of_layer(layer, module.training)}
 
@@ -249,6 +304,8 @@ def _of_layer(layer: nn.Module, with_mode: bool) -> Iterator[tuple[str, Any]]:
     for name in arguments - _NOT_OF_LAYERS:
         if callable(value := public.get(name)):
             yield name, _name_of(value)
+        elif isinstance(value, torch.Tensor) and isinstance(text := _tensor_as_text(value), str):
+            yield name, text
         elif name in own_buffers(layer):  # such as class weights, which loading would overwrite
             buffer = own_buffers(layer)[name]
             has_values = buffer is not None and is_plain(buffer)

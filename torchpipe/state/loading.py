@@ -1,6 +1,7 @@
 """Loading a checkpoint into a run, all or nothing: first what may be refused and can be undone, then the rest."""
 
 import contextlib
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -131,8 +132,10 @@ class CheckpointLoader:
 
     def _load_entries(self) -> None:
         starting_over: list[PassNode[Any]] = []
-        for index, source in sorted(self._saved_index.items()):
-            entry = self._snapshot.entries[index]
+        # Evaluations load first. If their data shares a generator with training's, training's position has to win.
+        first = {id(node) for node in self._snapshot.nodes if is_pass(node) and not node.plan.scope.training}
+        entries = [(self._snapshot.entries[index], source) for index, source in sorted(self._saved_index.items())]
+        for entry, source in sorted(entries, key=lambda pair: id(pair[0].holder) not in first):
             states = [rank["operators"][source] for rank in self._state["ranks"]]
             states = [states[0] if state is None else state for state in states]  # None stands for rank 0's state
             if isinstance(entry.holder, Update):
@@ -163,6 +166,8 @@ class CheckpointLoader:
         saved = self._script["data"].get(scope.name, {})
         own = epoch.cursor.describe().checksums
         paths = [path for path, checksum in own.items() if saved.get(path, checksum) != checksum]
+        if not scope.training and not states[0]["batch"]:  # an evaluation that has not begun may be batched anew
+            paths = [path for path in paths if not re.search(r"batch_sampler(?!\.sampler)|batch_size", path)]
         difference = ranks.share(f"it differs in {', '.join(paths[:3])}" if paths else None)
         try:
             self._load_entry(entry, states)

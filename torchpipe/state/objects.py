@@ -11,7 +11,7 @@ from torchpipe.core.held_objects import objects_of
 from torchpipe.core.node import Node
 from torchpipe.state.edits import Edits
 from torchpipe.state.entries import full_name, numbered
-from torchpipe.state.search import objects_with_state
+from torchpipe.state.search import objects_with_state, without_hook_ids
 from torchpipe.state.tracked import WEIGHTS_ONLY, Saved, Tracked
 from torchpipe.state.tracked_modules import ParameterNames, TrackedModule
 from torchpipe.state.tracked_optimizers import TrackedOptimizer, TrackedScheduler
@@ -165,7 +165,8 @@ class Objects:
         for tracked in self.named.values():
             free = (name for name in saved if name not in names and name not in self.named)
             of_its_type = (name for name in free if saved[name]["type"] == type(tracked.value).__name__)
-            alike = [name for name in of_its_type if not set(saved[name]["roles"]).isdisjoint(tracked.roles)]
+            roles = set(map(without_hook_ids, tracked.roles))
+            alike = [name for name in of_its_type if not roles.isdisjoint(map(without_hook_ids, saved[name]["roles"]))]
             if tracked.name in saved or len(alike) == 1:
                 names[tracked.name if tracked.name in saved else alike[0]] = tracked.name
         return names

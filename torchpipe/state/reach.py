@@ -1,10 +1,12 @@
 """Walking the graph of Python objects: containers, attributes, and the closures and globals of the user's functions."""
 
+import argparse
 import collections
 import contextlib
 import dataclasses
 import dis
 import functools
+import itertools
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,11 +16,12 @@ from torch import Tensor, nn
 from torchpipe.core.operation import Operation
 from torchpipe.utils.state_dicts import has_state
 from torchpipe.utils.torch_private import own_buffers, own_modules, own_parameters
-from torchpipe.utils.user_code import is_built_in, is_users
+from torchpipe.utils.user_code import is_built_in, is_users, is_users_module
 
 COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_WITHOUT_STATE = ("builtins", "abc", "typing", "collections.abc")
+_WITHOUT_STATE = ("builtins", "abc", "typing", "collections.abc", "argparse", "pydantic.main", "pydantic_settings.main")
+_RECORDS = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
 
 Parts = Iterable[tuple[str, Any]]
 """Objects, each with a path such as ``.fn.optimizers['critic']``, or with one step of a path."""
@@ -58,11 +61,11 @@ def parts(value: Any) -> Parts:
     elif isinstance(value, functools.partial):
         yield from (("", value.func), (".args", value.args), (".keywords", value.keywords))
     elif isinstance(value, types.FunctionType) and is_users(value):
-        yield from ((f".{name}", part) for name, part in variables(value).items())
+        yield from _with_members(variables(value), names_in(value.__code__, "LOAD_ATTR", "LOAD_METHOD"))
         yield from ((".defaults", value.__defaults__), (".defaults", value.__kwdefaults__))
     elif isinstance(value, type) and is_users(value):
         for name, part in vars(value).items():
-            yield "" if callable(part) else f".{name}", None if name == "__annotations__" else part
+            yield "" if callable(part) else f".{name}", None if name[:2] == "__" and not callable(part) else part
     if is_transparent(value):
         if isinstance(value, nn.Module):
             for table in (own_modules(value), own_parameters(value), own_buffers(value)):
@@ -71,10 +74,23 @@ def parts(value: Any) -> Parts:
         yield from (("", base) for base in type(value).__mro__ if is_users(base))
 
 
+def _with_members(values: dict[str, Any], names: frozenset[str]) -> Parts:
+    """A function's variables, and what it ``names`` in those that are the user's imported modules."""
+    for name, part in values.items():
+        yield f".{name}", part
+        if is_users_import(part):
+            members = {f"{name}.{each}": vars(part)[each] for each in sorted(names & vars(part).keys())}
+            yield from _with_members(members, names - {name.rpartition(".")[2]})  # modules may import each other
+
+
+def is_users_import(value: Any) -> bool:
+    return type(value) is types.ModuleType and is_users_module(value.__name__)
+
+
 def is_transparent(value: Any) -> bool:
     """Whether an object's attributes are all its state. A library's object, such as a writer, may own files."""
     kind = type(value)
-    if isinstance(value, (Operation, nn.Module, types.SimpleNamespace, collections.UserDict, collections.UserList)):
+    if isinstance(value, (Operation, nn.Module, *_RECORDS)):
         return True
     if is_built_in(kind):
         # The engine, and whatever has traits, hold the state of a chain that is called directly.
@@ -102,6 +118,24 @@ def slots(kind: type) -> dict[str, Any]:
 def names_in(outer: types.CodeType, *opnames: str) -> frozenset[str]:
     """The names on which a function's code, or code defined inside it, uses these bytecode instructions."""
     return frozenset(step.argval for step in instructions(outer) if step.opname in opnames)
+
+
+@functools.lru_cache(maxsize=4096)
+def counters_in(code: types.CodeType) -> frozenset[str]:
+    """What code computes from its own earlier value: ``n`` for ``self.n += 1`` or ``n = n + 1``, or ``count[0]``."""
+    found = set()
+    for _, group in itertools.groupby(instructions(code), line_of):
+        steps = list(group)
+        loaded = [step.argval for step in steps if step.opname.startswith("LOAD_")]
+        if any(step.opname in ("BINARY_OP", "UNARY_NOT") for step in steps):
+            found |= {step.argval for step in steps if step.opname.startswith("STORE_") and step.argval in loaded}
+            items = zip(steps, steps[1:], steps[2:])
+            found |= {f"{name.argval}[{key.argval!r}]" for name, key, then in items if then.opname == "COPY"}
+    return frozenset(found - {None})
+
+
+def line_of(step: dis.Instruction) -> int | None:
+    return step.positions.lineno if step.positions else None
 
 
 def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

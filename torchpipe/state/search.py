@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -52,6 +53,11 @@ def roots_of(node: Node[Any]) -> reach.Parts:
     """An operator's attributes, and its classes for the global variables that their methods use."""
     attributes = [(f".{name}", value) for name, value in attributes_of(node).items()]
     return [*attributes, *(("", base) for base in type(node.op).__mro__ if is_users(base))]
+
+
+def without_hook_ids(path: str) -> str:
+    """torch numbers the hooks of the whole process, so a hook's number depends on what has run before."""
+    return re.sub(r"_hooks\[\d+\]", "_hooks", path)
 
 
 def is_engine(value: Any) -> bool:

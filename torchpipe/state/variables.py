@@ -6,8 +6,9 @@ import contextlib
 import functools
 import itertools
 import math
+import sys
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,14 +46,13 @@ class Variables:
         walk = search.walk(
             nodes, _roots_of, lambda value: () if _saves_itself(value) else search.parts_with_state(value)
         )
-        found = [(full_name(node) + path, value) for node, path, value in walk]
+        found = [(full_name(node) + search.without_hook_ids(path), value) for node, path, value in walk]
         self._known = {id(value): value for _, value in found}
         self._known |= {id(each.value): each.value for each in objects.named.values()}
-        uses = [
-            _uses(value.__code__) for _, value in found if isinstance(value, types.FunctionType) and is_users(value)
-        ]
-        self._read = set().union(*(read for read, _ in uses))
-        self._counters = set().union(*(counters for _, counters in uses))
+        codes = [value.__code__ for _, value in found if isinstance(value, types.FunctionType) and is_users(value)]
+        self._read = set().union(*map(_read_by, codes))
+        self._counters = set().union(*map(reach.counters_in, codes))
+        self._iterators = {name: value for name, value in found if _is_iterator(value)}
 
         # Layers come first, so that a layer's name does not depend on the operator or the wrapper that reaches it.
         modules = objects.modules()
@@ -89,13 +89,17 @@ class Variables:
             yield name, _CountPosition(value)
         elif isinstance(value, (dict, list, set, collections.deque)):
             # A list that the code only appends to just collects values. A list that the code also reads is state.
-            is_read = isinstance(value, dict) or name.endswith("]") or name.rpartition(".")[2] in self._read
-            if is_read and len(value) <= search.LONGEST_CONTAINER:
+            if (isinstance(value, dict) or self._is_read(name)) and len(value) <= search.LONGEST_CONTAINER:
                 yield name, _Items(value)
         elif isinstance(value, nn.Module):
             yield name, _LayerAttributes(value)
-        elif _is_users_object(value) and not _saves_itself(value):
+        elif isinstance(value, getattr(sys.modules.get("omegaconf"), "DictConfig", ())):
+            yield name, _ConfigValues(value)
+        elif reach.is_users_import(value) or (_is_users_object(value) and not _saves_itself(value)):
             yield name, _Watcher(value)
+
+    def _is_read(self, name: str) -> bool:
+        return name.endswith("]") or name.rpartition(".")[2] in self._read
 
     def begin(self) -> None:
         """A run begins. What has changed since the last run was changed by the script, and is not saved."""
@@ -122,6 +126,8 @@ class Variables:
         return restore
 
     def state_dict(self) -> dict[str, Any]:
+        for name, iterator in self._iterators.items():
+            self._check_iterator(name, iterator)
         changes = {name: self._changes(watcher) for name, watcher in self._watchers.items()}
         left_out = {name: self._unstorable(name, values) for name, values in changes.items()}
         incomplete = {id(self._watchers[name].owner) for name, keys in left_out.items() if keys}
@@ -149,10 +155,12 @@ class Variables:
         """The keys of handles and caches, such as an open file. Raises for a module that the run has made."""
         keys = set()
         for key, value in values.items():
+            variable = name if name.endswith(f".{key}") else f"{name}.{key}"
             for leaf in leaves(value, map_containers):
+                if _is_iterator(leaf):
+                    self._check_iterator(variable, leaf)
                 is_new = (has_state(leaf) or is_generator(leaf)) and id(leaf) not in self._known
                 if is_new and not search.is_engine(leaf):
-                    variable = name if name.endswith(f".{key}") else f"{name}.{key}"
                     raise CheckpointError(
                         f"The run has put a new {type(leaf).__name__} in {variable}, which a resume would lack.",
                         "Make it before the Loop, and change it in place, as with load_state_dict.",
@@ -164,6 +172,25 @@ class Variables:
             except CheckpointError:
                 keys.add(key)
         return keys
+
+    def _check_iterator(self, name: str, iterator: Any) -> None:
+        """Raise for an iterator that the code reads, unless it has no position or takes it from a saved object."""
+        if isinstance(iterator, types.GeneratorType):
+            if (frame := iterator.gi_frame) is None:
+                return
+            code = frame.f_code
+            held = [*frame.f_locals.values(), *map(frame.f_globals.get, code.co_names)]
+            if any(has_state(each) and isinstance(each, Iterable) and id(each) in self._known for each in held):
+                return
+            loops = reach.names_in(code, "FOR_ITER", "SEND") or reach.counters_in(code)
+            if not loops and not any(_is_iterator(each) or is_generator(each) for each in held):
+                return
+        if self._is_read(name):
+            raise CheckpointError(
+                f"{name} is an iterator ({type(iterator).__name__}), which a resume would start over.",
+                'Give the Epoch all its data, as tp.Feed({"first": feed, "second": other}), or index a list by '
+                "tp.context().step, or keep the iterator in an object with a state_dict.",
+            )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, watcher in self._watchers.items():
@@ -181,6 +208,7 @@ class _Watcher:
     """
 
     is_small = True  # it can be copied before each batch
+    by_value: tuple[type, ...] = ATOMS  # other values have changed if they are other objects
     sees_removals = False  # a deleted attribute, such as a lazy layer's hook, is deleted again after a resume
 
     def __init__(self, owner: Any) -> None:
@@ -211,7 +239,10 @@ class _Watcher:
         now = self.read()
         for name in self._before | now if self.sees_removals else now:
             before, value = self._before.get(name, _ABSENT), now.get(name, _ABSENT)
-            if not (before is value or (isinstance(value, ATOMS) and type(value) is type(before) and value == before)):
+            if not (
+                before is value
+                or (isinstance(value, self.by_value) and type(value) is type(before) and value == before)
+            ):
                 self.originals.setdefault(name, before)
         return {name: now.get(name, _ABSENT) for name in self.originals}
 
@@ -265,6 +296,31 @@ class _Items(_Watcher):
             refill(self.owner, [items[index] for index in sorted(items)])
         else:
             refill(self.owner, list(items) if isinstance(self.owner, set) else items)
+
+
+class _ConfigValues(_Watcher):
+    """The values of an OmegaConf, by their keys from the top. Interpolations stay unresolved."""
+
+    by_value = (*ATOMS, list)
+
+    def read(self) -> dict[Any, Any]:
+        found, waiting = {}, [((), self.owner)]
+        for keys, node in waiting:
+            own = vars(node)  # `to_container` is too slow to be called before each batch
+            if isinstance(content := own.get("_content", own.get("_val")), dict):
+                waiting += [((*keys, key), inner) for key, inner in content.items()]  # type: ignore[misc]
+            else:
+                found[keys] = (
+                    sys.modules["omegaconf"].OmegaConf.to_container(node) if type(content) is list else content
+                )
+        return found
+
+    def write(self, values: Mapping[Any, Any]) -> None:
+        library = sys.modules["omegaconf"]
+        with library.open_dict(self.owner), library.read_write(self.owner):
+            for keys, value in values.items():
+                if value is not _ABSENT:
+                    self.owner.merge_with(functools.reduce(lambda inner, key: {key: inner}, reversed(keys), value))
 
 
 class _CountPosition(_Watcher):
@@ -323,6 +379,12 @@ def _saves_itself(value: Any) -> bool:
     return has_state(value) and not isinstance(value, nn.Module)
 
 
+def _is_iterator(value: Any) -> bool:
+    """Whether it is one of Python's or a DataLoader's iterators, with a position that is not watched."""
+    is_opaque = type(value).__module__ in ("builtins", "itertools", "torch.utils.data.dataloader")
+    return is_opaque and isinstance(value, Iterator) and type(value) not in (itertools.count, itertools.repeat)
+
+
 def _roots_of(node: Node[Any]) -> reach.Parts:
     roots = search.roots_of(node)
     return [(path, value) for path, value in roots if callable(value)] if has_state(node.op) else roots
@@ -348,16 +410,14 @@ def _assigned_by(function: types.FunctionType) -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _uses(code: types.CodeType) -> tuple[set[str], set[str]]:
-    """The names that code reads, other than for ``append`` or ``len``; and the names that it changes as with ``+=``."""
+def _read_by(code: types.CodeType) -> set[str]:
+    """The names that code reads, other than for ``append`` or ``len``."""
     steps = list(reach.instructions(code))
-    read, counters = set(), set()
+    read = set()
     for index, (step, following) in enumerate(itertools.pairwise(steps)):
         before = steps[max(index - 2, 0) : index]
         is_for_len = any(each.argval == "len" for each in before) and following.opname in ("PRECALL", "CALL")
         is_for_append = following.argval in ("append", "extend", "add")
         if step.opname in ("LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR") and not is_for_append and not is_for_len:
             read.add(step.argval)
-        if step.opname.startswith("STORE_") and any(each.argrepr in ("+=", "-=", "*=", "/=") for each in before):
-            counters.add(step.argval)
-    return read, counters
+    return read

@@ -62,6 +62,7 @@ class DataLoaderSource(StreamSource):
         self.warm = False  # an uninterrupted run would have had persistent workers before this pass
         self._was_loaded = False
         self._is_new_pass = False
+        self._loading = held_state.LoadingState(dataset=loader.dataset, collate=loader.collate_fn)
 
     def epoch_targets(self) -> list[Any]:
         # A loader with its own set_epoch passes the epoch on, but a second call does no harm.
@@ -72,6 +73,10 @@ class DataLoaderSource(StreamSource):
             return NO_RNGS
         loader = self.loader
         parts = held_state.find(dataset=loader.dataset, collate=loader.collate_fn) if self.is_map_style else {}
+        if self.is_map_style and (
+            more := {key: part for key, part in self._loading.parts().items() if key not in parts}
+        ):
+            parts["by name"] = held_state.ByName(more)
         return StateGroup.stored_on(*self.epoch_targets()).with_states_of(*self.settings.samplers, *parts.values())
 
     def before_open(self, *, new_pass: bool) -> None:

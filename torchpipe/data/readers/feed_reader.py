@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
@@ -28,6 +29,14 @@ class FeedReader:
         self._loaders = self.settings.loading_objects()
         # The state of the dataset and the transforms before each batch that is loaded but not yet consumed.
         self._states_before: collections.deque[list[Any]] = collections.deque()
+
+    @functools.cached_property
+    def _loading(self) -> held_state.LoadingState:
+        return held_state.LoadingState(**self._loaders)
+
+    @functools.cached_property
+    def _transforming(self) -> held_state.LoadingState:
+        return held_state.LoadingState(batch_transform=self.settings.batch_transform)
 
     def __len__(self) -> int:
         if (total := self.inner.total()) is None:
@@ -86,7 +95,7 @@ class FeedReader:
         position, settings, inner, before = self.position, self.settings, self.inner, self._states_before
         step = inner.unit * position.sharding.world_size
         loading = self._rewindable()
-        transforming = held_state.rewindable(held_state.find(batch_transform=settings.batch_transform))
+        transforming = held_state.rewindable(self._transforming.parts())
         try:
             with contextlib.ExitStack() as stack:
                 batches = stack.enter_context(contextlib.closing(inner.read()))
@@ -149,14 +158,14 @@ class FeedReader:
         self.position.leave_pass()
 
     def _stateful_parts(self) -> dict[str, Any]:
-        """The RNGs and objects with a ``state_dict`` in the dataset and the transforms, by name."""
-        return held_state.find(**self._loaders) | held_state.find(batch_transform=self.settings.batch_transform)
+        """The RNGs, counters and objects with a ``state_dict`` in the dataset and the transforms, by name."""
+        return self._loading.parts() | self._transforming.parts()
 
     def _rewindable(self) -> StateGroup:
         """The parts whose state must be recorded before each batch. Workers change only their own copies."""
         if self.position.purpose.is_detached or self.settings.workers:
             return NO_RNGS
-        return held_state.rewindable(held_state.find(**self._loaders))
+        return held_state.rewindable(self._loading.parts())
 
     def state_dict(self) -> dict[str, Any]:
         position, order = self.position, self.inner.order_state()
@@ -250,7 +259,7 @@ class FeedReader:
         self.position.passes.seed = saved["seed"]
         self.position.passes.count = saved["passes"] if saved["pass"] is None else saved["pass"]
         # The earlier dataset's state_dict may not fit the new dataset. An RNG state always fits.
-        held_state.load(held_state.find(batch_transform=self.settings.batch_transform), saved["parts"])
+        held_state.load(self._transforming.parts(), saved["parts"])
         held_state.load(held_state.only_rngs(self._stateful_parts()), saved["parts"])
         self._load_order(saved["generators"], [])
 
