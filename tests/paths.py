@@ -25,10 +25,11 @@ def calls_between_two_batches(folder, every):
 
     class Net(torch.nn.Linear):
         def forward(self, inputs):
-            sys.setprofile(record if next(batch_numbers) == 6 else None)
+            begun.append(None)
+            sys.setprofile(record if len(begun) == 6 else None)
             return super().forward(inputs)
 
-    net, batch_numbers = Net(8, 2), iter(range(1, 100))
+    net, begun = Net(8, 2), []
     opt = torch.optim.AdamW(net.parameters(), lr=0.01)
     data = tp.Feed((torch.randn(2000, 8), torch.randint(2, (2000,))), 64, shuffle=True)
     step = tp.Step(torch.nn.CrossEntropyLoss(), device="auto") ** tp.Select("loss")

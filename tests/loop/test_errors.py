@@ -18,7 +18,7 @@ class Launch:
     """One start of a script in which the ``site`` fails at its nth call. ``trained`` counts its batches."""
 
     def __init__(self, folder, site=None, at=0, seed=0):
-        self.site, self.at, self.calls, self.trained = site, at, 0, []
+        self.site, self.at, self.calls, self.trained = site, at, [], []
         self.net = net = noisy_net(seed)
         fail, log = self.failing, tp.Log
         data = tp.Feed(samples(24), 4, shuffle=True, transform=fail("training data"))
@@ -45,8 +45,8 @@ class Launch:
         def maybe(value):
             if site not in ("training data", "validation data"):
                 torch.rand(1)
-            self.calls += site == self.site
-            if site == self.site and self.calls == self.at:
+            self.calls.extend([site] * (site == self.site))  # a counter would be set back, and fail again
+            if site == self.site and len(self.calls) == self.at:
                 raise OSError(site)
             return value
 

@@ -98,10 +98,11 @@ def build(probe=None, data="tensors", workers=0, accumulate=2, batches=None, epo
 
 def at_calls(numbers, act):
     """A probe that calls ``act`` at the given calls, counted from 1."""
-    calls = iter(range(1, 1 << 30))  # an iterator, which a resume does not restore
+    calls = []  # a list that only collects, which a resume does not restore
 
     def probe(_):
-        if next(calls) in numbers:
+        calls.append(None)
+        if len(calls) in numbers:
             act()
 
     return probe
