@@ -113,13 +113,13 @@ def test_named_losses_are_logged_apart_and_summed(form):
 
 
 def test_early_stopping_leaves_and_saves_the_best_weights(tmp_path):
-    net, train, valid, scores, seen = network(), points(16), points(8), iter([1, 3, 2, 3, 9]), []
+    net, train, valid, scores, seen = network(), points(16), points(8), [1, 3, 2, 3, 9], []
 
     def score(predictions, targets):
         if len(targets) == 16:
             return 0
         seen.append(copy.deepcopy(net))
-        return next(scores)
+        return scores[len(seen) - 1]
 
     options = {"metrics": {"score": score}, "monitor": "valid/score", "mode": "max", "patience": 2}
     history = quick(net, train, valid, epochs=9, run_dir=tmp_path / "run", **options)

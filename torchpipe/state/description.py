@@ -144,8 +144,10 @@ class Script:
             if is_step(node):
                 criteria[self._unique(full_name(node, "criterion"))] = node.criterion
         self._parts = {name: BuiltSettings(_reader_of_arguments(node)) for name, node in self.nodes.items()}
-        for read, parts in (_of_module, self._modules), (_of_criterion, criteria):
-            self._parts |= {name: BuiltSettings(functools.partial(read, each)) for name, each in parts.items()}
+        self._parts |= {
+            name: BuiltSettings(functools.partial(_of_module, each)) for name, each in self._modules.items()
+        }
+        self._parts |= {name: BuiltSettings(_reader_of_criterion(each)) for name, each in criteria.items()}
         self._modules |= criteria
 
     def _unique(self, name: str) -> str:
@@ -231,33 +233,41 @@ def _reader_of_arguments(node: Node[Any]) -> Callable[[], dict[str, Any]]:
     return read
 
 
-def _of_criterion(criterion: Any) -> dict[str, Any]:
-    """A criterion's arguments, and the attributes and variables that its code reads for more than logging."""
+def _reader_of_criterion(criterion: Any) -> Callable[[], dict[str, Any]]:
+    """A function that reads a criterion's arguments, and what its code reads for more than logging."""
     function = criterion.func if isinstance(criterion, functools.partial) else criterion
-    owner = getattr(function, "__self__", function)
-    method = function.forward if isinstance(function, nn.Module) else function if inspect.isroutine(function) else None
-    method = method or getattr(function, "__call__", None)  # noqa: B004
+    is_object = not inspect.isroutine(function)
+    method = (
+        getattr(function, "forward" if isinstance(function, nn.Module) else "__call__", 0) if is_object else function
+    )
+    code = getattr(method, "__code__", None) if is_users(method) else None
     given = {"args": criterion.args} if criterion is not function else {}
     with contextlib.suppress(TypeError, ValueError):  # it has no signature
         given |= {name: each.default for name, each in inspect.signature(criterion).parameters.items()}
-    own = dict(getattr(owner, "__dict__", {}))
-    if owner is function and not inspect.isroutine(function):
-        given |= {name: own[name] for name in argument_names(type(owner)) & own.keys()}
-    values, only_logs = {}, frozenset[str]()
-    if is_users(method) and hasattr(method, "__code__"):
-        code, only_logs = method.__code__, _only_for_logging(method.__code__)
-        values = reach.variables(method) | {name: own[name] for name in reach.names_in(code, "LOAD_ATTR") & own.keys()}
-    # Another string is more often the name of a device or of the run.
-    values = {name: value for name, value in values.items() if not isinstance(value, str)}
-    values |= {name: value for name, value in given.items() if not (isinstance(value, str) and os.sep in value)}
-    found = plain_among({name: _tensor_as_text(value) for name, value in values.items() if name not in _NOT_OF_LAYERS})
-    found = redact_mapping(found) | (
-        _of_module(function) if isinstance(function, nn.Module) else {TYPE: _name_of(function)}
-    )
-    return {name: value for name, value in found.items() if name not in only_logs}
+    arguments = argument_names(type(function)) if is_object else frozenset()
+    attributes = arguments | (reach.names_in(code, "LOAD_ATTR") if code else frozenset())
+    left_out = _NOT_OF_LAYERS - {TYPE} | (_only_for_logging(code) if code else frozenset())
+    secrets: dict[str, Any] = {}
+
+    def read() -> dict[str, Any]:
+        own = getattr(getattr(function, "__self__", function), "__dict__", {})
+        values = (
+            (reach.variables(method) if code else {}) | given | {name: own[name] for name in attributes & own.keys()}
+        )
+        found = {
+            name: _tensor_as_text(value)
+            for name, value in values.items()
+            # Another string is more often a path, or the name of a device or of the run.
+            if not isinstance(value, str) or ((name in given or name in arguments) and os.sep not in value)
+        }
+        found = plain_among(found) | _of_module(function) | secrets
+        return {name: value for name, value in found.items() if name not in left_out}
+
+    built = read()
+    secrets |= {name: value for name, value in redact_mapping(built).items() if not is_same(value, built[name])}
+    return read
 
 
-@functools.lru_cache(maxsize=256)
 def _only_for_logging(code: types.CodeType) -> frozenset[str]:
     """The names that occur only in an ``if`` which gives the rest of the code nothing, as one that logs."""
     steps = list(dis.get_instructions(code))
@@ -279,7 +289,12 @@ def _tensor_as_text(value: Any) -> Any:
     """A checksum in place of a tensor or an array that is no parameter. Other values stay as they are."""
     if type(value) is np.ndarray and value.dtype.kind in "bif" and value.size <= _LARGEST_SETTING:
         value = torch.from_numpy(value.astype(float))
-    is_setting = is_plain(value) and not value.requires_grad and value.numel() <= _LARGEST_SETTING
+    is_setting = (
+        isinstance(value, torch.Tensor)
+        and is_plain(value)
+        and not value.requires_grad
+        and value.numel() <= _LARGEST_SETTING
+    )
     return f"a tensor with the checksum {checksum(value)[:8]}" if is_setting else value
 
 
