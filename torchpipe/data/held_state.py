@@ -125,8 +125,12 @@ def _named_in(value: Any, names: frozenset[str]) -> tuple[dict[str, _Place], fro
     places: dict[str, _Place] = {}
     functions, counters = [], frozenset[str]()
     if isinstance(value, (dict, list, tuple)) and not is_users(type(value)):
-        keys = [] if len(value) > _LONGEST_CONTAINER else value if isinstance(value, dict) else range(len(value))
-        places = {f"[{key!r}]": (value, key) for key in keys if type(key) in (str, int)}
+        keys = value if isinstance(value, dict) else range(len(value))
+        places = {
+            f"[{key!r}]": (value, key)
+            for key in (keys if len(keys) <= _LONGEST_CONTAINER else ())
+            if type(key) in (str, int)
+        }
     elif isinstance(value, types.FunctionType):
         functions, names = [value], _CALLED
     elif isinstance(value, (types.MethodType, types.BuiltinMethodType)):

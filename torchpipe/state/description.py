@@ -237,7 +237,7 @@ def _reader_of_criterion(criterion: Any) -> Callable[[], dict[str, Any]]:
     """A function that reads a criterion's arguments, and what its code reads for more than logging."""
     function = criterion.func if isinstance(criterion, functools.partial) else criterion
     is_object = not inspect.isroutine(function)
-    method = (
+    method: Any = (
         getattr(function, "forward" if isinstance(function, nn.Module) else "__call__", 0) if is_object else function
     )
     code = getattr(method, "__code__", None) if is_users(method) else None
