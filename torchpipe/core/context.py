@@ -288,7 +288,7 @@ class Scope(Context):
         gathered_rows: How many rows ``tp.distributed.gather`` has last given, and how many were this rank's.
         label_use: The LabelUse that the module's own loss has shown.
         reductions: The ReductionWatch for a default Step's criterion, while there is no autograd graph.
-        repeats_before: This batch runs again after an error. Nodes with lower numbers have logged and accumulated it.
+        repeats_before: This batch runs again after an error. Nodes with lower numbers have accumulated it.
         is_dropped: A PerUpdate has dropped this batch's update, so nothing is accumulated.
         samples: The number of samples in the batch.
         rows: Gives the latest batch's indices without copying them, as an array or a list, or None.
@@ -372,9 +372,7 @@ class Scope(Context):
         if self.in_slices and not self.in_closure:
             count = item_count(value, self.samples) if isinstance(value, torch.Tensor) and not value.ndim else None
             self.slice_logs.setdefault((name, kind), []).append((snapshot(value), count, self.samples))
-        elif not (
-            self.in_closure or self.is_padding or (self.repeats_before and self.node.number < self.repeats_before)
-        ):
+        elif not (self.in_closure or self.is_padding):
             run = self.run
             record = Record(name, value, kind, run.axis, run.epoch)
             run.metrics_buffer.add(record, self.name, self.summary, None if run.trial else writer)

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import nn
 from torch.jit import ScriptModule
 
@@ -42,6 +43,7 @@ CHANGING = "(changed by the run)"  # replaces a value that has turned out to be 
 _HPARAMS = "hparams"
 _IN_FUNCTION = "()."
 _LONGEST_LIST = 100
+_LARGEST_SETTING = 1 << 20  # elements; a larger tensor outside a buffer is taken to be data
 # These say where or how fast a run goes, or are part of an entry's name.
 _NOT_OF_OPERATORS = (
     "device",
@@ -130,6 +132,7 @@ class Script:
         self.nodes: dict[str, Node[Any]] = {}
         self._modules: dict[str, Any] = dict(modules)  # and the criteria, which may be functions
         self._counts: collections.Counter[str] = collections.Counter()
+        criteria = {}
         for node in nodes:
             if node.logs is None and not node.traits.selects:
                 log = log_served_by(node)
@@ -138,11 +141,13 @@ class Script:
                 roots = {full_name(node, role): unwrap(root) for role, root in objects_of(node).items()}
                 self._modules |= {name: root for name, root in roots.items() if root not in modules.values()}
             if is_step(node):
-                self._modules[self._unique(full_name(node, "criterion"))] = node.criterion
+                criteria[self._unique(full_name(node, "criterion"))] = node.criterion
         self._parts = {name: BuiltSettings(_reader_of_arguments(node)) for name, node in self.nodes.items()}
         self._parts |= {
             name: BuiltSettings(functools.partial(_of_module, each)) for name, each in self._modules.items()
         }
+        self._parts |= {name: BuiltSettings(_reader_of_criterion(each)) for name, each in criteria.items()}
+        self._modules |= criteria
 
     def _unique(self, name: str) -> str:
         self._counts[name] += 1
@@ -227,11 +232,58 @@ def _reader_of_arguments(node: Node[Any]) -> Callable[[], dict[str, Any]]:
     return read
 
 
+def _reader_of_criterion(criterion: Any) -> Callable[[], dict[str, Any]]:
+    """A function that reads a criterion's arguments, and the variables and attributes that its code reads."""
+    function = criterion.func if isinstance(criterion, functools.partial) else criterion
+    is_object = not inspect.isroutine(function)
+    method: Any = (
+        getattr(function, "forward" if isinstance(function, nn.Module) else "__call__", 0) if is_object else function
+    )
+    code = getattr(method, "__code__", None) if is_users(method) else None
+    given = {"args": criterion.args} if criterion is not function else {}
+    with contextlib.suppress(TypeError, ValueError):  # it has no signature
+        given |= {name: each.default for name, each in inspect.signature(criterion).parameters.items()}
+    arguments = argument_names(type(function)) if is_object else frozenset()
+    attributes = arguments | (reach.names_in(code, "LOAD_ATTR") if code else frozenset())
+    left_out = _NOT_OF_LAYERS - {TYPE}
+    secrets: dict[str, Any] = {}
+
+    def read() -> dict[str, Any]:
+        own = getattr(getattr(function, "__self__", function), "__dict__", {})
+        values = (
+            (reach.variables(method) if code else {}) | given | {name: own[name] for name in attributes & own.keys()}
+        )
+        found = {
+            name: _tensor_as_text(value)
+            for name, value in values.items()
+            # Another string is more often a path, or the name of a device or of the run.
+            if not isinstance(value, str) or ((name in given or name in arguments) and os.sep not in value)
+        }
+        found = plain_among(found) | _of_module(function) | secrets
+        return {name: value for name, value in found.items() if name not in left_out}
+
+    built = read()
+    secrets |= {name: value for name, value in redact_mapping(built).items() if not is_same(value, built[name])}
+    return read
+
+
+def _tensor_as_text(value: Any) -> Any:
+    """A checksum in place of a tensor or an array that is no parameter. Other values stay as they are."""
+    if type(value) is np.ndarray and value.dtype.kind in "bif" and value.size <= _LARGEST_SETTING:
+        value = torch.from_numpy(value.astype(float))
+    is_setting = (
+        isinstance(value, torch.Tensor)
+        and is_plain(value)
+        and not value.requires_grad
+        and value.numel() <= _LARGEST_SETTING
+    )
+    return f"a tensor with the checksum {checksum(value)[:8]}" if is_setting else value
+
+
 def _of_module(module: Any) -> dict[str, Any]:
-    """The classes and settings of a module's layers, which its weights do not show. A criterion may be a function."""
+    """The classes and settings of a module's layers, which its weights do not show."""
     if not isinstance(module, nn.Module):
-        values = {key.removeprefix(_IN_FUNCTION): value for key, value in _of_function("", module)}
-        return {TYPE: _name_of(module), **{key: value for key, value in values.items() if key != "numbers"}}
+        return {TYPE: _name_of(module)}
     layers = layers_of(module).items()
     return {prefix + key: value for prefix, layer in layers for key, value in _of_layer(layer, module.training)}
 
@@ -249,6 +301,8 @@ def _of_layer(layer: nn.Module, with_mode: bool) -> Iterator[tuple[str, Any]]:
     for name in arguments - _NOT_OF_LAYERS:
         if callable(value := public.get(name)):
             yield name, _name_of(value)
+        elif isinstance(value, torch.Tensor) and isinstance(text := _tensor_as_text(value), str):
+            yield name, text
         elif name in own_buffers(layer):  # such as class weights, which loading would overwrite
             buffer = own_buffers(layer)[name]
             has_values = buffer is not None and is_plain(buffer)
