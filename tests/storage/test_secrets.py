@@ -173,6 +173,27 @@ def test_python_source_loses_its_secrets_and_nothing_else(word, line):
     assert ast.parse(redacted := redact(line.format(word), is_python=True)) and redacted == line.format("***")
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        'API_KEY = os.getenv("API_KEY") or "@"',
+        '\ufeffé = "é"; API_KEY = (  # it\'s long\r\n    "@"\r\n    \'@\'\r\n)',
+        'DB_PASSWORD_PROD = "@"',
+        'password: str = dataclasses.field(default="@")',
+        'self.user, self.password = user, """@"""',
+        'def connect(host="db", password=None if local else "@"): ...',
+        'password = settings.get("password", "@")',
+        'API_KEY_FOR_ANNA = "@A1"',
+        'secret = SecretStr("@A1")',
+        'password = getpass("Password: ") or open("password.txt").read() or vault["team"].get("PASSWORD_2")',
+        'password_file = "pw.txt"; secret_name = "Prod-db-2"; token = load("gpt2-medium")',
+        'credentials = root + "/sa-12a34.json"',
+    ],
+)
+def test_a_secret_is_found_through_any_python_expression(word, line):
+    assert redact(line.replace("@", word), is_python=True) == line.replace("@A1", "@").replace("@", "***")
+
+
 def test_the_examples_are_copied_as_they_are():
     for path in (Path(tests.__file__).parents[1] / "examples").glob("*.py"):
         assert redact(path.read_text(), is_python=True) == path.read_text()

@@ -4,12 +4,15 @@ A secret is recognized by its name, by its position in a URL, or by a known pref
 remembered, and redacted wherever else it appears. The environment and the command line are always searched.
 """
 
+import ast
 import contextlib
 import functools
+import itertools
 import os
 import re
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
@@ -26,9 +29,11 @@ _ACCESS = {"api", "access", "account", "auth", "basic", "bearer", "db", "encrypt
 _ACCESS |= {"secret", "session", "signing", "smtp", "ssh", "aws", "comet", "hf", "hub", "mlflow", "openai", "wandb"}
 _VOCABULARY = {"pad", "padding", "bos", "eos", "unk", "sep", "cls", "mask", "start", "end", "stop", "special", "per"}
 _VOCABULARY |= {"class", "image", "initializer", "instance", "placeholder", "next", "first", "last"}
+_STAGES = {"prod", "production", "staging", "dev", "test", "local", "old", "new", "backup", "admin", "default"}
 
 _NAME = r"(?<![\w.-])(?P<name>[\w.-]++)"
-_QUOTED = r"""[bru]?(?=(?P<quote>["'])(?P<value>(?:\\.|(?!(?P=quote))[^\\\n])++)(?P=quote))"""
+# A quote before `) ` closes a prompt, as in getpass("Password: ").
+_QUOTED = r"""[bru]?(?=(?P<quote>["'])(?![),][\s.)])(?P<value>(?:\\.|(?!(?P=quote))[^\\\n])++)(?P=quote))"""
 _IN_ANY_TEXT = (
     _NAME + r"""["']?\]?(?:: [\w\[\]| ]+?)? *[=:]\s*""" + _QUOTED,  # an assignment, an argument, an entry of a dict
     r"""["'](?P<name>--[\w.-]++|[A-Z_]++)["'],\s*(?:[^()]{0,200}?default=)?""" + _QUOTED,  # add_argument, os.getenv
@@ -45,6 +50,8 @@ _OUTSIDE_PYTHON = (  # in Python, a value without quotes is an expression
     r"""(?m)^[ \t-]*+(?P<name>[\w.-]++)(?::| =) +(?P<value>[^\s"']\S*+)(?= *\r?$| +#)""",  # YAML and INI
 )
 
+_LITERAL = r"""(?s)#[^\n]*|(?P<quote>"{3}|'{3}|"|')(?P<value>(?:\\.|(?!(?P=quote)).)*+)(?P=quote)"""
+
 _known_secrets: set[str] = set()
 
 
@@ -55,8 +62,11 @@ def _words(name: str) -> tuple[str, ...]:
 
 def _is_secret(name: str, value: str) -> bool:
     """Judge a value by the last words of its name, and by how the value looks."""
-    before, last = ("", "", *_words(name))[-2:]
+    *earlier, (before, last) = itertools.pairwise(("", "", *_words(name)))
     in_secrets = any(part.lower() in _SECRETS for part in re.split("[./]", name)[:-1])
+    if any(word in _SECRETS or (word in _AMBIGUOUS and first in _ACCESS) for first, word in earlier):
+        # DB_PASSWORD_PROD is a secret, while password_file and secret_name only tell of one.
+        in_secrets |= last in _STAGES or (last not in ("name", "id") and _looks_made_up(value))
     if not (last in _SECRETS or last in _AMBIGUOUS or in_secrets):
         return False
     if re.fullmatch(r"(?i)\**|none|null|true|false|\$?\{[^:]*\}", value):
@@ -72,6 +82,12 @@ def _is_secret(name: str, value: str) -> bool:
     return is_random and before != "cache"
 
 
+def _looks_made_up(value: str) -> bool:
+    """Whether it is no word, path, model or variable name: it has digits in several places, or both cases and one."""
+    is_one_word = re.fullmatch(r"(?=.*[a-z])(?=.*\d)[^\s/.]{8,}", value) is not None
+    return is_one_word and re.search(r"[A-Z]|\d[a-z]+\d", value) is not None
+
+
 def _remember(value: str) -> None:
     """Remember a secret, unless harmless text could contain it: a short value, a word like "postgres", or a path."""
     if len(value) >= (16 if value.isalpha() else 8) and not os.path.exists(value):
@@ -85,6 +101,72 @@ def _secret_spans(text: str, patterns: Sequence[str]) -> Iterator[tuple[int, int
             if not re.match(r"\$?\{|-\w$|\*+$", value) and (name is None or _is_secret(name, value)):
                 _remember(value)
                 yield match.span("value")
+
+
+def _python_spans(text: str) -> Iterator[tuple[int, int]]:
+    """The string literals that Python source binds to a secret's name, through any expression."""
+    source = text.removeprefix("\ufeff").encode(errors="replace").decode()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return  # the patterns still apply
+    lines = re.split(r"(?<=\n)|(?<=\r)(?!\n)", source)
+    starts = list(itertools.accumulate(map(len, lines), initial=len(text) - len(source)))
+
+    def offset(line: Any, column: Any) -> int:  # columns count bytes
+        return int(starts[line - 1] + len(lines[line - 1].encode()[:column].decode()))
+
+    for name, bound in (each for node in ast.walk(tree) for each in _bindings(node)):
+        for literal, is_whole in _literals(bound):
+            value = literal.value if isinstance(literal.value, str) else literal.value.decode("latin-1")
+            if (is_whole or _looks_made_up(value)) and not re.match(r"\$?\{", value) and _notice(name, value):
+                ends = offset(literal.lineno, literal.col_offset), offset(literal.end_lineno, literal.end_col_offset)
+                yield from (part.span("value") for part in re.compile(_LITERAL).finditer(text, *ends) if part["value"])
+
+
+def _bindings(node: Any) -> Iterator[tuple[str, Any]]:
+    """The names that one node gives to expressions: as variables, attributes, keys or arguments."""
+    pairs: list[tuple[Any, Any]] = []
+    if isinstance(node, (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.NamedExpr, ast.keyword)):
+        pairs = [(target, node.value) for target in getattr(node, "targets", [getattr(node, "target", node)])]
+    elif isinstance(node, ast.Dict):
+        pairs = list(zip(node.keys, node.values))
+    elif isinstance(node, ast.arguments):
+        pairs = [
+            *zip([*node.posonlyargs, *node.args][::-1], node.defaults[::-1]),
+            *zip(node.kwonlyargs, node.kw_defaults),
+        ]
+    elif _is_lookup(node):
+        pairs = [(node.args[-2], node.args[-1])]
+    for target, value in pairs:
+        if isinstance(target, (ast.Tuple, ast.List)):
+            pairs += zip(target.elts, getattr(value, "elts", itertools.repeat(value)))
+        target = getattr(target, "slice", target)
+        names = (getattr(target, field, None) for field in ("id", "attr", "arg", "value"))
+        yield from ((name, value) for name in names if isinstance(name, str))
+
+
+def _is_lookup(node: Any) -> bool:
+    """Whether it is a call that ends in a name and its value, as ``settings.get("password", "default")`` does."""
+    name = (
+        isinstance(node, ast.Call) and len(node.args) > 1 and getattr(node.func, "attr", getattr(node.func, "id", ""))
+    )
+    return name in ("get", "getenv", "putenv", "setdefault", "getattr", "setattr")
+
+
+def _literals(expression: Any) -> Iterator[tuple[Any, bool]]:
+    """Each string in an expression, and whether it can be the whole value or item. Others may be names or prompts."""
+    pending = [(expression, True)] if expression is not None else []
+    for node, is_whole in pending:
+        if isinstance(node, ast.Constant) and isinstance(node.value, (str, bytes)):
+            yield node, is_whole
+        elif not isinstance(node, ast.JoinedStr):
+            is_choice = isinstance(node, (ast.BoolOp, ast.IfExp, ast.List, ast.Tuple, ast.Lambda, ast.keyword))
+            default = node.args[-1] if _is_lookup(node) else None
+            for child in ast.iter_child_nodes(node):
+                is_default = child is default or (isinstance(child, ast.keyword) and "default" in (child.arg or ""))
+                pending.append((child, is_whole and (is_choice or is_default)))
 
 
 def _named_arguments(command: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -126,6 +208,7 @@ def redact(text: str, is_python: bool = False) -> str:
     for name, value in (*os.environ.items(), *_named_arguments(sys.argv)):
         _notice(name, value)
     spans = list(_secret_spans(text, _IN_ANY_TEXT if is_python else (*_IN_ANY_TEXT, *_OUTSIDE_PYTHON)))
+    spans += _python_spans(text) if is_python else ()
     for secret in [secret for secret in _known_secrets.copy() if secret in text]:
         spans += (match.span() for match in re.finditer(re.escape(secret), text))
     pieces, done = [], 0
