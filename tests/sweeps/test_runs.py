@@ -119,3 +119,16 @@ def test_mistakes_name_what_there_is(runs, tmp_path):
     ]:
         with pytest.raises((tp.PipelineError, KeyError), match=message):
             mistake()
+
+
+def test_predict_passes_on_an_option_unless_it_is_a_key():
+    def make(batch_size=None):
+        (net := network()).register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+        return build(net=net, epochs=1)
+
+    sizes = bytearray()
+    for key, expected in (("seed", [20, 16] * 2), ("batch_size", [32, 4])):
+        runs = tp.sweep(make, {key: [20, 21]}, progress=False)
+        sizes.clear()
+        runs.predict(X, batch_size=20)
+        assert list(sizes) == expected

@@ -215,3 +215,43 @@ def test_there_is_one_display_for_the_whole(in_terminal, capsys, monkeypatch):
     assert "2/2 runs" in shown and "epoch 1/2" not in shown
     assert shown.count("\n") == (1 if in_terminal else 2)
     assert ("lr=0.2: epoch 2" if in_terminal else "lr=0.2: train/loss=") in shown
+
+
+def test_a_frozen_backbone_may_be_shared_unless_its_statistics_move():
+    def make():
+        return build(net=nn.Sequential(backbone, nn.Linear(6, 3)), epochs=1)
+
+    backbone = nn.BatchNorm1d(6).requires_grad_(False).eval()
+    backbone.register_buffer("cache", torch.zeros(1), persistent=False)
+    backbone.register_forward_hook(lambda layer, *_: setattr(layer, "cache", torch.ones(1)))
+    assert dict(sweep(make, {"seed": range(2)})[1]) == dict(alone({"seed": 1}, make)[0])
+    backbone.train()
+    with pytest.raises(tp.PipelineError, match=r"'running_mean' would not start afresh.*eval\(\)"):
+        sweep(make, {"seed": range(2)})
+
+
+def test_members_do_not_inherit_persistent_workers():
+    def loader():
+        return torch.utils.data.DataLoader(list(zip(X, Y)), 18, shuffle=True, num_workers=1, persistent_workers=True)
+
+    shared = loader()
+    runs = sweep(lambda: on_feed(shared), {"seed": range(2)})
+    assert dict(runs[1]) == dict(alone({"seed": 1}, lambda: on_feed(loader()))[0])
+
+
+def test_a_key_at_its_default_finds_the_finished_run(tmp_path):
+    def make(lr, fold=0):
+        return build(lr, fold, epochs=1)
+
+    def folders():
+        return sorted(path.name for path in tmp_path.iterdir())
+
+    sweep(make, {"lr": [0.1, 0.2]}, run_dir=tmp_path)
+    for _ in range(2):
+        runs = sweep(make, {"lr": [0.1], "fold": [0, 1], "seed": [0]}, run_dir=tmp_path)
+    assert folders() == ["fold=1,lr=0.1,seed=0", "lr=0.1", "lr=0.2"]
+    assert_each_equals_its_run_alone(runs, make)
+    table = tp.Runs.load(tmp_path).table("valid/loss", over="seed")
+    assert sorted(table[["lr", "fold", "count"]].values.tolist()) == [[0.1, 0, 1], [0.1, 1, 1], [0.2, 0, 1]]
+    sweep(lambda lr, fold=1: make(lr, fold), {"lr": [0.2], "fold": [1]}, run_dir=tmp_path)  # another default
+    assert "fold=1,lr=0.2" in folders()

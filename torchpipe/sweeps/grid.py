@@ -1,6 +1,7 @@
 """The points of a sweep's grid, and the names that they have in folders and tables."""
 
 import hashlib
+import inspect
 import itertools
 import os
 import re
@@ -90,6 +91,20 @@ def _check_distinct(points: list[Point]) -> None:
 
 def labels_of(values: Mapping[str, Any]) -> dict[str, Any]:
     return redact_mapping({key: _label(value) for key, value in values.items()})
+
+
+def default_labels(signature: inspect.Signature) -> dict[str, Any]:
+    """The label that each key of a point has when it is left out. Data that is a default is not read."""
+    defaults = {name: each.default for name, each in signature.parameters.items() if each.default is not each.empty}
+    if defaults.setdefault("seed", 0) != 0:  # without the key, tp.seed and build would get different seeds
+        del defaults["seed"]
+    return labels_of({name: value for name, value in defaults.items() if _is_small(value)})
+
+
+def _is_small(value: Any) -> bool:
+    if isinstance(value, (tuple, list)):
+        return len(value) <= _LONGEST_LABEL and all(map(_is_small, value))
+    return isinstance(value, (type(None), int, float, str, os.PathLike, type)) or inspect.isroutine(value)
 
 
 def _label(value: Any) -> Any:

@@ -9,8 +9,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from torchpipe.data import torch_private
+from torchpipe.data.cursor import data_parts
+from torchpipe.data.dataset_tree import with_wrapped
 from torchpipe.distributed import ranks
 from torchpipe.loggers.base import Logger, flat_hparams
 from torchpipe.loop.loop import Loop
@@ -20,7 +24,7 @@ from torchpipe.report.outputs import GuardedLogger
 from torchpipe.state.rollback import Rollback
 from torchpipe.storage import manifest
 from torchpipe.storage.run_folder import RunDir
-from torchpipe.sweeps.grid import Point
+from torchpipe.sweeps.grid import Point, default_labels
 from torchpipe.utils import rng_state
 from torchpipe.utils.checksums import is_plain
 from torchpipe.utils.devices import named_roots
@@ -28,6 +32,7 @@ from torchpipe.utils.errors import CheckpointError, PipelineError
 from torchpipe.utils.modules import copy_of_weights, load_plain_weights
 from torchpipe.utils.optimizer_modes import in_eval_mode
 from torchpipe.utils.reprs import short_repr
+from torchpipe.utils.torch_private import non_persistent_buffers
 
 Build = Callable[..., Loop]
 
@@ -48,11 +53,15 @@ class Result(NamedTuple):
 
 @dataclasses.dataclass
 class Member:
-    """A point, its number in the grid, and its run folder if the sweep has one."""
+    """A point, its number in the grid, and its run folder if the sweep has one.
+
+    ``name`` is that folder's name if an earlier sweep has made it for the same arguments, under other keys.
+    """
 
     point: Point
     number: int = 0
     run_dir: RunDir | None = None
+    name: str | None = None
 
     def arguments(self, signature: inspect.Signature) -> dict[str, Any]:
         """The arguments for a ``build`` of this signature. Raises if they do not fit."""
@@ -114,8 +123,12 @@ class Member:
             self._use_folder(loop)
             loop.progress = False
             loop.hparams.update(flat_hparams(self.point.labels))
-            loop._settings.sweep = {"point": self.point.labels, "name": self.point.folder_name, "number": self.number}
+            place = {"point": self.point.labels, "name": self.name or self.point.folder_name, "number": self.number}
+            loop._settings.sweep = {**place, "defaults": default_labels(inspect.signature(build))}
             for epoch in loop._runner.epochs.values():
+                for part in (each for outer in data_parts(epoch.op.data) for each in with_wrapped(outer)):
+                    if isinstance(part, DataLoader):  # new workers draw a seed, and get a new copy of the dataset
+                        torch_private.stop_persistent_workers(part)
                 rollback.snapshot_state(epoch.cursor)
             yield loop
 
@@ -132,8 +145,8 @@ class Member:
 
     def _check_owns(self, loop: Loop) -> None:
         """A resume allows other hyperparameters, so it would take another seed's run for this one."""
-        owner = manifest.read_latest(loop.run_dir or "").get("sweep", {}).get("name", self.point.folder_name)
-        if owner != self.point.folder_name:
+        owner = manifest.read_latest(loop.run_dir or "").get("sweep", {}).get("name")
+        if owner not in (None, self.name or self.point.folder_name):
             raise UnfitBuild(
                 f"{loop.run_dir} holds the member {owner}, and not {self.point.folder_name}.",
                 "Give run_dir= to tp.sweep and not to the Loop, so that each member gets a folder of its own.",
@@ -154,21 +167,29 @@ def _final_weights(loop: Loop) -> dict[str, Any]:
 @contextlib.contextmanager
 def _refusing_trained_weights(loop: Loop) -> Iterator[None]:
     """Raise if a model is as an earlier member left it. One that ``build`` resets may be shared."""
-    modules = (epoch.op.module for epoch in loop._runner.epochs.values())
-    tensors = (each for module in modules for root in named_roots(module).values() for each in root.parameters())
-    before = {tensor: _first_values(tensor) for tensor in tensors if is_plain(tensor)}
-    if any(_trained.get(tensor) == values for tensor, values in before.items()):
-        raise UnfitBuild(
-            "build returns a model that an earlier member has trained, so this one would not start afresh.",
-            "Make the model and its optimizer inside build, or copy.deepcopy the model there.",
-        )
+    before = _first_values(loop)
+    for (_, name), (tensor, values) in before.items():
+        if _trained.get(tensor) == values:
+            raise UnfitBuild(
+                f"build returns a model that an earlier member has trained, so its {name!r} would not start afresh.",
+                "Make the model and its optimizer inside build, or copy.deepcopy the model there. "
+                "A frozen part that has batch norm can be shared in eval() mode.",
+            )
     try:
         yield
     finally:
-        for tensor, values in before.items():
-            if (after := _first_values(tensor)) != values:
-                _trained[tensor] = after
+        for key, (tensor, values) in _first_values(loop).items():
+            if key in before and values != before[key][1]:
+                _trained[tensor] = values
 
 
-def _first_values(tensor: Tensor) -> list[Any]:
-    return tensor.detach().flatten()[:64].tolist()
+def _first_values(loop: Loop) -> dict[tuple[int, str], tuple[Tensor, list[Any]]]:
+    """By layer and name, each parameter and buffer, with its first values. An unsaved buffer is only a cache."""
+    roots = (root for epoch in loop._runner.epochs.values() for root in named_roots(epoch.op.module).values())
+    return {
+        (id(layer), name): (tensor, tensor.detach().flatten()[:64].tolist())
+        for root in roots
+        for layer in root.modules()
+        for name, tensor in (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
+        if is_plain(tensor) and name not in non_persistent_buffers(layer)
+    }

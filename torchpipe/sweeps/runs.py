@@ -1,5 +1,6 @@
 """Runs: the Histories of a sweep, and what they say together."""
 
+import inspect
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self, overload
@@ -44,12 +45,16 @@ class Runs(Sequence[History]):
         A run that no sweep made has its ``hparams`` as its point.
         """
         runs = cls()
-        for path, record in manifest.runs_in(folder):
+        records = list(manifest.runs_in(folder))
+        keys = {key for _, record in records for key in record.get("sweep", {}).get("point", ())}
+        for path, record in records:
             if not manifest.has_ended(record):
                 runs._unfinished += 1
                 continue
             place = record.get("sweep", {"point": record["hparams"], "number": 0})
-            member = Member(Point(place["point"], place["point"]), place["number"])
+            left_out = keys - place["point"].keys()
+            labels = place["point"] | {key: it for key, it in place.get("defaults", {}).items() if key in left_out}
+            member = Member(Point(labels, labels), place["number"])
             runs._members.append((member, Result(History._load(path, record))))
         if not runs._members and not runs._unfinished:
             raise CheckpointError(f"{folder} holds no run folders.", "Name the folder that tp.sweep got as run_dir=.")
@@ -114,7 +119,8 @@ class Runs(Sequence[History]):
     def predict(self, data: Any, /, **point: Any) -> Any:
         """:func:`predict` with each member that matches ``point``, stacked along a new first axis.
 
-        Each model is built again, and gets the weights that its run ended with.
+        Each model is built again, and gets the weights that its run ended with. A keyword that is no key of the sweep,
+        such as ``batch_size=64``, goes to :func:`predict`.
 
         Without ``run_dir``, all members' weights stay in main memory for this. After :meth:`load` it is not available.
         """
@@ -123,6 +129,8 @@ class Runs(Sequence[History]):
                 "Loaded runs have no build function to make their models.",
                 "Call tp.sweep as before. It trains no member that has finished.",
             )
+        passed_on = inspect.signature(predict).parameters.keys() - {"module", "data", "stream", *self._keys()}
+        options = {key: point.pop(key) for key in passed_on & point.keys()}
         self._check_keys(point)
         wanted = labels_of(point).items()
         matching = [(member, result) for member, result in self._members if wanted <= member.point.labels.items()]
@@ -132,7 +140,7 @@ class Runs(Sequence[History]):
             }
             raise PipelineError(f"No member has {dict(wanted)}.", f"There are: {choices}.")
         modules = (member.trained_module(self._build, result.weights) for member, result in matching)
-        return default_collate([predict(module, data) for module in modules])
+        return default_collate([predict(module, data, **options) for module in modules])
 
     def _keys(self) -> list[str]:
         return list(dict.fromkeys(key for member, _ in self._members for key in member.point.labels))

@@ -1,5 +1,6 @@
 """``tp.sweep``: one run for each point of a grid."""
 
+import collections
 import contextlib
 import inspect
 import traceback
@@ -7,10 +8,11 @@ from typing import Any
 
 from torchpipe.distributed import ranks
 from torchpipe.report.sweep_progress import SweepProgress
+from torchpipe.storage import manifest
 from torchpipe.storage.files import PathLike
 from torchpipe.storage.remote import join, url_of
 from torchpipe.storage.run_folder import RunDir
-from torchpipe.sweeps.grid import Grid, points_of
+from torchpipe.sweeps.grid import Grid, Point, default_labels, points_of
 from torchpipe.sweeps.member import Build, Member, Result, UnfitBuild
 from torchpipe.sweeps.runs import Runs
 from torchpipe.sweeps.workers import Outcomes, in_workers
@@ -33,7 +35,8 @@ def sweep(
             key only if it takes it. An argument named ``run_dir`` gets the member's RunDir, or None.
         grid: A mapping from keys to lists of values, for all their combinations; or a list of points.
         run_dir: A folder or URL, in which each member gets a folder that is named by its point. The same call then
-            resumes the sweep, and a larger grid trains only what is new. A :class:`RunDir` passes its options on.
+            resumes the sweep, and a larger grid trains only what is new. A key at ``build``'s default is not new. A
+            :class:`RunDir` passes its options on.
         executor: A ``concurrent.futures.Executor``, or Dask's or submitit's, whose workers run the members.
         progress: Whether to show the sweep's progress. The members show none.
 
@@ -42,8 +45,9 @@ def sweep(
     a checksum. Each point joins its Loop's ``hparams``. A KeyboardInterrupt has ``runs`` too.
 
     Finished members are built and compared with their checkpoints, so an edited ``build`` never gets old results.
-    Members share caches and compiled kernels, and may share a Feed, whose position is put back. A model that an earlier
-    member trained is refused. Under ``torchrun``, all ranks run each member, and a failure ends the sweep.
+    Members share caches and compiled kernels, and may share a Feed, whose position is put back, or a DataLoader, whose
+    persistent workers restart. A model whose parameters or buffers an earlier member changed is refused. Under
+    ``torchrun``, all ranks run each member, and a failure ends the sweep.
 
     If a worker dies, Dask resumes its member elsewhere. Under submitit that member fails, and in a process pool all
     unfinished ones do: call again, with a new pool. Members in one process take turns, since threads share the random
@@ -66,13 +70,12 @@ def sweep(
     root = run_dir if run_dir is None or isinstance(run_dir, RunDir) else RunDir(run_dir)
     if root is not None and root.path.is_file():
         raise PipelineError(f"run_dir={str(root)!r} is a file. Name a folder.")
-    members = [
-        Member(point, number, root and _subfolder(root, point.folder_name))
-        for number, point in enumerate(points_of(grid))
-    ]
+    members = [Member(point, number) for number, point in enumerate(points_of(grid))]
     signature = inspect.signature(build)
     for member in members:
         member.arguments(signature)
+    if root is not None:
+        _give_folders(members, root, default_labels(signature))
 
     display = SweepProgress(len(members), is_shown=progress and ranks.rank() == 0)
     outcomes = (
@@ -106,10 +109,20 @@ def sweep(
     return finished()
 
 
-def _subfolder(root: RunDir, name: str) -> RunDir:
+def _give_folders(members: list[Member], root: RunDir, defaults: dict[str, Any]) -> None:
+    """A member without a folder of its own takes over one whose point differs only in keys at their defaults."""
+
+    def call(*labels: dict[str, Any]) -> str:
+        return Point({}, dict(collections.ChainMap(*labels, defaults))).folder_name
+
+    where, own = url_of(root) or root.path.absolute(), {member.point.folder_name for member in members}
+    places = {record["sweep"]["name"]: record["sweep"] for _, record in manifest.runs_in(where) if "sweep" in record}
+    free = {call(each["point"], each.get("defaults", {})): name for name, each in places.items() if name not in own}
     options = {key: getattr(root, key) for key in inspect.signature(RunDir).parameters if key != "path"}
     options["resume"] = True
-    return RunDir(join(url_of(root) or root.path.absolute(), name), **options)
+    for member in members:
+        member.name = None if member.point.folder_name in places else free.pop(call(member.point.labels), None)
+        member.run_dir = RunDir(join(where, member.name or member.point.folder_name), **options)
 
 
 def _here(build: Build, members: list[Member], display: SweepProgress) -> Outcomes:
