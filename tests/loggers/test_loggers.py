@@ -381,3 +381,37 @@ def test_all_ranks_fail_with_a_logger_and_the_repaired_script_runs(tmp_path, mon
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (tmp_path / "a file").touch()
     launches() if processes == 1 else tp.distributed.launch(launches, processes)
+
+
+def test_what_is_cleared_after_logging_arrives_as_it_was():
+    class Kept(tp.loggers.Logger):
+        def image(self, name, value, step, epoch):
+            kept.append(value[:, 0, 0].tolist())
+
+        def text(self, name, value, step, epoch):
+            kept.append(value)
+
+    def log(_):
+        figure.set_facecolor("red")
+        tp.context().log("figure", figure)
+        figure.set_facecolor("white")
+        tp.context().log("texts", texts := ["a"])
+        texts.clear()
+
+    figure, kept = pytest.importorskip("matplotlib.figure").Figure((1, 1), dpi=4), []
+    looped(log, epochs=1, loggers=[Kept()]).run()
+    assert kept == [[255, 0, 0], "a"] * 3
+
+
+def test_a_name_of_the_users_replaces_the_automatic_one_and_loads(tmp_path):
+    def log(_):
+        if tp.context().epoch:
+            tp.context().log("lr", 7.0)
+            tp.context().log("samples_per_second", 8.0)
+        tp.context().log("matrix", torch.eye(2))
+
+    for epochs in (2, 3):
+        history = looped(log, epochs=epochs, run_dir=tp.RunDir(tmp_path, resume=True, source=False)).run()
+        assert dict(tp.History.load(tmp_path)) == dict(history) and history["train/lr"] == [7.0] * 3 * (epochs - 1)
+    with pytest.raises(KeyError, match=r"history\.last\(.*train/matrix"):
+        history["train/matrix"]

@@ -77,12 +77,14 @@ class MetricsBuffer:
                 self.add(Record(f"{name}/{key}", item, kind, step, epoch), prefix, summary, writer)
             return
         else:
-            value = snapshot(value)
+            value = snapshot(list(value) if type(value) is list else value)
         kind = _kind_of(value) if kind is None else one_of("kind", kind, *KINDS)
         self._waiting.append((Record(name, value, kind, step, epoch), prefix, summary, writer))
         if writer is not None:
             self.writers_wait = True
-        if len(self._waiting) >= MAX_WAITING or self._waiting_bytes >= MAX_WAITING_BYTES:
+        # A figure or a PIL image was not copied, and its owner may clear it or draw on.
+        is_borrowed = kind in ("figure", "image") and value is record.value
+        if is_borrowed or len(self._waiting) >= MAX_WAITING or self._waiting_bytes >= MAX_WAITING_BYTES:
             self.flush()
 
     def flush(self) -> None:

@@ -1,11 +1,12 @@
 """The loggers that write to the local disk, and that every run folder has: TensorBoard, CSV and the run's status."""
 
+import collections
 import csv
 import functools
 import os
 import time
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,33 +19,43 @@ from torchpipe.loggers.base import Logger, Status
 from torchpipe.storage import manifest
 from torchpipe.storage.files import PathLike, Unwritten, csv_text, encodable
 from torchpipe.storage.layout import EVENT_FILE_TAG, METRICS, METRICS_COLUMNS
-from torchpipe.storage.log_files import Logs
+from torchpipe.storage.log_files import Logs, read_metrics
 from torchpipe.storage.remote import url_of
 from torchpipe.utils.errors import PipelineError, require
 
 _LARGEST_BIN = 1e19  # TensorBoard's usual bins end soon after, and leave out what is larger
 
 
-def run_folder_loggers(logs: Logs, directions: Callable[[], Mapping[str, str]]) -> list[Logger]:
-    """The loggers of a run folder. ``directions`` gives "min" or "max" for each logged name where that is known."""
+def run_folder_loggers(logs: Logs, recorder: Any) -> list[Logger]:
+    """The loggers of a run folder. ``recorder`` is the Recorder of the run's History."""
     events, table = TensorBoard(logs.folder), CSV(logs.folder / METRICS)
     events._unwritten = table._unwritten = logs.unwritten
-    return [events, table, RunStatus(logs.folder, directions)]
+    return [events, table, RunStatus(logs, recorder)]
 
 
 class RunStatus(Logger):
-    """Records in ``run.json`` how the run ended, and which metrics should rise or fall. A kill leaves "running"."""
+    """Records in ``run.json`` how the run ended, and which metrics should rise or fall. A kill leaves "running".
 
-    def __init__(self, folder: Path, directions: Callable[[], Mapping[str, str]]) -> None:
-        self._folder = folder
-        self._directions = directions
+    If the user logs under an automatic name, such as ``train/lr``, the automatic values end there. ``automatic rows``
+    then says how many of that name's first rows in ``metrics.csv`` are not the user's.
+    """
+
+    def __init__(self, logs: Logs, recorder: Any) -> None:
+        self._folder, self._unwritten = logs.folder, logs.unwritten
+        self._recorder = recorder
+        self._automatic_rows: dict[str, int] = {}
         self._written: Mapping[str, str] = {}
 
     def open(self, step: int) -> None:
         manifest.update(self._folder, status="running", reason=None)
 
     def flush(self) -> None:
-        if (directions := self._directions()) != self._written:
+        if (taken := self._recorder.taken_names()).keys() != self._automatic_rows.keys():
+            self._unwritten.flush()
+            rows = collections.Counter(name for name, *_ in read_metrics(self._folder))
+            self._automatic_rows = {name: max(0, rows[name] - count) for name, count in taken.items()}
+            manifest.update(self._folder, **{"automatic rows": self._automatic_rows})
+        if (directions := self._recorder.known_directions()) != self._written:
             manifest.update(self._folder, directions=directions)
             self._written = directions
 

@@ -210,7 +210,7 @@ class Loop:
             stack.enter_context(runner.outputs.opened(self._loggers, display, None))
         else:
             # The folder's loggers open last: from then on, the folder counts as holding a run.
-            own = run_folder_loggers(folder.logs, runner.recorder.known_directions)
+            own = run_folder_loggers(folder.logs, runner.recorder)
             loggers = [*self._loggers, *map(GuardedLogger, own)]
             changing = [folder.path / layout.MANIFEST]
             stack.enter_context(runner.outputs.opened(loggers, display, folder.logs.note, changing))

@@ -63,7 +63,7 @@ class Runner:
         run.files = RunFiles()
         self.probe = probe or Probe()
         self.recorder = Recorder(directions=run.directions)
-        self.outputs = Outputs(run)
+        self.outputs = Outputs(run, self.recorder.history)
         run.metrics_buffer.listeners += [self.recorder.record, self.outputs.record]
         rates = self.recorder.automatic()
         self.outputs.rates.listeners.append(rates.record)

@@ -71,10 +71,12 @@ class History(Mapping[str, list[float]]):
         by_name = collections.defaultdict(list)
         for row in read_metrics(run_dir):
             by_name[row[0]].append(row)
+        counts = counts if isinstance(counts := manifest.get("automatic rows"), dict) else {}
         for name, rows in by_name.items():
-            target = history._automatic() if _AUTOMATIC_NAME.fullmatch(name) else history
-            columns = dict(zip(("names", "epochs", "steps", "values"), zip(*rows)))
-            target._series[name] = {column: array(code, columns[column]) for column, code in _TYPES.items()}
+            first = counts.get(name, len(rows)) if _AUTOMATIC_NAME.fullmatch(name) else 0
+            for target, part in ((history._automatic(), rows[:first]), (history, rows[first:])):
+                if columns := dict(zip(("names", "epochs", "steps", "values"), zip(*part))):
+                    target._series[name] = {column: array(code, columns[column]) for column, code in _TYPES.items()}
         history.hparams = manifest["hparams"]
         history._note_folder(run_dir)
         directions = manifest.get("directions")
@@ -117,6 +119,8 @@ class History(Mapping[str, list[float]]):
 
     def _column(self, name: str, column: str) -> list[Any]:
         if name not in self._series:
+            if name in self._others or name in (self._unasked or ()):
+                raise KeyError(f"{name!r} has no list of numbers here. Its latest value is history.last({name!r}).")
             raise KeyError(f"No number was logged as {name!r}. There are: {', '.join(map(repr, self)) or 'none'}.")
         return self._series[name][column].tolist()
 
@@ -227,6 +231,10 @@ class Recorder:
     def known_directions(self) -> dict[str, Direction]:
         """Whether "min" or "max" is best, for each logged name for which that is known."""
         return {name: direction for name, direction in self.history._directions.items() if direction}
+
+    def taken_names(self) -> dict[str, int]:
+        """The number of values under each name that the user logs, and that would else be logged automatically."""
+        return {name: length for name, length in self.lengths().items() if _AUTOMATIC_NAME.fullmatch(name)}
 
     def load_directions(self, directions: Mapping[str, Direction]) -> None:
         self.history._directions = dict(directions)

@@ -56,6 +56,8 @@ class NotebookDisplay(Display):
     def record(self, record: Record) -> None:
         super().record(record)
         self._drawn = False
+        if record.kind == "figure":  # its owner may clear it before the next drawing
+            self._draw_cards()
 
     def begin_pass(self, context: Context, total: int | None) -> None:
         super().begin_pass(context, total)

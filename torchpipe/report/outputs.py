@@ -85,8 +85,9 @@ class Outputs:
         rates: Buffers the learning rates, so that a tensor learning rate causes no device sync per step.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, history: History) -> None:
         self._run = run
+        self._history = history
         self.progress = Display(run)
         self.is_interrupted = False
         self.rates = MetricsBuffer(warns=False)
@@ -209,6 +210,8 @@ class Outputs:
 
     def _log_automatic(self, scope: Scope, name: str, value: Any) -> None:
         """Log a number that no Log operator asked for. It goes to the loggers, but not to the History."""
+        if f"{scope.name}/{name}" in self._history._series:  # the user logs under this name
+            return
         for logger in self._loggers:
             logger.record(Record(f"{scope.name}/{name}", value, "scalar", self._run.axis, self._run.epoch))
 
