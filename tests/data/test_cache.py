@@ -300,3 +300,38 @@ def test_a_new_cache_key_rebuilds(tmp_path, monkeypatch):
     assert [read("a", 1), read("b", 1), read("b", 2)] == [[["a"]], [["a"]], [["b"]]]
     with pytest.raises(tp.PipelineError, match="cache_key"):
         tp.Feed([0], 1, cache_key=1)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "import own.deep.text\ndef f(v): return own.deep.text.clean(v)",
+        "def f(v):\n    from own.deep.text import clean\n    return clean(v)",
+        "def f(v):\n    import own.deep.text as t\n    return t.clean(v)",
+        "def make():\n    from own.deep import text\n    return lambda v: text.clean(v)\nf = make()",
+        "from own.relative import f",
+        "def f(v):\n    if v < 0:\n        import own.broken, no_such_package, this\n    import own.relative\n"
+        "    return own.relative.f(v)",
+    ],
+)
+def test_a_cache_follows_a_helper_however_it_is_imported(script, tmp_path, monkeypatch):
+    def forget():
+        for name in [name for name in sys.modules if name.partition(".")[0] == "own"]:
+            del sys.modules[name]
+
+    def cached(factor, unused):
+        (tmp_path / "own/deep/text.py").write_text(f"def clean(v): return v * {factor}\ndef other(): return {unused}")
+        exec(script, variables := {"__name__": "script"})
+        try:
+            batch = tp.Feed([1, 2], 2, transform=variables["f"], cache=tmp_path / "cache").peek()
+        finally:
+            forget()
+        return batch.tolist(), [path.stat().st_ino for path in (tmp_path / "cache").iterdir()]
+
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "own/deep").mkdir(parents=True)
+    (tmp_path / "own/broken.py").write_text("raise SystemExit")
+    (tmp_path / "own/relative.py").write_text("def f(v):\n    from .deep import text\n    return text.clean(v)")
+    assert cached(2, 0) == cached(2, 1)
+    assert cached(3, 1)[0] == [3, 6] and "this" not in sys.modules

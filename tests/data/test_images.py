@@ -221,3 +221,15 @@ def test_a_format_that_pillow_lacks_is_not_called_damaged(tmp_path):
         with pytest.raises(OSError, match=f"format {kind}") as caught:
             tp.data.Images([tmp_path / name])[0]
         assert "is damaged" not in str(caught.value)
+
+
+@pytest.mark.parametrize("where", ["transform", "batch_transform"])
+@pytest.mark.parametrize("kind", ["file", "array", "label"])
+def test_torchvision_moves_a_mask_with_its_image_and_no_other_target(where, kind, tmp_path):
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    target = {"file": saved(tmp_path / "mask.png", GREY), "array": GREY, "label": GREY[:2]}[kind]
+    images = Images([saved(tmp_path / "photo.png", COLOUR)], [target])
+    flip = v2.RandomHorizontalFlip(1.0)
+    image, moved = tp.Feed(images, 1, preload=where != "transform", **{where: lambda data: flip(data)}).peek()
+    assert image[0, 0].tolist() == GREY[:, ::-1].tolist() and type(moved) is torch.Tensor
+    assert moved[0].tolist() == (target if kind == "label" else GREY[:, ::-1]).tolist()

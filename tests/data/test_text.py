@@ -232,3 +232,41 @@ X = torch.arange(4)
 def test_mistakes_name_the_repair(build, message):
     with pytest.raises(tp.PipelineError, match=message):
         build()
+
+
+class Keyed:
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, key):
+        return repr(key)
+
+
+@pytest.mark.parametrize("keys", [[(1, 224), (0, 96), (2, 96)], ["b", "a", "c"], [-1, 70, 0]])
+def test_a_dataset_gets_any_keys_from_a_sampler_without_a_length(keys):
+    class Unsized:
+        def __iter__(self):
+            return iter(keys)
+
+    expected = list(DataLoader(Keyed(), 2, sampler=Unsized()))
+    assert list(tp.Feed(Keyed(), batch_sampler=[keys[:2], keys[2:]])) == expected
+    feed, fresh = (tp.Feed(Keyed(), 2, sampler=Unsized()) for _ in range(2))
+    first = take(feed, 1)
+    fresh.load_state_dict(feed.state_dict())
+    assert first + list(fresh) == expected
+    seen = []
+    note = tp.Step(forward=lambda module, batch: seen.append((batch, tp.context().indices is None)))
+    tp.Loop(tp.Epoch(note, torch.nn.Identity(), tp.Feed(Keyed(), 2, sampler=Unsized())), epochs=2, progress=False).run()
+    assert seen == [(batch, not isinstance(keys[0], int)) for batch in expected] * 2
+
+
+def test_rows_count_from_the_end_too_and_other_keys_or_no_end_are_refused():
+    class Forever:
+        def __iter__(self):
+            return itertools.repeat(0)
+
+    assert take(tp.Feed((torch.arange(4),), 2, sampler=[-1, 0])) == [([3, 0],)]
+    with pytest.raises(tp.PipelineError, match="without preload="):
+        take(tp.Feed(Keyed(), 2, sampler=["a"], preload=True))
+    with pytest.raises(tp.PipelineError, match="batches="):
+        take(tp.Feed(Keyed(), 2, sampler=Forever()))

@@ -125,3 +125,64 @@ def test_an_idx_file_is_unpacked_no_further_than_its_header_and_the_limit_allow(
         (tmp_path / "bomb.gz").write_bytes(gzip.compress(b"\0\0\x08\x01" + rows.to_bytes(4)) + zeros)
         with pytest.raises(ValueError, match=message):
             read_idx(tmp_path / "bomb")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "widened"),
+    [
+        (torch.uint8, -100, torch.int64),
+        (torch.uint16, -100, torch.int64),
+        (torch.bool, -100, torch.int64),
+        (torch.int32, 0.5, torch.float32),
+        (torch.uint8, 255, torch.uint8),
+        (torch.int8, -100.0, torch.int8),
+    ],
+)
+def test_padding_keeps_its_value(dtype, value, widened):
+    rows = [torch.ones(length, dtype=dtype) for length in (2, 1)]
+    predicted = tp.predict(torch.nn.Identity(), [row[None] for row in rows], pad=value)
+    for padded in (pad_collate(rows, value), predicted):
+        assert padded.tolist() == [[1, 1], [1, value]] and padded.dtype == widened
+    assert pad_collate([rows[1], [300, 2]]).tolist() == [[1, 0], [300, 2]]
+
+
+def test_a_frame_of_any_dtypes_splits_and_the_repair_batches_it():
+    frame = pd.DataFrame({"x": [0.0, 1, 2, 3], "c": pd.Categorical(list("abab"))}, index=[7, 5, 3, 1])
+    for part, rows in zip(split(frame, [3, 1]), split(range(4), [3, 1]), strict=True):
+        pd.testing.assert_frame_equal(part, frame.iloc[rows])
+    with pytest.raises(tp.PipelineError, match=r'get_dummies\(frame\).astype\("float32"\)'):
+        tp.Feed(frame, 2)
+    assert tp.Feed(pd.get_dummies(frame).astype("float32"), 2).peek().tolist() == [[0, 1, 0], [1, 0, 1]]
+
+
+def test_windows_over_a_stream_name_a_repair_that_works():
+    rows = tp.data.pack([torch.arange(6)], 3)
+    with pytest.raises(tp.PipelineError, match=r"Windows\(list\(source\)"):
+        Windows(rows, 2)
+    assert take(Windows(list(rows), 2)) == [[0, 1], [1, 2], [3, 4], [4, 5]]
+
+
+@pytest.mark.parametrize(
+    ("is_stream", "options"), [(False, {"threads": 2}), (True, {"threads": 2}), (True, {"workers": 1})]
+)
+def test_a_flip_in_threads_or_workers_knows_its_pass(is_stream, options):
+    def samples():
+        yield from images
+
+    images, seen = torch.rand(4, 3, 2, 2), {True: [], False: []}
+    feed = tp.Feed(samples if is_stream else images, 1, transform=RandomFlip(1.0), **options)
+    note = tp.Step() ** (lambda _: seen[tp.context().training].append(tp.context().sample))
+    epochs = [tp.Epoch(note, torch.nn.Identity(), feed, train=train) for train in (True, False)]
+    tp.Loop(*epochs, epochs=1, progress=False).run()
+    assert torch.equal(torch.cat(seen[True]), images.flip(-1)) and torch.equal(torch.cat(seen[False]), images)
+
+
+def test_a_streamed_prediction_flips_nothing():
+    feed = tp.Feed(images := torch.rand(4, 3, 2, 2), 2, batch_transform=RandomFlip(1.0))
+    assert torch.equal(torch.cat(list(tp.predict(torch.nn.Identity(), feed, stream=True))), images)
+
+
+def test_a_flip_of_one_sample_takes_all_channels_and_the_mask_along():
+    masks = torch.arange(2).expand(40, 2, 2)
+    images, moved = tp.Feed((masks[:, None].expand(40, 3, 2, 2), masks), 40, transform=RandomFlip(), seed=0).peek()
+    assert (images == moved[:, None]).all() and 0 < moved[:, 0, 0].sum() < 40

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipe.core.context import current
 from torchpipe.core.operation import Operation
+from torchpipe.data.fetcher import is_evaluating, loading
+from torchpipe.data.seeding import rng
 from torchpipe.utils import nested
 from torchpipe.utils.errors import PipelineError
 
@@ -16,7 +17,8 @@ class RandomFlip(Operation):
     """Mirror each image of a batch with probability ``p``, and its masks with it.
 
     The images are the batch's first tensor of three or more dimensions. Any other such tensor with the same height
-    and width is a mask. Boxes and points are not moved. In an evaluation pass it does nothing.
+    and width is a mask. Boxes and points are not moved. In an evaluation pass it does nothing. As a Feed's
+    ``transform`` it mirrors the one sample that it gets, with all its channels or frames.
 
     Args:
         p: The probability, for each image on its own.
@@ -29,16 +31,17 @@ class RandomFlip(Operation):
         self.p, self.vertical = p, vertical
 
     def forward(self, data: Any) -> Any:
-        context = current.get()
-        if context is not None and context.module is not None and not context.training:
+        if is_evaluating():
             return data
+        is_sample = (inside := loading.get()) is not None and inside[1] == "sample"
         images = next((tensor for tensor in nested.tensors(data) if tensor.ndim >= 3), None)
         if images is None:
             raise PipelineError("RandomFlip needs a batch of images: a tensor of shape (batch, ..., height, width).")
-        chosen = torch.rand(len(images), device=images.device) < self.p
+        chosen = (torch.tensor(rng().random()) if is_sample else torch.rand(len(images), device=images.device)) < self.p
 
         def flip(tensor: Tensor) -> Tensor:
-            if tensor.ndim < 3 or len(tensor) != len(images) or tensor.shape[-2:] != images.shape[-2:]:
+            is_image = is_sample or (tensor.ndim >= 3 and len(tensor) == len(images))
+            if not is_image or tensor.shape[-2:] != images.shape[-2:]:
                 return tensor
             # Indexing with the mask instead would make the host wait for the device.
             mask = chosen.to(tensor.device).view(-1, *[1] * (tensor.ndim - 1))

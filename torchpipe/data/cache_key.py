@@ -193,7 +193,7 @@ class _HashWalk:
             )
         elif is_function:
             yield value.__code__
-            yield from introspection.named_globals(value)
+            yield from introspection.named_globals(value, load=self._files)
         elif isinstance(value, type):
             yield from value.__bases__
             for name, member in vars(value).items():

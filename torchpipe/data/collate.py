@@ -64,6 +64,7 @@ def pad_collate(samples: Sequence[Any], value: float | Mapping[str, float] = 0, 
     Args:
         samples: Tensors, arrays or lists of numbers, or tuples or mappings of them.
         value: What to pad with. A mapping gives it by key, such as ``{"labels": -100}``; other keys get 0.
+            A field whose dtype cannot hold it, as uint8 cannot hold -100, becomes int64, or float32 for a fraction.
         lengths: Return ``(batch, lengths)``, with each sample's length in its first padded field. The lengths stay
             on the CPU when the batch moves, since ``pack_padded_sequence`` takes them there.
     """
@@ -77,8 +78,10 @@ def pad_collate(samples: Sequence[Any], value: float | Mapping[str, float] = 0, 
         fill = value.get(key, 0) if isinstance(value, Mapping) else value
         # An empty list has no dtype of its own.
         kinds = [tensor.dtype for tensor in tensors if tensor.numel()] or [tensors[0].dtype]
-        dtype = next((kind for kind in kinds if kind.is_floating_point), kinds[0])
-        padded = tensors[0].new_full((len(tensors), *shape), fill, dtype=dtype)
+        dtype = next(
+            (kind for kind in kinds if kind.is_floating_point), kinds[0] if len({*kinds}) == 1 else torch.int64
+        )
+        padded = tensors[0].new_full((len(tensors), *shape), fill, dtype=nested.dtype_holding(fill, dtype))
         for row, tensor in zip(padded, tensors):
             row[tuple(map(slice, tensor.shape))] = tensor
         return padded

@@ -56,7 +56,8 @@ class Feed:
         transform: A function of one sample. Its result is what ``preload`` and ``cache`` keep.
         batch_transform: A function of one batch. It runs in the calling thread, on ``device``, and is never cached.
         collate: A function from a list of samples to a batch. The default stacks them field by field.
-        sampler: The indices to read: a torch Sampler, or any iterable with a length.
+        sampler: The indices to read: a torch Sampler, or any iterable that ends and can be read again. A Dataset's
+            keys may be of any kind, unless it is preloaded or cached.
         workers: Processes that load, transform and collate. They are kept between passes.
         threads: Threads that do the same, for work that releases the GIL, such as decoding images. Random transforms
             must then draw from :func:`torchpipe.rng`. With ``workers``, each worker has this many.
@@ -129,10 +130,12 @@ class Feed:
     - It is rebuilt after a change in: the source's items and attributes; your own Dataset's and transform's code, with
       the functions, closures, defaults, globals and package versions that it names; ``cache_key``; or the size or time
       of a file that the source names or Python opens while loading. Without a key or known files, all files under the
-      source's folders count. A new version of torchpipe rebuilds nothing.
+      source's folders count. A new version of torchpipe rebuilds nothing. Your own modules that the code imports as it
+      runs count too, and are imported for that before the first sample.
     - It misses a file that C code finds elsewhere, a file rewritten with the same size and time, an environment
-      variable, a generator's seed, and a package edited without a new version. A source that cannot be pickled, or that
-      connects to a server, is refused without ``cache_key``.
+      variable, a generator's seed, a package edited without a new version or imported only inside a function, and code
+      that is reached by ``getattr``, ``importlib`` or a module in an attribute. A source that cannot be pickled, or
+      that connects to a server, is refused without ``cache_key``.
     - To see what is read, a build wraps ``open``, ``os.listdir``, ``os.scandir`` and ``socket.connect`` while it runs.
     - Feeds can share a folder. A new transform of the same name replaces its file, and a killed build's remains are
       removed. Files of sources that are no longer used stay until you delete them.
@@ -181,14 +184,14 @@ class Feed:
         transform: Callable[[Any], Any] | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
-        sampler: Iterable[int] | None = None,
+        sampler: Iterable[Any] | None = None,
         workers: int = 0,
         threads: int = 0,
         prefetch: int = 2,
         preload: bool = False,
         cache: PathLike | None = None,
         sharded: bool = False,
-        batch_sampler: Iterable[Iterable[int]] | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
         buffer: int | None = None,
         seek: Literal["auto", "replay", "stateless"] = "auto",
         cache_key: str | int | None = None,

@@ -1,12 +1,15 @@
 """Fetching one batch: load, transform and collate. This is all that runs in a Feed's workers and threads."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from torch.utils.data import Subset
 
+from torchpipe.core.context import current
 from torchpipe.data import held_state, hugging_face
 from torchpipe.data.collate import collate, collate_columns, copied
 from torchpipe.data.dataset_tree import call_set_epoch, with_wrapped
@@ -26,6 +29,28 @@ class FetchJob(NamedTuple):
     position: int  # of the first sample in the pass
     key: int  # the seed key of the pass
     epoch: int  # for set_epoch in a worker; -1 for no call
+    evaluates: bool  # threads and workers cannot see which pass is running
+
+
+loading: ContextVar[tuple[FetchJob, str] | None] = ContextVar("torchpipe_loading", default=None)
+"""While a Fetcher runs the user's code: the job, and whether that code gets a "sample" or the "batch"."""
+
+
+@contextlib.contextmanager
+def _loading(job: FetchJob, what: str) -> Iterator[None]:
+    token = loading.set((job, what))
+    try:
+        yield
+    finally:
+        loading.reset(token)
+
+
+def is_evaluating() -> bool:
+    """Whether the calling code runs for an evaluation pass, be it in a Feed's thread or worker."""
+    if (inside := loading.get()) is not None:
+        return inside[0].evaluates
+    context = current.get()
+    return context is not None and context.module is not None and not context.training
 
 
 class Fetcher:
@@ -157,13 +182,14 @@ class Fetcher:
         loaded = job.items if rows is None else self._in_bulk(rows, rngs)
         if loaded is not None and self.transform is None:
             return list(loaded)
-        if threaded or self._draws or rows is None:
-            return self._seeded(job, rows, loaded, rngs)
-        if self.may_draw and self._samples_without_draw < _PROBED_SAMPLES:
-            return self._seeded(job, rows, loaded, rngs, probing=True)
-        samples = self._unseeded(rows, loaded)
-        # The samples are loaded again too, since the transform may have changed them in place.
-        return self._seeded(job, rows, None, rngs) if samples is None else samples
+        with _loading(job, "sample"):
+            if threaded or self._draws or rows is None:
+                return self._seeded(job, rows, loaded, rngs)
+            if self.may_draw and self._samples_without_draw < _PROBED_SAMPLES:
+                return self._seeded(job, rows, loaded, rngs, probing=True)
+            samples = self._unseeded(rows, loaded)
+            # The samples are loaded again too, since the transform may have changed them in place.
+            return self._seeded(job, rows, None, rngs) if samples is None else samples
 
     def _in_bulk(self, rows: list[int], rngs: StateGroup) -> list[Any] | None:
         """Load with ``__getitems__``. None if there is none, or it draws random numbers or gives no list of samples."""
@@ -232,7 +258,7 @@ class Fetcher:
     def _collated(self, job: FetchJob, samples: list[Any], threaded: bool) -> Batch:
         if self.collate is None:
             return collate(samples), len(samples)
-        with seed_scope(NO_RNGS if threaded else GLOBAL_RNGS) as seed:
+        with seed_scope(NO_RNGS if threaded else GLOBAL_RNGS) as seed, _loading(job, "batch"):
             seed(derive_key(job.key, COLLATE_KEYS), job.position)
             if not threaded:
                 reseed_each(self._own_rngs.members, derive_key(job.key, COLLATE_KEYS, job.position))

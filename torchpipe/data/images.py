@@ -1,6 +1,8 @@
 """Datasets of image files. They need Pillow."""
 
 import collections
+import functools
+import importlib
 import io
 import os
 import re
@@ -13,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from torchpipe.data.collate import UnevenSamples, collate, to_tensor
+from torchpipe.data.collate import UnevenSamples, collate, fits_tensor, to_tensor
 from torchpipe.data.image_formats import (
     can_open,
     other_image_suffixes,
@@ -24,6 +26,7 @@ from torchpipe.data.image_formats import (
 )
 from torchpipe.data.table import Rows, is_array
 from torchpipe.storage.files import PathLike
+from torchpipe.utils import nested
 from torchpipe.utils.errors import PipelineError, one_of, whole_number
 
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
@@ -46,6 +49,9 @@ class Images(Dataset[Any]):
         size: Resize to this square or ``(height, width)``: images bilinearly, and masks to the nearest pixel.
         dtype: ``torch.uint8``, or ``torch.float32`` for values from 0 to 1 that keep all bits of 16-bit images.
         skip_unreadable: Leave out the files that Pillow cannot open, with their targets. Otherwise they are an error.
+
+    If torchvision is installed, a sample's mask is its ``tv_tensors.Mask``, which ``transforms.v2`` move with the
+    image. So are the masks that ``batch_transform`` gets. A finished batch has plain tensors.
 
     Greyscale, palette and CMYK become RGB, alpha is dropped, 16 bits are scaled to 8, and EXIF rotation is applied. As
     float32, a floating image keeps its values. A 16-bit or floating image that would keep at most 32 grey levels as
@@ -100,7 +106,7 @@ class Images(Dataset[Any]):
         image, target = self._read(index)
         pixels = self._empty(3, image.height, image.width)
         _write_planes(image, pixels)
-        return torch.from_numpy(pixels) if self.targets is None else (torch.from_numpy(pixels), target)
+        return torch.from_numpy(pixels) if self.targets is None else with_masks((torch.from_numpy(pixels), target))
 
     def _empty(self, *shape: int) -> NDArray[Any]:
         return np.empty(shape, np.uint8 if self.dtype == torch.uint8 else np.float32)
@@ -143,6 +149,30 @@ class Images(Dataset[Any]):
             if is_mask_file or (is_array(target) and tuple(np.shape(target)[-2:]) == shape):  # type: ignore[arg-type]
                 target = _nearest(target, self.size)
         return image, target
+
+
+def with_masks(data: Any) -> Any:
+    """An ``(image, target)``, or a batch of them, in which a target of the image's height and width is a Mask."""
+    if type(data) is not tuple or len(data) != 2:
+        return data
+    image, target = data
+    shape = getattr(image, "shape", ())
+    is_numeric = isinstance(target, torch.Tensor) or (isinstance(target, np.ndarray) and fits_tensor(target.dtype))
+    if not (is_numeric and target.ndim >= len(shape) - 1 >= 2 and target.shape[-2:] == shape[-2:]):
+        return data
+    return image, (target if isinstance(target, torch.Tensor) else to_tensor(target)).clone().as_subclass(_mask_class())
+
+
+def without_masks(data: Any) -> Any:
+    return nested.map_tensors(lambda t: t.as_subclass(torch.Tensor) if type(t).__name__ == "Mask" else t, data)
+
+
+@functools.cache
+def _mask_class() -> Any:
+    try:
+        return importlib.import_module("torchvision.tv_tensors").Mask
+    except Exception:  # missing, or built for another torch
+        return torch.Tensor
 
 
 class ImageFolder(Images):

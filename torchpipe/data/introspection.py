@@ -7,6 +7,7 @@ Three walks use this. ``cache_key`` hashes every byte and all code, the same in 
 import contextlib
 import dis
 import functools
+import importlib.util
 import inspect
 import itertools
 import sys
@@ -16,7 +17,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchpipe.utils.user_code import is_users_module
+from torchpipe.utils import rng_state
+from torchpipe.utils.user_code import is_users_file, is_users_module
 
 _CHUNK_BYTES = 1 << 24
 
@@ -60,19 +62,62 @@ def closure_values(function: types.FunctionType) -> Iterator[Any]:
             yield cell.cell_contents
 
 
-def named_globals(function: types.FunctionType) -> Iterator[Any]:
-    """Yield the globals that a function names, and the attributes that it names in the user's own modules."""
-    names = sorted(_names(function.__code__))
-    for name in names:
-        if name in function.__globals__:
-            yield (found := function.__globals__[name])
-            if isinstance(found, types.ModuleType) and not is_installed(found.__name__):
-                yield from (vars(found)[inner] for inner in names if inner in vars(found))
+def named_globals(function: types.FunctionType, *, load: bool = False) -> Iterator[Any]:
+    """Yield the globals that a function names, and what it names in the user's own modules, to any depth.
+
+    Those are also the modules in its closure, and those that it imports as it runs. ``load`` imports these now.
+    """
+    codes = list(_with_inner(function.__code__))
+    names, seen = sorted({name for code in codes for name in code.co_names}), set()
+
+    def inside(module: Any) -> Iterator[Any]:
+        if isinstance(module, types.ModuleType) and module not in seen and not is_installed(module.__name__):
+            seen.add(module)
+            yield from named_in(vars(module))
+
+    def named_in(variables: dict[str, Any]) -> Iterator[Any]:
+        for value in [variables[name] for name in names if name in variables]:
+            yield value
+            yield from inside(value)
+
+    statements = [statement for code in codes for statement in _imports(code)]
+    imported = [module for statement in statements for module in _users_modules(function, *statement, load)]
+    yield from named_in(function.__globals__)
+    for value in (*closure_values(function), *(function.__defaults__ or ()), *imported):
+        yield from inside(value)
 
 
-def _names(code: types.CodeType) -> set[str]:
-    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return set(code.co_names).union(*inner)
+def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _with_inner(constant)
+
+
+@functools.lru_cache(1024)
+def _imports(code: types.CodeType) -> list[tuple[str, Any]]:
+    """For each import statement: the module, with a relative one's dots, and the names that it takes from it."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    triples = (each for each in zip(steps, steps[1:], steps[2:]) if each[2].opname == "IMPORT_NAME")
+    return [("." * level.argval + module.argval, taken.argval) for level, taken, module in triples]
+
+
+def _users_modules(function: types.FunctionType, name: str, taken: Any, load: bool) -> list[Any]:
+    """The package and the module of an import statement. An installed package is never imported for this."""
+    with contextlib.suppress(Exception, SystemExit):  # the statement may lie in a branch that never runs
+        name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
+        package = name.partition(".")[0]
+        if package not in sys.modules:
+            spec: Any = importlib.util.find_spec(package) if load else None
+            if spec is None or not is_users_file(spec.origin or next(iter(spec.submodule_search_locations))):
+                return []
+        elif is_installed(package):
+            return []
+        if load:
+            with rng_state.preserved():
+                __import__(name, fromlist=taken)
+        return [sys.modules[package], sys.modules[name]]
+    return []
 
 
 def is_installed(module: str) -> bool:

@@ -19,8 +19,9 @@ from torchpipe.data.cache import CacheInputs
 from torchpipe.data.data_checksum import DataChecksum
 from torchpipe.data.dataset_tree import with_wrapped
 from torchpipe.data.executors import FetchExecutor, ThreadExecutor
-from torchpipe.data.fetcher import Batch, Fetcher, FetchJob
+from torchpipe.data.fetcher import Batch, Fetcher, FetchJob, is_evaluating
 from torchpipe.data.hugging_face import is_split_by_node
+from torchpipe.data.images import Images, with_masks, without_masks
 from torchpipe.data.peekable import Peekable
 from torchpipe.data.table import Table, as_table, is_indexed
 from torchpipe.data.transfer import Transfer
@@ -110,6 +111,12 @@ class Settings:
 
     def draw_seed(self) -> int:
         return seeding.draw_seed() if self.seed is None else self.seed
+
+    def transform_batch(self, batch: Any) -> Any:
+        assert self.batch_transform is not None
+        if any(isinstance(part, Images) for part in with_wrapped(self.source)):
+            return without_masks(self.batch_transform(with_masks(batch)))
+        return self.batch_transform(batch)
 
     def loading_objects(self) -> dict[str, Any]:
         """The user's objects whose state may change when a batch of samples is fetched."""
@@ -205,8 +212,8 @@ class Settings:
         kind, encode = (Fetcher, store.encode_or_keep) if paths is None else (_FileRecordingFetcher, store.encode)
         fetcher = kind(self.source, self.transform, functools.partial(_encode_each, encode), self.threads)
         # The seed key is fixed, so that the stored samples serve every seed and a resumed run.
-        starts = range(0, count, _SAMPLES_PER_JOB)
-        jobs = (FetchJob(np.arange(start, min(start + _SAMPLES_PER_JOB, count)), start, 0, -1) for start in starts)
+        rows, starts = np.arange(count), range(0, count, _SAMPLES_PER_JOB)
+        jobs = (FetchJob(rows[start : start + _SAMPLES_PER_JOB], start, 0, -1, is_evaluating()) for start in starts)
         label = "preloading" if self.cache is None else "caching"
         disable = ranks.rank() > 0 or None  # None shows the bar only in a terminal
         self.executor.close()  # its workers hold another fetcher

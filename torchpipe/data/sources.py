@@ -132,11 +132,10 @@ def check_options(settings: Settings) -> None:
                 refuse(["batch_sampler"], "is read in each pass. Give a list of lists of indices, or a Sampler.")
         elif settings.sampler is not None:
             refuse(["shuffle"], "cannot go with sampler=, which sets the order itself. Leave out one of them.")
-            if length_of(settings.sampler) is None:
-                refuse(
-                    ["sampler"],
-                    "needs a length. For endless training give the Epoch batches=, which restarts the data.",
-                )
+            if length_of(sampler := settings.sampler) is None and (
+                not isinstance(sampler, Iterable) or isinstance(sampler, Iterator)
+            ):
+                refuse(["sampler"], "is read in each pass. Give a list of indices, or a Sampler of any length.")
     has_indices = is_indexed(source) if settings.holds_samples else isinstance(source, (Sequence, Mapping))
     if settings.seek != "auto" and has_indices:
         refuse(["seek"], "is for a stream or a function. Leave it out, or in a mapping give it to that member's Feed.")

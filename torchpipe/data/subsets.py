@@ -27,7 +27,8 @@ def split(source: Any, sizes: Sequence[float], *, seed: int = 0) -> tuple[Any, .
     """
     if not (is_table(source) or is_indexed(source)):
         raise PipelineError(f"split needs a source with a length and indices, not a {type(source).__name__}.")
-    total = len(Table(source) if is_table(source) else source)
+    # Only the lengths matter here, so a DataFrame's columns need no dtype in common.
+    total = len(Table(map_columns(_row_numbers, source)) if is_table(source) else source)
     generator = torch.Generator().manual_seed(derive_key(whole_number("seed", seed, 0), 0))
     order = torch.randperm(total, generator=generator, device="cpu").numpy()
     ends = list(itertools.accumulate(_counts(sizes, total)))
@@ -36,6 +37,10 @@ def split(source: Any, sizes: Sequence[float], *, seed: int = 0) -> tuple[Any, .
     if is_table(source):
         return tuple(map_columns(lambda column, rows=rows: _rows(column, rows), source) for rows in parts)  # type: ignore[misc]
     return tuple(_rows(source, rows) for rows in parts)
+
+
+def _row_numbers(column: Any) -> Any:
+    return np.arange(column.shape[0] if is_array(column) else len(column))
 
 
 def _counts(sizes: Any, total: int) -> list[int]:

@@ -215,8 +215,9 @@ def _as_column(column: Any) -> Any:
         array = column.to_numpy()
         if array.ndim > 1 and array.dtype.kind == "O":
             raise PipelineError(
-                "This DataFrame's columns have no numeric dtype in common. Convert them with astype, "
-                "or write dict(frame) for batches that map each name to its column."
+                "This DataFrame's columns have no numeric dtype in common.",
+                'Write pandas.get_dummies(frame).astype("float32") before you split it, to one-hot encode categories '
+                "and strings. Or write dict(frame), whose batches map each name to its column, with strings in lists.",
             )
         return array
     if isinstance(column, (list, range)):

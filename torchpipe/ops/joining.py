@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchpipe.utils.batches import holds_samples
 from torchpipe.utils.errors import PipelineError
-from torchpipe.utils.nested import rebuild
+from torchpipe.utils.nested import dtype_holding, rebuild
 
 Padding = Callable[[Tensor], float]
 """Gives the value to pad a tensor with."""
@@ -82,7 +82,8 @@ def _joined_tensors(parts: list[Tensor], sizes: list[int | None], padding: Paddi
         return torch.cat([part.movedim(0, dim) for part in parts], dim)
     if padding is None or len(set(map(len, shapes))) > 1:
         raise _ragged(shapes)
-    whole = parts[0].new_full((sum(map(len, parts)), *map(max, zip(*shapes))), padding(parts[0]))
+    shape, fill = (sum(map(len, parts)), *map(max, zip(*shapes))), padding(parts[0])
+    whole = parts[0].new_full(shape, fill, dtype=dtype_holding(fill, parts[0].dtype))
     for rows, part in zip(whole.split(list(map(len, parts))), parts):
         rows[tuple(map(slice, part.shape))] = part
     return whole.movedim(0, dim)

@@ -130,10 +130,13 @@ def _stream_outputs(calls: DirectCalls, module: nn.Module, cursor: Cursor) -> Ge
     mesh = mesh_for(list(named_roots(module).values())) if ranks.world_size() > 1 else None
     cursor.join(mesh)
     needs_all_ranks = mesh is not None and has_collectives_in_forward(module)
+    calls.scope.module = module
     try:
-        batches = cursor.open()
+        with calls.scope.entered():
+            batches = cursor.open()
         while True:
-            own = [batch for batch, _ in itertools.islice(batches, 1)]
+            with calls.scope.entered():  # so that the data's transforms see an evaluation
+                own = [batch for batch, _ in itertools.islice(batches, 1)]
             padding = _padding(own) if needs_all_ranks else []
             local = [calls.call(module, batch) for batch in own or padding][: len(own)]
             of_ranks = ranks.gather(map_tensors(on_cpu, local) if needs_all_ranks else local)

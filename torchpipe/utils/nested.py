@@ -184,3 +184,11 @@ def mover(device: torch.device, on_pinned: Callable[[], None] | None = None) -> 
 def to_device(value: Any, device: torch.device) -> Any:
     """``value`` with all its tensors on ``device``."""
     return map_leaves(mover(device), value)
+
+
+def dtype_holding(number: float, dtype: torch.dtype) -> torch.dtype:
+    """``dtype``, or a wider one if padding with ``number`` would wrap or round it."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return dtype
+    low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return torch.float32 if not float(number).is_integer() else dtype if low <= int(number) <= high else torch.int64

@@ -24,11 +24,11 @@ def is_users_module(name: str) -> bool:
     if package in ("torchpipe", "torch") or package in sys.stdlib_module_names:
         return False
     file = getattr(sys.modules.get(name), "__file__", None) or ""
-    if name == "__main__" or not file:
-        return True
-    if file.startswith(_library_folders()):
-        return False
-    return {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+    return name == "__main__" or not file or is_users_file(file)
+
+
+def is_users_file(file: str) -> bool:
+    return not file.startswith(_library_folders()) and {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
 
 
 @functools.cache

@@ -117,7 +117,6 @@ class FeedReader:
     def _transformed(self, batch: Any, transforming: StateGroup) -> Any:
         """Apply ``batch_transform``, seeded by the position. After an exception its state is as before."""
         settings, position = self.settings, self.position
-        assert settings.batch_transform is not None
         # Only a batch from the default collate is certain to share no memory with the source.
         if not settings.holds_samples or settings.collate is not None:
             batch = copied(batch)
@@ -125,7 +124,7 @@ class FeedReader:
         try:
             with seed_scope(GLOBAL_RNGS, settings.transfer.device if settings.transfer else None) as seed:
                 seed(derive_key(position.key, BATCH_KEYS), position.offset + position.sharding.rank * self.inner.unit)
-                return settings.batch_transform(batch)
+                return settings.transform_batch(batch)
         except BaseException:
             transforming.set(before)
             raise

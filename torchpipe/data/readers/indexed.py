@@ -1,5 +1,6 @@
 """Reading data that has indices. A resume jumps to its position, and loads nothing that comes before."""
 
+import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -7,12 +8,12 @@ import numpy as np
 import torch
 
 from torchpipe.data.dataset_tree import with_wrapped
-from torchpipe.data.fetcher import Batch, FetchJob
+from torchpipe.data.fetcher import Batch, FetchJob, is_evaluating
 from torchpipe.data.readers.batch_reader import BatchReader, State
 from torchpipe.data.readers.position import Position
 from torchpipe.data.seeding import GLOBAL_RNGS, NO_RNGS, SOURCE_KEYS, StateGroup, derive_key, seed_scope
 from torchpipe.data.settings import Settings
-from torchpipe.data.table import Rows, cpu_tensors, length_of
+from torchpipe.data.table import Rows, Table, cpu_tensors, length_of
 from torchpipe.utils.errors import PipelineError
 
 # A sampler without a length counts as endless once it has given this many indices for each sample.
@@ -73,7 +74,7 @@ class IndexedReader(BatchReader):
         return self._batches_from(0)
 
     def has_next(self) -> bool | None:
-        if self.settings.batch_sampler is not None and self._order is None:
+        if self._order is None and (self.settings.batch_sampler is not None or self._end_offset() is None):
             return None  # a batch sampler's length is often an estimate
         return bool(self._own())
 
@@ -83,7 +84,7 @@ class IndexedReader(BatchReader):
             return length_of(settings.batch_sampler) if self._order is None else len(self._bounds) - 1
         if self._order is not None:
             return len(self._order)
-        return len(settings.source if settings.sampler is None else settings.sampler)
+        return length_of(settings.source if settings.sampler is None else settings.sampler)
 
     def _batches_from(self, offset: int) -> int | None:
         if (end := self._end_offset()) is None:
@@ -125,13 +126,17 @@ class IndexedReader(BatchReader):
         position.sharding.note(self._order)
 
     def _sampled(self, count: int) -> Rows:
-        drawn = _as_list(self.settings.sampler)
-        if drawn and isinstance(drawn[0], (list, tuple)):
+        sampler = self.settings.sampler
+        most = MAX_VISITS * count if length_of(sampler) is None else None
+        drawn = _as_list(sampler if most is None else itertools.islice(sampler, most + 1))
+        if most is not None and len(drawn) > most:
+            raise _endless("sampler", drawn)
+        if drawn and (isinstance(drawn[0], list) or getattr(drawn[0], "ndim", 0) > 0):
             raise PipelineError(
                 "sampler= must give one index at a time, and this one gives batches.",
                 "Write Feed(dataset, batch_sampler=...), with no batch_size.",
             )
-        return _as_rows("sampler", drawn, count)
+        return self._as_rows("sampler", drawn, count)
 
     def _batch_sampled(self, count: int) -> Rows:
         sampler = self.settings.batch_sampler
@@ -147,11 +152,24 @@ class IndexedReader(BatchReader):
             drawn += indices
             self._bounds.append(len(drawn))
             if may_be_endless and len(drawn) > MAX_VISITS * count:
-                raise PipelineError(
-                    f"This batch_sampler= has no length, and has not ended after {len(drawn)} indices.",
-                    "Let it end. For endless training give the Epoch batches=, which restarts the data.",
-                )
-        return _as_rows("batch_sampler", drawn, count)
+                raise _endless("batch_sampler", drawn)
+        return self._as_rows("batch_sampler", drawn, count)
+
+    def _as_rows(self, option: str, drawn: list[Any], count: int) -> Rows:
+        """A Dataset gets its keys as they are, be they tuples, strings or negative. Other sources have row numbers."""
+        kinds, fetcher = set(map(type, drawn)), self.settings.fetcher
+        are_whole = all(issubclass(kind, (int, np.integer, torch.Tensor)) and kind is not bool for kind in kinds)
+        order = np.asarray(drawn) if are_whole else np.fromiter(drawn, object, len(drawn))
+        are_whole = not drawn or (order.dtype.kind in "iu" and order.ndim == 1)
+        if not (self.settings.stores_samples or fetcher.gather or type(fetcher.source) in (Table, list, tuple, range)):
+            return order.astype(np.int64) if are_whole else order
+        if not are_whole or (drawn and not -count <= int(order.min()) <= int(order.max()) < count):
+            raise PipelineError(
+                f"{option}= must give whole numbers from 0 to {count - 1}, the source's last index, but it gives "
+                + (f"{order.min()} to {order.max()}." if are_whole else f"{drawn[0]!r:.80}."),
+                "Make it from the same data as the Feed. Other keys need a Dataset, without preload= or cache=.",
+            )
+        return order.astype(np.int64) % max(count, 1)
 
     def _spans(self) -> Iterator[tuple[int, int]]:
         """Where each of this rank's remaining batches begins and ends in the order."""
@@ -174,7 +192,7 @@ class IndexedReader(BatchReader):
         if gather is not None:
             return ((gather(rows := order[start:end]), len(rows)) for start, end in spans)
         key, epoch = self.position.key, self.position.epoch
-        jobs = (FetchJob(order[start:end], start, key, epoch) for start, end in spans)
+        jobs = (FetchJob(order[start:end], start, key, epoch, is_evaluating()) for start, end in spans)
         return settings.executor.map(settings.fetcher, jobs)
 
     def rows(self) -> Rows | None:
@@ -182,7 +200,7 @@ class IndexedReader(BatchReader):
         start, end = (
             (start, start + self.unit) if self.settings.batch_sampler is None else self._bounds[start : start + 2]
         )
-        return None if self._order is None else self._order[start:end]
+        return None if self._order is None or self._order.dtype == object else self._order[start:end]
 
     def _select_rows(self, rows: Rows) -> tuple[torch.Tensor, ...]:
         index = torch.from_numpy(rows)
@@ -215,12 +233,8 @@ def _as_list(indices: Any) -> list[Any]:
     return list(indices.tolist() if hasattr(indices, "tolist") else indices)
 
 
-def _as_rows(option: str, drawn: list[Any], count: int) -> Rows:
-    order = np.asarray(drawn)
-    if len(order) and (order.dtype.kind not in "iu" or order.ndim > 1 or order.min() < 0 or order.max() >= count):
-        raise PipelineError(
-            f"{option}= must give whole numbers from 0 to {count - 1}, the source's last index, "
-            f"but its values run from {min(drawn)!r} to {max(drawn)!r}.",
-            "Make it from the same data as the Feed.",
-        )
-    return order.astype(np.int64)
+def _endless(option: str, drawn: list[Any]) -> PipelineError:
+    return PipelineError(
+        f"This {option}= has no length, and has not ended after {len(drawn)} indices.",
+        "Let it end. For endless training give the Epoch batches=, which restarts the data.",
+    )

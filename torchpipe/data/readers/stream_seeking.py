@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 
 from torchpipe.data.collate import copied
-from torchpipe.data.fetcher import FetchJob
+from torchpipe.data.fetcher import FetchJob, is_evaluating
 from torchpipe.data.readers.batch_reader import State
 from torchpipe.data.readers.stream_sources import SeededIterator, StreamSource
 from torchpipe.data.seeding import GLOBAL_RNGS, SOURCE_KEYS, StateGroup, derive_key
@@ -78,7 +78,8 @@ class ShardedStream:
         count = iterator.index - start
         if sharding.drop_last and count < size * shards:
             return []
-        return [FetchJob(own, start + skipped, self.position.key, -1)] if own and self.source.gives_samples else own
+        job = FetchJob(own, start + skipped, self.position.key, -1, is_evaluating())
+        return [job] if own and self.source.gives_samples else own
 
     def close(self) -> None:
         iterator, self.iterator = self.iterator, None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torchpipe.data import held_state
 from torchpipe.data.cache_key import stable_hash
 from torchpipe.data.dataset_tree import call_set_epoch, with_wrapped
-from torchpipe.data.fetcher import Batch, Fetcher, FetchJob
+from torchpipe.data.fetcher import Batch, Fetcher, FetchJob, is_evaluating
 from torchpipe.data.readers.batch_reader import State
 from torchpipe.data.readers.stream_sources import SeededIterator, StreamSource
 from torchpipe.data.seeding import RANK_KEYS, SOURCE_KEYS, StateGroup, derive_key, reseed_each
@@ -25,6 +25,7 @@ class _Request(NamedTuple):
     order_key: int
     key: int
     epoch: int
+    evaluates: bool
 
 
 class _Reply(NamedTuple):
@@ -56,7 +57,7 @@ class _WorkerShard:
             if not call_set_epoch(with_wrapped(self.data), request.epoch):
                 self._seed_own_rngs(request.epoch)
             self.spy = WorkerInfoSpy()
-            self.jobs = self._jobs(request.order_key, request.key)
+            self.jobs = self._jobs(request.order_key, request.key, request.evaluates)
         spy = self.spy
         with spy.installed():
             for number, job in self.jobs:
@@ -83,7 +84,7 @@ class _WorkerShard:
         """Workers share a key until the dataset splits, so they agree on the order of shards. Then each has its own."""
         return derive_key(key, RANK_KEYS, -1 - self.spy.info.id) if self.spy.splits else key
 
-    def _jobs(self, order_key: int, key: int) -> Iterator[tuple[int, FetchJob]]:
+    def _jobs(self, order_key: int, key: int, evaluates: bool) -> Iterator[tuple[int, FetchJob]]:
         data = self.data if self.buffer is None else Shuffled(self.data, self.buffer, self._worker_key)
         iterator = SeededIterator(lambda: iter(data), derive_key(order_key, SOURCE_KEYS))
         samples = iterator.take(1)  # a dataset that splits itself has done so by its first sample
@@ -93,7 +94,7 @@ class _WorkerShard:
             samples += iterator.take(self.batch_size - len(samples))
             if len(samples) < self.smallest_batch:
                 return
-            yield number, FetchJob(samples, number * self.batch_size, key, -1)
+            yield number, FetchJob(samples, number * self.batch_size, key, -1, evaluates)
             samples = []
 
 
@@ -111,7 +112,7 @@ class WorkerStreamSource(StreamSource):
         seeds = position.order_key, position.key, position.epoch
         ended: set[int] = set()
         checksums: dict[int, list[str]] = {}
-        requests = (_Request(number < workers, *seeds) for number in itertools.count())
+        requests = (_Request(number < workers, *seeds, is_evaluating()) for number in itertools.count())
         try:
             with contextlib.closing(self.settings.executor.map(_WorkerShard(self.settings), requests)) as replies:
                 for worker, reply in zip(itertools.cycle(range(workers)), replies):
