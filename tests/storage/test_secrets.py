@@ -184,6 +184,7 @@ def test_python_source_loses_its_secrets_and_nothing_else(word, line):
         'def connect(host="db", password=None if local else "@"): ...',
         'password = settings.get("password", "@")',
         'API_KEY_FOR_ANNA = "@A1"',
+        'API_KEYS = ["@"]; exports = {"_git_credential": ["list_helpers"]}',
         'secret = SecretStr("@A1")',
         'password = getpass("Password: ") or open("password.txt").read() or vault["team"].get("PASSWORD_2")',
         'password_file = "pw.txt"; secret_name = "Prod-db-2"; token = load("gpt2-medium")',

@@ -15,6 +15,7 @@ from torch import nn
 import torchpipe as tp
 from tests.helpers import learn, mean_loss, sgd, step
 from tests.sweeps.members import X, Y, alone, assert_each_equals_its_run_alone, build, network
+from torchpipe.data.torch_private import stop_persistent_workers
 
 
 def sweep(make, grid, **options):
@@ -231,12 +232,14 @@ def test_a_frozen_backbone_may_be_shared_unless_its_statistics_move():
 
 
 def test_members_do_not_inherit_persistent_workers():
-    def loader():
-        return torch.utils.data.DataLoader(list(zip(X, Y)), 18, shuffle=True, num_workers=1, persistent_workers=True)
-
-    shared = loader()
-    runs = sweep(lambda: on_feed(shared), {"seed": range(2)})
-    assert dict(runs[1]) == dict(alone({"seed": 1}, lambda: on_feed(loader()))[0])
+    options = {"shuffle": True, "num_workers": 1, "persistent_workers": True}
+    shared, own = (torch.utils.data.DataLoader(list(zip(X, Y)), 18, **options) for _ in range(2))
+    try:
+        runs = sweep(lambda: on_feed(shared), {"seed": range(2)})
+        assert dict(runs[1]) == dict(alone({"seed": 1}, lambda: on_feed(own))[0])
+    finally:
+        stop_persistent_workers(shared)
+        stop_persistent_workers(own)
 
 
 def test_a_key_at_its_default_finds_the_finished_run(tmp_path):

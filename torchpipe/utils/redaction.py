@@ -118,7 +118,7 @@ def _python_spans(text: str) -> Iterator[tuple[int, int]]:
         return int(starts[line - 1] + len(lines[line - 1].encode()[:column].decode()))
 
     for name, bound in (each for node in ast.walk(tree) for each in _bindings(node)):
-        for literal, is_whole in _literals(bound):
+        for literal, is_whole in _literals(bound, is_plural=name.endswith(("s", "S"))):
             value = literal.value if isinstance(literal.value, str) else literal.value.decode("latin-1")
             if (is_whole or _looks_made_up(value)) and not re.match(r"\$?\{", value) and _notice(name, value):
                 ends = offset(literal.lineno, literal.col_offset), offset(literal.end_lineno, literal.end_col_offset)
@@ -155,14 +155,15 @@ def _is_lookup(node: Any) -> bool:
     return name in ("get", "getenv", "putenv", "setdefault", "getattr", "setattr")
 
 
-def _literals(expression: Any) -> Iterator[tuple[Any, bool]]:
+def _literals(expression: Any, is_plural: bool) -> Iterator[tuple[Any, bool]]:
     """Each string in an expression, and whether it can be the whole value or item. Others may be names or prompts."""
     pending = [(expression, True)] if expression is not None else []
     for node, is_whole in pending:
         if isinstance(node, ast.Constant) and isinstance(node.value, (str, bytes)):
             yield node, is_whole
         elif not isinstance(node, ast.JoinedStr):
-            is_choice = isinstance(node, (ast.BoolOp, ast.IfExp, ast.List, ast.Tuple, ast.Lambda, ast.keyword))
+            is_choice = isinstance(node, (ast.BoolOp, ast.IfExp, ast.Lambda, ast.keyword))
+            is_choice |= is_plural and isinstance(node, (ast.List, ast.Tuple))
             default = node.args[-1] if _is_lookup(node) else None
             for child in ast.iter_child_nodes(node):
                 is_default = child is default or (isinstance(child, ast.keyword) and "default" in (child.arg or ""))
