@@ -15,12 +15,13 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import torchpipe as tp
 from benchmarks import fashion, feeds
 from tests.helpers import code_blocks
+from torchpipe.distributed.mesh import Mesh
 from torchpipe.distributed.multi_process import MultiProcess
+from torchpipe.loop.runner import Runner
 
 KILLED_AT = 23
 
@@ -83,17 +84,14 @@ def resume(device, small):
 
 
 def one_rank(device, small):
-    """One process would not start a group, so it is given the team of several."""
-    reductions = []
+    """One process would not start a group, so it is given the process group of several."""
 
-    def reduce(group, bucket):
-        reductions.append(bucket.buffer().device.type)
-        return allreduce_hook(group, bucket)
-
-    class Counting(nn.parallel.DistributedDataParallel):
-        def __init__(self, *arguments, **options):
-            super().__init__(*arguments, **options)
-            self.register_comm_hook(None, reduce)
+    def join(runner):
+        runner.run.mesh = mesh = Mesh(((0,),))
+        for plan in runner.plans:
+            group = MultiProcess(plan, mesh, plan.modules())
+            group.size = 2  # so that no message is left out
+            plan.join(group)
 
     expected = trained(device)
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -101,10 +99,11 @@ def one_rank(device, small):
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     with (
-        mock.patch("torchpipe.loop.runner.process_group_for", MultiProcess),
-        mock.patch.object(nn.parallel, "DistributedDataParallel", Counting),
+        mock.patch.object(Runner, "_join_processes", join),
+        mock.patch.object(dist, "all_reduce", side_effect=dist.all_reduce) as all_reduce,
     ):
         torch.testing.assert_close(trained(device), expected, rtol=1e-4, atol=1e-4)
+    reductions = [call.args[0].device.type for call in all_reduce.call_args_list if call.kwargs.get("async_op")]
     backend = "nccl" if device.type == "cuda" else "gloo"
     assert f"{device.type}:{backend}" in dist.get_backend_config() and set(reductions) == {device.type}
     print(f"= {len(reductions)} all-reduces over {backend}, and the weights of a run without a group")

@@ -6,8 +6,6 @@ import sys
 from pathlib import Path
 
 import torch
-import torchmetrics
-from sklearn.metrics import f1_score
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -40,6 +38,9 @@ def data(kind, count, **options):
 
 
 def measures():
+    import torchmetrics
+    from sklearn.metrics import f1_score
+
     def labelled(pair):
         return pair[0][pair[1] >= 0], pair[1][pair[1] >= 0]
 
@@ -61,7 +62,7 @@ def measures():
     )
 
 
-def build(kind="feed", probe=None, noisy=False, batches=None, seed=0, **options):
+def build(kind="feed", probe=None, noisy=False, batches=None, seed=0, measures=measures, **options):
     torch.manual_seed(seed + rank())  # rank 0's weights and seed must win
     net = Branched(noisy)
     opt = torch.optim.AdamW(net.parameters(), 0.02, eps=1e-3)
@@ -92,7 +93,7 @@ def main(folder):
 
     seed = 1 if (folder / "died").exists() else 0  # so that a restart that begins afresh ends elsewhere
     run_dir = tp.RunDir(folder / "run", resume=True, every=3)
-    result = outcome(*build(probe=die_once, noisy=True, seed=seed, run_dir=run_dir))
+    result = outcome(*build(probe=die_once, noisy=True, seed=seed, measures=report, run_dir=run_dir))  # it imports less
     torch.save(result, folder / f"result-{rank()}.pt")
 
 

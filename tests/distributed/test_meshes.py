@@ -6,6 +6,7 @@ import os
 import signal
 
 import pytest
+import tensorboardX  # noqa: F401
 import torch
 import torch._dynamo  # here, and not in each forked rank
 import torch.distributed.checkpoint
@@ -133,14 +134,19 @@ def assert_as_by_hand(result):
     torch.testing.assert_close({name: list(values) for name, values in result[1].items()}, history, rtol=2e-5, atol=0)
 
 
-@pytest.mark.parametrize("layout", list(LAYOUTS)[1:])
-def test_a_llama_equals_the_plain_loop_and_resumes_exactly_after_a_kill(layout, tmp_path):
-    killed(layout, tmp_path, at=5)
-    resumed, unbroken = launch(lambda: (on_layout(layout, seed=1, folder=tmp_path), on_layout(layout)), 4)
-    assert_as_by_hand(unbroken)
-    assert_same_weights(resumed[0], unbroken[0])
-    assert resumed[1] == unbroken[1]
-    assert_same_weights(tp.load_checkpoint(tmp_path, llama(2)), unbroken[0])
+def test_a_llama_equals_the_plain_loop_and_resumes_exactly_after_a_kill(tmp_path):
+    def resumed_and_unbroken():
+        return {each: (on_layout(each, seed=1, folder=tmp_path / each), on_layout(each)) for each in layouts}
+
+    layouts = list(LAYOUTS)[1:]
+    for layout in layouts:
+        killed(layout, tmp_path / layout, at=2)
+    for layout, (resumed, unbroken) in launch(resumed_and_unbroken, 4).items():
+        print(layout)
+        assert_as_by_hand(unbroken)
+        assert_same_weights(resumed[0], unbroken[0])
+        assert resumed[1] == unbroken[1]
+        assert_same_weights(tp.load_checkpoint(tmp_path / layout, llama(2)), unbroken[0])
 
 
 def test_a_checkpoint_goes_from_mesh_to_mesh_and_through_one_process(tmp_path):

@@ -11,7 +11,9 @@ import time
 import warnings
 
 import pytest
+import sklearn.metrics  # noqa: F401
 import torch
+import torchmetrics  # noqa: F401 (here, and not in each forked rank)
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim.lr_scheduler import ExponentialLR
@@ -352,6 +354,6 @@ def test_two_torchrun_agents_recover_from_a_killed_rank(tmp_path):
         for agent in agents:
             agent.terminate(), agent.wait()
     assert "resumed from" in (tmp_path / "run" / "log.txt").read_text()
-    expected = launch(lambda: outcome(*build(noisy=True)), 2)
+    expected = launch(lambda: outcome(*build(noisy=True, measures=report)), 2)
     for number in (0, 1):
         assert_close(torch.load(tmp_path / f"result-{number}.pt"), expected, 0)

@@ -119,6 +119,7 @@ def test_buckets_start_during_backward_unless_it_is_nested(forward, overlaps, mo
     def job():
         net, started, start = plain_net(), [], reducer._Bucket.start
         monkeypatch.setattr(reducer, "BUCKET_BYTES", 1)
+        monkeypatch.setattr("torchpipe.distributed.wire.MOST_BYTES", 50)  # the weights go through gloo, not the biases
         monkeypatch.setattr(
             reducer._Bucket, "start", lambda it: started.append(reducer.backward_pass_id()) or start(it)
         )

@@ -75,6 +75,7 @@ def test_without_sockets_the_process_group_carries_the_messages(trouble):
 
 def test_an_update_sends_each_rank_the_same_bytes_however_many_there_are():
     def sent():
+        wire().can_sum = lambda _: False  # as for a model of any size worth several processes
         net = plain_net()
         net.register_parameter("unused", torch.nn.Parameter(torch.zeros(1)))
         counts = []
@@ -93,6 +94,19 @@ def test_an_update_sends_each_rank_the_same_bytes_however_many_there_are():
     for processes in (2, 4):
         others = processes - 1
         assert on_all(sent, processes) == [[others * messages * 240, 0]] + [[messages * 80, 0]] * others
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+def test_a_small_vector_is_summed_in_rank_order_and_a_large_one_is_left_to_the_group(dtype):
+    def vector(number):
+        return torch.randn(60_000, generator=torch.Generator().manual_seed(number)).to(dtype)
+
+    def summed():
+        wire().sum(own := vector(rank()))
+        return own, wire().can_sum(own), wire().can_sum(own.repeat(9))
+
+    for total, *can_sum in on_all(summed, 3):
+        assert total.equal(vector(0) + vector(1) + vector(2)) and can_sum == [True, False]
 
 
 def start_own_group(folder, backend, seconds):

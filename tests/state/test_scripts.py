@@ -225,7 +225,7 @@ class C:
         if tp.context().step % self.every == 0:
             tp.context().log("mean", self.last)
         return cross_entropy(p, t)
-criterion = C(1 + V)
+criterion = C(2)
 """,
     "a transform that gains a generator": """
 rng, calls = random.Random(0), 0

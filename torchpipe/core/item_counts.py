@@ -87,11 +87,9 @@ def _is_penalty(node: Any) -> bool:
         if _kind(node) not in _OF_PENALTIES:
             return False
         inputs = [earlier for earlier, _ in node.next_functions]
-        is_with_data = _kind(node) in ("Sub", "Cat") or getattr(
-            saved_by(node, "other" if inputs[0] else "self"), "ndim", 0
-        )
-        if None in inputs and is_with_data:
-            return False
+        other = saved_by(node, "other" if inputs[0] else "self")
+        if None in inputs and (_kind(node) in ("Sub", "Cat") or (isinstance(other, Tensor) and other.ndim)):
+            return False  # data may enter here
         waiting += filter(None, inputs)
     return True
 

@@ -65,7 +65,7 @@ def _sources(feed: Feed, reader: FeedReader, name: str) -> Iterator[tuple[str, F
 
 def _loaded_samples(source: Any) -> dict[str, str]:
     """A checksum of a few samples, if some number or path in the dataset differs between the ranks."""
-    dataset = source.dataset if isinstance(source, DataLoader) else source
+    dataset: Any = source.dataset if isinstance(source, DataLoader) else source
     values = (value for part in with_wrapped(dataset) for value in attributes_of(part).values())
     settings = [repr(value) for value in values if isinstance(value, (int, str, os.PathLike))]
     if all(each == settings for each in ranks.gather(settings)) or not is_indexed(dataset) or not len(dataset):

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchpipe.core.plan import Plan
 from torchpipe.distributed import placement
 from torchpipe.distributed.mesh import Mesh
+from torchpipe.distributed.wire import wire
 from torchpipe.utils.devices import is_dense
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.sharding import local_shard
@@ -35,6 +36,8 @@ class _Bucket:
             for part, shard in zip(parts, shards)
         ]
         self._size, self._group = mesh.size, mesh.group(mesh.members, self._buffer.device)
+        self._wire = wire() if len(mesh.peers) == 1 and wire().can_sum(self._buffer) else None
+        self._work: Any = None
         self.waits_for = len(parameters)
 
     @torch.no_grad()
@@ -49,12 +52,17 @@ class _Bucket:
                 gradient = parameter.grad = gradient.to_dense()
             gradients.append(local_shard(gradient))
         foreach("copy_", self._views, gradients)
-        self._work: Any = dist.all_reduce(self._buffer.div_(self._size), group=self._group, async_op=True)
+        self._buffer.div_(self._size)
+        if self._wire is None:
+            self._work = dist.all_reduce(self._buffer, group=self._group, async_op=True)
+        else:
+            self._wire.sum(self._buffer)
 
     @torch.no_grad()
     def finish(self) -> None:
         """A parameter that no rank has used keeps ``grad=None``. Only a rank that lacks a gradient reads the flags."""
-        self._work.wait()
+        if self._work is not None:
+            self._work.wait()
         if any(each.grad is None for each in self.parameters):
             for parameter, is_used in zip(self.parameters, self._flags.tolist()):
                 if is_used and parameter.grad is None:
@@ -93,7 +101,8 @@ class BucketReducer:
         mesh, self._watched = self._mesh, watched
         self._sharded = list(filter(is_sharded, parameters))
         # fully_shard averages its own parameters' gradients.
-        parameters = [each for each in parameters if mesh.size > 1 and not mesh.spans(each, mesh.members)]
+        has_one_batch = mesh.size == 1 < len(mesh.peers)
+        parameters = [each for each in parameters if not (has_one_batch or mesh.spans(each, mesh.members))]
         self._sparse = self._sparse_weights(set(map(id, parameters)))
         dense = [each for each in reversed(parameters) if not any(each is weight for weight in self._sparse)]
         self._buckets = [_Bucket(members, dtype, mesh) for dtype, members in _in_buckets(dense)]

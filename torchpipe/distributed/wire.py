@@ -1,4 +1,4 @@
-"""A fast all-reduce of a few numbers, which gives their sum, minimum and maximum over the ranks.
+"""A fast all-reduce of a few numbers, which gives their sum, minimum and maximum over the ranks, or of a small tensor.
 
 The ranks exchange item counts and flags in each batch. A gloo all-reduce takes about a millisecond however
 small it is, as long as a small model's whole step. Plain sockets to rank 0 take a fiftieth of that.
@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torchpipe.distributed import ranks, sockets
 
 ROW_LENGTH = 10
+MOST_BYTES = 1 << 20  # that rank 0 receives to sum a tensor. Beyond that, gloo's ring is faster.
 _ROW = struct.Struct(f"<{ROW_LENGTH}d")
 _REPLY = struct.Struct(f"<{3 * ROW_LENGTH}d")
 
@@ -66,6 +67,23 @@ class Wire:
             for peer in self._peers.values():
                 peer.settimeout(self._timeout.total_seconds())
 
+    def can_sum(self, vector: torch.Tensor) -> bool:
+        return self.has_sockets and vector.is_cpu and vector.nbytes * (self._world - 1) <= MOST_BYTES
+
+    def sum(self, vector: torch.Tensor) -> None:
+        """All-reduce a small vector in place, in rank order."""
+        content = vector.view(torch.uint8).numpy().data
+        if self._rank != 0:
+            self._send(0, content)
+            self._receive_into(0, content)
+            return
+        theirs = torch.empty_like(vector)
+        for other in self._peers:
+            self._receive_into(other, theirs.view(torch.uint8).numpy().data)
+            vector += theirs
+        for other in self._peers:
+            self._send(other, content)
+
     def _by_socket(self, row: list[float]) -> Sequence[float]:
         if self._rank != 0:
             self._send(0, _ROW.pack(*row))
@@ -84,17 +102,20 @@ class Wire:
         dist.broadcast(reply, src=0, group=self._group())
         return reply.tolist()
 
-    def _send(self, other: int, message: bytes) -> None:
+    def _send(self, other: int, message: bytes | memoryview) -> None:
         try:
             self._peers[other].sendall(message)
         except ConnectionError:
             raise _ended(other) from None
 
-    def _receive(self, other: int, size: int) -> bytes:
-        received = b""
-        while len(received) < size:
+    def _receive(self, other: int, size: int) -> bytearray:
+        self._receive_into(other, memoryview(received := bytearray(size)))
+        return received
+
+    def _receive_into(self, other: int, rest: memoryview) -> None:
+        while rest:
             try:
-                part = self._peers[other].recv(size - len(received))
+                count = self._peers[other].recv_into(rest)
             except TimeoutError:
                 raise TimeoutError(
                     f"Rank {other} has not answered within the process group's timeout of {self._timeout}. A rank "
@@ -102,11 +123,10 @@ class Wire:
                     "torch.distributed.init_process_group(timeout=...)."
                 ) from None
             except ConnectionError:
-                part = b""
-            if not part:
+                count = 0
+            if not count:
                 raise _ended(other)
-            received += part
-        return received
+            rest = rest[count:]
 
 
 def _reply(rows: Iterable[Sequence[float]]) -> list[float]:

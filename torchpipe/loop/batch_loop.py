@@ -64,14 +64,14 @@ class StepBoundary:
         scope, checkpointer = plan.scope, self.checkpointer
         run = scope.run
         self.signals.phase = "resting"
-        if time.monotonic() >= self.outputs.next_refresh:
+        if (now := time.monotonic()) >= self.outputs.next_refresh:
             self.outputs.refresh()
             if plan.guard is not None and plan.guard.has_failed():
                 run.stopping = True  # all processes then end the pass, and raise
         if scope.process_group.size > 1:
             signal, timer_is_due, is_stopping = scope.process_group.sync_step()
         else:
-            (signal, timer_is_due), is_stopping = self.alarms(), run.stopping
+            signal, timer_is_due, is_stopping = self.signals.caught, now >= checkpointer.next_time, run.stopping
         if is_stopping and run.diverged:
             return True
         if signal and (not _gradients_differ(plan) or self._is_overdue(scope)):

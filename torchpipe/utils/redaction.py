@@ -53,6 +53,7 @@ _OUTSIDE_PYTHON = (  # in Python, a value without quotes is an expression
 _LITERAL = r"""(?s)#[^\n]*|(?P<quote>"{3}|'{3}|"|')(?P<value>(?:\\.|(?!(?P=quote)).)*+)(?P=quote)"""
 
 _known_secrets: set[str] = set()
+_searched: list[Any] = []  # the environment and the command line, as they last were. Decoding them takes far longer.
 
 
 @functools.lru_cache(4096)
@@ -60,6 +61,7 @@ def _words(name: str) -> tuple[str, ...]:
     return tuple(word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name))
 
 
+@functools.lru_cache(4096)
 def _is_secret(name: str, value: str) -> bool:
     """Judge a value by the last words of its name, and by how the value looks."""
     *earlier, (before, last) = itertools.pairwise(("", "", *_words(name)))
@@ -206,8 +208,10 @@ def redact(text: str, is_python: bool = False) -> str:
     """``text`` with ``***`` for each secret. Python source stays valid."""
     if len(text) < 8:  # too short to contain a remembered secret, or a name with a value
         return text
-    for name, value in (*os.environ.items(), *_named_arguments(sys.argv)):
-        _notice(name, value)
+    if _searched != (process := [dict(getattr(os.environ, "_data", os.environ)), list(sys.argv)]):
+        for name, value in (*os.environ.items(), *_named_arguments(sys.argv)):
+            _notice(name, value)
+        _searched[:] = process
     spans = list(_secret_spans(text, _IN_ANY_TEXT if is_python else (*_IN_ANY_TEXT, *_OUTSIDE_PYTHON)))
     spans += _python_spans(text) if is_python else ()
     for secret in [secret for secret in _known_secrets.copy() if secret in text]:
