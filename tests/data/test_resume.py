@@ -489,3 +489,32 @@ def test_an_interruption_inside_a_batch_leaves_the_position_before_it(where):
     fresh = build(itertools.repeat(False))
     fresh.load_state_dict(copy.deepcopy(cursor.state_dict()))
     assert seen + read(fresh) == seen + read(cursor) == expected
+
+
+def test_a_local_variable_makes_no_counter_of_the_setting_of_its_name():
+    class Noise:
+        def __init__(self, sigma):
+            self.sigma = sigma
+
+        def __call__(self, row):
+            sigma = self.sigma * 2
+            return row + sigma
+
+    earlier, edited = (tp.Feed(range(8), 4, transform=Noise(sigma)) for sigma in (1, 0))
+    next(iter(earlier))
+    edited.load_state_dict(earlier.state_dict())
+    assert next(iter(edited)).tolist() == [4, 5, 6, 7]
+
+
+def test_a_generator_in_a_hugging_face_transform_resumes():
+    import datasets
+
+    def feed():
+        generator = seeded()
+        rows = datasets.Dataset.from_dict({"x": range(8)})
+        return tp.Feed(rows.with_transform(lambda batch: {"x": torch.rand(len(batch["x"]), generator=generator)}), 4)
+
+    whole, resumed = feed(), feed()
+    next(batches := iter(whole))
+    resumed.load_state_dict(whole.state_dict())
+    assert torch.equal(next(iter(resumed))["x"], next(batches)["x"])

@@ -74,6 +74,21 @@ OTHER_RUNS = {
 }
 
 
+def test_a_time_of_day_is_no_setting(tmp_path):
+    def options():
+        start, seconds = time.time(), []
+
+        def criterion(logits, labels):
+            seconds.append(time.time() - start)
+            return F.cross_entropy(logits, labels)
+
+        return {"criterion": criterion, "prepare": lambda net: setattr(net, "created", start)}
+
+    launch(tmp_path / "resumed", **options())
+    resumed, whole = (launch(tmp_path / name, 3, **options())[0] for name in ("resumed", "whole"))
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("difference", OTHER_RUNS)
 def test_another_script_is_refused_until_it_is_allowed_to_win(difference, tmp_path):
     before, after = OTHER_RUNS[difference]

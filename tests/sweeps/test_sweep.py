@@ -258,3 +258,7 @@ def test_a_key_at_its_default_finds_the_finished_run(tmp_path):
     assert sorted(table[["lr", "fold", "count"]].values.tolist()) == [[0.1, 0, 1], [0.1, 1, 1], [0.2, 0, 1]]
     sweep(lambda lr, fold=1: make(lr, fold), {"lr": [0.2], "fold": [1]}, run_dir=tmp_path)  # another default
     assert "fold=1,lr=0.2" in folders()
+    sweep(lambda lr, noise=3: make(lr), {"lr": [0.2], "noise": [3]}, run_dir=tmp_path)  # the old run did not know it
+    assert "lr=0.2,noise=3" in folders()
+    with pytest.raises(tp.CheckpointError, match="default fold=0, and build now has fold=1"):
+        sweep(lambda lr, fold=1: make(lr), {"lr": [0.2]}, run_dir=tmp_path)

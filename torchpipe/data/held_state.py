@@ -144,7 +144,7 @@ def _named_in(value: Any, names: frozenset[str]) -> tuple[dict[str, _Place], fro
             use = attribute_use(type(value), names)
             functions, names = use.functions, _CALLED | use.read
             own |= {name: None for name in sorted(names) if isinstance(getattr(type(value), name, None), _NUMBERS)}
-        read = names.union(_WRAPPED, ["_modules"])
+        read = names.union(_WRAPPED, ["_modules", "_format_kwargs"])  # the last has Hugging Face's with_transform
         places = {
             f".{name}": (value, name) for name in own if name in read or (not functions and is_generator(own[name]))
         }

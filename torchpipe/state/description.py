@@ -13,6 +13,7 @@ import functools
 import inspect
 import os
 import re
+import time
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -43,6 +44,7 @@ CHANGING = "(changed by the run)"  # replaces a value that has turned out to be 
 _HPARAMS = "hparams"
 _IN_FUNCTION = "()."
 _LONGEST_LIST = 100
+_LONGEST_RUN = 1e7  # seconds
 _LARGEST_SETTING = 1 << 20  # elements; a larger tensor outside a buffer is taken to be data
 # These say where or how fast a run goes, or are part of an entry's name.
 _NOT_OF_OPERATORS = (
@@ -370,9 +372,11 @@ def _of_function(name: str, function: Any) -> Iterator[tuple[str, Any]]:
 
 
 def plain_among(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Copies of the numbers, strings and Nones, and of short lists of them."""
-    found = {}
+    """Copies of the numbers, strings and Nones, and of short lists of them. A time of day is no setting."""
+    found, now = {}, time.time()
     for name, value in values.items():
+        if type(value) is float and abs(now - value) < _LONGEST_RUN:
+            continue
         with contextlib.suppress(TypeError):
             found[name] = _plain(value)
     return found

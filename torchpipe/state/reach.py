@@ -121,14 +121,15 @@ def names_in(outer: types.CodeType, *opnames: str) -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def counters_in(code: types.CodeType) -> frozenset[str]:
+def counters_in(code: types.CodeType, with_locals: bool = False) -> frozenset[str]:
     """What code computes from its own earlier value: ``n`` for ``self.n += 1`` or ``n = n + 1``, or ``count[0]``."""
     found = set()
     for _, group in itertools.groupby(instructions(code), line_of):
         steps = list(group)
-        loaded = [step.argval for step in steps if step.opname.startswith("LOAD_")]
+        loaded = [(step.argval, "ATTR" in step.opname) for step in steps if step.opname.startswith("LOAD_")]
+        stores = [step for step in steps if "STORE_" in step.opname and (with_locals or "FAST" not in step.opname)]
         if any(step.opname in ("BINARY_OP", "UNARY_NOT") for step in steps):
-            found |= {step.argval for step in steps if step.opname.startswith("STORE_") and step.argval in loaded}
+            found |= {step.argval for step in stores if (step.argval, "ATTR" in step.opname) in loaded}
             items = zip(steps, steps[1:], steps[2:])
             found |= {f"{name.argval}[{key.argval!r}]" for name, key, then in items if then.opname == "COPY"}
     return frozenset(found - {None})

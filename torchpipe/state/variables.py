@@ -182,7 +182,7 @@ class Variables:
             held = [*frame.f_locals.values(), *map(frame.f_globals.get, code.co_names)]
             if any(has_state(each) and isinstance(each, Iterable) and id(each) in self._known for each in held):
                 return
-            loops = reach.names_in(code, "FOR_ITER", "SEND") or reach.counters_in(code)
+            loops = reach.names_in(code, "FOR_ITER", "SEND") or reach.counters_in(code, with_locals=True)
             if not loops and not any(_is_iterator(each) or is_generator(each) for each in held):
                 return
         if self._is_read(name):

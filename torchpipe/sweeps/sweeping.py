@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import inspect
+import os
 import traceback
 from typing import Any
 
@@ -16,7 +17,7 @@ from torchpipe.sweeps.grid import Grid, Point, default_labels, points_of
 from torchpipe.sweeps.member import Build, Member, Result, UnfitBuild
 from torchpipe.sweeps.runs import Runs
 from torchpipe.sweeps.workers import Outcomes, in_workers
-from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.errors import CheckpointError, PipelineError
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.tracebacks import in_place_of_traceback, short_traceback
 
@@ -44,7 +45,7 @@ def sweep(
     ``"1"``, are refused at once. In names, a class or function stands as its name, and a large object as its class and
     a checksum. Each point joins its Loop's ``hparams``. A KeyboardInterrupt has ``runs`` too.
 
-    Finished members are built and compared with their checkpoints, so an edited ``build`` never gets old results.
+    Finished members are built and compared with their checkpoints, as in a resume, and so are ``build``'s defaults.
     Members share caches and compiled kernels, and may share a Feed, whose position is put back, or a DataLoader, whose
     persistent workers restart. A model whose parameters or buffers an earlier member changed is refused. Under
     ``torchrun``, all ranks run each member, and a failure ends the sweep.
@@ -113,7 +114,7 @@ def _give_folders(members: list[Member], root: RunDir, defaults: dict[str, Any])
     """A member without a folder of its own takes over one whose point differs only in keys at their defaults."""
 
     def call(*labels: dict[str, Any]) -> str:
-        return Point({}, dict(collections.ChainMap(*labels, defaults))).folder_name
+        return Point({}, dict(collections.ChainMap(*labels))).folder_name
 
     where, own = url_of(root) or root.path.absolute(), {member.point.folder_name for member in members}
     places = {record["sweep"]["name"]: record["sweep"] for _, record in manifest.runs_in(where) if "sweep" in record}
@@ -121,8 +122,22 @@ def _give_folders(members: list[Member], root: RunDir, defaults: dict[str, Any])
     options = {key: getattr(root, key) for key in inspect.signature(RunDir).parameters if key != "path"}
     options["resume"] = True
     for member in members:
-        member.name = None if member.point.folder_name in places else free.pop(call(member.point.labels), None)
+        place = places.get(member.point.folder_name)
+        if place is not None and not root.allow_changes:
+            _check_defaults(member.point, place.get("defaults", {}), defaults)
+        member.name = None if place is not None else free.pop(call(member.point.labels, defaults), None)
         member.run_dir = RunDir(join(where, member.name or member.point.folder_name), **options)
+
+
+def _check_defaults(point: Point, saved: dict[str, Any], defaults: dict[str, Any]) -> None:
+    """A path is left out, since it changes when a sweep is moved."""
+    for key in sorted(saved.keys() & defaults.keys() - point.labels.keys()):
+        old, new = saved[key], defaults[key]
+        if old != new and str(old) != str(new) and os.sep not in str(new):
+            raise CheckpointError(
+                f"The run {point.title} was made with the default {key}={old!r}, and build now has {key}={new!r}.",
+                f"Put {key!r} in the grid, use another run_dir, or pass run_dir=tp.RunDir(..., allow_changes=True).",
+            )
 
 
 def _here(build: Build, members: list[Member], display: SweepProgress) -> Outcomes:
