@@ -94,6 +94,14 @@ def test_the_vision_transformer_exports(tmp_path):
     torch.testing.assert_close(run(path, input=x)["output"], model.eval()(x))
 
 
+def test_a_transformer_encoder_exports_with_its_padding_mask(tmp_path):
+    net = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval()
+    sample = {"src": torch.randn(2, 5, 4), "src_key_padding_mask": torch.arange(5) >= torch.tensor([[5], [3]])}
+    export.program(net, sample, tmp_path / "model.pt2")
+    torch.testing.assert_close(torch.export.load(tmp_path / "model.pt2").module()(**sample), net(**sample))
+    assert net.use_nested_tensor
+
+
 def test_an_opset_that_torch_swaps_is_an_error(net, tmp_path):
     with pytest.raises(export.ExportError, match="opset"):
         export.onnx(net, images(2), tmp_path / "m.onnx", opset=99)

@@ -251,13 +251,19 @@ def test_a_loss_that_cannot_be_seen_into_warns_once_where_it_matters():
     assert exact == pytest.approx(tp.Epoch(step() ** MEAN, net, epoch.data).run())
 
 
-def test_half_a_sum_is_a_sum():
+@pytest.mark.parametrize("count", [9, 10, 11])
+@pytest.mark.parametrize(
+    "scaled",
+    [lambda total, _: total / 2, lambda total, _: total * (1 / 3), lambda total, size: 1 / (2 * size) * total],
+    ids=["half", "third", "mean"],
+)
+def test_a_scaled_sum_is_read_alike_in_a_short_last_batch(scaled, count):
     def loss(net, batch):
-        return net(batch[0]).square().sum() / 2
+        return scaled(net(batch[0]).square().sum(), len(batch[0]))
 
     net, expected = plain_net(), plain_net()
-    tp.Epoch(tp.Step(forward=loss) ** learn(sgd(net), accumulate=3)[1:], net, tp.Feed(samples(11), 4)).run()
-    loss(expected, samples(11)).backward()
+    tp.Epoch(tp.Step(forward=loss) ** learn(sgd(net), accumulate=3)[1:], net, tp.Feed(samples(count), 4)).run()
+    loss(expected, samples(count)).backward()
     sgd(expected).step()
     assert_same_weights(net, expected, 1e-6)
 
@@ -276,6 +282,15 @@ def test_the_total_of_named_losses_counts_by_its_labels_in_evaluation(criterion)
     labels[:5] = -100
     whole, parts = (tp.evaluate(plain_net(), (inputs, labels), criterion=criterion, batch_size=n) for n in (11, 4))
     assert parts == pytest.approx(whole)
+
+
+def test_l1_loss_keeps_its_weight_while_its_calls_are_watched():
+    def criterion(predictions, targets):
+        return F.l1_loss(predictions, targets, weight=(targets > 0).float())
+
+    net, inputs, targets = plain_net(), samples(11)[0], torch.randn(11, 3)
+    loss = tp.evaluate(net, (inputs, targets), criterion=criterion, batch_size=4)["loss"]
+    assert loss == pytest.approx(criterion(net(inputs), targets).item())
 
 
 def test_a_penalty_on_the_weights_is_not_counted_in_evaluation():

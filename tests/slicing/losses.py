@@ -59,6 +59,16 @@ OWN = {
     "two heads": lambda net, x, y: (entropy(net(x), y) + entropy(2 * net(x), y)) / 2,
     "a loop over samples": lambda net, x, y: sum(net(row[own >= 0]).square().mean() for row, own in zip(x, y)) / len(x),
     "set_num_items": told,
+    "a summing criterion over the samples": lambda net, x, y: entropy(net(x), y, reduction="sum") / len(x),
+    "some column means": lambda net, x, y: net(x).square().mean((0, 1))[1:].sum(),
+    "weighted column means": lambda net, x, y: (net(x).square().mean((0, 1)) * torch.arange(C)).mean(),
+    "a distance from weights": lambda net, x, y: net(x).abs().mean() + F.mse_loss(net[0].bias, torch.ones(8).double()),
+    "three heads": lambda net, x, y: sum(entropy(scale * net(x), y) for scale in (1, 2, 3)) / 3,
+    "stacked heads": lambda net, x, y: torch.stack([entropy(net(x), y), entropy(2 * net(x), y)]).mean(),
+    "learned weights": lambda net, x, y: (
+        torch.stack([entropy(net(x), y), entropy(2 * net(x), y)]) * net[0].bias[:2].exp()
+    ).sum(),
+    "weighted l1": lambda net, x, y: F.l1_loss(net(x)[..., :3], x, weight=(x > 0).double()),
 }
 # Only slices are exact for these, since they can run twice.
 SEVERAL_TERMS = {

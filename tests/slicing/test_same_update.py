@@ -192,12 +192,43 @@ def test_what_a_step_logs_comes_once_for_the_whole_batch():
         logits = net(batch[0])
         tp.context().log("entropy", loss := F.cross_entropy(logits, batch[1]))
         tp.context().log("mean", logits.mean().item())
+        tp.context().log("number", loss.item())
+        tp.context().log("labels", (batch[1] >= 0).sum())
+        tp.context().log("largest", logits.max())
         return (loss,)
 
     def logged(**options):
         net, (inputs, labels) = plain_net(), samples(14)
-        labels[:3] = -100
+        labels[:2] = -100
         chain = tp.Step(forward=forward) ** tp.Select(0) ** update(sgd(net))
         return dict(run(tp.Epoch(chain, net, tp.Feed((inputs, labels), 7), **options)))
 
-    torch.testing.assert_close(logged(micro_batch=2), logged(), rtol=1e-5, atol=1e-6)
+    torch.testing.assert_close(logged(micro_batch=4), logged(), rtol=1e-5, atol=1e-6)
+
+
+def test_a_logged_value_that_slices_cannot_give_warns_once():
+    def forward(net, batch):
+        tp.context().log("spread", (logits := net(batch[0])).std())
+        return logits.square().mean()
+
+    with pytest.warns(tp.TorchpipeWarning, match="'spread' is logged as the mean") as warned:
+        tp.Epoch(tp.Step(forward=forward), plain_net(), tp.Feed(samples(14), 7), micro_batch=4).run()
+    assert len(warned) == 1
+
+
+def test_a_token_metric_needs_no_loss():
+    own = tp.Step(lambda logits, labels: F.cross_entropy(logits.transpose(1, 2), labels))
+    chain = own ** tp.Select("predictions", "targets") ** tp.Accuracy() ** tp.Log("accuracy")
+    net, (inputs, labels) = nn.Embedding(9, 9), torch.randint(9, (2, 11, 5))
+    accuracy = tp.Epoch(chain, net, [(inputs, labels)], micro_batch=4).run()["accuracy"]
+    assert accuracy == pytest.approx((net(inputs).argmax(-1) == labels).double().mean().item())
+
+
+def test_a_detectors_checked_targets_are_cut():
+    boxes = torch.tensor([[8.0, 8.0, 40.0, 40.0], [0.0, 30.0, 30.0, 60.0]])
+    targets = [{"boxes": boxes[: 1 + index % 2], "labels": [1] * (1 + index % 2)} for index in range(5)]
+    batch = tp.detection.collate([(torch.rand(3, 64, 64), target) for target in targets])
+    defaults = tp.detection.DefaultBoxes(64, feature_maps=[4], scales=[0.4, 0.6], aspect_ratios=[[2]])
+    net = nn.Sequential(nn.Conv2d(3, 16, 16, stride=16), tp.detection.SSDHead(defaults, [16], num_classes=2))
+    own = tp.Step(lambda output, targets: sum(tp.detection.SSDLoss(defaults)(output, targets).values()))
+    torch.testing.assert_close(trained(net, own, [batch], micro_batch=2), trained(net, own, [batch]))

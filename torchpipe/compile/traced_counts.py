@@ -16,7 +16,7 @@ from torchpipe.core.item_counts import ItemCount, item_count
 from torchpipe.core.reduction_watch import ReductionWatch, is_scalar
 
 _FIELDS = 3
-_UNKNOWN, _MEAN, _OF_LABELS, _SUM = range(4)
+_UNKNOWN, _KNOWN, _OF_LABELS, _SUM, _SCALED = 0, 1, 2, 4, 8  # the bits of a count's kind
 _watch: ContextVar[ReductionWatch | None] = ContextVar("torchpipe_reductions", default=None)
 
 
@@ -40,7 +40,7 @@ def counted_fields(scalar: Tensor) -> tuple[Any, ...]:
     count = item_count(scalar if watch is None else watch.twin_of(scalar), getattr(current.get(), "samples", 0))
     if count is None:
         return _UNKNOWN, 0, None
-    kind = _SUM if count.is_sum else _OF_LABELS if count.are_labels else _MEAN
+    kind = _KNOWN + _OF_LABELS * count.are_labels + _SUM * count.is_sum + _SCALED * count.is_scaled
     if isinstance(count.terms, (int, torch.SymInt)):
         return kind, count.terms, count.counted
     return kind, 1, torch.full((), count.total, dtype=torch.float64, device=scalar.device)
@@ -66,7 +66,7 @@ def note_counts(scope: Scope, scalars: list[int], results: Sequence[Any]) -> Seq
     outputs = list(results[:end])
     for start, index in zip(range(end, len(results), _FIELDS), scalars):
         kind, terms, counted = results[start : start + _FIELDS]
-        count = ItemCount(terms, counted, kind == _OF_LABELS, kind == _SUM) if kind else None
+        count = ItemCount(terms, counted, kind & _OF_LABELS > 0, kind & _SUM > 0, kind & _SCALED > 0) if kind else None
         if outputs[index].requires_grad:  # the count is noted on an autograd node, and all outputs may share one
             with torch.enable_grad():
                 outputs[index] = outputs[index].clone()

@@ -297,7 +297,7 @@ class Scope(Context):
         tokens: The number of tokens in the batch, if its loss is a mean over tokens. It may be a tensor on the device.
         counts_loss_items: A loss is weighted by what it is a mean over, and not by the batch's size.
         in_slices: A Step is running on a slice of its batch.
-        slice_logs: By name and kind, each value that a slice has logged, with its item count and its samples.
+        slice_logs: What the latest slice has logged: the name and kind, the value, and its item count.
         wants_plain_steps: Steps are neither compiled nor sliced.
         is_output_dropped: Nothing reads what the chain returns for a batch.
         may_drop_updates: The chain has a gradient scaler, or a PerUpdate that may return SKIP.
@@ -332,7 +332,7 @@ class Scope(Context):
         self.tokens: Any = None
         self.counts_loss_items = True
         self.traces_indices = False
-        self.slice_logs: dict[tuple[str, Kind | None], list[tuple[Any, ItemCount | None, int]]] = {}
+        self.slice_logs: list[tuple[tuple[str, Kind | None], Any, ItemCount | None]] = []
         self.may_drop_updates = self.in_slices = self.wants_plain_steps = self.is_output_dropped = False
         self.update_limit: int | None = None
         self.in_batch = self.in_closure = self.is_padding = self.is_dropped = False
@@ -369,9 +369,9 @@ class Scope(Context):
             loss.grad_fn.metadata[NOTED] = count  # type: ignore[index]
 
     def record(self, name: str, value: Any, kind: Kind | None, writer: Listener | None = None) -> None:
-        if self.in_slices and not self.in_closure:
+        if self.in_slices:
             count = item_count(value, self.samples) if isinstance(value, torch.Tensor) and not value.ndim else None
-            self.slice_logs.setdefault((name, kind), []).append((snapshot(value), count, self.samples))
+            self.slice_logs.append(((name, kind), snapshot(value), count))
         elif not (self.in_closure or self.is_padding):
             run = self.run
             record = Record(name, value, kind, run.axis, run.epoch)

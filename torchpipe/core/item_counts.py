@@ -8,12 +8,17 @@ from torch import Tensor
 
 from torchpipe.utils.batches import is_counted
 from torchpipe.utils.devices import widest_float
-from torchpipe.utils.torch_private import python_number, saved_by
+from torchpipe.utils.torch_private import are_same_elements, python_number, saved_by
 
 NOTED = "torchpipe item count"  # the key, in an autograd node's `metadata`, of a count that is known already
 _NONE, _MEAN, _SUM = range(3)  # torch's numbers for `reduction`
 _LINEAR = {"Add", "Sub", "Rsub", "Neg", "Stack", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Alias"}
-_OF_PENALTIES = _LINEAR | {"Pow", "Abs", "Sqrt", "Sum", "Mean", "Norm", "LinalgVectorNorm", "Mul", "Div", "Cat"}
+_PICKING = {"Slice", "Select"}
+_OF_PENALTIES = {
+    *(_LINEAR | _PICKING),
+    *("Pow", "Abs", "Sqrt", "Exp", "Log", "Softmax", "Reciprocal", "Mul", "Div", "Cat"),
+    *("Sum", "Mean", "Norm", "LinalgVectorNorm", "MseLoss"),
+}
 _OVER_ROWS = {"MultiMarginLoss", "MultilabelMarginLoss"}
 
 
@@ -25,12 +30,15 @@ class ItemCount(NamedTuple):
         counted: Their total weight, where some are ignored or weighted. It stays on its device.
         are_labels: ``counted`` is a number of labels.
         is_sum: The loss is no mean, but a sum over the batch.
+        is_scaled: The loss is a sum times a number, which may equal one over the batch's size by chance. The earlier
+            batches of an update then say whether it is a mean.
     """
 
     terms: float
     counted: Tensor | None = None
     are_labels: bool = False
     is_sum: bool = False
+    is_scaled: bool = False
 
     @property
     def total(self) -> Any:
@@ -67,7 +75,7 @@ def item_count(loss: Tensor, samples: int) -> ItemCount | None:
         return ItemCount(
             found[0].items.terms, (1 / factor.detach().abs().to(widest_float(factor.device))).nan_to_num(0, 0)
         )
-    means = [each for each in found if not (each.items.is_sum or each.is_half)]
+    means = [each for each in found if not (each.items.is_sum or (each.is_half and samples != 2))]
     if not means:
         return found[0].items._replace(is_sum=True) if found else None
     # The others are most often penalties on all positions.
@@ -111,10 +119,12 @@ def reductions(node: Any, is_summed: bool = False) -> list[Reduction]:
         seen.add(node)
         kind, inputs = _kind(node), [earlier for earlier, _ in node.next_functions if earlier is not None]
         if is_summed and len(inputs) > 1 and kind != "Stack":
-            continue  # this leads into the model
+            of_data = [each for each in inputs if not _is_penalty(each)]
+            waiting += of_data if len(of_data) == 1 and kind in ("Add", "Mul", "Div") else []  # as for learned weights
+            continue  # anything else leads into the model
         if NOTED in node.metadata:
             found += [Reduction(node, count) for count in [node.metadata[NOTED]] if count is not None]
-        elif kind in _LINEAR or (kind == "Mul" and len(inputs) > 1):
+        elif kind in _LINEAR or (kind == "Mul" and len(inputs) > 1) or (is_summed and kind in _PICKING):
             waiting += reversed(inputs)
         elif kind in _READERS:
             found += _READERS[kind](node, is_summed)
@@ -146,9 +156,18 @@ def _of_loss_function(node: Any) -> Reduction:
 def _of_sum(node: Any, is_summed: bool) -> list[Reduction]:
     """A sum of means, as in ``errors.mean(0).sum()``, is a mean."""
     means = [each for each in reductions(_first_input(node), is_summed=True) if not each.items.is_sum]
+    return means or [Reduction(node, ItemCount(math.prod(_input_shape(node)), is_sum=True))]
+
+
+def _input_shape(node: Any) -> Any:
     shape = saved_by(node, "self_sym_sizes")
-    size = math.prod(saved_by(node, "self").shape if shape is None else shape)
-    return means or [Reduction(node, ItemCount(size, is_sum=True))]
+    return getattr(saved_by(node, "self"), "shape", ()) if shape is None else shape
+
+
+def _are_heads(found: list[Reduction]) -> bool:
+    """Whether several losses have the same targets, which those of several samples do not."""
+    targets = [saved_by(each.node, "target") for each in found]
+    return len(found) > 1 and all(each is not None and are_same_elements(each, targets[0]) for each in targets)
 
 
 def _of_mean(node: Any, is_summed: bool) -> list[Reduction]:
@@ -156,12 +175,14 @@ def _of_mean(node: Any, is_summed: bool) -> list[Reduction]:
     if not shape:
         return reductions(_first_input(node))
     if _kind(_first_input(node)) == "Stack" and len(shape) == 1:
-        return []  # of heads, or of samples
+        stacked = reductions(_first_input(node))
+        return stacked if _are_heads(stacked) else []
     axes = [axis % len(shape) for axis in axes] if axes else range(len(shape))
     if is_summed and 0 not in axes:
         return []
-    before = _first_input(node)
-    inner = _of_mean(before, True) if before is not None and _kind(before) == "Mean" else []  # `errors.mean(0).mean()`
+    inner = [each for each in reductions(_first_input(node), True) if _kind(each.node) == "Mean"][
+        :1
+    ]  # `.mean(0).mean()`
     return [
         Reduction(node, ItemCount(math.prod([*(shape[axis] for axis in axes), *(each.items.terms for each in inner)])))
     ]
@@ -173,19 +194,27 @@ def _of_product(node: Any, is_summed: bool) -> list[Reduction]:
     if type(factor) in (int, float) and factor == 0:
         return []  # such as the stand-in for the loss of a batch without targets
     found = reductions(node.next_functions[0 if is_first else 1][0], is_summed)
-    if len(found) == 1 and found[0].items.is_sum and _is_one_over_size(factor, found[0]):
-        return [Reduction(node, ItemCount(found[0].items.terms))]
-    if len(found) == 1 and found[0].items.is_sum and factor is None and not saved.ndim:
-        return [found[0]._replace(factor=saved)]
-    return found
+    if len(found) != 1 or not found[0].items.is_sum:
+        return found
+    if factor is None:
+        return found if saved.ndim else [found[0]._replace(factor=saved)]
+    size = _size_under(factor, found[0])
+    if size is None:
+        return [found[0]._replace(items=found[0].items._replace(is_scaled=True))]
+    return [Reduction(node, ItemCount(size, is_scaled=True))]
 
 
-def _is_one_over_size(factor: Any, total: Reduction) -> bool:
-    """Whether a factor makes a mean of a sum. That of ``0.5 * errors.sum()`` does not, even for two errors."""
+def _sizes(total: Reduction) -> list[Any]:
+    """The numbers of rows and of terms in a sum."""
+    return [*_input_shape(total.node)[:1], total.items.terms]
+
+
+def _size_under(factor: Any, total: Reduction) -> Any:
+    """The n of a factor ``1 / n`` or ``1 / (2 * n)`` that makes a mean of a sum. A factor 0.5 or 0.25 makes none."""
     if type(factor) is not float:
-        return isinstance(factor, torch.SymFloat)
-    sizes = [total.items.terms, *(saved_by(total.node, "self_sym_sizes") or ())[:1]]
-    return any(type(size) is int and size > 2 and abs(factor) == 1 / size for size in sizes)
+        return total.items.terms if isinstance(factor, torch.SymFloat) else None
+    sizes = [size for size in _sizes(total) if type(size) is int and size > 2]
+    return next((size for size in sizes if abs(factor) in (1 / size, 0.5 / size)), None)
 
 
 def _of_division(node: Any, is_summed: bool) -> list[Reduction]:
@@ -194,6 +223,8 @@ def _of_division(node: Any, is_summed: bool) -> list[Reduction]:
     number = python_number(divisor)
     if number is None and divisor.ndim:
         return [] if is_summed else found
+    if number is not None and _are_heads(found) and not any(each.items.is_sum for each in found):
+        return found
     if type(number) in (int, float) and number == len(found) and not any(each.items.is_sum for each in found):
         return [each._replace(one_of=number) for each in found] if number > 1 else []
     if is_summed and not found:
@@ -209,9 +240,9 @@ def _of_division(node: Any, is_summed: bool) -> list[Reduction]:
 
 def _divided_by_number(node: Any, reduction: Reduction, number: Any) -> Reduction:
     if reduction.items.is_sum:
-        sizes = [reduction.items.terms, *(saved_by(reduction.node, "self_sym_sizes") or ())[:1]]
-        is_two = [type(each) in (int, float) and each == 2 for each in (number, *sizes)]
-        return Reduction(node, ItemCount(abs(number)), True, is_half=is_two[0] and not any(is_two[1:]))
+        is_two = [type(each) in (int, float) and each == 2 for each in (number, *_sizes(reduction))]
+        count = ItemCount(abs(number), is_scaled=is_two[0])
+        return Reduction(node, count, True, is_half=is_two[0] and not any(is_two[1:]))
     if reduction.is_division and reduction.items.counted is None:  # as in `errors.sum() / 2 / len(errors)`
         return Reduction(node, ItemCount(reduction.items.terms * abs(number)), True)
     return reduction

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchpipe.core.item_counts import reductions
 from torchpipe.utils.nested import detach
-from torchpipe.utils.torch_private import saved_by
+from torchpipe.utils.torch_private import all_keywords, saved_by
 
 # In evaluation these layers have a fast path, which they leave while any TorchFunctionMode is on.
 LAYERS_WITH_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -56,7 +56,7 @@ class ReductionWatch(TorchFunctionMode):
         self._twins.clear()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs = all_keywords(func, kwargs)
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         if _is_reducing(func) and "out" not in kwargs and not _has_graph(args):
@@ -77,12 +77,15 @@ class ReductionWatch(TorchFunctionMode):
         elif name == "stack" and args and result.ndim == 1:
             with _recording():
                 self._twins[id(result)] = result, func([self._with_graph([each])[0] for each in args[0]])
-        elif _is_division(name, args, result) if result.ndim else name in _ARITHMETIC and self._has_twin(args):
+        elif self._leads_to_loss(name, args, result):
             with _recording():
                 self._twins[id(result)] = result, func(*self._with_graph(args), **kwargs)
 
-    def _has_twin(self, args: Sequence[Any]) -> bool:
-        return any(id(each) in self._twins for each in args)
+    def _leads_to_loss(self, name: str, args: Sequence[Any], result: Tensor) -> bool:
+        if result.ndim and _is_division(name, args, result):
+            return True
+        weighs_means = result.ndim == 1 and name in ("mul", "rmul", "getitem") and result is not args[0]
+        return (weighs_means if result.ndim else name in _ARITHMETIC) and any(id(each) in self._twins for each in args)
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a function that is likely to reduce its first tensor, once and with autograd on."""

@@ -275,6 +275,8 @@ class Update:
             return False
         if self._uncleared:
             self._check_cleared()
+        if count and count.is_scaled and self.accumulation.is_open and count.is_sum == self.accumulation.has_means:
+            count = ItemCount(scope.size, is_sum=not count.is_sum)
         is_sum = (count is not None and count.is_sum) or any(backward.sums_loss for backward in self.backwards)
         items, counted = count[:2] if count is not None and scope.size and not is_sum else (scope.size, None)
         if self.steps_on_empty_batch and not scope.is_padding:

@@ -20,6 +20,7 @@ from torchpipe.utils import rng_state
 from torchpipe.utils.modules import evaluating, has_collectives_in_forward, hooked
 from torchpipe.utils.nested import leaves, map_leaves, snapshot, tensors
 from torchpipe.utils.state_dicts import is_sharded
+from torchpipe.utils.torch_private import all_keywords
 
 _DRAW_FOR_DROPOUT = ("dropout", "attention", "lstm", "gru", "rnn")  # parts of the names of torch's functions
 _PLAIN = (Tensor, np.ndarray, numbers.Number, str, type(None))
@@ -217,7 +218,7 @@ class _Trace(TorchFunctionMode):
         self.events.append(_Event(self._running.pop(), None, _floats(output)))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **all_keywords(func, kwargs))
         for tensor in tensors((args, kwargs)):
             if isinstance(tensor, nn.Parameter):
                 self.parameters.setdefault(tensor, self._running[-1])

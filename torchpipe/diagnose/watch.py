@@ -14,7 +14,7 @@ from torchpipe.diagnose import call_checks
 from torchpipe.diagnose.findings import Diagnosed, Finding, shape_of
 from torchpipe.utils.nested import tensors
 from torchpipe.utils.nonfinite import NonFiniteTracer, Origin
-from torchpipe.utils.torch_private import own_modules, own_parameters, view_base
+from torchpipe.utils.torch_private import all_keywords, own_modules, own_parameters, view_base
 
 _SUBTRACTIONS = ("sub", "subtract", "rsub")
 _SOFTMAXES = ("softmax", "sigmoid")
@@ -97,7 +97,7 @@ class CallWatcher(TorchFunctionMode):
                 raise Diagnosed  # on a GPU the call would fail an assertion, and leave the device unusable
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs = all_keywords(func, kwargs)
         name, part = getattr(func, "__name__", "call").strip("_"), self._parts[-1]
         if name in _IGNORED:
             return func(*args, **kwargs)

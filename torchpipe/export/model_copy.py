@@ -42,6 +42,8 @@ class ModelCopy:
             raise TypeError(f"The first argument is the module to export, not a {type(module).__name__}.")
         self.reference = copy_to(module, torch.device("cpu")).eval()
         for layer in self.reference.modules():
+            if isinstance(layer, nn.TransformerEncoder):  # no format has its nested tensors, which zero the padding
+                layer.use_nested_tensor = False
             for name in pruning_methods(layer):
                 prune.remove(layer, name)  # apply the mask to the weight, so that the file holds no masks
         self.quantized = quantization.is_quantized(self.reference)

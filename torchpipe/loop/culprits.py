@@ -21,7 +21,7 @@ from torchpipe.utils.gradients import gradients_of, local_values, total_norm
 from torchpipe.utils.modules import eagerly, has_collectives_in_forward, hooked, layer_paths, parameters_of
 from torchpipe.utils.nested import map_tensors, tensors
 from torchpipe.utils.nonfinite import NonFiniteTracer, first_non_finite, is_finite
-from torchpipe.utils.torch_private import own_parameters
+from torchpipe.utils.torch_private import all_keywords, own_parameters
 
 MOST_CULPRITS = 8
 GAP = 3  # without the samples that make a spike, the gradient is at least so many times smaller
@@ -259,7 +259,7 @@ class _Calls(TorchFunctionMode):
         self._running.pop()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **all_keywords(func, kwargs))
         name, given = getattr(func, "__name__", "call").strip("_"), tensors((args, kwargs))
         made = given[:1] if name == "setitem" else tensors(result)
         # Taking rows out of the batch, or changing their shape, makes no NaN.

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torchpipe.ops.labels import has_class_indices
 from torchpipe.utils.batches import IGNORED
 from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.torch_private import all_keywords
 
 Scores = Literal["logits", "probabilities"]
 _BY_TARGET = (nn.CrossEntropyLoss, nn.NLLLoss, functional.cross_entropy, functional.nll_loss)
@@ -79,7 +80,7 @@ class _BroadcastCheck(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         sides = [next((own for own in side for given in args if given is own), None) for side in self._derived]
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **all_keywords(func, kwargs))
         first, second = sides
         if first is not None and second is not None:
             is_loss = getattr(func, "__name__", "").endswith("_loss") and first.ndim != second.ndim

@@ -32,6 +32,15 @@ class Terms(NamedTuple):
     rest: Scalar
 
 
+class Logged(NamedTuple):
+    """A value that a slice has logged, with its own item count and with that of the slice's loss."""
+
+    value: Any
+    items: ItemCount | None
+    samples: int
+    loss_items: ItemCount | None
+
+
 class CannotJoin(Exception):
     """The slices' values at a path do not give the whole batch's."""
 
@@ -58,7 +67,7 @@ class Joiner:
             varying = [
                 rule for rule in (self._rules[*path, "term", i] for i in range(len(whole.terms))) if rule != SAME
             ]
-            self.has_terms |= len(varying) > 1 or varying == [SUM] or _is_sum(whole.terms, varying)
+            self.has_terms |= len(varying) > 1 or varying == [SUM]  # slices would repeat a sum's penalty
             if not _is_close(self.join(parts, sizes, lambda *_: None, path), whole.whole.value, tolerance):
                 raise CannotJoin(path)
             return
@@ -66,7 +75,8 @@ class Joiner:
         if (value := _tensor_in(whole)) is not None and all(_tensor_in(part) is not None for part in parts):
             for rule in _candidates(whole, parts):
                 if _is_close(_joined(rule, parts, sizes), value, tolerance):
-                    self._rules[path] = rule
+                    are_added = rule == BY_COUNT and any(weight_of(rule, part, 1) is None for part in parts)
+                    self._rules[path] = SUM if are_added else rule
                     return
             raise CannotJoin(path)
         own, theirs = parts_of(whole), [parts_of(part) or {} for part in parts]
@@ -100,7 +110,10 @@ class Joiner:
         if _tensor_in(first := parts[0]) is not None:
             joined = _joined(self.rule(path, first), parts, sizes)
             if isinstance(first, Scalar):
-                note(joined, _total_count([part.items for part in parts]))
+                count = _total_count([part.items for part in parts])
+                if count is not None and len(parts) > 1 and self._rules.get(path) in (SUM, BY_SAMPLES):
+                    count = ItemCount(sum(sizes), is_sum=self._rules[path] == SUM)
+                note(joined, count)
             return joined if isinstance(first, (Tensor, Scalar)) else type(first)(joined.item())
         if (own := parts_of(first)) is None:
             return first
@@ -128,12 +141,24 @@ def weight_of(rule: Rule, scalar: Any, size: int) -> Any:
     return size if items is None else items.total
 
 
-def joined_log(values: Sequence[Any], counts: Sequence[ItemCount | None], sizes: Sequence[int]) -> Any:
-    """What the slices have logged under one name, as one value. Of other things than numbers, the first serves."""
-    numbers: list[Any] = list(map(_tensor_in, values))
-    if len(values) == 1 or any(each is None or each.ndim for each in numbers):
-        return values[0]
-    return _joined(BY_COUNT, list(map(Scalar, numbers, counts)), sizes)
+def log_joinings(logged: Sequence[Logged]) -> Iterator[Any]:
+    """Each way to make one value of what the slices have logged under one name, the likeliest first."""
+    values: list[Any] = [_tensor_in(each.value) for each in logged]
+    if len(values) == 1 or any(each is None or each.ndim for each in values):
+        yield logged[0].value
+        return
+    sizes = [each.samples for each in logged]
+    yield _joined(BY_COUNT, [Scalar(value, each.items) for value, each in zip(values, logged)], sizes)
+    yield _joined(BY_COUNT, [Scalar(value, each.loss_items) for value, each in zip(values, logged)], sizes)
+    yield from (reduce(torch.stack(values)) for reduce in (torch.sum, torch.max, torch.min))
+
+
+def log_rule(whole: Logged, parts: Sequence[Logged], tolerance: float) -> int | None:
+    """The index of the first of ``log_joinings`` that gives the whole batch's value, or None."""
+    if (value := _tensor_in(whole.value)) is None or value.ndim:
+        return 0
+    joinings = enumerate(map(_tensor_in, log_joinings(parts)))
+    return next((index for index, each in joinings if each is not None and _is_close(each, value, tolerance)), None)
 
 
 def _joined(rule: Rule, parts: Sequence[Any], sizes: Sequence[int]) -> Tensor:
@@ -179,11 +204,6 @@ def _is_proportional(whole: Any, parts: Sequence[Any]) -> bool:
     if not isinstance(whole, Scalar) or whole.items is None or parts[0].items is None:
         return False
     return bool(whole.items.terms != parts[0].items.terms)
-
-
-def _is_sum(terms: Sequence[Scalar], varying: list[Rule]) -> bool:
-    """Whether a penalty is added to a sum over the batch, so that the slices would repeat it."""
-    return bool(varying) and all(term.items is not None and term.items.is_sum for term in terms)
 
 
 def _tensor_in(value: Any) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -18,7 +19,17 @@ from torchpipe.ops.flow import pick
 from torchpipe.ops.steps import StepNode, steps_among
 from torchpipe.slicing import comparison
 from torchpipe.slicing.gradients import SummedGradients, cached
-from torchpipe.slicing.outputs import CannotJoin, Joiner, Scalar, Terms, joined_log, unwrapped, weight_of
+from torchpipe.slicing.outputs import (
+    CannotJoin,
+    Joiner,
+    Logged,
+    Scalar,
+    Terms,
+    log_joinings,
+    log_rule,
+    unwrapped,
+    weight_of,
+)
 from torchpipe.slicing.slice_size import AutomaticSize
 from torchpipe.utils import rng_state
 from torchpipe.utils.batch_slices import rows_of
@@ -80,6 +91,9 @@ class SlicedStep:
         self._read = keys_read(step, plan.nodes) if self._scope.is_output_dropped else None
         self._joiner = Joiner()
         self._compared_modes: list[bool] | None = None
+        self._logs: dict[Any, list[Logged]] = {}  # by name and kind
+        self._log_rules: dict[Any, int | None] = {}
+        self._tokens: list[Any] = []  # of each slice
         step.counts_items = True
         step.slices = self
 
@@ -164,6 +178,7 @@ class SlicedStep:
         step, dtypes = self._step, set[torch.dtype]()
 
         def outputs(of: list[Slice], seed: int) -> list[Any]:
+            self._logs = {}
             with comparison.dry_run(step, dtypes, with_autocast):
                 rng_state.branch(seed)
                 return [detach(self._forward(_copied(each), with_terms=True)) for each in of]
@@ -174,7 +189,7 @@ class SlicedStep:
             if with_autocast or step.autocast is None or is_out_of_memory(error):
                 raise
             return self._compare_on(whole, slices, with_autocast=True)
-        joiner, tolerance = Joiner(), comparison.tolerance_of(step, dtypes)
+        logs, joiner, tolerance = self._logs, Joiner(), comparison.tolerance_of(step, dtypes)
         try:
             Joiner().learn(expected, [again], [whole.samples], tolerance)
         except CannotJoin:  # it draws with NumPy or Python
@@ -190,15 +205,16 @@ class SlicedStep:
                 raise
             raise comparison.mismatch_error(step, f"what raises {type(error).__name__}") from error
         self._joiner, self._compared_modes = joiner, self._modes()
+        self._log_rules = {key: log_rule(logs[key][0], self._logs[key], tolerance) for key in logs.keys() & self._logs}
         if joiner.has_terms and self._scope.backend is not None:
             warn(f"Despite compile=True, {step} runs eagerly on slices: its loss adds up means over different items.")
 
     def _run_slices(self, slices: list[Slice]) -> Any:
         step, scope, joiner = self._step, self._scope, self._joiner
-        keys, tokens = self._direct.selects, scope.tokens
+        keys = self._direct.selects
         has_graph = any(each.requires_grad for each in tensors(slices[0].batch))
         summed = None
-        scope.slice_logs.clear()
+        self._logs, self._tokens = {}, []
         if not step.wants_graph:
             outputs = [self._forward(each, joiner.has_terms) for each in slices]
         elif keys is None or joiner.has_terms or has_graph:
@@ -215,11 +231,22 @@ class SlicedStep:
         if summed is not None and keys is not None:
             summed.loss = functools.reduce(pick, keys, output)
         step.summed_gradients = summed
-        for (name, kind), parts in scope.slice_logs.items():
-            scope.record(name, joined_log(*zip(*parts)), kind)
-        if scope.tokens is not tokens:  # each slice has set it
-            scope.tokens = scope.item_counts[id(output[0])][1].counted  # type: ignore[union-attr]
+        self._record_logs()
+        if self._tokens:
+            scope.tokens = sum(self._tokens)
         return output
+
+    def _record_logs(self) -> None:
+        for (name, kind), logged in self._logs.items():
+            rule = self._log_rules.get((name, kind), 0)
+            if rule is None and len(logged) > 1:
+                self._log_rules[name, kind] = 0
+                warn(
+                    f"With micro_batch, {name!r} is logged as the mean of the slices' values, and the whole batch's "
+                    "value differs. Return what it needs from forward, and compute it later in the chain."
+                )
+            *_, joined = itertools.islice(log_joinings(logged), (rule or 0) + 1)
+            self._scope.record(name, joined, kind)
 
     def _parameters(self) -> list[Tensor]:
         run = self._scope.run
@@ -271,7 +298,7 @@ class SlicedStep:
         inputs = {id(each): each.detach().requires_grad_() for each in tensors(own.batch) if each.requires_grad}
         own = own._replace(batch=map_tensors(lambda each: inputs.get(id(each), each), own.batch))
         leaves = [inputs.get(id(each), each) for each in leaves]
-        node, tokens = scope.node, scope.tokens
+        node = scope.node
         back, buffers = rng_state.mark(scope.device), SavedBuffers(self._plan.modules())
         buffers.save()
         try:
@@ -282,7 +309,7 @@ class SlicedStep:
             wanted, gradients = zip(*(pair for pair in zip(results, incoming) if pair[1] is not None))
             return torch.autograd.grad(wanted, leaves, gradients, allow_unused=True)
         finally:
-            scope.node, scope.tokens = node, tokens
+            scope.node = node
             buffers.restore()
             back()
 
@@ -290,12 +317,19 @@ class SlicedStep:
         """The parts of a slice's output that the chain reads, with a Scalar or Terms for each scalar."""
         step, scope = self._step, self._scope
         with self._inside(own):
-            noted = dict(scope.item_counts)
+            noted, tokens = dict(scope.item_counts), scope.tokens
+            scope.slice_logs.clear()
             output = step.run_watched(own.batch) if with_terms else step.run_whole(own.batch)
             kept = output if self._read is None else only_keys(output, self._read)
             terms = {id(each): _terms_of(step, each) for each in filter(is_scalar, tensors(kept)) if with_terms}
             step.inspect_output(own.batch, output)
             counts, scope.item_counts = scope.item_counts, noted
+            if scope.tokens is not tokens:
+                self._tokens.append(scope.tokens)
+                scope.tokens = tokens
+        for key, value, count in scope.slice_logs:
+            loss_items = next((items for key, (_, items) in counts.items() if key not in noted), None)
+            self._logs.setdefault(key, []).append(Logged(value, count, own.samples, loss_items))
 
         def wrapped(tensor: Tensor) -> Any:
             if not is_scalar(tensor):
@@ -334,7 +368,8 @@ def _terms_of(step: StepNode, scalar: Tensor) -> tuple[Scalar, ...]:
     pairs = step.watch.first_to_include([each.node for each in reductions(twin.grad_fn)])
     if len(pairs) < 2:
         return ()
-    factors = torch.autograd.grad(twin, [each for _, each in pairs], retain_graph=True)
+    terms = [each for _, each in pairs]  # their factors may be learned
+    factors = torch.autograd.grad(twin, terms, retain_graph=True, create_graph=scalar.requires_grad)
     return tuple(
         Scalar(value * factor, item_count(each, step.scope.samples)) for (value, each), factor in zip(pairs, factors)
     )

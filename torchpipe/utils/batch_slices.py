@@ -34,8 +34,8 @@ def rows_of(batch: Any, rows: Rows, samples: int, _is_field: bool = False) -> An
         return batch[rows] if is_dense and len(batch) == samples else batch
     if isinstance(batch, PackedSequence) or (parts := parts_of(batch)) is None:
         return batch
-    may_hold_samples = type(batch) is list or (type(batch) is tuple and _is_field)
+    may_hold_samples = isinstance(batch, list) or (type(batch) is tuple and _is_field)
     if may_hold_samples and len(batch) == samples and holds_samples(batch, samples):
-        return batch[rows] if isinstance(rows, slice) else type(batch)(batch[row] for row in rows)
+        return rebuild(batch, batch[rows] if isinstance(rows, slice) else [batch[row] for row in rows])
     taken = [rows_of(part, rows, samples, True) for part in parts.values()]
     return batch if all(new is old for new, old in zip(taken, parts.values())) else rebuild(batch, taken)

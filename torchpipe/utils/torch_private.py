@@ -7,6 +7,7 @@ In a scripted module they are not dicts, but they have `items`, `values`, `in` a
 
 import contextlib
 import datetime
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -116,6 +117,23 @@ def saved_by(node: Any, name: str) -> Any:
     if name in ("ignore_index", "dim") and value is not None:  # torch gives negative numbers as unsigned ones
         return _signed(value) if name == "ignore_index" else tuple(map(_signed, value))
     return value
+
+
+def are_same_elements(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether two tensors view the same part of one tensor. Traced tensors have no address to compare."""
+    bases = [each if each._base is None else each._base for each in (one, other)]
+    return bases[0] is bases[1] and (one.storage_offset(), one.shape) == (other.storage_offset(), other.shape)
+
+
+def all_keywords(function: Any, given: dict[str, Any] | None) -> dict[str, Any]:
+    """The keyword arguments of a call that a TorchFunctionMode gets. torch leaves `l1_loss`'s `weight` out of them."""
+    if function is not nn.functional.l1_loss or torch.compiler.is_compiling():
+        return given or {}
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not function.__code__:
+        frame = frame.f_back
+    weight = frame and frame.f_locals.get("weight")
+    return (given or {}) | ({} if weight is None else {"weight": weight})
 
 
 def _signed(number: Any) -> Any:
