@@ -8,7 +8,9 @@ FEATURES := demo,images,plot,pandas,wandb,mlflow,safetensors,detection,launch,on
 demo: $(VENV)/.demo
 	$(BIN)/python -m torchpipe.demo $(ARGS)
 
+# Tests start many interpreters, and each would compile the package again where Python writes no bytecode.
 test: lint
+	$(BIN)/python -m compileall -q torchpipe
 	$(BIN)/pytest -n 2 $(ARGS)
 
 test-fast: $(VENV)/.test
