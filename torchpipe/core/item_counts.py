@@ -119,8 +119,9 @@ def reductions(node: Any, is_summed: bool = False) -> list[Reduction]:
         seen.add(node)
         kind, inputs = _kind(node), [earlier for earlier, _ in node.next_functions if earlier is not None]
         if is_summed and len(inputs) > 1 and kind != "Stack":
-            of_data = [each for each in inputs if not _is_penalty(each)]
-            waiting += of_data if len(of_data) == 1 and kind in ("Add", "Mul", "Div") else []  # as for learned weights
+            if kind in ("Add", "Mul", "Div"):  # as with learned weights for several losses
+                of_data = [each for each in inputs if not _is_penalty(each)]
+                waiting += of_data if len(of_data) == 1 else []
             continue  # anything else leads into the model
         if NOTED in node.metadata:
             found += [Reduction(node, count) for count in [node.metadata[NOTED]] if count is not None]
@@ -180,12 +181,9 @@ def _of_mean(node: Any, is_summed: bool) -> list[Reduction]:
     axes = [axis % len(shape) for axis in axes] if axes else range(len(shape))
     if is_summed and 0 not in axes:
         return []
-    inner = [each for each in reductions(_first_input(node), True) if _kind(each.node) == "Mean"][
-        :1
-    ]  # `.mean(0).mean()`
-    return [
-        Reduction(node, ItemCount(math.prod([*(shape[axis] for axis in axes), *(each.items.terms for each in inner)])))
-    ]
+    earlier = reductions(_first_input(node), is_summed=True)  # as in `errors.mean(0).mean()`
+    rows = next((each.items.terms for each in earlier if _kind(each.node) == "Mean"), 1)
+    return [Reduction(node, ItemCount(rows * math.prod(shape[axis] for axis in axes)))]
 
 
 def _of_product(node: Any, is_summed: bool) -> list[Reduction]:
@@ -210,7 +208,7 @@ def _sizes(total: Reduction) -> list[Any]:
 
 
 def _size_under(factor: Any, total: Reduction) -> Any:
-    """The n of a factor ``1 / n`` or ``1 / (2 * n)`` that makes a mean of a sum. A factor 0.5 or 0.25 makes none."""
+    """The n of a factor ``1 / n`` or ``1 / (2 * n)`` that makes a mean of a sum. None unless n is over 2."""
     if type(factor) is not float:
         return total.items.terms if isinstance(factor, torch.SymFloat) else None
     sizes = [size for size in _sizes(total) if type(size) is int and size > 2]

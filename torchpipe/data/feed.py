@@ -154,8 +154,8 @@ class Feed:
       buffer.
     - A resume compares checksums of tensors, arrays, lists, DataFrames, Hugging Face rows, indices and file names. It
       reads about 32,768 numbers of each column and 128 samples of a list, and floats count to the last bit. It does not
-      compare transforms, single numbers or strings, files' contents or shared folder, devices, memory layout, or what
-      loading, ``set_epoch``, ``load_state_dict`` or the run changes.
+      compare transforms, your dataset's single numbers or strings unless ``__len__`` reads them, files' contents or
+      shared folder, devices, memory layout, or what loading, ``set_epoch``, ``load_state_dict`` or the run changes.
 
     **Several processes.** ``len(feed)`` is the longest rank's count, or with ``sharded=True`` this rank's. All ranks
     must begin a pass together; to look at data on one rank, use :meth:`peek` or ``sharded=True``. Rank 0 builds a cache

@@ -327,8 +327,8 @@ class SlicedStep:
             if scope.tokens is not tokens:
                 self._tokens.append(scope.tokens)
                 scope.tokens = tokens
+        loss_items = next((items for scalar, (_, items) in counts.items() if scalar not in noted), None)
         for key, value, count in scope.slice_logs:
-            loss_items = next((items for key, (_, items) in counts.items() if key not in noted), None)
             self._logs.setdefault(key, []).append(Logged(value, count, own.samples, loss_items))
 
         def wrapped(tensor: Tensor) -> Any:
