@@ -376,3 +376,10 @@ def test_a_batch_that_fails_again_and_again_logs_each_value_once(tmp_path, is_re
         loop = build("broken") if is_relaunched else loop
     assert dict(loop.run()) == dict(build("whole").run())
     assert logged("broken") == logged("whole") and any("train/lr" in line for line in logged("whole"))
+
+
+def test_a_first_update_that_is_dropped_leaves_nothing_in_an_accumulator():
+    net, data = plain_net(), tp.Feed(samples(16), 4)
+    drop_first = tp.PerUpdate(lambda parameters: None if tp.context().skipped else tp.SKIP)
+    ones = tp.Lambda(lambda _: torch.ones(())) ** tp.Sum() ** tp.Log("batches")
+    assert tp.Epoch(step() ** learn(sgd(net), drop_first, accumulate=2) ** ones, net, data).run()["batches"] == 2

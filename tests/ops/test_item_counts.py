@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import torchpipe as tp
 from tests import simulated_device
-from tests.helpers import assert_same_weights, learn, plain_net, samples, sgd, step
+from tests.helpers import assert_same_weights, batches, learn, plain_net, samples, sgd, step, without_generated_kernels
 from tests.hugging_face import fit, language_model, padded, reported, sentences
 from tests.stored.downgrade import as_format_1
 
@@ -300,3 +300,79 @@ def test_a_penalty_on_the_weights_is_not_counted_in_evaluation():
     net = plain_net()
     mean = tp.Epoch(tp.Step(forward=loss) ** MEAN[1:], net, tp.Feed(samples(11), 4)).run()["loss"]
     assert mean == pytest.approx(loss(net, samples(11)).item())
+
+
+def masked_mean(predictions, targets):
+    mask = (targets > 0).float()
+    return ((predictions - targets).square() * (mask / mask.sum())).sum()
+
+
+def masked_sum(predictions, targets):
+    return ((targets > 0).float() * (predictions - targets).square()).sum()
+
+
+def sum_of_weighted_columns(predictions, targets):
+    return ((predictions - targets).square() * torch.tensor([[0.5, 0.3, 0.2]])).sum()
+
+
+@pytest.mark.parametrize("options", [{}, {"compile": True}, {"micro_batch": 2}], ids=str)
+@pytest.mark.parametrize("criterion", [masked_mean, masked_sum, sum_of_weighted_columns])
+def test_a_weighted_sum_is_a_mean_if_its_weights_add_up_to_one_over_the_batch(criterion, options):
+    inputs, targets = samples(17)[0], torch.randn(17, 3, generator=torch.Generator().manual_seed(0))
+    targets[:, 0] = 1
+    net, expected, feed = plain_net(), plain_net(), tp.Feed((inputs, targets), 4)
+    loss = criterion(expected(inputs), targets)
+    logged = pytest.approx(loss.item() / (1 if criterion is masked_mean else 17))
+    with without_generated_kernels():
+        assert tp.Epoch(tp.Step(criterion) ** MEAN, net, feed, **options).run()["loss"] == logged
+        chain = tp.Step(criterion) ** tp.Split(learn(sgd(net, 0.01), accumulate=5), MEAN)
+        assert tp.Epoch(chain, net, feed, **options).run()["loss"] == logged
+    loss.backward()
+    sgd(expected, 0.01).step()
+    assert_same_weights(net, expected, 1e-6)
+
+
+def test_a_compiled_models_own_loss_is_averaged_although_its_graph_saves_no_labels():
+    class Classifier(nn.Linear):
+        def forward(self, features, labels):
+            logits = super().forward(features)
+            return {"loss": F.cross_entropy(logits, labels), "logits": logits}
+
+    def loss(compile):
+        torch.manual_seed(0)
+        net, data = Classifier(6, 3), [{"features": x, "labels": y} for x, y in batches()]
+        return tp.Epoch(tp.Step() ** tp.Split(learn(sgd(net)), MEAN), net, data, compile=compile).run()["loss"]
+
+    with without_generated_kernels():
+        assert loss(True) == pytest.approx(loss(False))
+
+
+def test_a_gradient_in_memory_that_the_next_batch_overwrites_is_accumulated():
+    """As a module gives it that the user has compiled with mode="reduce-overhead"."""
+    memory = torch.zeros(3, 6)
+
+    class CompiledFunction(torch.autograd.Function):
+        @staticmethod
+        def forward(context, weight, inputs):
+            memory.fill_(torch.nan)
+            context.inputs = inputs
+            return inputs @ weight.T
+
+        @staticmethod
+        def backward(context, incoming):
+            return memory.copy_(incoming.T @ context.inputs).detach(), None
+
+    def trained(product):
+        torch.manual_seed(0)
+        net = nn.Linear(6, 3, bias=False)
+        forward = tp.Step(forward=lambda net, batch: F.cross_entropy(product(net.weight, batch[0]), batch[1]))
+        tp.Epoch(forward ** learn(sgd(net), accumulate=3)[1:], net, batches()).run()
+        return net
+
+    assert_same_weights(trained(CompiledFunction.apply), trained(lambda weight, x: x @ weight.T), 1e-6)
+
+
+def test_backward_on_a_mapping_of_losses_names_the_repair_under_slices():
+    net, forward = plain_net(), lambda net, batch: {"loss": F.cross_entropy(net(batch[0]), batch[1])}
+    with pytest.raises(tp.PipelineError, match="Pick the loss first"):
+        tp.Epoch(tp.Step(forward=forward) ** learn(sgd(net))[1:], net, batches(), micro_batch=2).run()

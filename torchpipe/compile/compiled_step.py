@@ -25,10 +25,10 @@ from torchpipe.compile.verify import Fallback, first_line
 from torchpipe.compile.watched_methods import WatchedMethods
 from torchpipe.core.context import Scope, traced
 from torchpipe.core.direct_loss import DirectLoss
+from torchpipe.core.item_counts import is_scalar
 from torchpipe.core.node import Node, Role
 from torchpipe.core.plan import Plan
 from torchpipe.core.read_outputs import keys_read, only_keys
-from torchpipe.core.reduction_watch import is_scalar
 from torchpipe.core.update import LossNode
 from torchpipe.ops.flow import pick
 from torchpipe.ops.steps import StepNode
@@ -262,17 +262,17 @@ class CompiledStep:
     def _add_graph(self, module: GraphModule, inputs: Sequence[Any]) -> Graph:
         self._traced_code += traced_code()
         self._entries += traced_code()[:1] if self.break_reason else []
-        self._graphs.append(Graph(module, inputs, self.node.counts_items, self._steps_at_once()))
+        self._graphs.append(Graph(module, inputs, self.node.counts_items, self._gives_norm()))
         return self._graphs[-1]
 
-    def _steps_at_once(self) -> bool:
-        """Whether an optimizer on the CPU gets the graph's gradients as they are. The guard then needs their norm."""
+    def _gives_norm(self) -> bool:
+        """Whether the next node, on the CPU, needs the norm of the graph's gradients as they are."""
         if self.backward is None or self._buffers is not None or self.scope.device.type != "cpu":
             return False
         update = self.backward.updates[0]
-        is_next = [node.number for node in update.optimizes] == [self.backward.number + 1]
-        is_whole = update.accumulation.length == len(update.backwards) == self.scope.process_group.size == 1
-        return is_next and is_whole and not update.scaling.is_present
+        is_next = any(node.reads_norm and node.number == self.backward.number + 1 for node in update.nodes)
+        counts = update.accumulation.length, len(update.backwards), len(update.optimizes), self.scope.process_group.size
+        return is_next and set(counts) == {1} and not update.scaling.is_present
 
     def _note_guards(self, guards: Sequence[Any]) -> list[bool]:
         """Name the newest graph by the values that it depends on: a name that is the same in every process."""

@@ -60,7 +60,7 @@ class CudaGraphs:
         self._capture(*inputs)
 
     def _static_addresses(self, inputs: Sequence[Any]) -> list[int]:
-        return [inputs[index].data_ptr() for index in self._static]
+        return list(map(Tensor.data_ptr, map(inputs.__getitem__, self._static)))
 
     def _capture(self, *inputs: Any) -> None:
         replay = _Replay(self._kernel, inputs, self._static)

@@ -41,8 +41,8 @@ class JointGradients:
         if update.accumulation.length == 1 and all(leaf.grad is None for leaf in self.leaves) and factor == 1:
             for leaf, gradient in zip(self.leaves, self.gradients):
                 leaf.grad = gradient
-            if self.squared_norm is not None and len(gradients_of(update.parameters())) == len(self.leaves):
-                update.has_finite_norm = math.isfinite(self.squared_norm.item())
+            if self.squared_norm is not None and _are_same(gradients_of(update.parameters()), self.gradients):
+                update.known_norm = math.sqrt(self.squared_norm.item())
             return True
         first: list[Tensor] = []
         later: list[Tensor] = []
@@ -62,6 +62,10 @@ class JointGradients:
         with torch.enable_grad():
             loss: Tensor = _PrecomputedGradients.apply(self.loss, self.grad_output, self.gradients, *self.leaves)
         return loss
+
+
+def _are_same(one: Sequence[Tensor], other: Sequence[Tensor]) -> bool:
+    return set(map(id, one)) == set(map(id, other))
 
 
 def _accumulate(totals: list[Tensor], first: list[Tensor], later: list[Tensor], *factors: Any) -> None:

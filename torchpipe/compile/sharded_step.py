@@ -11,8 +11,8 @@ import torch
 from torch.fx import GraphModule
 
 from torchpipe.compile import stretches, torch_private, traced_counts
+from torchpipe.core.item_counts import is_scalar
 from torchpipe.core.protocols import Call
-from torchpipe.core.reduction_watch import is_scalar
 from torchpipe.ops.steps import StepNode
 
 

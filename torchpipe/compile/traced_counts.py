@@ -12,8 +12,8 @@ from torch.fx import GraphModule
 from torchpipe.compile.torch_private.dynamo import example_value
 from torchpipe.compile.verify import Kernel
 from torchpipe.core.context import Scope, current
-from torchpipe.core.item_counts import ItemCount, item_count
-from torchpipe.core.reduction_watch import ReductionWatch, is_scalar
+from torchpipe.core.item_counts import ItemCount, is_scalar, item_count
+from torchpipe.core.reduction_watch import ReductionWatch
 
 _FIELDS = 3
 _UNKNOWN, _KNOWN, _OF_LABELS, _SUM, _SCALED = 0, 1, 2, 4, 8  # the bits of a count's kind

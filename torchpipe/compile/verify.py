@@ -194,7 +194,8 @@ def _sketch(tensor: Tensor) -> Tensor:
     sketch = values[whole:].double()
     if whole:
         rows = values[:whole].view(-1, SKETCH_SIZE)
-        parts = zip(_signs(len(rows), rows.device).double().split(64), rows.split(64))
+        height = min(64, 1 + len(rows) // 8)  # of the part that is copied to float64 at a time
+        parts = zip(_signs(len(rows), rows.device).double().split(height), rows.split(height))
         sketch = torch.cat([sketch, functools.reduce(torch.add, (signs @ part.double() for signs, part in parts))])
     return sketch.to("cpu", copy=True)
 

@@ -11,7 +11,6 @@ from torchpipe.core.context import Scope
 from torchpipe.core.journal import Journal
 from torchpipe.core.saved_buffers import SavedBuffers
 from torchpipe.core.update import Update
-from torchpipe.utils import devices
 from torchpipe.utils.errors import NonFiniteError
 from torchpipe.utils.gradients import gradients_of, local_values, read_norm, total_norm
 
@@ -77,12 +76,11 @@ class FiniteGuard:
 
     def check(self, update: Update, parameters: list[Tensor], can_hold_back: bool) -> Tensor | None:
         """Raise NonFiniteError unless the gradients are finite. Or return the ``found_inf`` flag for the optimizer."""
-        scope = self._scope
-        if not self.is_on or update.has_finite_norm or not (gradients := gradients_of(parameters)):
+        if not self.is_on or (update.known_norm is not None and math.isfinite(update.known_norm)):
             return None
-        if gradients[0].is_meta:
+        if not (gradients := gradients_of(parameters)) or gradients[0].is_meta:
             return None
-        if can_hold_back and not self.reads_at_once and scope.device.type not in devices.READ_WITHOUT_SYNC:
+        if can_hold_back and not self.reads_at_once:
             return self._check_on_device(update, gradients)
         if self._unread:
             self.verify()
@@ -96,9 +94,9 @@ class FiniteGuard:
             self._held = torch.zeros_like(self._found_inf)
         self._scope.launch(_check_norm, gradients, self._found_inf, self._held)
         earlier = self._unread[-1].bytes_so_far if self._unread else 0
-        update.journal.bytes_so_far = earlier + update.journal.nbytes()
-        self._unread.append(update.journal)
-        if update.journal.bytes_so_far // MOST_KEPT_BYTES > earlier // MOST_KEPT_BYTES:
+        self._unread.append(latest := update.journal)
+        latest.bytes_so_far = earlier + latest.nbytes()
+        if latest.bytes_so_far // MOST_KEPT_BYTES > earlier // MOST_KEPT_BYTES:
             for journal in list(self._unread)[:-1]:
                 journal.drop_inputs()
         self.hold = self._found_inf

@@ -11,6 +11,7 @@ from torchpipe.utils.devices import widest_float
 from torchpipe.utils.torch_private import are_same_elements, python_number, saved_by
 
 NOTED = "torchpipe item count"  # the key, in an autograd node's `metadata`, of a count that is known already
+FACTORS = "torchpipe factors"  # and that of the factors of what a sum adds up, where their product had no graph
 _NONE, _MEAN, _SUM = range(3)  # torch's numbers for `reduction`
 _LINEAR = {"Add", "Sub", "Rsub", "Neg", "Stack", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Alias"}
 _PICKING = {"Slice", "Select"}
@@ -27,11 +28,12 @@ class ItemCount(NamedTuple):
 
     Attributes:
         terms: The number of items, going by shapes.
-        counted: Their total weight, where some are ignored or weighted. It stays on its device.
+        counted: Their total weight, where some are ignored or weighted. It stays on its device. For a sum of
+            products, how many weights are not 0 if they add up to 1, and otherwise 0.
         are_labels: ``counted`` is a number of labels.
         is_sum: The loss is no mean, but a sum over the batch.
-        is_scaled: The loss is a sum times a number, which may equal one over the batch's size by chance. The earlier
-            batches of an update then say whether it is a mean.
+        is_scaled: The loss is a sum with factors, which may make it look like a mean, or not, by chance. The earlier
+            batches of an update then say whether it is one.
     """
 
     terms: float
@@ -64,6 +66,11 @@ class Reduction(NamedTuple):
     one_of: int = 0
 
 
+def is_scalar(value: Any) -> bool:
+    """Whether ``value`` has the form of a loss."""
+    return isinstance(value, Tensor) and not value.ndim and value.is_floating_point()
+
+
 def item_count(loss: Tensor, samples: int) -> ItemCount | None:
     """The item count of a loss before its backward pass, or None if its graph shows nothing. This is no host sync."""
     found = reductions(loss.grad_fn)
@@ -77,6 +84,8 @@ def item_count(loss: Tensor, samples: int) -> ItemCount | None:
         )
     means = [each for each in found if not (each.items.is_sum or (each.is_half and samples != 2))]
     if not means:
+        if len(found) == 1 and (normalised := _normalised_weights(found[0].node)) is not None:
+            return ItemCount(found[0].items.terms, normalised, is_sum=True, is_scaled=True)
         return found[0].items._replace(is_sum=True) if found else None
     # The others are most often penalties on all positions.
     main = min(means, key=lambda each: (each.items.counted is None, _kind(each.node) == "Mean"))
@@ -84,6 +93,24 @@ def item_count(loss: Tensor, samples: int) -> ItemCount | None:
     if main.is_division and count.counted is not None:  # `clamp(min=1)` gives a batch without items the divisor 1
         count = count._replace(counted=count.counted.where((count.counted > 1) | (loss.detach().abs() > 0), 0))
     return count
+
+
+def _normalised_weights(node: Any) -> Tensor | None:
+    """For ``(errors * weights).sum()``: how many weights are not 0 if they add up to 1 over the batch, or else 0."""
+    if _kind(node) != "Sum" or NOTED in node.metadata:
+        return None
+    factors, shape = node.metadata.get(FACTORS, ()), _input_shape(node)
+    if _kind(product := _first_input(node)) == "Mul":
+        factors = [
+            saved_by(product, name) for name, edge in zip(("self", "other"), product.next_functions) if not edge[0]
+        ]
+    factors = [each for each in factors if isinstance(each, Tensor) and each.is_floating_point()]
+    counts = [
+        each.count_nonzero() * ((each.sum(dtype=torch.float32) - 1).abs() < max(1e-4, torch.finfo(each.dtype).eps))
+        for each in factors
+        if 0 < each.ndim == len(shape) and each.shape[0] == shape[0]
+    ]
+    return torch.stack(counts).max().to(widest_float(counts[0].device)) if counts else None
 
 
 def _is_penalty(node: Any) -> bool:
@@ -143,12 +170,15 @@ def _first_input(node: Any) -> Any:
 
 
 def _of_loss_function(node: Any) -> Reduction:
-    shape = saved_by(node, "self").shape
-    if saved_by(node, "reduction") == _SUM:
-        return Reduction(node, ItemCount(math.prod(shape), is_sum=True))
-    if not _kind(node).startswith("NllLoss"):
-        return Reduction(node, ItemCount(math.prod(shape[:-1] if _kind(node) in _OVER_ROWS else shape)))
-    count = count_of_labels(*(saved_by(node, name) for name in ("target", "ignore_index", "weight")))
+    is_sum, kind = saved_by(node, "reduction") == _SUM, _kind(node)
+    if is_sum or not kind.startswith("NllLoss"):
+        shape = saved_by(node, "self").shape
+        return Reduction(node, ItemCount(math.prod(shape[:-1] if kind in _OVER_ROWS else shape), is_sum=is_sum))
+    labels, weights, total = saved_by(node, "target"), saved_by(node, "weight"), saved_by(node, "total_weight")
+    if type(total) is Tensor and total.itemsize >= 4 and labels.numel() <= 2**24:  # the kernel's own count is exact
+        count = ItemCount(labels.numel(), total.to(widest_float(total.device)), weights is None)
+    else:
+        count = count_of_labels(labels, saved_by(node, "ignore_index"), weights)
     if not count.are_labels:
         _give_no_gradient_if_empty(node, count.total)
     return Reduction(node, count)

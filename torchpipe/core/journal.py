@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchpipe.core.context import Scope
 from torchpipe.core.node import Node
+from torchpipe.core.protocols import Call
 from torchpipe.utils import rng_state
 from torchpipe.utils.nested import tensors
 
@@ -33,6 +34,17 @@ class MicroBatch:
     def indices_of(self, rows: Iterable[int]) -> list[int]:
         """Where these rows are in the data. It is empty for data without indices."""
         return [] if self.indices is None else [int(self.indices[row]) for row in rows]
+
+
+def record_inputs(update: Any, node: Node[Any], call: Call, data: Any) -> Any:
+    """Call a node at which an update's gradients begin, and keep its input in the update's journal."""
+    if not update.scope.in_closure:
+        if update.micro_batch is None or node in update.micro_batch.inputs:
+            if not update.accumulation.is_open:
+                update.forget_journal()
+            update.micro_batch = update.journal.add(update.scope)
+        update.micro_batch.inputs[node] = data
+    return call(data)
 
 
 class Journal:
@@ -63,8 +75,8 @@ class Journal:
         return self.micro_batches[-1]
 
     def nbytes(self) -> int:
-        latest = [tensors(data) for each in self.micro_batches[-1:] for data in each.inputs.values()]
-        return self._earlier_bytes + sum(each.numel() * each.itemsize for group in latest for each in group)
+        inputs = self.micro_batches[-1].inputs.values() if self.micro_batches else ()
+        return self._earlier_bytes + sum([each.numel() * each.itemsize for data in inputs for each in tensors(data)])
 
     def drop_inputs(self) -> None:
         self.is_whole = False

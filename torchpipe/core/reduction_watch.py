@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from torchpipe.core.item_counts import reductions
+from torchpipe.core.item_counts import FACTORS, is_scalar, reductions
 from torchpipe.utils.nested import detach
 from torchpipe.utils.torch_private import all_keywords, saved_by
 
@@ -22,38 +22,31 @@ _ARITHMETIC = {
 }
 
 
-def is_scalar(value: Any) -> bool:
-    """Whether ``value`` has the form of a loss."""
-    return isinstance(value, Tensor) and not value.ndim and value.is_floating_point()
-
-
 class ReductionWatch(TorchFunctionMode):
-    """Keeps a twin with an autograd graph for each scalar that a block computes. The scalar itself gets no graph."""
+    """Keeps a twin with an autograd graph for each scalar that a block computes. The scalar itself gets no graph.
+
+    Attributes:
+        twins: Each scalar with its twin, by the scalar's ``id``.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._twins: dict[int, tuple[Tensor, Tensor]] = {}
+        self.twins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._product: Sequence[Any] = (None,)  # the latest, followed by its factors
         self._is_paused = False
 
     def twin_of(self, scalar: Tensor) -> Tensor:
         """The scalar's twin, or the scalar itself if it has none."""
-        return self._twins.get(id(scalar), (scalar, scalar))[1]
+        return self.twins.get(id(scalar), (scalar, scalar))[1]
 
     def first_to_include(self, nodes: list[Any]) -> list[tuple[Tensor, Tensor]]:
         """For each of these reductions, the first scalar that adds it up, with its twin. Each scalar comes once."""
         left, found = set(nodes), []
-        for scalar, twin in self._twins.values() if len(left) > 1 else ():
+        for scalar, twin in self.twins.values() if len(left) > 1 else ():
             if own := left.intersection(each.node for each in reductions(twin.grad_fn)):
                 left -= own
                 found.append((scalar, twin))
         return [] if left else found
-
-    @property
-    def has_twins(self) -> bool:
-        return bool(self._twins)
-
-    def clear(self) -> None:
-        self._twins.clear()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = all_keywords(func, kwargs)
@@ -71,39 +64,43 @@ class ReductionWatch(TorchFunctionMode):
         name = getattr(func, "__name__", "").strip("_")
         if name in ("square", "pow", "abs") and _is_of_weights(args[0] if args else None):
             vars(result)[_OF_WEIGHTS] = True
+        elif name in ("mul", "rmul") and not result.requires_grad:
+            self._product = result, *args
         if result.requires_grad:
             if not result.ndim:
-                self._twins[id(result)] = result, result
+                self.twins[id(result)] = result, result
         elif name == "stack" and args and result.ndim == 1:
             with _recording():
-                self._twins[id(result)] = result, func([self._with_graph([each])[0] for each in args[0]])
+                self.twins[id(result)] = result, func([self._with_graph([each])[0] for each in args[0]])
         elif self._leads_to_loss(name, args, result):
             with _recording():
-                self._twins[id(result)] = result, func(*self._with_graph(args), **kwargs)
+                self.twins[id(result)] = result, func(*self._with_graph(args), **kwargs)
 
     def _leads_to_loss(self, name: str, args: Sequence[Any], result: Tensor) -> bool:
         if result.ndim and _is_division(name, args, result):
             return True
         weighs_means = result.ndim == 1 and name in ("mul", "rmul", "getitem") and result is not args[0]
-        return (weighs_means if result.ndim else name in _ARITHMETIC) and any(id(each) in self._twins for each in args)
+        return (weighs_means if result.ndim else name in _ARITHMETIC) and any(id(each) in self.twins for each in args)
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a function that is likely to reduce its first tensor, once and with autograd on."""
         with _recording():
             given = self._with_graph(args)
             for each, own in zip(given, args):
-                if id(own) in self._twins:
+                if id(own) in self.twins:
                     each.data.copy_(own)  # it may have been changed in place since
             twin = function(*given, **kwargs)
-        result = detach(twin)
+        result, (product, *factors), self._product = detach(twin), self._product, (None,)
+        if args and args[0] is product and getattr(twin, "grad_fn", None) is not None:
+            twin.grad_fn.metadata[FACTORS] = factors
         if is_scalar(result) or _is_mean_of_rows(twin):
-            self._twins[id(result)] = result, twin
+            self.twins[id(result)] = result, twin
         return result
 
     def _with_graph(self, args: Sequence[Any]) -> list[Any]:
         """Each scalar's twin in its place. If there is none, the first floating tensor requires a gradient."""
         given = [each.clone() if isinstance(each, Tensor) and each.is_inference() else each for each in args]
-        known = [index for index, each in enumerate(args) if id(each) in self._twins]
+        known = [index for index, each in enumerate(args) if id(each) in self.twins]
         for index in known:
             twin = self.twin_of(args[index])
             given[index] = twin if twin.ndim else twin.clone()  # arithmetic on a scalar may work in place

@@ -15,11 +15,15 @@ LARGEST_ALWAYS_COPIED = 1 << 16  # elements. A larger buffer is most often a mas
 
 
 class SavedBuffers:
-    """Copies all buffers of one dtype in a single call. BatchNorm's kernels leave no sign of their writes."""
+    """Copies all buffers of one dtype in a single call, but for those of torch's criteria, which only read theirs.
+
+    BatchNorm's kernels leave no sign of their writes.
+    """
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         layers = dict.fromkeys(layer for module in modules for layer in module.modules())
-        self.slots = [(table, name) for table in map(own_buffers, layers) for name, _ in table.items()]
+        tables = [own_buffers(layer) for layer in layers if type(layer).__module__ != nn.L1Loss.__module__]
+        self.slots = [(table, name) for table in tables for name, _ in table.items()]
         self._buffers: list[Any] = []
         self._unchanged: dict[tuple[int, str], tuple[Tensor, int]] = {}
         self._groups: list[list[Tensor]] = []

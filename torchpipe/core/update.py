@@ -42,6 +42,7 @@ class UpdateNode(CopiedNode[Op]):
     by_position = False  # it has no subject, and serves the optimizers next to it
     is_read_only = False  # it changes nothing, so it may stand in an If or Every branch of its own
     may_drop = False  # it may drop its update
+    reads_norm = False  # it begins with the gradients' norm, and keeps the update's `known_norm` true
     needs_loss = False  # it cannot act in a process that has skipped the batch
     has_own_closure = False  # an Optimize whose closure makes the gradients, so that it needs no Backward
 
@@ -88,8 +89,6 @@ class Grads(Protocol):
     """The segment that computes an update's gradients. ``update_segments.py`` documents the methods."""
 
     def __call__(self, micro_batch: MicroBatch | None = None) -> list[Any]: ...
-
-    def record_inputs(self) -> None: ...
 
     def losses(self, inputs: dict[Node[Any], Any]) -> Iterator[Any]: ...
 
@@ -185,7 +184,7 @@ class Update:
         retries_first_step: An optimizer that runs out of memory at its first step gets a second try.
         is_sum: This batch's loss is a sum.
         journal: The inputs from which the present gradients were computed.
-        has_finite_norm: Clipping has read the gradients' norm, and nothing has changed them since.
+        known_norm: The gradients' norm, if the host has read it and nothing has changed them since.
         found_inf: The flag on the device that has held this batch's step back, if it is set.
         is_due: The optimizers step in this batch.
         stepped: The Optimize nodes that have stepped in this batch.
@@ -211,7 +210,8 @@ class Update:
         self.items: float = 0
         self.counted_fraction: Tensor | None = None
         self.stepped: list[UpdateNode[Any]] = []
-        self.is_sum = self.has_finite_norm = self.retries_first_step = False
+        self.is_sum = self.retries_first_step = False
+        self.known_norm: float | None = None
         self.found_inf: Tensor | None = None
         self.micro_batch: MicroBatch | None = None
         self._journal: Journal | None = None
@@ -399,15 +399,18 @@ class Update:
         if ignored is not None and self.counted_fraction is not None:
             self.counted_fraction = self.counted_fraction * (items / (items - ignored)).nan_to_num(0, 0, 0)
         factor = self.accumulation.correction(ignored)
-        if self.backwards and self.accumulation.has_means:
+        if isinstance(factor, Tensor) and is_free_to_read(factor) and factor.item() == 1:
+            factor = 1
+        if self.backwards and self.accumulation.has_means and (isinstance(factor, Tensor) or factor != 1):
             self._multiply_gradients(factor)
         for observer in self.observers:
             observer.before_step()
 
     def _multiply_gradients(self, factor: float | Tensor) -> None:
-        if isinstance(factor, Tensor) and not (is_free_to_read(factor) and factor.item() == 1):
+        self.known_norm = None
+        if isinstance(factor, Tensor):
             self.scope.launch(multiply, gradients_of(self.parameters()), inputs=[factor])
-        elif not isinstance(factor, Tensor) and factor != 1:
+        else:
             self.scope.launch(multiply, gradients_of(self.parameters()), numbers=[factor])
 
     def unscale_gradients(self, after: int) -> list[Tensor]:
@@ -441,8 +444,8 @@ class Update:
         self.is_due = False
 
     def end_batch(self) -> None:
-        self._is_counted = self._is_finished = self._has_met = self.is_due = self.has_finite_norm = False
-        self.micro_batch = self.found_inf = self._ignored_by_all = None
+        self._is_counted = self._is_finished = self._has_met = self.is_due = False
+        self.micro_batch = self.found_inf = self.known_norm = self._ignored_by_all = None
         self.stepped.clear()
         if self.scaling.is_used:  # the operator that updates the scaler did not run for this batch
             self.scaling.update()

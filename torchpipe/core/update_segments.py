@@ -4,7 +4,6 @@ An ordinary batch reaches their nodes in chain order, among the side branches. A
 the search for the cause of a NaN have no batch passing through the chain, and call the segments.
 """
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +11,6 @@ import torch
 
 from torchpipe.core.journal import MicroBatch
 from torchpipe.core.node import Node, Role, annotate
-from torchpipe.core.protocols import Call
 from torchpipe.core.update import Update, UpdateNode
 
 
@@ -21,21 +19,6 @@ class GradsSegment:
 
     def __init__(self, update: Update) -> None:
         self._update = update
-
-    def record_inputs(self) -> None:
-        """Keep each batch's inputs in the update's journal. Call it before the plan is bound."""
-        for node in {backward.path.nodes[0] for backward in self._update.backwards if backward.path.nodes}:
-            node.wrappers.append(lambda call, node=node: functools.partial(self._record, node, call))
-
-    def _record(self, node: Node[Any], call: Call, data: Any) -> Any:
-        update = self._update
-        if not update.scope.in_closure:
-            if update.micro_batch is None or node in update.micro_batch.inputs:
-                if not update.accumulation.is_open:
-                    update.forget_journal()
-                update.micro_batch = update.journal.add(update.scope)
-            update.micro_batch.inputs[node] = data
-        return call(data)
 
     def __call__(self, micro_batch: MicroBatch | None = None) -> list[Any]:
         """Compute this batch's gradients again, with the present weights. Or add those of an earlier micro-batch."""

@@ -28,6 +28,7 @@ class Cursor:
 
     Attributes:
         batch_size: That of a Feed or a DataLoader.
+        rows: Gives the indices of the batch that was consumed last, as an array or a list that may be kept, or None.
         state_dict: Gives the position. It is the reader's own method, and so are the next two.
         load_state_dict: Goes to a saved position. If the world size has changed, give every rank the state of rank 0.
         start_over_from: Takes the seed and the pass count from a position in other data.
@@ -40,6 +41,7 @@ class Cursor:
             self._reader = self._feed._reader(Purpose.TRAINING if training else Purpose.EVALUATION, in_loop=training)
         else:
             self._reader = self._feed._plain_reader()
+        self.rows = self._reader.inner.rows
         self.state_dict = self._reader.state_dict
         self.load_state_dict = self._reader.load_state_dict
         self.start_over_from = self._reader.start_over_from
@@ -100,10 +102,6 @@ class Cursor:
     def has_next(self) -> bool | None:
         """Whether this rank has another batch in the pass, or None if only fetching can tell."""
         return self._reader.has_next()
-
-    def rows(self) -> Any:
-        """The indices of the batch that was consumed last, as an array or a list that may be kept. None if unknown."""
-        return self._reader.inner.rows()
 
     def advance(self) -> None:
         """Finish or abandon the pass in progress."""

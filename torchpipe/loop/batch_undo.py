@@ -23,13 +23,18 @@ from torchpipe.utils.torch_private import tensor_version
 INTERVAL = 32  # batches between two copies of the data's position, and between two searches for changed variables
 
 
+def _nothing() -> None:
+    pass
+
+
 class BatchUndo:
     """Notes before each batch of one pass what little a forward and a backward pass can change.
 
     Args:
         plan: The chain.
         position: Gives the data's position.
-        mark_variables: Returns the function that puts the user's variables back. With True it looks for new ones.
+        mark_variables: Returns the function that puts the user's variables back, or None if none is known to change.
+            With True it looks for new ones.
 
     Attributes:
         position: The data's position ``batches_since`` batches before the present one.
@@ -41,6 +46,7 @@ class BatchUndo:
         self._buffers = SavedBuffers(plan.modules())
         self._fetched = self.batches_since = 0
         self._is_fetching = False
+        self._has_variables = True
         self._variable_marks: dict[int, Callable[[], None]] = {}  # of each batch of this accumulation
         first_step = min((node.number for update in plan.updates for node in update.optimizes), default=len(plan.nodes))
         early = [node for node in plan.nodes[:first_step] if not node.is_reduced and node.role is not Role.ACCUMULATOR]
@@ -72,13 +78,15 @@ class BatchUndo:
         if self._is_thorough:
             self._weights = [each for each in parameters_of(*self._scope.run.modules) if not is_lazy(each)]
         self._steps = self._signs_of_steps()
-        self._accumulations = [copy.copy(update.accumulation) for update in plan.updates]
+        self._accumulations = [vars(update.accumulation).copy() for update in plan.updates]
         self._was_accumulating = plan.is_accumulating
         if self._was_accumulating:  # otherwise the guard has these buffers
             self._buffers.save()
         else:
             self._variable_marks.clear()
-        self._variable_marks[self._scope.batch] = self._mark_variables(self._is_thorough)
+        mark = self._mark_variables(self._is_thorough) if self._is_thorough or self._has_variables else None
+        self._has_variables = mark is not None
+        self._variable_marks[self._scope.batch] = mark or _nothing
         if self._holders:
             self._rollback = Rollback(ignore=(CheckpointError,))
             for holder in self._holders:
@@ -106,7 +114,7 @@ class BatchUndo:
         if spoiled or not self._was_accumulating:
             plan.guard.restore_buffers()
         for update, accumulation in zip(plan.updates, self._accumulations):
-            update.accumulation = accumulation
+            vars(update.accumulation).update(accumulation)
             self._forget_micro_batch(update, recomputes=update in spoiled)
         if self._was_accumulating:
             self._buffers.restore()

@@ -392,7 +392,7 @@ class Runner:
         return edits
 
 
-def _mark_variables(snapshot: Snapshot, searches: bool) -> Callable[[], None]:
+def _mark_variables(snapshot: Snapshot, searches: bool) -> Callable[[], None] | None:
     return snapshot.variables.mark(searches)
 
 

@@ -20,8 +20,9 @@ from torchpipe.core.protocols import Call
 from torchpipe.core.traits import Traits
 from torchpipe.core.update import Update
 from torchpipe.upgrade.pickles import NODE
+from torchpipe.utils import devices
 from torchpipe.utils.batches import targets_of, why_no_targets
-from torchpipe.utils.devices import is_free_to_read, widest_float
+from torchpipe.utils.devices import widest_float
 from torchpipe.utils.errors import PipelineError, whole_number
 from torchpipe.utils.nested import detach, map_tensors, snapshot
 from torchpipe.utils.reprs import short_repr
@@ -299,8 +300,8 @@ class _Statistic(Accumulator):
 class Mean(_Statistic):
     """The mean of a scalar, or of each scalar in a mapping, with each batch weighted by its size.
 
-    A Step's loss is weighted by what it is a mean over, such as the targets that count. If a default Step's model
-    sums, or its criterion has ``reduction="sum"``, the result is the loss per sample.
+    A Step's loss is weighted by what it is a mean over, such as the targets that count. If a default Step's loss is a
+    sum over the batch, the result is the loss per sample.
 
     ``Mean(every=n)`` emits the mean of each n batches instead, and of those left over when the pass ends.
 
@@ -326,31 +327,34 @@ class Mean(_Statistic):
     def _add(self, key: Any, value: Tensor, size: float) -> None:
         node, weight = self.__node__, size
         count: Any = node and (node.counts.get(key) if type(node.counts) is dict else node.counts)
-        if node is not None and (node.gets_sums or (count is not None and count.is_sum and node.gets_models_loss)):
+        if node is not None and (node.gets_sums or (count is not None and count.is_sum and node.gets_default_loss)):
             value = value / size
         if value.ndim:
             value = _mean_of_samples(value, size)
         elif count is not None and not count.is_sum:
-            weight = count.total
-        summary = self.summaries.get(key)
-        if summary is None:
-            summary = self.summaries[key] = [value.new_zeros((), dtype=widest_float(value.device)), 0]
-        elif summary[0].is_cpu and not value.is_cpu:  # the total began with a Python number
-            summary[0] = summary[0].to(value.device, widest_float(value.device))
+            weight = count.terms if count.counted is None else count.counted
+        summary = self.summaries.get(key) or self.summaries.setdefault(key, [0.0, 0])
         if node is not None and node.scope.queue is not None and not node.is_reduced:
             node.launch(key, summary, value, weight)
-        elif isinstance(weight, Tensor) and not is_free_to_read(weight):
-            summary[1] = summary[1] + weight.to(summary[0].device)
-            summary[0] += _weighted(value, weight.to(value.device))
-        elif weight := weight.item() if isinstance(weight, Tensor) else weight:  # a mean over no items is NaN
-            summary[0].add_(value, alpha=weight)
-            summary[1] += weight
+        elif (
+            value.is_cpu and "cpu" in devices.READ_WITHOUT_SYNC
+        ):  # Python's floats are float64, and far faster than tensors
+            if weight := float(weight):  # a mean over no items is NaN
+                summary[:] = summary[0] + value.item() * weight, summary[1] + weight
+        elif isinstance(weight, Tensor):
+            weight = weight.to(value.device)
+            summary[:] = summary[0] + _weighted(_wide(value), weight), summary[1] + weight
+        elif weight:
+            summary[:] = summary[0] + _wide(value) * weight, summary[1] + weight
 
     def _join(self, first: Any, second: Any) -> Any:
         return [first[0] + second[0], first[1] + second[1]]
 
     def _result(self, summary: Any) -> Any:
-        return summary[0] / summary[1]
+        total = summary[0]
+        return (
+            total if isinstance(total, Tensor) else torch.tensor(total, dtype=torch.float64, device="cpu")
+        ) / summary[1]
 
 
 def _mean_of_samples(values: Tensor, size: float) -> Tensor:
@@ -378,11 +382,11 @@ class _MeanNode(AccumulatorNode[Mean]):
     Attributes:
         counts: What the present input is a mean over, if it is a loss. For a mapping, a dict of those.
         gets_sums: The input is the unaltered loss, or its parts, from a criterion that sums over the batch.
-        gets_models_loss: The input is the unaltered loss of the model itself.
+        gets_default_loss: The input is the unaltered loss of a default Step, or its parts.
     """
 
     counts: Any = None
-    gets_sums = gets_models_loss = False
+    gets_sums = gets_default_loss = False
     _step: ModelNode[Any] | None = None
 
     def check(self) -> None:
@@ -393,9 +397,8 @@ class _MeanNode(AccumulatorNode[Mean]):
         traits = [node.traits for node in path.after_step]
         picks_loss = path.is_loss or any(each.selects == ("losses",) for each in traits)
         is_unaltered = all(each.selects or each.keeps_values for each in traits)
-        is_default_loss = path.step.traits.returns_step_output and picks_loss and is_unaltered
-        self.gets_sums = is_default_loss and path.step.sums_loss
-        self.gets_models_loss = is_default_loss and path.step.criterion is None
+        self.gets_default_loss = path.step.traits.returns_step_output and picks_loss and is_unaltered
+        self.gets_sums = self.gets_default_loss and path.step.sums_loss
         if picks_loss or not (traits and traits[0].selects):
             self._step = path.step
             self._step.counts_items = True

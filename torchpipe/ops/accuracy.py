@@ -17,7 +17,7 @@ from torchpipe.utils.batches import IGNORED, is_counted, why_no_targets
 from torchpipe.utils.errors import PipelineError, one_of, whole_number
 from torchpipe.utils.reprs import short_repr
 
-_MOST_WAITING = 32  # batches
+_MOST_WAITING = 8  # batches
 _LARGEST_WAITING = 1 << 13  # logits of one batch
 _PAIRS = (("predictions", "targets"), (1, 2))
 

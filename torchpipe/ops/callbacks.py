@@ -267,16 +267,16 @@ class StopOnNan(Operation):
         here.stop(f"StopOnNan: a value is not finite {when}", checkpoint=False)
         return SKIP
 
+    def __make_node__(self) -> Node[Any]:
+        node = Node(self)
+        node.may_stop = True
+        return node
+
 
 def _is_finite(value: Any) -> bool:
     if isinstance(value, Tensor):
         return bool(value.isfinite().all())
     return not hasattr(value, "__float__") or bool(torch.as_tensor(value, dtype=torch.float64).isfinite().all())
-
-    def __make_node__(self) -> Node[Any]:
-        node = Node(self)
-        node.may_stop = True
-        return node
 
 
 class Unfreeze(Stateful):

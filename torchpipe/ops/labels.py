@@ -48,8 +48,8 @@ def label_use(loss: Tensor, logits: Any, labels: Tensor) -> LabelUse | None:
     if loss.is_meta:
         return None
     for reduction in reductions(loss.grad_fn):
-        if reduction.items.are_labels:
-            targets, ignored = (saved_by(reduction.node, name) for name in ("target", "ignore_index"))
+        targets, ignored = (saved_by(reduction.node, name) for name in ("target", "ignore_index"))
+        if reduction.items.are_labels and targets is not None:  # a compiled graph notes its count, and saves no labels
             used, own = targets[targets != ignored], labels.to(targets)
             plain = torch.equal(used, own[own != ignored])
             shifted = own.ndim > 1 and torch.equal(used, own[..., 1:][own[..., 1:] != ignored])

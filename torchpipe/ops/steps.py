@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from torchpipe.core.context import Scope, running_scope
-from torchpipe.core.item_counts import ItemCount, count_of_labels, item_count
+from torchpipe.core.item_counts import ItemCount, count_of_labels, is_scalar, item_count
 from torchpipe.core.loss_path import ModelNode
 from torchpipe.core.node import SKIP, Node, owners
 from torchpipe.core.operation import Operation
 from torchpipe.core.protocols import Call
-from torchpipe.core.reduction_watch import LAYERS_WITH_FAST_PATH, ReductionWatch, is_scalar
+from torchpipe.core.reduction_watch import LAYERS_WITH_FAST_PATH, ReductionWatch
 from torchpipe.core.traits import Traits
 from torchpipe.ops.criteria import Criterion, Scores, call_without_broadcast, scores_of, squeezed_shape
 from torchpipe.ops.labels import LabelUse, UnknownCountWatch, has_class_indices, label_use, probed_label_use
@@ -307,6 +307,7 @@ class StepNode(ModelNode[Step]):
         self._unknown_counts = UnknownCountWatch()
         self._own_samples: ItemCount | None = None
         self._has_tokens_last = False
+        self._normalised: dict[int, bool] = {}  # for each scalar of the output that is a weighted sum
 
     def bind(self) -> Call:
         backend = self.scope.backend
@@ -394,12 +395,15 @@ class StepNode(ModelNode[Step]):
         given, scope.num_items = scope.num_items, None
         if is_default and is_scalar(output[0]):
             self._look_at_labels(*output[:3])
-        elif given is None and not (self.wants_graph or self.watch.has_twins):
+        elif given is None and not (self.wants_graph or self.watch.twins):
             return
         is_told_its_items = type(batch) is not tuple and isinstance(batch, Mapping) and "num_items_in_batch" in batch
-        for scalar in filter(is_scalar, tensors(output[0] if type(output) is StepOutput else output)):
+        losses = output[0] if type(output) is StepOutput else output
+        for position, scalar in enumerate(filter(is_scalar, [losses] if type(losses) is Tensor else tensors(losses))):
             noted = scope.item_counts.get(id(scalar))
             count = item_count(self.twin_of(scalar), scope.samples) if noted is None else noted[1]
+            if count is not None and count.is_sum and count.counted is not None:
+                count = self._count_of_weighted_sum(position, count, count.counted)
             if given is not None:
                 count = _given_count(given, scope.samples or 1)
             elif count is not None and scope.gathered_rows and count.terms == scope.gathered_rows[0]:
@@ -409,7 +413,13 @@ class StepNode(ModelNode[Step]):
             if count is not None and is_told_its_items and batch["num_items_in_batch"] is not None:
                 count = ItemCount(count.terms, is_sum=True)  # transformers has divided by the whole update's items
             scope.note_item_count(scalar, count)
-        self.watch.clear()
+        self.watch.twins.clear()
+
+    def _count_of_weighted_sum(self, position: int, count: ItemCount, weights: Tensor) -> ItemCount:
+        """Weights that add up to 1 make a sum a mean. The first batch with several decides, for one host sync."""
+        if position not in self._normalised and self.scope.samples > 1 and not weights.is_meta and weights.item() != 1:
+            self._normalised[position] = bool(weights)
+        return ItemCount(count.terms, weights) if self._normalised.get(position) else count._replace(counted=None)
 
     def _look_at_labels(self, loss: Tensor, predictions: Any, targets: Any) -> None:
         self._has_tokens_last = self._criterion.is_by_target and are_token_logits(self.scope, predictions, targets)
@@ -420,7 +430,7 @@ class StepNode(ModelNode[Step]):
 
     def _count_of_default_loss(self, count: ItemCount | None, batch: Any, targets: Any) -> ItemCount | None:
         scope, use = self.scope, self._label_use or LabelUse()
-        if not has_class_indices(targets):
+        if (count is not None and getattr(targets, "ndim", 0) < 2) or not has_class_indices(targets):
             return count
         if count is None and use.is_over_labels and self.criterion is None:  # the user has compiled the model
             count = use.item_count(targets, batch)

@@ -11,7 +11,7 @@ from torchpipe.core.context import context, running_scope
 from torchpipe.core.node import Node, Role
 from torchpipe.core.traits import Traits
 from torchpipe.optim.per_update import PerUpdate, PerUpdateNode
-from torchpipe.utils.devices import is_free_to_read
+from torchpipe.utils import devices
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.gradients import gradients_of, multiply, total_norm, whole_norm
 from torchpipe.utils.sharding import local_shard
@@ -33,12 +33,13 @@ class ClipGrad(PerUpdate):
 
     def op(self, parameters: list[Tensor]) -> None:
         """Clip the gradients of ``parameters``."""
-        parameters = [parameter for parameter in parameters if parameter.grad is not None]
-        if any(map(is_sharded, parameters)):
-            return self._clip_shards(gradients_of(parameters))
-        if self.value is not None and parameters:
+        if not (gradients := gradients_of(parameters)) or self._clips_on_host(gradients):
+            return None
+        if any(map(is_sharded, gradients)):
+            return self._clip_shards(gradients)
+        if self.value is not None:
             torch.nn.utils.clip_grad_value_(parameters, self.value)
-        if self.norm is not None and parameters and not self._clips_on_host(gradients_of(parameters), self.norm):
+        if self.norm is not None:
             torch.nn.utils.clip_grad_norm_(parameters, self.norm)
 
     def _clip_shards(self, gradients: list[Tensor]) -> None:
@@ -48,24 +49,33 @@ class ClipGrad(PerUpdate):
         if self.norm is not None:
             multiply(gradients, (self.norm / (whole_norm(gradients) + 1e-6)).clamp(max=1.0))
 
-    def _clips_on_host(self, gradients: list[Tensor], limit: float) -> bool:
+    def _clips_on_host(self, gradients: list[Tensor]) -> bool:
         """On the CPU the norm can be read for nothing. That gives torch's bits, and most often spares the product."""
         node = getattr(self, "__node__", None)
-        if node is None or not node.updates or node.traits.is_opaque or not is_free_to_read(gradients[0]):
+        if node is None or not (node.updates and node.reads_norm):
             return False
-        if not all(type(g) is Tensor and g.is_cpu and g.dtype is torch.float32 and not g.is_sparse for g in gradients):
+        update = node.updates[0]
+        norm, update.known_norm = update.known_norm, None
+        kinds = {(type(each), each.is_cpu, each.dtype, each.is_sparse) for each in gradients}
+        if (
+            self.value is not None
+            or kinds != {(Tensor, True, torch.float32, False)}
+            or "cpu" not in devices.READ_WITHOUT_SYNC
+        ):
             return False
-        norm = total_norm(gradients).item()
+        norm = total_norm(gradients).item() if norm is None or len(update.optimizes) > 1 else norm
         if not math.isfinite(norm):
             return False
-        factor = float(np.float32(1) / (np.float32(norm) + np.float32(1e-6)) * np.float32(limit))
+        factor = float(np.float32(1) / (np.float32(norm) + np.float32(1e-6)) * np.float32(self.norm))
         if factor < 1:
             foreach("mul_", gradients, factor)
-        node.updates[0].has_finite_norm = True
+        update.known_norm = norm * min(factor, 1)
         return True
 
     def __make_node__(self) -> Node[Any]:
-        return PerUpdateNode(self, Role.PRE_STEP)
+        node = PerUpdateNode(self, Role.PRE_STEP)
+        node.reads_norm = not node.traits.is_opaque
+        return node
 
 
 class GradNorm(PerUpdate):

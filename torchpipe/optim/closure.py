@@ -56,7 +56,7 @@ def make_closure(optimize: UpdateNode[Any], reuses_first: bool) -> Callable[[], 
         with update.scope.closure():
             update.apply.before(optimize)
         if not searches:
-            update.has_finite_norm = False
+            update.known_norm = None
             update.scope.guard.check(update, update.parameters(), can_hold_back=False)
         return _total(optimize, losses)
 

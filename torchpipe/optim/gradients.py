@@ -22,6 +22,7 @@ from torchpipe.utils.nested import detach
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.state_dicts import is_sharded
 
+_COMPILED = "CompiledFunctionBackward"
 _OWN_STEP = "Give each update a Step of its own: tp.Split(first_step ** ..., second_step ** ...)."
 
 
@@ -133,7 +134,7 @@ class _BackwardNode(LossNode[Backward]):
         super().__init__(op, uses_collectives=True, passes_input=op.accumulate == 1, keeps_state=op.accumulate > 1)
         self.scaler = op.scaler
         self.accumulate = op.accumulate
-        self._has_reentrant_checkpoint: bool | None = None
+        self._autograd_names: set[str] | None = None
 
     def bind(self) -> Call:
         update, steps = self.updates[0], self.path.steps
@@ -180,7 +181,7 @@ class _BackwardNode(LossNode[Backward]):
 
     def _weighted(self, loss: Any) -> Tensor:
         if not isinstance(loss, Tensor) or not loss.requires_grad:
-            raise _not_a_loss(loss, self.source, self.scope.sample)
+            raise not_a_loss(loss, self.source, self.scope.sample)
         update = self.updates[0]
         if update.items == 0:
             loss = loss * 0
@@ -199,12 +200,9 @@ class _BackwardNode(LossNode[Backward]):
         own = [parameter for parameter in update.parameters() if parameter.requires_grad]
         if not own:
             return
-        if self._has_reentrant_checkpoint is None:
-            names = (function.name() for function in autograd_nodes([loss]))
-            self._has_reentrant_checkpoint = "CheckpointFunctionBackward" in names
         try:
             # Reentrant activation checkpointing refuses `inputs`, and fully_shard's graph holds gathered copies.
-            if self._has_reentrant_checkpoint or any(map(is_sharded, own)):
+            if self._graph_has(loss, "CheckpointFunctionBackward") or any(map(is_sharded, own)):
                 run = self.scope.run
                 with _gradients_preserved(set(parameters_of(*run.modules, *run.optimizers)).difference(own)):
                     self._call_backward(loss, is_last, inputs=None)
@@ -215,15 +213,27 @@ class _BackwardNode(LossNode[Backward]):
                 error.add_note(f"An earlier Optimize may have changed weights that this loss used. {_OWN_STEP}")
             raise
 
+    def _graph_has(self, loss: Tensor, name: str) -> bool:
+        """Whether the autograd graph has such a node. That takes a walk, so a pass's first batch stands for all."""
+        if self._autograd_names is None:
+            self._autograd_names = {function.name() for function in autograd_nodes([loss])}
+        return name in self._autograd_names
+
     def _call_backward(self, loss: Tensor, is_last: bool, inputs: list[Tensor] | None) -> None:
-        op, reducer = self.live, self.updates[0].reducer
+        op, update = self.live, self.updates[0]
         self.scope.flush()
-        if reducer is not None and is_last:
-            reducer.before_last_backward()
+        if update.reducer is not None and is_last:
+            update.reducer.before_last_backward()
+        # Under mode="reduce-overhead", a first gradient lies in memory that the next forward pass overwrites.
+        may_be_lent = not update.is_due and self.scope.backend is None and self._graph_has(loss, _COMPILED)
+        blank = [each for each in update.parameters() if each.grad is None] if may_be_lent else ()
         loss.backward(op.gradient, self.retains_graph or op.create_graph, op.create_graph, inputs)
+        for parameter in blank:
+            if type(parameter.grad) is Tensor:
+                parameter.grad = parameter.grad.clone()
 
     def end_pass(self) -> Any:
-        self._has_reentrant_checkpoint = None  # finding out takes a walk of the graph, so it is done once per pass
+        self._autograd_names = None
         return SKIP
 
 
@@ -240,7 +250,7 @@ def _gradients_preserved(parameters: set[Tensor]) -> Iterator[None]:
             parameter.grad = gradient
 
 
-def _not_a_loss(value: Any, source: Node[Any] | None, batch: Any) -> PipelineError:
+def not_a_loss(value: Any, source: Node[Any] | None, batch: Any) -> PipelineError:
     if value is None and targets_of(batch) is None:
         return PipelineError(
             "There is no loss, since the batch has no targets.",

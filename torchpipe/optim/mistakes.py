@@ -11,7 +11,7 @@ from torchpipe.core.protocols import Call
 from torchpipe.core.update import Update, UpdateNode, is_update_node
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.modules import parameters_of, plain_name
-from torchpipe.utils.torch_private import is_unscale_kernel
+from torchpipe.utils.torch_private import all_keywords, is_unscale_kernel
 
 
 class NoGradient(PipelineError):
@@ -75,4 +75,4 @@ class _GradientUse(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.touches |= getattr(func, "__self__", None) is Tensor.grad
         self.unscales |= is_unscale_kernel(func)
-        return func(*args, **(kwargs or {}))
+        return func(*args, **all_keywords(func, kwargs))

@@ -17,6 +17,7 @@ from torchpipe.core.update import UpdateNode
 from torchpipe.optim.closure import check_closure, make_closure
 from torchpipe.optim.gradients import checked_scaler
 from torchpipe.optim.mistakes import check_gradients, guard_unfinished_gradients
+from torchpipe.utils import devices
 from torchpipe.utils.errors import PipelineError, whole_number
 from torchpipe.utils.memory import is_out_of_memory, release_after
 from torchpipe.utils.modules import learning_rates, parameters_of
@@ -106,6 +107,7 @@ def _check_step_arguments(optimizer: Any, has_closure: bool, args: tuple[Any, ..
 
 class OptimizeNode(UpdateNode[Optimize]):
     role = Role.OPTIMIZE
+    reads_norm = True
 
     def __init__(self, op: Optimize) -> None:
         super().__init__(op, keeps_state=op.accumulate > 1)
@@ -226,8 +228,10 @@ class OptimizeNode(UpdateNode[Optimize]):
                 scope.flush()
                 return scaling.step(optimizer, *op.args, **op.kwargs)
         else:
-            update.has_finite_norm &= not self._may_see_other_gradients
-            can_hold_back = fused is not None or (is_plain and _takes_found_inf(optimizer))
+            if self._may_see_other_gradients:
+                update.known_norm = None
+            would_sync = scope.device.type not in devices.READ_WITHOUT_SYNC
+            can_hold_back = would_sync and (fused is not None or (is_plain and _takes_found_inf(optimizer)))
             ahead = update.optimizers(after=self.number - 1) if len(update.optimizes) > 1 else [optimizer]
             update.found_inf = scope.guard.check(update, parameters_of(*ahead), can_hold_back)
         if fused is not None:

@@ -114,8 +114,8 @@ class PerUpdateNode(StatefulNode[P], UpdateNode[P]):
         parameters = self._parameters()
         if parameters is None or (self.traits.uses_collectives and scope.in_batch and not barrier(self)):
             return None
-        if update is not None and not self.is_read_only:
-            update.has_finite_norm = False
+        if update is not None and not (self.is_read_only or self.reads_norm):
+            update.known_norm = None
         if joins_queue and scope.queue is not None:
             held_back = update.found_inf if update is not None and self.role is Role.POST_STEP else None
             return scope.queue.add_operator(self, self.live, "op", parameters, held_back)

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from torchpipe.core.direct_loss import DirectLoss
-from torchpipe.core.item_counts import ItemCount, item_count, reductions
+from torchpipe.core.item_counts import ItemCount, is_scalar, item_count, reductions
 from torchpipe.core.plan import Plan
 from torchpipe.core.read_outputs import keys_read, only_keys
-from torchpipe.core.reduction_watch import is_scalar
 from torchpipe.core.saved_buffers import SavedBuffers
 from torchpipe.ops.flow import pick
 from torchpipe.ops.steps import StepNode, steps_among
+from torchpipe.optim.gradients import not_a_loss
 from torchpipe.slicing import comparison
 from torchpipe.slicing.gradients import SummedGradients, cached
 from torchpipe.slicing.outputs import (
@@ -261,7 +261,9 @@ class SlicedStep:
         loss = unwrapped(scalar)
         if backend is not None:
             loss = backend.with_graph(self._step.number, loss)
-        if isinstance(loss, Tensor) and loss.requires_grad:
+        if not isinstance(loss, Tensor) and loss is not None:
+            raise not_a_loss(loss, self._step, own.batch)
+        if loss is not None and loss.requires_grad:
             weight = weight_of(self._joiner.rule(tuple(path), scalar), scalar, own.samples)
             terms = scalar.items.terms if isinstance(weight, Tensor) else weight or 0
             summed.add(loss, weight, terms * sum(each.samples for each in slices) / own.samples)

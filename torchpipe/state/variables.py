@@ -111,8 +111,8 @@ class Variables:
         for watcher in self._watchers.values():
             watcher.changes()
 
-    def mark(self, searches: bool) -> Callable[[], None]:
-        """The function that puts back the variables that are known to change. ``searches``: look for more first."""
+    def mark(self, searches: bool) -> Callable[[], None] | None:
+        """The function that puts back the variables that are known to change, if any. ``searches``: look for more."""
         if searches:
             self.end()
             self._changing = [each for each in self._watchers.values() if each.originals and each.is_small]
@@ -123,7 +123,7 @@ class Variables:
                 watcher.changes()
                 watcher.load(values)
 
-        return restore
+        return restore if marked else None
 
     def state_dict(self) -> dict[str, Any]:
         for name, iterator in self._iterators.items():

@@ -22,7 +22,7 @@ from torch.nn.utils import prune
 from torchpipe.utils import torch_private
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.nested import MAX_DEPTH, map_tensors, tensors
-from torchpipe.utils.sharding import sharded_like
+from torchpipe.utils.sharding import fully_sharded_parts, sharded_like
 from torchpipe.utils.state_dicts import is_sharded
 from torchpipe.utils.torch_private import COMPILED_CHILD, own_buffers, own_modules, own_parameters
 
@@ -142,13 +142,9 @@ def autograd_nodes(tensors: Iterable[Tensor]) -> Iterator[Any]:
 
 def has_collectives_in_forward(module: Any) -> bool:
     """Whether a module is sharded or has SyncBatchNorm, so that all ranks must call it equally often."""
-    return any(
-        isinstance(part, nn.SyncBatchNorm)
-        or hasattr(part, "set_requires_gradient_sync")
-        or any(map(is_sharded, own_parameters(part).values()))
-        for root in named_roots(module).values()
-        for part in root.modules()
-    )
+    roots = named_roots(module).values()
+    has_sync_norm = any(isinstance(part, nn.SyncBatchNorm) for root in roots for part in root.modules())
+    return has_sync_norm or bool(fully_sharded_parts(roots)) or any(map(is_sharded, parameters_of(*roots)))
 
 
 def _wrapped_child(module: nn.Module) -> str | None:

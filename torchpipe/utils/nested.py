@@ -16,6 +16,7 @@ from torchpipe.utils.errors import PipelineError
 
 MAX_DEPTH = 64
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None), np.ndarray})
+_ONLY_TENSORS = frozenset({Tensor})
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
@@ -56,7 +57,7 @@ def map_leaves(fn: Callable[[Any], Any], value: Any, _depth: int = 0) -> Any:
         items = [getattr(value, name) for name in _fields(value)]
     else:
         return fn(value)
-    mapped, changed = [], False
+    mapped, changed = [], fn is _copy_leaf and isinstance(value, (list, dict))
     for item in items:
         new = fn(item) if type(item) is Tensor else map_leaves(fn, item, _depth + 1)
         mapped.append(new)
@@ -112,6 +113,8 @@ def leaves(value: Any, walk: Callable[[Callable[[Any], Any], Any], Any] = map_le
 
 def tensors(value: Any) -> list[Tensor]:
     """Every tensor in ``value``, in order."""
+    if type(value) is tuple and _ONLY_TENSORS.issuperset(map(type, value)):
+        return list(value)  # nearly every batch
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
@@ -140,7 +143,7 @@ def _copy_leaf(leaf: Any) -> Any:
 
 
 def snapshot(value: Any) -> Any:
-    """``value`` with detached copies of its tensors and arrays, which later in-place changes do not reach."""
+    """``value`` with copies of its tensors, arrays, lists and dicts, which later in-place changes do not reach."""
     return map_leaves(_copy_leaf, value)
 
 

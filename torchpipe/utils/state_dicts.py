@@ -53,11 +53,13 @@ def is_sharded(value: Any) -> bool:
 
 
 def _with_items(attributes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each attribute, followed by its items if it is a tuple, list or dict."""
+    """Each attribute, followed by its items if it is a tuple, list or dict, but for items that look like batches."""
     for name, value in attributes.items():
         yield name, value
         items = value.items() if type(value) is dict else enumerate(value) if type(value) in (tuple, list) else ()
-        yield from ((f"{name}.{key}", item) for key, item in items)
+        yield from (
+            (f"{name}.{key}", item) for key, item in items if type(item) not in (tuple, list, dict, torch.Tensor)
+        )
 
 
 def objects_in(attributes: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ In a scripted module they are not dicts, but they have `items`, `values`, `in` a
 import contextlib
 import datetime
 import inspect
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -76,9 +77,8 @@ def is_dropout(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.dropout._DropoutNd)
 
 
-def tensor_version(tensor: torch.Tensor) -> int:
-    """Autograd's count of the in-place changes to `tensor`."""
-    return tensor._version
+tensor_version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+"""Autograd's count of the in-place changes to a tensor."""
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
