@@ -42,8 +42,15 @@ template <typename Visit> static inline void slide(const Shape s, int64_t image,
         }
 }
 
-// Sixteen channels or one channel, at an address that need not be aligned.
-struct __attribute__((packed, may_alias)) Many { float __attribute__((vector_size(64))) value; };
+// A register of channels or one channel, at an address that need not be aligned. A wider vector would live in memory.
+#if defined(__AVX512F__)
+constexpr int LANES = 16;
+#elif defined(__AVX__)
+constexpr int LANES = 8;
+#else
+constexpr int LANES = 4;
+#endif
+struct __attribute__((packed, may_alias)) Many { float __attribute__((vector_size(4 * LANES))) value; };
 struct __attribute__((may_alias)) One { float value; };
 #define AT(address) (reinterpret_cast<Lanes*>(address)->value)
 
@@ -85,14 +92,14 @@ extern "C" void kernel(int64_t job, int64_t threads, int64_t* shape, float* resu
         });
         if (job == DEPTHWISE) slide(s, image, [=](const Run r) {
             for (int64_t c = 0, width; c < C; c += width) {
-                width = c + 16 <= C ? 16 : 1;
+                width = c + LANES <= C ? LANES : 1;
                 float *output = result + r.to + c, *input = source + r.from + c, *factor = weight + r.tap * C + c;
                 width > 1 ? forward<Many>(r, output, input, factor) : forward<One>(r, output, input, factor);
             }
         });
         if (job == DEPTHWISE_BACKWARD) slide(s, image, [=](const Run r) {
             for (int64_t c = 0, width; c < C; c += width) {
-                width = c + 16 <= C ? 16 : 1;
+                width = c + LANES <= C ? LANES : 1;
                 float *grad_x = result + r.from + c, *total = grad_weight + (image * taps + r.tap) * C + c;
                 float *gradient = source + r.to + c, *input = x + r.from + c, *factor = weight + r.tap * C + c;
                 width > 1 ? backward<Many>(r, grad_x, total, gradient, input, factor)
