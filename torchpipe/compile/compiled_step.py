@@ -88,7 +88,7 @@ class CompiledStep:
         self._buffers = buffers
         self.on_torch_kernels: dict[str, str] = {}
         self.break_reason: str | None = None
-        self._read = keys_read(node, plan.nodes) if buffers is not None else None
+        self._read = keys_read(node, plan.nodes) if buffers is not None or node.scope.is_output_dropped else None
         self.node = node
         self.plan = plan
         self.scope = node.scope
@@ -279,7 +279,8 @@ class CompiledStep:
         if self._graphs and not self._graphs[-1].name:
             graph = self._graphs[-1]
             for guard in guards:
-                if guard.guard_type in _VALUE_GUARDS and isinstance(guard.value, (int, float, str)):
+                is_value = guard.guard_type in _VALUE_GUARDS and isinstance(guard.value, (int, float, str))
+                if is_value and not guard.name.startswith("read["):  # which outputs are kept changes no result
                     graph.guarded_values[guard.name] = repr(guard.value)
             graph.set_name(with_code=self.break_reason is not None)
         self.scope.traces_indices |= any("traced_indices" in guard.name for guard in guards)

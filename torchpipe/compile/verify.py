@@ -180,9 +180,10 @@ def _are_close(triples: Sequence[tuple[Any, Any, Any]], tolerance: float) -> boo
     # An eager result that overflowed, as in a GradScaler's first steps, cannot be compared.
     triples = [each for each in triples if all(eager is not None and eager.isfinite().all() for eager in each[1:])]
     # Some gradients are only rounding error, such as that of a bias before a BatchNorm.
-    floor = 0.1 * max((expected.norm() for _, expected, _ in triples), default=0) + 1e-5
+    norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float64)
+    floor = 0.1 * max((norm(expected) for _, expected, _ in triples), default=0) + 1e-5
     return all(
-        (actual - expected).norm() <= tolerance * (expected.norm() + floor) + 2 * (nearby - expected).norm()
+        norm(actual - expected) <= tolerance * (norm(expected) + floor) + 2 * norm(nearby - expected)
         for actual, expected, nearby in triples
     )
 
@@ -197,7 +198,7 @@ def _sketch(tensor: Tensor) -> Tensor:
         height = min(64, 1 + len(rows) // 8)  # of the part that is copied to float64 at a time
         parts = zip(_signs(len(rows), rows.device).double().split(height), rows.split(height))
         sketch = torch.cat([sketch, functools.reduce(torch.add, (signs @ part.double() for signs, part in parts))])
-    return sketch.to("cpu", copy=True)
+    return sketch.to("cpu", torch.promote_types(values.dtype, torch.float32), copy=True)
 
 
 def _signs(count: int, device: torch.device) -> Tensor:
