@@ -90,13 +90,14 @@ def test_a_killed_worker_is_an_error_and_reading_can_carry_on(tmp_path, nothing_
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("kind", ["feed", "loader"])
-def test_a_worker_that_dies_with_a_batch_half_sent_is_an_error_of_the_next_fetch(kind, workers):
+def test_a_worker_that_dies_with_a_batch_half_sent_is_an_error_of_the_next_fetch(kind, workers, monkeypatch):
     rows, others = [bytes(1 << 20)] * 8, set(psutil.Process().children())  # more than a pipe holds
     data = tp.Feed(rows, 1, workers=workers) if kind == "feed" else DataLoader(rows, num_workers=workers)
     cursor = Cursor(data, training=True)
-    earlier = set(torch_private._running.get(os.getpid(), ()))
+    started, take_over = [], torch_private._take_over
+    monkeypatch.setattr(torch_private, "_take_over", lambda each: take_over(each) or started.append(each))
     next(batches := cursor.open())
-    (iterator,) = set(torch_private._running[os.getpid()]) - earlier
+    (iterator,) = started
     until(iterator._worker_result_queue._reader.poll)
     for worker in (killed := set(psutil.Process().children()) - others):
         worker.kill()
@@ -368,3 +369,22 @@ def test_a_torch_that_keeps_its_workers_elsewhere_is_reported(monkeypatch):
     monkeypatch.setattr(torch_private, "_WORKER_ATTRIBUTES", ("_renamed",))
     with pytest.warns(tp.TorchpipeWarning, match="cannot find a DataLoader's workers"):
         assert take(tp.Feed(DataLoader(range(4), 2, num_workers=1))) == [[0, 1], [2, 3]]
+
+
+IN_A_CYCLE = """
+import gc, multiprocessing, torch, torchpipe as tp
+
+torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.1
+loader = torch.utils.data.DataLoader(range(4), 2, num_workers=1, persistent_workers=True)
+loader.itself = loader
+list(tp.Feed(loader))
+del loader
+gc.collect()
+print(len(multiprocessing.active_children()), flush=True)
+"""
+
+
+def test_the_workers_of_a_loader_that_the_garbage_collector_frees_do_not_hold_up_the_exit():
+    with Script("-c", IN_A_CYCLE) as main:
+        until(lambda: main.poll() is not None or main.output())
+        assert main.output().strip() == "0" and main.wait() == 0

@@ -30,7 +30,6 @@ from torchpipe.utils.signals import unhandled_preemption_signals
 _GRACE_SECONDS = 0.5
 _WATCH_SECONDS = 0.1
 _WORKER_ATTRIBUTES = ("_workers", "_index_queues")
-_running: dict[int, weakref.WeakSet[Any]] = {}  # iterators by pid: a forked child inherits this dict
 
 
 def start(loader: DataLoader[Any], *, reseed: bool = True) -> Iterator[Any]:
@@ -58,13 +57,8 @@ def start(loader: DataLoader[Any], *, reseed: bool = True) -> Iterator[Any]:
         raise
     finally:
         loader.worker_init_fn, loader.in_order = own
-    if os.getpid() not in _running:
-        _running[os.getpid()] = weakref.WeakSet()
-        # At exit multiprocessing sends SIGTERM, which these workers ignore, and waits. This finalizer runs first.
-        multiprocessing.util.Finalize(None, _stop_all, exitpriority=20)
     if _has_workers(iterator):
-        _running[os.getpid()].add(iterator)
-        _report_deaths_in_fetch(iterator)
+        _take_over(iterator)
     elif _is_torchs(iterator):
         warn(
             f"torchpipe cannot find a DataLoader's workers in torch {torch.__version__}, so they may outlive a run or "
@@ -83,6 +77,32 @@ class _DoneEvent(threading.Event):
     def set(self) -> None:
         super().set()
         self._shared._flag.release()
+
+
+def _take_over(iterator: Any) -> None:
+    """See to the end of the workers: torch and multiprocessing would send them SIGTERM, and the latter waits for ever.
+
+    The finalizer runs before both, at exit or when the garbage collector frees the iterator.
+    """
+    if not hasattr(iterator, "_torchpipe_finalizer"):
+        arguments = weakref.ref(iterator), iterator._workers
+        iterator._torchpipe_finalizer = multiprocessing.util.Finalize(iterator, _finalize, arguments, exitpriority=20)
+        _report_deaths_in_fetch(iterator)
+
+
+def _finalize(iterator: Callable[[], Any], workers: list[Any]) -> None:
+    stop(iterator())
+    _end(workers, 0)
+
+
+def _end(workers: list[Any], seconds: float) -> None:
+    """Give the workers ``seconds`` to exit, kill the rest, and empty the list."""
+    deadline = time.monotonic() + seconds
+    for process in workers:
+        process.join(max(0, deadline - time.monotonic()))
+        process.kill()
+        process.join()
+    workers.clear()
 
 
 def _report_deaths_in_fetch(iterator: Any) -> None:
@@ -167,11 +187,6 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _stop_all() -> None:
-    for iterator in list(_running[os.getpid()]):
-        stop(iterator)
-
-
 def copy_loader(loader: DataLoader[Any]) -> DataLoader[Any]:
     """A shallow copy of a loader that does not share its persistent workers."""
     other = copy.copy(loader)
@@ -228,8 +243,7 @@ def stop(iterator: Any) -> None:
         return
     _stop_torchs_watch(iterator)
     is_graceful, iterator._shutdown = _workers_are_alive(iterator), True
-    workers, iterator._workers = iterator._workers, []
-    if not workers:
+    if not iterator._workers:
         return
     pinning = getattr(iterator, "_pin_memory_thread", None)
     if pinning is not None and pinning.is_alive():
@@ -241,11 +255,7 @@ def stop(iterator: Any) -> None:
         for queue in iterator._index_queues:
             with contextlib.suppress(RuntimeError):  # no thread can be started to send it
                 queue.put(None)
-    deadline = time.monotonic() + (_GRACE_SECONDS if is_graceful else 0)
-    for process in workers:
-        process.join(max(0, deadline - time.monotonic()))
-        process.kill()
-        process.join()
+    _end(iterator._workers, _GRACE_SECONDS if is_graceful else 0)
     for queue in [*iterator._index_queues, iterator._worker_result_queue]:
         _close(queue)
 
