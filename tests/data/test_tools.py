@@ -1,5 +1,6 @@
 import functools
 import gzip
+import itertools
 import struct
 
 import numpy as np
@@ -62,6 +63,27 @@ def test_split_parts_cover_the_source_once(count, fractions):
     for (x, rest), fraction in zip(parts, fractions):
         assert x.tolist() == rest["y"].tolist() == list(map(int, rest["names"]))
         assert abs(len(x) - fraction * count) <= 1
+
+
+@given(st.lists(st.sampled_from(["a", "b", "b", 3, None]), max_size=60), st.sampled_from([[0.8, 0.2], [0.7, 0.1, 0.2]]))
+def test_a_stratified_split_keeps_each_class_share(labels, fractions):
+    parts = split(range(len(labels)), fractions, stratify=labels)
+    assert sorted(itertools.chain(*parts)) == list(range(len(labels)))
+    for part, unstratified in zip(parts, split(labels, fractions), strict=True):
+        assert len(part) == len(unstratified)
+        for label in set(labels):
+            share = labels.count(label) * len(part) / len(labels)
+            assert abs(sum(labels[row] == label for row in part) - share) <= len(fractions) - 1
+
+
+def test_a_stratified_split_takes_any_column_and_follows_its_seed():
+    labels = torch.arange(100) // 90
+    for column in (labels, labels.numpy(), pd.Series(labels, range(100, 0, -1)).astype("category")):
+        assert [part.sum() for part in split(labels, [0.8, 0.2], stratify=column)] == [8, 2]
+    assert split(range(100), [80, 20], stratify=labels) != split(range(100), [80, 20], stratify=labels, seed=1)
+    for bad in (True, "label", labels[1:], torch.eye(100)):
+        with pytest.raises(tp.PipelineError, match="one class for each of 100"):
+            split(labels, [0.8, 0.2], stratify=bad)
 
 
 def test_split_is_seeded_and_keeps_kinds():
@@ -157,7 +179,7 @@ def test_a_frame_of_any_dtypes_splits_and_the_repair_batches_it():
 
 def test_windows_over_a_stream_name_a_repair_that_works():
     rows = tp.data.pack([torch.arange(6)], 3)
-    with pytest.raises(tp.PipelineError, match=r"Windows\(list\(source\)"):
+    with pytest.raises(tp.PipelineError, match=r"Windows\(list\(source\).*Windows\(torch.cat\(documents\)"):
         Windows(rows, 2)
     assert take(Windows(list(rows), 2)) == [[0, 1], [1, 2], [3, 4], [4, 5]]
 

@@ -15,7 +15,7 @@ from torchpipe.data.table import Table, is_array, is_indexed, is_sparse_matrix, 
 from torchpipe.utils.errors import PipelineError, whole_number
 
 
-def split(source: Any, sizes: Sequence[float], *, seed: int = 0) -> tuple[Any, ...]:
+def split(source: Any, sizes: Sequence[float], *, seed: int = 0, stratify: Any = None) -> tuple[Any, ...]:
     """Split a source at random into parts that share no sample, the same way in every run and every process.
 
     Tensors, arrays, lists, and tuples or mappings of them give copies of the same kind. A Dataset gives Subsets.
@@ -24,6 +24,7 @@ def split(source: Any, sizes: Sequence[float], *, seed: int = 0) -> tuple[Any, .
         source: Anything with a length that a Feed can batch.
         sizes: Fractions that add up to 1, or counts that add up to the length.
         seed: Chooses the split. The global generators are neither read nor changed.
+        stratify: The class of each sample. Each part then gets its share of each class, to one or two samples.
     """
     if not (is_table(source) or is_indexed(source)):
         raise PipelineError(f"split needs a source with a length and indices, not a {type(source).__name__}.")
@@ -31,12 +32,28 @@ def split(source: Any, sizes: Sequence[float], *, seed: int = 0) -> tuple[Any, .
     total = len(Table(map_columns(_row_numbers, source)) if is_table(source) else source)
     generator = torch.Generator().manual_seed(derive_key(whole_number("seed", seed, 0), 0))
     order = torch.randperm(total, generator=generator, device="cpu").numpy()
-    ends = list(itertools.accumulate(_counts(sizes, total)))
+    counts = _counts(sizes, total)
+    part_at = np.repeat(np.arange(len(counts)), counts)
+    if stratify is not None:
+        # The classes lie end to end, and each part's places are spread evenly over them.
+        order = order[np.argsort(_class_numbers(stratify, order), kind="stable")]
+        part_at = part_at[np.argsort(np.concatenate([(np.arange(n) + 0.5) / n for n in counts]), kind="stable")]
     # Sorted rows keep the source's order, and are read fastest from a disk.
-    parts = [np.sort(rows) for rows in np.split(order, ends[:-1])]
+    parts = [np.sort(order[part_at == number]) for number in range(len(counts))]
     if is_table(source):
         return tuple(map_columns(lambda column, rows=rows: _rows(column, rows), source) for rows in parts)  # type: ignore[misc]
     return tuple(_rows(source, rows) for rows in parts)
+
+
+def _class_numbers(labels: Any, order: Any) -> list[int]:
+    """A number for the class of each row in ``order``. Labels need not be sortable, and all NaNs are one class."""
+    classes = np.asarray(labels.tolist() if hasattr(labels, "tolist") else labels, object)
+    if classes.shape != order.shape:
+        raise PipelineError(
+            f"stratify= needs one class for each of {len(order)} samples, not the shape {classes.shape}."
+        )
+    found: dict[str, int] = {}
+    return [found.setdefault(str(label), len(found)) for label in classes[order]]
 
 
 def _row_numbers(column: Any) -> Any:
