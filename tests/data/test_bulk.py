@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 import torchpipe as tp
 from tests.data.helpers import plain, seed_all, take
 from torchpipe.data import fetcher, seeding
-from torchpipe.data.draw_detector import DrawDetector
+from torchpipe.data.seeding import DrawDetector
 from torchpipe.utils import rng_state
 
 DRAWS = {

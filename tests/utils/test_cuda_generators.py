@@ -9,7 +9,7 @@ from torch import nn
 
 import torchpipe as tp
 from tests.helpers import assert_same_weights, learn, mean_loss, run, samples, sgd, step
-from torchpipe.data.readers.stream_sources import SeededIterator
+from torchpipe.data.readers.replayed import SeededIterator
 from torchpipe.data.seeding import GLOBAL_RNGS, seed_scope
 from torchpipe.utils import rng_state
 

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from torchpipe.data import hugging_face
 from torchpipe.data.feed import Feed
-from torchpipe.data.introspection import attribute_use, attributes_of
+from torchpipe.data.introspection import attributes_of, methods_from, name_use
 from torchpipe.data.table import Table, cpu_tensors, is_array, is_indexed, is_sparse_matrix, length_of
 from torchpipe.distributed import ranks
 from torchpipe.state import reach
@@ -135,20 +135,21 @@ def _parts_of_loader(loader: Any, path: str) -> list[tuple[str, Any]]:
 
 def _attributes(owner: Any) -> Iterator[tuple[str, Any]]:
     """What loading reads in a dataset or sampler and in its variables, if neither loading nor a resume changes it."""
-    use = attribute_use(type(owner), _LOADING_METHODS)
-    restored = attribute_use(type(owner), ("state_dict", "load_state_dict")).read if has_state(owner) else set()
+    kind = type(owner)
+    use = name_use(functions := methods_from(kind, _LOADING_METHODS))
+    restored = name_use(methods_from(kind, ["state_dict", "load_state_dict"] if has_state(owner) else [])).named
     if not restored.isdisjoint(("__dict__", "vars", "getattr", "setattr")):
         return
     count = (length_of(owner) if is_indexed(owner) else None) or sys.maxsize
-    kept = use.read - use.changed - restored
+    kept = use.named - use.assigned - use.changed - restored
     values = {name: value for name, value in attributes_of(owner).items() if name in kept}
-    for function in filter(is_users, use.functions):
+    for function in filter(is_users, functions):
         values |= {f"{function.__name__}().{name}": value for name, value in reach.variables(function).items()}
     # A number counts if it says how the data is cut. Others may be a transform's settings, or say how to read files.
-    sizes = attribute_use(type(owner), ["__len__"]).read
+    sizes = name_use(methods_from(kind, ["__len__"])).named
     for name, value in values.items():
         if isinstance(value, _SCALARS):
-            if name in sizes or (type(value) is int and is_built_in(type(owner))):
+            if name in sizes or (type(value) is int and is_built_in(kind)):
                 yield name + f" on {ranks.world_size()} processes" * (ranks.world_size() > 1), [value]
         elif not isinstance(value, (dict, collections.UserDict)):
             yield name, value

@@ -18,13 +18,12 @@ from torch.utils.data import DataLoader
 from torchpipe.data.dataset_tree import call_set_epoch
 from torchpipe.data.fetcher import Batch
 from torchpipe.data.readers.batch_reader import BatchReader
-from torchpipe.data.readers.data_loader import DataLoaderReader, DataLoaderSource
+from torchpipe.data.readers.data_loader import DataLoaderReader
 from torchpipe.data.readers.feed_reader import FeedReader
 from torchpipe.data.readers.indexed import IndexedReader, ListReader
 from torchpipe.data.readers.position import Position, Purpose, Sharding
-from torchpipe.data.readers.stream_sources import IterableSource
-from torchpipe.data.readers.streamed import StreamReader
-from torchpipe.data.readers.worker_stream import WorkerStreamSource
+from torchpipe.data.readers.streamed import IterableReader
+from torchpipe.data.readers.worker_stream import WorkerStreamReader
 from torchpipe.data.readers.zipped import ZipReader
 from torchpipe.data.settings import Passes, Settings
 from torchpipe.data.sources import as_batches, as_samples, check_options, name_of
@@ -413,11 +412,11 @@ class Feed:
             members = {name: feed._reader(purpose, in_loop=in_loop) for name, feed in data.items()}
             inner = ZipReader(settings, position, members)
         elif isinstance(data, DataLoader):
-            inner = DataLoaderReader(DataLoaderSource(settings, position))
+            inner = DataLoaderReader(settings, position)
         elif isinstance(data, Sequence) and not hasattr(data, "set_epoch"):
             inner = ListReader(settings, position)
         else:
-            inner = StreamReader((WorkerStreamSource if settings.workers else IterableSource)(settings, position))
+            inner = (WorkerStreamReader if settings.workers else IterableReader)(settings, position)
         reader = FeedReader(inner)
         self._readers.add(reader)
         if in_loop:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -11,10 +11,18 @@ from torch.utils.data import Subset
 
 from torchpipe.core.context import current
 from torchpipe.data import held_state, hugging_face
-from torchpipe.data.collate import collate, collate_columns, copied
+from torchpipe.data.collate import collate, copied
 from torchpipe.data.dataset_tree import call_set_epoch, with_wrapped
-from torchpipe.data.draw_detector import DrawDetector
-from torchpipe.data.seeding import COLLATE_KEYS, GLOBAL_RNGS, NO_RNGS, StateGroup, derive_key, reseed_each, seed_scope
+from torchpipe.data.seeding import (
+    COLLATE_KEYS,
+    GLOBAL_RNGS,
+    NO_RNGS,
+    DrawDetector,
+    StateGroup,
+    derive_key,
+    reseed_each,
+    seed_scope,
+)
 from torchpipe.data.table import defining_class, gatherer
 from torchpipe.utils.errors import PipelineError, warn
 
@@ -87,11 +95,11 @@ class Fetcher:
         is_builtin = type(source) in (list, tuple, range)
         self.gather = gatherer(source) if is_plain else None
         self.may_draw = self.gather is None and not (is_plain and is_builtin)
-        self._detector = DrawDetector(of_globals=self.may_draw)
-        self._fetch_columns = _column_fetcher(source) if is_plain else None
         self._must_copy = is_builtin  # or a transform that works in place would change the user's list
         # Loading a batch twice would advance the state twice, so a stateful dataset is always seeded.
-        is_stateful = bool(held_state.rewindable(held_state.find(source=source, transform=self.transform)).members)
+        owners = {"source": source, "transform": self.transform}
+        is_stateful = bool(held_state.rewindable(held_state.find(**owners)).members)
+        is_stateful |= self.may_draw and held_state.LoadingState(**owners).reads_a_counter
         self._draws |= is_stateful
         self._fetches_in_bulk = not is_stateful and source is not None and _has_bulk_fetch(source)
 
@@ -101,8 +109,6 @@ class Fetcher:
     def __call__(self, job: FetchJob, *, threaded: bool = False) -> Batch:
         if self.gather is not None:
             return self.gather(job.items), len(job.items)
-        if self._fetch_columns is not None:
-            return collate_columns(self._fetch_columns(job.items.tolist())), len(job.items)
         return self._collated(job, self._samples(job, threaded), threaded)
 
     def _user_objects(self) -> dict[str, Any]:
@@ -144,7 +150,7 @@ class Fetcher:
     def _find_state(self) -> bool:
         """Find the RNGs and the objects with a ``state_dict``. True if there are more RNGs than before."""
         known, objects = len(self._own_rngs.members), self._user_objects()
-        if self.gather is None and self._fetch_columns is None:
+        if self.gather is None:
             self._own_rngs = held_state.reachable_rngs(*objects.values())
         self._frozen = held_state.comparable(held_state.find(**objects))
         if self._own_rngs.members:
@@ -177,25 +183,29 @@ class Fetcher:
             return self._collated(job, [sample for part in parts for sample in part], False)
 
     def _samples(self, job: FetchJob, threaded: bool) -> list[Any]:
-        rngs = NO_RNGS if threaded else GLOBAL_RNGS
-        rows = None if self.source is None else job.items.tolist()
-        loaded = job.items if rows is None else self._in_bulk(rows, rngs)
+        is_stream = self.source is None
+        rows = range(job.position, job.position + len(job.items)) if is_stream else job.items.tolist()
+        loaded = job.items if is_stream else self._in_bulk(rows, threaded)
         if loaded is not None and self.transform is None:
             return list(loaded)
+        may_skip_seeds = not (threaded or is_stream or self._draws)
         with _loading(job, "sample"):
-            if threaded or self._draws or rows is None:
-                return self._seeded(job, rows, loaded, rngs)
-            if self.may_draw and self._samples_without_draw < _PROBED_SAMPLES:
-                return self._seeded(job, rows, loaded, rngs, probing=True)
-            samples = self._unseeded(rows, loaded)
-            # The samples are loaded again too, since the transform may have changed them in place.
-            return self._seeded(job, rows, None, rngs) if samples is None else samples
+            if may_skip_seeds and not self._is_probing():
+                if (samples := self._unseeded(rows, loaded)) is not None:
+                    return samples
+                loaded = None  # the transform may have changed them in place
+            with seed_scope(NO_RNGS if threaded else GLOBAL_RNGS) as seed:
+                return self._load(self._seeding(job, rows, seed, threaded), loaded)
 
-    def _in_bulk(self, rows: list[int], rngs: StateGroup) -> list[Any] | None:
+    def _is_probing(self) -> bool:
+        """Whether it is too early to tell that the samples draw nothing."""
+        return self.may_draw and not self._draws and self._samples_without_draw < _PROBED_SAMPLES
+
+    def _in_bulk(self, rows: Any, threaded: bool) -> list[Any] | None:
         """Load with ``__getitems__``. None if there is none, or it draws random numbers or gives no list of samples."""
         if not self._fetches_in_bulk or self._bulk_failed:
             return None
-        with self._detector if rngs is GLOBAL_RNGS else DrawDetector(of_globals=False) as detector:
+        with DrawDetector(of_globals=not threaded) as detector:
             try:
                 samples = self.source.__getitems__(rows)
             except Exception as error:
@@ -204,50 +214,41 @@ class Fetcher:
         self._bulk_failed = detector.drew or not isinstance(samples, list) or len(samples) != len(rows)
         return None if self._bulk_failed else samples
 
-    def _unseeded(self, rows: list[int], loaded: list[Any] | None) -> list[Any] | None:
+    def _unseeded(self, rows: Iterable[Any], loaded: list[Any] | None) -> list[Any] | None:
         """Load and transform without a seed for each sample. None if that drew random numbers."""
-        source, transform = self.source, self.transform
-        samples: list[Any] = []
         try:
-            with self._detector:
-                if transform is None:  # the usual case, in the tightest loop
-                    for row in rows:
-                        samples.append(source[row])
-                else:
-                    for number, row in enumerate(rows):
-                        sample = source[row] if loaded is None else loaded[number]
-                        samples.append(transform(copied(sample) if self._must_copy else sample))
-        except Exception as error:
-            if not self._detector.drew:
-                error.add_note(self._error_note(rows[len(samples)]))
+            with DrawDetector(of_globals=self.may_draw) as detector:
+                samples = self._load(rows, loaded)
+        except Exception:
+            if not detector.drew:
                 raise
-        self._draws = self._detector.drew
+        self._draws = detector.drew
         return None if self._draws else samples
 
-    def _seeded(
-        self, job: FetchJob, rows: list[int] | None, loaded: Any, rngs: StateGroup, *, probing: bool = False
-    ) -> list[Any]:
-        """Load and transform with a seed for each sample. With ``probing``, also see whether the samples draw."""
-        samples = []
-        with seed_scope(rngs) as seed:
-            for number, position in enumerate(range(job.position, job.position + len(job.items))):
-                seed(job.key, position)
-                if self._own_rngs.members and rngs is GLOBAL_RNGS:
-                    reseed_each(self._own_rngs.members, derive_key(job.key, position))
-                index = position if rows is None else rows[number]
-                detector = DrawDetector().start() if probing else None
-                try:
-                    sample = self.source[index] if loaded is None else loaded[number]
-                    if self.transform is not None:
-                        sample = self.transform(copied(sample) if self._must_copy else sample)
-                except Exception as error:
-                    error.add_note(self._error_note(index))
-                    raise
-                samples.append(sample)
-                if detector is not None:
-                    self._draws = detector.has_drawn()
-                    self._samples_without_draw += not self._draws
-                    probing = not self._draws and self._samples_without_draw < _PROBED_SAMPLES
+    def _seeding(self, job: FetchJob, rows: Any, seed: Callable[[int, int], None], threaded: bool) -> Iterator[Any]:
+        """Yield each row once the RNGs are seeded for it. While probing, see afterwards whether it drew."""
+        for position, row in enumerate(rows, job.position):
+            seed(job.key, position)
+            if self._own_rngs.members and not threaded:
+                reseed_each(self._own_rngs.members, derive_key(job.key, position))
+            detector = DrawDetector().start() if not threaded and self._is_probing() else None
+            yield row
+            if detector is not None:
+                self._draws = detector.has_drawn()
+                self._samples_without_draw += 1
+
+    def _load(self, rows: Iterable[Any], loaded: list[Any] | None) -> list[Any]:
+        source, transform = self.source, self.transform
+        samples: list[Any] = []
+        for row in rows:
+            try:
+                sample = source[row] if loaded is None else loaded[len(samples)]
+                samples.append(
+                    sample if transform is None else transform(copied(sample) if self._must_copy else sample)
+                )
+            except Exception as error:
+                error.add_note(self._error_note(row))
+                raise
         return samples
 
     def _error_note(self, index: int) -> str:
@@ -275,10 +276,3 @@ def _has_bulk_fetch(source: Any) -> bool:
     if hugging_face.is_dataset(source):
         return hugging_face.gives_columns(source)
     return callable(source.__getitems__)
-
-
-def _column_fetcher(source: Any) -> Callable[[list[int]], Any] | None:
-    """The function from row indices to a mapping of whole columns, if the source has one."""
-    if defining_class(source, "__getitem__") is Subset and (inner := _column_fetcher(source.dataset)) is not None:
-        return lambda rows: inner([int(source.indices[row]) for row in rows])
-    return source.__getitem__ if hugging_face.is_dataset(source) and hugging_face.gives_columns(source) else None

@@ -2,21 +2,23 @@
 
 import collections
 import contextlib
+import copy
 import functools
 import inspect
 import operator
 import random
 import types
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from torchpipe.data.cache_key import shallow_walk
-from torchpipe.data.introspection import attribute_use
-from torchpipe.data.seeding import StateGroup
+from torchpipe.data.introspection import NameUse, methods_from, name_use
+from torchpipe.data.seeding import StateGroup, is_same_state
 from torchpipe.state import reach
+from torchpipe.utils import nested
 from torchpipe.utils.rng_state import is_generator
 from torchpipe.utils.state_dicts import has_state
 from torchpipe.utils.user_code import is_users
@@ -28,7 +30,10 @@ _Place = tuple[Any, Any]  # a container and a key, or an object and the name of 
 _WRAPPED = ("dataset", "datasets", "transform", "transforms", "target_transform")
 _CALLED = frozenset({"__getitem__", "__getitems__", "__call__", "forward"})
 _NUMBERS = (int, float, np.number)
+_ARRAYS = (torch.Tensor, np.ndarray)
+_CONTAINERS = (dict, list, set, collections.deque)
 _LONGEST_CONTAINER = 32  # a longer one holds samples
+_UNSET = object()
 _GLOBAL_RNGS = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
 
 
@@ -66,49 +71,109 @@ def _parts_of(name: str, value: Any, seen: set[int], may_have_state: bool = True
 class LoadingState:
     """What ``find`` gives, and the RNGs and counters that the loading code names in globals, closures and attributes.
 
-    The code is searched once. Other values that it assigns are left out, since they describe open files and caches.
+    The code is searched once. What else it changes is left out, since caches and open files are made again.
+    But code that reads its counter may use it to tell whether they exist. All that such code changes is saved with
+    the counter, and a checkpoint refuses what it cannot store. An object with a ``state_dict`` saves its own.
     """
+
+    copies_its_state = True
 
     def __init__(self, **owners: Any) -> None:
         self._owners = owners
         self._rngs: dict[str, _Place] = {}
-        self._counters: dict[str, _Place] = {}
+        self._variables: dict[str, _Variable] = {}
+        found, reading = [], set()
         searched: dict[int, set[str]] = {}
-        waiting = [(name, (owners, name), _CALLED, frozenset[str]()) for name in owners]
-        for path, place, names, counters in waiting:
+        waiting: list[Any] = [(name, (owners, name), _CALLED, []) for name in owners]
+        for path, place, names, uses in waiting:
             if is_generator(value := _value_at(*place)):
                 self._rngs[path] = place
-            elif isinstance(value, _NUMBERS):
-                if path.rpartition(".")[2] in counters:
-                    self._counters[path] = place
+                continue
+            name = path.rpartition(".")[2]
+            found.append((path, place, name, value, uses))
+            if isinstance(value, _NUMBERS) or value is _UNSET:
+                if any(name in use.counters for use in uses):
+                    self._variables[path] = _Variable(*place, is_assigned=True, is_changed=False)
+                    reading |= {use for use in uses if name.partition("[")[0] in use.read}
             elif id(value) not in searched or not (inspect.isroutine(value) or names <= searched[id(value)]):
                 searched.setdefault(id(value), set()).update(names)
-                places, names, advanced = _named_in(value, names)
-                waiting += [(path + step, inner, names, counters | advanced) for step, inner in places.items()]
+                places, names, use = _named_in(value, names)
+                uses = [] if has_state(value) and not isinstance(value, torch.nn.Module) else [*uses, use]
+                waiting += [(path + step, inner, names, uses) for step, inner in places.items()]
+        self.reads_a_counter = bool(reading)
+        for path, place, name, value, uses in found:
+            for use in reading.intersection(uses):
+                # An empty container is there to be filled, if only through an alias.
+                is_changed = isinstance(value, (*_CONTAINERS, *_ARRAYS)) and name in use.changed
+                is_changed |= isinstance(value, _CONTAINERS) and not value
+                if is_changed or name in use.assigned:
+                    self._variables[path] = _Variable(*place, name in use.assigned, is_changed)
 
     def parts(self) -> dict[str, Any]:
-        """The objects whose state is to be saved, by name. The counters are one of them."""
+        """The objects whose state is to be saved, by name. The variables are one of them."""
         found = find(**self._owners)
         for name, place in self._rngs.items():
             if is_generator(rng := _value_at(*place)) and not any(
                 rng is each for each in (*found.values(), *_GLOBAL_RNGS)
             ):
                 found[name] = rng
-        return found | ({f"counters of {', '.join(self._owners)}": self} if self._counters else {})
+        return found | ({f"variables of {', '.join(self._owners)}": self} if self._variables else {})
 
     def state_dict(self) -> dict[str, Any]:
-        values = {name: _value_at(*place) for name, place in self._counters.items()}
-        return {name: value for name, value in values.items() if isinstance(value, _NUMBERS)}
+        return {path: variable.get() for path, variable in self._variables.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name in state.keys() & self._counters.keys():
-            owner, key = self._counters[name]
-            if _value_at(owner, key) != state[name]:
-                (operator.setitem if isinstance(owner, (dict, list)) else setattr)(owner, key, state[name])
+        for path in state.keys() & self._variables.keys():
+            self._variables[path].set(state[path])
+
+
+class _Variable(NamedTuple):
+    """A place that loading assigns, or whose value it changes. Its state is ``[value]``, or ``[]`` if it is unset."""
+
+    owner: Any
+    key: Any
+    is_assigned: bool
+    is_changed: bool
+
+    def get(self) -> list[Any]:
+        value = _value_at(self.owner, self.key)
+        return [] if value is _UNSET else [_copied(value) if self.is_changed else value]
+
+    def set(self, state: list[Any]) -> None:
+        owner, key = self.owner, self.key
+        now, value = _value_at(owner, key), state[0] if state else _UNSET
+        if type(now) is type(value) and is_same_state(now, value):
+            return
+        value = _copied(value) if self.is_changed else value
+        if value is _UNSET:
+            (operator.delitem if isinstance(owner, dict) else delattr)(owner, key)
+        elif self.is_assigned or getattr(now, "shape", None) != getattr(value, "shape", None):
+            (operator.setitem if isinstance(owner, (dict, list)) else setattr)(owner, key, value)
+        elif isinstance(now, _ARRAYS):
+            now[...] = value
+        else:
+            now.clear()
+            (now.update if isinstance(now, (dict, set)) else now.extend)(value)
+
+
+def _copied(value: Any) -> Any:
+    """Copy containers and arrays. The items of a long container are samples, which are shared."""
+    fresh = copy.copy(value) if isinstance(value, _CONTAINERS) else nested.snapshot(value)
+    for key in _keys_of(fresh) if isinstance(fresh, (dict, list)) else ():
+        fresh[key] = _copied(fresh[key])
+    return fresh
+
+
+def _keys_of(container: Any) -> list[Any]:
+    """The keys of a short dict, list or tuple."""
+    keys = container if isinstance(container, dict) else range(len(container))
+    return list(keys) if len(keys) <= _LONGEST_CONTAINER else []
 
 
 class ByName:
     """Several parts as one, for a group that saves its members by position. An edit may add or remove some."""
+
+    copies_its_state = True
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
         self._parts = parts
@@ -120,17 +185,12 @@ class ByName:
         load(self._parts, state)
 
 
-def _named_in(value: Any, names: frozenset[str]) -> tuple[dict[str, _Place], frozenset[str], frozenset[str]]:
-    """Where code that reads ``names`` gets from ``value``; the names that are read from there; and the counters."""
+def _named_in(value: Any, names: frozenset[str]) -> tuple[dict[str, _Place], frozenset[str], NameUse]:
+    """Where code that reads ``names`` gets from ``value``; the names that are read from there; and that code."""
     places: dict[str, _Place] = {}
-    functions, counters = [], frozenset[str]()
+    functions = []
     if isinstance(value, (dict, list, tuple)) and not is_users(type(value)):
-        keys = value if isinstance(value, dict) else range(len(value))
-        places = {
-            f"[{key!r}]": (value, key)
-            for key in (keys if len(keys) <= _LONGEST_CONTAINER else ())
-            if type(key) in (str, int)
-        }
+        places = {f"[{key!r}]": (value, key) for key in _keys_of(value) if type(key) in (str, int)}
     elif isinstance(value, types.FunctionType):
         functions, names = [value], _CALLED
     elif isinstance(value, (types.MethodType, types.BuiltinMethodType)):
@@ -139,28 +199,31 @@ def _named_in(value: Any, names: frozenset[str]) -> tuple[dict[str, _Place], fro
         functions = [value.func] if isinstance(value.func, types.FunctionType) else []
         places = {f".{name}": (value, name) for name in ("func", "args", "keywords")}
     elif reach.is_users_import(value) or not isinstance(value, types.ModuleType):
-        own = reach.attributes(value)
-        if is_users(type(value)):
-            use = attribute_use(type(value), names)
-            functions, names = use.functions, _CALLED | use.read
-            own |= {name: None for name in sorted(names) if isinstance(getattr(type(value), name, None), _NUMBERS)}
+        own, kind = reach.attributes(value), type(value)
+        if is_users(kind):
+            use = name_use(functions := methods_from(kind, names))
+            names |= _CALLED | use.named
+            shared = [name for name in sorted(names) if isinstance(getattr(kind, name, None), _NUMBERS + _CONTAINERS)]
+            places = {f".class.{name}": (kind, name) for name in shared}
+            own = dict.fromkeys(sorted(use.assigned)) | own
         read = names.union(_WRAPPED, ["_modules", "_format_kwargs"])  # the last has Hugging Face's with_transform
-        places = {
-            f".{name}": (value, name) for name in own if name in read or (not functions and is_generator(own[name]))
-        }
-    for function in filter(is_users, functions):
-        code, cells = function.__code__, reach.cells(function)
-        names |= reach.names_in(code, "LOAD_ATTR", "LOAD_METHOD")
-        counters |= reach.counters_in(code)
-        places[f".{code.co_name}.defaults"] = function, "__defaults__"
+        has_dict = type(getattr(value, "__dict__", None)) is dict and not reach.slots(kind)
+        for name in own:
+            if name in read or (not functions and is_generator(own[name])):
+                places[f".{name}"] = vars(value) if has_dict else value, name  # `getattr` would fall back on the class
+    use = name_use(functions := list(filter(is_users, functions)))
+    for function in functions:
+        cells = reach.cells(function)
+        places[f".{function.__code__.co_name}.defaults"] = function, "__defaults__"
         for name in reach.variables(function):
             places[f".().{name}"] = (cells[name], "cell_contents") if name in cells else (function.__globals__, name)
-    return places, names, counters
+    return places, names | use.named, use
 
 
 def _value_at(owner: Any, key: Any) -> Any:
     with contextlib.suppress(LookupError, AttributeError, TypeError):
         return owner[key] if isinstance(owner, (dict, list, tuple)) else getattr(owner, key)
+    return _UNSET
 
 
 def _is_rewindable(part: Any) -> bool:

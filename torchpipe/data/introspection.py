@@ -17,10 +17,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchpipe.state import reach
 from torchpipe.utils import rng_state
 from torchpipe.utils.user_code import is_users_file, is_users_module
 
 _CHUNK_BYTES = 1 << 24
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
+_STORES = ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
+_ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
+_TAKING_METHODS = ("pop", "popitem", "popleft", "setdefault")  # all that change a built-in container and give a result
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -127,51 +132,54 @@ def is_installed(module: str) -> bool:
     return bool(getattr(sys.modules.get(module), "__file__", None)) and not is_users_module(module)
 
 
-class AttributeUse(NamedTuple):
-    """The names of the attributes that some code reads and changes. ``read`` also has the globals that it names."""
+class NameUse(NamedTuple):
+    """What some code does with the names of attributes, closure variables and globals."""
 
-    read: set[str]
-    changed: set[str]
-    functions: list[types.FunctionType]  # the methods that hold this code
+    named: frozenset[str]
+    read: frozenset[str]  # for more than to say where a value goes, as `n` does in `self.n += 1`
+    assigned: frozenset[str]
+    changed: frozenset[str]  # in place
+    counters: frozenset[str]  # computed from their own earlier values
 
 
-def attribute_use(kind: type, methods: Iterable[str]) -> AttributeUse:
-    """Read the bytecode of these methods of a class, and of the methods and properties that they call."""
-    use = AttributeUse(set(methods), set(), [])
-    names = sorted(use.read)
+def name_use(functions: Iterable[types.FunctionType]) -> NameUse:
+    uses = [_use_in(function.__code__) for function in functions]
+    return NameUse(*(frozenset[str]().union(*(use[field] for use in uses)) for field in range(len(NameUse._fields))))
+
+
+def methods_from(kind: type, methods: Iterable[str]) -> list[types.FunctionType]:
+    """These methods of a class, and the methods and properties that they call."""
+    names, found = sorted(methods), []
     for name in names:
         for base in kind.__mro__:
             member = vars(base).get(name)
             function = member.fget if isinstance(member, property) else member
             if callable(function) and isinstance(function := inspect.unwrap(function), types.FunctionType):
-                read, changed, _ = _use_in(function.__code__)
-                use.functions.append(function)
-                use.read.update(read)
-                use.changed.update(changed)
-        names += sorted(use.read.difference(names))
-    return use
+                found.append(function)
+                names += sorted(_use_in(function.__code__).named.difference(names))
+    return found
 
 
 @functools.lru_cache(256)
-def _use_in(code: types.CodeType) -> AttributeUse:
-    use = AttributeUse(set(code.co_names), set(), [])
-    steps = [(step, span) for step in dis.get_instructions(code) if (span := _span(step))]
-    loads = [(step.argval, span) for step, span in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")]
+def _use_in(code: types.CodeType) -> NameUse:
+    steps = [(step, span) for step in reach.instructions(code) if (span := _span(step))]
+    loads = [(step.argval, span) for step, span in steps if step.opname in _LOADS]
+    assigned, changed, targets = set(), set(), set()
     for (step, (start, end)), (following, _) in itertools.pairwise(steps):
-        if step.opname in ("STORE_ATTR", "DELETE_ATTR"):
-            use.changed.add(step.argval)
+        if step.opname in _STORES:
+            assigned.add(step.argval)
+        if step.opname in (*_STORES, *_ITEM_STORES):
+            targets.add(start)
         # A call whose result is dropped is made for its side effect: `self.seen.append(i)`, `shuffle(self.order)`.
         is_effect = step.opname.startswith("CALL") and following.opname == "POP_TOP"
-        if is_effect or step.opname in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"):
+        if is_effect or step.opname in _ITEM_STORES or (step.opname in _LOADS and step.argval in _TAKING_METHODS):
             for name, (first, last) in loads:
                 is_argument = is_effect and start < first < end
                 if first == start or (is_argument and not any(a == first and b > last for _, (a, b) in steps)):
-                    use.changed.add(name)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            use.read.update(_use_in(constant).read)
-            use.changed.update(_use_in(constant).changed)
-    return use
+                    changed.add(name)
+    named = frozenset(name for name, _ in loads) | assigned
+    read = frozenset(name for name, (first, _) in loads if first not in targets)
+    return NameUse(named, read, frozenset(assigned), frozenset(changed), reach.counters_in(code))
 
 
 def _span(step: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]] | None:

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from torchpipe.utils import rng_state
 from torchpipe.utils.rng_state import cuda_generators, is_generator, set_state_of, state_of
 from torchpipe.utils.state_dicts import has_state
 
@@ -76,15 +77,21 @@ class StateGroup:
         self.members = list({id(member): member for member in [*self.members, *added]}.values())
         return self
 
+    def after_globals(self) -> "StateGroup":
+        """A group of the global RNGs, followed by these members."""
+        group = StateGroup([*GLOBAL_RNGS.members, *self.members])
+        group.rng_count = GLOBAL_RNGS.rng_count + self.rng_count
+        return group
+
     def get(self) -> list[Any]:
         """Return a copy of each member's state."""
-        return [copy.deepcopy(each.state_dict()) if has_state(each) else state_of(each) for each in self.members]
+        return [_copy(each, each.state_dict()) if has_state(each) else state_of(each) for each in self.members]
 
     def set(self, states: list[Any]) -> None:
         """Restore the first members, as many as there are ``states``."""
         for member, state in zip(self.members, states):
             if has_state(member):
-                member.load_state_dict(copy.deepcopy(state))
+                member.load_state_dict(_copy(member, state))
             else:
                 set_state_of(member, state)
 
@@ -102,7 +109,13 @@ class StateGroup:
             self.set(before)
 
 
+def _copy(member: Any, state: Any) -> Any:
+    return state if hasattr(type(member), "copies_its_state") else copy.deepcopy(state)
+
+
 def is_same_state(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
     if isinstance(first, torch.Tensor):
         return isinstance(second, torch.Tensor) and first.equal(second)
     if isinstance(first, np.ndarray):
@@ -117,6 +130,36 @@ def is_same_state(first: Any, second: Any) -> bool:
 
 NO_RNGS = StateGroup([])
 GLOBAL_RNGS = StateGroup([random, np.random, torch.default_generator])
+
+
+class DrawDetector:
+    """Detects draws from ``rng()`` and, with ``of_globals``, from the global RNGs. A ``with`` block undoes them."""
+
+    def __init__(self, *, of_globals: bool = True) -> None:
+        self._of_globals = of_globals
+        self.drew = False
+
+    def _states(self) -> list[Any]:
+        """As ``GLOBAL_RNGS.get()``, which takes as long as many cheap samples take to load."""
+        return [random.getstate(), rng_state._numpy_state(), torch.get_rng_state()] if self._of_globals else []
+
+    def start(self) -> Self:
+        self._before = self._states()
+        return self
+
+    def has_drawn(self) -> bool:
+        """Whether anything has drawn since ``start``. Call this inside a ``with`` block or a ``seed_scope``."""
+        return not (isinstance(current_rng.value, tuple) and all(map(is_same_state, self._before, self._states())))
+
+    def __enter__(self) -> Self:
+        self._outer, current_rng.value = current_rng.value, (0, 0)
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.drew = self.has_drawn()
+        current_rng.value = self._outer
+        if self.drew:
+            GLOBAL_RNGS.set(self._before)
 
 
 def reseed(key: int, number: int) -> None:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
-from torchpipe.data.collate import collate, copied, fits_tensor, to_tensor
+from torchpipe.data import hugging_face
+from torchpipe.data.collate import collate, collate_columns, copied, fits_tensor, to_tensor
 from torchpipe.utils import nested
 from torchpipe.utils.devices import upload
 from torchpipe.utils.errors import PipelineError
@@ -203,6 +204,8 @@ def gatherer(source: Any) -> Callable[[Any], Any] | None:
         indices = np.array(source.indices, np.int64)
         indices = np.where(indices < 0, indices + len(source.dataset), indices)
         return lambda rows: inner(indices[rows])
+    if hugging_face.is_dataset(source) and hugging_face.gives_columns(source):
+        return lambda rows: collate_columns(source[rows.tolist()])
     if owner is TensorDataset:
         return Table(tuple(source.tensors))._gatherer()
     return source._gatherer() if owner is not None and "_gatherer" in vars(owner) else None

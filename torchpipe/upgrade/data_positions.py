@@ -34,10 +34,8 @@ def _stream_state(old: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, 
         "last_batch": {"state": more["last"][0], "key": None, "index": 0, "torch_rng": None}
         if "last" in more
         else None,
-        "replay": {
-            "step": old["step"],
-            "first_read_rng": more.get("first"),
-            "evaluation_rng": more.get("hidden", []),
-            "source": source,
-        },
+        "step": old["step"],
+        "first_read_rng": more.get("first"),
+        "evaluation_rng": more.get("hidden", []),
+        **source,
     }

@@ -12,9 +12,9 @@ from torchpipe.data import held_state, torch_private
 from torchpipe.data.dataset_tree import with_wrapped
 from torchpipe.data.readers.batch_reader import State
 from torchpipe.data.readers.position import Position, Purpose
-from torchpipe.data.readers.stream_sources import SeededIterator, StreamSource
+from torchpipe.data.readers.replayed import SeededIterator
 from torchpipe.data.readers.streamed import StreamReader
-from torchpipe.data.seeding import GLOBAL_RNGS, NO_RNGS, RANK_KEYS, StateGroup, derive_key
+from torchpipe.data.seeding import NO_RNGS, RANK_KEYS, StateGroup, derive_key
 from torchpipe.data.settings import Settings
 from torchpipe.data.streams import has_exact_state
 from torchpipe.data.table import length_of
@@ -39,8 +39,8 @@ class _RecordingSampler:
         return indices
 
 
-class DataLoaderSource(StreamSource):
-    """Opens a DataLoader. With several ranks, each draws rank 0's order and loads only its own batches."""
+class DataLoaderReader(StreamReader):
+    """Persistent workers belong to the user. Each of several ranks draws rank 0's order and loads its own batches."""
 
     def __init__(self, settings: Settings, position: Position) -> None:
         super().__init__(settings, position)
@@ -97,8 +97,8 @@ class DataLoaderSource(StreamSource):
             )
         self._was_loaded, self._is_new_pass = False, new_pass
 
-    def open(self, key: int | None) -> SeededIterator:
-        return self._open_shard(key) if self.is_sharded else SeededIterator(self._iterate, key)
+    def iterate(self, key: int | None) -> SeededIterator:
+        return self._open_shard(key) if self.is_sharded else SeededIterator(self._start_whole, key)
 
     @property
     def _draws_no_seed(self) -> bool:
@@ -109,7 +109,7 @@ class DataLoaderSource(StreamSource):
         """A seed for new workers where an uninterrupted run, which still has its workers, draws none."""
         return derive_key(torch.initial_seed(), self.position.number or 0)
 
-    def _iterate(self) -> Iterator[Any]:
+    def _start_whole(self) -> Iterator[Any]:
         loader = self.data
         own = loader.generator
         if self._draws_no_seed and not torch_private.has_persistent_workers(loader):
@@ -132,7 +132,7 @@ class DataLoaderSource(StreamSource):
 
     def _open_shard(self, key: int | None) -> SeededIterator:
         position, sharding, order = self.position, self.position.sharding, self.order_state()
-        with position.drawing_order(StateGroup([*GLOBAL_RNGS.members, *order.members]), new_pass=self._is_new_pass):
+        with position.drawing_order(order.after_globals(), new_pass=self._is_new_pass):
             seed, *batches = SeededIterator(self._draw_pass, key).items
             after = order.get()
         sharding.note(batches)
@@ -162,60 +162,55 @@ class DataLoaderSource(StreamSource):
             torch_private.stop(iterator.items)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"warm": self.warm}
+        return {**super().state_dict(), "warm": self.warm}
 
-    def load_state_dict(self, state: State) -> None:
-        self.warm = state["warm"] and self.data.persistent_workers
+    def load(self, saved: State) -> None:
+        super().load(saved)
+        self.warm = saved["reader"]["warm"] and self.data.persistent_workers
         self._was_loaded = True
 
-
-class DataLoaderReader(StreamReader):
-    """A stream of batches that often knows its length, and whose persistent workers belong to the user."""
-
-    source: DataLoaderSource
-
     def identity(self) -> dict[str, Any]:
-        loader = self.source.loader
-        sampler = type(loader.sampler).__name__ if self.source.is_map_style else None
+        loader = self.loader
+        sampler = type(loader.sampler).__name__ if self.is_map_style else None
         return {"kind": "DataLoader", "length": length_of(loader.dataset), "sampler": sampler}
 
     def total(self) -> int | None:
         # A loader remembers that len() was called, and may warn later. So a copy is asked.
-        return length_of(torch_private.copy_loader(self.source.loader))
+        return length_of(torch_private.copy_loader(self.loader))
 
     def has_next(self) -> bool | None:
-        loader, position = self.source.loader, self.position
+        loader, position = self.loader, self.position
         if position.done:
             return False
         consumed = position.offset // self.unit
-        if self.source.is_sharded and self.stream.iterator is not None:
-            return consumed // position.sharding.world_size < len(self.source.own_batches)
+        if self.is_sharded and self.iterator is not None:
+            return consumed // position.sharding.world_size < len(self.own_batches)
         # The length of a sampler that is not torch's own is often an estimate.
         is_exact = type(loader).__iter__ is DataLoader.__iter__ and all(
             type(sampler).__module__.startswith("torch.utils.data.") for sampler in self.settings.samplers
         )
-        if not (is_exact and self.source.is_map_style) or isinstance(loader.sampler, BatchSampler):
+        if not (is_exact and self.is_map_style) or isinstance(loader.sampler, BatchSampler):
             return super().has_next()
         batches = length_of(loader)
         return None if batches is None else bool(position.sharding.own(batches - consumed))
 
     def rows(self) -> Any:
-        rank, world_size = self.source.place
+        rank, world_size = self.place
         before = self.position.offset // self.unit - world_size
-        rows = self.source.drawn.get(before // world_size if self.source.is_sharded else before + rank)
+        rows = self.drawn.get(before // world_size if self.is_sharded else before + rank)
         if not isinstance(rows, (list, tuple, range, np.ndarray, torch.Tensor)) or getattr(rows, "ndim", 1) != 1:
             return None
         # The keys of a dataset need not be numbers.
         return rows if len(rows) and isinstance(rows[0], (int, np.integer, torch.Tensor)) else None
 
     def prepare(self) -> None:
-        loader = self.source.loader
-        must_replay = self.stream.iterator is None and loader.num_workers and not loader.persistent_workers
+        loader = self.loader
+        must_replay = self.iterator is None and loader.num_workers and not loader.persistent_workers
         if self.position.number is not None and must_replay and self.has_next() is False:
             self.position.done = True  # a replay would load the whole pass only to find its end
 
     def end_pass(self) -> None:
-        position, loader = self.position, self.source.data
+        position, loader = self.position, self.data
         if position.number is None:
             return
         is_plain_loop = position.training and position.sharding.world_size == 1 and not loader.num_workers
@@ -223,20 +218,17 @@ class DataLoaderReader(StreamReader):
             self.open(new_pass=False)
             next(self.read(), None)  # a sampler draws once more as it ends
         super().end_pass()
-        self.source.warm = loader.persistent_workers
-
-    def share_with(self, live: StreamReader) -> None:
-        """A peek reads a copy of the loader, which has no iterator and must load the saved state."""
+        self.warm = loader.persistent_workers
 
     def release(self, *, closing: bool) -> None:
-        loader = self.source.data
+        loader = self.data
         if not loader.num_workers:
             return
         # Persistent workers stay between passes: with new workers the next pass would differ from a plain loop's.
         is_between_passes = self.position.number is None or self.has_next() is False
-        may_stay = loader.persistent_workers and loader is self.source.loader and is_between_passes
+        may_stay = loader.persistent_workers and loader is self.loader and is_between_passes
         if may_stay and torch_private.persistent_workers_are_alive(loader) and not (closing and self.was_opened):
             return
-        self.inner.suspend(self._unconsumed)
+        self._suspend()
         if loader.persistent_workers:
             torch_private.stop_persistent_workers(loader)

@@ -10,7 +10,8 @@ from torchpipe.data.cache_key import stable_hash
 from torchpipe.data.dataset_tree import call_set_epoch, with_wrapped
 from torchpipe.data.fetcher import Batch, Fetcher, FetchJob, is_evaluating
 from torchpipe.data.readers.batch_reader import State
-from torchpipe.data.readers.stream_sources import SeededIterator, StreamSource
+from torchpipe.data.readers.replayed import SeededIterator
+from torchpipe.data.readers.streamed import StreamReader
 from torchpipe.data.seeding import RANK_KEYS, SOURCE_KEYS, StateGroup, derive_key, reseed_each
 from torchpipe.data.settings import Settings
 from torchpipe.data.streams import Shuffled, bookmarked
@@ -98,14 +99,13 @@ class _WorkerShard:
             samples = []
 
 
-class WorkerStreamSource(StreamSource):
+class WorkerStreamReader(StreamReader):
     """Takes batches from the workers in turn. The stream's own state is in the workers, so a resume replays it."""
 
-    seeds_itself = True
     _splits = False
 
-    def open(self, key: int | None) -> SeededIterator:
-        return SeededIterator(self._batches, None)
+    def iterate(self, key: int | None) -> SeededIterator:
+        return SeededIterator(self._batches, None)  # the workers seed each read
 
     def _batches(self) -> Generator[Batch, None, None]:
         workers, position = self.settings.workers, self.position
@@ -145,7 +145,8 @@ class WorkerStreamSource(StreamSource):
             iterator.items.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"split_among": self.settings.workers if self._splits else None}
+        return {**super().state_dict(), "split_among": self.settings.workers if self._splits else None}
 
-    def load_state_dict(self, state: State) -> None:
-        self._splits = state.get("split_among") is not None
+    def load(self, saved: State) -> None:
+        super().load(saved)
+        self._splits = saved["reader"].get("split_among") is not None
