@@ -58,7 +58,7 @@ def through_disk(state):
 
 
 def seed_all(seed):
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed also records a traceback for CUDA
     np.random.seed(seed)
     random.seed(seed)
 

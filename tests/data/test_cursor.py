@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import itertools
 import signal
 import warnings
@@ -35,7 +36,9 @@ LOADERS = {
 }
 
 
-def by_hand(loader, passes=3):
+@functools.cache
+def by_hand(kind, passes=3):
+    loader = LOADERS[kind]()
     seed_all(7)
     # The draw after each batch stands for dropout.
     return [(plain(batch), torch.rand(()).item()) for _ in range(passes) for batch in loader]
@@ -52,7 +55,7 @@ def steps(cursor):
 
 @pytest.mark.parametrize("kind", LOADERS)
 def test_a_loader_draws_as_in_a_plain_loop_whatever_evaluation_does(kind):
-    expected, loader = by_hand(LOADERS[kind](), 2), LOADERS[kind]()
+    expected, loader = by_hand(kind, 2), LOADERS[kind]()
     training, evaluation = Cursor(loader, training=True), Cursor(loader, training=False)
     seed_all(7)
     seen = []
@@ -69,7 +72,7 @@ def test_a_loader_draws_as_in_a_plain_loop_whatever_evaluation_does(kind):
 @pytest.mark.parametrize("restart", [False, True])
 @pytest.mark.parametrize("kind", LOADERS)
 def test_a_loader_resumes_exactly(kind, restart, position):
-    expected, cursor = by_hand(LOADERS[kind]()), Cursor(LOADERS[kind](), training=True)
+    expected, cursor = by_hand(kind), Cursor(LOADERS[kind](), training=True)
     seed_all(7)
     seen = list(itertools.islice(steps(cursor), position))
     cursor.release()
@@ -89,7 +92,7 @@ def test_a_loader_resumes_exactly(kind, restart, position):
 
 
 def test_persistent_workers_warn_after_a_restart_between_passes_and_keep_the_order():
-    expected, cursor = by_hand(LOADERS["persistent"](), 2), Cursor(LOADERS["persistent"](), training=True)
+    expected, cursor = by_hand("persistent", 2), Cursor(LOADERS["persistent"](), training=True)
     seed_all(7)
     list(itertools.islice(steps(cursor), 3))
     cursor.advance()
@@ -218,7 +221,7 @@ def test_the_users_own_worker_init_still_runs():
 
 
 def test_persistent_workers_stay_between_runs_as_in_a_plain_loop_until_close():
-    expected, before = by_hand(LOADERS["persistent"](), 2), resources()
+    expected, before = by_hand("persistent", 2), resources()
     seed_all(7)
     with tp.Feed(LOADERS["persistent"]()) as feed:
         cursor, seen = Cursor(feed, training=True), []

@@ -1,6 +1,7 @@
 import collections
 import copy
 import dataclasses
+import itertools
 import pickle
 import random
 
@@ -182,6 +183,30 @@ def test_arrays_as_people_have_them(tmp_path):
             batches = list(tp.Feed((array, frame[1]), 4, **options))
             assert [batch[0].dtype for batch in batches] == [torch.float32] * 2
             assert take(batches) == [(values[s].tolist(), values[s, 1].tolist()) for s in (slice(4), slice(4, 6))]
+
+
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+@pytest.mark.parametrize("options", [{}, {"transform": lambda sample: sample}])
+def test_matrices_masked_arrays_and_durations(options):
+    rows, durations = [[1, 2], [3, 4]], np.array([1, 2], "m8[s]")
+    assert take(tp.Feed((np.matrix(rows), np.ma.array(rows, mask=False)), 2, **options)) == [(rows, rows)]
+    assert take(tp.Feed(pd.Series(durations), 2, **options)) == [list(durations)]
+    with pytest.raises(tp.PipelineError, match=r"mask.*filled"):
+        tp.Feed(np.ma.masked_equal(rows, 4), 2, **options)
+
+
+@pytest.mark.parametrize(("option", "item", "size"), [("sampler", 0, 1), ("batch_sampler", [0], None)])
+def test_an_endless_sampler_with_a_length_is_refused_and_a_long_one_is_not(option, item, size):
+    class Endless:
+        def __len__(self):
+            return 2
+
+        def __iter__(self):
+            return itertools.repeat(item, 5000)  # so that a failure does not exhaust the memory
+
+    with pytest.raises(tp.PipelineError, match="has not ended"):
+        take(tp.Feed(range(2), size, **{option: Endless()}))
+    assert take(tp.Feed(range(2), size, **{option: [item] * 300})) == [[0]] * 300
 
 
 def test_a_reversed_axis_of_one():

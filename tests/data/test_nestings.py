@@ -100,7 +100,7 @@ def run(plan, training, limit, stops):
         nonlocal cursor
         how = stops.get(next(moves))
         if how is not None:
-            state, generators = through_disk([cursor.state_dict(), rng_state.get_state()])
+            state, generators = through_disk(cursor.state_dict()), rng_state.get_state()
             cursor.release()
         if how == "launch":
             seed_all(99)

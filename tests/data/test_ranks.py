@@ -35,7 +35,7 @@ KINDS = {
 def on_ranks(world, work):
     mailbox, results = [], []
     for rank in range(world):
-        torch.manual_seed(rank)  # rank 0's seed must win
+        torch.default_generator.manual_seed(rank)  # rank 0's seed must win
         with as_rank(rank, world, mailbox):
             results.append(work())
     return results

@@ -214,15 +214,16 @@ def assert_resumes_from_everywhere(build, world, *, training=True, passes=2, lim
             whole, places = [], []
             for seen, left, taken in moves(cursor, passes, limit):
                 whole.append(seen)
-                places.append(([through_disk(cursor.state_dict()), rng_state.get_state()], left, taken))
+                places.append((cursor.state_dict(), rng_state.get_state(), left, taken))
                 sent.setdefault((left, taken), len(mailbox))
-        for number, (state, left, taken) in enumerate(places):
+        states = through_disk([state for state, *_ in places])  # at once, since they share their RNG states
+        for number, (state, (_, generators, left, taken)) in enumerate(zip(states, places)):
             # Rank 1 hears what rank 0 shared from the same place on.
             with as_rank(rank, world, mailbox[sent[left, taken] :]):
                 seed_all(99)
                 fresh = Cursor(build(), training=training)
-                fresh.load_state_dict(state[0])
-                rng_state.set_state(state[1])
+                fresh.load_state_dict(state)
+                rng_state.set_state(generators)
                 assert [seen for seen, *_ in moves(fresh, left, limit, taken)] == whole[number + 1 :], (rank, number)
 
 

@@ -272,6 +272,7 @@ KILLED = """
 import multiprocessing, os, signal, sys, time, psutil, torchpipe as tp
 
 multiprocessing.set_start_method(sys.argv[1])
+multiprocessing.set_forkserver_preload(["torchpipe"])  # or else each worker imports torch
 batches = iter(tp.Feed([0, 0, 600, 600], 1, transform=time.sleep, workers=2))
 next(batches), next(batches)
 print(*(child.pid for child in psutil.Process().children(recursive=True)), flush=True)

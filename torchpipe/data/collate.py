@@ -105,7 +105,7 @@ def _join(values: Sequence[Any], stack: Callable[[list[Tensor], Any], Tensor], k
         nested.leaves(first)  # raises the usual error
     if kinds == {tuple} and len(set(map(len, values))) == 1:  # the usual sample, without the cost of the general case
         return tuple([_join(column, stack, key, depth + 1) for column in zip(*values)])
-    if all(issubclass(kind, (numbers.Number, np.bool_)) for kind in kinds):
+    if all(map(_is_number, kinds)):
         return to_tensor(np.array(values))
     if _is_numeric(first) and all(map(_is_numeric, values)):
         return stack([value if isinstance(value, Tensor) else _from_numbers(value) for value in values], key)
@@ -123,12 +123,19 @@ def _join(values: Sequence[Any], stack: Callable[[list[Tensor], Any], Tensor], k
     return nested.rebuild(first, joined)
 
 
+def _is_number(kind: type) -> bool:
+    """NumPy calls a duration a number, but no tensor holds one."""
+    return issubclass(kind, (numbers.Number, np.bool_)) and not issubclass(kind, np.timedelta64)
+
+
 def _is_numeric(value: Any) -> bool:
     if isinstance(value, list):
         while isinstance(value, list) and value and isinstance(value[0], list) and value[0] is not value:
             value = value[0]
-        return all(issubclass(kind, (numbers.Number, np.bool_)) for kind in set(map(type, value)))
-    return fits_tensor(value.dtype) if isinstance(value, np.ndarray) else isinstance(value, (Tensor, numbers.Number))
+        return all(map(_is_number, set(map(type, value))))
+    if isinstance(value, (np.ndarray, np.generic)):
+        return fits_tensor(value.dtype)
+    return isinstance(value, (Tensor, numbers.Number))
 
 
 def _from_numbers(value: Any) -> Tensor:

@@ -146,6 +146,8 @@ class Feed:
     - It holds the ``state_dict`` and the generators of the dataset, the sampler and the three functions, also behind
       the attributes ``dataset``, ``datasets``, ``transform``, ``transforms`` and ``target_transform``. State that
       loading changes is an error with ``workers``.
+    - It holds the counters that they advance, too. Code that reads its counter may use it to tell whether a cache or a
+      setup exists, so all that it changes is then saved, and copied before each batch. A ``state_dict`` replaces that.
     - A sampler resumes exactly if its order comes from ``set_epoch``, the global generators, a generator that it holds,
       or its ``state_dict``.
     - The shuffle ``buffer`` is not saved: a stream with a state is read again from the buffer's oldest sample, and any

@@ -86,6 +86,7 @@ class Fetcher:
         self._epoch: int | None = None
         self._own_rngs = NO_RNGS  # held by the user's objects; unseeded, all workers would draw the same numbers
         self._frozen: dict[str, StateGroup] | None = None  # objects with a state_dict, which must not change
+        self._reads_a_counter = held_state.LoadingState(source=source, transform=transform).reads_a_counter
         self.set_source(source)
 
     def set_source(self, source: Any) -> None:
@@ -95,11 +96,11 @@ class Fetcher:
         is_builtin = type(source) in (list, tuple, range)
         self.gather = gatherer(source) if is_plain else None
         self.may_draw = self.gather is None and not (is_plain and is_builtin)
+        self._detector = DrawDetector(of_globals=self.may_draw)
         self._must_copy = is_builtin  # or a transform that works in place would change the user's list
         # Loading a batch twice would advance the state twice, so a stateful dataset is always seeded.
-        owners = {"source": source, "transform": self.transform}
-        is_stateful = bool(held_state.rewindable(held_state.find(**owners)).members)
-        is_stateful |= self.may_draw and held_state.LoadingState(**owners).reads_a_counter
+        parts = held_state.rewindable(held_state.find(source=source, transform=self.transform))
+        is_stateful = self._reads_a_counter or bool(parts.members)
         self._draws |= is_stateful
         self._fetches_in_bulk = not is_stateful and source is not None and _has_bulk_fetch(source)
 
@@ -205,7 +206,7 @@ class Fetcher:
         """Load with ``__getitems__``. None if there is none, or it draws random numbers or gives no list of samples."""
         if not self._fetches_in_bulk or self._bulk_failed:
             return None
-        with DrawDetector(of_globals=not threaded) as detector:
+        with DrawDetector(of_globals=False) if threaded else self._detector as detector:
             try:
                 samples = self.source.__getitems__(rows)
             except Exception as error:
@@ -217,7 +218,7 @@ class Fetcher:
     def _unseeded(self, rows: Iterable[Any], loaded: list[Any] | None) -> list[Any] | None:
         """Load and transform without a seed for each sample. None if that drew random numbers."""
         try:
-            with DrawDetector(of_globals=self.may_draw) as detector:
+            with self._detector as detector:
                 samples = self._load(rows, loaded)
         except Exception:
             if not detector.drew:

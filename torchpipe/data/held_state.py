@@ -33,7 +33,7 @@ _NUMBERS = (int, float, np.number)
 _ARRAYS = (torch.Tensor, np.ndarray)
 _CONTAINERS = (dict, list, set, collections.deque)
 _LONGEST_CONTAINER = 32  # a longer one holds samples
-_UNSET = object()
+_UNSET: Any = object()
 _GLOBAL_RNGS = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
 
 
@@ -93,7 +93,7 @@ class LoadingState:
             found.append((path, place, name, value, uses))
             if isinstance(value, _NUMBERS) or value is _UNSET:
                 if any(name in use.counters for use in uses):
-                    self._variables[path] = _Variable(*place, is_assigned=True, is_changed=False)
+                    self._variables[path] = _Variable(place, is_assigned=True, is_changed=False)
                     reading |= {use for use in uses if name.partition("[")[0] in use.read}
             elif id(value) not in searched or not (inspect.isroutine(value) or names <= searched[id(value)]):
                 searched.setdefault(id(value), set()).update(names)
@@ -107,7 +107,7 @@ class LoadingState:
                 is_changed = isinstance(value, (*_CONTAINERS, *_ARRAYS)) and name in use.changed
                 is_changed |= isinstance(value, _CONTAINERS) and not value
                 if is_changed or name in use.assigned:
-                    self._variables[path] = _Variable(*place, name in use.assigned, is_changed)
+                    self._variables[path] = _Variable(place, name in use.assigned, is_changed)
 
     def parts(self) -> dict[str, Any]:
         """The objects whose state is to be saved, by name. The variables are one of them."""
@@ -130,17 +130,16 @@ class LoadingState:
 class _Variable(NamedTuple):
     """A place that loading assigns, or whose value it changes. Its state is ``[value]``, or ``[]`` if it is unset."""
 
-    owner: Any
-    key: Any
+    place: _Place
     is_assigned: bool
     is_changed: bool
 
     def get(self) -> list[Any]:
-        value = _value_at(self.owner, self.key)
+        value = _value_at(*self.place)
         return [] if value is _UNSET else [_copied(value) if self.is_changed else value]
 
     def set(self, state: list[Any]) -> None:
-        owner, key = self.owner, self.key
+        owner, key = self.place
         now, value = _value_at(owner, key), state[0] if state else _UNSET
         if type(now) is type(value) and is_same_state(now, value):
             return
@@ -158,7 +157,7 @@ class _Variable(NamedTuple):
 
 def _copied(value: Any) -> Any:
     """Copy containers and arrays. The items of a long container are samples, which are shared."""
-    fresh = copy.copy(value) if isinstance(value, _CONTAINERS) else nested.snapshot(value)
+    fresh: Any = copy.copy(value) if isinstance(value, _CONTAINERS) else nested.snapshot(value)
     for key in _keys_of(fresh) if isinstance(fresh, (dict, list)) else ():
         fresh[key] = _copied(fresh[key])
     return fresh

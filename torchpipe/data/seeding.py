@@ -138,10 +138,27 @@ class DrawDetector:
     def __init__(self, *, of_globals: bool = True) -> None:
         self._of_globals = of_globals
         self.drew = False
+        self._python: Any = None
+        self._next_words: list[int] = []  # what Python's RNG gives next from that state
+        self._had_normal = False
 
     def _states(self) -> list[Any]:
         """As ``GLOBAL_RNGS.get()``, which takes as long as many cheap samples take to load."""
-        return [random.getstate(), rng_state._numpy_state(), torch.get_rng_state()] if self._of_globals else []
+        return [self._python_state(), rng_state._numpy_state(), torch.get_rng_state()] if self._of_globals else []
+
+    def _python_state(self) -> Any:
+        """Setting the state is cheaper than reading it, so it is kept for as long as the next raw draws match it."""
+        words = enumerate(self._next_words, 1)
+        drawn = next((count for count, word in words if random.getrandbits(32) != word), 0)
+        if drawn or not self._next_words:
+            version, state, normal = random.getstate()
+            self._python = version, (*state[:-1], max(0, state[-1] - drawn)), normal
+            # Using a buffered normal value takes no raw draw, and a state that has one may be restored later.
+            self._had_normal |= normal is not None
+            random.setstate(self._python)
+            self._next_words = [] if self._had_normal else [random.getrandbits(32), random.getrandbits(32)]
+        random.setstate(self._python)
+        return self._python
 
     def start(self) -> Self:
         self._before = self._states()

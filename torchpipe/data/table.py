@@ -214,6 +214,10 @@ def gatherer(source: Any) -> Callable[[Any], Any] | None:
 def _as_column(column: Any) -> Any:
     if is_sparse_matrix(column):
         return SparseRows(column)
+    if isinstance(column, (np.matrix, np.ma.MaskedArray)):  # a row of the first would keep two dimensions
+        if np.ma.is_masked(column):
+            raise PipelineError("A tensor cannot hold this array's mask.", "Write array.filled(value).")
+        return np.asarray(column)
     if is_array(column) and not isinstance(column, (Tensor, np.ndarray)):
         array = column.to_numpy()
         if array.ndim > 1 and array.dtype.kind == "O":

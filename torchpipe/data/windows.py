@@ -71,7 +71,7 @@ def _sequences(series: Any) -> list[Any]:
     if not (is_table(series) or isinstance(series, (list, range))):
         raise PipelineError(
             f"Windows needs a tensor or array, or a list of them, not a {type(series).__name__}.",
-            "For windows within each sequence of a Dataset, or of a stream that ends, write Windows(list(source), size). "
+            "For windows within each item of a Dataset, or of a stream that ends, write Windows(list(source), size). "
             "For windows across documents, write Windows(torch.cat(documents), size) without pack.",
         )
     parts = list(series.values()) if isinstance(series, Mapping) else series if isinstance(series, tuple) else []

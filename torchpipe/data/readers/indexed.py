@@ -16,7 +16,7 @@ from torchpipe.data.settings import Settings
 from torchpipe.data.table import Rows, Table, cpu_tensors, length_of
 from torchpipe.utils.errors import PipelineError
 
-# A sampler without a length counts as endless once it has given this many indices for each sample.
+# A sampler counts as endless once it has given this many indices for each sample, and as many times its own length.
 MAX_VISITS = 100
 
 
@@ -127,9 +127,9 @@ class IndexedReader(BatchReader):
 
     def _sampled(self, count: int) -> Rows:
         sampler = self.settings.sampler
-        most = MAX_VISITS * count if length_of(sampler) is None else None
-        drawn = _as_list(sampler if most is None else itertools.islice(sampler, most + 1))
-        if most is not None and len(drawn) > most:
+        most = MAX_VISITS * max(count, length_of(sampler) or 0)
+        drawn = _as_list(sampler if hasattr(sampler, "tolist") else itertools.islice(sampler, most + 1))
+        if len(drawn) > most:
             raise _endless("sampler", drawn)
         if drawn and (isinstance(drawn[0], list) or getattr(drawn[0], "ndim", 0) > 0):
             raise PipelineError(
@@ -140,7 +140,7 @@ class IndexedReader(BatchReader):
 
     def _batch_sampled(self, count: int) -> Rows:
         sampler = self.settings.batch_sampler
-        may_be_endless = length_of(sampler) is None
+        most_batches = MAX_VISITS * (length_of(sampler) or 0)
         drawn: list[Any] = []
         self._bounds = [0]
         for batch in sampler:
@@ -151,7 +151,7 @@ class IndexedReader(BatchReader):
                 )
             drawn += indices
             self._bounds.append(len(drawn))
-            if may_be_endless and len(drawn) > MAX_VISITS * count:
+            if len(drawn) > MAX_VISITS * count and len(self._bounds) > most_batches:
                 raise _endless("batch_sampler", drawn)
         return self._as_rows("batch_sampler", drawn, count)
 
@@ -235,6 +235,6 @@ def _as_list(indices: Any) -> list[Any]:
 
 def _endless(option: str, drawn: list[Any]) -> PipelineError:
     return PipelineError(
-        f"This {option}= has no length, and has not ended after {len(drawn)} indices.",
+        f"This {option}= has not ended after {len(drawn)} indices.",
         "Let it end. For endless training give the Epoch batches=, which restarts the data.",
     )

@@ -35,8 +35,7 @@ class ZipReader(BatchReader):
             if (total := member.inner.total()) is None:
                 return {}
             sharding = member.position.sharding
-            kept = total - total % sharding.world_size if sharding.drop_last else total
-            lengths[name] = kept * (self.position.sharding.world_size // sharding.world_size or 1)
+            lengths[name] = sharding.kept(total) * (self.position.sharding.world_size // sharding.world_size or 1)
         return lengths
 
     def _longest(self) -> list[Any]:
