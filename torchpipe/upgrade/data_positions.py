@@ -2,7 +2,7 @@
 
 Format 1 is flat: each kind of data adds its keys to the top level.
 Format 2 adds the key ``more``, a dict that leaves out its empty entries.
-Format 3 nests the state of each reader in that of the reader around it.
+Format 3 has what depends on the kind of data under the key ``reader``.
 """
 
 from collections.abc import Mapping
