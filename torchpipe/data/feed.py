@@ -18,13 +18,12 @@ from torch.utils.data import DataLoader
 from torchpipe.data.dataset_tree import call_set_epoch
 from torchpipe.data.fetcher import Batch
 from torchpipe.data.readers.batch_reader import BatchReader
-from torchpipe.data.readers.data_loader import DataLoaderReader, DataLoaderSource
+from torchpipe.data.readers.data_loader import DataLoaderReader
 from torchpipe.data.readers.feed_reader import FeedReader
 from torchpipe.data.readers.indexed import IndexedReader, ListReader
 from torchpipe.data.readers.position import Position, Purpose, Sharding
-from torchpipe.data.readers.stream_sources import IterableSource
-from torchpipe.data.readers.streamed import StreamReader
-from torchpipe.data.readers.worker_stream import WorkerStreamSource
+from torchpipe.data.readers.streamed import IterableReader
+from torchpipe.data.readers.worker_stream import WorkerStreamReader
 from torchpipe.data.readers.zipped import ZipReader
 from torchpipe.data.settings import Passes, Settings
 from torchpipe.data.sources import as_batches, as_samples, check_options, name_of
@@ -147,6 +146,8 @@ class Feed:
     - It holds the ``state_dict`` and the generators of the dataset, the sampler and the three functions, also behind
       the attributes ``dataset``, ``datasets``, ``transform``, ``transforms`` and ``target_transform``. State that
       loading changes is an error with ``workers``.
+    - It holds the counters that they advance, too. Code that reads its counter may use it to tell whether a cache or a
+      setup exists, so all that it changes is then saved, and copied before each batch. A ``state_dict`` replaces that.
     - A sampler resumes exactly if its order comes from ``set_epoch``, the global generators, a generator that it holds,
       or its ``state_dict``.
     - The shuffle ``buffer`` is not saved: a stream with a state is read again from the buffer's oldest sample, and any
@@ -413,11 +414,11 @@ class Feed:
             members = {name: feed._reader(purpose, in_loop=in_loop) for name, feed in data.items()}
             inner = ZipReader(settings, position, members)
         elif isinstance(data, DataLoader):
-            inner = DataLoaderReader(DataLoaderSource(settings, position))
+            inner = DataLoaderReader(settings, position)
         elif isinstance(data, Sequence) and not hasattr(data, "set_epoch"):
             inner = ListReader(settings, position)
         else:
-            inner = StreamReader((WorkerStreamSource if settings.workers else IterableSource)(settings, position))
+            inner = (WorkerStreamReader if settings.workers else IterableReader)(settings, position)
         reader = FeedReader(inner)
         self._readers.add(reader)
         if in_loop:

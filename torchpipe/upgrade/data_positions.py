@@ -2,7 +2,7 @@
 
 Format 1 is flat: each kind of data adds its keys to the top level.
 Format 2 adds the key ``more``, a dict that leaves out its empty entries.
-Format 3 nests the state of each reader in that of the reader around it.
+Format 3 has what depends on the kind of data under the key ``reader``.
 """
 
 from collections.abc import Mapping
@@ -34,10 +34,8 @@ def _stream_state(old: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, 
         "last_batch": {"state": more["last"][0], "key": None, "index": 0, "torch_rng": None}
         if "last" in more
         else None,
-        "replay": {
-            "step": old["step"],
-            "first_read_rng": more.get("first"),
-            "evaluation_rng": more.get("hidden", []),
-            "source": source,
-        },
+        "step": old["step"],
+        "first_read_rng": more.get("first"),
+        "evaluation_rng": more.get("hidden", []),
+        **source,
     }
