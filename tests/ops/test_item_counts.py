@@ -322,7 +322,8 @@ def test_a_weighted_sum_is_a_mean_if_its_weights_add_up_to_one_over_the_batch(cr
     targets[:, 0] = 1
     net, expected, feed = plain_net(), plain_net(), tp.Feed((inputs, targets), 4)
     loss = criterion(expected(inputs), targets)
-    logged = pytest.approx(loss.item() / (1 if criterion is masked_mean else 17))
+    by_size = sum(criterion(expected(x), y).item() * len(y) for x, y in feed) / 17
+    logged = pytest.approx(loss.item() if criterion is masked_mean else by_size)
     with without_generated_kernels():
         assert tp.Epoch(tp.Step(criterion) ** MEAN, net, feed, **options).run()["loss"] == logged
         chain = tp.Step(criterion) ** tp.Split(learn(sgd(net, 0.01), accumulate=5), MEAN)

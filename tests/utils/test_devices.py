@@ -3,12 +3,14 @@
 import copy
 import signal
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
+from torch.utils.data import DataLoader
 
 import torchpipe as tp
 from tests import simulated_device
@@ -107,6 +109,20 @@ def a_pinned_buffer_is_refilled_only_after_its_copy():
     assert sim.blocking_copies == 1
 
 
+def collate_may_refill_a_tensor_while_batches_are_prefetched():
+    sim, buffer = simulated_device.install(), torch.zeros(1 << 18)
+
+    def collate(rows):
+        return buffer.fill_(rows[0])
+
+    for data in (
+        {"source": range(6), "batch_size": 1, "collate": collate},
+        {"source": DataLoader(range(6), collate_fn=collate)},
+    ):
+        with mock.patch("torchpipe.data.transfer.in_threads", lambda fn, jobs, *_: (fn(job) for job in list(jobs))):
+            assert [batch[0].item() for batch in tp.Feed(**data, device=sim.device)] == list(range(6))
+
+
 def workers_under_another_default_device():
     data = samples(32)
     torch.set_default_device("meta")
@@ -115,7 +131,10 @@ def workers_under_another_default_device():
 
 def test_on_a_simulated_device():
     simulated_device.run(
-        simulated, a_pinned_buffer_is_refilled_only_after_its_copy, workers_under_another_default_device
+        simulated,
+        a_pinned_buffer_is_refilled_only_after_its_copy,
+        collate_may_refill_a_tensor_while_batches_are_prefetched,
+        workers_under_another_default_device,
     )
 
 

@@ -300,8 +300,9 @@ class _Statistic(Accumulator):
 class Mean(_Statistic):
     """The mean of a scalar, or of each scalar in a mapping, with each batch weighted by its size.
 
-    A Step's loss is weighted by what it is a mean over, such as the targets that count. If a default Step's loss is a
-    sum over the batch, the result is the loss per sample.
+    A Step's loss is weighted by what it is a mean over, such as the targets that count. If a default Step's model
+    sums, or its criterion has ``reduction="sum"``, the result is the loss per sample. A sum in a function of yours may
+    be over classes as well as samples, so it is averaged as it is.
 
     ``Mean(every=n)`` emits the mean of each n batches instead, and of those left over when the pass ends.
 
@@ -327,7 +328,7 @@ class Mean(_Statistic):
     def _add(self, key: Any, value: Tensor, size: float) -> None:
         node, weight = self.__node__, size
         count: Any = node and (node.counts.get(key) if type(node.counts) is dict else node.counts)
-        if node is not None and (node.gets_sums or (count is not None and count.is_sum and node.gets_default_loss)):
+        if node is not None and (node.gets_sums or (count is not None and count.is_sum and node.gets_models_loss)):
             value = value / size
         if value.ndim:
             value = _mean_of_samples(value, size)
@@ -382,11 +383,11 @@ class _MeanNode(AccumulatorNode[Mean]):
     Attributes:
         counts: What the present input is a mean over, if it is a loss. For a mapping, a dict of those.
         gets_sums: The input is the unaltered loss, or its parts, from a criterion that sums over the batch.
-        gets_default_loss: The input is the unaltered loss of a default Step, or its parts.
+        gets_models_loss: The input is the unaltered loss of the model itself.
     """
 
     counts: Any = None
-    gets_sums = gets_default_loss = False
+    gets_sums = gets_models_loss = False
     _step: ModelNode[Any] | None = None
 
     def check(self) -> None:
@@ -397,8 +398,9 @@ class _MeanNode(AccumulatorNode[Mean]):
         traits = [node.traits for node in path.after_step]
         picks_loss = path.is_loss or any(each.selects == ("losses",) for each in traits)
         is_unaltered = all(each.selects or each.keeps_values for each in traits)
-        self.gets_default_loss = path.step.traits.returns_step_output and picks_loss and is_unaltered
-        self.gets_sums = self.gets_default_loss and path.step.sums_loss
+        is_default_loss = path.step.traits.returns_step_output and picks_loss and is_unaltered
+        self.gets_sums = is_default_loss and path.step.sums_loss
+        self.gets_models_loss = is_default_loss and path.step.criterion is None
         if picks_loss or not (traits and traits[0].selects):
             self._step = path.step
             self._step.counts_items = True

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler, default_collate
 
 from torchpipe.data import held_state, torch_private
 from torchpipe.data.dataset_tree import with_wrapped
@@ -49,6 +49,7 @@ class DataLoaderReader(StreamReader):
         self.is_map_style = not isinstance(loader.dataset, IterableDataset)
         self.has_state = settings.seek == "auto" and has_exact_state(loader)
         self.replay_is_expected |= self.is_map_style
+        self.may_reuse_tensors = not loader.num_workers and loader.collate_fn is not default_collate
         self.has_fixed_order = all(type(each) in (BatchSampler, SequentialSampler) for each in settings.samplers)
         can_shard = self.is_map_style and not hasattr(loader, "state_dict") and length_of(loader) is not None
         self.is_sharded = position.sharding.world_size > 1 and can_shard

@@ -102,6 +102,9 @@ class FeedReader:
                 if loading.members:
                     batches = held_state.recording_states(batches, loading, before)
                 if settings.transfer is not None and not inner.is_on_device:
+                    if settings.transfer.is_async and settings.collate is not None and not settings.workers:
+                        # `collate` may fill the same tensor again before its copy to the device has begun or ended.
+                        batches = ((copied(batch), size) for batch, size in batches)
                     batches = stack.enter_context(contextlib.closing(settings.transfer(batches)))
                 for item in batches:
                     if settings.batch_transform is not None:
