@@ -15,6 +15,7 @@ from torchpipe.core.traits import Traits
 from torchpipe.data.cursor import Cursor
 from torchpipe.data.feed import Feed
 from torchpipe.loop.epoch_node import EpochNode
+from torchpipe.loop.exit_status import keeping_exit_status
 from torchpipe.loop.runner import Runner
 from torchpipe.slicing.sliced_step import checked_micro_batch
 from torchpipe.upgrade import pickles
@@ -50,10 +51,13 @@ class Epoch(Operation):
 
     **Train and eval modes.** Training calls ``train()`` on each module that it optimizes, so an override always runs.
     In a module that is in train mode already, frozen parts and single dropout or norm layers keep the mode that you
-    gave them. Evaluation also covers the modules that its operators hold, and no two evaluations draw the same random
-    numbers. An optimizer with ``train()`` and ``eval()``, such as a schedule-free one, is in eval mode for each stage
+    gave them. An optimizer with ``train()`` and ``eval()``, such as a schedule-free one, is in eval mode for each stage
     that does not train, so Save and EarlyStop keep its averaged weights. A run ends with it in train mode, unless
     ``restore=`` has put evaluated weights back.
+
+    **Evaluation** also covers the modules that its operators hold. No two evaluations draw the same random numbers, and
+    each leaves alone the global generators and those that its Loop's training holds. Once the Loop has trained, the
+    observers of quantization-aware training pause in it, so an evaluation calibrates them only before that.
 
     **Item counts.** ``size`` comes first, then ``context().set_num_items``, then the loss's autograd graph, then the
     samples.
@@ -197,7 +201,7 @@ class Epoch(Operation):
         vars(runner.stages[0].nodes[0].op).update(vars(shallow_copy(self)))
         runner.start_over()  # a summary must cover a whole pass, and the weights may have changed since
         runner.prepare(epochs=None, updates=None)
-        with runner.boundary.signals.deferred():
+        with keeping_exit_status(), runner.boundary.signals.deferred():
             runner.go(one_epoch=True)
         if runner.run.diverged:
             warn(f"This pass was abandoned, and its summary is empty. {runner.run.stop_reason}.")

@@ -12,6 +12,7 @@ from torchpipe.distributed import ranks
 from torchpipe.loggers.base import flat_hparams
 from torchpipe.loggers.local import run_folder_loggers
 from torchpipe.loggers.plain import as_logger
+from torchpipe.loop.exit_status import keeping_exit_status
 from torchpipe.loop.on_disk import OnDisk
 from torchpipe.loop.runner import Runner
 from torchpipe.loop.settings import RecordedSettings
@@ -153,7 +154,7 @@ class Loop:
             self._settings.note_start()
         runner.outputs.is_interrupted = False
         try:
-            with runner.boundary.signals.deferred(), contextlib.ExitStack() as stack:
+            with keeping_exit_status(), runner.boundary.signals.deferred(), contextlib.ExitStack() as stack:
                 folder = stack.enter_context(self._disk.opened(self.run_dir, self.__str__, self.hparams))
                 if more is not None:
                     self._plan(runner.run.epoch + more, None)  # a checkpoint may have said how many are done

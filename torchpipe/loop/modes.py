@@ -1,13 +1,16 @@
 """What a pass switches while it runs: train or eval mode, autograd, and for evaluation the RNG state."""
 
 import contextlib
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchpipe.core.plan import Plan
+from torchpipe.state.rollback import Rollback
 from torchpipe.utils import rng_state
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.modules import evaluating
@@ -24,11 +27,13 @@ class Mode:
 
     Attributes:
         rng_states: The RNG state of an evaluation pass that was interrupted.
+        generators: The generators that training holds, in its models or its operators.
     """
 
     def __init__(self, plan: Plan, draws_freely: bool) -> None:
         self.plan = plan
         self.rng_states: dict[str, Any] | None = None
+        self.generators: list[Any] = []
         self._draws_freely = draws_freely
 
     @contextlib.contextmanager
@@ -45,15 +50,25 @@ class Mode:
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
-        numbers = contextlib.nullcontext() if self._draws_freely else self.plan.scope.run.own_rng()
-        with numbers, evaluating(self.plan.modules()):
+        run, modules = self.plan.scope.run, self.plan.modules()
+        numbers = contextlib.nullcontext() if self._draws_freely else run.own_rng()
+        with numbers, evaluating(modules), Rollback() as rollback:
+            rollback.snapshot(*self.generators)
+            for generator in self.generators:
+                _branch(generator, run.evaluations)
+            for layer in (layer for module in modules if run.step for layer in module.modules()):
+                if (switch := dict(own_buffers(layer).items()).get("observer_enabled")) is not None:
+                    rollback.snapshot(switch)  # a fake quantizer observes in eval mode too
+                    switch.zero_()
             if self.rng_states is not None:
                 rng_state.set_state(self.rng_states)
+                for generator, state in zip(self.generators, self.rng_states.get("held", ())):
+                    rng_state.set_state_of(generator, state)
                 self.rng_states = None
             try:
                 yield
             except BaseException:
-                self.rng_states = rng_state.get_state()
+                self.rng_states = rng_state.get_state() | {"held": list(map(rng_state.state_of, self.generators))}
                 raise
 
     def _train(self) -> None:
@@ -73,6 +88,18 @@ class Mode:
             optimizer.train()  # type: ignore[attr-defined]
             if not any(optimizer is known for known in switched):
                 switched.append(optimizer)
+
+
+def _branch(generator: Any, number: int) -> None:
+    """Reseed a generator from its present state. Each ``number`` gives other random numbers."""
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(zlib.crc32(generator.get_state().numpy().data, number))
+        return
+    seed = zlib.crc32(repr(rng_state.state_of(generator)).encode(), number)
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed)
 
 
 def _to_train_mode(root: nn.Module) -> set[nn.Module]:

@@ -32,6 +32,7 @@ from torchpipe.optim.learning_rates import LearningRates
 from torchpipe.report.history import Recorder
 from torchpipe.report.outputs import Outputs
 from torchpipe.state import search
+from torchpipe.state.entries import nodes_of
 from torchpipe.state.loading import CheckpointLoader
 from torchpipe.state.snapshot import Snapshot
 from torchpipe.storage.run_files import RunFiles
@@ -130,7 +131,7 @@ class Runner:
     def _join_processes(self) -> None:
         mesh, modules = None, [each for plan in self.plans for each in plan.modules()]
         if ranks.world_size() > 1:
-            reached = [each for *_, each in search.walk(self.snapshot.nodes, search.roots_of, search.parts_with_state)]
+            reached = [each for *_, each in search.walk(self.snapshot.nodes)]
             replicas.check_no_pipeline(reached)
             modules += [each for each in reached if isinstance(each, nn.Module)]
             mesh = mesh_for(modules, self.data_parallel)
@@ -150,11 +151,19 @@ class Runner:
         self._find_objects()
         if self._is_resumable:
             self.snapshot.note_script()
+        generators = self._generators_of_training()
         for epoch in self.epochs.values():
+            epoch.mode.generators = generators
             epoch.wrappers.append(functools.partial(self.recovery.wrap, epoch))
         for node in (node for stage in self.stages for node in stage.nodes):
             node.wrappers.append(functools.partial(self.replay_log.wrap, node))
         self._is_started = True
+
+    def _generators_of_training(self) -> list[Any]:
+        if not any(rng_state.is_generator(each.value) for each in self.snapshot.objects.named.values()):
+            return []
+        nodes = [node for stage, epoch in self.epochs.items() if epoch.op.train for node in nodes_of(stage)]
+        return [each for *_, each in search.walk(nodes) if rng_state.is_generator(each)]
 
     def _find_objects(self) -> None:
         of_epochs = (root for epoch in self.epochs.values() for root in named_roots(epoch.plan.scope.module).values())

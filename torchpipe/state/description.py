@@ -11,11 +11,12 @@ import collections
 import contextlib
 import functools
 import inspect
+import math
 import os
 import re
 import time
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ from torchpipe.core.held_objects import objects_of
 from torchpipe.core.loss_path import is_step
 from torchpipe.core.node import Node
 from torchpipe.state import reach
+from torchpipe.state.data_flow import names_behind_results
 from torchpipe.state.edits import Edits
 from torchpipe.state.entries import full_name, is_pass, log_served_by, numbered
 from torchpipe.upgrade.pickles import ARGUMENTS
@@ -38,13 +40,14 @@ from torchpipe.utils.torch_private import own_buffers, own_parameters
 from torchpipe.utils.user_code import is_users
 
 Description = Mapping[str, Mapping[str, Any]]
+Reader = Callable[[], dict[str, Any]]
 
 TYPE = "type"  # the key of a class's name
 CHANGING = "(changed by the run)"  # replaces a value that has turned out to be state
 _HPARAMS = "hparams"
 _IN_FUNCTION = "()."
 _LONGEST_LIST = 100
-_LONGEST_RUN = 1e7  # seconds
+_CLOCKS_AT_IMPORT = {clock: clock() for clock in (time.time, time.monotonic, time.perf_counter)}
 _LARGEST_SETTING = 1 << 20  # elements; a larger tensor outside a buffer is taken to be data
 # These say where or how fast a run goes, or are part of an entry's name.
 _NOT_OF_OPERATORS = (
@@ -93,7 +96,7 @@ class BuiltSettings:
         built: The values as the script built them.
     """
 
-    def __init__(self, read: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, read: Reader) -> None:
         self.read = read
         self.built = read()
 
@@ -144,11 +147,10 @@ class Script:
                 self._modules |= {name: root for name, root in roots.items() if root not in modules.values()}
             if is_step(node):
                 criteria[self._unique(full_name(node, "criterion"))] = node.criterion
-        self._parts = {name: BuiltSettings(_reader_of_arguments(node)) for name, node in self.nodes.items()}
-        self._parts |= {
-            name: BuiltSettings(functools.partial(_of_module, each)) for name, each in self._modules.items()
-        }
-        self._parts |= {name: BuiltSettings(_reader_of_criterion(each)) for name, each in criteria.items()}
+        readers = {name: _redacting(_reader_of_arguments(node)) for name, node in self.nodes.items()}
+        readers |= {name: functools.partial(_of_module, each) for name, each in self._modules.items()}
+        readers |= {name: _redacting(_reader_of_criterion(each)) for name, each in criteria.items()}
+        self._parts = {name: BuiltSettings(read) for name, read in readers.items()}
         self._modules |= criteria
 
     def _unique(self, name: str) -> str:
@@ -213,7 +215,13 @@ def _is_free(node: Node[Any], argument: str) -> bool:
     return log_served_by(node) is not None or argument in node.free_arguments
 
 
-def _reader_of_arguments(node: Node[Any]) -> Callable[[], dict[str, Any]]:
+def _redacting(read: Reader) -> Reader:
+    built = read()
+    secrets = {name: value for name, value in redact_mapping(built).items() if not is_same(value, built[name])}
+    return lambda: read() | secrets
+
+
+def _reader_of_arguments(node: Node[Any]) -> Reader:
     """A function that reads the attributes in which an operator keeps its constructor's arguments."""
     names = argument_names(type(node.op)).union(vars(node.op).get(ARGUMENTS, ()) if node.traits.is_opaque else ())
     names = names.difference(_NOT_OF_OPERATORS, ["n"] if node.traits.counts_inputs else [])
@@ -221,65 +229,48 @@ def _reader_of_arguments(node: Node[Any]) -> Callable[[], dict[str, Any]]:
     processes = node.scope.process_group.data_size
     size_key = "batch_size" if processes == 1 else f"batch_size on each of {processes} processes"
     batch_size = {size_key: node.cursor.batch_size} if is_pass(node) else {}
-    secrets: dict[str, Any] = {}
-
-    def read() -> dict[str, Any]:
-        values = plain_among({name: value for name, value in vars(node.live).items() if name in names}) | secrets
-        values |= batch_size
-        # A path changes when a run is moved.
-        return {name: value for name, value in values.items() if not (isinstance(value, str) and os.sep in value)}
-
-    given = read()
-    secrets |= {name: value for name, value in redact_mapping(given).items() if not is_same(value, given[name])}
-    return read
+    return lambda: _settings_among({key: it for key, it in vars(node.live).items() if key in names}, names) | batch_size
 
 
-def _reader_of_criterion(criterion: Any) -> Callable[[], dict[str, Any]]:
-    """A function that reads a criterion's arguments, and the variables and attributes that its code reads."""
+def _settings_among(values: Mapping[str, Any], arguments: Collection[str]) -> dict[str, Any]:
+    """A path changes when a run is moved. A string that is no argument is more often the name of a device or a run."""
+    return {
+        name: value
+        for name, value in plain_among(values).items()
+        if not isinstance(value, str) or (name in arguments and os.sep not in value)
+    }
+
+
+def _reader_of_criterion(criterion: Any) -> Reader:
+    """A function that reads a criterion's arguments, and the variables and attributes that its result comes from."""
     function = criterion.func if isinstance(criterion, functools.partial) else criterion
-    is_object = not inspect.isroutine(function)
-    method: Any = (
-        getattr(function, "forward" if isinstance(function, nn.Module) else "__call__", 0) if is_object else function
-    )
-    code = getattr(method, "__code__", None) if is_users(method) else None
+    owner = getattr(function, "__self__", function)
+    method = function
+    if not inspect.isroutine(function):
+        method = getattr(function, "forward" if isinstance(function, nn.Module) else "__call__", None)
     given = {"args": criterion.args} if criterion is not function else {}
     with contextlib.suppress(TypeError, ValueError):  # it has no signature
         given |= {name: each.default for name, each in inspect.signature(criterion).parameters.items()}
-    arguments = argument_names(type(function)) if is_object else frozenset()
-    attributes = arguments | (reach.names_in(code, "LOAD_ATTR") if code else frozenset())
-    left_out = _NOT_OF_LAYERS - {TYPE}
-    secrets: dict[str, Any] = {}
+    arguments = frozenset() if method is function else argument_names(type(function))
+    is_own_code = is_users(method) and hasattr(method, "__code__")
+    used = names_behind_results([method]) if is_own_code else set()
 
     def read() -> dict[str, Any]:
-        own = getattr(getattr(function, "__self__", function), "__dict__", {})
-        values = (
-            (reach.variables(method) if code else {}) | given | {name: own[name] for name in attributes & own.keys()}
-        )
-        found = {
-            name: _tensor_as_text(value)
-            for name, value in values.items()
-            # Another string is more often a path, or the name of a device or of the run.
-            if not isinstance(value, str) or ((name in given or name in arguments) and os.sep not in value)
-        }
-        found = plain_among(found) | _of_module(function) | secrets
-        return {name: value for name, value in found.items() if name not in left_out}
+        values = {name: value for name, value in reach.variables(method).items() if name in used} if used else {}
+        values |= given | {name: it for name, it in getattr(owner, "__dict__", {}).items() if name in used | arguments}
+        tensors = {name: text for name, value in values.items() if (text := _tensor_as_text(value))}
+        found = _settings_among(values, {*given, *arguments}) | tensors | _of_module(function)
+        return {name: value for name, value in found.items() if name == TYPE or name not in _NOT_OF_LAYERS}
 
-    built = read()
-    secrets |= {name: value for name, value in redact_mapping(built).items() if not is_same(value, built[name])}
     return read
 
 
-def _tensor_as_text(value: Any) -> Any:
-    """A checksum in place of a tensor or an array that is no parameter. Other values stay as they are."""
-    if type(value) is np.ndarray and value.dtype.kind in "bif" and value.size <= _LARGEST_SETTING:
+def _tensor_as_text(value: Any, largest: float = _LARGEST_SETTING) -> str | None:
+    """The checksum of a tensor or an array that is no parameter."""
+    if type(value) is np.ndarray and value.dtype.kind in "bif" and value.size <= largest:
         value = torch.from_numpy(value.astype(float))
-    is_setting = (
-        isinstance(value, torch.Tensor)
-        and is_plain(value)
-        and not value.requires_grad
-        and value.numel() <= _LARGEST_SETTING
-    )
-    return f"a tensor with the checksum {checksum(value)[:8]}" if is_setting else value
+    is_setting = is_plain(value) and not value.requires_grad and value.numel() <= largest
+    return f"a tensor with the checksum {checksum(value)[:8]}" if is_setting else None
 
 
 def _of_module(module: Any) -> dict[str, Any]:
@@ -295,25 +286,27 @@ def _of_layer(layer: nn.Module, with_mode: bool) -> Iterator[tuple[str, Any]]:
     bases = (base for base in type(layer).__mro__ if not hasattr(base, "set_requires_gradient_sync"))
     kind = next(base for base in bases if "forward" in vars(base))
     yield TYPE, getattr(layer, "original_name", None) if isinstance(layer, ScriptModule) else kind.__name__
-    arguments = argument_names(kind)
-    public = {name: value for name, value in vars(layer).items() if name[0] != "_" and name not in _NOT_OF_LAYERS}
-    for name, value in plain_among(public).items():
-        if not isinstance(value, str) or (name in arguments and os.sep not in value):
-            yield name, value
-    for name in arguments - _NOT_OF_LAYERS:
+    arguments = argument_names(kind) - _NOT_OF_LAYERS
+    counted = _names_behind(type(layer))  # type: ignore[arg-type]
+    public = {name: it for name, it in vars(layer).items() if name[0] != "_" and (name in arguments or name in counted)}
+    yield from _settings_among(public, arguments).items()
+    for name in arguments:
         if callable(value := public.get(name)):
             yield name, _name_of(value)
-        elif isinstance(value, torch.Tensor) and isinstance(text := _tensor_as_text(value), str):
+        elif isinstance(value, torch.Tensor) and (text := _tensor_as_text(value)):
             yield name, text
         elif name in own_buffers(layer):  # such as class weights, which loading would overwrite
-            buffer = own_buffers(layer)[name]
-            has_values = buffer is not None and is_plain(buffer)
-            yield name, f"a tensor with the checksum {checksum(buffer)[:8]}" if has_values else None
+            yield name, _tensor_as_text(own_buffers(layer)[name], largest=math.inf)
     if parameters := [parameter for _, parameter in sorted(own_parameters(layer).items()) if parameter is not None]:
         yield "requires_grad", any(parameter.requires_grad for parameter in parameters)
         yield "dtype", str(parameters[0].dtype)
     if with_mode:
         yield "training", layer.training
+
+
+@functools.lru_cache(maxsize=256)
+def _names_behind(kind: type) -> set[str]:
+    return names_behind_results(each for base in kind.__mro__ for each in vars(base).values()) - _NOT_OF_LAYERS
 
 
 def _name_of(function: Any) -> str | None:
@@ -338,7 +331,7 @@ def _restorers(module: Any, key: str) -> list[Callable[[], Any]]:
 def scheduler_settings(scheduler: Any) -> dict[str, Any]:
     """The plain values in a scheduler or a ``rate`` function, and in the schedulers and functions that it holds."""
     if not hasattr(scheduler, "step"):
-        return {TYPE: "rate=", **dict(_of_function("rate", scheduler))}
+        return {TYPE: "rate=", **_of_function("rate", scheduler)}
     nested = schedulers_in(scheduler) if is_scheduler(scheduler) else [scheduler]
     found = {TYPE: "+".join(type(each).__name__ for each in nested)}
     for number, each in enumerate(nested):
@@ -351,11 +344,11 @@ def scheduler_settings(scheduler: Any) -> dict[str, Any]:
         for name, value in own.items():
             for item in value if type(value) is list else [value]:
                 if isinstance(item, (types.FunctionType, functools.partial)):
-                    found = dict(_of_function(name, item)) | found
+                    found = _of_function(name, item) | found
     return found
 
 
-def _of_function(name: str, function: Any) -> Iterator[tuple[str, Any]]:
+def _of_function(name: str, function: Any) -> dict[str, Any]:
     """The numbers that a function is made of: ``0.9`` and ``total`` in ``lambda t: 0.9 ** (t / total)``."""
     values: dict[str, Any] = {}
     if isinstance(function, functools.partial):
@@ -366,20 +359,22 @@ def _of_function(name: str, function: Any) -> Iterator[tuple[str, Any]]:
         if is_users(function):
             values["numbers"] = [constant for constant in function.__code__.co_consts if type(constant) in (int, float)]
             values["defaults"] = function.__defaults__
-    for key, value in plain_among(values).items():
-        if not isinstance(value, str):
-            yield f"{name}{_IN_FUNCTION}{key}", value
+    return {f"{name}{_IN_FUNCTION}{key}": value for key, value in _settings_among(values, ()).items()}
 
 
 def plain_among(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Copies of the numbers, strings and Nones, and of short lists of them. A time of day is no setting."""
-    found, now = {}, time.time()
+    """Copies of the numbers, strings and Nones, and of short lists of them. A reading of a clock is no setting."""
+    found = {}
     for name, value in values.items():
-        if type(value) is float and abs(now - value) < _LONGEST_RUN:
-            continue
         with contextlib.suppress(TypeError):
             found[name] = _plain(value)
-    return found
+    return {name: value for name, value in found.items() if not _is_clock_reading(value)}
+
+
+def _is_clock_reading(value: Any) -> bool:
+    """Whether a clock has shown this in this process. A monotonic one also passes round numbers, such as 100.0."""
+    has_digits = type(value) is float and value != round(value, 2)
+    return has_digits and any(start <= value <= clock() for clock, start in _CLOCKS_AT_IMPORT.items())
 
 
 def _plain(value: Any, depth: int = 0) -> Any:

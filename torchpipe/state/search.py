@@ -27,26 +27,9 @@ MOST_OBJECTS = 200_000
 def objects_with_state(nodes: Sequence[Node[Any]]) -> Iterator[tuple[str, Any]]:
     """Each random generator, parameter and object with a ``state_dict`` that the nodes reach, with a name for it."""
     feeds = tuple(node.feed_class for node in nodes if is_pass(node))
-    for node, path, value in walk(nodes, roots_of, parts_with_state):
+    for node, path, value in walk(nodes):
         if isinstance(value, feeds) or _is_saved(value):
             yield full_name(node) + path, value
-
-
-def walk(
-    nodes: Sequence[Node[Any]], roots: Callable[[Node[Any]], reach.Parts], follow: Callable[[Any], reach.Parts]
-) -> Iterator[tuple[Node[Any], str, Any]]:
-    """Each object that is reachable from the nodes' ``roots``, with the first node that reaches it and the path.
-
-    What a checkpoint saves in other ways is skipped: the operators, the data and the global random generators.
-    """
-    operators = [op for node in nodes for op in (node.op, node.live)]
-    data = [part for node in nodes if is_pass(node) for part in node.cursor.covered()]
-    # `from random import random` leads to these.
-    generators = [getattr(function, "__self__", None) for function in (random.random, np.random.rand)]
-    seen = set(map(id, [*operators, *data, *generators, torch.default_generator]))
-    for node in nodes:
-        for path, value in itertools.islice(reach.reachable(roots(node), seen, follow), MOST_OBJECTS):
-            yield node, path, value
 
 
 def roots_of(node: Node[Any]) -> reach.Parts:
@@ -78,6 +61,25 @@ def parts_with_state(value: Any) -> reach.Parts:
     else:
         is_searched = True
     return reach.parts(value) if is_searched else ()
+
+
+def walk(
+    nodes: Sequence[Node[Any]],
+    roots: Callable[[Node[Any]], reach.Parts] = roots_of,
+    follow: Callable[[Any], reach.Parts] = parts_with_state,
+) -> Iterator[tuple[Node[Any], str, Any]]:
+    """Each object that is reachable from the nodes' ``roots``, with the first node that reaches it and the path.
+
+    What a checkpoint saves in other ways is skipped: the operators, the data and the global random generators.
+    """
+    operators = [op for node in nodes for op in (node.op, node.live)]
+    data = [part for node in nodes if is_pass(node) for part in node.cursor.covered()]
+    # `from random import random` leads to these.
+    generators = [getattr(function, "__self__", None) for function in (random.random, np.random.rand)]
+    seen = set(map(id, [*operators, *data, *generators, torch.default_generator]))
+    for node in nodes:
+        for path, value in itertools.islice(reach.reachable(roots(node), seen, follow), MOST_OBJECTS):
+            yield node, path, value
 
 
 def _is_saved(value: Any) -> bool:
