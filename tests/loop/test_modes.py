@@ -1,8 +1,10 @@
 """Train and eval mode, of modules and of optimizers."""
 
 import copy
+import random
 import signal
 
+import numpy as np
 import pytest
 import schedulefree
 import torch
@@ -58,6 +60,69 @@ def test_a_frozen_backbone_in_eval_mode_is_no_mistake():
     net = nn.Sequential(noisy_net().eval().requires_grad_(False), nn.Linear(3, 3))
     fit(net, batches())
     assert net.training and not net[0].training
+
+
+class Noise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.torch, self.numpy = torch.Generator().manual_seed(1), np.random.default_rng(1)
+        self.others = random.Random(1), np.random.RandomState(1)
+
+    def draw(self):
+        return torch.rand((), generator=self.torch).item(), *(each.random() for each in (self.numpy, *self.others))
+
+    def forward(self, inputs):
+        return inputs + 0.1 * sum(self.draw())
+
+
+@pytest.mark.parametrize("in_transform", [False, True])
+def test_evaluation_leaves_the_models_own_generators_alone(in_transform, tmp_path):
+    def launch(evaluations, folder=None, interrupts=False):
+        def watch(_):
+            drawn.append(net[0].draw())
+            if interrupts and len(drawn) == 5:
+                signal.raise_signal(signal.SIGINT)
+
+        net = nn.Sequential(Noise(), plain_net())
+        shift = (lambda row: (row[0] + net[0].numpy.random(), row[1])) if in_transform else None
+        data = tp.Feed(batches(1, 8)[0], 4, transform=shift)
+        valid = [tp.Epoch(step() ** tp.Split(report(), watch), net, data, name=name) for name in evaluations]
+        run_dir = folder and tp.RunDir(folder, resume=True, source=False)
+        return net, run(tp.Epoch(step() ** learn(sgd(net)), net, batches()), *valid, epochs=3, run_dir=run_dir)
+
+    drawn = []
+    net, history = launch("ab")
+    assert_same_weights(net, launch("")[0])
+    assert all(len(set(numbers)) == 12 for numbers in zip(*drawn))
+    drawn = []
+    with pytest.raises(KeyboardInterrupt):
+        launch("ab", tmp_path, interrupts=True)
+    resumed, resumed_history = launch("ab", tmp_path)
+    assert_same_weights(resumed, net)
+    assert dict(resumed_history) == dict(history)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*reduce_range")
+def test_evaluation_calibrates_quantization_observers_only_before_training():
+    quantization = pytest.importorskip("torch.ao.quantization")
+
+    def prepared():
+        net = nn.Sequential(quantization.QuantStub(), *plain_net(), quantization.DeQuantStub())
+        net.qconfig = quantization.get_default_qat_qconfig("x86")
+        return quantization.prepare_qat(net, inplace=True)
+
+    net, plain, large = prepared(), prepared(), [(10 * x, y) for x, y in batches(2)]
+    calibrate, valid = (tp.Epoch(step(), net, large) for _ in range(2))
+    run(tp.AtStart(calibrate), tp.Epoch(step() ** learn(sgd(net)), net, batches()), valid, epochs=2)
+    with torch.no_grad():
+        for x, _ in large:
+            plain(x)
+    optimizer = sgd(plain)
+    for x, y in batches() * 2:
+        optimizer.zero_grad()
+        F.cross_entropy(plain(x), y).backward()
+        optimizer.step()
+    assert_same_weights(net, plain)
 
 
 def schedule_free():

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import json
+import logging
 import time
 
 import pytest
@@ -74,19 +75,45 @@ OTHER_RUNS = {
 }
 
 
-def test_a_time_of_day_is_no_setting(tmp_path):
-    def options():
-        start, seconds = time.time(), []
+class Timed(nn.Module):
+    def __init__(self, start, scale=1.0, every=2):
+        super().__init__()
+        self.start, self.factor, self.interval = start, scale, every
+        self.deadline, self.serial = time.perf_counter() + 3600, time.time_ns()
+
+    def forward(self, inputs):
+        parts = [inputs]
+        if tp.context().step % self.interval == 0:
+            left = self.deadline - time.perf_counter()
+            logging.debug("%s seconds are left", left)
+        parts.append(inputs * self.factor)
+        return sum(parts)
+
+
+@pytest.mark.parametrize("clock", [time.time, time.perf_counter])
+def test_a_value_that_the_result_does_not_come_from_is_no_setting(clock, tmp_path):
+    def options(every, warmup=1, scale=1.0):
+        deadline, seconds = clock() + 3600, []
 
         def criterion(logits, labels):
-            seconds.append(time.time() - start)
-            return F.cross_entropy(logits, labels)
+            loss = F.cross_entropy(logits, labels)
+            if tp.context().step % every == 0:
+                seconds.append(deadline - clock())
+            if tp.context().step > warmup:
+                loss = loss * 2
+            return loss
 
-        return {"criterion": criterion, "prepare": lambda net: setattr(net, "created", start)}
+        def prepare(net):
+            net.deadline = deadline
 
-    launch(tmp_path / "resumed", **options())
-    resumed, whole = (launch(tmp_path / name, 3, **options())[0] for name in ("resumed", "whole"))
-    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+        return {"criterion": criterion, "tail": [Timed(clock(), scale, every)], "prepare": prepare}
+
+    launch(tmp_path / "resumed", 1, **options(2))
+    for edit, difference in (({"warmup": 2}, "criterion has warmup=2"), ({"scale": 2.0}, "5.factor=2.0")):
+        with pytest.raises(tp.CheckpointError, match=difference):
+            launch(tmp_path / "resumed", **options(2, **edit))
+    resumed, whole = (launch(tmp_path / name, **options(3))[0] for name in ("resumed", "whole"))
+    assert_same_weights(resumed, whole)
 
 
 @pytest.mark.parametrize("difference", OTHER_RUNS)

@@ -190,7 +190,11 @@ def test_an_upload_sends_the_best_files_of_one_moment(store):
         has_saved.set() if epoch == 2 else wait_for_uploads()
 
     def await_upload(_):
-        assert tp.context().epoch != 2 or is_sending.wait(60)
+        """The first upload must not take the second epoch's files along."""
+        if tp.context().epoch == 2:
+            assert is_sending.wait(60)
+        else:
+            wait_for_uploads()
 
     is_sending, has_saved, sent, weights = threading.Event(), threading.Event(), [], []
     store.before_upload = while_uploading

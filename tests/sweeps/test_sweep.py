@@ -262,3 +262,15 @@ def test_a_key_at_its_default_finds_the_finished_run(tmp_path):
     assert "lr=0.2,noise=3" in folders()
     with pytest.raises(tp.CheckpointError, match="default fold=0, and build now has fold=1"):
         sweep(lambda lr, fold=1: make(lr), {"lr": [0.2]}, run_dir=tmp_path)
+
+
+@pytest.mark.parametrize("noises, folders", [([0.0, 0.5], ["noise=0.5"]), ([0.0, 0], ["noise=0.0"])])
+def test_a_default_of_0_is_the_grids_0_point_0(noises, folders, tmp_path):
+    def make(lr, noise=0, fold=0):
+        return build(lr, fold, epochs=1)
+
+    sweep(make, {"lr": [0.1], "fold": [0, 1]}, run_dir=tmp_path)
+    sweep(make, {"lr": [0.1], "fold": [0], "noise": noises}, run_dir=tmp_path)
+    assert [path.name.rpartition(",")[2] for path in tmp_path.glob("*noise*")] == folders
+    if 0.5 in noises:
+        assert tp.Runs.load(tmp_path).table("valid/loss", over="fold")["count"].tolist() == [2, 1]

@@ -13,7 +13,7 @@ from torchpipe.utils.modules import overlap, tie
 
 
 class CheckpointTarget(Protocol):
-    """Where checkpoints go: a run folder's CheckpointWriter, or memory for ``tp.testing``."""
+    """Where checkpoints go: a RunFolder, or memory for ``tp.testing``."""
 
     def save(self, state: dict[str, Any]) -> None: ...
 
@@ -96,5 +96,4 @@ def prepare_for_disk(snapshot: Snapshot, frozen: FrozenWeights, state: dict[str,
         for name, tracked in snapshot.objects.named.items()
         if "shapes" in objects[name]
     }
-    state = {**state, "objects": objects, "trains": trains}
-    return frozen.leave_out(state, modules) if frozen.uses_files or not snapshot.run.files.saves_frozen else state
+    return frozen.leave_out({**state, "objects": objects, "trains": trains}, modules)

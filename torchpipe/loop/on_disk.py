@@ -117,7 +117,7 @@ class OnDisk:
         run_files.folder = self._folder.path
         run_files.is_mirrored = self._folder.mirror is not None
         run_files.saves_frozen = run_dir.save_frozen
-        runner.checkpointer.use(self._folder.checkpoints, run_dir.every)
+        runner.checkpointer.use(self._folder, run_dir.every)
         return self._folder
 
     def _open(

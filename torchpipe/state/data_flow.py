@@ -43,14 +43,15 @@ def _flows_in(statement: ast.AST, conditions: set[str], local_names: set[str]) -
     children = list(ast.iter_child_nodes(statement))
     inner = [each for each in children if isinstance(each, (ast.stmt, ast.ExceptHandler, ast.match_case))]
     own = [node for each in children if each not in inner for node in ast.walk(each)]
-    changed = _names(node for each in own if type(getattr(each, "ctx", None)) is ast.Store for node in ast.walk(each))
+    targets = [each for each in own if isinstance(getattr(each, "ctx", None), ast.Store)]
+    changed = _names(node for each in targets for node in ast.walk(each))
     if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):  # as `terms.append(term)`
         receiver = list(ast.walk(getattr(call.func, "value", call.func)))
         if any(getattr(each, "id", None) in local_names for each in receiver):
             changed |= _names(receiver)
     if any(isinstance(each, (ast.Return, ast.Yield, ast.Break, ast.Continue)) for each in (statement, *own)):
         changed.add(_RESULT)
-    yield changed, (read := conditions | _names(own))
+    yield changed, (read := conditions | _names(each for each in own if each not in targets))
     for each in inner:
         yield from _flows_in(each, read, local_names)
 

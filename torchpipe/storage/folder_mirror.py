@@ -9,7 +9,6 @@ from torchpipe.storage.checkpoint_files import DAMAGED_SUFFIX, FROZEN_SUFFIX, ch
 from torchpipe.storage.files import file_version, is_partial, names_in, remove, write_bytes
 from torchpipe.storage.layout import CHECKPOINTS
 from torchpipe.storage.mirror import Mirror
-from torchpipe.storage.remote import connection_errors
 from torchpipe.storage.run_files import new_id
 from torchpipe.storage.uploads import UploadRefused, Uploads
 
@@ -34,42 +33,37 @@ class RunFolderMirror(Mirror):
 
     def all_names(self) -> list[str]:
         """List the remote folder. Return its file names, and the local ones too if the mirror is ahead."""
-        with connection_errors(self._url):
-            self.list_remote()
-            return [*self.remote_names, *(self.local_names() if self._is_ahead(self._read_state()[0]) else ())]
+        self.list_remote()
+        return [*self.remote_names, *(self.local_names() if self._is_ahead(self._read_state()[0]) else ())]
 
     def remote_checkpoints(self) -> list[str]:
         return _in_checkpoint_folder(self.remote_names)
 
     def pull(self) -> None:
         """Replace stale local files by the remote ones. Checkpoints are downloaded only when they are read."""
-        with connection_errors(self._url):
-            writer, synced = self._read_state()
-            if self._is_ahead(writer):
-                self.synced = {name: synced[name] for name in self.remote_names if name in synced}
-                super().pull()
-                return
-            self.synced = {}
-            self._write_state("none yet", synced)  # if this process dies here, the next one trusts no local file
-            self._remove_stale(synced, was_complete=writer is None)
+        writer, synced = self._read_state()
+        if self._is_ahead(writer):
+            self.synced = {name: synced[name] for name in self.remote_names if name in synced}
             super().pull()
-            self._write_state(None)
+            return
+        self.synced = {}
+        self._write_state("none yet", synced)  # if this process dies here, the next one trusts no local file
+        self._remove_stale(synced, was_complete=writer is None)
+        super().pull()
+        self._write_state(None)
 
     def download_checkpoint(self, path: Path) -> None:
         if not path.exists():
-            with connection_errors(self._url):
-                self._download(_checkpoint_parts(path.name, self.remote_names))
+            self._download(_checkpoint_parts(path.name, self.remote_names))
 
     def become_writer(self) -> None:
         """Upload this process's id at once, so that a URL that cannot be written is an error before training."""
         (self.path / _WRITER).write_bytes(self._writer_id.encode())
-        with connection_errors(self._url):
-            self.remote.put(self.path / _WRITER, _WRITER)
+        self.remote.put(self.path / _WRITER, _WRITER)
         self._write_state(self._writer_id)
 
     def is_writer(self) -> bool:
-        with connection_errors(self._url):
-            return self.remote.read(_WRITER) in (self._writer_id.encode(), None)
+        return self.remote.read(_WRITER) in (self._writer_id.encode(), None)
 
     def queue_push(self) -> None:
         self._uploads.add(self._url, self.push, last=True)

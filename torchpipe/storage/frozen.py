@@ -7,7 +7,6 @@ The values come back from one of two places:
 - ``save_frozen=False``: from the model that the script has built.
 """
 
-import contextlib
 import functools
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -48,13 +47,9 @@ class FrozenWeights:
 
     A file is named by its content, and is never deleted, since a copy of a checkpoint may still refer to the file.
     Only values that the process started with go into a file, so a target network that changes adds no files.
-
-    Attributes:
-        uses_files: Whether any weights are in a separate file, or are large enough for one.
     """
 
     def __init__(self, folder: Path, run_files: RunFiles) -> None:
-        self.uses_files = False
         self._folder = folder
         self._run_files = run_files
         self._initial_ids: set[str] = set()
@@ -65,13 +60,11 @@ class FrozenWeights:
         """Record the present values of the frozen parameters as those that may go into a file."""
         frozen = [each for each in _parameters(modules) if not each.requires_grad and is_plain(each)]
         self._initial_ids = set(map(_tensor_id, frozen)) if _is_worth_a_file(frozen, modules) else set()
-        self.uses_files = bool(self._initial_ids or self._index)
 
     def reuse_files(self, checkpoint: LoadedCheckpoint) -> None:
         """Keep referring to the files of the checkpoint that the run resumes from."""
         self._index = {} if checkpoint.frozen_error else dict(checkpoint.state.get(_INDEX, {}))
         self._versions = {file: file_version(self._folder / file) for file, _, _ in self._index.values()}
-        self.uses_files = bool(self._initial_ids or self._index)
 
     def select(self, weights: Weights, modules: Modules) -> dict[str, dict[str, str]]:
         """The weights to leave out, by module and key, each with its id or checksum. Writes a file if one is due."""
@@ -87,23 +80,20 @@ class FrozenWeights:
             if not parameter.requires_grad and (id_ := identify(weights[name].get(key)))
         }
         self._write_file({path: id_ for path, id_ in ids.items() if id_ not in self._index}, weights, modules.values())
-        selected: dict[str, dict[str, str]] = {name: {} for name in modules}
-        for (name, key), id_ in ids.items():
-            if id_ in self._index:
-                selected[name][key] = id_
-        return selected
+        return {
+            name: {key: it for (at, key), it in ids.items() if at == name and it in self._index} for name in modules
+        }
 
     def _write_file(self, ids: Mapping[tuple[str, str], str], weights: Weights, modules: Collection[nn.Module]) -> None:
+        # An EMA's copy of a trained parameter is frozen too, but the first update will change it.
+        trained = set(
+            map(_id_matcher(set(ids.values())), (each for each in _parameters(modules) if each.requires_grad))
+        )
+        ids = {path: id_ for path, id_ in ids.items() if id_ not in trained}
         tensors = {id_: weights[name][key] for (name, key), id_ in ids.items()}
         if not _is_worth_a_file(tensors.values(), modules):
             return
-        # An EMA's copy of a trained parameter is frozen too, but the first update will change it.
-        trained = set(map(_id_matcher(tensors), (each for each in _parameters(modules) if each.requires_grad)))
-        tensors = {id_: tensor for id_, tensor in tensors.items() if id_ not in trained}
-        if not _is_worth_a_file(tensors.values(), modules):
-            return
         on_cpu = {id_: tensor.cpu() for id_, tensor in tensors.items()}
-        ids = {path: id_ for path, id_ in ids.items() if id_ in on_cpu}
         content: dict[str, dict[str, Tensor]] = {}
         for (name, key), id_ in ids.items():
             content.setdefault(name, {})[key] = on_cpu[id_]
@@ -114,13 +104,15 @@ class FrozenWeights:
 
     def leave_out(self, state: State, modules: Modules) -> State:
         """``state`` with placeholders for the selected weights, and for any copies of them."""
-        selected = self.select({name: state["objects"][name]["weights"] for name in modules}, modules)
         in_files = self._run_files.saves_frozen
+        if in_files and not self._initial_ids and not self._index:
+            return state
+        selected = self.select({name: state["objects"][name]["weights"] for name in modules}, modules)
         identify = _id_matcher(self._index) if in_files else self._run_files.frozen.identify
         used = {}
 
-        def replace(tensor: Any, id_: str | None) -> Any:
-            if id_ is None:
+        def replace(tensor: Any, name: str, key: str) -> Any:
+            if (id_ := selected.get(name, {}).get(key) if name else identify(tensor)) is None:
                 return tensor
             digest = id_.rpartition("-")[2]
             placeholder = {TAG: "frozen", "checksum": digest, "shape": tuple(tensor.shape), "dtype": tensor.dtype}
@@ -129,8 +121,7 @@ class FrozenWeights:
                 placeholder["id"] = id_
             return placeholder
 
-        slim = _map_weights(state, lambda name, key, value: replace(value, selected.get(name, {}).get(key)))
-        slim = _map_copies(slim, lambda value: replace(value, identify(value))) | {_HAS_PLACEHOLDERS: True}
+        slim = _map_weights(state, replace) | {_HAS_PLACEHOLDERS: True}
         if not in_files:
             return slim
         return slim | {_INDEX: used} if used else state
@@ -159,75 +150,49 @@ def restore_from_files(
                 "builds the same frozen weights, tp.RunDir(..., save_frozen=False) resumes without the file."
             )
 
-    def stored(value: Any) -> Any:
+    def stored(value: Any, name: str, _: str) -> Any:
         if not is_placeholder(value):
             return value
-        file, name, key = index[value["id"]]
-        return contents[file][name][key]
+        file, owner, key = index[value["id"]]
+        return contents[file][owner][key] if name else contents[file][owner][key].clone()
 
-    state = _map_weights(checkpoint.state, lambda name, key, value: stored(value))
-    state = _map_copies(state, lambda value: stored(value).clone() if is_placeholder(value) else value)
-    return checkpoint._replace(state=state | {_HAS_PLACEHOLDERS: False})
+    return checkpoint._replace(state=_map_weights(checkpoint.state, stored) | {_HAS_PLACEHOLDERS: False})
 
 
 def restore_from_modules(state: State, modules: Modules) -> State:
     """Fill the placeholders with the values that the script has given ``modules``. Raise if a checksum differs."""
     if not state.get(_HAS_PLACEHOLDERS):
         return state
-    saved = {name: entry["weights"] for name, entry in state["objects"].items() if "weights" in entry}
-    filled = {
-        name: fill_from_module(weights, modules[name], name) if name in modules else _fill_from_any(weights, modules)
-        for name, weights in saved.items()
-    }
-    by_checksum = {
-        value["checksum"]: filled[name][key]
-        for name, weights in saved.items()
-        for key, value in weights.items()
-        if is_placeholder(value) and not filled[name][key].is_meta
-    }
+    weights = {name: plain_weights(module) for name, module in modules.items()}
+    parameters, checksum_of = list(filter(is_plain, _parameters(modules.values()))), functools.cache(checksum)
 
-    @functools.cache
-    def find(digest: str, shape: tuple[int, ...]) -> Any:
-        if digest in by_checksum:
-            return by_checksum[digest]
-        # The parameter was trained after the copy was made, but the script still gives it its initial values.
-        for parameter in _parameters(modules.values()):
-            if is_plain(parameter) and parameter.shape == shape and checksum(parameter) == digest:
-                return parameter
-        raise CheckpointError(f"No parameter of shape {shape} has the values that this checkpoint left out. {_REPAIR}")
+    def built(value: Any, name: str, key: str) -> Any:
+        if name in modules or not is_placeholder(value):
+            return own_value(value, name, key, weights.get(name, {}))
+        # This is a copy, or a weight of a module that an edit has renamed or removed.
+        for parameter in parameters:
+            if parameter.shape == value["shape"] and checksum_of(parameter) == value["checksum"]:
+                return parameter.detach() if name else parameter.detach().to("cpu", copy=True)
+        if name:
+            return meta_tensor(value)
+        shape = value["shape"]
+        raise CheckpointError(f"No parameter of shape {shape} has the values that this checkpoint left out.", _REPAIR)
 
-    def copy(value: Any) -> Any:
-        return find(value["checksum"], value["shape"]).detach().to("cpu", copy=True) if is_placeholder(value) else value
-
-    state = _map_weights(state, lambda name, key, value: filled[name][key])
-    return _map_copies(state, copy) | {_HAS_PLACEHOLDERS: False}
+    return _map_weights(state, built) | {_HAS_PLACEHOLDERS: False}
 
 
-def fill_from_module(weights: Mapping[str, Any], module: nn.Module, name: str) -> dict[str, Any]:
-    """``weights`` with each placeholder replaced by the module's own tensor. ``name`` is for error messages."""
-    own = plain_weights(module)
-    result = dict(weights)
-    for key, value in weights.items():
-        if not is_placeholder(value):
-            continue
-        # Pruning renames a parameter, and the script's module may be pruned differently.
-        tensor: Any = next((own[it] for it in (key, key.removesuffix("_orig"), f"{key}_orig") if it in own), None)
-        if not is_plain(tensor) or tensor.shape != value["shape"]:
-            raise CheckpointError(
-                f"This checkpoint is from a different model: {name} has no {key} of shape {value['shape']}. {_REPAIR}"
-            )
-        if checksum(tensor) != value["checksum"]:
-            raise CheckpointError(f"In {name}, {key} has other values than in the run of this checkpoint. {_REPAIR}")
-        result[key] = tensor
-    return result
-
-
-def _fill_from_any(weights: Mapping[str, Any], modules: Modules) -> dict[str, Any]:
-    """Fill the weights of a module that an edit to the script has renamed or removed."""
-    for name, module in modules.items():
-        with contextlib.suppress(CheckpointError):
-            return fill_from_module(weights, module, name)
-    return fill_with_meta(weights)
+def own_value(value: Any, name: str, key: str, own: Mapping[str, Any]) -> Any:
+    """``value``, or for a placeholder the same tensor among a module's ``own`` weights."""
+    if not is_placeholder(value):
+        return value
+    # Pruning renames a parameter, and the script's module may be pruned differently.
+    tensor: Any = next((own[it] for it in (key, key.removesuffix("_orig"), f"{key}_orig") if it in own), None)
+    if not is_plain(tensor) or tensor.shape != value["shape"]:
+        problem = f"This checkpoint is from a different model: {name} has no {key} of shape {value['shape']}."
+        raise CheckpointError(problem, _REPAIR)
+    if checksum(tensor) != value["checksum"]:
+        raise CheckpointError(f"In {name}, {key} has other values than in the run of this checkpoint.", _REPAIR)
+    return tensor
 
 
 def fill_with_meta(weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -239,24 +204,19 @@ def is_placeholder(value: Any) -> bool:
     return type(value) is dict and value.get(TAG) == "frozen"
 
 
-def _map_weights(state: State, fn: Callable[[str, str, Any], Any]) -> State:
-    """``state`` with ``fn(module name, key, value)`` applied to the weights of each module."""
-    objects = dict(state["objects"])
-    for name, entry in state["objects"].items():
-        if "weights" in entry:
-            objects[name] = {**entry, "weights": {key: fn(name, key, it) for key, it in entry["weights"].items()}}
-    return {**state, "objects": objects}
-
-
-def _map_copies(state: State, fn: Callable[[Any], Any]) -> State:
-    """``state`` with ``fn`` applied to each leaf that may be a copy of a weight. A placeholder counts as a leaf."""
+def _map_weights(state: State, fn: Callable[[Any, str, str], Any]) -> State:
+    """Apply ``fn(value, module name, key)`` to each weight. A leaf that may be a copy of one has no name or key."""
 
     def visit(value: Any) -> Any:
         if isinstance(value, dict) and not is_placeholder(value):
             return type(value)({key: visit(item) for key, item in value.items()})
-        return type(value)(map(visit, value)) if type(value) in (list, tuple) else fn(value)
+        return type(value)(map(visit, value)) if type(value) in (list, tuple) else fn(value, "", "")
 
-    return state | {key: visit(state[key]) for key in _MAY_HOLD_COPIES if key in state}
+    objects = dict(state["objects"])
+    for name, entry in state["objects"].items():
+        if "weights" in entry:
+            objects[name] = {**entry, "weights": {key: fn(it, name, key) for key, it in entry["weights"].items()}}
+    return {**state, "objects": objects} | {key: visit(state[key]) for key in _MAY_HOLD_COPIES if key in state}
 
 
 def _parameters(modules: Iterable[nn.Module]) -> set[Tensor]:

@@ -21,7 +21,7 @@ from torchpipe.distributed import ranks
 from torchpipe.storage import source_code
 from torchpipe.storage.files import PathLike, atomic, csv_text, encodable, names_in, set_aside, write_bytes
 from torchpipe.storage.layout import INITIAL_WEIGHTS, MANIFEST, PARAMETERS, PIPELINE, SOURCE
-from torchpipe.storage.remote import RemoteFolder, connection_errors, join, read_bytes, url_of
+from torchpipe.storage.remote import files_in, join, read_bytes, url_of
 from torchpipe.upgrade.run_folders import DEFAULT_FILES
 from torchpipe.utils.errors import CheckpointError, warn
 from torchpipe.utils.modules import plain_name, plain_weights, tie
@@ -76,7 +76,7 @@ def runs_in(folder: PathLike) -> Iterator[tuple[PathLike, dict[str, Any]]]:
     if (url := url_of(folder)) is None:
         names = [name for name in names_in(Path(folder).expanduser()) if Path(folder, name).expanduser().is_dir()]
     else:
-        names = list(dict.fromkeys(name.partition("/")[0] for name in _files_in(url) if "/" in name))
+        names = list(dict.fromkeys(name.partition("/")[0] for name in files_in(url) if "/" in name))
     for path in (join(folder, name) for name in names):
         if (manifest := read_latest(path)).get("format") == FORMAT:
             yield path, manifest
@@ -93,21 +93,13 @@ def read_texts(run_dir: PathLike, manifest: Mapping[str, Any]) -> dict[str, str]
     paths = {LOOP_TEXT: printed[0]} if printed else {}
     script = os.path.basename(next(iter(manifest.get("command", ())), ""))
     for folder in (SOURCE, _FALLBACK_NAME.format(SOURCE)):
-        if source_code.MARKER_FILE in (names := _files_in(join(run_dir, folder))):
+        if source_code.MARKER_FILE in (names := files_in(join(run_dir, folder))):
             paths |= {"the script" if name == script else name: f"{folder}/{name}" for name in names}
     texts = {}
     for name, path in paths.items():
         with contextlib.suppress(FileNotFoundError):
             texts[name] = read_bytes(join(run_dir, path)).decode(errors="replace")
     return texts
-
-
-def _files_in(folder: PathLike) -> list[str]:
-    if (url := url_of(folder)) is not None:
-        with connection_errors(url):
-            return RemoteFolder(url).names()
-    root = Path(folder).expanduser()
-    return sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
 
 
 def check_version(folder: Path) -> None:

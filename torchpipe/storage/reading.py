@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,13 +11,13 @@ from torch.optim import Optimizer
 
 from torchpipe.distributed import ranks
 from torchpipe.state.tracked_modules import weights_difference
-from torchpipe.storage import checkpoint_files, frozen, shards
-from torchpipe.storage.checkpoint_files import DamagedFile, LoadedCheckpoint, list_checkpoints, read_newest
+from torchpipe.storage import frozen, shards
+from torchpipe.storage.checkpoint_files import LoadedCheckpoint, list_checkpoints, read_newest
 from torchpipe.storage.files import PathLike
 from torchpipe.storage.layout import CHECKPOINTS
-from torchpipe.storage.remote import RemoteFolder, connection_errors, split_query, url_of
+from torchpipe.storage.remote import RemoteFolder, split_query, url_of
 from torchpipe.utils.errors import CheckpointError, PipelineError
-from torchpipe.utils.modules import keep_state_dtypes, load_plain_weights, parameters_of
+from torchpipe.utils.modules import keep_state_dtypes, load_plain_weights, parameters_of, plain_weights
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.sharding import shard_state_like_parameters, sharded_like
 from torchpipe.utils.state_dicts import decode
@@ -45,63 +45,37 @@ def broadcast(read: Callable[[], LoadedCheckpoint | None], parameters: list[Tens
 
 def read_on_all_ranks(source: PathLike, parameters: list[Tensor]) -> LoadedCheckpoint:
     with contextlib.ExitStack() as stack:
-        checkpoint = broadcast(lambda: stack.enter_context(_opened(source)), parameters)
+        checkpoint = broadcast(lambda: _read(source, stack), parameters)
     assert checkpoint is not None
     return checkpoint
 
 
-@contextlib.contextmanager
-def _opened(source: PathLike) -> Iterator[LoadedCheckpoint]:
-    """Read a checkpoint file, or the newest intact checkpoint of a folder. Its shards are local during the block."""
+def _read(source: PathLike, stack: contextlib.ExitStack) -> LoadedCheckpoint:
+    """Read a checkpoint file, or the newest intact checkpoint of a folder. Its shards stay until ``stack`` closes."""
+    download = None
     if (url := url_of(source)) is not None:
-        with tempfile.TemporaryDirectory() as folder:
-            yield _download(url, Path(folder))
-    elif (path := Path(source).expanduser()).is_dir():
-        paths = list_checkpoints(path / CHECKPOINTS if (path / CHECKPOINTS).is_dir() else path)
-        yield frozen.restore_from_files(_read_newest(path, paths))
-    else:
-        yield frozen.restore_from_files(_read_file(path, path))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        address, query = split_query(url)
+        parent, _, name = address.rpartition("/")
+        if is_file := RemoteFolder(url).is_file():
+            remote, paths = RemoteFolder(parent + query), [folder / name]
+        else:
+            for remote in (RemoteFolder(f"{url}/{CHECKPOINTS}"), RemoteFolder(url)):
+                if paths := list_checkpoints(folder, remote.names(recursive=False)):
+                    break
 
-
-def _download(url: str, folder: Path) -> LoadedCheckpoint:
-    def download_checkpoint(path: Path) -> None:
-        with connection_errors(url):
+        def download(path: Path) -> None:
             # A signature is for one file, and allows no listing.
             for name in (*(() if query else remote.names(shards.folder_of(path).name)), path.name):
                 remote.get(name, folder / name)
 
-    def download_if_present(path: Path) -> None:
-        with connection_errors(url), contextlib.suppress(FileNotFoundError):
-            remote.get(path.name, path)
-
-    address, query = split_query(url)
-    with connection_errors(url):
-        is_file = RemoteFolder(url).is_file()
-    if is_file:
-        parent, _, name = address.rpartition("/")
-        remote = RemoteFolder(parent + query)
-        download_checkpoint(folder / name)
-        return frozen.restore_from_files(_read_file(url, folder / name), download_if_present)
-    for remote in (RemoteFolder(f"{url}/{CHECKPOINTS}"), RemoteFolder(url)):
-        with connection_errors(url):
-            if paths := list_checkpoints(folder, remote.names(recursive=False)):
-                break
-    return frozen.restore_from_files(_read_newest(url, paths, download_checkpoint), download_if_present)
-
-
-def _read_file(source: PathLike, path: Path) -> LoadedCheckpoint:
-    try:
-        return LoadedCheckpoint(path, checkpoint_files.read(path), [])
-    except DamagedFile as error:
-        raise CheckpointError(f"{source} is damaged: {error}. Give the run folder to use an earlier one.") from error
-
-
-def _read_newest(
-    source: PathLike, paths: list[Path], download: Callable[[Path], None] | None = None
-) -> LoadedCheckpoint:
-    if (checkpoint := read_newest(paths, download)) is None:
+    elif is_file := not (path := Path(source).expanduser()).is_dir():
+        paths = [path]
+    else:
+        paths = list_checkpoints(path / CHECKPOINTS if (path / CHECKPOINTS).is_dir() else path)
+    if (checkpoint := read_newest(paths, download, source if is_file else None)) is None:
         raise CheckpointError(f"{source} holds no checkpoint yet.")
-    return checkpoint
+    return frozen.restore_from_files(checkpoint, download)
 
 
 def load_checkpoint(
@@ -122,11 +96,13 @@ def load_checkpoint(
     """
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise PipelineError(f"optimizer= takes an optimizer that is already made, not {short_repr(optimizer)}.")
-    with _opened(path_or_run_dir) as (path, state, _, frozen_error):
+    with contextlib.ExitStack() as stack:
+        path, state, _, frozen_error = _read(path_or_run_dir, stack)
         chosen = _choose_module(state, module, name)
-        if frozen_error and any(map(frozen.is_placeholder, state["objects"][chosen]["weights"].values())):
+        saved, own = state["objects"][chosen]["weights"], plain_weights(module)
+        if frozen_error and any(map(frozen.is_placeholder, saved.values())):
             raise CheckpointError(frozen_error)
-        wanted = {"weights": frozen.fill_from_module(state["objects"][chosen]["weights"], module, chosen)}
+        wanted = {"weights": {key: frozen.own_value(value, chosen, key, own) for key, value in saved.items()}}
         if optimizer is not None:
             wanted["optimizer"] = state["objects"][_choose_optimizer(state, optimizer, chosen)]
         stored = shards.read(path, wanted, list(module.parameters()))

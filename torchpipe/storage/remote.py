@@ -1,6 +1,7 @@
 """Files and folders at a URL, through fsspec."""
 
 import contextlib
+import errno
 import functools
 import hashlib
 import os
@@ -71,6 +72,14 @@ def _fsspec() -> Any:
     return fsspec
 
 
+def files_in(folder: PathLike) -> list[str]:
+    """The relative paths of all files below a folder or a URL."""
+    if (url := url_of(folder)) is not None:
+        return RemoteFolder(url).names()
+    root = Path(folder).expanduser()
+    return sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
+
+
 def _require_driver(protocol: str) -> None:
     try:
         _fsspec().get_filesystem_class(protocol)
@@ -99,35 +108,30 @@ def _digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
 
 
-@contextlib.contextmanager
-def connection_errors(url: str) -> Iterator[None]:
-    """Turn a driver's own exceptions, which seldom name the URL, into a CheckpointError."""
-    try:
-        yield
-    except (PipelineError, MemoryError):
-        raise
-    except Exception as error:
-        raise CheckpointError(
-            f"{url} could not be reached: {error!r}. Check the URL, the credentials and the network, and try again."
-        ) from error
-
-
 def _connected(
     method: Callable[Concatenate["RemoteFolder", Any, P], T],
 ) -> Callable[Concatenate["RemoteFolder", P], T]:
-    """Give a method its file system, and a new one for a second try. Some drivers never connect again by themselves."""
+    """Give a method its file system, and a new one for a second try. Some drivers never connect again by themselves.
+
+    A driver's own exceptions seldom name the URL, and become a CheckpointError.
+    """
 
     @functools.wraps(method)
     def call(folder: "RemoteFolder", /, *arguments: P.args, **options: P.kwargs) -> T:
-        with redacting_errors():
-            filesystem = folder.connect()
-            try:
-                return method(folder, filesystem, *arguments, **options)
-            except FileNotFoundError:
-                raise
-            except Exception:
+        try:
+            with redacting_errors():
+                filesystem = folder.connect()
+                with contextlib.suppress(Exception):
+                    return method(folder, filesystem, *arguments, **options)
                 filesystem.clear_instance_cache()
                 return method(folder, folder.connect(), *arguments, **options)
+        except (PipelineError, MemoryError):
+            raise
+        except Exception as error:
+            raise CheckpointError(
+                f"{folder.url} could not be reached: {error!r}.",
+                "Check the URL, the credentials, the network and the disk space, and try again.",
+            ) from error
 
     return call
 
@@ -153,8 +157,8 @@ class RemoteFolder:
         return filesystem
 
     @_connected
-    def is_file(self, filesystem: Any, name: str = "") -> bool:
-        return _is_file(filesystem, _below(self.root, name))
+    def is_file(self, filesystem: Any) -> bool:
+        return _is_file(filesystem, self.root)
 
     @_connected
     def names(self, filesystem: Any, folder: str = "", recursive: bool = True) -> list[str]:
@@ -186,17 +190,12 @@ class RemoteFolder:
 
     @_connected
     def get(self, filesystem: Any, name: str, target: Path) -> bool:
-        """Download a file atomically. Returns False if it lay under another name, and should be uploaded again."""
-        path, *others = _places(filesystem, _below(self.root, name))
-        with atomic(target) as temporary:
-            try:
+        """Download a file atomically, if it exists. Returns False unless it lay under its own name."""
+        for number, path in enumerate(_places(filesystem, _below(self.root, name))):
+            with contextlib.suppress(FileNotFoundError), atomic(target) as temporary:
                 filesystem.get_file(path, os.fspath(temporary))
-                return True
-            except FileNotFoundError:
-                if not others or not _is_file(filesystem, others[0]):
-                    raise
-                filesystem.get_file(others[0], os.fspath(temporary))
-                return False
+                return number == 0
+        return False
 
     @_connected
     def put(self, filesystem: Any, source: Path, name: str) -> None:
@@ -268,6 +267,8 @@ def readable(path: PathLike) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         local = Path(folder, "download")
         RemoteFolder(url).get("", local)
+        if not local.exists():
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), redact(url))
         yield local
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from torchpipe.storage.remote import mirror_of
 from torchpipe.utils.errors import CheckpointError, warn
@@ -18,49 +19,58 @@ class UploadRefused(CheckpointError):
     """An upload that must not be retried."""
 
 
+class _Queued(NamedTuple):
+    job: Job
+    is_last: bool
+
+
 class Uploads:
     """The upload queue of one run. A job brings one URL up to date, so it replaces a waiting job for the same URL."""
 
     def __init__(self) -> None:
-        self._worker: _UploadWorker | None = None
-        self._left_over: dict[str, Job] = {}
-        self._last_urls: set[str] = set()
+        self._worker: _Worker | None = None
+        self._left_over: dict[str, _Queued] = {}
 
     @contextlib.contextmanager
     def in_background(self) -> Iterator[None]:
         """Run jobs in a thread during the block. Jobs that are unfinished at its end are queued in the next block."""
-        worker = self._worker = _UploadWorker(self._last_urls)
+        worker = self._worker = _Worker()
         try:
-            while self._left_over:
-                worker.add(*self._left_over.popitem())
+            worker.add(self._left_over)
             yield
         finally:
-            self._worker = None
-            self._left_over = worker.cancel()
+            with worker.changed:
+                self._worker, self._left_over, worker.is_cancelled = None, dict(worker.jobs), True
+                worker.changed.notify_all()
 
     def add(self, url: str, job: Job, last: bool = False) -> None:
         """Queue ``job``, or run it at once outside ``in_background``. ``last`` runs it after other URLs' jobs."""
-        if last:
-            self._last_urls.add(url)
         if self._worker is None:
             job()
         else:
-            self._worker.add(url, job)
+            self._worker.add({url: _Queued(job, last)})
 
     def report(self) -> None:
         """Warn in the training thread, once for each series of failures. Raise if an upload was refused."""
-        for url, error in () if self._worker is None else self._worker.take_new_failures():
+        while self._worker is not None and self._worker.unreported:
+            url, error = self._worker.unreported.pop(0)
             if isinstance(error, UploadRefused):
                 raise error
             warn(f"An upload to {url} failed, and is tried again while training continues: {error!r}")
 
-    def wait(self, seconds: float) -> bool:
+    def wait(self, seconds: float | None) -> bool:
         """Wait for the final tries, but no longer than ``seconds``. Returns whether they are over."""
-        return self._worker is None or self._worker.finish(seconds) is not None
+        if (worker := self._worker) is None:
+            return True
+        with worker.changed:
+            worker.is_finishing = True
+            worker.changed.notify_all()
+            return worker.changed.wait_for(lambda: not worker.is_busy, seconds)
 
     def finish(self) -> None:
         """Wait until everything is uploaded. Raise if an upload still fails."""
-        for url, error in () if self._worker is None else (self._worker.finish() or {}).items():
+        self.wait(None)
+        for url, error in () if self._worker is None else self._worker.failing.items():
             if isinstance(error, UploadRefused):
                 raise error
             raise CheckpointError(
@@ -71,91 +81,56 @@ class Uploads:
         self.report()
 
 
-class _UploadWorker:
-    """The upload thread, and the state that it shares with the training thread."""
+class _Worker:
+    """The upload thread of one block, which may outlive it in a call that hangs. A job stays until it is done."""
 
-    def __init__(self, last_urls: set[str]) -> None:
-        self._last_urls = last_urls
-        self._changed = threading.Condition()
-        self._thread: threading.Thread | None = None
-        self._waiting: dict[str, Job] = {}
-        self._running: dict[str, Job] = {}
-        self._failing: dict[str, Exception] = {}
-        self._new_failures: list[tuple[str, Exception]] = []
-        self._is_finishing = False
-        self._is_cancelled = False
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.jobs: dict[str, _Queued] = {}
+        self.failing: dict[str, Exception] = {}
+        self.unreported: list[tuple[str, Exception]] = []
+        self.is_busy = self.is_finishing = self.is_cancelled = False
 
-    def add(self, url: str, job: Job) -> None:
-        with self._changed:
-            self._waiting[url] = job
-            if self._thread is None:
+    def add(self, jobs: dict[str, _Queued]) -> None:
+        with self.changed:
+            self.jobs |= jobs
+            if self.jobs and not self.is_busy:
                 # A daemon thread, so that a second Ctrl-C ends the process even if an upload hangs.
-                self._thread = threading.Thread(target=self._work, name="torchpipe-upload", daemon=True)
-                self._thread.start()
-
-    def take_new_failures(self) -> list[tuple[str, Exception]]:
-        with self._changed:
-            failures, self._new_failures = self._new_failures, []
-            return failures
-
-    def finish(self, seconds: float | None = None) -> dict[str, Exception] | None:
-        """Wait for the final tries, and return the error of each URL that still fails. None if the time is up."""
-        with self._changed:
-            self._is_finishing = True
-            self._changed.notify_all()
-            return dict(self._failing) if self._changed.wait_for(lambda: self._thread is None, seconds) else None
-
-    def cancel(self) -> dict[str, Job]:
-        """Start no more jobs, and return the unfinished ones."""
-        with self._changed:
-            self._is_cancelled = True
-            self._changed.notify_all()
-            return self._running | self._waiting
+                threading.Thread(target=self._work, name="torchpipe-upload", daemon=True).start()
+                self.is_busy = True
 
     def _work(self) -> None:
-        """Retry with exponential backoff during training, and ``FINAL_TRIES`` more times once ``finish`` is called."""
-        wait = FIRST_WAIT_SECONDS
-        tries_left = FINAL_TRIES
-        while self._take_jobs(tries_left):
-            is_final = self._is_finishing
-            if self._run_jobs():
+        """Retry with exponential backoff during training, and ``FINAL_TRIES`` more times once it is finishing."""
+        wait, tries_left = FIRST_WAIT_SECONDS, FINAL_TRIES
+        while True:
+            with self.changed:
+                if self.is_cancelled or not self.jobs or not tries_left:
+                    self.is_busy = False
+                    self.changed.notify_all()
+                    return
+                jobs, is_final = sorted(self.jobs.items(), key=lambda item: item[1].is_last), self.is_finishing
+            if all([self._try(url, queued) for url, queued in jobs]):
                 wait = FIRST_WAIT_SECONDS
-                continue
-            tries_left -= is_final
-            if tries_left:
+            elif tries_left := tries_left - is_final:
                 self._pause(FIRST_WAIT_SECONDS if is_final else wait, is_final)
-            wait = min(2 * wait, LONGEST_WAIT_SECONDS)
+                wait = min(2 * wait, LONGEST_WAIT_SECONDS)
 
-    def _take_jobs(self, tries_left: int) -> bool:
-        """Move the waiting jobs to ``_running``. Returns False if the thread should end instead."""
-        with self._changed:
-            if self._is_cancelled or not self._waiting or not tries_left:
-                self._thread = None
-                self._changed.notify_all()
+    def _try(self, url: str, queued: _Queued) -> bool:
+        """Returns whether the job needs no retry."""
+        try:
+            queued.job()
+            self.failing.pop(url, None)
+        except Exception as error:
+            if url not in self.failing or isinstance(error, UploadRefused):
+                self.unreported.append((url, error))
+            self.failing[url] = error
+            if not isinstance(error, UploadRefused):
                 return False
-            self._running = dict(sorted(self._waiting.items(), key=lambda item: item[0] in self._last_urls))
-            self._waiting = {}
-            return True
-
-    def _run_jobs(self) -> bool:
-        """Returns whether no job needs a retry."""
-        retries = {}
-        for url, job in self._running.items():
-            try:
-                job()
-                self._failing.pop(url, None)
-            except Exception as error:
-                with self._changed:
-                    if url not in self._failing or isinstance(error, UploadRefused):
-                        self._new_failures.append((url, error))
-                    self._failing[url] = error
-                if not isinstance(error, UploadRefused):
-                    retries[url] = job
-        with self._changed:
-            self._waiting = retries | self._waiting
-            self._running = {}
-        return not retries
+        with self.changed:
+            if self.jobs[url] is queued:
+                del self.jobs[url]
+        return True
 
     def _pause(self, seconds: float, was_finishing: bool) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._is_cancelled or self._is_finishing != was_finishing, seconds)
+        with self.changed:
+            self.changed.wait_for(lambda: self.is_cancelled or self.is_finishing != was_finishing, seconds)

@@ -46,14 +46,16 @@ class Runs(Sequence[History]):
         """
         runs = cls()
         records = list(manifest.runs_in(folder))
-        keys = {key for _, record in records for key in record.get("sweep", {}).get("point", ())}
+        # Each label, as the grids spell it: a default of 0 is their 0.0.
+        spelled = {pair: pair[1] for _, record in records for pair in record.get("sweep", {}).get("point", {}).items()}
         for path, record in records:
             if not manifest.has_ended(record):
                 runs._unfinished += 1
                 continue
             place = record.get("sweep", {"point": record["hparams"], "number": 0})
-            left_out = keys - place["point"].keys()
-            labels = place["point"] | {key: it for key, it in place.get("defaults", {}).items() if key in left_out}
+            left_out = {key for key, _ in spelled} - place["point"].keys()
+            defaults = [pair for pair in place.get("defaults", {}).items() if pair[0] in left_out]
+            labels = place["point"] | {key: spelled.get((key, label), label) for key, label in defaults}
             member = Member(Point(labels, labels), place["number"])
             runs._members.append((member, Result(History._load(path, record))))
         if not runs._members and not runs._unfinished:

@@ -1,6 +1,5 @@
 """``tp.sweep``: one run for each point of a grid."""
 
-import collections
 import contextlib
 import inspect
 import os
@@ -113,15 +112,17 @@ def sweep(
 def _give_folders(members: list[Member], root: RunDir, defaults: dict[str, Any]) -> None:
     """A member without a folder of its own takes over one whose point differs only in keys at their defaults."""
 
-    def call(*labels: dict[str, Any]) -> str:
-        return Point({}, dict(collections.ChainMap(*labels))).folder_name
+    def call(labels: dict[str, Any], defaults: dict[str, Any]) -> str:
+        given = {key: label for key, label in labels.items() if key not in defaults or label != defaults[key]}
+        return Point({}, defaults | given).folder_name
 
     where, own = url_of(root) or root.path.absolute(), {member.point.folder_name for member in members}
     places = {record["sweep"]["name"]: record["sweep"] for _, record in manifest.runs_in(where) if "sweep" in record}
     free = {call(each["point"], each.get("defaults", {})): name for name, each in places.items() if name not in own}
     options = {key: getattr(root, key) for key in inspect.signature(RunDir).parameters if key != "path"}
     options["resume"] = True
-    for member in members:
+    # To some functions 1 and 1.0 differ. In a grid that has both, the one that is spelled as the default goes first.
+    for member in sorted(members, key=lambda each: Point({}, defaults | each.point.labels).folder_name not in free):
         place = places.get(member.point.folder_name)
         if place is not None and not root.allow_changes:
             _check_defaults(member.point, place.get("defaults", {}), defaults)
