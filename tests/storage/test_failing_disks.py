@@ -1,12 +1,15 @@
 """A disk that is full or read-only for a while, and ``run()`` again."""
 
+import contextlib
 import errno
 import resource
 from pathlib import Path
 
 import pytest
+import torch
 
 import torchpipe as tp
+from tests.helpers import assert_same_weights, plain_net
 from tests.loggers.test_loggers import scalars
 from tests.runs import at_step
 from tests.storage.on_disk import loop_at, names
@@ -29,6 +32,27 @@ def test_the_logs_are_whole_after_a_full_disk(room, tmp_path, capsys):
     history = loop.run()
     assert dict(tp.History.load(tmp_path)) == dict(history) and not capsys.readouterr().err
     assert scalars(tmp_path, "train/loss") == list(zip([5, 10, 15], history["train/loss"]))
+
+
+@contextlib.contextmanager
+def files_up_to(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_disk_that_is_full_at_the_start_is_named_and_costs_no_file(tmp_path):
+    net = plain_net()
+    net.register_buffer("large", torch.zeros(100_000))
+    expected = {key: value.clone() for key, value in net.state_dict().items()}
+    loop = loop_at(tmp_path, net=net, resume=False)
+    with files_up_to(200_000), pytest.raises(OSError, match="File too large"):
+        loop.run()
+    loop.run()
+    assert_same_weights(torch.load(tmp_path / "initial_weights.pt", weights_only=True)["train/module"], expected)
 
 
 def read_only(*_):

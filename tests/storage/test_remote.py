@@ -20,6 +20,7 @@ from tests.helpers import assert_same_weights, batches, noisy_net, plain_net
 from tests.processes import Script
 from tests.state import scenario
 from tests.storage.on_disk import Died, contents, dies_in, loop_at, names, scores, wait_for_uploads
+from tests.storage.test_failing_disks import files_up_to
 from torchpipe.storage import uploads
 
 
@@ -273,10 +274,15 @@ def test_ranks_with_a_sharded_model_resume_from_a_store(store, tmp_path):
         from torch.distributed.fsdp import fully_shard
 
         net = fully_shard(plain_net(), mesh=init_device_mesh("cpu", (2,)))
-        loop_at(where, net=net, epochs=epochs, keep=1).run()
+        (loop := loop_at(where, net=net, epochs=epochs, keep=1)).run()
+        return loop
 
     def both():
-        launch(tmp_path / "local", 3)
+        loop = launch(tmp_path / "local", 2)
+        with files_up_to(5000), pytest.raises(tp.CheckpointError, match="could not be written.*disk space"):
+            loop.run(3)
+        assert names(tmp_path / "local", "checkpoints/*") == ["000002-step-6.pt", "000002-step-6.shards"]
+        loop.run(3)
         launch(store.url, 2)
         store.use_machine("second")
         launch(store.url, 3)

@@ -163,7 +163,9 @@ class OnDisk:
                 for node in self._saves():
                     node.check_files()
 
+        folder.claimed = not is_new  # after a full disk, the next run() has to describe a new run again
         ranks.on_main(describe)
+        folder.claimed = True
 
     def _note_frozen(self, folder: RunFolder) -> None:
         if folder.settings.save_frozen and ranks.rank() == 0:

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from torchpipe.utils.errors import PipelineError, warn
+from torchpipe.utils.errors import PipelineError, WriteFailed, warn
 
 PathLike = str | os.PathLike[str]
 FileVersion = tuple[int, ...]
@@ -48,9 +48,21 @@ def atomic(path: PathLike) -> Iterator[Path]:
         for written in [*(temporary.rglob("*") if temporary.is_dir() else ()), temporary]:
             sync(written)
         os.replace(temporary, target)
+    except RuntimeError:
+        if temporary.is_file():  # torch.save hides why a write has failed, and one more write tells
+            with temporary.open("ab") as file:
+                file.write(bytes(_BLOCK_BYTES))
+        raise
     finally:
         remove(temporary)
     sync(target.parent)
+
+
+def write_failed(checkpoint: Path, cause: object) -> WriteFailed:
+    return WriteFailed(
+        f"The checkpoint {checkpoint} could not be written: {cause}. Earlier checkpoints are intact.",
+        "If disk space is short, free some. Then call run() again or restart with resume=True.",
+    )
 
 
 def write_bytes(path: Path, content: bytes) -> None:

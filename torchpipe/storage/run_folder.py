@@ -23,7 +23,16 @@ from torchpipe.storage.checkpoint_files import (
     checkpoint_names,
     list_checkpoints,
 )
-from torchpipe.storage.files import PathLike, is_partial, names_in, partial_beside, remove, set_aside, write_bytes
+from torchpipe.storage.files import (
+    PathLike,
+    is_partial,
+    names_in,
+    partial_beside,
+    remove,
+    set_aside,
+    write_bytes,
+    write_failed,
+)
 from torchpipe.storage.folder_mirror import RunFolderMirror
 from torchpipe.storage.layout import CHECKPOINTS, MANIFEST, METRICS, RUN_ID
 from torchpipe.storage.lock import locked
@@ -260,14 +269,12 @@ class RunFolder:
         self._sizes_before_end = sizes and without_host_names(sizes)
         if checkpoint is not None:
             self._run_files.run_id = checkpoint.state.get("mark")
-        self.claimed = True
 
     def save(self, state: State) -> None:
         """Write a checkpoint, and only then prune old ones. The caller has flushed the loggers."""
         self._wait_for_pruning()  # the disk space may be needed
         path = self.checkpoints / f"{self._serial + 1:06d}-step-{state['position']['step']}.pt"
         if "shards" in state:
-            ranks.on_main(lambda: remove(shards.folder_of(path)))  # a killed run may have left some
             state["shard_files"] = shards.write(path, state.pop("shards"))
         try:
             ranks.on_main(lambda: self._write(state, path))
@@ -300,10 +307,7 @@ class RunFolder:
             own = {key: value for key, value in own.items() if value is not None}
             checkpoint_files.write(self._to_disk(self.frozen, state) | own, path)
         except (OSError, RuntimeError) as error:
-            raise WriteFailed(
-                f"The checkpoint {path} could not be written: {error}. Earlier checkpoints are intact. If disk space "
-                "is short, free some. Then call run() again or restart with resume=True."
-            ) from error
+            raise write_failed(path, error) from error
         try:
             self._prune()
         except OSError as error:

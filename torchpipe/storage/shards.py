@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchpipe.distributed import ranks
-from torchpipe.storage.files import crc32, names_in
+from torchpipe.storage.files import crc32, names_in, remove, write_failed
 from torchpipe.utils.errors import CheckpointError
 from torchpipe.utils.state_dicts import TAG, is_sharded
 from torchpipe.utils.torch_private import DCP_METADATA_GLOBALS
@@ -35,7 +35,12 @@ def write(checkpoint: Path, tensors: dict[str, Tensor]) -> dict[str, int]:
     import torch.distributed.checkpoint as dcp
 
     folder = folder_of(checkpoint)
-    dcp.save(tensors, checkpoint_id=folder, process_group=ranks.connect())  # type: ignore[attr-defined]
+    ranks.on_main(lambda: remove(folder))  # a killed run may have left some
+    try:
+        dcp.save(tensors, checkpoint_id=folder, process_group=ranks.connect())  # type: ignore[attr-defined]
+    except dcp.CheckpointException as error:  # type: ignore[attr-defined]
+        ranks.on_main(lambda: remove(folder))
+        raise write_failed(checkpoint, next(iter(error.failures.values()))[0]) from error
     seen = ranks.gather([name for name in names_in(folder) if name.endswith(".distcp")])
     if not set().union(*seen) <= set(seen[0]):
         raise CheckpointError(
