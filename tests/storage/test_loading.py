@@ -153,3 +153,17 @@ def test_a_loop_with_nothing_to_load_says_so(tmp_path):
     with pytest.raises(tp.CheckpointError, match="holds no checkpoint"):
         loop_at(tmp_path / "run").load_checkpoint()
     assert names(tmp_path) == []
+
+
+def test_an_optimizer_that_is_loaded_alone_keeps_its_own_functions(tmp_path):
+    def built():
+        net = plain_net()
+        return net, torch.optim.SGD([{"params": net.parameters(), "shape": torch.tanh}], 0.1)
+
+    net, optimizer = built()
+    tp.fit(
+        net, batches(), optimizer=optimizer, criterion=nn.CrossEntropyLoss(), run_dir=tmp_path, progress=False, epochs=1
+    )
+    net, optimizer = built()
+    tp.load_checkpoint(tmp_path, net, optimizer=optimizer)
+    assert optimizer.param_groups[0]["shape"] is torch.tanh

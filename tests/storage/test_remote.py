@@ -279,7 +279,7 @@ def test_ranks_with_a_sharded_model_resume_from_a_store(store, tmp_path):
 
     def both():
         loop = launch(tmp_path / "local", 2)
-        with files_up_to(5000), pytest.raises(tp.CheckpointError, match="could not be written.*disk space"):
+        with files_up_to(5000), pytest.raises(tp.CheckpointError, match=r"could not be written.*disk space"):
             loop.run(3)
         assert names(tmp_path / "local", "checkpoints/*") == ["000002-step-6.pt", "000002-step-6.shards"]
         loop.run(3)

@@ -66,6 +66,13 @@ def test_dask_gives_a_killed_workers_member_to_another(sweep, starter, tmp_path)
     options = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with dask.config.set(settings), distributed.LocalCluster(**options) as cluster, cluster.get_client() as client:
         runs = sweep({"lr": [0.1], "fold": range(2)}, executor=client.get_executor())
+        # Once Dask has given a member up, the same call still resumes it.
+        (tmp_path / "killed").unlink()
+        cluster.scheduler.allowed_failures = 0
+        with pytest.raises(ExceptionGroup) as caught:
+            sweep({"lr": [0.2], "fold": [1]}, executor=client.get_executor())
+        assert caught.group_contains(distributed.KilledWorker)
+        assert_each_equals_its_run_alone(sweep({"lr": [0.2], "fold": [1]}, executor=client.get_executor()))
     assert_resumed_exactly(runs, tmp_path)
 
 

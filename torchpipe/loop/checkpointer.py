@@ -9,11 +9,10 @@ from typing import Any, Protocol
 from torchpipe.distributed import ranks
 from torchpipe.state.snapshot import Snapshot
 from torchpipe.storage.frozen import FrozenWeights
-from torchpipe.utils.modules import overlap, tie
 
 
 class CheckpointTarget(Protocol):
-    """Where checkpoints go: a RunFolder, or memory for ``tp.testing``."""
+    """Where checkpoints go: a run folder's CheckpointWriter, or memory for ``tp.testing``."""
 
     def save(self, state: dict[str, Any]) -> None: ...
 
@@ -85,15 +84,6 @@ class Checkpointer:
 
 
 def prepare_for_disk(snapshot: Snapshot, frozen: FrozenWeights, state: dict[str, Any]) -> dict[str, Any]:
-    """``state`` with tied weights stored once, and with placeholders for the frozen weights that are left out."""
-    modules = snapshot.objects.modules()
-    objects = dict(state["objects"])
-    for name, module in modules.items():
-        objects[name] = {**objects[name], "weights": tie(objects[name]["weights"], module)}
-    # The modules that each optimizer trains. `load_checkpoint` needs this to tell optimizers of equal shapes apart.
-    trains = {
-        name: [other for other, module in modules.items() if overlap(tracked.value, module)]
-        for name, tracked in snapshot.objects.named.items()
-        if "shapes" in objects[name]
-    }
-    return frozen.leave_out({**state, "objects": objects, "trains": trains}, modules)
+    """``state`` with placeholders for the frozen weights that are left out."""
+    leaves_out = frozen.uses_files or not snapshot.run.files.saves_frozen
+    return frozen.leave_out(state, snapshot.objects.modules()) if leaves_out else state

@@ -56,7 +56,7 @@ class Epoch(Operation):
     ``restore=`` has put evaluated weights back.
 
     **Evaluation** also covers the modules that its operators hold. No two evaluations draw the same random numbers, and
-    each leaves alone the global generators and those that its Loop's training holds. Once the Loop has trained, the
+    each leaves alone the global generators and those in the models that its Loop trains. Once the Loop has trained, the
     observers of quantization-aware training pause in it, so an evaluation calibrates them only before that.
 
     **Item counts.** ``size`` comes first, then ``context().set_num_items``, then the loss's autograd graph, then the

@@ -15,7 +15,6 @@ from torchpipe.loggers.plain import as_logger
 from torchpipe.loop.exit_status import keeping_exit_status
 from torchpipe.loop.on_disk import OnDisk
 from torchpipe.loop.runner import Runner
-from torchpipe.loop.settings import RecordedSettings
 from torchpipe.report.history import History
 from torchpipe.report.outputs import GuardedLogger, display_for
 from torchpipe.storage import layout, manifest
@@ -99,8 +98,7 @@ class Loop:
         self._runner = Runner(self._stages)
         self._runner.data_parallel = data_parallel
         self._runner.snapshot.hparams = self.hparams
-        self._settings = RecordedSettings()
-        self._disk = OnDisk(self._runner, self._settings)
+        self._disk = OnDisk(self._runner)
         self.history = self._runner.recorder.history
         self.history.hparams = self.hparams
         self._has_trained = False
@@ -116,8 +114,9 @@ class Loop:
 
         ``more=n`` runs n more epochs, whatever was planned.
 
-        Ctrl-C finishes the batch, checkpoints, and raises KeyboardInterrupt. A second Ctrl-C aborts at once.
-        SIGTERM does the same and exits with 143. So does SIGUSR1 unless you handle it, with 138 on Linux.
+        Ctrl-C finishes the batch, checkpoints, and raises KeyboardInterrupt, which a shell reports as 130. A second
+        Ctrl-C aborts at once. SIGTERM does the same and exits with 143. So does SIGUSR1 unless you handle it, with 138
+        on Linux.
 
         A signal waits three seconds for a batch or a cache, and then checkpoints without it. Earlier handlers are
         called after the checkpoint. Outside the main thread, signals are left alone. Continuing first undoes
@@ -148,14 +147,14 @@ class Loop:
             self._plan(runner.run.epoch + more, None)
         else:
             raise PipelineError("run takes more= or a total, not both.", "For two further epochs, write run(more=2).")
-        self.run_dir = _as_run_dir(self.run_dir)
+        self.run_dir, runner.snapshot.hparams = _as_run_dir(self.run_dir), self.hparams
         self.history._note_folder(self.run_dir)
         if not runner.run.step and not runner.run.evaluated:
-            self._settings.note_start()
+            self._disk.note_start()
         runner.outputs.is_interrupted = False
         try:
             with keeping_exit_status(), runner.boundary.signals.deferred(), contextlib.ExitStack() as stack:
-                folder = stack.enter_context(self._disk.opened(self.run_dir, self.__str__, self.hparams))
+                folder = stack.enter_context(self._disk.opened(self.run_dir, self.__str__))
                 if more is not None:
                     self._plan(runner.run.epoch + more, None)  # a checkpoint may have said how many are done
                 self._go(stack, folder)

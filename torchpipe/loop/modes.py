@@ -27,7 +27,7 @@ class Mode:
 
     Attributes:
         rng_states: The RNG state of an evaluation pass that was interrupted.
-        generators: The generators that training holds, in its models or its operators.
+        generators: The generators that the trained models hold.
     """
 
     def __init__(self, plan: Plan, draws_freely: bool) -> None:

@@ -1,16 +1,21 @@
 """Connecting a Loop to its run folder: resuming or branching, describing the run, and waiting for uploads."""
 
+import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from torchpipe.distributed import ranks
 from torchpipe.loop.checkpointer import prepare_for_disk
 from torchpipe.loop.runner import Runner
-from torchpipe.loop.settings import RecordedSettings
 from torchpipe.ops.save import SaveNode, saves_among
+from torchpipe.optim.schedule import schedules_among
+from torchpipe.state.entries import full_name, numbered
 from torchpipe.storage import frozen, manifest, reading
 from torchpipe.storage.checkpoint_files import LoadedCheckpoint, State, list_checkpoints
 from torchpipe.storage.layout import CHECKPOINTS
@@ -31,19 +36,49 @@ class _Preloaded(NamedTuple):
 
 
 class OnDisk:
-    """Opens the run folder of one Loop, and resumes from it. All ranks call each public method."""
+    """Opens the run folder of one Loop, and resumes from it. All ranks call each method that touches the folder.
 
-    def __init__(self, runner: Runner, recorded: RecordedSettings) -> None:
-        self._recorded = recorded
+    Make it when the Loop is built: the seed at that time is the one that made the model.
+
+    Attributes:
+        sweep: The run's place in a sweep, or None.
+    """
+
+    def __init__(self, runner: Runner) -> None:
+        self.sweep: dict[str, Any] | None = None
         self._runner = runner
         self._run_files = runner.run.files
         self._folder: RunFolder | None = None
         self._preloaded: _Preloaded | None = None
+        self._seed = torch.initial_seed()
+        self.note_start()
+
+    def note_start(self) -> None:
+        """Record the state of torch's generator. It also tells of numbers that were drawn after the seed was set."""
+        self._random_state = f"{zlib.crc32(torch.get_rng_state().numpy().data):08x}"
+
+    def entries(self, runner: Runner, run_dir: RunDir | None) -> dict[str, Any]:
+        """What ``run.json`` and ``tp.diff`` know of the script. ``runner`` is prepared, and may be a dry run's."""
+        snapshot = runner.snapshot
+        settings = {name: part for name, part in snapshot.describe().items() if name != "hparams"}
+        counts: collections.Counter[str] = collections.Counter()
+        for node in schedules_among(snapshot.nodes):
+            if node.settings is not None:  # those of a `rate` function, or of the scheduler that a factory has made
+                counts[name := full_name(node, "schedule")] += 1
+                settings[numbered(name, counts[name])] = node.settings.describe()
+        return {
+            "hparams": dict(self._runner.snapshot.hparams),
+            "start_from": None if run_dir is None or run_dir.start_from is None else str(run_dir.start_from),
+            "seed": self._seed,
+            "random_state": self._random_state,
+            "limits": {"epochs": runner.run.epoch_limit, "updates": runner.run.update_limit},
+            **({} if self.sweep is None else {"sweep": self.sweep}),
+            "data": {name: dict(description.checksums) for name, description in snapshot.data.items()},
+            "settings": settings,
+        }
 
     @contextlib.contextmanager
-    def opened(
-        self, run_dir: RunDir | None, pipeline: Callable[[], str], hparams: Mapping[str, Any]
-    ) -> Iterator[RunFolder | None]:
+    def opened(self, run_dir: RunDir | None, pipeline: Callable[[], str]) -> Iterator[RunFolder | None]:
         """Lock the run folder during the block, and wait for the uploads at its end. The first call also resumes."""
         folder = self._use(run_dir)
         with contextlib.ExitStack() as stack:
@@ -51,7 +86,7 @@ class OnDisk:
                 stack.enter_context(folder.locked())
             stack.enter_context(self._run_files.uploads.in_background())
             if folder is not None:
-                self._open(folder, stack, pipeline, hparams)
+                self._open(folder, stack, pipeline)
             if any(node.url for node in self._saves()):
                 ranks.on_main(self._open_saves)
             try:
@@ -117,12 +152,10 @@ class OnDisk:
         run_files.folder = self._folder.path
         run_files.is_mirrored = self._folder.mirror is not None
         run_files.saves_frozen = run_dir.save_frozen
-        runner.checkpointer.use(self._folder, run_dir.every)
+        runner.checkpointer.use(self._folder.checkpoints, run_dir.every)
         return self._folder
 
-    def _open(
-        self, folder: RunFolder, stack: contextlib.ExitStack, pipeline: Callable[[], str], hparams: Mapping[str, Any]
-    ) -> None:
+    def _open(self, folder: RunFolder, stack: contextlib.ExitStack, pipeline: Callable[[], str]) -> None:
         """Resume, branch or start from scratch, and write the files that describe the run."""
         settings = folder.settings
         line = "running"
@@ -147,10 +180,8 @@ class OnDisk:
             for text in (line, *(f"changed: {change}" for change in changes)):
                 folder.logs.note(text)
             modules = self._runner.snapshot.objects.modules()
-            entries = self._recorded.entries(self._runner)
-            description = manifest.RunDescription(
-                pipeline(), modules, hparams, settings.source, settings.start_from, entries
-            )
+            entries = self.entries(self._runner, settings)
+            description = manifest.RunDescription(pipeline(), modules, settings.source, entries)
             if is_new:
                 weights = {name: plain_weights(module) for name, module in modules.items()}
                 manifest.describe_new_run(folder.path, description, folder.frozen.select(weights, modules))
@@ -158,7 +189,7 @@ class OnDisk:
                 manifest.repair(folder.path, description)
                 manifest.update(folder.path, **{key: entries[key] for key in ("limits", "sweep") if key in entries})
             if changes:
-                manifest.add_changes(folder.path, self._runner.run.step, changes, description)
+                manifest.add_changes(folder.path, self._runner.run.step, changes, entries)
             if is_first and not is_new:
                 for node in self._saves():
                     node.check_files()

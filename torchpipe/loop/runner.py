@@ -32,7 +32,6 @@ from torchpipe.optim.learning_rates import LearningRates
 from torchpipe.report.history import Recorder
 from torchpipe.report.outputs import Outputs
 from torchpipe.state import search
-from torchpipe.state.entries import nodes_of
 from torchpipe.state.loading import CheckpointLoader
 from torchpipe.state.snapshot import Snapshot
 from torchpipe.storage.run_files import RunFiles
@@ -151,7 +150,7 @@ class Runner:
         self._find_objects()
         if self._is_resumable:
             self.snapshot.note_script()
-        generators = self._generators_of_training()
+        generators = self._generators_of_models()
         for epoch in self.epochs.values():
             epoch.mode.generators = generators
             epoch.wrappers.append(functools.partial(self.recovery.wrap, epoch))
@@ -159,11 +158,12 @@ class Runner:
             node.wrappers.append(functools.partial(self.replay_log.wrap, node))
         self._is_started = True
 
-    def _generators_of_training(self) -> list[Any]:
+    def _generators_of_models(self) -> list[Any]:
         if not any(rng_state.is_generator(each.value) for each in self.snapshot.objects.named.values()):
             return []
-        nodes = [node for stage, epoch in self.epochs.items() if epoch.op.train for node in nodes_of(stage)]
-        return [each for *_, each in search.walk(nodes) if rng_state.is_generator(each)]
+        training = [epoch for epoch in self.epochs.values() if epoch.op.train]
+        found = search.walk(training, roots=lambda epoch: [("", epoch.op.module)])
+        return [each for *_, each in found if rng_state.is_generator(each)]
 
     def _find_objects(self) -> None:
         of_epochs = (root for epoch in self.epochs.values() for root in named_roots(epoch.plan.scope.module).values())

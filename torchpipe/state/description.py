@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from torchpipe.core.held_objects import objects_of
@@ -245,7 +245,7 @@ def _reader_of_criterion(criterion: Any) -> Reader:
     """A function that reads a criterion's arguments, and the variables and attributes that its result comes from."""
     function = criterion.func if isinstance(criterion, functools.partial) else criterion
     owner = getattr(function, "__self__", function)
-    method = function
+    method: Any = function
     if not inspect.isroutine(function):
         method = getattr(function, "forward" if isinstance(function, nn.Module) else "__call__", None)
     given = {"args": criterion.args} if criterion is not function else {}
@@ -269,7 +269,7 @@ def _tensor_as_text(value: Any, largest: float = _LARGEST_SETTING) -> str | None
     """The checksum of a tensor or an array that is no parameter."""
     if type(value) is np.ndarray and value.dtype.kind in "bif" and value.size <= largest:
         value = torch.from_numpy(value.astype(float))
-    is_setting = is_plain(value) and not value.requires_grad and value.numel() <= largest
+    is_setting = isinstance(value, Tensor) and is_plain(value) and not value.requires_grad and value.numel() <= largest
     return f"a tensor with the checksum {checksum(value)[:8]}" if is_setting else None
 
 
@@ -293,7 +293,7 @@ def _of_layer(layer: nn.Module, with_mode: bool) -> Iterator[tuple[str, Any]]:
     for name in arguments:
         if callable(value := public.get(name)):
             yield name, _name_of(value)
-        elif isinstance(value, torch.Tensor) and (text := _tensor_as_text(value)):
+        elif isinstance(value, Tensor) and (text := _tensor_as_text(value)):
             yield name, text
         elif name in own_buffers(layer):  # such as class weights, which loading would overwrite
             yield name, _tensor_as_text(own_buffers(layer)[name], largest=math.inf)

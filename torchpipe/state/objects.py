@@ -16,7 +16,7 @@ from torchpipe.state.tracked import WEIGHTS_ONLY, Saved, Tracked
 from torchpipe.state.tracked_modules import ParameterNames, TrackedModule
 from torchpipe.state.tracked_optimizers import TrackedOptimizer, TrackedScheduler
 from torchpipe.utils.errors import CheckpointError
-from torchpipe.utils.modules import parameters_of, unwrap
+from torchpipe.utils.modules import overlap, parameters_of, unwrap
 from torchpipe.utils.nested import tensors
 from torchpipe.utils.state_dicts import is_optimizer, is_scheduler, is_sharded, objects_in
 
@@ -107,6 +107,11 @@ class Objects:
 
     def modules(self) -> dict[str, nn.Module]:
         return {each.name: each.value for each in self.of_kind(TrackedModule) if not each.is_left_out}
+
+    def trained_modules(self) -> dict[str, list[str]]:
+        """By optimizer. ``load_checkpoint`` needs this to tell optimizers of equal shapes apart."""
+        modules, optimizers = self.modules().items(), self.of_kind(TrackedOptimizer)
+        return {each.name: [name for name, module in modules if overlap(each.value, module)] for each in optimizers}
 
     def _held(self, kind: type[T]) -> list[Any]:
         """The objects that operators hold directly. All ranks have these."""

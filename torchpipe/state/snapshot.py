@@ -19,6 +19,7 @@ from torchpipe.state.tracked import Tracked
 from torchpipe.state.variables import Variables
 from torchpipe.utils import rng_state
 from torchpipe.utils.errors import CheckpointError
+from torchpipe.utils.modules import tie
 from torchpipe.utils.state_dicts import TAG, HasState, encode, is_sharded, storable_part
 from torchpipe.utils.version import __version__
 
@@ -128,6 +129,8 @@ class Snapshot:
         names, parameters = self.objects.parameter_names(), self.objects.parameters()
         operators = self._operator_states(encoder, {parameter: number for number, parameter in enumerate(parameters)})
         objects = {name: _object_state(each, encoder) for name, each in tracked.items()}
+        for name, module in self.objects.modules().items():
+            objects[name]["weights"] = tie(objects[name]["weights"], module)
         of_this_rank = {
             "generators": rng_state.get_state(),
             "operators": operators,
@@ -143,6 +146,7 @@ class Snapshot:
             "position": {name: getattr(run, name) for name in (*POSITION, "seconds", "first_dropped")}
             | {"updates": run.attempts},
             "objects": objects,
+            "trains": self.objects.trained_modules(),
             "chain": [(entry.name, entry.log) for entry in self.entries],
             "ranks": group.gather(of_this_rank),
             "round": encoder.encode(storable_part(run.metrics_buffer.epoch_values), "the epoch's summaries"),

@@ -1,4 +1,4 @@
-"""Checkpoint files: their names, and writing and reading them with a checksum."""
+"""Checkpoint files: their names, writing and pruning them, and reading them with a checksum check."""
 
 import contextlib
 import os
@@ -14,10 +14,24 @@ from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
+from torchpipe.distributed import ranks
 from torchpipe.state.snapshot import check_format
-from torchpipe.storage import shards
-from torchpipe.storage.files import PathLike, atomic, crc32, is_transient, names_in
-from torchpipe.utils.errors import CheckpointError, warn
+from torchpipe.storage import layout, shards
+from torchpipe.storage.files import (
+    PathLike,
+    atomic,
+    crc32,
+    is_transient,
+    names_in,
+    partial_beside,
+    remove,
+    sync,
+    write_failed,
+)
+from torchpipe.storage.log_files import Logs
+from torchpipe.storage.run_files import RunFiles
+from torchpipe.upgrade.run_folders import HOST_NAME
+from torchpipe.utils.errors import CheckpointError, WriteFailed, warn
 
 State = dict[str, Any]
 
@@ -46,6 +60,100 @@ class LoadedCheckpoint(NamedTuple):
     state: State
     damaged: list[Path]
     frozen_error: str | None = None
+
+
+class CheckpointWriter:
+    """Writes numbered checkpoints into a run folder, and prunes old ones. All ranks call each method.
+
+    Args:
+        logs: The logs of the run folder.
+        run_files: The state shared with the run's Saves.
+        to_disk: Turns a state into what is written. It is called on rank 0.
+        upload: Queues an upload.
+
+    Attributes:
+        keep: How many checkpoints to keep.
+        serial: The serial number of the newest checkpoint.
+        sizes_before_end: The sizes that the logs had before AtEnd ran, or None.
+    """
+
+    def __init__(
+        self,
+        logs: Logs,
+        run_files: RunFiles,
+        to_disk: Callable[[State], State],
+        upload: Callable[[], None] | None,
+    ) -> None:
+        self.path = logs.folder / layout.CHECKPOINTS
+        self.keep = 1
+        self.serial = 0
+        self.sizes_before_end: dict[str, int] | None = None
+        self._logs = logs
+        self._run_files = run_files
+        self._to_disk = to_disk
+        self._upload = upload
+        self._pruning: threading.Thread | None = None
+
+    def save(self, state: State) -> None:
+        """Write a checkpoint, and only then prune old ones. The caller has flushed the loggers."""
+        self.wait_for_pruning()  # the disk space may be needed
+        path = self.path / f"{self.serial + 1:06d}-step-{state['position']['step']}.pt"
+        if "shards" in state:
+            state["shard_files"] = shards.write(path, state.pop("shards"))
+        try:
+            ranks.on_main(lambda: self._write(state, path))
+        except WriteFailed:
+            self.serial += ranks.on_main(lambda: os.path.exists(path))  # only the folder's sync has failed
+            raise
+        self.serial += 1
+        if self._upload is not None:
+            ranks.on_main(self._run_files.uploads.report)
+
+    def mark_logs(self) -> None:
+        """Record the sizes of the logs before AtEnd adds to them."""
+        if ranks.rank() == 0:
+            self.sizes_before_end = self._log_sizes()
+
+    def wait_for_pruning(self) -> None:
+        if self._pruning is not None:
+            self._pruning.join()
+
+    def _write(self, state: State, path: Path) -> None:
+        try:
+            self._logs.unwritten.flush()
+            for log in self._metric_logs():
+                sync(log)
+            run_id = self._run_files.run_id
+            extras = {"logs": self._log_sizes(), "logs before AtEnd": self.sizes_before_end, "mark": run_id}
+            write(self._to_disk(state) | {key: value for key, value in extras.items() if value is not None}, path)
+        except (OSError, RuntimeError) as error:
+            raise write_failed(path, error) from error
+        try:
+            self._prune()
+        except OSError as error:
+            warn(f"Old checkpoints could not be deleted, which is tried again after the next one: {error.strerror}.")
+        if self._upload is not None:
+            self._upload()
+
+    def _metric_logs(self) -> list[Path]:
+        return [self._logs.folder / name for name in names_in(self._logs.folder) if layout.METRIC_LOG.fullmatch(name)]
+
+    def _log_sizes(self) -> dict[str, int]:
+        """The size of each log, once all of it is written."""
+        waiting = self._logs.unwritten.waiting
+        return {HOST_NAME.sub("", p.name): p.stat().st_size + len(waiting.get(p, b"")) for p in self._metric_logs()}
+
+    def _prune(self) -> None:
+        """Rename old checkpoints now, and delete them in a thread: deleting takes a third as long as writing."""
+        if self._upload is None:  # a mirror keeps it until a checkpoint is uploaded
+            remove(self._logs.folder / layout.RUN_ID)
+        renamed = [path.rename(partial_beside(path)) for path in list_checkpoints(self.path)[: -self.keep]]
+        for name in checkpoint_names(names_in(self.path), ".shards"):
+            folder = self.path / name
+            if not any(folder.with_suffix(suffix).exists() for suffix in (".pt", DAMAGED_SUFFIX)):
+                renamed.append(folder.rename(partial_beside(folder)))
+        self._pruning = threading.Thread(target=lambda: list(map(remove, renamed)), name="torchpipe-prune")
+        self._pruning.start()
 
 
 def serial_of(name: str) -> int:

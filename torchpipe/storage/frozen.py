@@ -47,9 +47,13 @@ class FrozenWeights:
 
     A file is named by its content, and is never deleted, since a copy of a checkpoint may still refer to the file.
     Only values that the process started with go into a file, so a target network that changes adds no files.
+
+    Attributes:
+        uses_files: Whether any weights are in a separate file, or are large enough for one.
     """
 
     def __init__(self, folder: Path, run_files: RunFiles) -> None:
+        self.uses_files = False
         self._folder = folder
         self._run_files = run_files
         self._initial_ids: set[str] = set()
@@ -60,11 +64,13 @@ class FrozenWeights:
         """Record the present values of the frozen parameters as those that may go into a file."""
         frozen = [each for each in _parameters(modules) if not each.requires_grad and is_plain(each)]
         self._initial_ids = set(map(_tensor_id, frozen)) if _is_worth_a_file(frozen, modules) else set()
+        self.uses_files |= bool(self._initial_ids)
 
     def reuse_files(self, checkpoint: LoadedCheckpoint) -> None:
         """Keep referring to the files of the checkpoint that the run resumes from."""
         self._index = {} if checkpoint.frozen_error else dict(checkpoint.state.get(_INDEX, {}))
         self._versions = {file: file_version(self._folder / file) for file, _, _ in self._index.values()}
+        self.uses_files |= bool(self._index)
 
     def select(self, weights: Weights, modules: Modules) -> dict[str, dict[str, str]]:
         """The weights to leave out, by module and key, each with its id or checksum. Writes a file if one is due."""
@@ -105,8 +111,6 @@ class FrozenWeights:
     def leave_out(self, state: State, modules: Modules) -> State:
         """``state`` with placeholders for the selected weights, and for any copies of them."""
         in_files = self._run_files.saves_frozen
-        if in_files and not self._initial_ids and not self._index:
-            return state
         selected = self.select({name: state["objects"][name]["weights"] for name in modules}, modules)
         identify = _id_matcher(self._index) if in_files else self._run_files.frozen.identify
         used = {}

@@ -13,7 +13,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from torchpipe.storage.files import PathLike, Unwritten, atomic, encodable, from_csv_text, names_in, sync
+from torchpipe.storage.files import PathLike, Unwritten, atomic, encodable, from_csv_text, names_in
 from torchpipe.storage.layout import METRIC_LOG, METRICS, METRICS_COLUMNS, TEXT_LOG
 from torchpipe.storage.remote import join, read_bytes
 from torchpipe.upgrade.run_folders import HOST_NAME, without_host_names
@@ -55,16 +55,6 @@ class Logs:
 
     def _metric_logs(self) -> list[Path]:
         return [self.folder / name for name in names_in(self.folder) if METRIC_LOG.fullmatch(name)]
-
-    def sync(self) -> None:
-        self.unwritten.flush()
-        for path in self._metric_logs():
-            sync(path)
-
-    def sizes(self) -> dict[str, int]:
-        """The size of each metric log, once all of it is written."""
-        waiting = self.unwritten.waiting
-        return without_host_names({p.name: p.stat().st_size + len(waiting.get(p, b"")) for p in self._metric_logs()})
 
     def truncate(self, sizes: Mapping[str, int]) -> None:
         """Truncate the metric logs. A newer file is emptied, not deleted: a running TensorBoard would get stuck."""

@@ -40,13 +40,11 @@ _FALLBACK_NAME = "torchpipe-{}"  # used where a file of the user's has the usual
 
 
 class RunDescription(NamedTuple):
-    """What the files record about a run. ``entries`` go into the manifest: see ``loop/settings.py``."""
+    """What the files record about a run. ``entries`` go into the manifest: see ``loop/on_disk.py``."""
 
     pipeline: str
     modules: Mapping[str, nn.Module]
-    hparams: Mapping[str, Any]
     source: bool | Sequence[Path]
-    start_from: PathLike | None
     entries: Mapping[str, Any]
 
 
@@ -143,16 +141,16 @@ def descriptions(folder: Path) -> list[Path]:
     return [fallback if fallback.exists() else folder / name for name, fallback in zip(DESCRIPTIONS, fallbacks)]
 
 
-def add_changes(folder: Path, step: int, changes: list[str], run: RunDescription) -> None:
+def add_changes(folder: Path, step: int, changes: list[str], entries: Mapping[str, Any]) -> None:
     """Record how the script differs from the checkpoint that the run resumed from, and its present settings."""
     manifest = read(folder)
     assert manifest is not None
     git = source_code.git_state()
-    entry = {"step": step, "differences": changes, "command": sys.argv, "git": git, "hparams": dict(run.hparams)}
+    entry = {"step": step, "differences": changes, "command": sys.argv, "git": git, "hparams": entries["hparams"]}
     earlier = manifest.get("changes", [])
     # A process that died before its first checkpoint has recorded the same entry.
-    if earlier[-1:] != [_as_json(_redacted(entry))]:
-        present = {"data": run.entries["data"], "settings": redact_mapping(run.entries["settings"])}
+    if earlier[-1:] != [as_written(entry)]:
+        present = {"data": entries["data"], "settings": redact_mapping(entries["settings"])}
         _write(folder, {**manifest, **present, "changes": [*earlier, entry]})
 
 
@@ -174,16 +172,15 @@ def _write_descriptions(folder: Path, run: RunDescription, paths: Mapping[str, P
         target = folder / (SOURCE if is_ours else _FALLBACK_NAME.format(SOURCE))
         source_code.copy(target, None if isinstance(run.source, bool) else run.source)
     # The manifest goes before the files that it lists, so that the next process knows which files it may replace.
-    _write(folder, _new(run.hparams, run.start_from, run.entries, [path.name for path in paths.values()]))
+    _write(folder, new(run.entries) | {"files": [path.name for path in paths.values()]})
     if PIPELINE in paths:
         write_bytes(paths[PIPELINE], encodable(redact(run.pipeline)).encode() + b"\n")
     if PARAMETERS in paths:
         write_bytes(paths[PARAMETERS], _parameter_table(run.modules).encode())
 
 
-def _new(
-    hparams: Mapping[str, Any], start_from: PathLike | None, entries: Mapping[str, Any], files: list[str]
-) -> dict[str, Any]:
+def new(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """The manifest of a new run in this process."""
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -191,10 +188,7 @@ def _new(
         "git": source_code.git_state(),
         "processes": ranks.world_size(),
         "threads": torch.get_num_threads(),
-        "hparams": dict(hparams),
-        "start_from": None if start_from is None else str(start_from),
         "changes": [],
-        "files": files,
         "python": platform.python_version(),
         "platform": platform.platform(),
         "packages": {**_package_versions(), "torchpipe": __version__},
@@ -203,13 +197,12 @@ def _new(
     }
 
 
-def as_written(hparams: Mapping[str, Any], start_from: PathLike | None, entries: Mapping[str, Any]) -> dict[str, Any]:
-    """The manifest that a new run in this process would have."""
-    return dict(_as_json(_redacted(_new(hparams, start_from, entries, []))))
+def as_written(manifest: dict[str, Any]) -> dict[str, Any]:
+    return dict(_as_json(_redacted(manifest)))
 
 
 def _write(folder: Path, manifest: dict[str, Any]) -> None:
-    write_bytes(folder / MANIFEST, json.dumps(_as_json(_redacted(manifest)), indent=2).encode() + b"\n")
+    write_bytes(folder / MANIFEST, json.dumps(as_written(manifest), indent=2).encode() + b"\n")
 
 
 def _redacted(entry: Any) -> Any:

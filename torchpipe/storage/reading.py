@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from torchpipe.distributed import ranks
 from torchpipe.state.tracked_modules import weights_difference
+from torchpipe.state.tracked_optimizers import load_storable_state
 from torchpipe.storage import frozen, shards
 from torchpipe.storage.checkpoint_files import LoadedCheckpoint, list_checkpoints, read_newest
 from torchpipe.storage.files import PathLike
@@ -159,7 +160,7 @@ def _describe_optimizer(kind: str, shapes: list[list[Any]]) -> str:
 
 
 def _load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any], module: nn.Module) -> None:
-    optimizer.load_state_dict(saved["state"])
+    load_storable_state(optimizer, saved["state"])
     keep_state_dtypes(optimizer, saved["state"])
     shard_state_like_parameters(optimizer)
     in_module = set(module.parameters())

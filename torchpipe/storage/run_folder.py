@@ -1,11 +1,11 @@
 """RunDir, the public settings of a run folder, and RunFolder, which opens that folder for writing."""
 
 import contextlib
+import functools
 import itertools
 import os
 import re
 import secrets
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
@@ -15,24 +15,9 @@ from typing import Any, Self
 from torch import Tensor
 
 from torchpipe.distributed import ranks
-from torchpipe.storage import checkpoint_files, frozen, manifest, reading, shards
-from torchpipe.storage.checkpoint_files import (
-    DAMAGED_SUFFIX,
-    LoadedCheckpoint,
-    State,
-    checkpoint_names,
-    list_checkpoints,
-)
-from torchpipe.storage.files import (
-    PathLike,
-    is_partial,
-    names_in,
-    partial_beside,
-    remove,
-    set_aside,
-    write_bytes,
-    write_failed,
-)
+from torchpipe.storage import checkpoint_files, frozen, manifest, reading
+from torchpipe.storage.checkpoint_files import DAMAGED_SUFFIX, CheckpointWriter, LoadedCheckpoint, State
+from torchpipe.storage.files import PathLike, is_partial, names_in, remove, set_aside, write_bytes
 from torchpipe.storage.folder_mirror import RunFolderMirror
 from torchpipe.storage.layout import CHECKPOINTS, MANIFEST, METRICS, RUN_ID
 from torchpipe.storage.lock import locked
@@ -40,7 +25,7 @@ from torchpipe.storage.log_files import Logs
 from torchpipe.storage.remote import MaybeRemote, mirror_of, url_of
 from torchpipe.storage.run_files import RunFiles, new_id
 from torchpipe.upgrade.run_folders import RUN_DIR_DEFAULTS, without_host_names
-from torchpipe.utils.errors import CheckpointError, PipelineError, WriteFailed, warn, whole_number
+from torchpipe.utils.errors import CheckpointError, PipelineError, warn, whole_number
 from torchpipe.utils.redaction import redact
 
 _EVERY = timedelta(minutes=10)
@@ -72,6 +57,10 @@ class RunDir(MaybeRemote):
     that your functions name. A ``state_dict`` may hold tensors, NumPy values, numbers, strings, paths and the usual
     containers. A list that only collects values is no state, nor is an open file. A module that the run itself creates
     and keeps is refused. Tied weights are stored once.
+
+    **Settings.** A layer or a criterion counts by its constructor's arguments, and by the numbers that its code
+    computes a result from. So a logging interval or a timer's start is no setting, unless the code has no source file.
+    Nor is an argument that ``time.time``, ``monotonic`` or ``perf_counter`` gave after ``import torchpipe``.
 
     **A run that changes itself** resumes exactly after pruning with ``torch.nn.utils.prune``, adding or resizing
     buffers, growing its data in ``set_epoch``, or adding parameters that the script has built to an optimizer. So do
@@ -231,31 +220,29 @@ class RunFolder:
         self.settings = settings
         self.path = settings.path.absolute()
         self.logs = Logs(self.path)
-        self.checkpoints = self.path / CHECKPOINTS
-        self.frozen = frozen.FrozenWeights(self.checkpoints, run_files)
+        self.frozen = frozen.FrozenWeights(self.path / CHECKPOINTS, run_files)
         url = url_of(settings)
         self.mirror = None if url is None else RunFolderMirror(url, settings.keep, run_files.uploads)
+        upload = None if self.mirror is None else self.mirror.queue_push
+        self.checkpoints = CheckpointWriter(self.logs, run_files, functools.partial(to_disk, self.frozen), upload)
         self.claimed = False
         self.may_resume = settings.resume
         self._run_files = run_files
-        self._to_disk = to_disk
-        self._serial = 0  # of the newest checkpoint
-        self._sizes_before_end: dict[str, int] | None = None  # of the logs, once AtEnd has begun
-        self._pruning: threading.Thread | None = None
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Be the folder's only writer during the block. Raise if the folder holds a run that may not be resumed."""
+        self.checkpoints.keep = self.settings.keep
         with contextlib.ExitStack() as stack:
             ranks.on_main(lambda: self._lock(stack))
-            stack.callback(self._wait_for_pruning)
+            stack.callback(self.checkpoints.wait_for_pruning)
             yield
 
     def read_newest(self, parameters: list[Tensor]) -> LoadedCheckpoint | None:
         """Read the checkpoint to resume from, if there is any. Sharded tensors are sharded like ``parameters``."""
 
         def read() -> LoadedCheckpoint | None:
-            paths = list_checkpoints(self.checkpoints, self._remote_checkpoints())
+            paths = checkpoint_files.list_checkpoints(self.checkpoints.path, self._remote_checkpoints())
             download = None if self.mirror is None else self.mirror.download_checkpoint
             checkpoint = checkpoint_files.read_newest(paths, download)
             return checkpoint and frozen.restore_from_files(checkpoint)
@@ -264,71 +251,17 @@ class RunFolder:
 
     def claim(self, checkpoint: LoadedCheckpoint | None) -> None:
         """Take the folder over, and roll it back to the checkpoint that the Loop has loaded."""
-        self._serial = ranks.on_main(lambda: self._roll_back(checkpoint))
+        self.checkpoints.serial = ranks.on_main(lambda: self._roll_back(checkpoint))
         sizes = None if checkpoint is None else checkpoint.state.get("logs before AtEnd")
-        self._sizes_before_end = sizes and without_host_names(sizes)
+        self.checkpoints.sizes_before_end = sizes and without_host_names(sizes)
         if checkpoint is not None:
             self._run_files.run_id = checkpoint.state.get("mark")
 
-    def save(self, state: State) -> None:
-        """Write a checkpoint, and only then prune old ones. The caller has flushed the loggers."""
-        self._wait_for_pruning()  # the disk space may be needed
-        path = self.checkpoints / f"{self._serial + 1:06d}-step-{state['position']['step']}.pt"
-        if "shards" in state:
-            state["shard_files"] = shards.write(path, state.pop("shards"))
-        try:
-            ranks.on_main(lambda: self._write(state, path))
-        except WriteFailed:
-            self._serial += ranks.on_main(lambda: os.path.exists(path))  # only the folder's sync has failed
-            raise
-        self._serial += 1
-        if self.mirror is not None:
-            ranks.on_main(self._run_files.uploads.report)
-
-    def mark_logs(self) -> None:
-        """Record the sizes of the logs before AtEnd adds to them."""
-        if ranks.rank() == 0:
-            self._sizes_before_end = self.logs.sizes()
-
     def drop_at_end_logs(self) -> None:
         """Remove from the logs what AtEnd logged."""
-        if ranks.rank() == 0 and self._sizes_before_end is not None:
-            self.logs.truncate(self._sizes_before_end)
-        self._sizes_before_end = None
-
-    def _write(self, state: State, path: Path) -> None:
-        try:
-            self.logs.sync()
-            own = {
-                "logs": self.logs.sizes(),
-                "logs before AtEnd": self._sizes_before_end,
-                "mark": self._run_files.run_id,
-            }
-            own = {key: value for key, value in own.items() if value is not None}
-            checkpoint_files.write(self._to_disk(self.frozen, state) | own, path)
-        except (OSError, RuntimeError) as error:
-            raise write_failed(path, error) from error
-        try:
-            self._prune()
-        except OSError as error:
-            warn(f"Old checkpoints could not be deleted, which is tried again after the next one: {error.strerror}.")
-        if self.mirror is not None:
-            self.mirror.queue_push()
-
-    def _prune(self) -> None:
-        """Rename old checkpoints now, and delete them in a thread: deleting takes a third as long as writing."""
-        if self.mirror is None:  # a mirror keeps it until a checkpoint is uploaded
-            remove(self.path / RUN_ID)
-        renamed = [old.rename(partial_beside(old)) for old in list_checkpoints(self.checkpoints)[: -self.settings.keep]]
-        for folder in map(self.checkpoints.joinpath, checkpoint_names(names_in(self.checkpoints), ".shards")):
-            if not any(folder.with_suffix(suffix).exists() for suffix in (".pt", DAMAGED_SUFFIX)):
-                renamed.append(folder.rename(partial_beside(folder)))
-        self._pruning = threading.Thread(target=lambda: list(map(remove, renamed)), name="torchpipe-prune")
-        self._pruning.start()
-
-    def _wait_for_pruning(self) -> None:
-        if self._pruning is not None:
-            self._pruning.join()
+        if ranks.rank() == 0 and self.checkpoints.sizes_before_end is not None:
+            self.logs.truncate(self.checkpoints.sizes_before_end)
+        self.checkpoints.sizes_before_end = None
 
     def _lock(self, stack: contextlib.ExitStack) -> None:
         if self.path.is_file():
@@ -347,10 +280,10 @@ class RunFolder:
 
     def _refuse_existing_run(self) -> None:
         if self.mirror is None:
-            names = [*names_in(self.path), *names_in(self.checkpoints)]
+            names = [*names_in(self.path), *names_in(self.checkpoints.path)]
         else:
             names = [*self.mirror.all_names(), *self.mirror.remote_checkpoints()]
-        has_results = METRICS in names or checkpoint_names(names, ".pt")
+        has_results = METRICS in names or checkpoint_files.checkpoint_names(names, ".pt")
         if not self.may_resume and (has_results or (MANIFEST in names and not self._never_started())):
             raise CheckpointError(
                 f"{self.settings} already holds a run, and was left as it is. Resume it with "
@@ -364,7 +297,7 @@ class RunFolder:
 
     def _reopen(self) -> None:
         """Prepare for a further call of ``run()`` on the same Loop."""
-        if self._newest_serial() > self._serial or (self.mirror is not None and not self.mirror.is_writer()):
+        if self._newest_serial() > self.checkpoints.serial or (self.mirror is not None and not self.mirror.is_writer()):
             raise CheckpointError(
                 f"Another run has written to {self.settings} since this Loop last did. "
                 "Build a new Loop with resume=True to continue from there."
@@ -377,15 +310,16 @@ class RunFolder:
         return [] if self.mirror is None else self.mirror.remote_checkpoints()
 
     def _newest_serial(self) -> int:
-        names = checkpoint_names([*names_in(self.checkpoints), *self._remote_checkpoints()], ".pt", DAMAGED_SUFFIX)
-        return max(map(checkpoint_files.serial_of, names), default=0)
+        names = [*names_in(self.checkpoints.path), *self._remote_checkpoints()]
+        serials = map(checkpoint_files.serial_of, checkpoint_files.checkpoint_names(names, ".pt", DAMAGED_SUFFIX))
+        return max(serials, default=0)
 
     def _roll_back(self, checkpoint: LoadedCheckpoint | None) -> int:
         """Undo what was written after ``checkpoint``. Returns the newest serial number that is in use."""
         if self.mirror is not None:
             self.mirror.become_writer()
-        self.checkpoints.mkdir(exist_ok=True)
-        for folder in (self.path, self.checkpoints):
+        self.checkpoints.path.mkdir(exist_ok=True)
+        for folder in (self.path, self.checkpoints.path):
             for name in filter(is_partial, names_in(folder)):  # the temporary files of killed processes
                 remove(folder / name)
         if checkpoint is None:

@@ -109,7 +109,8 @@ class _Worker:
                     self.changed.notify_all()
                     return
                 jobs, is_final = sorted(self.jobs.items(), key=lambda item: item[1].is_last), self.is_finishing
-            if all([self._try(url, queued) for url, queued in jobs]):
+            are_done = [self._try(url, queued) for url, queued in jobs]
+            if all(are_done):
                 wait = FIRST_WAIT_SECONDS
             elif tries_left := tries_left - is_final:
                 self._pause(FIRST_WAIT_SECONDS if is_final else wait, is_final)

@@ -123,13 +123,11 @@ def _manifest_of(loop: Loop) -> dict[str, Any]:
     """What a run folder would record. Schedulers are made only as a run starts, so a new Loop starts a dry run."""
     runner = loop._runner
     if runner.run.step or runner.run.evaluated:
-        entries = loop._settings.entries(runner)
-    else:
-        dry_run = DryRun(loop.stages, Probe(), loop.epochs, loop.updates)
-        with dry_run.undone():
-            dry_run.prepare()
-            entries = loop._settings.entries(dry_run.runner)
-    return manifest.as_written(loop.hparams, loop.run_dir and loop.run_dir.start_from, entries)
+        return manifest.as_written(manifest.new(loop._disk.entries(runner, loop.run_dir)))
+    dry_run = DryRun(loop.stages, Probe(), loop.epochs, loop.updates)
+    with dry_run.undone():
+        dry_run.prepare()
+        return manifest.as_written(manifest.new(loop._disk.entries(dry_run.runner, loop.run_dir)))
 
 
 def _parts(record: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

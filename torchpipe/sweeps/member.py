@@ -124,7 +124,7 @@ class Member:
             loop.progress = False
             loop.hparams.update(flat_hparams(self.point.labels))
             place = {"point": self.point.labels, "name": self.name or self.point.folder_name, "number": self.number}
-            loop._settings.sweep = {**place, "defaults": default_labels(inspect.signature(build))}
+            loop._disk.sweep = {**place, "defaults": default_labels(inspect.signature(build))}
             for epoch in loop._runner.epochs.values():
                 for part in (each for outer in data_parts(epoch.op.data) for each in with_wrapped(outer)):
                     if isinstance(part, DataLoader):  # new workers draw a seed, and get a new copy of the dataset

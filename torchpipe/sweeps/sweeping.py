@@ -51,7 +51,8 @@ def sweep(
 
     If a worker dies, Dask resumes its member elsewhere. Under submitit that member fails, and in a process pool all
     unfinished ones do: call again, with a new pool. Members in one process take turns, since threads share the random
-    generators. A forked worker uses one torch thread. After ``torch.compile``, a pool needs the ``spawn`` context.
+    generators. So give a Dask worker one thread, or its deaths also count against the members that wait there. A forked
+    worker uses one torch thread. After ``torch.compile``, a pool needs the ``spawn`` context.
 
     Example::
 

@@ -2,6 +2,7 @@
 
 import multiprocessing.context
 import pickle
+import secrets
 import time
 import traceback
 from collections.abc import Callable, Generator
@@ -40,7 +41,8 @@ def in_workers(build: Build, members: list[Member], executor: Any, tick: Callabl
     try:
         for member, task in zip(members, tasks):
             try:
-                pending[member.number] = executor.submit(_work, pickled_build, task)
+                # Dask would answer the same arguments with what it remembers of an earlier sweep.
+                pending[member.number] = executor.submit(_work, pickled_build, task, secrets.token_hex(8))
             except Exception as error:  # a worker has died, or the queue is full
                 yield member, error
         while pending:
@@ -64,7 +66,7 @@ def _outcome(future: Any) -> Result | Exception:
     return outcome
 
 
-def _work(pickled_build: bytes, task: bytes) -> bytes:
+def _work(pickled_build: bytes, task: bytes, _unique: str) -> bytes:
     """Run one member. The answer is bytes too, since a process pool would keep a file open for each tensor."""
     if isinstance(multiprocessing.current_process(), getattr(multiprocessing.context, "ForkProcess", ())):
         torch.set_num_threads(1)  # the parent's OpenMP threads do not survive a fork, and waiting for them would hang

@@ -2,7 +2,6 @@
 
 Checkpoints hold:
 
-- the class name of each operator, in running order (``state/snapshot.py``);
 - the class name of each operator, in running order (``state/entries.py``);
 - the names of the attributes in which operators hold modules and optimizers, such as ``optimizer`` and ``restore``;
 - the keys that each ``state_dict`` spells out, those of the readers in ``data/`` among them;
