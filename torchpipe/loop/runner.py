@@ -130,7 +130,7 @@ class Runner:
     def _join_processes(self) -> None:
         mesh, modules = None, [each for plan in self.plans for each in plan.modules()]
         if ranks.world_size() > 1:
-            reached = [each for *_, each in search.walk(self.snapshot.nodes, search.roots_of, search.parts_with_state)]
+            reached = [each for *_, each in search.walk(self.snapshot.nodes)]
             replicas.check_no_pipeline(reached)
             modules += [each for each in reached if isinstance(each, nn.Module)]
             mesh = mesh_for(modules, self.data_parallel)
@@ -150,11 +150,20 @@ class Runner:
         self._find_objects()
         if self._is_resumable:
             self.snapshot.note_script()
+        generators = self._generators_of_models()
         for epoch in self.epochs.values():
+            epoch.mode.generators = generators
             epoch.wrappers.append(functools.partial(self.recovery.wrap, epoch))
         for node in (node for stage in self.stages for node in stage.nodes):
             node.wrappers.append(functools.partial(self.replay_log.wrap, node))
         self._is_started = True
+
+    def _generators_of_models(self) -> list[Any]:
+        if not any(rng_state.is_generator(each.value) for each in self.snapshot.objects.named.values()):
+            return []
+        training = [epoch for epoch in self.epochs.values() if epoch.op.train]
+        found = search.walk(training, roots=lambda epoch: [("", epoch.op.module)])
+        return [each for *_, each in found if rng_state.is_generator(each)]
 
     def _find_objects(self) -> None:
         of_epochs = (root for epoch in self.epochs.values() for root in named_roots(epoch.plan.scope.module).values())

@@ -17,7 +17,17 @@ import torch
 from torchpipe.distributed import ranks
 from torchpipe.state.snapshot import check_format
 from torchpipe.storage import layout, shards
-from torchpipe.storage.files import atomic, crc32, is_transient, names_in, partial_beside, remove, sync
+from torchpipe.storage.files import (
+    PathLike,
+    atomic,
+    crc32,
+    is_transient,
+    names_in,
+    partial_beside,
+    remove,
+    sync,
+    write_failed,
+)
 from torchpipe.storage.log_files import Logs
 from torchpipe.storage.run_files import RunFiles
 from torchpipe.upgrade.run_folders import HOST_NAME
@@ -89,7 +99,6 @@ class CheckpointWriter:
         self.wait_for_pruning()  # the disk space may be needed
         path = self.path / f"{self.serial + 1:06d}-step-{state['position']['step']}.pt"
         if "shards" in state:
-            ranks.on_main(lambda: remove(shards.folder_of(path)))  # a killed run may have left some
             state["shard_files"] = shards.write(path, state.pop("shards"))
         try:
             ranks.on_main(lambda: self._write(state, path))
@@ -118,10 +127,7 @@ class CheckpointWriter:
             extras = {"logs": self._log_sizes(), "logs before AtEnd": self.sizes_before_end, "mark": run_id}
             write(self._to_disk(state) | {key: value for key, value in extras.items() if value is not None}, path)
         except (OSError, RuntimeError) as error:
-            raise WriteFailed(
-                f"The checkpoint {path} could not be written: {error}. Earlier checkpoints are intact. If disk space "
-                "is short, free some. Then call run() again or restart with resume=True."
-            ) from error
+            raise write_failed(path, error) from error
         try:
             self._prune()
         except OSError as error:
@@ -217,8 +223,10 @@ def read(path: Path) -> State:
     return state
 
 
-def read_newest(paths: list[Path], download: Callable[[Path], None] | None = None) -> LoadedCheckpoint | None:
-    """Read the newest intact checkpoint of those that ``list_checkpoints`` gave. None if ``paths`` is empty."""
+def read_newest(
+    paths: list[Path], download: Callable[[Path], None] | None, file: PathLike | None = None
+) -> LoadedCheckpoint | None:
+    """Read the last intact checkpoint. None if ``paths`` is empty. ``file`` is the one that the user has named."""
     damaged: dict[Path, DamagedFile] = {}
     for path in reversed(paths):
         if download is not None:
@@ -226,6 +234,10 @@ def read_newest(paths: list[Path], download: Callable[[Path], None] | None = Non
         try:
             state = read(path)
         except DamagedFile as error:
+            if file is not None:
+                raise CheckpointError(
+                    f"{file} is damaged: {error}.", "Give the run folder to use an earlier one."
+                ) from error
             damaged[path] = error
             continue
         for skipped, reason in damaged.items():

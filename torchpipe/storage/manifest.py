@@ -21,7 +21,7 @@ from torchpipe.distributed import ranks
 from torchpipe.storage import source_code
 from torchpipe.storage.files import PathLike, atomic, csv_text, encodable, names_in, set_aside, write_bytes
 from torchpipe.storage.layout import INITIAL_WEIGHTS, MANIFEST, PARAMETERS, PIPELINE, SOURCE
-from torchpipe.storage.remote import RemoteFolder, connection_errors, join, read_bytes, url_of
+from torchpipe.storage.remote import files_in, join, read_bytes, url_of
 from torchpipe.upgrade.run_folders import DEFAULT_FILES
 from torchpipe.utils.errors import CheckpointError, warn
 from torchpipe.utils.modules import plain_name, plain_weights, tie
@@ -40,13 +40,11 @@ _FALLBACK_NAME = "torchpipe-{}"  # used where a file of the user's has the usual
 
 
 class RunDescription(NamedTuple):
-    """What the files record about a run. ``entries`` go into the manifest: see ``loop/settings.py``."""
+    """What the files record about a run. ``entries`` go into the manifest: see ``loop/on_disk.py``."""
 
     pipeline: str
     modules: Mapping[str, nn.Module]
-    hparams: Mapping[str, Any]
     source: bool | Sequence[Path]
-    start_from: PathLike | None
     entries: Mapping[str, Any]
 
 
@@ -76,7 +74,7 @@ def runs_in(folder: PathLike) -> Iterator[tuple[PathLike, dict[str, Any]]]:
     if (url := url_of(folder)) is None:
         names = [name for name in names_in(Path(folder).expanduser()) if Path(folder, name).expanduser().is_dir()]
     else:
-        names = list(dict.fromkeys(name.partition("/")[0] for name in _files_in(url) if "/" in name))
+        names = list(dict.fromkeys(name.partition("/")[0] for name in files_in(url) if "/" in name))
     for path in (join(folder, name) for name in names):
         if (manifest := read_latest(path)).get("format") == FORMAT:
             yield path, manifest
@@ -93,21 +91,13 @@ def read_texts(run_dir: PathLike, manifest: Mapping[str, Any]) -> dict[str, str]
     paths = {LOOP_TEXT: printed[0]} if printed else {}
     script = os.path.basename(next(iter(manifest.get("command", ())), ""))
     for folder in (SOURCE, _FALLBACK_NAME.format(SOURCE)):
-        if source_code.MARKER_FILE in (names := _files_in(join(run_dir, folder))):
+        if source_code.MARKER_FILE in (names := files_in(join(run_dir, folder))):
             paths |= {"the script" if name == script else name: f"{folder}/{name}" for name in names}
     texts = {}
     for name, path in paths.items():
         with contextlib.suppress(FileNotFoundError):
             texts[name] = read_bytes(join(run_dir, path)).decode(errors="replace")
     return texts
-
-
-def _files_in(folder: PathLike) -> list[str]:
-    if (url := url_of(folder)) is not None:
-        with connection_errors(url):
-            return RemoteFolder(url).names()
-    root = Path(folder).expanduser()
-    return sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
 
 
 def check_version(folder: Path) -> None:
@@ -151,16 +141,16 @@ def descriptions(folder: Path) -> list[Path]:
     return [fallback if fallback.exists() else folder / name for name, fallback in zip(DESCRIPTIONS, fallbacks)]
 
 
-def add_changes(folder: Path, step: int, changes: list[str], run: RunDescription) -> None:
+def add_changes(folder: Path, step: int, changes: list[str], entries: Mapping[str, Any]) -> None:
     """Record how the script differs from the checkpoint that the run resumed from, and its present settings."""
     manifest = read(folder)
     assert manifest is not None
     git = source_code.git_state()
-    entry = {"step": step, "differences": changes, "command": sys.argv, "git": git, "hparams": dict(run.hparams)}
+    entry = {"step": step, "differences": changes, "command": sys.argv, "git": git, "hparams": entries["hparams"]}
     earlier = manifest.get("changes", [])
     # A process that died before its first checkpoint has recorded the same entry.
-    if earlier[-1:] != [_as_json(_redacted(entry))]:
-        present = {"data": run.entries["data"], "settings": redact_mapping(run.entries["settings"])}
+    if earlier[-1:] != [as_written(entry)]:
+        present = {"data": entries["data"], "settings": redact_mapping(entries["settings"])}
         _write(folder, {**manifest, **present, "changes": [*earlier, entry]})
 
 
@@ -182,16 +172,15 @@ def _write_descriptions(folder: Path, run: RunDescription, paths: Mapping[str, P
         target = folder / (SOURCE if is_ours else _FALLBACK_NAME.format(SOURCE))
         source_code.copy(target, None if isinstance(run.source, bool) else run.source)
     # The manifest goes before the files that it lists, so that the next process knows which files it may replace.
-    _write(folder, _new(run.hparams, run.start_from, run.entries, [path.name for path in paths.values()]))
+    _write(folder, new(run.entries) | {"files": [path.name for path in paths.values()]})
     if PIPELINE in paths:
         write_bytes(paths[PIPELINE], encodable(redact(run.pipeline)).encode() + b"\n")
     if PARAMETERS in paths:
         write_bytes(paths[PARAMETERS], _parameter_table(run.modules).encode())
 
 
-def _new(
-    hparams: Mapping[str, Any], start_from: PathLike | None, entries: Mapping[str, Any], files: list[str]
-) -> dict[str, Any]:
+def new(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """The manifest of a new run in this process."""
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -199,10 +188,7 @@ def _new(
         "git": source_code.git_state(),
         "processes": ranks.world_size(),
         "threads": torch.get_num_threads(),
-        "hparams": dict(hparams),
-        "start_from": None if start_from is None else str(start_from),
         "changes": [],
-        "files": files,
         "python": platform.python_version(),
         "platform": platform.platform(),
         "packages": {**_package_versions(), "torchpipe": __version__},
@@ -211,13 +197,12 @@ def _new(
     }
 
 
-def as_written(hparams: Mapping[str, Any], start_from: PathLike | None, entries: Mapping[str, Any]) -> dict[str, Any]:
-    """The manifest that a new run in this process would have."""
-    return dict(_as_json(_redacted(_new(hparams, start_from, entries, []))))
+def as_written(manifest: dict[str, Any]) -> dict[str, Any]:
+    return dict(_as_json(_redacted(manifest)))
 
 
 def _write(folder: Path, manifest: dict[str, Any]) -> None:
-    write_bytes(folder / MANIFEST, json.dumps(_as_json(_redacted(manifest)), indent=2).encode() + b"\n")
+    write_bytes(folder / MANIFEST, json.dumps(as_written(manifest), indent=2).encode() + b"\n")
 
 
 def _redacted(entry: Any) -> Any:

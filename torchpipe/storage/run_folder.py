@@ -58,6 +58,10 @@ class RunDir(MaybeRemote):
     containers. A list that only collects values is no state, nor is an open file. A module that the run itself creates
     and keeps is refused. Tied weights are stored once.
 
+    **Settings.** A layer or a criterion counts by its constructor's arguments, and by the numbers that its code
+    computes a result from. So a logging interval or a timer's start is no setting, unless the code has no source file.
+    Nor is an argument that ``time.time``, ``monotonic`` or ``perf_counter`` gave after ``import torchpipe``.
+
     **A run that changes itself** resumes exactly after pruning with ``torch.nn.utils.prune``, adding or resizing
     buffers, growing its data in ``set_epoch``, or adding parameters that the script has built to an optimizer. So do
     wrapper optimizers, nested schedulers, and metrics that make their state lazily. Replacing a layer by one of another
@@ -252,7 +256,6 @@ class RunFolder:
         self.checkpoints.sizes_before_end = sizes and without_host_names(sizes)
         if checkpoint is not None:
             self._run_files.run_id = checkpoint.state.get("mark")
-        self.claimed = True
 
     def drop_at_end_logs(self) -> None:
         """Remove from the logs what AtEnd logged."""
