@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import torchpipe as tp
 from tests.helpers import assert_same_weights, learn, noisy_net, report, samples, sgd, step
-from tests.processes import Script, has_ended, run_script, until
+from tests.processes import Script, has_ended, until
 from torchpipe.utils import signals
 
 HANGING = ["plain", "workers", "threads", "loader"]
@@ -137,23 +137,6 @@ def test_sigusr1_checkpoints_as_sigterm_does(processes, tmp_path):
     kind, patience = ("endless", signals.PATIENCE_SECONDS) if processes > 1 else ("loader", 0.1)
     assert signalled(tmp_path, kind, signal.SIGUSR1, processes=processes, patience=patience) == 128 + signal.SIGUSR1
     assert len(steps(tmp_path)) == 1
-
-
-CTRL_C = """
-import atexit, signal, torch, torchpipe as tp
-atexit.register(lambda: print(eval("'tidied'")))  # as torch's handler, which imports a package
-signal.signal(signal.SIGINT, signal.default_int_handler)
-try:
-    tp.Loop(tp.Epoch(lambda _: signal.raise_signal(signal.SIGINT), torch.nn.ReLU(), [1, 2]), epochs=1).run()
-except {}:
-    pass
-"""
-
-
-@pytest.mark.parametrize("caught, code", [("()", -signal.SIGINT), ("KeyboardInterrupt", 0)])
-def test_a_script_dies_by_sigint_unless_it_catches_ctrl_c(caught, code):
-    script = run_script("-c", CTRL_C.format(caught))
-    assert script.returncode == code and script.stdout.endswith("tidied\n")
 
 
 @pytest.mark.parametrize("in_c", [False, True])

@@ -118,7 +118,8 @@ def test_real_processes_and_signals(tmp_path, data):
     assert max(tmp_path.glob("checkpoints/*.pt")).name.endswith("step-3.pt")
     # Each relaunch has another seed, so that only the checkpoints can lead to the unbroken result.
     interrupted = launch(tmp_path, name="SIGINT", at=3, group=True, seed=1, **options)  # in validation
-    assert interrupted.returncode == -signal.SIGINT and "KeyboardInterrupt\nInterrupted at" in interrupted.stderr
+    # Python 3.11 ends by the signal only if no exit handler imports anything, and one of torch's may.
+    assert interrupted.returncode in (1, -signal.SIGINT) and "KeyboardInterrupt\nInterrupted at" in interrupted.stderr
     kill = {"at": 6} if data == "feed" else {"in_write": 3}
     assert launch(tmp_path, name="SIGKILL", group=True, seed=2, **kill, **options).returncode == -signal.SIGKILL
     if "in_write" in kill:

@@ -15,7 +15,6 @@ from torchpipe.core.traits import Traits
 from torchpipe.data.cursor import Cursor
 from torchpipe.data.feed import Feed
 from torchpipe.loop.epoch_node import EpochNode
-from torchpipe.loop.exit_status import keeping_exit_status
 from torchpipe.loop.runner import Runner
 from torchpipe.slicing.sliced_step import checked_micro_batch
 from torchpipe.upgrade import pickles
@@ -201,7 +200,7 @@ class Epoch(Operation):
         vars(runner.stages[0].nodes[0].op).update(vars(shallow_copy(self)))
         runner.start_over()  # a summary must cover a whole pass, and the weights may have changed since
         runner.prepare(epochs=None, updates=None)
-        with keeping_exit_status(), runner.boundary.signals.deferred():
+        with runner.boundary.signals.deferred():
             runner.go(one_epoch=True)
         if runner.run.diverged:
             warn(f"This pass was abandoned, and its summary is empty. {runner.run.stop_reason}.")

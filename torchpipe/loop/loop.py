@@ -12,7 +12,6 @@ from torchpipe.distributed import ranks
 from torchpipe.loggers.base import flat_hparams
 from torchpipe.loggers.local import run_folder_loggers
 from torchpipe.loggers.plain import as_logger
-from torchpipe.loop.exit_status import keeping_exit_status
 from torchpipe.loop.on_disk import OnDisk
 from torchpipe.loop.runner import Runner
 from torchpipe.report.history import History
@@ -114,9 +113,8 @@ class Loop:
 
         ``more=n`` runs n more epochs, whatever was planned.
 
-        Ctrl-C finishes the batch, checkpoints, and raises KeyboardInterrupt, which a shell reports as 130. A second
-        Ctrl-C aborts at once. SIGTERM does the same and exits with 143. So does SIGUSR1 unless you handle it, with 138
-        on Linux.
+        Ctrl-C finishes the batch, checkpoints, and raises KeyboardInterrupt. A second Ctrl-C aborts at once.
+        SIGTERM does the same and exits with 143. So does SIGUSR1 unless you handle it, with 138 on Linux.
 
         A signal waits three seconds for a batch or a cache, and then checkpoints without it. Earlier handlers are
         called after the checkpoint. Outside the main thread, signals are left alone. Continuing first undoes
@@ -153,7 +151,7 @@ class Loop:
             self._disk.note_start()
         runner.outputs.is_interrupted = False
         try:
-            with keeping_exit_status(), runner.boundary.signals.deferred(), contextlib.ExitStack() as stack:
+            with runner.boundary.signals.deferred(), contextlib.ExitStack() as stack:
                 folder = stack.enter_context(self._disk.opened(self.run_dir, self.__str__))
                 if more is not None:
                     self._plan(runner.run.epoch + more, None)  # a checkpoint may have said how many are done

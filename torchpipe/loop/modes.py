@@ -56,7 +56,8 @@ class Mode:
             rollback.snapshot(*self.generators)
             for generator in self.generators:
                 _branch(generator, run.evaluations)
-            for layer in (layer for module in modules if run.step for layer in module.modules()):
+            trained = (module for plan in run.plans if plan.trains and run.step for module in plan.modules())
+            for layer in dict.fromkeys(layer for module in trained for layer in module.modules()):
                 if (switch := dict(own_buffers(layer).items()).get("observer_enabled")) is not None:
                     rollback.snapshot(switch)  # a fake quantizer observes in eval mode too
                     switch.zero_()

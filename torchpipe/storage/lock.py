@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import sys
 import threading
@@ -21,6 +22,7 @@ _held_guard = threading.Lock()
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold the lock of ``folder``. The lock ends with the process, and forked DataLoader workers do not keep it."""
+    _watch_forks()
     key = os.path.realpath(folder)
     in_use = CheckpointError(
         f"Another run is writing to {folder} right now. Let it end, or use another folder: tp.RunDir.new(...)."
@@ -66,11 +68,13 @@ def _release(file: BinaryIO) -> None:
     file.close()
 
 
+@functools.cache
+def _watch_forks() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_close_copies)
+
+
 def _close_copies() -> None:
     """Close the lock files in a forked child, which would otherwise hold the locks after its parent was killed."""
     while _held:
         _held.popitem()[1].close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_copies)

@@ -1,1 +1,0 @@
-from tests.state.conftest import _no_waiting_for_the_disk  # noqa: F401
