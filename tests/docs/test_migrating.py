@@ -1,5 +1,6 @@
 """What docs/migrating.rst tells users of other libraries to write."""
 
+import inspect
 import operator
 import re
 from pathlib import Path
@@ -17,6 +18,14 @@ def test_every_name_of_ours_on_the_page_exists():
     assert len(names) > 80
     for name in names:
         operator.attrgetter(name)(tp)
+
+
+def test_every_keyword_in_a_call_of_ours_exists():
+    calls = re.findall(r"\btp\.([\w.]+)\(([^()]*)\)", PAGE.partition("Lightning 2.6")[2])
+    keywords = [(name, keyword) for name, arguments in calls for keyword in re.findall(r"(\w+)=", arguments)]
+    assert len(keywords) > 12
+    for name, keyword in keywords:
+        assert keyword in inspect.signature(operator.attrgetter(name)(tp)).parameters, name
 
 
 def test_on_splitted_tensor():

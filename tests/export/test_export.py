@@ -323,6 +323,47 @@ def test_a_bundle_holds_everything_and_leaves_the_module_alone(net, tmp_path):
         export.bundle(net, sample, folder)
 
 
+def test_a_bundle_fills_the_working_folder_or_leaves_it_empty(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(export.ExportError):
+        export.bundle(Branching(), torch.ones(2), ".", formats={"torchscript": {"method": "trace"}})
+    assert not list(tmp_path.iterdir())
+    export.bundle(nn.ReLU(), torch.ones(2, 2), ".", formats=[], labels=["é", "b"], classes=np.array([3, 7]))
+    assert sorted(map(str, Path().iterdir())) == ["manifest.json", "samples.npz", "weights.pt"]
+    assert json.loads(Path("manifest.json").read_bytes())["classes"] == [3, 7]
+    with np.load("samples.npz") as arrays:
+        assert arrays["labels/label"].tolist() == ["é", "b"]
+
+
+@pytest.mark.parametrize("classes", ["cat", {"cat": 0, "dog": 1}])
+def test_classes_that_are_no_names_by_index_are_refused(tmp_path, classes):
+    with pytest.raises(ValueError, match="a mapping from label to name"):
+        export.bundle(nn.ReLU(), torch.ones(2, 2), tmp_path, classes=classes)
+
+
+@pytest.mark.parametrize("write", [export.bundle, export.onnx, export.samples, export.torchscript])
+def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch, write):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="is a URL"):
+        write(nn.ReLU(), torch.ones(2), "memory://bucket/model")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_samples_have_the_onnx_files_names_where_an_output_is_named_as_an_input(tmp_path):
+    sample = {"left": torch.randn(2, 3), "right": torch.randn(2)}
+    export.bundle(Pair(), sample, tmp_path, formats={"onnx": {"opset": 17}})
+    with np.load(tmp_path / "samples.npz") as arrays:
+        stored = {key[8:]: torch.tensor(array) for key, array in arrays.items() if key.startswith("outputs/")}
+    torch.testing.assert_close(run(tmp_path / "model.onnx", **sample), stored)
+
+
+def test_tracing_keeps_the_weight_of_an_l1_loss(tmp_path):
+    weight, x = torch.tensor([1.0, 5.0]), torch.randn(2)
+    model = Function(lambda x: nn.functional.l1_loss(x, torch.zeros(2), reduction="none", weight=weight))
+    path = export.torchscript(model, x, tmp_path / "m.pt", method="trace", dynamic=False)
+    torch.testing.assert_close(torch.jit.load(path)(x), weight * x.abs())
+
+
 def test_a_failed_bundle_leaves_nothing(tmp_path):
     formats = {"torchscript": {"method": "script"}, "program": {}}
     with pytest.raises(export.ExportError, match="go without 'program'"):

@@ -211,6 +211,15 @@ def test_the_protocol_is_called_in_order_and_closed_on_an_error(tmp_path):
         looped(hparams=[1])
 
 
+def test_a_hydra_config_is_resolved_inside_lists_and_may_have_unset_values(monkeypatch):
+    monkeypatch.setenv("STORE", "open-sesame-123")
+    settings = {"width": 8, "sizes": ["${width}", 3], "unused": "???", "stores": [{"password": "${oc.env:STORE}"}]}
+    config = pytest.importorskip("omegaconf").OmegaConf.create(settings)
+    flat = {"width": 8, "sizes": "[8, 3]", "unused": "???", "stores": "[{'password': '***'}]"}
+    assert looped(hparams=config).hparams == flat
+    assert looped(hparams={"all": config}).hparams == {f"all/{name}": value for name, value in flat.items()}
+
+
 def test_hparams_may_be_a_pydantic_model_whose_secrets_stay_hidden():
     pydantic = pytest.importorskip("pydantic")
 

@@ -10,7 +10,6 @@ from torchpipe.utils.errors import PipelineError, whole_number
 
 Size = int | tuple[int, int]
 Features = Tensor | Sequence[Tensor] | Mapping[Any, Tensor]
-Names = Sequence[str] | Mapping[int, str]
 
 
 def fraction(name: str, value: Any) -> float:
@@ -40,11 +39,3 @@ def feature_list(features: Features) -> list[Tensor]:
     if isinstance(features, Tensor):
         return [features]
     return list(features.values() if isinstance(features, Mapping) else features)
-
-
-def names_by_label(name: str, names: Names | None) -> dict[int, str]:
-    """Read the names of classes from a list, indexed by label, or from a mapping."""
-    if isinstance(names, str) or not (names is None or hasattr(names, "__len__")):
-        raise PipelineError(f"{name} must be a list of names or a mapping from label to name, not {names!r}.")
-    pairs = names.items() if isinstance(names, Mapping) else enumerate(() if names is None else names)
-    return {int(label): str(text) for label, text in pairs}

@@ -136,8 +136,10 @@ def read_entry(entries: PerImage, index: int, role: str, needs: Sequence[str] = 
     return result
 
 
-def flatten_boxes(entries: PerImage, role: str, device: torch.device | None = None, scored: bool = False) -> FlatBoxes:
-    """Concatenate one mapping per image into flat tensors, on ``device`` if given. This needs no host sync."""
+def checked_boxes(
+    entries: PerImage, role: str, labels: range | None = None, device: torch.device | None = None, scored: bool = False
+) -> FlatBoxes:
+    """Concatenate one mapping per image into flat tensors, on ``device`` if given, and validate them."""
     if not isinstance(entries, (tuple, list)):
         repair = "Batch them with detection.collate." if role == "targets" else "Put SSDDecode or YoloDecode first."
         raise ValueError(f"The {role} must be a list with one mapping per image, not {describe(entries)}. {repair}")
@@ -150,20 +152,21 @@ def flatten_boxes(entries: PerImage, role: str, device: torch.device | None = No
         if not any(key in image for image in filled):
             return torch.zeros((0, 4) if key == "boxes" else sum(counts), dtype=_DTYPES[key], device=device)
         flat = torch.cat([image[key] if key in image else torch.zeros_like(image["labels"]) for image in filled])
-        return flat.detach().to(device) if device is not None else flat.detach()
+        return flat.detach().to(device=device)
 
     boxes = column("boxes")
     device = boxes.device
     image = torch.from_numpy(np.repeat(np.arange(len(counts)), counts)).to(device, non_blocking=True)
-    return FlatBoxes(boxes, column("labels"), column("iscrowd") != 0, column("scores"), image, counts)
+    objects = FlatBoxes(boxes, column("labels"), column("iscrowd") != 0, column("scores"), image, counts)
+    is_checked = isinstance(entries, _Checked) and entries.min_label >= (0 if labels is None else labels.start)
+    if boxes.is_cpu or not is_checked:
+        _check_values(objects, entries, role, labels)
+    return objects
 
 
-def check_boxes(objects: FlatBoxes, entries: PerImage, role: str, labels: range | None = None) -> None:
+def _check_values(objects: FlatBoxes, entries: PerImage, role: str, labels: range | None) -> None:
     """Raise for the first box that is inverted or not finite, has a NaN score, or has a label outside ``labels``."""
     boxes = objects.boxes
-    min_label = 0 if labels is None else labels.start
-    if isinstance(entries, _Checked) and entries.min_label >= min_label and boxes.device.type != "cpu":
-        return
     sides = boxes[:, 2:] - boxes[:, :2]
     finite, is_ordered, scored = sides.isfinite().all(1), (sides >= 0).all(1), ~objects.scores.isnan()
     good = finite & is_ordered & scored
@@ -190,17 +193,9 @@ def check_boxes(objects: FlatBoxes, entries: PerImage, role: str, labels: range 
     raise ValueError(f"{box} has the label {label}, but labels go from {labels.start} to {labels.stop - 1}. {repair}")
 
 
-def checked_boxes(entries: PerImage, role: str, labels: range | None = None) -> FlatBoxes:
-    """Flatten and validate one mapping per image."""
-    objects = flatten_boxes(entries, role)
-    check_boxes(objects, entries, role, labels)
-    return objects
-
-
 def checked_targets(targets: PerImage, images: int, device: torch.device, labels: range) -> FlatBoxes:
     """Flatten and validate a loss's targets. ``images`` is the batch size of the model's outputs."""
-    objects = flatten_boxes(targets, "targets", device)
+    objects = checked_boxes(targets, "targets", labels, device)
     if len(targets) != images:
         raise ValueError(f"The model gave outputs for {images} images, but there are targets for {len(targets)}.")
-    check_boxes(objects, targets, "targets", labels)
     return objects

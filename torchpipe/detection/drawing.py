@@ -5,14 +5,15 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torchvision.utils import draw_bounding_boxes, make_grid
 
 from torchpipe.core.context import context
-from torchpipe.detection.argument_checks import Names, fraction, names_by_label
+from torchpipe.detection.argument_checks import fraction
 from torchpipe.detection.boxes import PerImage, checked_boxes, describe, read_entry
+from torchpipe.loggers.media import to_image
+from torchpipe.models.class_indices import Names, names_by_index
 from torchpipe.ops.accumulators import Accumulator
 from torchpipe.utils import nested
 from torchpipe.utils.errors import whole_number
@@ -38,7 +39,8 @@ def draw_boxes(
         names: The classes' names, as a list indexed by label or a mapping.
         score_threshold: Detections that score less are left out.
     """
-    known, score_threshold = names_by_label("names", names), fraction("score_threshold", score_threshold)
+    known = names_by_index("names", () if names is None else names)
+    score_threshold = fraction("score_threshold", score_threshold)
     targets = [{}] * len(images) if targets is None else targets
     for role, entries in (("detections", detections), ("targets", targets)):
         checked_boxes(entries, role)
@@ -55,7 +57,7 @@ def draw_boxes(
         # The highest scores are drawn last, on top.
         rows = sorted((row for row, score in enumerate(scores) if score >= score_threshold), key=scores.__getitem__)
         if rows:
-            captions = [known.get(labels[row], str(labels[row])) for row in rows]
+            captions = [str(known.get(labels[row], labels[row])) for row in rows]
             if "scores" in found:
                 captions = [f"{caption}: {scores[row]:.0%}" for caption, row in zip(captions, rows)]
             boxes, colors = found["boxes"].detach().cpu()[rows] * zoom, [_color(labels[row]) for row in rows]
@@ -71,15 +73,8 @@ def _to_rgb_canvas(image: Any, index: int) -> tuple[Tensor, int]:
     """Return the image as uint8 RGB on the CPU, and the factor by which it was enlarged."""
     if not isinstance(image, Tensor) or image.ndim != 3 or len(image) not in (1, 3) or not image.numel():
         raise ValueError(f"Image {index} must be a tensor (1 or 3, height, width) to draw on, not {describe(image)}.")
-    image = image.detach().cpu().as_subclass(Tensor)
-    if image.dtype != torch.uint8:
-        image = image.float().nan_to_num(0, 0, 0)
-        low, high = image.aminmax()
-        if low < 0 or high > 1:
-            image = (image - low) / (high - low).clamp(min=1e-12)
-        image = (image * 255).round().byte()
     zoom = math.ceil(_MIN_SIDE / max(image.shape[1:]))
-    return image.expand(3, -1, -1).repeat_interleave(zoom, 1).repeat_interleave(zoom, 2), zoom
+    return to_image(image.as_subclass(Tensor)).repeat_interleave(zoom, 1).repeat_interleave(zoom, 2), zoom
 
 
 def _color(label: int) -> tuple[int, ...]:
@@ -101,7 +96,7 @@ class DrawBoxes(Accumulator):
     def __init__(self, count: int = 8, *, names: Names | None = None, score_threshold: float = 0.3) -> None:
         super().__init__()
         self.count = whole_number("count", count)
-        self.names = names_by_label("names", names)
+        self.names = names_by_index("names", () if names is None else names)
         self.score_threshold = fraction("score_threshold", score_threshold)
 
     def reset(self) -> None:

@@ -10,8 +10,9 @@ import torch
 
 from torchpipe.core.context import context
 from torchpipe.detection import coco
-from torchpipe.detection.argument_checks import Names, fraction, names_by_label
-from torchpipe.detection.boxes import check_boxes, describe, flatten_boxes
+from torchpipe.detection.argument_checks import fraction
+from torchpipe.detection.boxes import checked_boxes, describe
+from torchpipe.models.class_indices import Names, names_by_index
 from torchpipe.ops.accumulators import Accumulator
 from torchpipe.utils.errors import PipelineError, whole_number
 
@@ -59,7 +60,7 @@ class MeanAveragePrecision(Accumulator):
         self.recall_levels = whole_number("recall_levels", recall_levels, least=2)
         self.max_detections = whole_number("max_detections", max_detections)
         self.per_class = per_class is not False and per_class is not None
-        self.names = {} if isinstance(per_class, bool) else names_by_label("per_class", per_class)
+        self.names = names_by_index("per_class", () if per_class is True or not self.per_class else per_class)
 
     def reset(self) -> None:
         # For each batch: its (batch, rank), and its detections' labels, scores and outcomes.
@@ -75,12 +76,10 @@ class MeanAveragePrecision(Accumulator):
         predictions, targets = data
         host = torch.device("cpu")
         # This is a host sync, but the NMS before it has already waited for the GPU.
-        found = flatten_boxes(predictions, "predictions", host, scored=True)
-        truth = flatten_boxes(targets, "targets", host)
+        found = checked_boxes(predictions, "predictions", device=host, scored=True)
+        truth = checked_boxes(targets, "targets", device=host)
         if len(predictions) != len(targets):
             raise ValueError(f"There are predictions for {len(predictions)} images, but targets for {len(targets)}.")
-        check_boxes(found, predictions, "predictions")
-        check_boxes(truth, targets, "targets")
         now = context()
         outcomes = coco.match(found, truth, np.array(self.iou_thresholds), self.max_detections)
         self.judged.append(((now.batch, now.rank), *outcomes))
@@ -104,7 +103,7 @@ class MeanAveragePrecision(Accumulator):
                 if math.isclose(threshold * 100, percent, rel_tol=1e-6):
                     result[f"map_{percent}"] = float(column.mean())
         if self.per_class:
-            names = [self.names.get(label, str(label)) for label in classes]
+            names = [str(self.names.get(label, label)) for label in classes]
             for label, name, row in zip(classes, names, table):
                 result[f"ap/{name}" if names.count(name) == 1 else f"ap/{name}_{label}"] = float(row.mean())
         return result

@@ -85,7 +85,9 @@ class YoloAnchors:
         """
         boxes = []
         for output, group, stride in zip(self._unpack(outputs), self.groups, self.strides):
-            cells, shapes = _grid(*output.shape[2:4], output.device), _constant(group, output.device)
+            rows, columns = (torch.arange(count, device=output.device) for count in output.shape[2:4])
+            cells = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1)
+            shapes = _constant(group, output.device)
             boxes.append(_decode_boxes(output[..., :4], cells, shapes[:, None, None], stride).flatten(1, 3))
         return torch.cat(boxes, 1)
 
@@ -140,19 +142,11 @@ class YoloAnchors:
         return list(parts)
 
 
-# Tensors made under inference_mode could not be used in training afterwards, so these caches turn it off.
+# A tensor made under inference_mode could not be used in training afterwards, so this cache turns it off.
 @functools.lru_cache(maxsize=256)
 def _constant(points: tuple[tuple[float, float], ...], device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.tensor(points, dtype=torch.float32, device=device)
-
-
-@functools.lru_cache(maxsize=64)
-def _grid(rows: int, columns: int, device: torch.device) -> Tensor:
-    """Each cell's (x, y), of shape ``(rows, columns, 2)``."""
-    with torch.inference_mode(False):
-        axes = (torch.arange(count, dtype=torch.float32, device=device) for count in (columns, rows))
-        return torch.stack(torch.meshgrid(*axes, indexing="xy"), -1)
 
 
 def _decode_boxes(logits: Tensor, cells: Tensor, shapes: Tensor, stride: int) -> Tensor:

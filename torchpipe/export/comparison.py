@@ -1,12 +1,13 @@
 """Compare an exported model's outputs with the original module's."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchpipe.export.model_copy import ModelCopy, axis_sizes, resized
+from torchpipe.export.model_copy import ModelCopy
 from torchpipe.utils import nested
 
 # A tiny difference before rounding can move a quantized value by a whole step, which later layers propagate.
@@ -17,11 +18,20 @@ class ExportError(RuntimeError):
     """The model could not be exported as requested, or the export gave different outputs. Nothing was written."""
 
 
-def check_outputs(
-    model: ModelCopy, run: Callable[[Sequence[Tensor]], Any], axes: list[dict[int, str]], tolerance: float | None
-) -> None:
+@contextlib.contextmanager
+def explained(message: str) -> Iterator[None]:
+    """Turn a failure of torch's exporter into an ExportError, which has that failure as its cause."""
+    try:
+        yield
+    except (OSError, ExportError):
+        raise
+    except Exception as error:
+        raise ExportError(message) from error
+
+
+def check_outputs(model: ModelCopy, run: Callable[[Sequence[Tensor]], Any], tolerance: float | None) -> None:
     """Raise unless ``run`` gives the module's outputs, on the sample, on other values and at other dynamic sizes."""
-    for case, repair, inputs, expected in _cases(model, axes):
+    for case, repair, inputs, expected in _cases(model):
         try:
             actual = nested.tensors(run(inputs))
         except Exception as error:
@@ -34,7 +44,7 @@ def check_outputs(
                 raise ExportError(f"The exported model's {name!r} differs {case}: {difference}.\n{repair}")
 
 
-def _cases(model: ModelCopy, axes: list[dict[int, str]]) -> Iterator[tuple[str, str, list[Tensor], list[Tensor]]]:
+def _cases(model: ModelCopy) -> Iterator[tuple[str, str, list[Tensor], list[Tensor]]]:
     """Yield each test case as ``(description, repair hint, inputs, expected outputs)``."""
     repair = "Look for randomness or changing state in the module's eval mode. If this is rounding, raise tolerance=."
     yield "on the sample", repair, model.inputs, model.outputs
@@ -44,13 +54,13 @@ def _cases(model: ModelCopy, axes: list[dict[int, str]]) -> Iterator[tuple[str, 
         if (expected := _expected(model, inputs)) is not None:
             yield "on half the sample's values", repair, inputs, expected
     repair = "The export stored this size as a constant. Look for Python code that depends on it, or set dynamic=False."
-    for name, size in axis_sizes(model.example(axes), axes).items():
+    for name, size in model.sizes.items():
         is_checked = False
         # Try several sizes: a model may accept only multiples of its stride, or have a maximum sequence length.
         for other in sorted({1, size // 2, size + 1, 2 * size} - {0, size}):
             if other == 2 * size > 128 and is_checked:
                 break  # doubling a large size takes too much memory
-            inputs = resized(model.inputs, axes, {name: other})
+            inputs = model.resized({name: other})
             if (expected := _expected(model, inputs)) is not None:
                 is_checked = True
                 yield f"at {name}={other}", repair, inputs, expected

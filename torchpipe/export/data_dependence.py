@@ -5,7 +5,7 @@ import contextlib
 import linecache
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torchpipe.export.comparison import ExportError
 from torchpipe.utils import nested
-from torchpipe.utils.torch_private import view_base
+from torchpipe.utils.torch_private import all_keywords, view_base
 
 _TO_PYTHON = {"__bool__", "__int__", "__float__", "__complex__", "__index__", "__contains__", "__array__"}
 _TO_PYTHON |= {"item", "tolist", "numpy", "is_nonzero", "equal", "allclose"}
@@ -57,14 +57,13 @@ class _DataReadTracker(TorchFunctionMode):
         # Maps each tensor whose values depend on the inputs to whether its shape depends on their values too.
         self._data: Any = WeakIdKeyDictionary(dict.fromkeys(inputs, False))
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = all_keywords(func, kwargs)
+        result = func(*args, **kwargs)
         if not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return result
         name = getattr(func, "__name__", "")
-        name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
+        name = func.__self__.__name__ if name == "__get__" else name
         given = args[:1] if name in _TAKES_VALUES_FROM_FIRST else [args, kwargs]
         sources = [tensor for tensor in nested.tensors(given) if self._is_data(tensor)]
         shape_varies = any(self._data.get(tensor) for tensor in sources)

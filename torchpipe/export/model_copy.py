@@ -34,10 +34,15 @@ def named_tensors(value: Any, name: str) -> list[tuple[str, Tensor]]:
 class ModelCopy:
     """A copy of a module, on the CPU and in eval mode, that is called with a flat list of input tensors.
 
-    ``module`` is exported, and ``reference`` computes the expected outputs. They differ only for quantized models.
+    Attributes:
+        module: What is exported.
+        reference: What computes the expected outputs. It differs from ``module`` only for quantized models.
+        axes: For each input, the names of the dimensions that may vary.
+        sizes: The size of each named dimension in ``example``.
+        example: The inputs to trace with. A dynamic dimension of size 1 is grown to 2, because torch specializes on 1.
     """
 
-    def __init__(self, module: nn.Module, sample: Any) -> None:
+    def __init__(self, module: nn.Module, sample: Any, dynamic: Dynamic) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"The first argument is the module to export, not a {type(module).__name__}.")
         self.reference = copy_to(module, torch.device("cpu")).eval()
@@ -65,6 +70,13 @@ class ModelCopy:
             raise TypeError("The module's output holds no tensor, so there is nothing to export.")
         self.output_names = [name for name, _ in outputs]
         self.outputs = [tensor for _, tensor in outputs]
+        self.axes = self._axes(dynamic)
+        self.sizes = {name: 2 if size == 1 else size for name, size in self._sample_sizes().items()}
+        self.example = self.resized(self.sizes)
+
+    def onnx_output_names(self) -> list[str]:
+        """In ONNX no output may have the name of an input."""
+        return [f"output_{name}" if name in self.input_names else name for name in self.output_names]
 
     def bind(self, inputs: Sequence[Tensor]) -> Any:
         """The sample's ``(args, kwargs)``, with its tensors replaced by ``inputs``."""
@@ -77,8 +89,7 @@ class ModelCopy:
         with torch.no_grad():
             return (self.reference if function is None else function)(*args, **kwargs)
 
-    def axes(self, dynamic: Dynamic) -> list[dict[int, str]]:
-        """For each input, the names of the dimensions that may vary."""
+    def _axes(self, dynamic: Dynamic) -> list[dict[int, str]]:
         if isinstance(dynamic, bool):
             lengths = [len(tensor) if tensor.ndim else None for tensor in self.inputs]
             batch = next((length for length in lengths if length is not None), 0)
@@ -97,42 +108,33 @@ class ModelCopy:
                 raise ValueError(f"dynamic gives {name} the dimensions {list(own)}, but it has {tensor.ndim}, from 0.")
         return axes
 
-    def example(self, axes: list[dict[int, str]]) -> list[Tensor]:
-        """The inputs to trace with. A dynamic dimension of size 1 is grown to 2, because torch specializes on 1."""
-        return resized(
-            self.inputs, axes, {name: 2 for name, size in axis_sizes(self.inputs, axes).items() if size == 1}
-        )
+    def _sample_sizes(self) -> dict[str, int]:
+        found: dict[str, int] = {}
+        for tensor, own in zip(self.inputs, self.axes):
+            for dim, name in own.items():
+                if found.setdefault(name, tensor.shape[dim]) != tensor.shape[dim]:
+                    raise ValueError(
+                        f"The dimension {name!r} has the sizes {found[name]} and {tensor.shape[dim]} in the sample. "
+                        "Give dynamic= the dimensions of each input by its name."
+                    )
+        return found
 
-
-def axis_sizes(inputs: Sequence[Tensor], axes: list[dict[int, str]]) -> dict[str, int]:
-    """The size of each named dimension."""
-    found: dict[str, int] = {}
-    for tensor, own in zip(inputs, axes):
-        for dim, name in own.items():
-            if found.setdefault(name, tensor.shape[dim]) != tensor.shape[dim]:
-                raise ValueError(
-                    f"The dimension {name!r} has the sizes {found[name]} and {tensor.shape[dim]} in the sample. "
-                    "Give dynamic= the dimensions of each input by its name."
-                )
-    return found
-
-
-def resized(inputs: Sequence[Tensor], axes: list[dict[int, str]], new: Mapping[str, int]) -> list[Tensor]:
-    """Copy the inputs with ``new`` sizes of named dimensions. Rows are dropped or repeated, so values stay valid."""
-    copies = []
-    for tensor, own in zip(inputs, axes):
-        for dim, name in own.items():
-            if name in new:
-                tensor = tensor.index_select(dim, torch.arange(new[name]) % tensor.shape[dim])
-        copies.append(tensor.clone())
-    return copies
+    def resized(self, sizes: Mapping[str, int]) -> list[Tensor]:
+        """Copy the inputs with other sizes of named dimensions. Rows are dropped or repeated, so values stay valid."""
+        copies = []
+        for tensor, own in zip(self.inputs, self.axes):
+            for dim, name in own.items():
+                if (size := sizes.get(name, tensor.shape[dim])) != tensor.shape[dim]:
+                    tensor = tensor.index_select(dim, torch.arange(size) % tensor.shape[dim])
+            copies.append(tensor.clone())
+        return copies
 
 
 @contextlib.contextmanager
-def exporting() -> Iterator[None]:
-    """Preserve the RNG state, and silence torch's deprecation warnings, which the user cannot act on."""
+def exporting(module: nn.Module, sample: Any, dynamic: Dynamic = False) -> Iterator[ModelCopy]:
+    """Yield the copy. Preserve the RNG state, and silence torch's deprecation warnings, which no user can act on."""
     with rng_state.preserved(), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         warnings.simplefilter("ignore", FutureWarning)
         warnings.filterwarnings("ignore", "# The axis name")  # torch warns whenever two inputs share a dimension
-        yield
+        yield ModelCopy(module, sample, dynamic)

@@ -1,15 +1,16 @@
 """Export to ONNX."""
 
+import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchpipe.export.comparison import ExportError, check_outputs
+from torchpipe.export.comparison import ExportError, check_outputs, explained
 from torchpipe.export.data_dependence import forbid_data_reads
 from torchpipe.export.model_copy import Dynamic, ModelCopy, exporting
 from torchpipe.export.torch_private import share_contents
@@ -76,30 +77,30 @@ def onnx(
     for package in ("onnx", "onnxscript", "onnxruntime"):
         require(package, "onnx", "Exporting to ONNX")
     opset, target = whole_number("opset", opset), Path(path).expanduser()
-    with exporting():
-        model = ModelCopy(module, sample)
+    with exporting(module, sample, dynamic) as model:
         model.input_names = _checked_names("input_names", input_names, model.input_names, [])
-        model.output_names = _checked_names("output_names", output_names, model.output_names, model.input_names)
-        axes = model.axes(dynamic)
+        model.output_names = _checked_names("output_names", output_names, model.onnx_output_names(), model.input_names)
         # A large model refers to its weights file by name, so write under the final name, in a temporary folder.
-        with (
-            atomic(target) as temporary,
-            tempfile.TemporaryDirectory(dir=target.parent, prefix=temporary.stem) as folder,
-        ):
-            written = Path(folder, target.name)
-            _write(model, axes, written, opset, fold_batch_norm)
-            check_outputs(model, _onnxruntime_function(model, written), axes, tolerance)
-            os.replace(written, temporary)
-            for weights in Path(folder).iterdir():
-                with atomic(target.with_name(weights.name)) as weights_file:
-                    os.replace(weights, weights_file)
+        with with_files_beside(path) as folder:
+            _write(model, folder / target.name, opset, fold_batch_norm)
+            check_outputs(model, _onnxruntime_function(model, folder / target.name), tolerance)
     return target
+
+
+@contextlib.contextmanager
+def with_files_beside(path: PathLike) -> Iterator[Path]:
+    """Yield a temporary folder. After the block its files move to the folder of ``path``, and that file comes last."""
+    with atomic(path) as last, tempfile.TemporaryDirectory(dir=last.parent, prefix=last.stem) as folder:
+        yield Path(folder)
+        os.replace(Path(folder, Path(path).name), last)
+        for file in list(Path(folder).iterdir()):
+            with atomic(last.with_name(file.name)) as temporary:
+                os.replace(file, temporary)
 
 
 def _checked_names(argument: str, given: Sequence[str] | None, found: list[str], taken: list[str]) -> list[str]:
     """Return the names ``given`` by the user, or else the defaults ``found``. No name may repeat or be ``taken``."""
-    names = [f"output_{name}" if name in taken else name for name in found] if given is None else given
-    names = [names] if isinstance(names, str) else list(names)
+    names = found if given is None else [given] if isinstance(given, str) else list(given)
     if len(names) != len(found) or len({*names, *taken}) != len(names) + len(taken):
         raise ValueError(f"{argument} must give a name of its own to each of {found}, not {names}.")
     return names
@@ -119,10 +120,14 @@ def _with_flat_signature(model: ModelCopy) -> nn.Module:
     return flat.eval()
 
 
-def _write(model: ModelCopy, axes: list[dict[int, str]], path: Path, opset: int, fold: bool) -> None:
-    flat, example = _with_flat_signature(model), (tuple(model.example(axes)),)
+def _write(model: ModelCopy, path: Path, opset: int, fold: bool) -> None:
+    flat, example, axes = _with_flat_signature(model), (tuple(model.example),), model.axes
     shared: Any = {"input_names": model.input_names, "output_names": model.output_names, "opset_version": opset}
-    try:
+    with explained(
+        f"torch could not export this model to ONNX opset {opset}; its reason is above. Try another opset= "
+        f"(those below {_FIRST_DYNAMO_OPSET} use torch's older exporter, which traces), or dynamic=False. "
+        f"If the reason is a branch on the data: {_BRANCH_REPAIR}"
+    ):
         # Only the older, tracing exporter supports eager quantization.
         if model.quantized or opset < _FIRST_DYNAMO_OPSET:
             named = dict(zip(model.input_names, axes))
@@ -140,14 +145,6 @@ def _write(model: ModelCopy, axes: list[dict[int, str]], path: Path, opset: int,
                 optimizer.fold_constants(exported.model)
                 optimizer.remove_unused_nodes(exported.model)
             exported.save(path)
-    except (OSError, ExportError):
-        raise
-    except Exception as error:
-        raise ExportError(
-            f"torch could not export this model to ONNX opset {opset}; its reason is above. Try another opset= "
-            f"(those below {_FIRST_DYNAMO_OPSET} use torch's older exporter, which traces), or dynamic=False. "
-            f"If the reason is a branch on the data: {_BRANCH_REPAIR}"
-        ) from error
     stored = require("onnx", "onnx", "Exporting to ONNX").load(path, format="protobuf", load_external_data=False)
     for entry in stored.opset_import:
         if entry.domain in ("", "ai.onnx") and entry.version != opset:

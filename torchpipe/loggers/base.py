@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import sys
 import types
 from collections.abc import Mapping
 from pathlib import Path
@@ -76,6 +77,9 @@ class Logger:
 
 
 def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, getattr(sys.modules.get("omegaconf"), "DictConfig", ())):
+        # Its own items would raise at an unset "???", and leave the interpolations inside lists unresolved.
+        return dict(sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=True))
     if isinstance(value, (argparse.Namespace, types.SimpleNamespace)):
         return vars(value)
     if dataclasses.is_dataclass(type(value)):
@@ -100,8 +104,8 @@ def _flattened(values: Any, prefix: str) -> dict[str, Any]:
         )
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        if _as_mapping(value) is not None:
-            flat |= _flattened(value, f"{prefix}{key}/")
+        if (inner := _as_mapping(value)) is not None:
+            flat |= _flattened(inner, f"{prefix}{key}/")
         else:
             value = value.item() if getattr(value, "ndim", None) == 0 else value
             name = f"{prefix}{key}"

@@ -53,9 +53,9 @@ class MLflow(Logger):
         run_name: The name of a new run.
         tags: The tags of a new run.
 
-    The server must answer when ``run()`` starts. At its end, ``run()`` waits until nothing has got through for 150
-    seconds, or for 5 after a signal, and warns if something is left. The next ``run()`` sends that, and a process that
-    resumes sends the numbers in ``metrics.csv`` that MLflow lacks.
+    The server must answer when ``run()`` starts. At its end, ``run()`` waits until three more tries have failed or
+    nothing has got through for 150 seconds, or for 5 after a signal, and warns if something is left. The next ``run()``
+    sends that. A process that resumes sends the numbers in ``metrics.csv`` that MLflow lacks, but no texts or media.
 
     - The status is FINISHED also after an early stop, KILLED after a signal, and FAILED after divergence or an error.
       The tag ``torchpipe.ending`` has the reason, and ``torchpipe.id`` finds the run again.

@@ -52,7 +52,7 @@ class Outbox:
         if self._calls:
             warn(
                 f"{self._name} has not got the last values of this run. The next run() sends them. With a run folder, "
-                "so does a restart with resume=True, even if nothing is left to train."
+                "a restart with resume=True sends the numbers among them, even if nothing is left to train."
             )
         self.report()
 

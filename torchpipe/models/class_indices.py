@@ -1,12 +1,25 @@
 """Convert class indices to one-hot tensors or to class names."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchpipe.utils.errors import whole_number
+from torchpipe.utils.errors import PipelineError, whole_number
+from torchpipe.utils.reprs import short_repr
+
+Names = Sequence[str] | Mapping[int, str]
+
+
+def names_by_index(argument: str, names: Any) -> dict[int, Any]:
+    """Read the names of classes from a list or a mapping, whose keys may be strings of digits, as in JSON."""
+    if not isinstance(names, str) and hasattr(names, "__len__"):
+        pairs = names.items() if isinstance(names, Mapping) else enumerate(names)
+        with contextlib.suppress(ValueError):
+            return {int(index): name for index, name in pairs}
+    raise PipelineError(f"{argument} must be a list of names or a mapping from label to name, not {short_repr(names)}.")
 
 
 def _as_indices(indices: Any) -> Tensor:
@@ -26,12 +39,12 @@ def one_hot(indices: Any, classes: int, *, dim: int = -1, dtype: torch.dtype = t
     return hot.to(dtype).movedim(-1, dim)
 
 
-def class_names(indices: Any, names: Sequence[str] | Mapping[int, str]) -> Any:
+def class_names(indices: Any, names: Names) -> Any:
     """Return the name of a class index, or nested lists of names in the shape of ``indices``.
 
     ``names`` is a list, such as ``ImageFolder.classes``, or a mapping, such as a Hugging Face ``config.id2label``.
     """
-    table = {int(key): name for key, name in names.items()} if isinstance(names, Mapping) else dict(enumerate(names))
+    table = names_by_index("The names of the classes", names)
 
     def look_up(index: Any) -> Any:
         if isinstance(index, list):

@@ -14,6 +14,7 @@ from torch import nn
 from torchpipe.utils.devices import Device, resolve_device
 from torchpipe.utils.errors import require
 from torchpipe.utils.modules import plain_name
+from torchpipe.utils.text import text_table
 
 _PREFIXES = "KMGTPE"
 _SIZE = re.compile(rf"\s*(\d+\.?\d*|\.\d+)\s*(?:([{_PREFIXES}])(i?))?B?\s*", re.IGNORECASE)
@@ -104,16 +105,12 @@ class Summary:
     bytes: int
 
     def __repr__(self) -> str:
-        table = [("name", "shape", "dtype", "count", "size", "role")]
-        for name, shape, dtype, count, size, role in self.rows:
-            table.append((name, str(shape), str(dtype).removeprefix("torch."), f"{count:,}", format_size(size), role))
-        widths = [max(map(len, column)) for column in zip(*table)]
-        lines = [
-            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(cells, "<<<>><", widths)).rstrip()
-            for cells in table
+        rows = [
+            (name, str(shape), str(dtype).removeprefix("torch."), f"{count:,}", format_size(size), role)
+            for name, shape, dtype, count, size, role in self.rows
         ]
         totals = f"{self.parameters:,} parameters, {self.trainable:,} trainable, {format_size(self.bytes)} with buffers"
-        return "\n".join([*lines, totals])
+        return text_table(("name", "shape", "dtype", "count", "size", "role"), rows, left=3) + f"\n{totals}"
 
 
 def summary(module: nn.Module) -> Summary:

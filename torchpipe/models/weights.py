@@ -23,7 +23,7 @@ from torchpipe.utils.modules import load_plain_weights, plain_name, plain_weight
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.torch_private import is_batch_or_instance_norm, is_convolution
 
-_STATE_DICT_KEYS = ("state_dict", "model", "model_state_dict")
+_KEYS = ("state_dict", "model", "model_state_dict")  # under which other libraries store a state dict
 _WRAPPER_CHILDREN = ("module", "_orig_mod")
 
 
@@ -233,10 +233,16 @@ def _fill_in_frozen(found: dict[str, Any], own: Mapping[str, Any], path: PathLik
 def _read(path: PathLike) -> Mapping[str, Any]:
     """Read the state dict in a file or at a URL."""
     with readable(path) as local:
-        return _read_local(local, path)
+        content, frozen = _load(local, path)
+    while isinstance(content, Mapping) and (keys := [k for k in _KEYS if isinstance(content.get(k), Mapping)]):
+        content = content[keys[0]]
+    if not isinstance(content, Mapping) or not all(isinstance(key, str) for key in content):
+        raise CheckpointError(f"{path} holds a {type(content).__name__}, not a state dict. Save module.state_dict().")
+    return {**content, **{key: _FrozenChecksum(text) for key, text in frozen.items()}}
 
 
-def _read_local(local: Path, path: PathLike) -> Mapping[str, Any]:
+def _load(local: Path, path: PathLike) -> tuple[Any, Mapping[str, str]]:
+    """What the file holds, and the checksums of the frozen weights that it leaves out."""
     with open(local, "rb") as file:
         start = file.read(9)
     if start.startswith(b"version h"):
@@ -245,12 +251,10 @@ def _read_local(local: Path, path: PathLike) -> Mapping[str, Any]:
     safetensors = weight_files.safetensors() if start[8:] == b"{" and not start.startswith(b"PK\3\4") else None
     try:
         if safetensors:
-            content = safetensors.load_file(os.fspath(local))
-            frozen = weight_files.left_out_of_safetensors(local)
-        else:
-            _verify_zip_checksums(local)
-            content = torch.load(local, map_location="cpu", weights_only=True)
-            frozen = getattr(content, weight_files.FROZEN, {})
+            return safetensors.load_file(os.fspath(local)), weight_files.left_out_of_safetensors(local)
+        _verify_zip_checksums(local)
+        content = torch.load(local, map_location="cpu", weights_only=True)
+        return content, getattr(content, weight_files.FROZEN, {})
     except pickle.UnpicklingError as error:
         raise CheckpointError(
             f"{path} holds objects other than tensors, and unpickling them could run code. If you trust it, "
@@ -260,13 +264,6 @@ def _read_local(local: Path, path: PathLike) -> Mapping[str, Any]:
         if is_transient(error):
             raise
         raise CheckpointError(f"{path} is damaged, or is not a weights file: {error}") from error
-    while isinstance(content, Mapping) and (
-        keys := [k for k in _STATE_DICT_KEYS if isinstance(content.get(k), Mapping)]
-    ):
-        content = content[keys[0]]
-    if not isinstance(content, Mapping) or not all(isinstance(key, str) for key in content):
-        raise CheckpointError(f"{path} holds a {type(content).__name__}, not a state dict. Save module.state_dict().")
-    return {**content, **{key: _FrozenChecksum(text) for key, text in frozen.items()}}
 
 
 def _verify_zip_checksums(path: Path) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
@@ -15,7 +15,6 @@ from torchpipe.core.operation import Operation
 from torchpipe.data.cursor import Cursor
 from torchpipe.data.order import in_dataset_order
 from torchpipe.distributed import ranks
-from torchpipe.distributed.mesh import mesh_for
 from torchpipe.flow import Split, To
 from torchpipe.loop.epoch import Epoch
 from torchpipe.ops.steps import Precision
@@ -100,7 +99,7 @@ def predict(
         cursor = Cursor(batches, training=False, in_loop=False)
         calls = DirectCalls(chain ** To("cpu"))
         slice_steps(calls.plan, checked_micro_batch(micro_batch), None)
-        return _each_in_eval_mode(_stream_outputs(calls, module, cursor), module)
+        return _stream_outputs(calls, module, cursor)
     collected: list[Any] = []
     _run_epoch(chain ** Collect(pad) ** collected.append, module, batches, name="predict", micro_batch=micro_batch)
     return collected[0]
@@ -125,20 +124,22 @@ def _run_epoch(chain: Operation, module: nn.Module, batches: Any, **options: Any
         return epoch.run()
 
 
-def _stream_outputs(calls: DirectCalls, module: nn.Module, cursor: Cursor) -> Generator[Any, None, None]:
+def _stream_outputs(calls: DirectCalls, module: nn.Module, cursor: Cursor) -> Iterator[Any]:
     """Yield each batch's outputs. Batches are sharded round-robin, so gathering one per rank keeps the data's order."""
-    mesh = mesh_for(list(named_roots(module).values())) if ranks.world_size() > 1 else None
+    mesh = parts.mesh_of(module)
     cursor.join(mesh)
     needs_all_ranks = mesh is not None and has_collectives_in_forward(module)
     calls.scope.module = module
+    batches = None
     try:
-        with calls.scope.entered():
-            batches = cursor.open()
         while True:
-            with calls.scope.entered():  # so that the data's transforms see an evaluation
-                own = [batch for batch, _ in itertools.islice(batches, 1)]
-            padding = _padding(own) if needs_all_ranks else []
-            local = [calls.call(module, batch) for batch in own or padding][: len(own)]
+            # The modes are restored before the caller gets an output.
+            with _protect_training_rng(), evaluating(named_roots(module).values()):
+                with calls.scope.entered():  # so that the data's transforms see an evaluation
+                    batches = cursor.open() if batches is None else batches
+                    own = [batch for batch, _ in itertools.islice(batches, 1)]
+                padding = _padding(own) if needs_all_ranks else []
+                local = [calls.call(module, batch) for batch in own or padding][: len(own)]
             of_ranks = ranks.gather(map_tensors(on_cpu, local) if needs_all_ranks else local)
             outputs = [output for rank in (mesh.leaders if mesh else [0]) for output in of_ranks[rank]]
             if not outputs:
@@ -153,14 +154,3 @@ def _padding(own: list[Any]) -> list[Any]:
     """Another rank's batch, in a list, if only some ranks have one."""
     counts = ranks.gather(len(own))
     return ranks.share(to_device(own, torch.device("cpu")), counts.index(1)) if 0 < sum(counts) < len(counts) else []
-
-
-def _each_in_eval_mode(outputs: Generator[Any, None, None], module: nn.Module) -> Iterator[Any]:
-    """Compute each output in eval mode, and restore the modes before yielding to the caller."""
-    with contextlib.closing(outputs):
-        while True:
-            with _protect_training_rng(), evaluating(named_roots(module).values()):
-                taken = list(itertools.islice(outputs, 1))
-            if not taken:
-                return
-            yield taken[0]

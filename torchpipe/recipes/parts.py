@@ -10,12 +10,14 @@ from torchpipe.accumulators import Mean
 from torchpipe.callbacks import Log
 from torchpipe.core.operation import Operation
 from torchpipe.data import Feed
+from torchpipe.distributed import ranks
+from torchpipe.distributed.mesh import Mesh, mesh_for
 from torchpipe.flow import If, Select  # older pickles look for Select in this module
 from torchpipe.losses import Weighted
 from torchpipe.metrics import Metric
 from torchpipe.ops.steps import Precision, Step
 from torchpipe.recipes.steps import Scored, SelfScoring, Supervised
-from torchpipe.utils.devices import Device
+from torchpipe.utils.devices import Device, named_roots
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.reprs import note_call, short_repr
 
@@ -49,6 +51,11 @@ def as_batches(data: Any, batch_size: int | None, shuffle: bool = False, **feed_
 def _holds_columns(part: Any) -> bool:
     inner = part.values() if isinstance(part, Mapping) else part if type(part) is tuple else None
     return hasattr(part, "shape") if inner is None else all(map(_holds_columns, inner))
+
+
+def mesh_of(module: Any) -> Mesh | None:
+    """The grid of ranks that an Epoch would shard its data by. None in one process."""
+    return mesh_for(list(named_roots(module).values())) if ranks.world_size() > 1 else None
 
 
 def build_steps(

@@ -9,8 +9,6 @@ from torch.optim import Optimizer
 
 from torchpipe.core.operation import Operation, Pipeline
 from torchpipe.data.cursor import Cursor
-from torchpipe.distributed import ranks
-from torchpipe.distributed.mesh import mesh_for
 from torchpipe.flow import Every, Select, Split
 from torchpipe.loop.epoch import Epoch
 from torchpipe.loop.loop import Loop
@@ -27,7 +25,7 @@ from torchpipe.recipes.steps import Supervised
 from torchpipe.report.history import History
 from torchpipe.storage.files import PathLike
 from torchpipe.storage.run_folder import RunDir
-from torchpipe.utils.devices import ASYNC_COPY_DEVICES, Device, device_of, named_roots
+from torchpipe.utils.devices import ASYNC_COPY_DEVICES, Device, device_of
 from torchpipe.utils.errors import PipelineError, one_of, whole_number
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.tracebacks import short_traceback
@@ -185,11 +183,8 @@ def recipe(
 
     # The data. A Feed copies batches to a GPU ahead of time, unless `size` reads them: that would be a host sync.
     feed_options: dict[str, Any] = {"collate": collate, "workers": workers}
-    if (
-        (target := forward.device or device_of(module)) is not None
-        and target.type in ASYNC_COPY_DEVICES
-        and size is None
-    ):
+    target = forward.device or device_of(module)
+    if target is not None and target.type in ASYNC_COPY_DEVICES and size is None:
         feed_options["device"] = target
     batches = parts.as_batches(train, batch_size, shuffle=True, drop_last=drop_last, **feed_options)
     valid_batches = None if valid is None else parts.as_batches(valid, batch_size, **feed_options)
@@ -253,10 +248,8 @@ def recipe(
         # A stop skips the epoch's remaining stages. So keep the best weights first, and check the patience last.
         last_stages.append(Select(prefix + monitor) ** EarlyStop(patience, **direction, delta=delta))
         patience = None
-    if restore:
-        callbacks.append(EarlyStop(patience, **direction, delta=delta, restore=module))
-    elif patience is not None:
-        callbacks.append(EarlyStop(patience, **direction, delta=delta))
+    if restore or patience is not None:
+        callbacks.append(EarlyStop(patience, **direction, delta=delta, **({"restore": module} if restore else {})))
     if callbacks:
         stages[-1] = Pipeline(stages[-1], Select(monitor), *callbacks)
     return Loop(
@@ -314,7 +307,7 @@ def _loop_length(
     if every % accumulate:
         raise PipelineError(f"validate_every={every} must be a multiple of accumulate={accumulate}.")
     cursor = Cursor(batches, training=True)
-    cursor.join(mesh_for(list(named_roots(module).values())) if ranks.world_size() > 1 else None)
+    cursor.join(parts.mesh_of(module))
     per_epoch = cursor.planned()
     if per_epoch is None:
         return epochs, updates, 1
