@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,12 +13,11 @@ from torchpipe.core.context import Scope
 from torchpipe.core.node import SKIP, Node, Role, inside, owners
 from torchpipe.core.operation import Operation
 from torchpipe.core.outline import label_of
-from torchpipe.core.plan import Probe
-from torchpipe.core.protocols import Batch, Call, Data
+from torchpipe.core.protocols import Batch, Call
 from torchpipe.core.update import Update, is_update_node
 from torchpipe.data.cursor import reads_once
 from torchpipe.diagnose import call_checks, model_checks
-from torchpipe.diagnose.dry_run import DryRun, DryRunData, last_batch_size
+from torchpipe.diagnose.dry_run import DryRun, FewBatches, last_batch_size
 from torchpipe.diagnose.findings import Diagnosed, Finding, layer_names, listing, name_of, parameter_names, shape_of
 from torchpipe.diagnose.invariants import Invariants
 from torchpipe.diagnose.report import Report
@@ -81,7 +80,7 @@ def check(run: Operation | Loop, *, batches: int = 2) -> Report:
     return report
 
 
-class _CheckProbe(Probe):
+class _CheckProbe(FewBatches):
     """Wraps each node of a dry run, and collects the findings."""
 
     wants_eager = True
@@ -101,18 +100,15 @@ class _CheckProbe(Probe):
         self.with_gradient: set[Tensor] = set()
         self.optimizers: dict[Any, Node[Any]] = {}
 
-    def _add(self, finding: Finding) -> None:
-        which = "" if finding.kind == "non-finite" else finding.part  # later NaNs follow from the first
-        self.findings.setdefault((finding.kind, which), finding)
-
-    def _add_all(self, findings: Iterable[Finding]) -> None:
+    def _add(self, *findings: Finding) -> None:
         for finding in findings:
-            self._add(finding)
+            which = "" if finding.kind == "non-finite" else finding.part  # later NaNs follow from the first
+            self.findings.setdefault((finding.kind, which), finding)
 
     def report(self, dry_run: DryRun, rollback: Rollback) -> Report:
         epochs = dry_run.epochs
         self._name_parts(epochs)
-        self._add_all(model_checks.unregistered(self.layers))
+        self._add(*model_checks.unregistered(self.layers))
         self.loose = model_checks.LooseTensors(self.layers)
         if one_shot := [epoch.plan.scope.name for epoch in epochs if reads_once(epoch.op.data)]:
             note = (
@@ -128,18 +124,16 @@ class _CheckProbe(Probe):
         if error is not None:
             self._explain(error)
         else:
-            self._add_all(self._batches_of_one(epochs))
+            self._add(*self._batches_of_one(epochs))
             unsaved = list(self.unsaved.findings())
         idle = [epoch.plan.scope.name for epoch in epochs if epoch.plan.scope not in self.batches]
         notes = [f"The Epoch {name!r} ran no batch, and was not checked." for name in idle]
         has_unregistered = any(kind == "unregistered" for kind, _ in self.findings)  # which eval() does not reach
         with eagerly():
-            self._add_all(
-                each for each in self.invariants.findings() if not (has_unregistered and each.kind == "dropout")
-            )
+            self._add(*(it for it in self.invariants.findings() if not (has_unregistered and it.kind == "dropout")))
         notes += self.invariants.notes
         if self.resumes:
-            self._add_all(unsaved)
+            self._add(*unsaved)
         else:  # no mistake in a run that writes no checkpoints
             notes += map(str, unsaved)
         shapes = self._shapes(dry_run.nodes)
@@ -163,15 +157,15 @@ class _CheckProbe(Probe):
 
     def _run(self, dry_run: DryRun) -> Exception | None:
         roots = [root for epoch in dry_run.epochs for root in named_roots(epoch.op.module).values()]
+        holders: list[tuple[str, Any]] = [(self.layers[root], root) for root in roots]
         try:
             dry_run.prepare()
-            self._add_all(
-                Finding("foreign-model", name_of(node), *words) for node, *words in dry_run.runner.find_unused_objects()
-            )
-            self.leaks = model_checks.LeakDetector(
-                [*((self.layers[root], root) for root in roots), *_operators_that_may_leak(dry_run.nodes)],
-                skip=[*(epoch.op.data for epoch in dry_run.epochs), *dry_run.nodes],
-            )
+            for node, *words in dry_run.runner.find_unused_objects():
+                self._add(Finding("foreign-model", name_of(node), *words))
+            # Innermost first, so that a leak in a branch is not blamed on the operator that owns the branch.
+            nodes = sorted(dry_run.nodes, key=lambda node: bool(node.branches))
+            holders += [(name_of(node), node.live) for node in nodes if node.body is None]
+            self.leaks = model_checks.LeakDetector(holders, skip=[*(each.op.data for each in dry_run.epochs), *nodes])
             self.unsaved = UnsavedValues(dry_run.runner.snapshot)
             with self.watcher.hooked(), eagerly():
                 dry_run.go()
@@ -179,14 +173,11 @@ class _CheckProbe(Probe):
             return error
         return None
 
-    def data(self, scope: Scope, source: Any) -> Data:
-        def take(batches: Iterator[Batch]) -> Iterator[Batch]:
-            for batch in itertools.islice(batches, self.count):
-                self.batches.setdefault(scope, shape_of(batch[0]))
-                yield batch
-                self._add_all(self.leaks.after_batch())
-
-        return DryRunData(source, take)
+    def take(self, scope: Scope, batches: Iterator[Batch]) -> Iterator[Batch]:
+        for batch in itertools.islice(batches, self.count):
+            self.batches.setdefault(scope, shape_of(batch[0]))
+            yield batch
+            self._add(*self.leaks.after_batch())
 
     def wrap(self, node: Node[Any], call: Call) -> Call:
         make_due(node)  # or the branch of an Every would not be reached
@@ -235,9 +226,8 @@ class _CheckProbe(Probe):
         if node.scope.size and not is_finite(loss):
             unseen = Origin(name_of(node.source or node), "It gives NaN or infinity", f"{GUARD}.")
             origin = self.watcher.tracer.origin(loss) or unseen
-            self._add(
-                Finding("non-finite", origin.part, f"{origin.how}, and so the loss is not finite.", origin.repair)
-            )
+            problem = f"{origin.how}, and so the loss is not finite."
+            self._add(Finding("non-finite", origin.part, problem, origin.repair))
 
     def _check_gradients(self, update: Update) -> None:
         if update.scope.size:
@@ -265,9 +255,9 @@ class _CheckProbe(Probe):
         others = (found for found in rollback.objects if isinstance(found, torch.optim.Optimizer))
         held = set(parameters_of(*named, *(each for each in others if any(map(changed, parameters_of(each))))))
         left_out = {p for p in self.in_graph | self.with_gradient if p not in held and not changed(p)}
-        self._add_all(model_checks.untrained(self.parameters, self.optimizers, self.with_gradient, left_out))
+        self._add(*model_checks.untrained(self.parameters, self.optimizers, self.with_gradient, left_out))
         trained = held | set(filter(changed, self.in_graph))
-        self._add_all(self.loose.findings(trained, self.watcher.differentiated))
+        self._add(*self.loose.findings(trained, self.watcher.differentiated))
 
     def _batches_of_one(self, epochs: list[EpochNode]) -> Iterator[Finding]:
         for epoch in epochs:
@@ -287,7 +277,7 @@ class _CheckProbe(Probe):
             causes = [call_checks.float64(part, f"It works on the batch {shape_of(sample)}")]
         if not causes and not _is_explained(error, {kind for kind, _ in self.findings}):
             causes = [_unexplained(part, error, in_torch=self.watcher.failed is not None)]
-        self._add_all(causes)
+        self._add(*causes)
 
     def _shapes(self, nodes: list[Node[Any]]) -> list[tuple[str, str]]:
         rows = []
@@ -298,13 +288,6 @@ class _CheckProbe(Probe):
                 depth = len(list(owners(node))) + (not node.is_stage)
                 rows.append(("  " * depth + label_of(node), self.output_shapes.get(node, "")))
         return rows
-
-
-def _operators_that_may_leak(nodes: list[Node[Any]]) -> Iterator[tuple[str, Any]]:
-    """Innermost first, so that a leak in a branch is not blamed on the operator that owns the branch."""
-    for node in sorted(nodes, key=lambda node: bool(node.branches)):
-        if node.body is None:
-            yield name_of(node), node.live
 
 
 def _unexplained(part: str, error: Exception, in_torch: bool) -> Finding:

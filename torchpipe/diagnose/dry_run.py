@@ -1,6 +1,7 @@
 """A dry run: the same stages for a few batches, after which everything is restored."""
 
 import contextlib
+import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from torchpipe.core.context import Scope
 from torchpipe.core.operation import Operation
 from torchpipe.core.plan import Probe
-from torchpipe.core.protocols import Batch
+from torchpipe.core.protocols import Batch, Data
 from torchpipe.data.cursor import Cursor, data_parts, reads_once
 from torchpipe.data.feed import Feed
 from torchpipe.data.table import is_indexed, length_of
@@ -81,13 +83,19 @@ def restored(roots: list[Any], skip: Sequence[Any] = ()) -> Iterator[Rollback]:
         yield rollback
 
 
-class DryRunData(Cursor):
-    """Reads as evaluation does, which leaves the data's position alone.
+class FewBatches(Probe):
+    """A probe that chooses the batches of each pass."""
 
-    Args:
-        data: The Epoch's data.
-        take: Gets the batches, repeated without end, and yields those that the pass is to run.
-    """
+    def take(self, scope: Scope, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Get the Epoch's batches, repeated without end, and yield those that the pass is to run."""
+        raise NotImplementedError
+
+    def data(self, scope: Scope, source: Any) -> Data:
+        return _DryRunData(source, functools.partial(self.take, scope))
+
+
+class _DryRunData(Cursor):
+    """Reads as evaluation does, which leaves the data's position alone."""
 
     def __init__(self, data: Any, take: Callable[[Iterator[Batch]], Iterator[Batch]]) -> None:
         super().__init__(data, training=False)

@@ -2,7 +2,9 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from torchpipe.core.journal import Journal
@@ -58,7 +60,7 @@ def explain(loop: Loop, update: int | None = None) -> Explanation:
     for epoch in runner.epochs.values():
         check_can_be_reread(epoch.op)
     replay = _Replay(loop)
-    with replay.undone():
+    with replay.prepared():
         if update is None:
             newest = next(replay.states(), None)
             recorded = None if newest is None else newest["position"].get("first_dropped")
@@ -81,91 +83,77 @@ def _updates_in(state: State) -> int:
 
 
 class _Reached(BaseException):
-    """Ends the replay at an update."""
-
-    def __init__(self, journal: Journal, was_dropped: bool, is_spike: bool) -> None:
-        self.journal, self.was_dropped, self.is_spike = journal, was_dropped, is_spike
+    """Ends the replay at an update. Its arguments are the journal, and the fault: "spike", "not finite" or None."""
 
 
-class _Replay:
+class _Replay(DryRun):
     """A dry run on the real data."""
 
     def __init__(self, loop: Loop) -> None:
+        super().__init__(loop.stages, Probe(), loop.epochs, loop.updates)
+        self.runner.data_parallel = loop._runner.data_parallel
         self._loop = loop
-        self._dry_run = DryRun(loop.stages, Probe(), loop.epochs, loop.updates)
-        self._dry_run.runner.data_parallel = loop._runner.data_parallel
-        self._runner = self._dry_run.runner
         self._start = loop._runner.start_state
-        self._wanted: int | None = None
 
     @contextlib.contextmanager
-    def undone(self) -> Iterator[None]:
-        with self._dry_run.undone(is_alone=False), contextlib.ExitStack() as stack:
-            for epoch in self._dry_run.epochs:  # a Feed counts its passes
+    def prepared(self) -> Iterator[None]:
+        with self.undone(is_alone=False), contextlib.ExitStack() as stack:
+            for epoch in self.epochs:  # a Feed counts its passes
                 stack.callback(epoch.cursor.load_state_dict, epoch.cursor.state_dict())
-            self._dry_run.prepare()
+            self.prepare()
             if not self._loop._runner.run.step:
-                self._start = self._runner.state_dict()
+                self._start = self.runner.state_dict()
             yield
 
     def states(self) -> Iterator[State]:
         """The checkpoints, the newest first, and then the run's start if that is at hand."""
         if self._loop.run_dir is not None:
-            yield from self._loop._disk.stored_states(self._loop.run_dir, self._runner)
+            yield from self._loop._disk.stored_states(self._loop.run_dir, self.runner)
         if self._start is not None:
             yield self._start
 
-    def explain(self, start: State, update: int | None) -> Explanation:
-        self._wanted = update
+    def explain(self, start: State, wanted: int | None) -> Explanation:
+        def dropped(update: Update) -> None:
+            if wanted in (None, update.journal.number):
+                norm = read_norm(gradients_of(update.parameters()))
+                raise _Reached(update.journal, "spike" if math.isfinite(norm) else "not finite")
+
+        def stepped(update: Update) -> None:
+            if update.is_due and wanted is not None and update.journal.number >= wanted:
+                raise _Reached(update.journal, None)
+
         self._load(start)
-        run = self._runner.run
-        run.on_drop.append(self._dropped)
-        for plan in self._runner.plans:
+        run = self.runner.run
+        run.on_drop.append(dropped)
+        for plan in self.runner.plans:
             for each in plan.updates:
                 plan.scope.guard.is_on = plan.scope.guard.reads_at_once = True
-                each.observers.append(_AfterStep(lambda each=each: self._stepped(each)))  # type: ignore[misc]
+                each.observers.append(SimpleNamespace(before_step=lambda: None, after_step=partial(stepped, each)))
         try:
-            self._runner.go()
+            self.runner.go()
         except NonFiniteError as error:
             if error.journal is None:
                 raise
-            reached = _Reached(error.journal, was_dropped=True, is_spike=False)
-        except _Reached as signal:
-            reached = signal
+            journal, fault = error.journal, "not finite"
+        except _Reached as reached:
+            journal, fault = reached.args
         else:
-            what = "No update was dropped or not finite" if update is None else f"Update {update} was not reached"
+            what = "No update was dropped or not finite" if wanted is None else f"Update {wanted} was not reached"
             raise PipelineError(f"{what} in a replay to the run's end, after {run.attempts} updates.")
-        if not reached.was_dropped:
-            text = f"Update {update} ({reached.journal.describe()}) is finite in a replay, and is not dropped."
-            return Explanation(reached.journal.number, [], None, "not repeated", text)
-        return explanation_of(reached.journal, reached.is_spike, lambda: self._on_earlier_weights(reached))
+        if fault is None:
+            text = f"Update {wanted} ({journal.describe()}) is finite in a replay, and is not dropped."
+            return Explanation(journal.number, [], None, "not repeated", text)
+        is_spike = fault == "spike"
+        return explanation_of(journal, is_spike, lambda: self._on_earlier_weights(journal, is_spike))
 
     def _load(self, state: State) -> None:
-        self._runner.start_over()
-        self._runner.load_state_dict(state, allow_changes=True)
-        self._dry_run.prepare()
+        self.runner.start_over()
+        self.runner.load_state_dict(state, allow_changes=True)
+        self.prepare()
 
-    def _dropped(self, update: Update) -> None:
-        if self._wanted in (None, update.journal.number):
-            raise _Reached(update.journal, True, is_spike=math.isfinite(read_norm(gradients_of(update.parameters()))))
-
-    def _stepped(self, update: Update) -> None:
-        if update.is_due and self._wanted is not None and update.journal.number >= self._wanted:
-            raise _Reached(update.journal, was_dropped=False, is_spike=False)
-
-    def _on_earlier_weights(self, reached: _Reached) -> Culprits | None:
-        earlier = next((each for each in self.states() if _updates_in(each) < reached.journal.number), None)
+    def _on_earlier_weights(self, journal: Journal, is_spike: bool) -> Culprits | None:
+        earlier = next((each for each in self.states() if _updates_in(each) < journal.number), None)
         if earlier is None:
             return None
         self._load(earlier)
-        return find_culprits(reached.journal, reached.is_spike)
-
-
-class _AfterStep:
-    """An update's observer."""
-
-    def __init__(self, call: Callable[[], None]) -> None:
-        self.after_step = call
-
-    def before_step(self) -> None:
-        pass
+        return find_culprits(journal, is_spike)

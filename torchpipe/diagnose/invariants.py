@@ -69,11 +69,8 @@ class _Half(NamedTuple):
         """Whether ``part`` has these rows of ``whole``. None if no tensor has a row for each sample."""
         verdicts = []
         for full, half in zip(whole, part):
-            if (
-                full.ndim == half.ndim
-                and full.shape != half.shape
-                and all(a in (b, self.size) for a, b in zip(full.shape, half.shape))
-            ):
+            fits = full.ndim == half.ndim and all(a in (b, self.size) for a, b in zip(full.shape, half.shape))
+            if fits and full.shape != half.shape:
                 expected = full[tuple(slice(None) if a == b else self.rows for a, b in zip(full.shape, half.shape))]
                 verdicts += [_is_close(half, expected)] if expected.shape == half.shape else []
         return all(verdicts) if verdicts else None
@@ -98,10 +95,8 @@ class Invariants:
 
         def enter(layer: nn.Module, args: Any, kwargs: Any) -> None:
             is_new = not running and layer not in self._calls
-            knows_samples = scope.indices is not None
-            running.append(
-                ModelCall(layer, snapshot((args, kwargs)), scope, scope.samples, knows_samples) if is_new else None
-            )
+            counts = scope.samples, scope.indices is not None
+            running.append(ModelCall(layer, snapshot((args, kwargs)), scope, *counts) if is_new else None)
 
         def leave(layer: nn.Module, output: Any) -> None:
             if (call := running.pop()) is not None and output is not None:
@@ -114,19 +109,16 @@ class Invariants:
         with hooked([] if is_shared else layers, enter, leave):
             yield
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self) -> list[Finding]:
+        found = []
         for call in self._calls.values():
             try:
                 with evaluating([call.layer]), torch.no_grad(), call.scope.entered(), call.scope.closure():
-                    found = self._test(call)
+                    found.append(self._test(call))
             except Exception as error:
-                found = None
-                self._note(
-                    call.layer,
-                    f"A further call in eval mode raised {type(error).__name__}, so mixing of samples is untested.",
-                )
-            if found is not None:
-                yield found
+                text = f"A further call in eval mode raised {type(error).__name__}, so mixing of samples is untested."
+                self._note(call.layer, text)
+        return [each for each in found if each is not None]
 
     def _note(self, layer: nn.Module, text: str) -> None:
         self.notes.append(f"{self._names[layer]}: {text}")
@@ -178,9 +170,7 @@ class Invariants:
         differing = (full for full, own in pairs if half.agreement(full.values, own.values) is False)
         layer, callee, _ = next(differing, _Event(call.layer, None, []))
         if getattr(layer, "track_running_stats", None) is False and not layer.training and callee is None:
-            self._note(
-                layer, "It has no running statistics, so in eval mode too a sample's output depends on its batch."
-            )
+            self._note(layer, "It has no running statistics, so even in eval mode an output depends on its batch.")
             return None
         where = "" if callee is None else f" before it calls {self._names[callee]}"
         repair = (
@@ -252,15 +242,9 @@ def _half_that_differs(call: ModelCall, whole: list[Tensor]) -> _Half | None:
     args, kwargs = call.arguments
     first = next(iter(tensors(call.arguments)), None)
     is_plain = all(isinstance(leaf, _PLAIN) for leaf in leaves(call.arguments))
-    if (
-        first is None
-        or call.samples < 2
-        or not is_plain
-        or any(isinstance(each, PackedSequence) for each in (*args, *kwargs.values()))
-    ):
-        return None
+    is_packed = any(isinstance(each, PackedSequence) for each in (*args, *kwargs.values()))
     halves = _halves(call.samples, (0, 1))
-    if halves[0].axis_in(first) is None:
+    if first is None or call.samples < 2 or not is_plain or is_packed or halves[0].axis_in(first) is None:
         return None
     differing = next((half for half in halves if half.agreement(whole, _outputs(call, half)) is False), None)
     if differing is not None and first.ndim > 1 and (first.shape[1] == call.samples or not call.knows_samples):

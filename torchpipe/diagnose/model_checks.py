@@ -1,5 +1,6 @@
 """Mistakes in a model's setup: unregistered layers, parameters that are not trained, and autograd graphs that leak."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,30 +14,31 @@ from torchpipe.utils.modules import autograd_nodes, parameters_of
 from torchpipe.utils.nested import leaves
 from torchpipe.utils.torch_private import is_dropout, own_buffers, own_parameters, view_base
 
+_CONTAINERS = (list, tuple, dict, set)
+
 
 def unregistered(names: dict[nn.Module, str]) -> Iterator[Finding]:
     """Layers and parameters that sit in a plain container of one of the layers in ``names``."""
     known = {id(part) for layer in names for part in (layer, *own_parameters(layer).values())}
+    for part, attribute, value, items in _attributes(names):
+        if type(value) in _CONTAINERS and (hidden := [item for item in items if _is_missed(item, known)]):
+            kind = "Parameter" if isinstance(hidden[0], Tensor) else "Module"
+            yield Finding(
+                "unregistered",
+                part,
+                f"Its attribute {attribute!r} keeps {listing(type(item).__name__ for item in hidden)} in a plain "
+                f"{type(value).__name__}, where they are never trained, moved, saved or put in eval mode.",
+                f"Write self.{attribute} = torch.nn.{kind}{'Dict' if type(value) is dict else 'List'}(...).",
+            )
+
+
+def _attributes(names: dict[nn.Module, str]) -> Iterator[tuple[str, str, Any, list[Any]]]:
+    """For each attribute and buffer: its layer's name, its own, its value, and that value or what it contains."""
     for layer, part in names.items():
-        for attribute, value in vars(layer).items():
-            if type(value) not in (list, tuple, dict, set):
-                continue
-            if hidden := [item for item in _contents(value) if _is_missed(item, known)]:
-                kind = "Parameter" if isinstance(hidden[0], Tensor) else "Module"
-                yield Finding(
-                    "unregistered",
-                    part,
-                    f"Its attribute {attribute!r} keeps {listing(type(item).__name__ for item in hidden)} in a plain "
-                    f"{type(value).__name__}, where they are never trained, moved, saved or put in eval mode.",
-                    f"Write self.{attribute} = torch.nn.{kind}{'Dict' if type(value) is dict else 'List'}(...).",
-                )
-
-
-def _contents(container: Any) -> list[Any]:
-    try:
-        return leaves(list(container) if type(container) is set else container)
-    except PipelineError:  # it contains itself
-        return []
+        for attribute, value in (*vars(layer).items(), *own_buffers(layer).items()):
+            with contextlib.suppress(PipelineError):  # it contains itself
+                items = leaves(list(value) if type(value) is set else value) if type(value) in _CONTAINERS else [value]
+                yield part, attribute, value, items
 
 
 def _is_missed(item: Any, known: set[int]) -> bool:
@@ -55,9 +57,8 @@ class LooseTensors:
     def __init__(self, names: dict[nn.Module, str]) -> None:
         self._held = {
             tensor: (part, attribute)
-            for layer, part in names.items()
-            for attribute, value in (*vars(layer).items(), *own_buffers(layer).items())
-            for tensor in (_contents(value) if type(value) in (list, tuple, dict) else [value])
+            for part, attribute, _, items in _attributes(names)
+            for tensor in items
             if isinstance(tensor, Tensor) and tensor.requires_grad and not isinstance(tensor, nn.Parameter)
         }
         self._in_graph: set[Tensor] = set()

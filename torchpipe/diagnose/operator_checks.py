@@ -79,8 +79,7 @@ class _Recording:
     ) -> None:
         outputs: list[Any] = []
         logged: list[Any] = []
-        self.outputs = outputs
-        self.logged = logged
+        self.outputs, self.logged = outputs, logged
         self.saved: list[tuple[bytes, int, int]] = []
         self.samples = _copied(samples)
         self._modules = list(named_roots(module).values())

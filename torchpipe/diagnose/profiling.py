@@ -7,7 +7,7 @@ import sys
 import textwrap
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,9 +16,8 @@ from torchpipe.core.context import Scope
 from torchpipe.core.loss_path import is_step
 from torchpipe.core.node import Node, Role
 from torchpipe.core.outline import label_of
-from torchpipe.core.plan import Probe
-from torchpipe.core.protocols import Batch, Call, Data
-from torchpipe.diagnose.dry_run import DryRun, DryRunData, check_can_be_reread
+from torchpipe.core.protocols import Batch, Call
+from torchpipe.diagnose.dry_run import DryRun, FewBatches, check_can_be_reread
 from torchpipe.loop.epoch import Epoch
 from torchpipe.storage.files import PathLike, atomic
 from torchpipe.utils.batches import samples_in
@@ -102,11 +101,11 @@ def profile(epoch: Epoch, *, batches: int = 30, warmup: int = 3, trace: PathLike
     result = _Timer(epoch, warmup, batches).measure()
     if trace is not None:
         # In a run of its own, since tracing slows small operators down several times.
-        _TraceRecorder(epoch, warmup, TRACED_BATCHES).trace(trace)
+        _Tracer(epoch, warmup, TRACED_BATCHES).trace(trace)
     return result
 
 
-class _Timer(Probe):
+class _Timer(FewBatches):
     """One dry run of an Epoch, which times each node and the data."""
 
     def __init__(self, epoch: Epoch, warmup: int, batches: int) -> None:
@@ -121,10 +120,7 @@ class _Timer(Probe):
         self._nested = 0.0
         self._sampled_ram = 0
 
-    def data(self, scope: Scope, source: Any) -> Data:
-        return DryRunData(source, self._take)
-
-    def _take(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+    def take(self, scope: Scope, batches: Iterator[Batch]) -> Iterator[Batch]:
         fetch = self._timed(_DATA, lambda _: next(batches, None))
         for number in range(self.warmup + self.batches):
             if number == self.warmup:
@@ -138,15 +134,12 @@ class _Timer(Probe):
                 self.ended = self._now()
 
     def wrap(self, node: Node[Any], call: Call) -> Call:
-        return self._until_the_end(call) if node.is_stage else self._timed(node, call)
-
-    def _until_the_end(self, run_pass: Call) -> Call:
-        def timed(data: Any) -> Any:
-            summary = run_pass(data)
+        def timed_pass(data: Any) -> Any:
+            summary = call(data)
             self.end_of_pass = self._now() - self.ended
             return summary
 
-        return timed
+        return timed_pass if node.is_stage else self._timed(node, call)
 
     def _now(self) -> float:
         device = self.plan.scope.device
@@ -213,11 +206,12 @@ class _Timer(Probe):
         )
 
 
-class _TraceRecorder(_Timer):
+class _Tracer(_Timer):
     """A dry run under ``torch.profiler``, with each operator named in the trace."""
 
     def wrap(self, node: Node[Any], call: Call) -> Call:
-        return call if node.is_stage else _named(label_of(node), call)
+        name = label_of(node).replace('"', "'").replace("\\", "/")  # the profiler writes it into its JSON as it is
+        return call if node.is_stage else torch.profiler.record_function(name)(call)
 
     def begin(self) -> None:
         self._stack.enter_context(self._profiler)
@@ -231,33 +225,18 @@ class _TraceRecorder(_Timer):
             self._profiler.export_chrome_trace(os.fspath(temporary))
 
 
-def _named(name: str, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    # The profiler writes names into its JSON as they are.
-    name = name.replace('"', "'").replace("\\", "/")
-
-    def named(data: Any) -> Any:
-        with torch.profiler.record_function(name):
-            return call(data)
-
-    return named
-
-
-def _runs_the_model(node: Node[Any]) -> bool:
-    return is_step(node) or (node.role is Role.BACKWARD)
-
-
 def _bottleneck(spent: dict[Node[Any], float], waiting: float, seconds: float, compiled: bool) -> str:
     first = "" if compiled else "Epoch(compile=True), or "
-    in_model = sum(time for node, time in spent.items() if _runs_the_model(node))
+    in_model = {node: own for node, own in spent.items() if is_step(node) or node.role is Role.BACKWARD}
     suspects = [
         (waiting, _DATA, "Give the Feed workers= or threads=, or preload= or cache= if its transform is not random."),
-        (in_model, "the model", f"Try {first}a larger batch, or on a GPU Step(precision='bf16')."),
+        (sum(in_model.values()), "the model", f"Try {first}a larger batch, or on a GPU Step(precision='bf16')."),
         (seconds - waiting - sum(spent.values()), _REST, "Use larger batches, and on a GPU Feed(device=...)."),
     ]
     for node, own in spent.items():
         if node.role is Role.OPTIMIZE:
             suspects.append((own, label_of(node), f"Try {first}fewer updates: a larger batch, or accumulate=."))
-        elif not _runs_the_model(node):
+        elif node not in in_model:
             suspects.append((own, label_of(node), "Run it less often: inside tp.Every, or after an accumulator."))
     most, name, advice = max(suspects)
     return f"The bottleneck is {name}, with {most / seconds:.0%} of the time. {advice}"

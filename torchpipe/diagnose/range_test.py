@@ -1,6 +1,7 @@
 """``tp.find_learning_rate``: a dry run at rising learning rates, until the loss diverges."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -10,9 +11,8 @@ import numpy as np
 from torchpipe.core.context import Scope
 from torchpipe.core.metrics_buffer import one_number
 from torchpipe.core.node import Node, Role
-from torchpipe.core.plan import Probe
-from torchpipe.core.protocols import Batch, Call, Data
-from torchpipe.diagnose.dry_run import DryRun, DryRunData, check_can_be_reread
+from torchpipe.core.protocols import Batch, Call
+from torchpipe.diagnose.dry_run import DryRun, FewBatches, check_can_be_reread
 from torchpipe.loop.epoch import Epoch
 from torchpipe.optim.schedule import Schedule, set_rate
 from torchpipe.report import plots
@@ -94,7 +94,7 @@ def find_learning_rate(epoch: Epoch, *, start: float = 1e-6, end: float = 10.0, 
     return RangeTest(rates[: len(losses)], losses, _suggestion(rates, losses))
 
 
-class _Sweep(Probe):
+class _Sweep(FewBatches):
     wants_eager = True  # compiling would take longer than the test
 
     def __init__(self, epoch: Epoch, rates: list[float]) -> None:
@@ -123,10 +123,7 @@ class _Sweep(Probe):
 
         return noting if node.role is Role.BACKWARD else call
 
-    def data(self, scope: Scope, source: Any) -> Data:
-        return DryRunData(source, self._take)
-
-    def _take(self, source: Iterator[Batch]) -> Iterator[Batch]:
+    def take(self, scope: Scope, batches: Iterator[Batch]) -> Iterator[Batch]:
         groups = [group for optimizer in self._update.optimizers() for group in optimizer.param_groups]
         # A scheduler may have left the rates at 0.
         own = [float(group.get("initial_lr", group["lr"])) for group in groups]
@@ -135,7 +132,7 @@ class _Sweep(Probe):
             for group, initial in zip(groups, own):
                 set_rate(group, rate * initial / reference if reference else rate)
             accumulation = []
-            for _, batch in zip(range(self._update.accumulation.length), source):
+            for batch in itertools.islice(batches, self._update.accumulation.length):
                 self._in_batch = []
                 yield batch
                 accumulation += self._in_batch[:1]  # a closure gives more losses, from after its first step

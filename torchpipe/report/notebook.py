@@ -7,14 +7,13 @@ import sys
 import time
 import warnings
 from collections.abc import Mapping
-from datetime import timedelta
 from typing import Any
 
 from torchpipe.core.context import Context, Run
 from torchpipe.core.metrics_buffer import WATCH, Record, split_layer
 from torchpipe.report import cards, plots
 from torchpipe.report.history import History
-from torchpipe.report.progress import Display, numbers_line
+from torchpipe.report.progress import Display, clock, numbers_line
 from torchpipe.utils.errors import warn
 from torchpipe.utils.text import html_table, html_text, printable
 
@@ -47,11 +46,9 @@ class NotebookDisplay(Display):
         self._can_draw = plots.can_draw()
         self._drawn = True
         self._drawn_at = ""
-        self._began, self._first_epoch = time.monotonic(), run.epoch
+        self._first: tuple[float, float] | None = None  # the time and the fraction done when the display began
         self._epoch = run.epoch - 1  # the latest epoch that has begun
-        self._seconds_per_epoch: float | None = None
-        self._epoch_began = self._began
-        self._next_update, self._next_drawing = 0.0, self._began + FIRST_DRAWING_SECONDS
+        self._next_update, self._next_drawing = 0.0, time.monotonic() + FIRST_DRAWING_SECONDS
 
     def record(self, record: Record) -> None:
         super().record(record)
@@ -63,10 +60,6 @@ class NotebookDisplay(Display):
         super().begin_pass(context, total)
         self._epoch = context.epoch
         self.show()
-
-    def end_epoch(self, epoch: int, summaries: Mapping[str, Any]) -> None:
-        self._epoch_began = time.monotonic()
-        self._seconds_per_epoch = (self._epoch_began - self._began) / (epoch + 1 - self._first_epoch)
 
     def show(self) -> None:
         now = time.monotonic()
@@ -84,10 +77,10 @@ class NotebookDisplay(Display):
         print(printable(line))
 
     def _time_left(self, now: float) -> float | None:
-        if self.epochs is None or self._seconds_per_epoch is None or self.is_at_end:
-            return None
-        this_epoch = max(self._seconds_per_epoch - (now - self._epoch_began), 0)
-        return this_epoch + self._seconds_per_epoch * (self.epochs - self.run.epoch - 1)
+        done = self._fraction_done() or 0
+        began, before = self._first = self._first or (now, done)
+        has_end = self.epochs or self.run.update_limit
+        return (now - began) * (1 - done) / (done - before) if has_end and done > before else None
 
     def _fraction_done(self) -> float | None:
         """Progress of the run, or of this epoch if the run has no planned end. Evaluation counts as an epoch's end."""
@@ -135,8 +128,7 @@ class NotebookDisplay(Display):
             self._cards[record.name] = record, card
 
     def _publish(self, state: str, seconds_left: float | None) -> None:
-        times = clock(self.run.seconds) + ("" if seconds_left is None else f", about {clock(seconds_left)} left")
-        title, rest = self.title(self._epoch), printable(f" · {state} · {times}")
+        title, rest = self.title(self._epoch), printable(f" · {state} · {clock(self.run.seconds, seconds_left)}")
         pictures = "".join(card for _, card in self._cards.values())
         lag = "" if self._drawn or not (self._picture or pictures) else f"As of {self._drawn_at}:"
         parts = [
@@ -180,10 +172,6 @@ def _table(history: History) -> str:
 def _cell(series: Mapping[str, Any], epoch: int) -> str:
     position = bisect.bisect_right(series["epochs"], epoch) - 1
     return f"{series['values'][position]:.4g}" if position >= 0 and series["epochs"][position] == epoch else ""
-
-
-def clock(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds))).removeprefix("0:")
 
 
 def bar(fraction: float | None) -> str:

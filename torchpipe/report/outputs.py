@@ -143,8 +143,7 @@ class Outputs:
         try:
             if self._write_log is not None:
                 self._write_log(line)
-            is_idle = self.progress.context is None and status in ("finished", "stopped", "diverged")
-            if is_idle:
+            if self.progress.context is None and status in ("finished", "stopped", "diverged"):
                 self.progress.say(self._why_idle())
             else:
                 self.progress.close(reason)

@@ -5,8 +5,8 @@ import functools
 import importlib.util
 import io
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,16 +24,7 @@ _MAX_NAMED_LAYERS = 7
 _DEPTH_COLOURS = ("#8b5cf6", "#3b82f6", "#16a36e", "#e0b000", "#dc4444")
 
 
-class Curves(Protocol):
-    """Named series of numbers, as a History has them."""
-
-    def __iter__(self) -> Iterator[str]: ...
-
-    def __getitem__(self, name: str, /) -> list[float]: ...
-
-    def epochs(self, name: str) -> list[int]: ...
-
-    def steps(self, name: str) -> list[int]: ...
+Curves = Any  # a History, whose file imports this one
 
 
 class _Curve(NamedTuple):

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
 from tqdm import tqdm
@@ -22,6 +23,11 @@ def numbers_line(values: Mapping[str, Any]) -> str:
     """The numbers among ``values``, as ``name=value`` pairs. Those of single layers would crowd out the rest."""
     numbers = {name: value for name, value in values.items() if isinstance(value, float) and not split_layer(name)[1]}
     return "  ".join(f"{printable(name)}={value:.4g}" for name, value in numbers.items())
+
+
+def clock(seconds: float, seconds_left: float | None) -> str:
+    spent, left = (str(timedelta(seconds=round(each or 0))).removeprefix("0:") for each in (seconds, seconds_left))
+    return f"{spent}, about {left} left" if seconds_left else spent
 
 
 class Display:
@@ -55,6 +61,8 @@ class Display:
 
     def close(self, outcome: str | None) -> None:
         """The run has ended. ``outcome`` says why, or is None if the run reached its planned end."""
+        if outcome is not None:
+            self.say(outcome)
 
     def say(self, line: str) -> None:
         """Show a message instead of any progress."""
@@ -86,10 +94,6 @@ class LineDisplay(Display):
         self.say(f"{self.title(epoch)}  {time.monotonic() - self._epoch_began:.1f}s  {numbers_line(summaries)}")
         self._epoch_began = self._last_line
 
-    def close(self, outcome: str | None) -> None:
-        if outcome is not None:
-            self.say(outcome)
-
     def say(self, line: str) -> None:
         self._last_line = time.monotonic()
         print(printable(line).rstrip(), file=sys.stderr, flush=True)
@@ -99,47 +103,39 @@ class Tqdm(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # tqdm's monitor thread would outlive the run
 
 
-class BarDisplay(Display):
+class BarDisplay(LineDisplay):
     """For terminals: one tqdm bar with the latest values, reused for training and evaluation."""
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self._bar: Any = None
+    _bar: Any = None
 
     def begin_pass(self, context: Context, total: int | None) -> None:
         super().begin_pass(context, total)
-        title = printable(f"{self.title(context.epoch)} {context.name}")
         if self._bar is None:
             # The short layout leaves room for values on a line of 80 columns.
             layout = "{desc} {n_fmt}/{total_fmt} |{bar:10}| {elapsed}<{remaining}{postfix}"
-            self._bar = Tqdm(
-                desc=title, total=total, file=sys.stderr, dynamic_ncols=True, bar_format=layout, miniters=0
-            )
-        self._bar.set_description_str(title, refresh=False)
-        self._bar.set_postfix_str(numbers_line(self.latest), refresh=False)
+            self._bar = Tqdm(desc=self._heading(), total=total, dynamic_ncols=True, bar_format=layout, miniters=0)
         self._bar.total = total
+        self._label()
         self._bar.reset()
 
     def show(self) -> None:
         if self.context is not None:
-            self._bar.set_description_str(
-                printable(f"{self.title(self.context.epoch)} {self.context.name}"), refresh=False
-            )
-            self._draw(self.context.batch)
+            self._label()
+            self._bar.update(self.context.batch - self._bar.n)
 
     def end_epoch(self, epoch: int, summaries: Mapping[str, Any]) -> None:
         if self._bar is not None:
-            self._draw(self.total or self._bar.n)
+            self._bar.set_postfix_str(numbers_line(self.latest), refresh=False)
+            self._bar.update((self.total or self._bar.n) - self._bar.n)
 
-    def _draw(self, batches: int) -> None:
+    def _heading(self) -> str:
+        return "" if self.context is None else printable(f"{self.title(self.context.epoch)} {self.context.name}")
+
+    def _label(self) -> None:
+        self._bar.set_description_str(self._heading(), refresh=False)
         self._bar.set_postfix_str(numbers_line(self.latest), refresh=False)
-        self._bar.update(batches - self._bar.n)
 
     def close(self, outcome: str | None) -> None:
         if self._bar is not None:
             self._bar.close()
-        if outcome is not None:
-            self.say(outcome)
-
-    def say(self, line: str) -> None:
-        print(printable(line), file=sys.stderr, flush=True)
+        super().close(outcome)

@@ -69,9 +69,7 @@ class SweepProgress:
         self._next_update = time.monotonic() + (progress.LINE_SECONDS if self._in_log else notebook.UPDATE_SECONDS)
         title = f"{self._ended}/{self._total} runs" + (f", {self._failed} failed" if self._failed else "")
         seconds, latest = time.monotonic() - self._began, printable(self._latest)
-        clock = notebook.clock(seconds)
-        if 0 < self._ended < self._total:
-            clock += f", about {notebook.clock(seconds * (self._total / self._ended - 1))} left"
+        clock = progress.clock(seconds, seconds * (self._total / self._ended - 1) if self._ended else None)
         if self._in_log:
             print(f"{title}  {clock}  {latest}".rstrip(), file=sys.stderr, flush=True)
         elif self._in_notebook:
