@@ -5,6 +5,7 @@ import copy
 import itertools
 import signal
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
@@ -86,7 +87,8 @@ def build(probe, folder, accumulate, precision, clip, ema, workers, windows, com
     batches = windows and windows * accumulate
     train = tp.Epoch(step ** tp.Split(learning, report(), probe), net, feed, batches=batches, compile=compile)
     valid = tp.Epoch(step ** tp.Split(report(), probe), average.module if ema else net, feed, compile=compile)
-    loop = tp.Loop(train, valid, epochs=EPOCHS, run_dir=folder and tp.RunDir(folder, resume=True), progress=False)
+    run_dir = folder and tp.RunDir(folder, resume=True, source=False)
+    loop = tp.Loop(train, valid, epochs=EPOCHS, run_dir=run_dir, progress=False)
     return loop, nn.ModuleList([net, average.module] if ema else [net])
 
 
@@ -106,7 +108,7 @@ def assert_as_by_hand_and_resumes(options, stop):
     # Half precision rounds a loss that is weighted in another order differently.
     assert_same_weights(expected, by_hand(**options), {None: 1e-4, "fp16": 3e-3, "bf16": 3e-2}[options["precision"]])
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync"):  # which matters only in a power cut
         with pytest.raises(KeyboardInterrupt):
             build(at_calls({stop}, lambda: signal.raise_signal(signal.SIGINT)), folder, **options)[0].run()
         signal.signal(signal.SIGINT, earlier)

@@ -1,4 +1,4 @@
-"""Run scripts as ``python script.py`` would, each in a fork of this process, which has imported only torch.
+"""Run scripts as ``python script.py`` would, each in a fork of this process, which has only imported packages.
 
 Each line of input is a JSON list: the folder for the output, the working folder, the script and its arguments.
 The answer is the script's exit status.
@@ -29,6 +29,7 @@ def compile_the_package():
 def serve():
     """Return only in a fork, with its request."""
     compile_the_package()
+    importlib.import_module("torchpipe")
     gc.freeze()
     gc.set_threshold(20_000, 10, 20)
     for line in sys.stdin:

@@ -54,17 +54,37 @@ def kernel():
         run_sync(manager.shutdown_kernel)(now=True)
 
 
-@pytest.mark.parametrize("name", NOTEBOOKS)
-def test_it_runs(name, kernel):
-    notebook = nbformat.read(FOLDER / f"{name}.ipynb", 4)
+def execute(notebook, kernel, last_cell):
     notebook.cells.insert(0, nbformat.v4.new_code_cell("%reset -f"))
-    notebook.cells.append(nbformat.v4.new_code_cell(f"assert {NOTEBOOKS[name][1]}"))
+    notebook.cells.append(nbformat.v4.new_code_cell(last_cell))
     client = nbclient.NotebookClient(notebook, kernel, timeout=200, resources={"metadata": {"path": FOLDER}})
     try:
         client.execute()
     finally:
         client.kc.stop_channels()
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_it_runs(name, kernel):
+    notebook = nbformat.read(FOLDER / f"{name}.ipynb", 4)
+    execute(notebook, kernel, f"assert {NOTEBOOKS[name][1]}")
     assert_shows(notebook, name)
+
+
+def test_a_shortened_detection_run_learns_and_shows_boxes(kernel):
+    notebook = nbformat.read(FOLDER / "detection.ipynb", 4)
+    (sizes,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
+    sizes.source = "TRAIN_IMAGES, VALID_IMAGES, EPOCHS = 1000, 60, 3"
+    (training,) = (cell for cell in notebook.cells if "Feed(train_samples, 32" in cell.source)
+    training.source = training.source.replace("Feed(train_samples, 32", "Feed(train_samples, 16")
+    execute(notebook, kernel, 'print([history["valid/boxes/map_50"][-1] for history in histories.values()])')
+
+    ssd, yolo = json.loads("".join(output.text for output in notebook.cells[-1].outputs))
+    assert ssd > 0.4 and yolo > 0.4
+    pictures = [cell.outputs[-1].data for cell in notebook.cells if cell.source.splitlines()[-1].startswith("show(")]
+    assert len(pictures) == 3 and all("image/png" in picture for picture in pictures)
+    texts = [output.get("text") for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert "Warning" not in json.dumps(texts)
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)

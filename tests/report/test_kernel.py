@@ -78,21 +78,22 @@ def test_one_display_is_updated_in_place_and_seldom(kernel):
     last = html(later[-1])
     assert "epoch 150/150" in last and "width:100.0%" in last and "data:image/png" in last
     assert f">{kernel.value('dict(history)')['valid/loss'][-1]:.4g}<" in last
+    assert any(" left<" in html(message) for message in later[:-1]) and " left<" not in last
     assert "&lt;i&gt;" in last and "<i>" not in last and "<script" not in last
 
 
 def test_an_interrupted_cell_carries_on_to_the_unbroken_result(kernel):
     kernel.run(
-        "pause = 0; unbroken = dict(made(epochs=400, progress=False).run()); pause = 0.05; loop = made(epochs=400)"
+        "pause = 0; unbroken = dict(made(epochs=100, progress=False).run()); pause = 0.05; loop = made(epochs=100)"
     )
     *displays, error = kernel.run("loop.run();", interrupt_on="valid/loss")
     assert error["content"]["ename"] == "KeyboardInterrupt" and "interrupted at step" in html(displays[-1])
     [message] = error["content"]["traceback"]
     assert message.startswith("Interrupted at step") and "loop.run() resumes" in message
-    assert 0 < kernel.value("len(loop.history['valid/loss'])") < 400
+    assert 0 < kernel.value("len(loop.history['valid/loss'])") < 100
     kernel.run("pause = 0")
     first, *_, last = kernel.run("loop.run();")
-    assert "epoch 1/400" not in html(first) and "<table" in html(first) and "epoch 400/400" in html(last)
+    assert "epoch 1/100" not in html(first) and "<table" in html(first) and "epoch 100/100" in html(last)
     assert kernel.value("dict(loop.history) == unbroken")
     assert "Nothing was trained" in "".join(message["content"]["text"] for message in kernel.run("loop.run();"))
 

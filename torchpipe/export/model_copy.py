@@ -70,6 +70,10 @@ class ModelCopy:
             raise TypeError("The module's output holds no tensor, so there is nothing to export.")
         self.output_names = [name for name, _ in outputs]
         self.outputs = [tensor for _, tensor in outputs]
+        self.let_vary(dynamic)
+
+    def let_vary(self, dynamic: Dynamic) -> None:
+        """Set ``axes``, ``sizes`` and ``example``. ``dynamic`` may refer to ``input_names``."""
         self.axes = self._axes(dynamic)
         self.sizes = {name: 2 if size == 1 else size for name, size in self._sample_sizes().items()}
         self.example = self.resized(self.sizes)

@@ -77,9 +77,10 @@ def onnx(
     for package in ("onnx", "onnxscript", "onnxruntime"):
         require(package, "onnx", "Exporting to ONNX")
     opset, target = whole_number("opset", opset), Path(path).expanduser()
-    with exporting(module, sample, dynamic) as model:
+    with exporting(module, sample) as model:
         model.input_names = _checked_names("input_names", input_names, model.input_names, [])
         model.output_names = _checked_names("output_names", output_names, model.onnx_output_names(), model.input_names)
+        model.let_vary(dynamic)
         # A large model refers to its weights file by name, so write under the final name, in a temporary folder.
         with with_files_beside(path) as folder:
             _write(model, folder / target.name, opset, fold_batch_norm)
