@@ -249,7 +249,8 @@ def recipe(
         last_stages.append(Select(prefix + monitor) ** EarlyStop(patience, **direction, delta=delta))
         patience = None
     if restore or patience is not None:
-        callbacks.append(EarlyStop(patience, **direction, delta=delta, **({"restore": module} if restore else {})))
+        restoring = without_none(restore=module if restore else None)
+        callbacks.append(EarlyStop(patience, **direction, delta=delta, **restoring))
     if callbacks:
         stages[-1] = Pipeline(stages[-1], Select(monitor), *callbacks)
     return Loop(
