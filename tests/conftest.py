@@ -143,3 +143,10 @@ def _ctrl_c_works():
 def _no_waiting_for_the_disk(monkeypatch):
     """Only a power cut would show the difference, and syncing takes a third of a small run's time."""
     monkeypatch.setattr(os, "fsync", os.fstat)
+
+
+@pytest.fixture(autouse=True)
+def _no_timing_of_guards(monkeypatch):
+    """For a log message, Dynamo flushes the processor's caches after each trace."""
+    if guards := sys.modules.get("torch._dynamo.guards"):
+        monkeypatch.setattr(guards, "profile_guard_manager", lambda *_: 0.0, raising=False)

@@ -71,7 +71,7 @@ def test_no_loose_module_holds_logic():
 def test_a_batch_and_a_checkpoint_pass_through_few_files(tmp_path):
     batch, checkpoint = paths(tmp_path)
     assert "core/plan.py" in batch and "storage/checkpoint_files.py" in checkpoint
-    assert len(batch) <= 20  # with the guard, the undo and the item count; the aim is 12
+    assert len(batch) <= 19  # with the guard, the undo and the item count; the aim is 12
     assert len(checkpoint) <= 22
 
 

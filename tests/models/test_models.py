@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
+import torchpipe as tp
 from torchpipe import models
 
 
@@ -254,3 +255,12 @@ def test_a_deterministic_seed_does_not_fill_new_tensors(monkeypatch):
 def test_a_norm_over_several_dimensions_gets_no_decay():
     net = nn.Sequential(nn.Conv2d(3, 4, 1), nn.LayerNorm([4, 8, 8]))
     assert [each.shape for each in models.decay_groups(net, 0.1)[0]["params"]] == [net[0].weight.shape]
+
+
+def test_unfreezing_between_epochs_lets_a_batch_norm_learn_again():
+    net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+    models.freeze(net, "0", "1")
+    options = {"optimizer": torch.optim.SGD(net.parameters(), 0.1), "criterion": nn.MSELoss(), "batch_size": 8}
+    data = torch.randn(32, 4), torch.randn(32, 1)
+    tp.fit(net, data, epochs=3, progress=False, after=lambda _: models.unfreeze(net), **options)
+    assert net[1].num_batches_tracked == 8

@@ -15,8 +15,7 @@ from torchpipe.compile import torch_private
 from torchpipe.compile.queue import KernelQueue
 from torchpipe.core.scaling import Scaling
 from torchpipe.core.update import Update
-from torchpipe.utils.gradients import gradients_of
-from torchpipe.utils.modules import parameters_of
+from torchpipe.utils.gradients import gradients_of, parameters_of
 
 
 class QueuedScaling(Scaling):

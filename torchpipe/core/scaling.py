@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchpipe.utils.gradients import gradients_of
-from torchpipe.utils.modules import parameters_of
+from torchpipe.utils.gradients import gradients_of, parameters_of
 from torchpipe.utils.sharding import mixing_with_plain_tensors
 from torchpipe.utils.state_dicts import is_sharded
 

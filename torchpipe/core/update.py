@@ -19,8 +19,8 @@ from torchpipe.core.scaling import Scaling
 from torchpipe.core.traits import overridden_methods
 from torchpipe.utils.devices import READ_WITHOUT_SYNC, is_free_to_read, named_roots, widest_float
 from torchpipe.utils.errors import PipelineError
-from torchpipe.utils.gradients import gradients_of, multiply
-from torchpipe.utils.modules import overlap, parameters_of
+from torchpipe.utils.gradients import gradients_of, multiply, parameters_of
+from torchpipe.utils.modules import overlap
 from torchpipe.utils.sharding import sharded_like
 from torchpipe.utils.state_dicts import is_sharded
 from torchpipe.utils.torch_private import tensor_version

@@ -31,7 +31,8 @@ from torchpipe.state.entries import is_pass
 from torchpipe.state.rollback import Rollback
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.errors import PipelineError, TorchpipeWarning, origin_of, whole_number
-from torchpipe.utils.modules import autograd_nodes, eagerly, layer_paths, parameters_of
+from torchpipe.utils.gradients import parameters_of
+from torchpipe.utils.modules import autograd_nodes, eagerly, layer_paths
 from torchpipe.utils.nested import tensors
 from torchpipe.utils.nonfinite import GUARD, Origin, is_finite
 from torchpipe.utils.reprs import short_repr

@@ -10,7 +10,8 @@ from torchpipe.core.node import Node
 from torchpipe.diagnose.findings import Finding, listing, variable_in
 from torchpipe.state import reach
 from torchpipe.utils.errors import PipelineError
-from torchpipe.utils.modules import autograd_nodes, parameters_of
+from torchpipe.utils.gradients import parameters_of
+from torchpipe.utils.modules import autograd_nodes
 from torchpipe.utils.nested import leaves
 from torchpipe.utils.torch_private import is_dropout, own_buffers, own_parameters, view_base
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from torchpipe.distributed import placement, ranks
 from torchpipe.utils.errors import PipelineError
-from torchpipe.utils.modules import parameters_of
+from torchpipe.utils.gradients import parameters_of
 from torchpipe.utils.sharding import fully_sharded_meshes
 from torchpipe.utils.state_dicts import is_sharded
 

@@ -15,7 +15,7 @@ from torchpipe.core.update import Update, is_update_node
 from torchpipe.state.rollback import Rollback
 from torchpipe.utils import rng_state
 from torchpipe.utils.errors import CheckpointError, NonFiniteError
-from torchpipe.utils.modules import parameters_of
+from torchpipe.utils.gradients import parameters_of
 from torchpipe.utils.rng_state import is_generator
 from torchpipe.utils.state_dicts import has_state
 from torchpipe.utils.torch_private import tensor_version

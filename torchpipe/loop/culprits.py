@@ -17,8 +17,8 @@ from torchpipe.distributed import ranks
 from torchpipe.state.rollback import Rollback
 from torchpipe.utils import rng_state
 from torchpipe.utils.batch_slices import parts_of, rows_of
-from torchpipe.utils.gradients import gradients_of, local_values, total_norm
-from torchpipe.utils.modules import eagerly, has_collectives_in_forward, hooked, layer_paths, parameters_of
+from torchpipe.utils.gradients import gradients_of, local_values, parameters_of, total_norm
+from torchpipe.utils.modules import eagerly, has_collectives_in_forward, hooked, layer_paths
 from torchpipe.utils.nested import map_tensors, tensors
 from torchpipe.utils.nonfinite import NonFiniteTracer, first_non_finite, is_finite
 from torchpipe.utils.torch_private import all_keywords, own_parameters

@@ -24,8 +24,8 @@ from torchpipe.loop.explanation import explain_error
 from torchpipe.state.rollback import Rollback
 from torchpipe.utils import rng_state
 from torchpipe.utils.errors import CheckpointError, NonFiniteError
+from torchpipe.utils.gradients import parameters_of
 from torchpipe.utils.memory import is_out_of_memory
-from torchpipe.utils.modules import parameters_of
 from torchpipe.utils.state_dicts import has_state, is_optimizer, storable_part
 
 

@@ -38,7 +38,7 @@ from torchpipe.storage.run_files import RunFiles
 from torchpipe.utils import launcher, rng_state
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.errors import CheckpointError, NonFiniteError, PipelineError, WriteFailed, warn
-from torchpipe.utils.modules import parameters_of
+from torchpipe.utils.gradients import parameters_of
 from torchpipe.utils.optimizer_modes import in_eval_mode, is_schedule_free
 from torchpipe.utils.signals import Interrupted
 

@@ -11,7 +11,7 @@ from torchpipe.core.plan import Plan
 from torchpipe.loop.epoch_node import EpochNode
 from torchpipe.state import reach
 from torchpipe.utils.devices import named_roots
-from torchpipe.utils.modules import parameters_of
+from torchpipe.utils.gradients import parameters_of
 
 _REPAIR = "Build it again from the {} in use. In a notebook, run its cell again."
 

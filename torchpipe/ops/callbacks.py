@@ -18,7 +18,8 @@ from torchpipe.core.stateful import Stateful, StatefulNode
 from torchpipe.core.traits import Traits
 from torchpipe.utils.devices import named_roots
 from torchpipe.utils.errors import PipelineError, one_of, whole_number
-from torchpipe.utils.modules import copy_of_weights, load_plain_weights, overlap, parameters_of, tie
+from torchpipe.utils.gradients import parameters_of
+from torchpipe.utils.modules import copy_of_weights, load_plain_weights, overlap, tie
 from torchpipe.utils.nested import leaves
 from torchpipe.utils.reprs import short_repr
 

@@ -20,8 +20,8 @@ from torchpipe.state.rollback import Rollback
 from torchpipe.utils import rng_state
 from torchpipe.utils.devices import widest_float
 from torchpipe.utils.errors import PipelineError, whole_number
-from torchpipe.utils.gradients import whole_norm
-from torchpipe.utils.modules import eagerly, has_collectives_in_forward, hooked, layer_paths, overlap, parameters_of
+from torchpipe.utils.gradients import parameters_of, whole_norm
+from torchpipe.utils.modules import eagerly, has_collectives_in_forward, hooked, layer_paths, overlap
 from torchpipe.utils.nested import map_tensors, tensors
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.sharding import whole

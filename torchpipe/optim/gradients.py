@@ -17,7 +17,8 @@ from torchpipe.core.traits import Traits
 from torchpipe.core.update import LossNode, UpdateNode
 from torchpipe.utils.batches import targets_of, why_no_targets
 from torchpipe.utils.errors import PipelineError, whole_number
-from torchpipe.utils.modules import autograd_nodes, parameters_of
+from torchpipe.utils.gradients import parameters_of
+from torchpipe.utils.modules import autograd_nodes
 from torchpipe.utils.nested import detach
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.state_dicts import is_sharded

@@ -10,7 +10,8 @@ from torchpipe.core.node import Node, with_inside
 from torchpipe.core.protocols import Call
 from torchpipe.core.update import Update, UpdateNode, is_update_node
 from torchpipe.utils.errors import PipelineError
-from torchpipe.utils.modules import parameters_of, plain_name
+from torchpipe.utils.gradients import parameters_of
+from torchpipe.utils.modules import plain_name
 from torchpipe.utils.torch_private import all_keywords, is_unscale_kernel
 
 

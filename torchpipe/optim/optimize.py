@@ -19,8 +19,9 @@ from torchpipe.optim.gradients import checked_scaler
 from torchpipe.optim.mistakes import check_gradients, guard_unfinished_gradients
 from torchpipe.utils import devices
 from torchpipe.utils.errors import PipelineError, whole_number
+from torchpipe.utils.gradients import parameters_of
 from torchpipe.utils.memory import is_out_of_memory, release_after
-from torchpipe.utils.modules import learning_rates, parameters_of
+from torchpipe.utils.modules import learning_rates
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.state_dicts import is_sharded
 

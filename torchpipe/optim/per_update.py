@@ -14,7 +14,7 @@ from torchpipe.core.stateful import Stateful, StatefulNode
 from torchpipe.core.traits import Traits, overridden_methods
 from torchpipe.core.update import UpdateNode
 from torchpipe.utils.errors import PipelineError
-from torchpipe.utils.modules import parameters_of
+from torchpipe.utils.gradients import parameters_of
 from torchpipe.utils.torch_private import without_grad
 
 

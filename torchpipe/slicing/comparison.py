@@ -11,7 +11,8 @@ from torchpipe.ops.steps import StepNode
 from torchpipe.state.rollback import Rollback
 from torchpipe.utils import rng_state
 from torchpipe.utils.errors import PipelineError
-from torchpipe.utils.modules import eagerly, layer_paths, parameters_of
+from torchpipe.utils.gradients import parameters_of
+from torchpipe.utils.modules import eagerly, layer_paths
 from torchpipe.utils.nested import tensors
 from torchpipe.utils.torch_private import dispatch_mode, is_batch_norm, named_arguments
 

@@ -35,8 +35,9 @@ from torchpipe.utils import rng_state
 from torchpipe.utils.batch_slices import rows_of
 from torchpipe.utils.batches import samples_in
 from torchpipe.utils.errors import PipelineError, warn, whole_number
+from torchpipe.utils.gradients import parameters_of
 from torchpipe.utils.memory import is_out_of_memory, release_after
-from torchpipe.utils.modules import has_collectives_in_forward, layer_paths, parameters_of
+from torchpipe.utils.modules import has_collectives_in_forward, layer_paths
 from torchpipe.utils.nested import detach, map_tensors, tensors
 
 MOST_COMPARED = 4  # samples

@@ -16,7 +16,8 @@ from torchpipe.state.tracked import WEIGHTS_ONLY, Saved, Tracked
 from torchpipe.state.tracked_modules import ParameterNames, TrackedModule
 from torchpipe.state.tracked_optimizers import TrackedOptimizer, TrackedScheduler
 from torchpipe.utils.errors import CheckpointError
-from torchpipe.utils.modules import overlap, parameters_of, unwrap
+from torchpipe.utils.gradients import parameters_of
+from torchpipe.utils.modules import overlap, unwrap
 from torchpipe.utils.nested import tensors
 from torchpipe.utils.state_dicts import is_optimizer, is_scheduler, is_sharded, objects_in
 

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from torchpipe.state.tracked import WEIGHTS_ONLY, Saved
 from torchpipe.state.tracked_modules import ParameterNames
 from torchpipe.utils.errors import CheckpointError
-from torchpipe.utils.modules import parameters_of
+from torchpipe.utils.gradients import parameters_of
 
 Group = dict[str, Any]
 

@@ -27,7 +27,8 @@ from torchpipe.state.tracked import Saved, Tracked
 from torchpipe.state.tracked_modules import Name, ParameterNames
 from torchpipe.upgrade.checkpoints import scheduler_arguments
 from torchpipe.utils.errors import CheckpointError, warn
-from torchpipe.utils.modules import keep_state_dtypes, parameters_of
+from torchpipe.utils.gradients import parameters_of
+from torchpipe.utils.modules import keep_state_dtypes
 from torchpipe.utils.nested import MAX_DEPTH, rebuild
 from torchpipe.utils.rng_state import is_generator, set_state_of, state_of
 from torchpipe.utils.sharding import shard_state_like_parameters, sharded_like

@@ -18,7 +18,8 @@ from torchpipe.storage.files import PathLike
 from torchpipe.storage.layout import CHECKPOINTS
 from torchpipe.storage.remote import RemoteFolder, split_query, url_of
 from torchpipe.utils.errors import CheckpointError, PipelineError
-from torchpipe.utils.modules import keep_state_dtypes, load_plain_weights, parameters_of, plain_weights
+from torchpipe.utils.gradients import parameters_of
+from torchpipe.utils.modules import keep_state_dtypes, load_plain_weights, plain_weights
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.sharding import shard_state_like_parameters, sharded_like
 from torchpipe.utils.state_dicts import decode

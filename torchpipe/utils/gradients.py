@@ -1,4 +1,4 @@
-"""Norms and products of many gradients, in few calls into torch."""
+"""Lists of parameters and gradients: finding them, and their norms and products in few calls into torch."""
 
 import math
 from collections.abc import Iterable
@@ -10,6 +10,18 @@ from torch import Tensor
 from torchpipe.utils.sharding import local_shard
 from torchpipe.utils.state_dicts import is_sharded
 from torchpipe.utils.torch_private import foreach
+
+
+def parameters_of(*holders: Any) -> list[Tensor]:
+    """The parameters of optimizers or modules, each once."""
+    found: list[Tensor] = []
+    for holder in holders:
+        if hasattr(holder, "param_groups"):
+            for group in holder.param_groups:
+                found += group["params"]
+        else:
+            found += holder.parameters()
+    return found if len(holders) == 1 else list(dict.fromkeys(found))
 
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:

@@ -21,22 +21,11 @@ from torch.nn.utils import prune
 
 from torchpipe.utils import torch_private
 from torchpipe.utils.devices import named_roots
+from torchpipe.utils.gradients import parameters_of
 from torchpipe.utils.nested import MAX_DEPTH, map_tensors, tensors
 from torchpipe.utils.sharding import fully_sharded_parts, sharded_like
 from torchpipe.utils.state_dicts import is_sharded
 from torchpipe.utils.torch_private import COMPILED_CHILD, own_buffers, own_modules, own_parameters
-
-
-def parameters_of(*holders: Any) -> list[Tensor]:
-    """The parameters of optimizers or modules, each once."""
-    found: list[Tensor] = []
-    for holder in holders:
-        if hasattr(holder, "param_groups"):
-            for group in holder.param_groups:
-                found += group["params"]
-        else:
-            found += holder.parameters()
-    return found if len(holders) == 1 else list(dict.fromkeys(found))
 
 
 def learning_rates(optimizer: Any) -> list[Any]:
@@ -300,7 +289,7 @@ def _order_like(members: Any, prefix: str, positions: Mapping[str, int]) -> None
 def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Put modules in eval mode for the block, then restore each submodule's own mode."""
     roots = [(root, root.training) for root in modules]
-    flags = [(part, part.training) for root, _ in roots for part in root.modules()]
+    flags = [(part, part.training, vars(part).get("train")) for root, _ in roots for part in root.modules()]
     try:
         for root, _ in roots:
             root.eval()
@@ -308,8 +297,9 @@ def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
     finally:
         for root, training in roots:
             root.train(training)  # an override of train() may have work to undo, as LoRA layers do
-        for part, training in flags:
-            part.training = training
+        for part, training, own_train in flags:
+            if vars(part).get("train") is own_train:  # or the block has called freeze or unfreeze
+                part.training = training
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipe.utils.modules import parameters_of
+from torchpipe.utils.gradients import parameters_of
 
 
 def is_schedule_free(optimizer: Any) -> bool:
