@@ -121,7 +121,7 @@ def test_other_convolutions_stay():
 @pytest.mark.parametrize("settings", [(2,), (3, 2, 1), ((2, 3), 1, 0, 2, True)])
 def test_max_pooling_with_ties(settings, layout):
     x = torch.randn(2, 3, 9, 8).round().to(memory_format=layout)
-    assert "torchpipe.max_pool_backward" in operators_after_lowering(lambda x: functional.max_pool2d(x, *settings), x)
+    assert "torchpipe.max_pool2d_backward" in operators_after_lowering(lambda x: functional.max_pool2d(x, *settings), x)
 
 
 @pytest.mark.parametrize("settings", [{}, {"is_causal": True, "scale": 0.3}, {"attn_mask": "rows"}])
@@ -230,3 +230,23 @@ def test_an_input_in_any_order_gives_the_eager_layout(order, layer):
 
     inputs = torch.randn([8] * len(order)), torch.randn(4, 8, *[3] * (len(order) - 2))
     operators_after_lowering(apply, *inputs, for_inputs=slice(1))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d])
+@pytest.mark.parametrize("for_inputs", [slice(None), slice(1, 2)])
+@pytest.mark.parametrize("settings", [{"padding": 1}, {"stride": (1, 2, 1), "dilation": (1, 1, 2), "bias": None}])
+def test_volumes_are_convolved_normalised_and_pooled_channels_last(settings, for_inputs, layout):
+    def block(x, weight, bias):
+        x = functional.conv3d(x, weight, **{"bias": bias, **settings})
+        x = functional.batch_norm(x, None, None, bias, training=True) + functional.group_norm(x, 2)
+        return functional.max_pool3d(x, 2) + x[:, :, :1, :1, :1]
+
+    inputs = torch.randn(2, 3, 5, 8, 9).to(memory_format=layout), torch.randn(4, 3, 2, 3, 3), torch.randn(4)
+    code = operators_after_lowering(block, *inputs, for_inputs=for_inputs)
+    assert not any(name in code for name in ("aten.convolution", "_norm", "with_indices"))
+
+
+def test_a_convolution_of_padding_alone_keeps_its_layout():
+    inputs = torch.randn(3, 64, 6, 1), torch.randn(68, 16, 1, 1)
+    code = operators_after_lowering(lambda *t: functional.conv2d(*t, stride=2, padding=(0, 1), groups=4), *inputs)
+    assert "permute" not in code

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchpipe.compile.cpu import convolution_kernels as kernels
+from torchpipe.compile.cpu import volumes
 from torchpipe.compile.cpu.op_helpers import aten, in_layout_of, is_cpu_float32, only_needed, to_nchw, to_nhwc
 from torchpipe.compile.torch_private.dynamic_shapes import size_hint
 from torchpipe.compile.torch_private.inductor import materialized, untraced
@@ -54,10 +55,13 @@ def _weight_by_tap(weight: Tensor) -> Tensor:
 
 
 def _is_supported(x: Tensor, weight: Tensor, conv: _ConvSettings) -> bool:
-    if not is_cpu_float32(x, weight) or x.ndim != 4 or conv.transposed:
+    if not is_cpu_float32(x, weight) or x.ndim not in (4, 5) or conv.transposed:
         return False
-    # With AVX2, oneDNN's backward pass of such a convolution in channels-last writes past its memory.
-    return not (weight.shape[2:].numel() == 1 and weight.shape[1] < 8 and _pair(conv.stride) != [1, 1])
+    # With AVX2, oneDNN writes past its memory in channels-last: if an output sees only padding, and in the case below.
+    spans = [dilation * (taps - 1) for dilation, taps in zip(conv.dilation * 3, weight.shape[2:])]
+    if any(padding > span for padding, span in zip(conv.padding * 3, spans)):
+        return False
+    return not (weight.shape[2:].numel() == 1 and weight.shape[1] < 8 and set(conv.stride) != {1})
 
 
 def _has_few_inputs(weight: Tensor) -> bool:
@@ -110,6 +114,8 @@ class Convolutions:
         if not _is_supported(x, weight, conv) or x in self._marked:
             return NotImplemented
         original = untraced(aten.convolution.default, x, weight, bias, *args)
+        if x.ndim == 5:
+            return in_layout_of(original, volumes.convolution(x, weight, bias, *args))
         shape = conv.shape(x, weight, original)
         nhwc = self._nhwc_copies[x] = _nhwc_copy(x)
         if _is_pointwise(weight, conv):
@@ -131,6 +137,8 @@ class Convolutions:
             return *(None if each is None else each.squeeze(2) for each in grads), grad_bias
         if not _is_supported(x, weight, conv) or x in self._marked:
             return NotImplemented
+        if x.ndim == 5:
+            return volumes.convolution_backward(grad, x, weight, output_mask, *args)
         shape, grad_nhwc = conv.shape(x, weight, grad), _nhwc_copy(grad)
         rows, nhwc = grad_nhwc.flatten(0, 2), self._nhwc_copies[x] if x in self._nhwc_copies else _nhwc_copy(x)
         if _is_pointwise(weight, conv):

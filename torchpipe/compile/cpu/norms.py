@@ -88,18 +88,20 @@ def _group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, w
     return only_needed(output_mask, grad_x, grad_weight.sum(0), grad_bias.sum(0))
 
 
-def _with_1d(decomposition: Callable[..., Any], is_backward: bool = False) -> Callable[..., Any]:
-    """Treat an NCL input as an image with one row. torch's result for such an input is always contiguous."""
+def _on_images(decomposition: Callable[..., Any], is_backward: bool = False) -> Callable[..., Any]:
+    """Treat an NCL input as an image with one row, and a volume as its slices below each other."""
     count = 2 if is_backward else 1
 
     def wrapper(*args: Any) -> Any:
-        if args[0].ndim != 3:
+        x = args[count - 1]
+        if x.ndim not in (3, 5):
             return decomposition(*args)
-        results = decomposition(*(tensor[:, :, None] for tensor in args[:count]), *args[count:])
+        images = (tensor[:, :, None] if x.ndim == 3 else tensor.flatten(2, 3) for tensor in args[:count])
+        results = decomposition(*images, *args[count:])
         if results is NotImplemented or results[0] is None:
             return results
-        tensor = results[0].squeeze(2)
-        return tensor if is_backward else tensor.contiguous(), *results[1:]
+        tensor = results[0].squeeze(2) if x.ndim == 3 else results[0].unflatten(2, x.shape[2:4])
+        return tensor if is_backward else in_layout_of(_empty_result(x), tensor), *results[1:]
 
     return wrapper
 
@@ -115,8 +117,8 @@ def _per_channel(values: Tensor, channels: int) -> Tensor:
 
 
 DECOMPOSITIONS = {
-    aten.native_batch_norm.default: _with_1d(_batch_norm),
-    aten.native_batch_norm_backward.default: _with_1d(_batch_norm_backward, is_backward=True),
-    aten.native_group_norm.default: _with_1d(_group_norm),
-    aten.native_group_norm_backward.default: _with_1d(_group_norm_backward, is_backward=True),
+    aten.native_batch_norm.default: _on_images(_batch_norm),
+    aten.native_batch_norm_backward.default: _on_images(_batch_norm_backward, is_backward=True),
+    aten.native_group_norm.default: _on_images(_group_norm),
+    aten.native_group_norm_backward.default: _on_images(_group_norm_backward, is_backward=True),
 }

@@ -131,13 +131,18 @@ def _keeping_side_effects() -> contextlib.AbstractContextManager[Any]:
     if (proxy_class := require(path)) is None:
         return contextlib.nullcontext()
     # The target is an instance attribute, so only the constructor shows whether it still has this name.
-    if ("STORE_ATTR", "side_effects") not in {(op.opname, op.argval) for op in dis.Bytecode(proxy_class.__init__)}:
+    if "side_effects" not in _assigned_attributes(proxy_class.__init__):
         raise MissingTorchName(f"{path}.side_effects")
     current_table = property(
         lambda proxy: proxy.output_graph().side_effects,
         lambda proxy, table: setattr(proxy, "output_graph", table.output_graph_weakref),
     )
     return mock.patch.object(proxy_class, "side_effects", current_table, create=True)
+
+
+@functools.cache
+def _assigned_attributes(function: FunctionType) -> set[str]:
+    return {op.argval for op in dis.Bytecode(function) if op.opname == "STORE_ATTR"}
 
 
 def without_tracing(function: FunctionType) -> Callable[..., Any] | None:

@@ -5,7 +5,9 @@ Nothing is looked up on import. A missing name turns off the feature that needs 
 
 import contextlib
 import functools
+import operator
 import pkgutil
+import sys
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -32,8 +34,14 @@ class MissingTorchName(Exception):
 
 def find(path: str) -> Any:
     """Return the object at ``path``, or None if it is missing."""
+    module, _, name = path.partition(":")
     try:
-        return pkgutil.resolve_name(path)
+        # A Step in stretches looks up dozens of names for each batch, and `resolve_name` is slow.
+        return (
+            operator.attrgetter(name)(sys.modules[module])
+            if name and module in sys.modules
+            else pkgutil.resolve_name(path)
+        )
     except (ImportError, AttributeError):
         return None
 
