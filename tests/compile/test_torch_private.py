@@ -1,6 +1,5 @@
 """A private name that torch has dropped costs its feature with a warning, and never a bug fix or the import."""
 
-import pkgutil
 import re
 from pathlib import Path
 
@@ -23,14 +22,14 @@ PROXY = "torch._dynamo.variables.dicts:SideEffectsProxyDict"
 @pytest.fixture
 def hide(monkeypatch):
     """Hide a name from torchpipe only. Deleting the name would also break torch's own code."""
-    hidden, resolve = [], pkgutil.resolve_name
+    hidden, resolve = [], lookup._resolved
 
     def clear_caches():
         lookup.optional.cache_clear()
         torch_private.private_op.cache_clear()
         torch_private.fused_kernel.cache_clear()
 
-    monkeypatch.setattr(pkgutil, "resolve_name", lambda path: resolve("torch:gone" if path in hidden else path))
+    monkeypatch.setattr(lookup, "_resolved", lambda path: resolve("torch:gone" if path in hidden else path))
     clear_caches()
     yield lambda path: hidden.append(path) or f"has no {path.replace(':', '.')}"
     clear_caches()

@@ -57,9 +57,10 @@ def _weight_by_tap(weight: Tensor) -> Tensor:
 def _is_supported(x: Tensor, weight: Tensor, conv: _ConvSettings) -> bool:
     if not is_cpu_float32(x, weight) or x.ndim not in (4, 5) or conv.transposed:
         return False
-    # With AVX2, oneDNN writes past its memory in channels-last: if an output sees only padding, and in the case below.
+    # With AVX2, oneDNN's backward pass writes past its memory in channels-last: for these two kinds of convolution.
     spans = [dilation * (taps - 1) for dilation, taps in zip(conv.dilation * 3, weight.shape[2:])]
-    if any(padding > span for padding, span in zip(conv.padding * 3, spans)):
+    sees_only_padding = any(padding > span for padding, span in zip(conv.padding * 3, spans))  # at some output
+    if sees_only_padding and not (x.ndim == 4 and conv.groups == 1 and _has_few_inputs(weight) and kernels.kernel()):
         return False
     return not (weight.shape[2:].numel() == 1 and weight.shape[1] < 8 and set(conv.stride) != {1})
 

@@ -34,16 +34,18 @@ class MissingTorchName(Exception):
 
 def find(path: str) -> Any:
     """Return the object at ``path``, or None if it is missing."""
-    module, _, name = path.partition(":")
     try:
-        # A Step in stretches looks up dozens of names for each batch, and `resolve_name` is slow.
-        return (
-            operator.attrgetter(name)(sys.modules[module])
-            if name and module in sys.modules
-            else pkgutil.resolve_name(path)
-        )
+        return _resolved(path)
     except (ImportError, AttributeError):
         return None
+
+
+def _resolved(path: str) -> Any:
+    """A Step in stretches looks up dozens of names for each batch, and ``resolve_name`` alone is slow."""
+    module, _, name = path.partition(":")
+    return (
+        operator.attrgetter(name)(sys.modules[module]) if name and module in sys.modules else pkgutil.resolve_name(path)
+    )
 
 
 def require(path: str) -> Any:
