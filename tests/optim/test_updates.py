@@ -1,7 +1,9 @@
 """Windows, scalers, schedules and closures."""
 
+import functools
 import math
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,10 +12,24 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, ReduceLROnPlateau
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 import torchpipe as tp
-from tests.helpers import Spy, assert_same_weights, batches, learn, plain_net, report, run, samples, sgd, step, values
+from tests.helpers import (
+    Spy,
+    assert_same_weights,
+    batches,
+    learn,
+    plain_net,
+    report,
+    run,
+    samples,
+    sgd,
+    step,
+    values,
+    without_generated_kernels,
+)
 
 
 def joined_step(x, y, reduction="mean"):
@@ -295,3 +311,29 @@ def test_a_step_inside_a_step_keeps_its_graph():
     (tp.Step(forward=lambda net, batch: inner(net, batch)) ** learn(sgd(nets[0])))(nets[0], batches()[0])
     (step() ** learn(sgd(nets[1])))(nets[1], batches()[0])
     assert_same_weights(*nets)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("how", ["hook", "global hook", "on the instance", "on the class"])
+def test_whatever_wraps_an_optimizers_step_is_called(how, compile):
+    def wrapped(function):
+        return functools.wraps(function)(lambda *args: calls.append(how) or function(*args))
+
+    net, calls = plain_net(), []
+    opt = sgd(net)
+    wrappers = {
+        "hook": lambda: opt.register_step_post_hook(lambda *_: calls.append(how)),
+        "global hook": lambda: register_optimizer_step_pre_hook(lambda *_: calls.append(how)),
+        "on the instance": lambda: mock.patch.object(opt, "step", wrapped(opt.step)),
+        "on the class": lambda: mock.patch.object(type(opt), "step", wrapped(type(opt).step)),
+    }
+    with wrappers[how](), without_generated_kernels():
+        tp.Epoch(step() ** learn(opt), net, batches(3), compile=compile).run()
+    assert len(calls) == 3
+
+
+def test_a_profiler_sees_the_optimizers_step():
+    net = plain_net()
+    with torch.autograd.profiler.profile() as profile:
+        tp.Epoch(step() ** learn(sgd(net)), net, batches(3)).run()
+    assert sum(event.name == "Optimizer.step#SGD.step" for event in profile.function_events) == 3

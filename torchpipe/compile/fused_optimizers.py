@@ -18,7 +18,7 @@ from torchpipe.compile import optimizer_formulas as formulas
 from torchpipe.compile import torch_private
 from torchpipe.core.context import Scope
 from torchpipe.utils.devices import is_dense
-from torchpipe.utils.torch_private import foreach, without_grad
+from torchpipe.utils.torch_private import foreach, mark_stepped, without_grad
 
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a Python number would become a tensor once per parameter
 _NO_STATE: dict[str, Any] = {}
@@ -72,7 +72,7 @@ class FusedOptimizer:
                 scope.launch(call.formula, *arguments, inputs=inputs, numbers=[*numbers, *call.settings])
             else:
                 scope.launch(call.kernel, *arguments, call.settings, inputs=inputs, numbers=numbers)
-        torch_private.mark_stepped(optimizer)
+        mark_stepped(optimizer)
 
     def state_dict(self) -> dict[str, Any]:
         return {"changes": self.changes, "settings": list(self._settings)}

@@ -24,6 +24,7 @@ from torchpipe.utils.memory import is_out_of_memory, release_after
 from torchpipe.utils.modules import learning_rates
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.state_dicts import is_sharded
+from torchpipe.utils.torch_private import step_optimizer
 
 
 class Optimize(Operation):
@@ -243,7 +244,7 @@ class OptimizeNode(UpdateNode[Optimize]):
         arguments: tuple[Any, ...] = (closure, *op.args) if closure else op.args
         update.steps_begun += 1
         if update.found_inf is None:
-            optimizer.step(*arguments, **op.kwargs)
+            step_optimizer(optimizer, *arguments, **op.kwargs)
             return True
         vars(optimizer)["found_inf"] = update.found_inf
         try:

@@ -9,6 +9,7 @@ import contextlib
 import datetime
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -89,6 +90,37 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
 def has_step_post_hooks(optimizer: object) -> bool:
     """Whether a hook was added with `register_step_post_hook`."""
     return bool(getattr(optimizer, "_optimizer_step_post_hooks", None))
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    """Whether `optimizer.step` has hooks, or a wrapper other than torch's and the one that a scheduler adds."""
+    base, step, wrapper = sys.modules["torch.optim.optimizer"], type(optimizer).step, vars(optimizer).get("step")
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return True
+    if base._global_optimizer_pre_hooks or base._global_optimizer_post_hooks:
+        return True
+    if getattr(step, "__globals__", None) is not vars(base):
+        return True
+    return wrapper is not None and not (
+        getattr(wrapper, "__wrapped__", None) is step and hasattr(wrapper, "_wrapped_by_lr_sched")
+    )
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Keep a scheduler from warning that it stepped before the optimizer did."""
+    optimizer._opt_called = True
+
+
+def step_optimizer(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """`optimizer.step`, without torch's wrapper if no hook or profiler needs that. It costs a small model 3%."""
+    try:
+        is_bare = not (has_step_hooks(optimizer) or torch._C._autograd._profiler_enabled())
+    except AttributeError:
+        is_bare = False
+    if not is_bare:
+        return optimizer.step(*args, **kwargs)
+    mark_stepped(optimizer)
+    return type(optimizer).step.__wrapped__(optimizer, *args, **kwargs)
 
 
 def is_unscale_kernel(function: object) -> bool:

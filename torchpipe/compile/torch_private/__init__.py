@@ -18,6 +18,7 @@ from torchpipe.compile.torch_private.dynamo import marked_dynamic as marked_dyna
 from torchpipe.compile.torch_private.dynamo import strict_tracing as strict_tracing
 from torchpipe.compile.torch_private.dynamo import without_tracing as without_tracing
 from torchpipe.compile.torch_private.lookup import MissingTorchName, optional, require
+from torchpipe.utils import torch_private
 
 _GLOBAL_HOOK_TABLES = [f"_global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")]
 _TENSOR_GUARDS = "torch._C._dynamo.guards:TensorGuards"
@@ -103,24 +104,12 @@ def layout_guard(tensors: Sequence[Tensor]) -> Any:
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
-    """Whether ``optimizer.step`` has hooks, or a wrapper other than the one that a scheduler adds."""
-    base = sys.modules[Optimizer.__module__]
+    """Whether ``optimizer.step`` may do more than its class defines."""
     try:
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-            return True
-        if base._global_optimizer_pre_hooks or base._global_optimizer_post_hooks:
-            return True
+        return torch_private.has_step_hooks(optimizer)
     except AttributeError as error:
-        optional(f"{base.__name__}:{error.name}", _NOT_FUSED)  # it warns, once
+        optional(f"{Optimizer.__module__}:{error.name}", _NOT_FUSED)  # it warns, once
         return True
-    wrapper = vars(optimizer).get("step")
-    wraps_own_step = getattr(wrapper, "__wrapped__", None) is type(optimizer).step
-    return wrapper is not None and not (wraps_own_step and hasattr(wrapper, "_wrapped_by_lr_sched"))
-
-
-def mark_stepped(optimizer: Any) -> None:
-    """Keep a scheduler from warning that it stepped before the optimizer did."""
-    optimizer._opt_called = True
 
 
 @contextlib.contextmanager
