@@ -333,6 +333,20 @@ def test_a_weighted_sum_is_a_mean_if_its_weights_add_up_to_one_over_the_batch(cr
     assert_same_weights(net, expected, 1e-6)
 
 
+def test_a_first_batch_without_weights_does_not_make_a_mean_a_sum():
+    def criterion(predictions, targets):
+        mask = (targets > 0).float()
+        return ((predictions - targets).square() * (mask / mask.sum().clamp(min=1))).sum()
+
+    net, inputs, targets = plain_net(), samples(12)[0], torch.rand(12, 3)
+    targets[:5] = -1
+    expected = plain_net()
+    tp.Epoch(tp.Step(criterion) ** learn(sgd(net), accumulate=3), net, tp.Feed((inputs, targets), 4)).run()
+    criterion(expected(inputs), targets).backward()
+    sgd(expected).step()
+    assert_same_weights(net, expected, 1e-6)
+
+
 def test_a_compiled_models_own_loss_is_averaged_although_its_graph_saves_no_labels():
     class Classifier(nn.Linear):
         def forward(self, features, labels):

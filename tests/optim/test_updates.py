@@ -337,3 +337,24 @@ def test_a_profiler_sees_the_optimizers_step():
     with torch.autograd.profiler.profile() as profile:
         tp.Epoch(step() ** learn(sgd(net)), net, batches(3)).run()
     assert sum(event.name == "Optimizer.step#SGD.step" for event in profile.function_events) == 3
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("how", ["closure", "twice"])
+def test_each_clipping_measures_the_gradients_that_it_gets(how, compile):
+    def tenfold(value):
+        for parameter in net.parameters():
+            parameter.grad *= 10
+        return value
+
+    net, expected = plain_net(), plain_net()
+    opt, clip = sgd(net), tp.ClipGrad(0.01)
+    chain = learn(opt, clip, closure=True) if how == "closure" else learn(opt, clip, tenfold, clip)
+    with without_generated_kernels():
+        tp.Epoch(step() ** chain, net, batches(), compile=compile).run()
+    for x, y in batches():
+        expected.zero_grad()
+        torch.nn.functional.cross_entropy(expected(x), y).backward()
+        torch.nn.utils.clip_grad_norm_(expected.parameters(), 0.01)
+        sgd(expected).step()
+    assert_same_weights(net, expected, 1e-6)

@@ -29,7 +29,7 @@ class ItemCount(NamedTuple):
     Attributes:
         terms: The number of items, going by shapes.
         counted: Their total weight, where some are ignored or weighted. It stays on its device. For a sum of
-            products, how many weights are not 0 if they add up to 1, and otherwise 0.
+            products, it is what ``_normalised_weights`` gives.
         are_labels: ``counted`` is a number of labels.
         is_sum: The loss is no mean, but a sum over the batch.
         is_scaled: The loss is a sum with factors, which may make it look like a mean, or not, by chance. The earlier
@@ -96,7 +96,7 @@ def item_count(loss: Tensor, samples: int) -> ItemCount | None:
 
 
 def _normalised_weights(node: Any) -> Tensor | None:
-    """For ``(errors * weights).sum()``: how many weights are not 0 if they add up to 1 over the batch, or else 0."""
+    """For ``(errors * weights).sum()``: how many weights are not 0. It is negative unless they add up to 1."""
     if _kind(node) != "Sum" or NOTED in node.metadata:
         return None
     factors, shape = node.metadata.get(FACTORS, ()), _input_shape(node)
@@ -105,11 +105,10 @@ def _normalised_weights(node: Any) -> Tensor | None:
             saved_by(product, name) for name, edge in zip(("self", "other"), product.next_functions) if not edge[0]
         ]
     factors = [each for each in factors if isinstance(each, Tensor) and each.is_floating_point()]
-    counts = [
-        each.count_nonzero() * ((each.sum(dtype=torch.float32) - 1).abs() < max(1e-4, torch.finfo(each.dtype).eps))
-        for each in factors
-        if 0 < each.ndim == len(shape) and each.shape[0] == shape[0]
-    ]
+    counts = []
+    for each in (each for each in factors if 0 < each.ndim == len(shape) and each.shape[0] == shape[0]):
+        add_up = (each.sum(dtype=torch.float32) - 1).abs() < max(1e-4, torch.finfo(each.dtype).eps)
+        counts.append(each.count_nonzero() * (2 * add_up - 1))
     return torch.stack(counts).max().to(widest_float(counts[0].device)) if counts else None
 
 

@@ -36,15 +36,19 @@ class MicroBatch:
         return [] if self.indices is None else [int(self.indices[row]) for row in rows]
 
 
-def record_inputs(update: Any, node: Node[Any], call: Call, data: Any) -> Any:
-    """Call a node at which an update's gradients begin, and keep its input in the update's journal."""
-    if not update.scope.in_closure:
-        if update.micro_batch is None or node in update.micro_batch.inputs:
-            if not update.accumulation.is_open:
-                update.forget_journal()
-            update.micro_batch = update.journal.add(update.scope)
-        update.micro_batch.inputs[node] = data
-    return call(data)
+def recording(update: Any, node: Node[Any], call: Call) -> Call:
+    """Wrap the call of a node at which an update's gradients begin, to keep its input in the update's journal."""
+
+    def record(data: Any) -> Any:
+        if not update.scope.in_closure:
+            if update.micro_batch is None or node in update.micro_batch.inputs:
+                if not update.accumulation.is_open:
+                    update.forget_journal()
+                update.micro_batch = update.journal.add(update.scope)
+            update.micro_batch.inputs[node] = data
+        return call(data)
+
+    return record
 
 
 class Journal:

@@ -13,7 +13,7 @@ from torchpipe.core.direction_inference import DirectionInference
 from torchpipe.core.finite_guard import FiniteGuard
 from torchpipe.core.frequency import Frequency
 from torchpipe.core.held_objects import modules_of
-from torchpipe.core.journal import record_inputs
+from torchpipe.core.journal import recording
 from torchpipe.core.linking import link
 from torchpipe.core.loss_path import is_step
 from torchpipe.core.node import SKIP, Node, Operator, Role, annotate, attach, branch_operators, owners
@@ -177,7 +177,7 @@ class Plan:
         """Give each node blank state."""
         for update in self.updates:
             for node in {backward.path.nodes[0] for backward in update.backwards if backward.path.nodes}:
-                node.wrappers.append(functools.partial(functools.partial, record_inputs, update, node))
+                node.wrappers.append(functools.partial(recording, update, node))
         for node in self._each_node():
             node.start()
             node.is_started = True

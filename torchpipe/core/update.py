@@ -278,7 +278,8 @@ class Update:
         if count and count.is_scaled and self.accumulation.is_open and count.is_sum == self.accumulation.has_means:
             count = ItemCount(scope.size, is_sum=not count.is_sum)
         is_sum = (count is not None and count.is_sum) or any(backward.sums_loss for backward in self.backwards)
-        items, counted = count[:2] if count is not None and scope.size and not is_sum else (scope.size, None)
+        is_counted = count is not None and scope.size and not (is_sum and count.terms)
+        items, counted = count[:2] if count is not None and is_counted else (scope.size, None)
         if self.steps_on_empty_batch and not scope.is_padding:
             items = items or 1
         sums: Sequence[float] | None = items, counted is not None, not is_sum

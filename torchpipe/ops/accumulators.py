@@ -337,9 +337,8 @@ class Mean(_Statistic):
         summary = self.summaries.get(key) or self.summaries.setdefault(key, [0.0, 0])
         if node is not None and node.scope.queue is not None and not node.is_reduced:
             node.launch(key, summary, value, weight)
-        elif (
-            value.is_cpu and "cpu" in devices.READ_WITHOUT_SYNC
-        ):  # Python's floats are float64, and far faster than tensors
+        elif value.is_cpu and "cpu" in devices.READ_WITHOUT_SYNC:
+            # Python's floats are float64 too, and far faster than tensors.
             if weight := float(weight):  # a mean over no items is NaN
                 summary[:] = summary[0] + value.item() * weight, summary[1] + weight
         elif isinstance(weight, Tensor):
@@ -352,10 +351,10 @@ class Mean(_Statistic):
         return [first[0] + second[0], first[1] + second[1]]
 
     def _result(self, summary: Any) -> Any:
-        total = summary[0]
-        return (
-            total if isinstance(total, Tensor) else torch.tensor(total, dtype=torch.float64, device="cpu")
-        ) / summary[1]
+        total, weight = summary
+        if not isinstance(total, Tensor):
+            total = torch.tensor(total, dtype=torch.float64, device="cpu")
+        return total / weight
 
 
 def _mean_of_samples(values: Tensor, size: float) -> Tensor:

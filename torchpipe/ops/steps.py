@@ -417,9 +417,12 @@ class StepNode(ModelNode[Step]):
 
     def _count_of_weighted_sum(self, position: int, count: ItemCount, weights: Tensor) -> ItemCount:
         """Weights that add up to 1 make a sum a mean. The first batch with several decides, for one host sync."""
-        if position not in self._normalised and self.scope.samples > 1 and not weights.is_meta and weights.item() != 1:
-            self._normalised[position] = bool(weights)
-        return ItemCount(count.terms, weights) if self._normalised.get(position) else count._replace(counted=None)
+        is_open = position not in self._normalised and self.scope.samples > 1 and not weights.is_meta
+        if is_open and (number := weights.item()) == 0:
+            return ItemCount(0, is_sum=True)  # it adds nothing, whichever it is
+        if is_open and number != 1:
+            self._normalised[position] = number > 0
+        return ItemCount(count.terms, weights.abs()) if self._normalised.get(position) else count._replace(counted=None)
 
     def _look_at_labels(self, loss: Tensor, predictions: Any, targets: Any) -> None:
         self._has_tokens_last = self._criterion.is_by_target and are_token_logits(self.scope, predictions, targets)

@@ -57,13 +57,11 @@ class ClipGrad(PerUpdate):
         update = node.updates[0]
         norm, update.known_norm = update.known_norm, None
         kinds = {(type(each), each.is_cpu, each.dtype, each.is_sparse) for each in gradients}
-        if (
-            self.value is not None
-            or kinds != {(Tensor, True, torch.float32, False)}
-            or "cpu" not in devices.READ_WITHOUT_SYNC
-        ):
+        is_plain = kinds == {(Tensor, True, torch.float32, False)} and "cpu" in devices.READ_WITHOUT_SYNC
+        if self.value is not None or not is_plain:
             return False
-        norm = total_norm(gradients).item() if norm is None or len(update.optimizes) > 1 else norm
+        if norm is None or node.number != update.last_backward + 1:  # an operator between may change the gradients
+            norm = total_norm(gradients).item()
         if not math.isfinite(norm):
             return False
         factor = float(np.float32(1) / (np.float32(norm) + np.float32(1e-6)) * np.float32(self.norm))

@@ -167,6 +167,7 @@ class _BackwardNode(LossNode[Backward]):
 
     def backpropagate(self, value: Any) -> None:
         update, backend = self.updates[0], self.scope.backend
+        update.known_norm = None
         is_last = update.is_due and self is update.backwards[-1]
         summed = None if self._step is None else self._step.summed_gradients
         if summed is not None and summed.loss is value and self._step is not None:

@@ -5,7 +5,6 @@ This file covers tensors, hooks, optimizers and CUDA. The other files cover torc
 
 import contextlib
 import functools
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
