@@ -153,7 +153,7 @@ class If(Operation):
     """Give the output of ``op`` where ``condition(data)`` holds, and else that of ``otherwise``, or the input.
 
     With a plain True or False as ``condition`` the choice is made once, so ``If(flag, ClipGrad(1.0))`` may stand inside
-    an update.
+    an update. If ``op`` accumulates batches, as in ``If(condition, Mean())``, only its result is passed on.
     """
 
     __node__: "_IfNode"
@@ -172,9 +172,11 @@ class If(Operation):
             self._gates = False
 
     def forward(self, data: Any) -> Any:
-        branches = self.__node__.branches
+        node = self.__node__
         chosen = 1 if callable(self.condition) and not self.condition(data) else 0
-        return branches[chosen].run(data) if chosen < len(branches) else data
+        if chosen < len(node.branches):
+            return node.branches[chosen].run(data)
+        return SKIP if node.traits.reduces and not node.is_reduced else data
 
     def __make_node__(self) -> Node[Any]:
         return _IfNode(self, self._gates)
