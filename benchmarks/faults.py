@@ -31,7 +31,7 @@ from benchmarks import contenders, fashion, measuring
 from torchpipe import demo
 from torchpipe.compile.compiled_step import CompiledStep
 from torchpipe.core.finite_guard import FiniteGuard
-from torchpipe.core.update_segments import GradsSegment
+from torchpipe.core.journal import recording
 from torchpipe.utils.nested import tensors
 
 ROOT = Path(__file__).parents[1]
@@ -280,8 +280,12 @@ class Switch:
 
     @contextlib.contextmanager
     def installed(self):
-        record = self.either(GradsSegment, "_record", lambda self, node, call, data: call(data))
-        norm = self.either(CompiledStep, "_steps_at_once", lambda _: False)
+        def switched(update, node, call):
+            recorded = recording(update, node, call)
+            return lambda data: (recorded if self.is_on else call)(data)
+
+        record = mock.patch("torchpipe.core.plan.recording", switched)
+        norm = self.either(CompiledStep, "_gives_norm", lambda _: False)
         with record, norm, self.either(FiniteGuard, "check"), self.either(FiniteGuard, "begin_batch"):
             yield
 
