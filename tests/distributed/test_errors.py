@@ -77,6 +77,14 @@ def test_an_error_inside_an_accumulation_resumes_on_any_number_of_processes(befo
     assert_close(launch(lambda: trained(tmp_path, seed=1, **options), after), trained(tmp_path / "alone", **options))
 
 
+def test_an_error_inside_an_accumulation_resumes_bit_for_bit(tmp_path):
+    def job():
+        assert saved_step_after({"forward": 5}, torch.OutOfMemoryError, tmp_path, accumulate=2) == 5
+        assert_close(trained(tmp_path, seed=1, accumulate=2), trained(tmp_path / "unbroken", accumulate=2), 0)
+
+    launch(job, 3)
+
+
 def test_a_rank_does_not_wait_long_for_others_that_are_in_a_collective_of_the_users(tmp_path, monkeypatch):
     def own(batch):
         if rank() == 1 and tp.context().step == 2:

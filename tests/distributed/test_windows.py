@@ -30,7 +30,8 @@ def test_a_signal_waits_for_the_window_to_close(tmp_path):
 
 
 @pytest.mark.parametrize("processes", [1, 3])
-def test_a_window_that_takes_too_long_is_stored_once(processes, tmp_path, monkeypatch):
+def test_a_large_window_that_takes_too_long_is_stored_once(processes, tmp_path, monkeypatch):
+    monkeypatch.setattr("torchpipe.core.update.MOST_GRADIENT_BYTES", 0)
     monkeypatch.setattr(batch_loop, "ACCUMULATION_SECONDS", 0)
     launch(lambda: interrupt(tmp_path, 3), 3)
     assert saved_windows(tmp_path) == (3, 1)

@@ -25,6 +25,7 @@ from torchpipe.utils.sharding import sharded_like
 from torchpipe.utils.state_dicts import is_sharded
 from torchpipe.utils.torch_private import tensor_version
 
+MOST_GRADIENT_BYTES = 1 << 30  # of all ranks together, in a checkpoint. Beyond that it holds their mean.
 _UPDATE_ROLES = (Role.ZERO_GRAD, Role.BACKWARD, Role.PRE_STEP, Role.OPTIMIZE, Role.SCALER, Role.POST_STEP)
 
 
@@ -477,7 +478,7 @@ class Update:
         accumulation, scaler = self.accumulation, self.scaling.scaler
         ignored = accumulation.ignored if accumulation.is_open else None
         keeps_gradients = accumulation.is_open or not self.zero_grads
-        if accumulation.is_open and self.reducer is not None:
+        if accumulation.is_open and self.reducer is not None and not self._fits_for_each_rank():
             # The gradients are averaged before the next step anyway, so this changes only how their sum rounds.
             group = self.scope.process_group
             self.reducer.finish()
@@ -494,6 +495,12 @@ class Update:
             "gradients": gradients,
             "scaler": scaler.state_dict() if scaler is not None and self.scaling.is_owned else None,
         }
+
+    def _fits_for_each_rank(self) -> bool:
+        """Whether a checkpoint can hold each rank's own gradients. All of them pass through rank 0's memory."""
+        trained = [each for each in self.parameters() if each.requires_grad]
+        size = sum(each.numel() * each.itemsize for each in trained) * self.scope.process_group.data_size
+        return size <= MOST_GRADIENT_BYTES and not any(map(is_sharded, trained))
 
     def load_state_dict(self, state: dict[str, Any], of_all_ranks: Sequence[Any] | None = None) -> None:
         """``of_all_ranks`` has what each process saved, if the world size has changed since."""
