@@ -5,7 +5,6 @@ import copy
 import itertools
 import signal
 import tempfile
-from unittest import mock
 
 import pytest
 import torch
@@ -108,7 +107,7 @@ def assert_as_by_hand_and_resumes(options, stop):
     # Half precision rounds a loss that is weighted in another order differently.
     assert_same_weights(expected, by_hand(**options), {None: 1e-4, "fp16": 3e-3, "bf16": 3e-2}[options["precision"]])
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync"):  # which matters only in a power cut
+    with tempfile.TemporaryDirectory() as folder:
         with pytest.raises(KeyboardInterrupt):
             build(at_calls({stop}, lambda: signal.raise_signal(signal.SIGINT)), folder, **options)[0].run()
         signal.signal(signal.SIGINT, earlier)

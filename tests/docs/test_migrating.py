@@ -33,6 +33,11 @@ def test_on_splitted_tensor():
 
 
 def test_except():
+    chain = tp.If(lambda _: tp.context().batch != 1, tp.Sum() ** tp.Log("sum"))
+    assert tp.Epoch(chain, plain_net(), list(torch.tensor([[1.0], [2.0], [4.0]]))).run() == {"sum": 5}
+
+
+def test_except_with_the_log_after_it():
     chain = tp.If(lambda _: tp.context().batch != 1, tp.Sum()) ** tp.Log("sum")
     assert run(tp.Epoch(chain, plain_net(), list(torch.tensor([1.0, 2.0, 4.0]))))["valid/sum"] == [5]
 
