@@ -174,6 +174,11 @@ def test_what_is_no_logger_is_refused_at_once(wrong):
         looped(loggers=[wrong])
 
 
+def test_a_loggers_name_is_refused_as_a_whole():
+    with pytest.raises(tp.PipelineError, match=r"tp\.loggers.*'wandb'"):
+        looped(loggers="wandb")
+
+
 class Diary(tp.loggers.Logger):
     def __init__(self):
         self.entries = []

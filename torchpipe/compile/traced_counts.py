@@ -15,8 +15,8 @@ from torchpipe.core.context import Scope, current
 from torchpipe.core.item_counts import ItemCount, is_scalar, item_count
 from torchpipe.core.reduction_watch import ReductionWatch
 
-_FIELDS = 3
-_UNKNOWN, _KNOWN, _OF_LABELS, _SUM, _SCALED = 0, 1, 2, 4, 8  # the bits of a count's kind
+_FIELDS = 5
+_UNKNOWN, _KNOWN, _OF_LABELS, _SUM = 0, 1, 2, 4  # the bits of a count's kind
 _watch: ContextVar[ReductionWatch | None] = ContextVar("torchpipe_reductions", default=None)
 
 
@@ -35,15 +35,19 @@ def add_counts(module: GraphModule) -> list[int]:
 
 
 def counted_fields(scalar: Tensor) -> tuple[Any, ...]:
-    """The kind of count, its terms, and its total weight. A graph can return only tensors and whole numbers."""
+    """The kind of count, and its other fields. A graph can return only tensors and whole numbers."""
     watch = _watch.get()
     count = item_count(scalar if watch is None else watch.twin_of(scalar), getattr(current.get(), "samples", 0))
     if count is None:
-        return _UNKNOWN, 0, None
-    kind = _KNOWN + _OF_LABELS * count.are_labels + _SUM * count.is_sum + _SCALED * count.is_scaled
-    if isinstance(count.terms, (int, torch.SymInt)):
-        return kind, count.terms, count.counted
-    return kind, 1, torch.full((), count.total, dtype=torch.float64, device=scalar.device)
+        return _UNKNOWN, 0, None, None, None
+
+    def returnable(number: Any) -> Any:
+        is_fraction = isinstance(number, float | torch.SymFloat)
+        return torch.full((), number, dtype=torch.float64, device=scalar.device) if is_fraction else number
+
+    kind = _KNOWN + _OF_LABELS * count.are_labels + _SUM * count.is_sum
+    terms, counted = count[:2] if isinstance(count.terms, int | torch.SymInt) else (1, returnable(count.total))
+    return kind, terms, counted, returnable(count.divisor), count.weights
 
 
 def watched(forward: Kernel) -> Kernel:
@@ -65,8 +69,8 @@ def note_counts(scope: Scope, scalars: list[int], results: Sequence[Any]) -> Seq
     end = len(results) - _FIELDS * len(scalars)
     outputs = list(results[:end])
     for start, index in zip(range(end, len(results), _FIELDS), scalars):
-        kind, terms, counted = results[start : start + _FIELDS]
-        count = ItemCount(terms, counted, kind & _OF_LABELS > 0, kind & _SUM > 0, kind & _SCALED > 0) if kind else None
+        kind, terms, counted, *of_sum = results[start : start + _FIELDS]
+        count = ItemCount(terms, counted, kind & _OF_LABELS > 0, kind & _SUM > 0, *of_sum) if kind else None
         if outputs[index].requires_grad:  # the count is noted on an autograd node, and all outputs may share one
             with torch.enable_grad():
                 outputs[index] = outputs[index].clone()

@@ -11,14 +11,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torchpipe.core.journal import Journal, MicroBatch
-from torchpipe.core.process_group import ProcessGroup
 from torchpipe.core.saved_buffers import SavedBuffers
-from torchpipe.distributed import ranks
-from torchpipe.state.rollback import Rollback
-from torchpipe.utils import rng_state
+from torchpipe.state.rehearsal import can_run_alone, rehearsal
 from torchpipe.utils.batch_slices import parts_of, rows_of
 from torchpipe.utils.gradients import gradients_of, local_values, parameters_of, total_norm
-from torchpipe.utils.modules import eagerly, has_collectives_in_forward, hooked, layer_paths
+from torchpipe.utils.modules import hooked, layer_paths
 from torchpipe.utils.nested import map_tensors, tensors
 from torchpipe.utils.nonfinite import NonFiniteTracer, first_non_finite, is_finite
 from torchpipe.utils.torch_private import all_keywords, own_parameters
@@ -54,13 +51,13 @@ class Culprits(NamedTuple):
 def find_culprits(journal: Journal, is_spike: bool) -> Culprits | None:
     """Halve the micro-batches of an update, on the present weights. None if they cannot run again in one process."""
     scope = journal.update.scope
-    if scope.process_group.step_communicates or has_collectives_in_forward(scope.module):
+    if not can_run_alone(scope) or not any(each.inputs for each in journal.micro_batches):
         return None
-    if not any(each.inputs for each in journal.micro_batches):
-        return None
-    search = _Search(journal)
-    with search.without_a_trace():
-        return search.run(is_spike)
+    nodes = [node for backward in journal.update.backwards for node in backward.path.nodes]
+    with rehearsal(scope, nodes) as rollback, torch.enable_grad():
+        for parameter in parameters_of(*scope.run.modules, *journal.update.optimizers()):
+            rollback.callback(setattr, parameter, "grad", parameter.grad)
+        return _Search(journal).run(is_spike)
 
 
 class _Search:
@@ -70,23 +67,8 @@ class _Search:
         self._micro_batches = [each for each in journal.micro_batches if each.inputs and each.samples]
         self._parameters = [each for each in self._update.parameters() if each.requires_grad]
         self._buffers = SavedBuffers(self._scope.run.modules)
+        self._buffers.save()
         self._are_some_fine = False
-
-    @contextlib.contextmanager
-    def without_a_trace(self) -> Iterator[None]:
-        scope = self._scope
-        with rng_state.preserved(), Rollback() as rollback, ranks.alone(), eagerly():
-            rollback.snapshot_attributes(scope)
-            rollback.callback(vars(scope).update, dict(vars(scope)))
-            for layer in layer_paths(scope.module):
-                rollback.snapshot_attributes(layer)
-            for parameter in parameters_of(*scope.run.modules, *self._update.optimizers()):
-                rollback.callback(setattr, parameter, "grad", parameter.grad)
-            scope.process_group, scope.item_counts = ProcessGroup(), {}
-            scope.in_closure = scope.in_batch = scope.wants_plain_steps = True
-            self._buffers.save()
-            with scope.entered(), torch.enable_grad():
-                yield
 
     def run(self, is_spike: bool) -> Culprits:
         groups = [(each, rows) for each in self._micro_batches for rows in self._slices(each)]

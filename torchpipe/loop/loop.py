@@ -87,9 +87,8 @@ class Loop:
         self.run_dir = _as_run_dir(run_dir)
         self.hparams = flat_hparams(hparams or {})
         self.progress = progress
-        self._loggers = [
-            GuardedLogger(as_logger(each)) for each in (loggers if isinstance(loggers, Iterable) else [loggers])
-        ]
+        are_several = isinstance(loggers, Iterable) and not isinstance(loggers, str)
+        self._loggers = [GuardedLogger(as_logger(each)) for each in (loggers if are_several else [loggers])]
         self._build(stages, data_parallel)
 
     def _build(self, stages: Iterable[Operand], data_parallel: Any) -> None:

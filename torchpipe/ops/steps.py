@@ -402,8 +402,8 @@ class StepNode(ModelNode[Step]):
         for position, scalar in enumerate(filter(is_scalar, [losses] if type(losses) is Tensor else tensors(losses))):
             noted = scope.item_counts.get(id(scalar))
             count = item_count(self.twin_of(scalar), scope.samples) if noted is None else noted[1]
-            if count is not None and count.is_sum and count.counted is not None:
-                count = self._count_of_weighted_sum(position, count, count.counted)
+            if count is not None and count.weights is not None:
+                count = self._count_of_weighted_sum(position, count, count.weights)
             if given is not None:
                 count = _given_count(given, scope.samples or 1)
             elif count is not None and scope.gathered_rows and count.terms == scope.gathered_rows[0]:
@@ -422,7 +422,7 @@ class StepNode(ModelNode[Step]):
             return ItemCount(0, is_sum=True)  # it adds nothing, whichever it is
         if is_open and number != 1:
             self._normalised[position] = number > 0
-        return ItemCount(count.terms, weights.abs()) if self._normalised.get(position) else count._replace(counted=None)
+        return ItemCount(count.terms, weights.abs()) if self._normalised.get(position) else count
 
     def _look_at_labels(self, loss: Tensor, predictions: Any, targets: Any) -> None:
         self._has_tokens_last = self._criterion.is_by_target and are_token_logits(self.scope, predictions, targets)

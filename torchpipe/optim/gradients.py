@@ -15,6 +15,7 @@ from torchpipe.core.operation import Operation
 from torchpipe.core.protocols import Call
 from torchpipe.core.traits import Traits
 from torchpipe.core.update import LossNode, UpdateNode
+from torchpipe.optim.scaled_sums import ScaledSums
 from torchpipe.utils.batches import targets_of, why_no_targets
 from torchpipe.utils.errors import PipelineError, whole_number
 from torchpipe.utils.gradients import parameters_of
@@ -136,6 +137,7 @@ class _BackwardNode(LossNode[Backward]):
         self.scaler = op.scaler
         self.accumulate = op.accumulate
         self._autograd_names: set[str] | None = None
+        self._scaled_sums = ScaledSums(self)
 
     def bind(self) -> Call:
         update, steps = self.updates[0], self.path.steps
@@ -162,7 +164,7 @@ class _BackwardNode(LossNode[Backward]):
         if not self._is_weighted:
             return None
         if count is not None and self._has_own_count:
-            return count
+            return self._scaled_sums.settled(value, count)
         return None if self._step is None else self._step.unseen_item_count()
 
     def backpropagate(self, value: Any) -> None:

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchpipe.ops.steps import StepNode
-from torchpipe.state.rollback import Rollback
-from torchpipe.utils import rng_state
+from torchpipe.state.rehearsal import rehearsal
 from torchpipe.utils.errors import PipelineError
 from torchpipe.utils.gradients import parameters_of
-from torchpipe.utils.modules import eagerly, layer_paths
+from torchpipe.utils.modules import layer_paths
 from torchpipe.utils.nested import tensors
 from torchpipe.utils.torch_private import dispatch_mode, is_batch_norm, named_arguments
 
@@ -48,14 +47,9 @@ def dry_run(step: StepNode, dtypes: set[torch.dtype], with_autocast: bool) -> It
         dtypes.update(each.dtype for each in tensors(result) if each.is_floating_point())
         return result
 
-    scope = step.scope
-    weights = [each for each in parameters_of(*scope.run.modules) if not nn.parameter.is_lazy(each)]
-    with rng_state.preserved(), Rollback(ignore=(Exception,)) as rollback:
-        rollback.snapshot_reachable([step.op, scope.module], skip=[*weights, *scope.run.optimizers])
-        rollback.callback(setattr, step, "autocast", step.autocast)
+    with rehearsal(step.scope, [step]), dispatch_mode(call):
         step.autocast = step.autocast if with_autocast else None
-        with scope.closure(), eagerly(), dispatch_mode(call):
-            yield
+        yield
 
 
 def tolerance_of(step: StepNode, computed: set[torch.dtype]) -> float:

@@ -112,7 +112,8 @@ class Joiner:
             if isinstance(first, Scalar):
                 count = _total_count([part.items for part in parts])
                 if count is not None and len(parts) > 1 and self._rules.get(path) in (SUM, BY_SAMPLES):
-                    count = ItemCount(sum(sizes), is_sum=self._rules[path] == SUM)
+                    is_sum = self._rules[path] == SUM
+                    count = ItemCount(sum(sizes), is_sum=is_sum, divisor=None if is_sum else count.divisor)
                 note(joined, count)
             return joined if isinstance(first, (Tensor, Scalar)) else type(first)(joined.item())
         if (own := parts_of(first)) is None:
@@ -227,7 +228,9 @@ def _total_count(counts: Sequence[ItemCount | None]) -> ItemCount | None:
     if len(known) < len(counts):
         return None
     counted: Any = None if all(count.counted is None for count in known) else sum(count.total for count in known)
-    return known[0]._replace(terms=sum(count.terms for count in known), counted=counted)
+    divisors: list[Any] = [count.divisor for count in known]
+    divisor = None if any(each is None for each in divisors) else sum(divisors)
+    return known[0]._replace(terms=sum(count.terms for count in known), counted=counted, divisor=divisor)
 
 
 def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:

@@ -89,14 +89,14 @@ class Rollback(contextlib.ExitStack):
             self.callback(_restore_type, value, type(value))  # a lazy layer changes its class at its first call
             self.callback(setattr, value, "training", value.training)  # a scripted module keeps it elsewhere
 
-    def snapshot_reachable(self, roots: Iterable[Any], skip: Iterable[Any] = ()) -> None:
-        """Record all that can be reached from ``roots`` without passing through ``skip``.
+    def snapshot_reachable(self, roots: Iterable[Any], skip: Iterable[Any] = (), unchanged: Any = ()) -> None:
+        """Record all that can be reached from ``roots`` without passing through ``skip``, but the ``unchanged`` types.
 
         Unlike a checkpoint, this covers gradients, devices and objects without a ``state_dict``.
         """
         self.objects = [found for _, found in reach.reachable((("", root) for root in roots), set(map(id, skip)))]
         self._learned = {id(tensor) for found in self.objects for tensor in _learned_tensors(found)}
-        self.snapshot(*self.objects)
+        self.snapshot(*(found for found in self.objects if not isinstance(found, unchanged)))
         # An operator's state may lie in objects that cannot be searched.
         # It is restored first, so that the attributes which loading replaces get their own objects back.
         operators: list[Any] = [found for found in self.objects if isinstance(found, Operation) and has_state(found)]

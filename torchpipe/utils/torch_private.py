@@ -10,7 +10,7 @@ import datetime
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -80,6 +80,12 @@ def is_dropout(module: nn.Module) -> bool:
 
 tensor_version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 """Autograd's count of the in-place changes to a tensor."""
+
+
+def preserved_versions(tensors: Iterable[torch.Tensor]) -> Any:
+    """A block whose in-place changes to these tensors autograd does not hold against an earlier graph."""
+    counted = (each for each in tensors if not (nn.parameter.is_lazy(each) or each.is_inference()))
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tuple(counted))
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
