@@ -14,6 +14,7 @@ test: lint
 	$(BIN)/pytest -n 2 $(ARGS)
 
 test-fast: $(VENV)/.test
+	$(BIN)/python -m compileall -q torchpipe
 	$(BIN)/pytest -n 2 --fast $(ARGS)
 
 test-cuda: $(VENV)/.test

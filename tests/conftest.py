@@ -37,11 +37,12 @@ SLOW = re.compile(
     r"|loggers/test_(loggers|mlflow|outages)\.py"
     r"|loop/test_(errors|failures|interactive|signals|stages)\.py"
     r"|ops/test_item_counts\.py"
+    r"|optim/test_scaled_sums\.py"
     r"|recipes/test_recipes\.py"
     r"|report/test_kernel\.py"
     r"|state/test_(changing|edits|exact|other_script|scripts)\.py"
     r"|storage/test_(folder|frozen_files|remote|run_record|stores|weight_files)\.py"
-    r"|sweeps/test_(processes|sweep)\.py"
+    r"|sweeps/test_(notebook|processes|sweep)\.py"
     r"|utils/test_devices\.py"
     r"|test_(gpu_command|install|together)\.py"
 )
@@ -128,7 +129,8 @@ def _short_collections():
 
 @pytest.fixture(autouse=True)
 def _seed():
-    torch.manual_seed(0)
+    """Until CUDA is initialized, ``torch.manual_seed`` formats a traceback for each kind of device."""
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ one set of results. A read by the host makes a capture fail. It cannot show race
 """
 
 import contextlib
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -112,7 +113,8 @@ def installed(stand_in):
     cuda_graph.CAPTURE_BY_DEVICE["cpu"] = stand_in
     devices.READ_WITHOUT_SYNC.remove("cpu")
     try:
-        yield stand_in
+        with mock.patch("torchpipe.report.outputs.REFRESH_SECONDS", 3600):  # the display reads values by the clock
+            yield stand_in
     finally:
         devices.READ_WITHOUT_SYNC.add("cpu")
         del cuda_graph.CAPTURE_BY_DEVICE["cpu"]

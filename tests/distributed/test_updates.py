@@ -254,3 +254,21 @@ def test_a_lazy_layer_is_refused_with_its_repair():
         return refusal(lambda: run(tp.Epoch(tp.Step(forward=classify) ** update(sgd(net)), net, batches(2))))
 
     assert all("Run one batch" in told for told in launch(job, 2))
+
+
+def test_stop_on_nan_after_the_step_ends_all_ranks_with_that_batch():
+    def job():
+        def forward(net, batch):
+            seen.append(tp.context().batch)
+            is_bad = rank() == 1 and tp.context().batch == 2
+            return classify(net, batch), torch.tensor(torch.nan if is_bad else 0.0)
+
+        net, seen = plain_net(), []
+        chain = tp.Step(forward=forward) ** tp.Split(tp.Select(0) ** update(sgd(net, momentum=0.5)), tp.StopOnNan())
+        run(tp.Epoch(chain, net, data))
+        return net, seen
+
+    data = batches(12)
+    for net, seen in on_all(job):
+        assert seen == [0, 1, 2]
+        assert_same_weights(net, plain_loop([data[start : start + 2] for start in (0, 2, 4)])[0], 1e-6)

@@ -138,14 +138,13 @@ def test_finding_out_leaves_no_trace():
 
 def test_the_logged_mean_keeps_the_weight_of_the_first_batch():
     def forward(net, batch):
-        return net(batch[0]).square().sum() / batch[1].sum()
+        return (net(batch[0]).square().sum() / batch[0].abs().sum(),)
 
     net = plain_net()
-    expected = 2 * forward(net, data()).item()
-    chain = tp.Step(forward=forward) ** (lambda value: 2 * value) ** learn(sgd(net), accumulate=3)[1:]
-    assert tp.Epoch(chain ** tp.Mean() ** tp.Log("loss"), net, tp.Feed(data(), 10)).run()["loss"] == pytest.approx(
-        expected
-    )
+    expected = 2 * forward(net, data())[0].item()
+    chain = tp.Step(forward=forward) ** tp.Select(0) ** (lambda value: 2 * value) ** learn(sgd(net), accumulate=3)[1:]
+    summary = tp.Epoch(chain ** tp.Mean() ** tp.Log("loss"), net, tp.Feed(data(), 10)).run()
+    assert summary["loss"] == pytest.approx(expected)
 
 
 def test_a_step_that_reads_an_iterator_does_not_run_again():

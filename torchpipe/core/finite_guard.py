@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from torchpipe.core.context import Scope
 from torchpipe.core.journal import Journal
 from torchpipe.core.saved_buffers import SavedBuffers
 from torchpipe.core.update import Update
 from torchpipe.utils.errors import NonFiniteError
-from torchpipe.utils.gradients import gradients_of, local_values, read_norm, total_norm
+from torchpipe.utils.gradients import gradients_of, local_values, parameters_of, read_norm, total_norm
 
 MOST_KEPT_BYTES = 64 << 20  # of the batches whose verdict the host has not read
 
@@ -74,11 +75,11 @@ class FiniteGuard:
         if self._buffers is not None:
             self._buffers.restore(only_non_finite)
 
-    def check(self, update: Update, parameters: list[Tensor], can_hold_back: bool) -> Tensor | None:
+    def check(self, update: Update, optimizers: list[Optimizer], can_hold_back: bool) -> Tensor | None:
         """Raise NonFiniteError unless the gradients are finite. Or return the ``found_inf`` flag for the optimizer."""
         if not self.is_on or (update.known_norm is not None and math.isfinite(update.known_norm)):
             return None
-        if not (gradients := gradients_of(parameters)) or gradients[0].is_meta:
+        if not (gradients := gradients_of(parameters_of(*optimizers))) or gradients[0].is_meta:
             return None
         if can_hold_back and not self.reads_at_once:
             return self._check_on_device(update, gradients)

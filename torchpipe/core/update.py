@@ -46,6 +46,7 @@ class UpdateNode(CopiedNode[Op]):
     reads_norm = False  # it begins with the gradients' norm, and keeps the update's `known_norm` true
     needs_loss = False  # it cannot act in a process that has skipped the batch
     has_own_closure = False  # an Optimize whose closure makes the gradients, so that it needs no Backward
+    sums_loss = False  # a Backward whose criterion has `reduction="sum"`. An update's Backwards agree on that.
 
     def __init__(self, op: Op, **traits: Any) -> None:
         super().__init__(op, **{"passes_input": True, "needs_all_ranks": True, **traits})
@@ -76,7 +77,6 @@ class LossNode(UpdateNode[Op]):
 
     role = Role.BACKWARD
     path: LossPath
-    sums_loss = False  # its criterion has `reduction="sum"`
     latest_loss: Any = None  # detached, and only if a closure needs it
     keeps_loss = False
     retains_graph = False  # a later backward pass needs its graph
@@ -280,7 +280,7 @@ class Update:
         is_unsettled = count and (count.weights is not None or type(count.divisor) in (int, float))
         if count and is_unsettled and self.accumulation.is_open and count.is_sum == self.accumulation.has_means:
             count = ItemCount(scope.size, is_sum=not count.is_sum)
-        is_sum = (count is not None and count.is_sum) or any(backward.sums_loss for backward in self.backwards)
+        is_sum = (count is not None and count.is_sum) or self.first.sums_loss
         is_counted = count is not None and scope.size and not (is_sum and count.terms)
         items, counted = count[:2] if count is not None and is_counted else (scope.size, None)
         if self.steps_on_empty_batch and not scope.is_padding:
@@ -510,7 +510,7 @@ class Update:
             state = _merged(of_all_ranks, self.scope.process_group.data_rank)
         self.accumulation.set(state["seen"], state["unit"], state["weight"])
         self.accumulation.ignored = state["shortfall"]
-        self.accumulation.has_means = state.get("has means", not any(each.sums_loss for each in self.backwards))
+        self.accumulation.has_means = state.get("has means", not self.first.sums_loss)
         self.forget_journal()
         parameters = self.parameters()
         for parameter, gradient in zip(parameters, state["gradients"] or [None] * len(parameters)):

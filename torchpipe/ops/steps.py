@@ -161,7 +161,7 @@ def default_forward(module: Any, sample: Any, criterion: Any, compute: Any) -> t
 
 def watched(criterion: Any, function: Callable[..., Any], *args: Any) -> Any:
     """Compute a criterion's loss. If there is no autograd graph and its items are counted, watch the calls."""
-    scope = None if torch.compiler.is_compiling() else running_scope()
+    scope = None if torch.is_grad_enabled() or torch.compiler.is_compiling() else running_scope()
     if scope is None or (watch := scope.reductions) is None:
         return function(*args)
     if str(getattr(criterion, "__module__", "")).startswith("torch.nn."):

@@ -57,7 +57,7 @@ def make_closure(optimize: UpdateNode[Any], reuses_first: bool) -> Callable[[], 
             update.apply.before(optimize)
         if not searches:
             update.known_norm = None
-            update.scope.guard.check(update, update.parameters(), can_hold_back=False)
+            update.scope.guard.check(update, update.optimizers(), can_hold_back=False)
         return _total(optimize, losses)
 
     return closure

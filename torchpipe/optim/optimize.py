@@ -235,7 +235,7 @@ class OptimizeNode(UpdateNode[Optimize]):
             would_sync = scope.device.type not in devices.READ_WITHOUT_SYNC
             can_hold_back = would_sync and (fused is not None or (is_plain and _takes_found_inf(optimizer)))
             ahead = update.optimizers(after=self.number - 1) if len(update.optimizes) > 1 else [optimizer]
-            update.found_inf = scope.guard.check(update, parameters_of(*ahead), can_hold_back)
+            update.found_inf = scope.guard.check(update, ahead, can_hold_back)
         if fused is not None:
             fused(update.found_inf)
             return True

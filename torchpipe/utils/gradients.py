@@ -48,13 +48,16 @@ def _norms(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def read_norm(tensors: list[Tensor]) -> float:
-    """``whole_norm`` as a number, up to rounding. On the CPU, it is faster to read each tensor's norm."""
-    norms = []
+    """``whole_norm`` as a number, up to rounding. On the CPU, each tensor's product with itself is faster."""
+    squares = 0.0
     for each in tensors:
-        if type(each) is not Tensor or not each.is_cpu or each.is_sparse or each.dtype is torch.float16:
+        if type(each) is not Tensor or not each.is_cpu or each.layout is not torch.strided:
             return whole_norm(tensors).item()
-        norms.append(torch.linalg.vector_norm(each).item())
-    return math.hypot(*norms)
+        if each.dtype is torch.float32 and each.is_contiguous():
+            squares += (flat := each.view(-1)).dot(flat).item()
+        else:
+            squares += (norm := _norms([each])[0].item()) * norm
+    return math.sqrt(squares)
 
 
 def whole_norm(tensors: list[Any]) -> Tensor:

@@ -63,13 +63,15 @@ def strict_tracing(
     for path in _USED_OUTSIDE_TRACING:
         require(path)
     with_breaks = {} if is_whole else {"trace_autograd_ops": False, "suppress_errors": True}
+    # The profiler's marks around Dynamo's own bytecode take eleven calls for each batch.
+    unmarked = {"record_runtime_overhead": False} if find("torch._dynamo.config:record_runtime_overhead") else {}
     handlers = require(f"{_VARS}.torch:TorchInGraphFunctionVariable._get_handlers")()
     our_handlers = {
         original: lambda _, tracer, *args, function=function: _trace_call(tracer, function, args, {})
         for original, function in substitutes.items()
     }
     with (
-        _configured("torch._dynamo.config", _SETTINGS | {"recompile_limit": max_traces} | with_breaks),
+        _configured("torch._dynamo.config", _SETTINGS | {"recompile_limit": max_traces} | with_breaks | unmarked),
         _configured("torch.fx.experimental._config", {"use_duck_shape": False}),  # two sizes may be equal by chance
         mock.patch.dict(handlers, our_handlers),
         # This check rejects a loss that depends on `x.requires_grad_()`, for a part of torch that our traces skip.

@@ -43,9 +43,9 @@ def find(path: str) -> Any:
 def _resolved(path: str) -> Any:
     """A Step in stretches looks up dozens of names for each batch, and ``resolve_name`` alone is slow."""
     module, _, name = path.partition(":")
-    return (
-        operator.attrgetter(name)(sys.modules[module]) if name and module in sys.modules else pkgutil.resolve_name(path)
-    )
+    if name and module in sys.modules:
+        return operator.attrgetter(name)(sys.modules[module])
+    return pkgutil.resolve_name(path)
 
 
 def require(path: str) -> Any:
