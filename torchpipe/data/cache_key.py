@@ -155,7 +155,7 @@ class _HashWalk:
         elif isinstance(getattr(value, "__dict__", {}).get("_fingerprint"), str):
             yield value._fingerprint  # a Hugging Face dataset has its own hash
         else:
-            yield from as_digested(introspection.attributes_of(value))
+            yield from as_digested(_attributes(value))
             if _has_state_in_c(value):
                 yield from self._state_in_c(value)
 
@@ -209,6 +209,13 @@ class _ShallowWalk(_HashWalk):
 
     def _parts(self, value: Any) -> Iterator[Any]:
         return itertools.islice(super()._parts(value), _SHALLOW_LIST_ITEMS if type(value) is list else _SHALLOW_PARTS)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """In the order of stored keys: first those in ``__slots__``, then those in ``__dict__``."""
+    slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()))
+    in_slots = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
+    return {**in_slots, **getattr(value, "__dict__", {})}
 
 
 def _has_state_in_c(value: Any) -> bool:

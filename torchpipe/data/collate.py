@@ -1,6 +1,5 @@
 """Collating samples into a batch."""
 
-import dataclasses
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -28,16 +27,6 @@ def to_tensor(array: Any) -> Tensor:
     if min(plain.strides, default=0) < 0:  # reversed along a size of 1, which NumPy still calls contiguous
         plain = plain.copy()
     return torch.from_numpy(plain.view(plain.dtype.str))  # torch knows only one of the two names of uint64
-
-
-def copied(value: Any) -> Any:
-    """Copy the tensors and arrays in ``value``, for code that may work in place."""
-    fresh = nested.map_leaves(_copy_leaf, value)
-    return value.copy() if fresh is value and isinstance(value, (list, dict)) else fresh
-
-
-def _copy_leaf(leaf: Any) -> Any:
-    return leaf.clone() if isinstance(leaf, Tensor) else leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 def collate(samples: Sequence[Any]) -> Any:
@@ -143,13 +132,8 @@ def _from_numbers(value: Any) -> Tensor:
 
 
 def _fields(value: Any) -> Mapping[Any, Any]:
-    if isinstance(value, Mapping):
-        return value
-    if isinstance(value, tuple) or (isinstance(value, list) and not all(isinstance(item, str) for item in value)):
-        return dict(enumerate(value))
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return {}
+    is_text = isinstance(value, list) and all(isinstance(item, str) for item in value)
+    return value if isinstance(value, Mapping) else {} if is_text else nested.parts_of(value) or {}
 
 
 def _stack(tensors: list[Tensor], key: Any) -> Tensor:

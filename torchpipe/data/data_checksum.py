@@ -12,6 +12,7 @@ import torch
 
 from torchpipe.data import introspection
 from torchpipe.data.table import is_feed
+from torchpipe.state import reach
 from torchpipe.utils.torch_private import tensor_version
 from torchpipe.utils.user_code import is_users
 
@@ -65,7 +66,7 @@ class _ChecksumPickler(pickle.Pickler):
         if is_feed(value):
             return [id(value)]  # its position changes, and is not data
         is_opaque = isinstance(value, (type, types.ModuleType, logging.Logger))
-        attributes = {} if is_opaque else introspection.attributes_of(value)
+        attributes = {} if is_opaque else reach.attributes(value)
         if isinstance(value, (dict, list, tuple, set, collections.deque)):
             return [type(value), attributes, list(value.items() if isinstance(value, dict) else value)]
         if attributes:

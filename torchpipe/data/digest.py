@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from torchpipe.data import hugging_face
 from torchpipe.data.feed import Feed
-from torchpipe.data.introspection import attributes_of, methods_from, name_use
+from torchpipe.data.introspection import methods_from, name_use
 from torchpipe.data.table import Table, cpu_tensors, is_array, is_indexed, is_sparse_matrix, length_of
 from torchpipe.distributed import ranks
 from torchpipe.state import reach
@@ -142,7 +142,7 @@ def _attributes(owner: Any) -> Iterator[tuple[str, Any]]:
         return
     count = (length_of(owner) if is_indexed(owner) else None) or sys.maxsize
     kept = use.named - use.assigned - use.changed - restored
-    values = {name: value for name, value in attributes_of(owner).items() if name in kept}
+    values = {name: value for name, value in reach.attributes(owner).items() if name in kept}
     for function in filter(is_users, functions):
         values |= {f"{function.__name__}().{name}": value for name, value in reach.variables(function).items()}
     # A number counts if it says how the data is cut. Others may be a transform's settings, or say how to read files.
@@ -210,7 +210,7 @@ def _flatten(value: Any, field: str, budget: int, fields: dict[str, list[Any]]) 
         _flatten_rows(value, field, budget, fields)
     elif isinstance(value, (tuple, Mapping)) or dataclasses.is_dataclass(type(value)):
         items = enumerate(value) if isinstance(value, tuple) else value.items() if isinstance(value, Mapping) else None
-        for key, part in itertools.islice(items or attributes_of(value).items(), 8 * _FEW):
+        for key, part in itertools.islice(items or reach.attributes(value).items(), 8 * _FEW):
             if isinstance(key, (str, int)):
                 _flatten(part, f"{field}/{key}", budget, fields)
 

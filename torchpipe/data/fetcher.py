@@ -11,7 +11,7 @@ from torch.utils.data import Subset
 
 from torchpipe.core.context import current
 from torchpipe.data import held_state, hugging_face
-from torchpipe.data.collate import collate, copied
+from torchpipe.data.collate import collate
 from torchpipe.data.dataset_tree import call_set_epoch, with_wrapped
 from torchpipe.data.seeding import (
     COLLATE_KEYS,
@@ -25,6 +25,7 @@ from torchpipe.data.seeding import (
 )
 from torchpipe.data.table import defining_class, gatherer
 from torchpipe.utils.errors import PipelineError, warn
+from torchpipe.utils.nested import copied
 
 Batch = tuple[Any, int | None]  # a batch, and its number of samples if that is known
 _PROBED_SAMPLES = 32

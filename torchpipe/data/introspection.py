@@ -28,13 +28,6 @@ _ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
 _TAKING_METHODS = ("pop", "popitem", "popleft", "setdefault")  # all that change a built-in container and give a result
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
-    """An object's attributes: first those in ``__slots__``, then those in ``__dict__``."""
-    slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()))
-    in_slots = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
-    return {**in_slots, **getattr(value, "__dict__", {})}
-
-
 def is_pandas(value: Any) -> bool:
     return type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy")
 

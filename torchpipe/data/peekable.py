@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torchpipe.data.collate import copied
 from torchpipe.data.seeding import GLOBAL_RNGS
+from torchpipe.utils.nested import copied
 
 
 class _Peeked(NamedTuple):

@@ -10,13 +10,13 @@ from torch.utils.data import DataLoader
 from torchpipe.data import digest, held_state
 from torchpipe.data.dataset_tree import with_wrapped
 from torchpipe.data.feed import Feed
-from torchpipe.data.introspection import attributes_of
 from torchpipe.data.readers.feed_reader import FeedReader
 from torchpipe.data.readers.zipped import ZipReader
 from torchpipe.data.seeding import GLOBAL_RNGS, StateGroup, seed_scope
 from torchpipe.data.table import is_indexed, length_of
 from torchpipe.distributed import ranks
 from torchpipe.distributed.mesh import Mesh
+from torchpipe.state import reach
 from torchpipe.utils.errors import PipelineError
 
 _FIRST_READ = "order or first batch"
@@ -66,7 +66,7 @@ def _sources(feed: Feed, reader: FeedReader, name: str) -> Iterator[tuple[str, F
 def _loaded_samples(source: Any) -> dict[str, str]:
     """A checksum of a few samples, if some number or path in the dataset differs between the ranks."""
     dataset: Any = source.dataset if isinstance(source, DataLoader) else source
-    values = (value for part in with_wrapped(dataset) for value in attributes_of(part).values())
+    values = (value for part in with_wrapped(dataset) for value in reach.attributes(part).values())
     settings = [repr(value) for value in values if isinstance(value, (int, str, os.PathLike))]
     if all(each == settings for each in ranks.gather(settings)) or not is_indexed(dataset) or not len(dataset):
         return {}

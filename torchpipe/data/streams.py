@@ -19,13 +19,14 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from torchpipe.data import held_state, hugging_face, seeding
-from torchpipe.data.collate import copied, to_tensor
+from torchpipe.data.collate import to_tensor
 from torchpipe.data.dataset_tree import with_wrapped
 from torchpipe.data.seeding import StateGroup, derive_key
 from torchpipe.data.table import Table, as_table, is_feed, is_indexed
 from torchpipe.distributed import ranks
 from torchpipe.utils import rng_state
 from torchpipe.utils.errors import CheckpointError, PipelineError, whole_number
+from torchpipe.utils.nested import copied
 
 
 def pack(source: Any, length: int) -> IterableDataset[Any]:

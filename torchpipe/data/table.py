@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from torchpipe.data import hugging_face
-from torchpipe.data.collate import collate, collate_columns, copied, fits_tensor, to_tensor
+from torchpipe.data.collate import collate, collate_columns, fits_tensor, to_tensor
 from torchpipe.utils import nested
 from torchpipe.utils.devices import upload
 from torchpipe.utils.errors import PipelineError
+from torchpipe.utils.nested import copied
 
 Rows = NDArray[np.int64]
 

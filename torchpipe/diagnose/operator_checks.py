@@ -81,9 +81,9 @@ class _Recording:
         logged: list[Any] = []
         self.outputs, self.logged = outputs, logged
         self.saved: list[tuple[bytes, int, int]] = []
-        self.samples = _copied(samples)
+        self.samples = snapshot(samples)
         self._modules = list(named_roots(module).values())
-        chain = op ** (lambda output: outputs.append(_copied(output)))
+        chain = op ** (lambda output: outputs.append(snapshot(output)))
         self._runner = Runner([Epoch(chain, module, self.samples, name="checked", train=train)], trial=True)
         self._runner.run.metrics_buffer.listeners.append(lambda record: logged.append(record[:2]))
         if saves:
@@ -193,7 +193,7 @@ class _OperatorChecks:
         with plan.scope.entered():
             plan.start(Probe())
             plan.bind()
-            for plan.scope.batch, sample in list(enumerate(_copied(self.samples)))[part]:
+            for plan.scope.batch, sample in list(enumerate(snapshot(self.samples)))[part]:
                 plan.run_batch(sample, samples_in(sample))
         return accumulators_among(plan.nodes)[0].own
 
@@ -224,15 +224,6 @@ class _OperatorChecks:
 
 class _Differs(Exception):
     pass
-
-
-def _copied(value: Any) -> Any:
-    """A copy that shares no tensor, array, list or dict with ``value``."""
-    if type(value) in (list, tuple):
-        return type(value)(map(_copied, value))
-    if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    return snapshot(value)
 
 
 def _compare(got: Mapping[str, Any], expected: Mapping[str, Any], close: bool = False) -> None:

@@ -13,10 +13,10 @@ from torch.overrides import TorchFunctionMode
 from torchpipe.core.journal import Journal, MicroBatch
 from torchpipe.core.saved_buffers import SavedBuffers
 from torchpipe.state.rehearsal import can_run_alone, rehearsal
-from torchpipe.utils.batch_slices import parts_of, rows_of
+from torchpipe.utils.batch_slices import rows_of
 from torchpipe.utils.gradients import gradients_of, local_values, parameters_of, total_norm
 from torchpipe.utils.modules import hooked, layer_paths
-from torchpipe.utils.nested import map_tensors, tensors
+from torchpipe.utils.nested import map_tensors, parts_of, tensors
 from torchpipe.utils.nonfinite import NonFiniteTracer, first_non_finite, is_finite
 from torchpipe.utils.torch_private import all_keywords, own_parameters
 

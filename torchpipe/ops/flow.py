@@ -1,6 +1,5 @@
 """Operators that pick, branch and gate values."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from types import BuiltinMethodType
 from typing import Any
@@ -14,7 +13,7 @@ from torchpipe.core.operation import Operand, Operation, as_operator
 from torchpipe.core.traits import Traits, overridden_methods
 from torchpipe.utils.devices import Device, resolve_device
 from torchpipe.utils.errors import PipelineError, whole_number
-from torchpipe.utils.nested import MAX_DEPTH, map_tensors, rebuild, to_device
+from torchpipe.utils.nested import MAX_DEPTH, map_tensors, parts_of, rebuild, to_device
 from torchpipe.utils.reprs import call_repr, short_repr
 from torchpipe.utils.state_dicts import named_tuple
 
@@ -69,12 +68,8 @@ def pick(data: Any, key: Any) -> Any:
 def _offers(data: Any) -> tuple[str, str]:
     """For an error message: what the input is, and what could be selected from it."""
     kind = type(data).__name__
-    if isinstance(data, Mapping):
-        names = list(data)
-    elif dataclasses.is_dataclass(data):
-        names = [field.name for field in dataclasses.fields(data)]
-    elif isinstance(data, (tuple, list)):
-        names = list(getattr(data, "_fields", range(len(data))))
+    if (parts := parts_of(data)) is not None:
+        names = list(getattr(data, "_fields", parts) if isinstance(data, tuple) else parts)
     else:
         names = [] if isinstance(data, Tensor) else [name for name in getattr(data, "__dict__", ()) if name[0] != "_"]
     if type(data) is dict and not data:

@@ -11,9 +11,8 @@ from torchpipe.core.node import SKIP, CopiedNode, Node, barrier, upstream
 from torchpipe.core.operation import Operation
 from torchpipe.core.protocols import Call
 from torchpipe.core.traits import Traits
-from torchpipe.utils.batch_slices import parts_of
 from torchpipe.utils.errors import PipelineError
-from torchpipe.utils.nested import detach, map_tensors, rebuild, tensors
+from torchpipe.utils.nested import detach, map_tensors, parts_of, rebuild, tensors
 from torchpipe.utils.reprs import short_repr
 from torchpipe.utils.sharding import on_cpu
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from torchpipe.core.item_counts import ItemCount
-from torchpipe.utils.batch_slices import parts_of
-from torchpipe.utils.nested import rebuild
+from torchpipe.utils.nested import parts_of, rebuild
 
 Path = tuple[Any, ...]
 Rule = str | int  # an int is the axis along which the slices' values follow each other

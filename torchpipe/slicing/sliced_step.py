@@ -38,7 +38,7 @@ from torchpipe.utils.errors import PipelineError, warn, whole_number
 from torchpipe.utils.gradients import parameters_of
 from torchpipe.utils.memory import is_out_of_memory, release_after
 from torchpipe.utils.modules import has_collectives_in_forward, layer_paths
-from torchpipe.utils.nested import detach, map_tensors, tensors
+from torchpipe.utils.nested import copied, detach, map_tensors, tensors
 
 MOST_COMPARED = 4  # samples
 
@@ -362,7 +362,7 @@ class SlicedStep:
 
 def _copied(own: Slice) -> Slice:
     """For a slice that will run again, since forward may write to its batch."""
-    return own._replace(batch=map_tensors(Tensor.clone, own.batch))
+    return own._replace(batch=copied(own.batch))
 
 
 def _terms_of(step: StepNode, scalar: Tensor) -> tuple[Scalar, ...]:

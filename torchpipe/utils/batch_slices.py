@@ -1,27 +1,14 @@
 """Taking some samples out of a batch, whatever its nesting."""
 
-import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from torchpipe.utils.batches import holds_samples, is_array
-from torchpipe.utils.nested import rebuild
+from torchpipe.utils.nested import parts_of, rebuild
 
 Rows = slice | list[int]
-
-
-def parts_of(value: Any) -> dict[Any, Any] | None:
-    """The items of a tuple, list, mapping or dataclass, by their keys. None for any other value."""
-    if isinstance(value, (tuple, list)):
-        return dict(enumerate(value))
-    if isinstance(value, Mapping):
-        return dict(value)
-    if dataclasses.is_dataclass(type(value)):
-        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value) if hasattr(value, each.name)}
-    return None
 
 
 def rows_of(batch: Any, rows: Rows, samples: int, _is_field: bool = False) -> Any:

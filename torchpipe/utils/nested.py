@@ -51,10 +51,8 @@ def map_leaves(fn: Callable[[Any], Any], value: Any, _depth: int = 0) -> Any:
     items: Any
     if isinstance(value, (tuple, list)):
         items = value
-    elif isinstance(value, Mapping):
-        items = value.values()
-    elif dataclasses.is_dataclass(kind):
-        items = [getattr(value, name) for name in _fields(value)]
+    elif (parts := value if kind is dict else parts_of(value)) is not None:
+        items = parts.values()
     else:
         return fn(value)
     mapped, changed = [], fn is _copy_leaf and isinstance(value, (list, dict))
@@ -64,6 +62,17 @@ def map_leaves(fn: Callable[[Any], Any], value: Any, _depth: int = 0) -> Any:
         if new is not item:
             changed = True
     return rebuild(value, mapped) if changed else value
+
+
+def parts_of(value: Any) -> dict[Any, Any] | None:
+    """The items of a tuple, list, mapping or dataclass, by their keys. None for any other value."""
+    if isinstance(value, (tuple, list)):
+        return dict(enumerate(value))
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(type(value)):
+        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value) if hasattr(value, each.name)}
+    return None
 
 
 def rebuild(like: Any, items: list[Any]) -> Any:
@@ -85,13 +94,9 @@ def rebuild(like: Any, items: list[Any]) -> Any:
         except TypeError:
             return kind(**dict(zip(like, items)))
     twin = copy.copy(like)
-    for name, item in zip(_fields(like), items):
+    for name, item in zip(parts_of(like) or (), items):
         object.__setattr__(twin, name, item)  # frozen dataclasses too
     return twin
-
-
-def _fields(value: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
 
 
 def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
@@ -137,14 +142,17 @@ def detach(value: Any) -> Any:
 
 
 def _copy_leaf(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        return leaf.detach().clone()
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def copied(value: Any) -> Any:
+    """``value`` with copies of its tensors, arrays, lists and dicts, which later in-place changes do not reach."""
+    return map_leaves(_copy_leaf, value)
 
 
 def snapshot(value: Any) -> Any:
-    """``value`` with copies of its tensors, arrays, lists and dicts, which later in-place changes do not reach."""
-    return map_leaves(_copy_leaf, value)
+    """A copy with no tensor attached to a graph."""
+    return copied(detach(value))
 
 
 def for_moving(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:

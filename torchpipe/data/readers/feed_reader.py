@@ -8,12 +8,12 @@ from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 from torchpipe.data import held_state
-from torchpipe.data.collate import copied
 from torchpipe.data.fetcher import Batch
 from torchpipe.data.readers.batch_reader import BatchReader, State
 from torchpipe.data.seeding import BATCH_KEYS, GLOBAL_RNGS, NO_RNGS, StateGroup, derive_key, seed_scope
 from torchpipe.upgrade.data_positions import upgrade_position
 from torchpipe.utils.errors import CheckpointError
+from torchpipe.utils.nested import copied
 
 FORMAT = 3
 

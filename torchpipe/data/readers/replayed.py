@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from torchpipe.data.collate import copied
 from torchpipe.data.dataset_tree import with_wrapped
 from torchpipe.data.fetcher import FetchJob, is_evaluating
 from torchpipe.data.readers.batch_reader import BatchReader, State
@@ -19,6 +18,7 @@ from torchpipe.data.settings import Settings
 from torchpipe.data.streams import DerivedStream
 from torchpipe.utils import rng_state
 from torchpipe.utils.errors import CheckpointError, warn
+from torchpipe.utils.nested import copied
 
 
 class SeededIterator:
