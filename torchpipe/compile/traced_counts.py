@@ -16,7 +16,7 @@ from torchpipe.core.item_counts import ItemCount, is_scalar, item_count
 from torchpipe.core.reduction_watch import ReductionWatch
 
 _FIELDS = 5
-_UNKNOWN, _KNOWN, _OF_LABELS, _SUM = 0, 1, 2, 4  # the bits of a count's kind
+_UNKNOWN, _KNOWN, _OF_LABELS, _SUM, _SCALED = 0, 1, 2, 4, 8  # the bits of a count's kind
 _watch: ContextVar[ReductionWatch | None] = ContextVar("torchpipe_reductions", default=None)
 
 
@@ -45,7 +45,7 @@ def counted_fields(scalar: Tensor) -> tuple[Any, ...]:
         is_fraction = isinstance(number, float | torch.SymFloat)
         return torch.full((), number, dtype=torch.float64, device=scalar.device) if is_fraction else number
 
-    kind = _KNOWN + _OF_LABELS * count.are_labels + _SUM * count.is_sum
+    kind = _KNOWN + _OF_LABELS * count.are_labels + _SUM * count.is_sum + _SCALED * count.is_scaled
     terms, counted = count[:2] if isinstance(count.terms, int | torch.SymInt) else (1, returnable(count.total))
     return kind, terms, counted, returnable(count.divisor), count.weights
 
@@ -70,7 +70,8 @@ def note_counts(scope: Scope, scalars: list[int], results: Sequence[Any]) -> Seq
     outputs = list(results[:end])
     for start, index in zip(range(end, len(results), _FIELDS), scalars):
         kind, terms, counted, *of_sum = results[start : start + _FIELDS]
-        count = ItemCount(terms, counted, kind & _OF_LABELS > 0, kind & _SUM > 0, *of_sum) if kind else None
+        flags = kind & _OF_LABELS > 0, kind & _SUM > 0, kind & _SCALED > 0
+        count = ItemCount(terms, counted, *flags, *of_sum) if kind else None
         if outputs[index].requires_grad:  # the count is noted on an autograd node, and all outputs may share one
             with torch.enable_grad():
                 outputs[index] = outputs[index].clone()

@@ -31,8 +31,9 @@ class ItemCount(NamedTuple):
         counted: Their total weight, where some are ignored or weighted. It stays on its device.
         are_labels: ``counted`` is a number of labels.
         is_sum: The loss is no mean, but a sum over the batch.
-        divisor: What a sum is divided by in all, if that may be a count or a constant. ``is_sum`` is then only what it
-            looks like.
+        is_scaled: The loss is a sum with factors, which may make it look like a mean, or not, by chance. The earlier
+            batches of an update then say whether it is one.
+        divisor: One over the factor of a sum, or the 2 that halves it. It may hold a count, or be a constant.
         weights: For a sum of products, what ``_normalised_weights`` gives.
     """
 
@@ -40,6 +41,7 @@ class ItemCount(NamedTuple):
     counted: Tensor | None = None
     are_labels: bool = False
     is_sum: bool = False
+    is_scaled: bool = False
     divisor: float | Tensor | None = None
     weights: Tensor | None = None
 
@@ -84,17 +86,14 @@ def item_count(loss: Tensor, samples: int) -> ItemCount | None:
         return ItemCount(found[0].items.terms, divisor, divisor=divisor)
     means = [each for each in found if not (each.items.is_sum or (each.is_half and samples != 2))]
     if not means:
-        weights = _normalised_weights(found[0].node) if len(found) == 1 else None
-        return found[0].items._replace(is_sum=True, weights=weights) if found else None
+        if len(found) == 1 and (normalised := _normalised_weights(found[0].node)) is not None:
+            return found[0].items._replace(is_scaled=True, weights=normalised)
+        return found[0].items._replace(is_sum=True) if found else None
     # The others are most often penalties on all positions.
     main = min(means, key=lambda each: (each.items.counted is None, _kind(each.node) == "Mean"))
-    count = main.items
-    is_batch_size = main.is_division and type(count.divisor) is int and count.divisor == samples != 2
-    if is_batch_size or any(each.items.divisor is None for each in means):
-        count = count._replace(divisor=None)
+    count = main.items if all(each.items.is_scaled for each in means) else main.items._replace(divisor=None)
     if main.is_division and count.counted is not None:  # `clamp(min=1)` gives a batch without items the divisor 1
-        counted = count.counted.where((count.counted > 1) | (loss.detach().abs() > 0), 0)
-        count = count._replace(counted=counted, divisor=None if count.divisor is None else counted)
+        count = count._replace(counted=count.counted.where((count.counted > 1) | (loss.detach().abs() > 0), 0))
     return count
 
 
@@ -189,10 +188,11 @@ def _of_loss_function(node: Any) -> Reduction:
 def _of_sum(node: Any, is_summed: bool) -> list[Reduction]:
     """A sum of means, as in ``errors.mean(0).sum()``, is a mean."""
     inner = reductions(_first_input(node), is_summed=True)
-    if means := [each for each in inner if not each.items.is_sum]:
-        return means
-    divisor, factor = (inner[0].items.divisor, inner[0].factor) if len(inner) == 1 else (None, None)
-    return [Reduction(node, ItemCount(math.prod(_input_shape(node)), is_sum=True, divisor=divisor), factor=factor)]
+    means, divisor = (
+        [each for each in inner if not each.items.is_sum],
+        inner[0].items.divisor if len(inner) == 1 else None,
+    )
+    return means or [Reduction(node, ItemCount(math.prod(_input_shape(node)), is_sum=True, divisor=divisor))]
 
 
 def _input_shape(node: Any) -> Any:
@@ -227,7 +227,7 @@ def _of_product(node: Any, is_summed: bool) -> list[Reduction]:
     if type(factor) in (int, float) and factor == 0:
         return []  # such as the stand-in for the loss of a batch without targets
     found = reductions(node.next_functions[0 if is_first else 1][0], is_summed)
-    if is_summed and not found and (factor is not None or not saved.ndim):  # as in `(errors * (1 / n)).sum()`
+    if is_summed and not found and factor is not None:  # as in `(errors * (1 / n)).sum()`
         found = [Reduction(node, ItemCount(1, is_sum=True))]
     if len(found) != 1 or found[0].is_division or not (found[0].items.is_sum or found[0].items.divisor is not None):
         return found
@@ -236,9 +236,8 @@ def _of_product(node: Any, is_summed: bool) -> list[Reduction]:
         return [total._replace(factor=saved)] if count.is_sum and not saved.ndim else found
     divisor = (1 if count.divisor is None else count.divisor) / abs(factor)
     if not count.is_sum or (size := _size_under(factor, total)) is None:
-        return [total._replace(items=count._replace(divisor=divisor))]
-    return [Reduction(node, ItemCount(size, divisor=divisor))]
-    return [Reduction(node, ItemCount(size, is_scaled=True))]
+        return [total._replace(items=count._replace(is_scaled=True, divisor=divisor))]
+    return [Reduction(node, ItemCount(size, is_scaled=True, divisor=divisor))]
 
 
 def _sizes(total: Reduction) -> list[Any]:
@@ -271,26 +270,19 @@ def _of_division(node: Any, is_summed: bool) -> list[Reduction]:
     weight = divisor.detach().abs().to(widest_float(divisor.device))
     if found:
         _give_no_gradient_if_empty(node, weight)
-    return [Reduction(node, _over_tensor(each.items, weight), True) for each in found]
-
-
-def _over_tensor(count: ItemCount, weight: Tensor) -> ItemCount:
-    total = weight if count.is_sum else weight * count.total
-    return ItemCount(count.terms, total, divisor=total if count.is_sum or count.divisor is not None else None)
+    totals = [weight if each.items.is_sum else weight * each.items.total for each in found]
+    return [Reduction(node, ItemCount(each.items.terms, total), True) for each, total in zip(found, totals)]
 
 
 def _divided_by_number(node: Any, reduction: Reduction, number: Any) -> Reduction:
-    count = reduction.items
-    if count.is_sum:
-        # Written as a division, the batch's size makes a mean, even if it comes from the script's settings.
-        is_known = type(number) in (int, float)  # comparing a traced size would fix it
-        is_two = is_known and number == 2
-        is_size = is_known and number in [size for size in _sizes(reduction) if type(size) is int]
-        divisor = None if is_size and not is_two else abs(number)
-        return Reduction(node, ItemCount(abs(number), divisor=divisor), True, is_half=is_two and not is_size)
-    if reduction.is_division and count.counted is None:  # as in `errors.sum() / 2 / len(errors)`
-        terms = count.terms * abs(number)
-        return Reduction(node, ItemCount(terms, divisor=None if count.divisor is None else terms), True)
+    if reduction.items.is_sum:
+        is_two = [type(each) in (int, float) and each == 2 for each in (number, *_sizes(reduction))]
+        is_half = is_two[0] and not any(is_two[1:])
+        return Reduction(
+            node, ItemCount(abs(number), is_scaled=is_two[0], divisor=2 if is_half else None), True, is_half
+        )
+    if reduction.is_division and reduction.items.counted is None:  # as in `errors.sum() / 2 / len(errors)`
+        return Reduction(node, ItemCount(reduction.items.terms * abs(number)), True)
     return reduction
 
 

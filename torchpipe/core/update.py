@@ -276,9 +276,7 @@ class Update:
             return False
         if self._uncleared:
             self._check_cleared()
-        # Where nothing else tells a sum from a mean, a short batch follows the earlier ones of its update.
-        is_unsettled = count and (count.weights is not None or type(count.divisor) in (int, float))
-        if count and is_unsettled and self.accumulation.is_open and count.is_sum == self.accumulation.has_means:
+        if count and count.is_scaled and self.accumulation.is_open and count.is_sum == self.accumulation.has_means:
             count = ItemCount(scope.size, is_sum=not count.is_sum)
         is_sum = (count is not None and count.is_sum) or self.first.sums_loss
         is_counted = count is not None and scope.size and not (is_sum and count.terms)

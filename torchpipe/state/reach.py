@@ -19,6 +19,7 @@ from torchpipe.utils.torch_private import own_buffers, own_modules, own_paramete
 from torchpipe.utils.user_code import is_built_in, is_users, is_users_module
 
 COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
+LONGEST_CONTAINER = 1000  # a longer one is taken to hold data
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _WITHOUT_STATE = ("builtins", "abc", "typing", "collections.abc", "argparse", "pydantic.main", "pydantic_settings.main")
 _RECORDS = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)

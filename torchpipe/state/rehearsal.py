@@ -1,10 +1,10 @@
-"""Running some nodes of a chain once more, in the middle of a run, without leaving a trace."""
+"""Running some nodes of a chain once more, in the middle of a run, and putting back what they change."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchpipe.core.context import Scope
 from torchpipe.core.node import Node, with_inside
@@ -25,14 +25,14 @@ def can_run_alone(scope: Scope) -> bool:
 def rehearsal(scope: Scope, nodes: Iterable[Node[Any]]) -> Iterator[Rollback]:
     """Within a block the nodes run eagerly, whole and in this process alone, and log nothing.
 
-    Afterwards all that they can reach is put back, with the context and the RNG state. Weights are not copied. An
-    autograd graph from before the block can still be differentiated.
+    Afterwards the context and the RNG state are put back, and what the nodes can reach, but for large tensors and the
+    insides of a library's objects. An autograd graph from before the block can still be differentiated.
     """
     nodes = list(with_inside(list(nodes)))
     scope.flush()
     with rng_state.preserved(), Rollback(ignore=(Exception,)) as rollback, ranks.alone(), eagerly():
         roots = [scope.module, *(node.live for node in nodes)]
-        rollback.snapshot_reachable(roots, skip=[scope, *nodes, *scope.run.optimizers], unchanged=nn.Parameter)
+        rollback.snapshot_reachable(roots, skip=[scope, *nodes, *scope.run.optimizers], is_quick=True)
         for each in (scope, *(node for plan in scope.run.plans if plan.scope is scope for node in plan.nodes)):
             rollback.callback(vars(each).update, dict(vars(each)))
         scope.process_group, scope.item_counts = ProcessGroup(), {}

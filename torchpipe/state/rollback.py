@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import itertools
 import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -89,14 +90,19 @@ class Rollback(contextlib.ExitStack):
             self.callback(_restore_type, value, type(value))  # a lazy layer changes its class at its first call
             self.callback(setattr, value, "training", value.training)  # a scripted module keeps it elsewhere
 
-    def snapshot_reachable(self, roots: Iterable[Any], skip: Iterable[Any] = (), unchanged: Any = ()) -> None:
-        """Record all that can be reached from ``roots`` without passing through ``skip``, but the ``unchanged`` types.
+    def snapshot_reachable(self, roots: Iterable[Any], skip: Iterable[Any] = (), is_quick: bool = False) -> None:
+        """Record all that can be reached from ``roots`` without passing through ``skip``.
 
-        Unlike a checkpoint, this covers gradients, devices and objects without a ``state_dict``.
+        Unlike a checkpoint, this covers gradients, devices and objects without a ``state_dict``. With ``is_quick``, it
+        leaves out the items of long containers, and copies only the smallest tensors, up to ``LARGEST_COPY`` in all.
         """
-        self.objects = [found for _, found in reach.reachable((("", root) for root in roots), set(map(id, skip)))]
+        named, follow = (("", root) for root in roots), _parts_unless_long if is_quick else None
+        self.objects = [found for _, found in reach.reachable(named, set(map(id, skip)), follow)]
         self._learned = {id(tensor) for found in self.objects for tensor in _learned_tensors(found)}
-        self.snapshot(*(found for found in self.objects if not isinstance(found, unchanged)))
+        by_size = sorted(filter(_nbytes, self.objects), key=_nbytes) if is_quick else []
+        totals = itertools.accumulate(map(_nbytes, by_size))
+        left_out = {id(each) for each, total in zip(by_size, totals) if total > LARGEST_COPY}
+        self.snapshot(*(found for found in self.objects if id(found) not in left_out))
         # An operator's state may lie in objects that cannot be searched.
         # It is restored first, so that the attributes which loading replaces get their own objects back.
         operators: list[Any] = [found for found in self.objects if isinstance(found, Operation) and has_state(found)]
@@ -110,6 +116,8 @@ class Rollback(contextlib.ExitStack):
 
     def _snapshot_tensor(self, tensor: Tensor) -> None:
         if not is_lazy(tensor) and (not tensor.is_leaf or tensor.is_inference()):
+            if not (tensor.is_leaf or tensor.ndim):  # a total to which the run adds its losses in place
+                self.callback(tensor.data.copy_, tensor.data.clone())
             return
         data, values = tensor.data, None
         has_values = not (is_lazy(tensor) or tensor.is_meta)
@@ -134,6 +142,17 @@ def refill(container: Any, content: Mapping[Any, Any] | list[Any]) -> None:
             container[key] = item
     else:
         (container.update if isinstance(container, set) else container.extend)(content)
+
+
+def _parts_unless_long(value: Any) -> reach.Parts:
+    is_long = isinstance(value, (dict, *reach.COLLECTIONS)) and len(value) > reach.LONGEST_CONTAINER
+    return () if is_long else reach.parts(value)
+
+
+def _nbytes(value: Any) -> int:
+    if isinstance(value, Tensor):
+        return 0 if is_lazy(value) else value.numel() * value.element_size()
+    return value.nbytes if isinstance(value, np.ndarray) else 0
 
 
 def _learned_tensors(value: Any) -> list[Any]:

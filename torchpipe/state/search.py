@@ -19,9 +19,7 @@ from torchpipe.utils.rng_state import is_generator
 from torchpipe.utils.state_dicts import has_state, is_optimizer, is_scheduler
 from torchpipe.utils.user_code import is_built_in, is_users
 
-# A longer container is taken to hold data, and so is whatever lies beyond so many objects.
-LONGEST_CONTAINER = 1000
-MOST_OBJECTS = 200_000
+MOST_OBJECTS = 200_000  # whatever lies beyond them is taken to be data
 
 
 def objects_with_state(nodes: Sequence[Node[Any]]) -> Iterator[tuple[str, Any]]:
@@ -52,7 +50,7 @@ def parts_with_state(value: Any) -> reach.Parts:
     """An object's parts, if they may hold state that its own ``state_dict`` lacks."""
     if isinstance(value, (dict, *reach.COLLECTIONS)):
         # A set has no order by which its members could be named.
-        is_searched = 0 < len(value) <= (1 if isinstance(value, (set, frozenset)) else LONGEST_CONTAINER)
+        is_searched = 0 < len(value) <= (1 if isinstance(value, (set, frozenset)) else reach.LONGEST_CONTAINER)
     elif isinstance(value, Tensor) or is_engine(value):
         is_searched = False
     elif has_state(value) and not isinstance(value, (Operation, nn.Module)):

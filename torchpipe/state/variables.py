@@ -89,7 +89,7 @@ class Variables:
             yield name, _CountPosition(value)
         elif isinstance(value, (dict, list, set, collections.deque)):
             # A list that the code only appends to just collects values. A list that the code also reads is state.
-            if (isinstance(value, dict) or self._is_read(name)) and len(value) <= search.LONGEST_CONTAINER:
+            if (isinstance(value, dict) or self._is_read(name)) and len(value) <= reach.LONGEST_CONTAINER:
                 yield name, _Items(value)
         elif isinstance(value, nn.Module):
             yield name, _LayerAttributes(value)
@@ -142,7 +142,7 @@ class Variables:
         return state
 
     def _changes(self, watcher: "_Watcher") -> dict[Any, Any]:
-        if isinstance(watcher.owner, dict) and len(watcher.owner) > search.LONGEST_CONTAINER:
+        if isinstance(watcher.owner, dict) and len(watcher.owner) > reach.LONGEST_CONTAINER:
             return {}  # it has become a cache
         changes = watcher.changes()
         # An activation that is only kept for inspection is no state. A recurrent state is read again.
