@@ -188,10 +188,8 @@ def _of_loss_function(node: Any) -> Reduction:
 def _of_sum(node: Any, is_summed: bool) -> list[Reduction]:
     """A sum of means, as in ``errors.mean(0).sum()``, is a mean."""
     inner = reductions(_first_input(node), is_summed=True)
-    means, divisor = (
-        [each for each in inner if not each.items.is_sum],
-        inner[0].items.divisor if len(inner) == 1 else None,
-    )
+    means = [each for each in inner if not each.items.is_sum]
+    divisor = inner[0].items.divisor if len(inner) == 1 else None
     return means or [Reduction(node, ItemCount(math.prod(_input_shape(node)), is_sum=True, divisor=divisor))]
 
 
@@ -278,9 +276,8 @@ def _divided_by_number(node: Any, reduction: Reduction, number: Any) -> Reductio
     if reduction.items.is_sum:
         is_two = [type(each) in (int, float) and each == 2 for each in (number, *_sizes(reduction))]
         is_half = is_two[0] and not any(is_two[1:])
-        return Reduction(
-            node, ItemCount(abs(number), is_scaled=is_two[0], divisor=2 if is_half else None), True, is_half
-        )
+        count = ItemCount(abs(number), is_scaled=is_two[0], divisor=2 if is_half else None)
+        return Reduction(node, count, True, is_half)
     if reduction.is_division and reduction.items.counted is None:  # as in `errors.sum() / 2 / len(errors)`
         return Reduction(node, ItemCount(reduction.items.terms * abs(number)), True)
     return reduction
