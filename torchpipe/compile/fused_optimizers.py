@@ -53,7 +53,7 @@ class FusedOptimizer:
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
             if parameters:
                 call = None if group["differentiable"] else prepare(optimizer, group, parameters)
-                if call is None or any(map(isinstance, call.settings, itertools.repeat(Tensor))):
+                if call is None or any(isinstance(each, Tensor) for each in call.settings):
                     return None
                 calls.append((call, group["lr"]))
         return functools.partial(without_grad, self._step, optimizer, calls)
@@ -93,9 +93,7 @@ class _Call(NamedTuple):
 
 def _tensor_lists(optimizer: Optimizer, parameters: list[Tensor], states: list[Any], names: tuple[str, ...]) -> Any:
     """A list of the gradients, then a list for each state name. None if a fused kernel cannot take these tensors."""
-    lists = [[parameter.grad for parameter in parameters]]
-    for name in names:
-        lists.append([state.get(name) for state in states])
+    lists = [[parameter.grad for parameter in parameters], *([state.get(name) for state in states] for name in names)]
     guards, key = _layout_guards.setdefault(optimizer, {}), (id(parameters[0]), len(parameters), len(names))
     if key in guards and guards[key](*parameters, *itertools.chain(*lists)):
         return lists

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from torchpipe.compile import torch_private
 from torchpipe.compile.gradient_buffers import GradientBuffers
 from torchpipe.core.update import LossNode
-from torchpipe.utils.gradients import multiply
+from torchpipe.utils.gradients import gradients_of, multiply
 from torchpipe.utils.torch_private import foreach
 
 
@@ -33,18 +32,16 @@ class JointGradients:
         """Add the gradients to each ``grad``. Returns False if they have to pass through autograd, as for a hook."""
         if backward.scope.process_group.size > 1:
             return False
-        are_blank = True
         for leaf in self.leaves:
             if not leaf.is_leaf or torch_private.has_gradient_hooks(leaf):
                 return False
-            are_blank = are_blank and leaf.grad is None
         update = backward.updates[0]
         factor = equal_batch_divisor(backward) / update.divisor()
         fraction = [] if update.counted_fraction is None else [update.counted_fraction]
-        if update.accumulation.length == 1 and are_blank and factor == 1:
+        if update.accumulation.length == 1 and all(leaf.grad is None for leaf in self.leaves) and factor == 1:
             for leaf, gradient in zip(self.leaves, self.gradients):
                 leaf.grad = gradient
-            if self.squared_norm is not None and _has_only(update.optimizes[0].subject, self.gradients):
+            if self.squared_norm is not None and _are_same(gradients_of(update.parameters()), self.gradients):
                 update.known_norm = math.sqrt(self.squared_norm.item())
             return True
         first: list[Tensor] = []
@@ -67,10 +64,8 @@ class JointGradients:
         return loss
 
 
-def _has_only(optimizer: Optimizer, gradients: Sequence[Tensor]) -> bool:
-    """Whether these are the gradients of an optimizer's parameters, and it has no others."""
-    held = {id(each.grad) for group in optimizer.param_groups for each in group["params"]}
-    return held - {id(None)} == set(map(id, gradients))
+def _are_same(one: Sequence[Tensor], other: Sequence[Tensor]) -> bool:
+    return set(map(id, one)) == set(map(id, other))
 
 
 def _accumulate(totals: list[Tensor], first: list[Tensor], later: list[Tensor], *factors: Any) -> None:

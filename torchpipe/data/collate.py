@@ -132,8 +132,9 @@ def _from_numbers(value: Any) -> Tensor:
 
 
 def _fields(value: Any) -> Mapping[Any, Any]:
-    is_text = isinstance(value, list) and all(isinstance(item, str) for item in value)
-    return value if isinstance(value, Mapping) else {} if is_text else nested.parts_of(value) or {}
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return {}
+    return nested.parts_of(value) or {}
 
 
 def _stack(tensors: list[Tensor], key: Any) -> Tensor:
