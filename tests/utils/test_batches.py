@@ -10,6 +10,7 @@ from torch import nn
 
 import torchpipe as tp
 from tests.helpers import Spy, batches, learn, plain_net, run, samples, sgd, step
+from torchpipe.utils import nested
 from torchpipe.utils.batches import samples_in
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -143,3 +144,15 @@ def test_the_module_its_criterion_and_its_optimizer_state_move():
     finally:
         torch.__future__.set_swap_module_params_on_conversion(False)
     assert net[0].weight.is_meta and criterion.weight.is_meta and opt.state[net[0].weight]["momentum_buffer"].is_meta
+
+
+def test_a_list_with_a_constructor_of_its_own_is_copied_with_its_type():
+    class Pair(list):
+        def __init__(self, first, second):
+            super().__init__([first, second])
+
+    pair = Pair(torch.zeros(1), [1])
+    twin = nested.copied({"pair": pair})["pair"]
+    twin[0] += 1
+    twin[1].append(2)
+    assert type(twin) is Pair and twin == [1, [1, 2]] and pair == [0, [1]]

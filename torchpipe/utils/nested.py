@@ -78,6 +78,10 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
 def rebuild(like: Any, items: list[Any]) -> Any:
     """A container of the type of ``like``, with the same keys or fields, that holds ``items``."""
     kind: Any = type(like)
+    if isinstance(like, list) and kind is not list:  # its constructor may take anything
+        same = copy.copy(like)
+        same[:] = items
+        return same
     if isinstance(like, (tuple, list)):
         return kind(*items) if hasattr(like, "_fields") else kind(items)
     if kind is dict:
