@@ -16,6 +16,8 @@ SUMS = {
     "half of that, by chance": lambda errors, _: 0.05 * errors.sum(),
     "times a constant tensor": lambda errors, _: errors.sum() * VARIANCE.reciprocal(),
     "terms times a constant tensor": lambda errors, _: (errors * VARIANCE).sum(),
+    "two sums times a constant": lambda errors, _: 0.1 * (errors.sum() + errors.exp().sum()),
+    "two sums times a constant tensor": lambda errors, _: (errors.sum() + errors.exp().sum()) * VARIANCE.reciprocal(),
     "halved": lambda errors, _: errors.sum() / 2,
 }
 MEANS = {
@@ -26,6 +28,8 @@ MEANS = {
     "a weight over the batch's size": lambda errors, _: 0.3 / len(errors) * errors.sum(),
     "one over a count": lambda errors, y: 1 / int((y > 0).sum()) * errors[y > 0].sum() * 0.5,
     "over a count": lambda errors, y: errors[y > 0].sum() / max(1, int((y > 0).sum())),
+    "two sums times one over the size": lambda errors, _: (errors.sum() + errors.exp().sum()) * (1 / len(errors)),
+    "two sums times one over a tensor": lambda errors, y: (errors.sum() + errors.exp().sum()) * (1 / y.sum()),
     "terms times one over the size": lambda errors, _: (errors * (1 / len(errors))).sum(),
 }
 LOSSES = SUMS | MEANS

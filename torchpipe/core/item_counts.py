@@ -227,15 +227,22 @@ def _of_product(node: Any, is_summed: bool) -> list[Reduction]:
     found = reductions(node.next_functions[0 if is_first else 1][0], is_summed)
     if is_summed and not found and factor is not None:  # as in `(errors * (1 / n)).sum()`
         found = [Reduction(node, ItemCount(1, is_sum=True))]
+    if len(found) > 1 and all(each.items.is_sum for each in found) and (factor is not None or not saved.ndim):
+        scale = saved.detach().to(widest_float(saved.device)) if factor is None else factor
+        return [each._replace(items=_times(each.items, scale)) for each in found]
     if len(found) != 1 or found[0].is_division or not (found[0].items.is_sum or found[0].items.divisor is not None):
         return found
     (total,), count = found, found[0].items
     if factor is None:
         return [total._replace(factor=saved)] if count.is_sum and not saved.ndim else found
-    divisor = (1 if count.divisor is None else count.divisor) / abs(factor)
+    scaled = _times(count, factor)
     if not count.is_sum or (size := _size_under(factor, total)) is None:
-        return [total._replace(items=count._replace(is_scaled=True, divisor=divisor))]
-    return [Reduction(node, ItemCount(size, is_scaled=True, divisor=divisor))]
+        return [total._replace(items=scaled)]
+    return [Reduction(node, ItemCount(size, is_scaled=True, divisor=scaled.divisor))]
+
+
+def _times(count: ItemCount, factor: Any) -> ItemCount:
+    return count._replace(is_scaled=True, divisor=(1 if count.divisor is None else count.divisor) / abs(factor))
 
 
 def _sizes(total: Reduction) -> list[Any]:
